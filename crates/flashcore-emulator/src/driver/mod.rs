@@ -1,0 +1,103 @@
+//! The CUDA driver interface. Every exported function keeps the contract that `cuda.h` states for its pointers.
+//!
+//! `FLASHCORE_EMULATOR_ARCH` lists the GPUs to present (default `sm_90a`), and `FLASHCORE_EMULATOR_SCHEDULE` is
+//! `late` (the default) or a seed.
+
+#![allow(non_snake_case)]
+
+mod device;
+mod graph;
+mod memory;
+mod module;
+mod queue;
+mod status;
+mod stream;
+mod tensor_map;
+
+use std::cell::Cell;
+use std::collections::HashMap;
+use std::sync::{Arc, Mutex, PoisonError};
+
+use self::queue::{Queues, Work};
+use self::status::Status;
+use crate::{GlobalMemory, Kernel, Module, Schedule, Target};
+
+/// Contexts, modules, functions, streams, events and graphs are all numbers. A context's is its device's plus one.
+type Handle = usize;
+
+struct Function {
+    kernel: Arc<Kernel>,
+    module: Handle,
+    max_dynamic_shared: u32,
+}
+
+struct Gpu {
+    target: Target,
+    schedule: Schedule,
+    memory: GlobalMemory,
+    queues: Queues,
+    modules: HashMap<Handle, Module>,
+    functions: HashMap<Handle, Function>,
+    graphs: HashMap<Handle, Vec<Work>>,
+    /// A kernel's fault, which every later call returns, as on a GPU.
+    failure: Option<Status>,
+}
+
+/// Empty until `cuInit`.
+static GPUS: Mutex<Vec<Gpu>> = Mutex::new(Vec::new());
+
+thread_local! {
+    static CURRENT_CONTEXT: Cell<Handle> = const { Cell::new(0) };
+}
+
+fn new_handle() -> Handle {
+    use std::sync::atomic::{AtomicUsize, Ordering};
+    static NEXT: AtomicUsize = AtomicUsize::new(0x1000);
+    NEXT.fetch_add(1, Ordering::Relaxed)
+}
+
+fn with_gpus(call: impl FnOnce(&mut Vec<Gpu>) -> Result<(), Status>) -> Status {
+    call(&mut GPUS.lock().unwrap_or_else(PoisonError::into_inner)).err().unwrap_or(Status::SUCCESS)
+}
+
+fn with_device(ordinal: i32, call: impl FnOnce(&mut Gpu) -> Result<(), Status>) -> Status {
+    with_gpus(|gpus| match gpus.is_empty() {
+        true => Err(Status::NOT_INITIALIZED),
+        false => call(gpus.get_mut(ordinal as usize).ok_or(Status::INVALID_DEVICE)?),
+    })
+}
+
+fn with_context(call: impl FnOnce(&mut Gpu) -> Result<(), Status>) -> Status {
+    match CURRENT_CONTEXT.get() {
+        0 => Status::INVALID_CONTEXT,
+        context => with_device(context as i32 - 1, |gpu| gpu.failure.map_or_else(|| call(gpu), Err)),
+    }
+}
+
+/// A pointer through which the driver returns a value.
+type Out<'a, T> = Option<&'a mut std::mem::MaybeUninit<T>>;
+
+fn give<T>(out: Out<T>, value: T) -> Result<(), Status> {
+    out.ok_or(Status::INVALID_VALUE)?.write(value);
+    Ok(())
+}
+
+fn setting<T: std::str::FromStr<Err = String>>(text: &str) -> Result<T, Status> {
+    text.parse().map_err(|cause: String| Status::INVALID_VALUE.because(cause))
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn cuInit(_flags: u32) -> Status {
+    let variable = |name, default: &str| std::env::var(name).unwrap_or_else(|_| default.into());
+    with_gpus(|gpus| {
+        if gpus.is_empty() {
+            let schedule = setting(&variable("FLASHCORE_EMULATOR_SCHEDULE", "late"))?;
+            let gpu = |name| {
+                let (memory, queues, modules, functions, graphs, failure) = Default::default();
+                Ok(Gpu { target: setting(name)?, schedule, memory, queues, modules, functions, graphs, failure })
+            };
+            *gpus = variable("FLASHCORE_EMULATOR_ARCH", "sm_90a").split(',').map(gpu).collect::<Result<_, Status>>()?;
+        }
+        Ok(())
+    })
+}

@@ -1,0 +1,111 @@
+//! Modules, functions and launches.
+
+use std::ffi::{CStr, c_char, c_void};
+use std::sync::Arc;
+
+use super::{Function, Handle, Out, Status, give, new_handle, with_context};
+use crate::{Launch, Module};
+
+/// The shared memory that a kernel may use without asking for more.
+const DEFAULT_SHARED_BYTES: u32 = 48 << 10;
+const MAX_DYNAMIC_SHARED_SIZE_BYTES: i32 = 8;
+
+/// # Safety
+/// `pointer` is null or points to bytes that end with a zero.
+unsafe fn text<'a>(pointer: *const c_char) -> Result<&'a CStr, Status> {
+    // SAFETY: it is not null, and the rest is the caller's promise.
+    (!pointer.is_null()).then(|| unsafe { CStr::from_ptr(pointer) }).ok_or(Status::INVALID_VALUE)
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn cuModuleLoadData(out: Out<Handle>, image: *const c_char) -> Status {
+    with_context(|gpu| {
+        // SAFETY: PTX ends with a zero, and a cubin has one in its ELF header.
+        let image = unsafe { text(image) }?;
+        if image.to_bytes().starts_with(b"\x7fELF") {
+            return Err(Status::NO_BINARY_FOR_GPU);
+        }
+        let module = new_handle();
+        gpu.modules.insert(module, Module::load(&image.to_string_lossy(), gpu.target)?);
+        give(out, module)
+    })
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn cuModuleUnload(module: Handle) -> Status {
+    with_context(|gpu| {
+        gpu.functions.retain(|_, function| function.module != module);
+        gpu.modules.remove(&module).map(drop).ok_or(Status::INVALID_HANDLE)
+    })
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn cuModuleGetFunction(out: Out<Handle>, module: Handle, name: *const c_char) -> Status {
+    with_context(|gpu| {
+        // SAFETY: the caller passes a C string.
+        let name = unsafe { text(name) }?.to_string_lossy();
+        let kernel = gpu.modules.get(&module).ok_or(Status::INVALID_HANDLE)?.kernel(&name).ok_or(Status::NOT_FOUND)?;
+        let (function, max_dynamic_shared) =
+            (new_handle(), DEFAULT_SHARED_BYTES.saturating_sub(kernel.static_shared_bytes));
+        gpu.functions.insert(function, Function { kernel: kernel.clone(), module, max_dynamic_shared });
+        give(out, function)
+    })
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn cuFuncSetAttribute(function: Handle, attribute: i32, value: u32) -> Status {
+    with_context(|gpu| {
+        let function = gpu.functions.get_mut(&function).ok_or(Status::INVALID_HANDLE)?;
+        if attribute != MAX_DYNAMIC_SHARED_SIZE_BYTES {
+            return Err(Status::NOT_SUPPORTED.because(format!("function attribute {attribute} is not implemented")));
+        }
+        let most = gpu.target.max_shared_bytes().saturating_sub(function.kernel.static_shared_bytes);
+        if value > most {
+            return Err(Status::INVALID_VALUE.because(format!("{value} bytes of dynamic shared memory exceed {most}")));
+        }
+        function.max_dynamic_shared = value;
+        Ok(())
+    })
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn cuLaunchKernel(
+    function: Handle,
+    grid_x: u32,
+    grid_y: u32,
+    grid_z: u32,
+    block_x: u32,
+    block_y: u32,
+    block_z: u32,
+    shared_bytes: u32,
+    stream: Handle,
+    pointers: *const *const u8,
+    extra: *const c_void,
+) -> Status {
+    with_context(|gpu| {
+        let Function { kernel, max_dynamic_shared, .. } = gpu.functions.get(&function).ok_or(Status::INVALID_HANDLE)?;
+        if shared_bytes > *max_dynamic_shared {
+            let cause = format!("{shared_bytes} bytes of shared memory exceed the function's {max_dynamic_shared}");
+            return Err(Status::INVALID_VALUE.because(cause));
+        }
+        if !extra.is_null() || (pointers.is_null() && !kernel.parameters.is_empty()) {
+            return Err(Status::INVALID_VALUE.because("arguments must come through kernelParams"));
+        }
+        let mut arguments = vec![0; kernel.argument_bytes];
+        for (index, range) in kernel.parameters.iter().enumerate() {
+            // SAFETY: the caller gives a pointer for each parameter, to a value of that parameter's size.
+            let value = unsafe { std::slice::from_raw_parts(*pointers.add(index), range.len()) };
+            arguments[range.clone()].copy_from_slice(value);
+        }
+        let (grid, block, kernel) = ([grid_x, grid_y, grid_z], [block_x, block_y, block_z], kernel.clone());
+        let cluster = kernel.shape(".reqnctapercluster").unwrap_or([1; 3]);
+        Launch { kernel: &kernel, grid, block, cluster, shared_bytes, arguments: &arguments }.validate(gpu.target)?;
+        gpu.submit(
+            stream,
+            Arc::new(move |memory, schedule| {
+                Launch { kernel: &kernel, grid, block, cluster, shared_bytes, arguments: &arguments }
+                    .run(memory, schedule)
+            }),
+        )
+    })
+}

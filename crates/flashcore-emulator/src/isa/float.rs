@@ -1,0 +1,55 @@
+//! Single-precision arithmetic.
+
+use super::Action;
+use super::decoder::Decoder;
+use crate::fault::Result;
+
+pub(super) fn arithmetic(d: &mut Decoder) -> Result<Action> {
+    let flushes = d.take("ftz");
+    let flush = move |x: f32| if flushes && x.is_subnormal() { 0_f32.copysign(x) } else { x };
+    // The documented errors are 1 or 2 units in the last place, and a relative 2^-11 for tanh.
+    let ulps = match d.take_one_of(&["rn", "approx", "full"]) {
+        Some("approx") if d.mnemonic == "tanh" => 1 << 11,
+        Some("approx" | "full") => 1,
+        _ => 0,
+    };
+    macro_rules! lanewise {
+        ($arity:ident, |$($x:ident),+| $result:expr) => {
+            d.$arity(move |$($x: f32),+| {
+                $(let $x = flush($x);)+
+                flush(perturb($result, ulps))
+            })
+        };
+    }
+    match d.mnemonic {
+        "add" => lanewise!(binary, |a, b| a + b),
+        "sub" => lanewise!(binary, |a, b| a - b),
+        "mul" => lanewise!(binary, |a, b| a * b),
+        "div" => lanewise!(binary, |a, b| a / b),
+        "min" => lanewise!(binary, |a, b| a.min(b)),
+        "max" => lanewise!(binary, |a, b| a.max(b)),
+        "copysign" => lanewise!(binary, |sign, magnitude| magnitude.copysign(sign)),
+        "fma" => lanewise!(ternary, |a, b, c| a.mul_add(b, c)),
+        "neg" => lanewise!(unary, |a| -a),
+        "abs" => lanewise!(unary, |a| a.abs()),
+        "rcp" => lanewise!(unary, |a| a.recip()),
+        "sqrt" => lanewise!(unary, |a| a.sqrt()),
+        "rsqrt" => lanewise!(unary, |a| f64::from(a).sqrt().recip() as f32),
+        "ex2" => lanewise!(unary, |a| a.exp2()),
+        "lg2" => lanewise!(unary, |a| a.log2()),
+        "tanh" => lanewise!(unary, |a| a.tanh()),
+        _ => Err(d.unknown()),
+    }
+}
+
+/// Moves an approximate result by up to `ulps`, so that no test leans on more accuracy than the chip promises.
+/// Zero, infinity and powers of two stay as they are: the chip gives those exactly.
+#[inline]
+fn perturb(exact: f32, ulps: u32) -> f32 {
+    let bits = exact.to_bits();
+    if ulps == 0 || !exact.is_normal() || bits << 9 == 0 {
+        return exact;
+    }
+    let error = (bits.wrapping_mul(0x9e37_79b9) >> 16) % (2 * ulps + 1);
+    Some(f32::from_bits(bits + error - ulps)).filter(|moved| moved.is_normal()).unwrap_or(exact)
+}

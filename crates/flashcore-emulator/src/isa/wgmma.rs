@@ -1,0 +1,104 @@
+//! Warpgroup matrix products. Each warp computes its own 16 rows when it issues the instruction, but the shared
+//! memory and registers involved count as in use until a wait finishes the group.
+
+use super::decoder::Decoder;
+use super::matrix::{Format, Fragment, format, fragment, multiply_add, require_whole_warp};
+use super::sync::{commit_group, wait_group};
+use super::{Action, RegisterUse, action};
+use crate::fault::{Result, ensure};
+use crate::machine::{Access, Actor, Queue, RANK_SHIFT, Step};
+use crate::ptx::Operand;
+use crate::tensor_map::swizzle;
+
+pub(super) fn decode(d: &mut Decoder) -> Result<Action> {
+    d.aligned()?;
+    match d.require_one_of(&["fence", "commit_group", "wait_group", "mma_async"])? {
+        "fence" => action(|step| {
+            step.warp.hazards.fence();
+            Ok(())
+        }),
+        "commit_group" => commit_group(Queue::Wgmma),
+        "wait_group" => wait_group(d, Queue::Wgmma),
+        _ => product(d),
+    }
+}
+
+fn product(d: &mut Decoder) -> Result<Action> {
+    d.register_use = RegisterUse::Wgmma;
+    let columns = d.take_with(|shape| shape.strip_prefix("m64n")?.strip_suffix("k16")?.parse::<usize>().ok());
+    let columns = columns.filter(|n| (8..=256).contains(n) && n % 8 == 0).ok_or_else(|| d.unknown())?;
+    let format = format(d)?;
+    let accumulators = d.destinations(columns / 2)?;
+    let a_in_registers = matches!(d.peek(0), Some(Operand::Vector(_)));
+    let (a, b, accumulates) = (d.sources(if a_in_registers { 4 } else { 1 })?, d.source()?, d.source()?);
+    let sign = d.literal()? * d.literal()?;
+    ensure!(sign.abs() == 1, InvalidPtx, "the scale of a wgmma operand is 1 or -1");
+    let (a_transposed, b_transposed) = (!a_in_registers && d.literal()? != 0, d.literal()? != 0);
+    action(move |step| {
+        require_whole_warp(step)?;
+        let group = step.warp.timeline.enqueue(Queue::Wgmma);
+        let finished = step.warp.timeline.finished(Queue::Wgmma);
+        step.warp.hazards.issue(&accumulators, if a_in_registers { &a } else { &[] }, group.epoch, finished)?;
+        let mut rows: Fragment<16> = match a_in_registers {
+            true => fragment(step, &a, format),
+            false => SharedOperand::new(step.uniform(a[0])?, a_transposed, format, group)?
+                .read(step, step.warp.index % 4 * 16)?,
+        };
+        rows.as_flattened_mut().iter_mut().for_each(|value| *value *= sign as f64);
+        let b = SharedOperand::new(step.uniform(b)?, b_transposed, format, group)?;
+        let accumulates: bool = step.uniform(accumulates)?;
+        for (tile, slots) in accumulators.chunks(4).enumerate() {
+            let c = std::array::from_fn(|index| if accumulates { step.read(slots[index]) } else { [0.0; 32] });
+            let sums = multiply_add(&rows, &b.read(step, 8 * tile)?, c);
+            slots.iter().zip(sums).for_each(|(&slot, sums)| step.write(slot, sums));
+        }
+        Ok(())
+    })
+}
+
+/// A matrix descriptor, unpacked.
+struct SharedOperand {
+    start: u32,
+    leading_bytes: u32,
+    stride_bytes: u32,
+    /// The swizzle span, or 16 for none.
+    span: u32,
+    transposed: bool,
+    format: Format,
+    group: Actor,
+}
+
+impl SharedOperand {
+    fn new(descriptor: u64, transposed: bool, format: Format, group: Actor) -> Result<Self> {
+        ensure!(descriptor >> 49 & 7 == 0, InvalidPtx, "a matrix descriptor with a base offset is not implemented");
+        let field = |bit: u32| (descriptor >> bit & 0x3fff) as u32 * 16;
+        let span = [16, 128, 64, 32][(descriptor >> 62) as usize];
+        Ok(Self { start: field(0), leading_bytes: field(16), stride_bytes: field(32), span, transposed, format, group })
+    }
+
+    /// The offset of the element in row `i` of A, or column `i` of B, at step `k`.
+    fn offset(&self, i: u32, k: u32) -> u32 {
+        let Self { leading_bytes: leading, stride_bytes: stride, span, .. } = *self;
+        match (self.transposed, span) {
+            (false, 16) => i % 8 * 16 + i / 8 * stride + 2 * (k % 8) + k / 8 * leading,
+            (false, _) => i % 8 * span + i / 8 * stride + 2 * k,
+            (true, 16) => 2 * (i % 8) + i / 8 * stride + k % 8 * 16 + k / 8 * leading,
+            (true, _) => (2 * i) % span + 2 * i / span * leading + k % 8 * span + k / 8 * stride,
+        }
+    }
+
+    fn read<const ROWS: usize>(&self, step: &mut Step, first: usize) -> Result<Fragment<ROWS>> {
+        let mut fragment = [[0.0; ROWS]; 16];
+        // Eight elements lie together: along the rows if the operand is transposed, else along k.
+        let (row_step, k_step) = if self.transposed { (8, 1) } else { (1, 8) };
+        for (row, k) in (0..ROWS).step_by(row_step).flat_map(|row| (0..16).step_by(k_step).map(move |k| (row, k))) {
+            let address = swizzle(self.start + self.offset((first + row) as u32, k as u32), self.span);
+            let address = (step.warp.rank as u32) << RANK_SHIFT | address;
+            for (at, bytes) in step.shared(address, 16, Access::ProxyRead, self.group, 0)?.chunks_exact(2).enumerate() {
+                let value = self.format[usize::from(u16::from_le_bytes([bytes[0], bytes[1]]))].into();
+                if self.transposed { fragment[k][row + at] = value } else { fragment[k + at][row] = value }
+            }
+        }
+        Ok(fragment)
+    }
+}

@@ -1,0 +1,52 @@
+//! Device memory. Its addresses are not the host's, so host code that dereferences one crashes, as with a GPU.
+
+use std::collections::BTreeMap;
+
+use crate::fault::{Result, ensure, fault};
+
+const FIRST_ADDRESS: u64 = 0x7000_0000_0000;
+/// Unmapped space after each allocation, so that an overrun does not land in the next.
+const GAP: u64 = 1 << 24;
+/// A NaN in every floating-point format, and -1 as an index.
+pub(super) const POISON: u8 = 0xff;
+
+/// The allocations of one device.
+#[derive(Default)]
+pub struct GlobalMemory {
+    allocations: BTreeMap<u64, Vec<u8>>,
+    next: u64,
+    used: usize,
+}
+
+impl GlobalMemory {
+    pub(crate) const CAPACITY: usize = 8 << 30;
+
+    /// Allocates poisoned memory, or returns `None` if the device is full.
+    pub fn allocate(&mut self, bytes: usize) -> Option<u64> {
+        self.used = self.used.checked_add(bytes).filter(|&used| used <= Self::CAPACITY)?;
+        let address = FIRST_ADDRESS + self.next;
+        self.next += (bytes as u64 + GAP).next_multiple_of(256);
+        self.allocations.insert(address, vec![POISON; bytes]);
+        Some(address)
+    }
+
+    pub(crate) fn free(&mut self, address: u64) -> Result<()> {
+        let freed = self.allocations.remove(&address);
+        self.used -= freed.ok_or_else(|| fault!(InvalidValue, "{address:#x} is not an allocation"))?.len();
+        Ok(())
+    }
+
+    pub(crate) fn available(&self) -> usize {
+        Self::CAPACITY - self.used
+    }
+
+    /// The `length` bytes at `address`, which must lie in one allocation.
+    pub fn bytes(&mut self, address: u64, length: usize) -> Result<&mut [u8]> {
+        let (&start, data) = (self.allocations.range_mut(..=address).next_back())
+            .ok_or_else(|| fault!(OutOfBounds, "global address {address:#x} is below every allocation"))?;
+        let (offset, size) = ((address - start) as usize, data.len());
+        let inside = offset.checked_add(length).is_some_and(|end| end <= size);
+        ensure!(inside, OutOfBounds, "{length} bytes at offset {offset} of the {size}-byte allocation at {start:#x}");
+        Ok(&mut data[offset..offset + length])
+    }
+}

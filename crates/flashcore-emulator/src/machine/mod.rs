@@ -1,0 +1,22 @@
+//! The state of a running kernel, and the scheduler that advances it.
+
+mod barrier;
+mod block;
+mod clock;
+mod cluster;
+mod global;
+mod hazards;
+mod launch;
+mod mbarrier;
+mod registers;
+mod shared;
+mod step;
+mod warp;
+
+pub(crate) use clock::{Actor, Queue};
+pub(crate) use cluster::PendingLoad;
+pub use global::GlobalMemory;
+pub use launch::Launch;
+pub(crate) use registers::{Registers, Slot, Value, lanes_of};
+pub(crate) use shared::{Access, RANK_SHIFT, SHARED_START};
+pub(crate) use step::{Space, Step};

@@ -1,0 +1,120 @@
+//! A block's shared memory, with a record of the accesses that a later one could race with.
+
+use super::clock::{Actor, Clock};
+use super::global::POISON;
+use crate::fault::{Result, ensure, fault};
+use crate::isa::Kernel;
+
+/// The hardware keeps the first kibibyte of the window for itself.
+pub(crate) const SHARED_START: u32 = 1024;
+/// A shared address carries its block's rank in the cluster from this bit up.
+pub(crate) const RANK_SHIFT: u32 = 24;
+const GRANULE: usize = 16;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Access {
+    Read,
+    Write,
+    Atomic,
+    /// A read by `wgmma` or a TMA store, which sees ordinary writes only through a proxy fence.
+    ProxyRead,
+    BarrierInit,
+    BarrierUse,
+    BarrierEnd,
+}
+
+impl Access {
+    fn writes(self) -> bool {
+        matches!(self, Self::Write | Self::Atomic | Self::BarrierInit | Self::BarrierEnd)
+    }
+}
+
+/// An access about to be made, with all that is known to precede it.
+pub(crate) struct Visit<'a> {
+    pub kernel: &'a Kernel,
+    pub site: usize,
+    pub access: Access,
+    pub actor: Actor,
+    /// The thread whose earlier accesses precede this one by program order.
+    pub issuer: Actor,
+    pub clock: &'a Clock,
+}
+
+#[derive(Clone, Copy)]
+struct Record {
+    actor: Actor,
+    site: u32,
+    bytes: u16,
+    access: Access,
+}
+
+pub(crate) struct SharedMemory {
+    data: Vec<u8>,
+    history: Vec<Vec<Record>>,
+}
+
+impl SharedMemory {
+    pub fn new(end: usize) -> Self {
+        Self { data: vec![POISON; end], history: vec![Vec::new(); end.div_ceil(GRANULE)] }
+    }
+
+    /// The `length` bytes at `offset`: at most 16, and aligned to their size.
+    pub fn visit(&mut self, offset: u32, length: usize, visit: &Visit) -> Result<&mut [u8]> {
+        let (at, size) = (offset as usize, self.data.len());
+        let inside = offset >= SHARED_START && at + length <= size;
+        ensure!(inside, OutOfBounds, "shared address {offset:#x} is outside {SHARED_START:#x}..{size:#x}");
+        let bytes = (((1_u32 << length) - 1) << (at % GRANULE)) as u16;
+        let history = &mut self.history[at / GRANULE];
+        for earlier in history.iter().filter(|earlier| earlier.bytes & bytes != 0) {
+            if let Some(problem) = conflict(earlier, visit) {
+                let (now, then, place) = (visit.access, earlier.access, visit.kernel.describe(earlier.site as usize));
+                return Err(fault!(Race, "{now:?} of shared address {offset:#x} {problem} the {then:?} by {place}"));
+            }
+        }
+        remember(history, Record { actor: visit.actor, site: visit.site as u32, bytes, access: visit.access });
+        Ok(&mut self.data[at..at + length])
+    }
+}
+
+#[inline]
+fn conflict(earlier: &Record, visit: &Visit) -> Option<&'static str> {
+    if !(earlier.access.writes() || visit.access.writes()) || [earlier.access, visit.access] == [Access::Atomic; 2] {
+        return None;
+    }
+    let on_barrier = matches!(visit.access, Access::BarrierInit | Access::BarrierUse | Access::BarrierEnd);
+    if earlier.access == Access::BarrierInit && !on_barrier {
+        return Some("touches a live mbarrier, from");
+    }
+    let by_threads = earlier.actor.lanes != 0;
+    let own_lanes = if earlier.actor.entry == visit.issuer.entry { visit.issuer.lanes } else { 0 };
+    let others = Actor { lanes: earlier.actor.lanes & !own_lanes, ..earlier.actor };
+    let in_program_order = by_threads && others.lanes == 0;
+    if !in_program_order && !visit.clock.has_seen(others) {
+        return Some("is not ordered after");
+    }
+    let unfenced = visit.access == Access::ProxyRead && by_threads && !visit.clock.has_fenced(earlier.actor);
+    unfenced.then_some("has no fence.proxy.async after")
+}
+
+fn remember(history: &mut Vec<Record>, mut record: Record) {
+    match record.access {
+        Access::BarrierUse => return,
+        Access::Write | Access::BarrierInit | Access::BarrierEnd => history.retain_mut(|earlier| {
+            earlier.bytes &= !record.bytes;
+            earlier.bytes != 0
+        }),
+        // A thread's later read stands for its earlier ones, and lanes that read together share a record.
+        Access::Read | Access::ProxyRead | Access::Atomic => history.retain_mut(|earlier| {
+            if (earlier.actor.entry, earlier.bytes, earlier.access) != (record.actor.entry, record.bytes, record.access)
+            {
+                return true;
+            }
+            if earlier.actor.epoch == record.actor.epoch {
+                record.actor.lanes |= earlier.actor.lanes;
+            }
+            earlier.actor.lanes &= !record.actor.lanes;
+            earlier.actor.lanes != 0
+        }),
+    }
+    history.push(record);
+}

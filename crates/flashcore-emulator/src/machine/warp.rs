@@ -1,0 +1,153 @@
+//! A warp, and the loop that runs its instructions.
+//!
+//! Lanes that diverge form paths. The path furthest back in the program runs first and paths that meet merge, which
+//! reconverges structured code; a collective instruction waits for all its lanes in any case.
+
+use super::clock::{Queue, Timeline};
+use super::cluster::Cluster;
+use super::global::POISON;
+use super::hazards::Hazards;
+use super::{Registers, Step};
+use crate::fault::{Result, ensure};
+use crate::isa::{Flow, Gathering, Instruction, Kernel};
+
+#[derive(Clone, Copy)]
+struct Path {
+    site: usize,
+    lanes: u32,
+    stalled: bool,
+}
+
+pub(crate) struct Warp {
+    /// Its block's rank in the cluster.
+    pub rank: usize,
+    /// Its index in the block.
+    pub index: usize,
+    pub registers: Registers,
+    /// The local memory of each lane, one after another.
+    pub local: Vec<u8>,
+    pub timeline: Timeline,
+    pub hazards: Hazards,
+    pub register_budget: u32,
+    /// The round of the named barrier that it waits at.
+    pub barrier_round: Option<u32>,
+    /// The round of the cluster barrier that it has arrived at.
+    pub cluster_round: Option<u32>,
+    /// The lane that issues its bulk stores; only that lane's commits and waits apply to them.
+    pub storing_lane: Option<usize>,
+    pub running_lanes: u32,
+    paths: Vec<Path>,
+}
+
+impl Warp {
+    pub fn new(kernel: &Kernel, rank: usize, index: usize, threads_in_block: usize) -> Self {
+        let lanes = u32::MAX >> 32_usize.saturating_sub(threads_in_block - 32 * index);
+        Self {
+            rank,
+            index,
+            registers: kernel.registers.clone(),
+            local: vec![POISON; 32 * kernel.local_bytes],
+            timeline: Timeline::new(rank * threads_in_block.div_ceil(32) + index),
+            hazards: Hazards::new(if kernel.uses_wgmma { kernel.registers.rows() } else { 0 }),
+            register_budget: kernel.registers_at_entry(),
+            barrier_round: None,
+            cluster_round: None,
+            storing_lane: None,
+            running_lanes: lanes,
+            paths: vec![Path { site: 0, lanes, stalled: false }],
+        }
+    }
+
+    /// Runs at most `budget` instructions, and returns whether any finished.
+    pub fn run(&mut self, cluster: &mut Cluster, budget: u32) -> Result<bool> {
+        let kernel = cluster.launch.kernel;
+        self.paths.iter_mut().for_each(|path| path.stalled = false);
+        let mut finished = 0;
+        while let Some(at) = self.paths.iter().position(|path| !path.stalled).filter(|_| finished < budget) {
+            let path = self.paths[at];
+            let (flow, active) = self
+                .execute(&kernel.instructions[path.site], path, cluster)
+                .map_err(|fault| fault.at(self.place(path, cluster)))?;
+            match flow {
+                Flow::Stall => {
+                    self.paths[at].stalled = true;
+                    continue;
+                }
+                Flow::Next => self.paths[at].site += 1,
+                Flow::Yield => self.paths[at] = Path { site: path.site + 1, stalled: true, ..path },
+                Flow::Jump(target) => self.branch(at, active, Some(target)),
+                Flow::Exit => self.branch(at, active, None),
+            }
+            if self.paths.len() > 1 {
+                self.merge_paths();
+            }
+            finished += 1;
+        }
+        Ok(finished > 0)
+    }
+
+    fn execute(&mut self, instruction: &Instruction, path: Path, cluster: &mut Cluster) -> Result<(Flow, u32)> {
+        let lanes = match instruction.guard {
+            Some((slot, true)) => path.lanes & self.registers.ballot(slot),
+            Some((slot, false)) => path.lanes & !self.registers.ballot(slot),
+            None => path.lanes,
+        };
+        if lanes == 0 {
+            return Ok((Flow::Next, 0));
+        }
+        let members = match instruction.gathering {
+            Gathering::None => lanes,
+            Gathering::Warp => self.running_lanes,
+            Gathering::Members(mask) => {
+                let masks = self.registers.read::<u32>(mask);
+                let named = super::lanes_of(lanes).all(|lane| masks[lane] >> lane & 1 == 1);
+                ensure!(named, Undefined, "a lane runs a collective instruction whose mask leaves it out");
+                super::lanes_of(lanes).fold(0, |members, lane| members | masks[lane]) & self.running_lanes
+            }
+        };
+        if members & !path.lanes != 0 {
+            return Ok((Flow::Stall, 0));
+        }
+        ensure!(members == lanes, Undefined, "only lanes {lanes:#010x} run a collective instruction: it is divergent");
+        self.hazards.check(instruction, self.timeline.finished(Queue::Wgmma))?;
+        let flow = (instruction.action)(&mut Step { warp: self, cluster, lanes, site: path.site })?;
+        Ok((flow, lanes))
+    }
+
+    /// Sends the `taken` lanes of a path to `target`, or out of the kernel, and the rest to the next instruction.
+    fn branch(&mut self, at: usize, taken: u32, target: Option<usize>) {
+        let path = self.paths.remove(at);
+        if path.lanes != taken {
+            self.paths.insert(at, Path { site: path.site + 1, lanes: path.lanes & !taken, ..path });
+        }
+        match target {
+            Some(site) => self.paths.push(Path { site, lanes: taken, ..path }),
+            None => self.running_lanes &= !taken,
+        }
+    }
+
+    fn merge_paths(&mut self) {
+        self.paths.sort_unstable_by_key(|path| path.site);
+        self.paths.dedup_by(|later, kept| {
+            let met = later.site == kept.site;
+            if met {
+                *kept = Path { lanes: kept.lanes | later.lanes, stalled: false, ..*kept };
+            }
+            met
+        });
+    }
+
+    fn place(&self, path: Path, cluster: &Cluster) -> String {
+        let (block, thread) = (cluster.blocks[self.rank].id, 32 * self.index + path.lanes.trailing_zeros() as usize);
+        format!(
+            "block {block:?} thread {thread} (lanes {:#010x}): {}",
+            path.lanes,
+            cluster.launch.kernel.describe(path.site)
+        )
+    }
+
+    /// Where each of its paths stands.
+    pub fn places(&self, cluster: &Cluster) -> Vec<String> {
+        self.paths.iter().map(|&path| self.place(path, cluster)).collect()
+    }
+}
