@@ -48,3 +48,8 @@ extern "C" fn cuGraphDestroy(graph: Handle) -> Status {
 extern "C" fn cuGraphExecDestroy(instance: Handle) -> Status {
     cuGraphDestroy(instance)
 }
+
+#[unsafe(no_mangle)]
+extern "C" fn cuStreamIsCapturing(stream: Handle, out: Out<u32>) -> Status {
+    with_context(|gpu| give(out, gpu.queues.captures.contains_key(&stream).into()))
+}

@@ -1,0 +1,139 @@
+//! A call's tensors in host memory, read a row at a time as f32.
+
+use std::ops::Range;
+
+use flashcore_runtime::cpu::HostArray;
+use flashcore_runtime::{DType, Result, View};
+
+use crate::sequence::{HostBatch, Sequence, offset};
+use crate::{Call, Problem, Results};
+
+/// One query row. Its head and position are within the problem's and the sequence's.
+#[derive(Clone, Copy)]
+pub(crate) struct Query<'a> {
+    pub sequence: &'a Sequence,
+    pub head: usize,
+    pub position: usize,
+}
+
+impl Query<'_> {
+    /// Its batch, head and row in `q` and in the results.
+    pub fn place(&self) -> [usize; 3] {
+        [self.sequence.query_batch, self.head, self.sequence.queries.start + self.position]
+    }
+
+    pub fn offset(&self, view: &View) -> usize {
+        let [batch, head, row] = self.place();
+        offset(view, batch, head, row)
+    }
+}
+
+pub(crate) struct Host<'a> {
+    pub problem: &'a Problem,
+    pub batch: HostBatch<'a>,
+    call: &'a Call<'a>,
+}
+
+impl<'a> Host<'a> {
+    /// # Safety
+    /// The call's tensors are in host memory.
+    pub unsafe fn new(call: &'a Call) -> Result<Self> {
+        // SAFETY: the caller's promise.
+        Ok(Self { problem: &call.problem, batch: unsafe { call.batch.on_host() }?, call })
+    }
+
+    /// Fills `into` from the columns of the row that starts at `start`.
+    #[inline(always)]
+    fn read(view: &View, start: usize, first_column: usize, into: &mut [f32]) {
+        let stride = view.strides()[3];
+        assert!(stride == 0 || first_column + into.len() <= view.shape()[3]);
+        // SAFETY: the view is host memory, the row is that of a checked query or key, and the columns are its own.
+        unsafe { HostArray::of(view).read(start + first_column * stride, stride, into) }
+    }
+
+    #[inline(always)]
+    pub fn read_query(&self, query: &Query, into: &mut [f32]) {
+        Self::read(&self.call.q, query.offset(&self.call.q), 0, into);
+    }
+
+    #[inline(always)]
+    pub fn read_key(&self, sequence: &Sequence, kv_head: usize, key: usize, into: &mut [f32]) {
+        Self::read(&self.call.batch.k, self.batch.key_offset(&self.call.batch.k, sequence, kv_head, key), 0, into);
+    }
+
+    #[inline(always)]
+    pub fn read_value(&self, sequence: &Sequence, kv_head: usize, key: usize, into: &mut [f32]) {
+        Self::read(&self.call.batch.v, self.batch.key_offset(&self.call.batch.v, sequence, kv_head, key), 0, into);
+    }
+
+    /// The key at which a query stands.
+    pub fn diagonal(&self, query: &Query) -> i32 {
+        let shift = query.sequence.keys.len() as i32 - query.sequence.queries.len() as i32;
+        query.position as i32 + if self.problem.scoring.bottom_right { shift } else { 0 }
+    }
+
+    /// The keys within a query's window and its sequence.
+    pub fn window(&self, query: &Query) -> Range<usize> {
+        let (diagonal, keys, [before, after]) =
+            (self.diagonal(query), query.sequence.keys.len(), self.problem.scoring.window);
+        let clamped = |key: i32| (key.max(0) as usize).min(keys);
+        before.map_or(0, |before| clamped(diagonal - before as i32))
+            ..after.map_or(keys, |after| clamped(diagonal + after as i32 + 1))
+    }
+
+    fn scalar(view: &View, query: &Query, row: usize, column: usize) -> f32 {
+        let mut value = [0.0];
+        Self::read(view, offset(view, query.sequence.index, query.head, row), column, &mut value);
+        value[0]
+    }
+
+    pub fn slope(&self, query: &Query) -> f32 {
+        self.call.alibi_slopes.map_or(0.0, |slopes| Self::scalar(&slopes, query, 0, 0))
+    }
+
+    pub fn sink(&self, query: &Query) -> Option<f32> {
+        self.call.sinks.map(|sinks| Self::scalar(&sinks, query, 0, 0))
+    }
+
+    /// The parts of `keys` that the block mask gives one value, with whether they are open.
+    pub fn blocks(&self, query: &Query, keys: Range<usize>) -> impl Iterator<Item = (Range<usize>, bool)> {
+        let [rows, columns] = self.problem.scoring.block_mask.unwrap_or([usize::MAX; 2]);
+        (keys.start / columns..keys.end.div_ceil(columns)).map(move |block| {
+            let open =
+                self.call.block_mask.is_none_or(|mask| Self::scalar(&mask, query, query.position / rows, block) != 0.0);
+            (keys.start.max(block * columns)..keys.end.min((block + 1) * columns), open)
+        })
+    }
+
+    /// What the mask and the block mask add to a query's scores from `first_key` on: -∞ for a hidden key.
+    #[inline(always)]
+    pub fn read_bias(&self, query: &Query, first_key: usize, into: &mut [f32]) {
+        match &self.call.mask {
+            Some(mask) => {
+                Self::read(mask, offset(mask, query.sequence.index, query.head, query.position), first_key, into)
+            }
+            None => into.fill(0.0),
+        }
+        if self.problem.scoring.mask == Some(DType::Bool) {
+            into.iter_mut().for_each(|bias| *bias = if *bias == 0.0 { f32::NEG_INFINITY } else { 0.0 });
+        }
+        for (keys, _) in self.blocks(query, first_key..first_key + into.len()).filter(|&(_, open)| !open) {
+            into[keys.start - first_key..keys.end - first_key].fill(f32::NEG_INFINITY);
+        }
+    }
+}
+
+/// # Safety
+/// `results` is writable host memory that has this row, which no other thread is writing.
+#[inline(always)]
+pub(super) unsafe fn write_row(results: &Results, [batch, head, row]: [usize; 3], values: &[f32], log_sum_exp: f32) {
+    let Results { out, lse } = results;
+    assert_eq!(values.len(), out.shape()[3]);
+    // SAFETY: the caller's promise.
+    unsafe {
+        HostArray::of(out).write(offset(out, batch, head, row), out.strides()[3], values);
+        if let Some(lse) = lse {
+            HostArray::of(lse).write(offset(lse, batch, head, row), 0, &[log_sum_exp]);
+        }
+    }
+}

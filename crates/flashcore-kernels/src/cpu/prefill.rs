@@ -1,0 +1,162 @@
+//! The path for many queries. Queries lie along the vector lanes, so the softmax needs no sum across lanes, and K and
+//! V are broadcast from the rows that they are stored in.
+
+use std::ops::Range;
+
+use bytemuck::{Zeroable, cast_slice, cast_slice_mut};
+use flashcore_runtime::cpu::{PANEL_VECTORS, Panel, Scalars, Scratch, Simd, WithSimd, multiply, panel_width};
+
+use super::scores::biased;
+use super::tiled::{TILE_KEYS, Task};
+
+pub(super) struct Prefill<'a>(pub &'a Task<'a>);
+
+/// The rows of a panel's state.
+const PEAK: usize = 0;
+const SUM: usize = 1;
+const SLOPE: usize = 2;
+const DIAGONAL: usize = 3;
+const STATE_ROWS: usize = 4;
+
+#[inline(always)]
+fn lanes<S: Simd, T: bytemuck::Pod>(row: &mut Panel<S>) -> &mut [T] {
+    cast_slice_mut(row.as_mut_slice())
+}
+
+impl WithSimd for Prefill<'_> {
+    type Output = ();
+
+    #[inline(always)]
+    fn with_simd<S: Simd>(self, simd: S) {
+        let (task, width) = (self.0, panel_width(S::F32_LANES));
+        let (head_dim, value_dim) = (task.host.problem.storage.head_dim, task.host.problem.storage.value_dim);
+        // Each panel of queries has its state, its Qᵀ and its Oᵀ.
+        let (panels, panel_rows) = (task.rows.div_ceil(width), STATE_ROWS + head_dim + value_dim);
+        let floats = (panels * panel_rows + TILE_KEYS) * width + TILE_KEYS * (head_dim + value_dim);
+        let mut scratch = Scratch::new(floats * size_of::<f32>());
+        let mut arena = scratch.arena();
+        let (all, scores) = (arena.take::<Panel<S>>(panels * panel_rows), arena.take::<Panel<S>>(TILE_KEYS));
+        let (k, v) = (arena.take::<f32>(TILE_KEYS * head_dim), arena.take::<f32>(TILE_KEYS * value_dim));
+        let rows_of = |panel: usize| panel * width..task.rows.min((panel + 1) * width);
+
+        all.fill(Zeroable::zeroed());
+        for (panel, memory) in all.chunks_exact_mut(panel_rows).enumerate() {
+            lanes::<S, f32>(&mut memory[PEAK]).fill(f32::NEG_INFINITY);
+            for (lane, row) in rows_of(panel).enumerate() {
+                let query = task.query(row);
+                lanes::<S, f32>(&mut memory[SLOPE])[lane] = task.host.slope(&query);
+                lanes::<S, i32>(&mut memory[DIAGONAL])[lane] = task.host.diagonal(&query);
+                task.host.read_query(&query, &mut k[..head_dim]);
+                for (column, value) in memory[STATE_ROWS..].iter_mut().zip(&k[..head_dim]) {
+                    lanes::<S, f32>(column)[lane] = value * task.rules.query_factor;
+                }
+            }
+        }
+
+        for tile in task.key_tiles() {
+            for ((key, k), v) in tile.clone().zip(k.chunks_exact_mut(head_dim)).zip(v.chunks_exact_mut(value_dim)) {
+                task.read_key(key, k);
+                task.read_value(key, v);
+            }
+            for (panel, memory) in all.chunks_exact_mut(panel_rows).enumerate() {
+                let [seen, clear] = task.windows(rows_of(panel));
+                let keys = tile.start.max(seen.start)..tile.end.min(seen.end);
+                if keys.is_empty() || !task.is_open(rows_of(panel), &keys) {
+                    continue;
+                }
+                let (state, rest) = memory.split_at_mut(STATE_ROWS);
+                let (queries, out) = rest.split_at_mut(head_dim);
+                let (scores, skipped) = (&mut scores[..keys.len()], keys.start - tile.start);
+                let vectors = rows_of(panel).len().div_ceil(S::F32_LANES);
+
+                let k = Scalars { values: &k[skipped * head_dim..], row_stride: head_dim, step_stride: 1 };
+                multiply(
+                    simd,
+                    scores,
+                    vectors,
+                    k,
+                    queries.iter(),
+                    #[inline(always)]
+                    |_, product, _| product,
+                );
+                let crosses_an_edge = keys.start < clear.start || keys.end > clear.end;
+                modify(simd, task, rows_of(panel), keys, crosses_an_edge, state, scores);
+                let corrections = absorb(simd, task, vectors, state, scores);
+                let v = Scalars { values: &v[skipped * value_dim..], row_stride: 1, step_stride: value_dim };
+                multiply(
+                    simd,
+                    out,
+                    vectors,
+                    v,
+                    scores.iter(),
+                    #[inline(always)]
+                    |old, product, vector| simd.mul_add_e_f32s(old, corrections[vector], product),
+                );
+            }
+        }
+
+        for (panel, memory) in all.chunks_exact(panel_rows).enumerate() {
+            let at = |row: &Panel<S>, lane: usize| cast_slice::<_, f32>(row.as_slice())[lane];
+            for (lane, row) in rows_of(panel).enumerate() {
+                for (value, column) in v.iter_mut().zip(&memory[STATE_ROWS + head_dim..]) {
+                    *value = at(column, lane);
+                }
+                task.finish(row, &mut v[..value_dim], at(&memory[PEAK], lane), at(&memory[SUM], lane));
+            }
+        }
+    }
+}
+
+#[inline(always)]
+fn modify<S: Simd>(
+    simd: S,
+    task: &Task,
+    rows: Range<usize>,
+    keys: Range<usize>,
+    crosses_an_edge: bool,
+    state: &[Panel<S>],
+    scores: &mut [Panel<S>],
+) {
+    task.rules.scale_and_cap(simd, scores.as_flattened_mut());
+    if task.rules.has_masks {
+        let bias = &mut [0.0; TILE_KEYS][..keys.len()];
+        for (lane, row) in rows.enumerate() {
+            task.host.read_bias(&task.query(row), keys.start, bias);
+            for (scores, &bias) in scores.iter_mut().zip(&*bias) {
+                let score = &mut lanes::<S, f32>(scores)[lane];
+                *score = biased(*score, bias);
+            }
+        }
+    }
+    if crosses_an_edge || task.rules.alibi {
+        let (slopes, diagonals) =
+            (cast_slice::<_, f32>(state[SLOPE].as_slice()), cast_slice::<_, i32>(state[DIAGONAL].as_slice()));
+        for (key, scores) in keys.zip(scores) {
+            let places = slopes.iter().zip(diagonals).map(|(&slope, diagonal)| (slope, key as i32 - diagonal));
+            task.rules.position(lanes::<S, f32>(scores), places);
+        }
+    }
+}
+
+/// Turns scores into weights, and returns what the earlier output must be multiplied by.
+#[inline(always)]
+fn absorb<S: Simd>(simd: S, task: &Task, vectors: usize, state: &mut [Panel<S>], scores: &mut [Panel<S>]) -> Panel<S> {
+    let (zero, nothing) = (simd.splat_f32s(0.0), simd.splat_f32s(f32::NEG_INFINITY));
+    let (mut peaks, mut corrections) = (state[PEAK], [zero; PANEL_VECTORS]);
+    for row in &*scores {
+        for vector in 0..PANEL_VECTORS {
+            peaks[vector] = simd.max_f32s(row[vector], peaks[vector]);
+        }
+    }
+    for vector in 0..vectors.min(PANEL_VECTORS) {
+        let (base, mut sum) = (simd.select_f32s(simd.equal_f32s(peaks[vector], nothing), zero, peaks[vector]), zero);
+        corrections[vector] = task.rules.weights(simd, state[PEAK][vector], base);
+        for row in &mut *scores {
+            row[vector] = task.rules.weights(simd, row[vector], base);
+            sum = simd.add_f32s(sum, row[vector]);
+        }
+        state[SUM][vector] = simd.mul_add_e_f32s(state[SUM][vector], corrections[vector], sum);
+    }
+    state[PEAK] = peaks;
+    corrections
+}

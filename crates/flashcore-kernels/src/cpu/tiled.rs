@@ -1,0 +1,176 @@
+//! The tuned CPU kernel: how its work is cut into tasks. `prefill` and `decode` compute them.
+
+use std::ops::Range;
+
+use flashcore_runtime::cpu::{Cpu, Isa, Scratch, panel_width};
+use flashcore_runtime::{Result, Stream};
+
+use super::decode::{self, Decode};
+use super::host::{Host, Query, write_row};
+use super::prefill::Prefill;
+use super::scores::Rules;
+use crate::sequence::Sequence;
+use crate::{Call, Candidate, Kernel, Merge, Problem, Results};
+
+/// The keys that are widened and scored together. With a panel of queries they stay in L1.
+pub(super) const TILE_KEYS: usize = 64;
+/// The most query rows in a task. Each task widens all its keys, so taller ones widen less.
+const MAX_TASK_ROWS: usize = 192;
+/// Enough tasks for each thread that uneven ones even out.
+const TASKS_PER_THREAD: usize = 4;
+
+pub(super) fn candidates<'a>(problem: &'a Problem, cpu: &'a Cpu) -> impl Iterator<Item = Candidate<'a>> {
+    cpu.isas().into_iter().enumerate().map(move |(rank, isa)| Candidate {
+        name: format!("{}_attention", isa.name()),
+        cost: rank as f64,
+        sources: Vec::new(),
+        build: Box::new(move || Ok(Box::new(Tiled::new(problem, cpu, isa)))),
+    })
+}
+
+struct Tiled {
+    cpu: Cpu,
+    isa: Isa,
+    task_rows: usize,
+    splits: usize,
+}
+
+impl Tiled {
+    fn new(problem: &Problem, cpu: &Cpu, isa: Isa) -> Self {
+        let (panel, rows) = (panel_width(isa.lanes()), problem.sizes.query_rows * problem.group());
+        let (heads, wanted) =
+            (problem.query_batches().max(1) * problem.storage.kv_heads, TASKS_PER_THREAD * cpu.threads());
+        let tasks_per_head =
+            rows.div_ceil(MAX_TASK_ROWS).max(if cpu.threads() > 1 { wanted.div_ceil(heads) } else { 1 });
+        let task_rows = rows.div_ceil(tasks_per_head).max(1).next_multiple_of(panel);
+        let tasks = (heads * rows.div_ceil(task_rows)).max(problem.sizes.sequences).max(1);
+        let splits = match problem.batch_invariant || cpu.threads() == 1 {
+            true => 1,
+            false => wanted.div_ceil(tasks).min(problem.sizes.max_keys / (4 * TILE_KEYS)).max(1),
+        };
+        Self { cpu: cpu.clone(), isa, task_rows, splits }
+    }
+
+    /// # Safety
+    /// `results` is writable host memory with a batch for each split of each of the call's.
+    unsafe fn compute(&self, host: &Host, results: &Results) {
+        let (problem, rules) = (host.problem, Rules::new(&host.problem.scoring));
+        let (group, packed, kv_heads) = (problem.group(), problem.storage.packed_queries, problem.storage.kv_heads);
+        // This leaves each packed sequence room for its tiles, and needs no prefix sum.
+        let first_tile = |index: usize, start: usize| start * group / self.task_rows + index;
+        let tiles = match packed {
+            true => first_tile(problem.sizes.sequences, problem.sizes.query_rows),
+            false => (problem.sizes.query_rows * group).div_ceil(self.task_rows),
+        };
+        self.cpu.for_each(problem.query_batches() * self.splits * kv_heads * tiles, |index| {
+            // Later rows see more keys, so they go first.
+            let (tile, rest) = (tiles - 1 - index % tiles, index / tiles);
+            let (kv_head, split, batch) =
+                (rest % kv_heads, rest / kv_heads % self.splits, rest / kv_heads / self.splits);
+            let sequence = if packed { host.batch.search(tile, first_tile) } else { host.batch.sequence(batch) };
+            let skipped = if packed { first_tile(sequence.index, sequence.queries.start) } else { 0 };
+            let all_rows = sequence.queries.len() * group;
+            let Some(first_row) =
+                tile.checked_sub(skipped).map(|tile| tile * self.task_rows).filter(|&row| row < all_rows)
+            else {
+                return;
+            };
+            let rows = self.task_rows.min(all_rows - first_row);
+            let task = Task { host, results, rules, sequence, kv_head, first_row, rows, split, splits: self.splits };
+            if all_rows <= decode::MAX_ROWS { self.isa.run(Decode(&task)) } else { self.isa.run(Prefill(&task)) }
+        });
+    }
+}
+
+impl Kernel for Tiled {
+    unsafe fn run(&self, stream: &Stream, call: &Call, results: &Results) -> Result<()> {
+        // SAFETY: this kernel's device is the host, and the scratch memory has the size that its parts need.
+        unsafe {
+            let (host, problem) = (Host::new(call)?, &call.problem);
+            if problem.output_rows() == 0 || problem.sizes.sequences == 0 {
+                return Ok(());
+            }
+            if self.splits == 1 {
+                self.compute(&host, results);
+                return Ok(());
+            }
+            let bytes = Merge::split_bytes(self.splits, problem.output_rows(), problem.storage.value_dim);
+            let mut scratch = Scratch::new(bytes);
+            let memory = scratch.arena().take::<u8>(bytes).as_mut_ptr() as usize;
+            let (parts, merge) =
+                Merge::of_splits(stream, memory, self.splits, *results, call.batch.tables.cu_seqlens_q)?;
+            self.compute(&host, &parts);
+            super::merge(&self.cpu, &merge);
+        }
+        Ok(())
+    }
+}
+
+/// Some rows of one KV head, against one split of their keys. A KV head's query heads are interleaved by position,
+/// so that they share each tile of keys.
+pub(super) struct Task<'a> {
+    pub host: &'a Host<'a>,
+    pub rules: Rules,
+    pub rows: usize,
+    results: &'a Results<'a>,
+    sequence: Sequence,
+    kv_head: usize,
+    first_row: usize,
+    split: usize,
+    splits: usize,
+}
+
+impl Task<'_> {
+    #[inline]
+    pub fn query(&self, row: usize) -> Query<'_> {
+        assert!(row < self.rows);
+        let (row, group) = (self.first_row + row, self.host.problem.group());
+        Query { sequence: &self.sequence, head: self.kv_head * group + row % group, position: row / group }
+    }
+
+    /// The keys that any of `rows` has in its window, and those that all have.
+    pub fn windows(&self, rows: Range<usize>) -> [Range<usize>; 2] {
+        let (first, last) = (self.host.window(&self.query(rows.start)), self.host.window(&self.query(rows.end - 1)));
+        [first.start..last.end, last.start..first.end]
+    }
+
+    /// Whether the block mask lets any of `rows` see any of `keys`.
+    pub fn is_open(&self, mut rows: Range<usize>, keys: &Range<usize>) -> bool {
+        self.host.problem.scoring.block_mask.is_none()
+            || rows.any(|row| self.host.blocks(&self.query(row), keys.clone()).any(|(_, open)| open))
+    }
+
+    /// The tiles of keys that it must visit. They start at fixed multiples, so a row's bits do not depend on the
+    /// rows beside it.
+    pub fn key_tiles(&self) -> impl Iterator<Item = Range<usize>> {
+        let [keys, _] = self.windows(0..self.rows);
+        let tiles = keys.start / TILE_KEYS..if keys.is_empty() { 0 } else { keys.end.div_ceil(TILE_KEYS) };
+        let share = tiles.len().div_ceil(self.splits);
+        (tiles.skip(self.split * share).take(share))
+            .map(move |tile| tile * TILE_KEYS..keys.end.min((tile + 1) * TILE_KEYS))
+            .filter(|keys| self.is_open(0..self.rows, keys))
+    }
+
+    #[inline(always)]
+    pub fn read_key(&self, key: usize, into: &mut [f32]) {
+        self.host.read_key(&self.sequence, self.kv_head, key, into);
+    }
+
+    #[inline(always)]
+    pub fn read_value(&self, key: usize, into: &mut [f32]) {
+        self.host.read_value(&self.sequence, self.kv_head, key, into);
+    }
+
+    /// Normalises and stores a row, from its weighted sum of values and the peak and sum of its softmax.
+    #[inline(always)]
+    pub fn finish(&self, row: usize, values: &mut [f32], peak: f32, sum: f32) {
+        let query = self.query(row);
+        let (lse, factor) = self.rules.finish(peak, sum, self.host.sink(&query).filter(|_| self.split == 0));
+        values.iter_mut().for_each(|value| *value = if sum == 0.0 { 0.0 } else { *value * factor });
+        let [batch, head, row] = query.place();
+        // SAFETY: `compute` gives each row of each split to one task.
+        unsafe {
+            write_row(self.results, [self.split * self.host.problem.query_batches() + batch, head, row], values, lse)
+        };
+    }
+}

@@ -1,0 +1,129 @@
+//! The configurations and the tensor maps of `attention_sm90.cu`.
+
+use flashcore_runtime::compile::{Source, Target};
+use flashcore_runtime::cuda::{Function, Specs, TensorMap};
+use flashcore_runtime::{DType, Result, Stream, cuda_file};
+
+use super::{HEADERS, Params, Tiling, Variant};
+use crate::problem::Access;
+use crate::{Call, Problem};
+
+const MAX_HEAD_DIM: usize = 256;
+/// A box must cover whole repeats of the swizzle.
+const MIN_BOX_KEYS: usize = 8;
+
+#[derive(Clone, Copy)]
+struct Shape {
+    /// Warpgroups of 64 query rows.
+    consumers: usize,
+    keys: usize,
+    stages: usize,
+    take_turns: bool,
+}
+
+const fn shape(consumers: usize, keys: usize, stages: usize) -> Shape {
+    Shape { consumers, keys, stages, take_turns: true }
+}
+
+const SHAPES: [Shape; 7] = [
+    shape(3, 128, 2),
+    shape(2, 176, 2),
+    shape(2, 128, 2),
+    shape(2, 96, 2),
+    shape(2, 64, 2),
+    shape(1, 128, 2),
+    shape(1, 64, 2),
+];
+
+#[repr(C)]
+struct Sm90Params {
+    maps: [TensorMap; 3],
+    common: Params,
+}
+
+pub(super) fn variants(problem: &Problem, specs: &Specs) -> Vec<Variant> {
+    let storage = problem.storage;
+    let serves = specs.target == Target::HOPPER
+        && storage.dtype != DType::F32
+        && problem.access == Access::Tma
+        && storage.head_dim.max(storage.value_dim) <= MAX_HEAD_DIM;
+    SHAPES.iter().filter(|_| serves).filter_map(|&shape| variant(problem, specs, shape)).collect()
+}
+
+fn variant(problem: &Problem, specs: &Specs, Shape { consumers, keys, stages, take_turns }: Shape) -> Option<Variant> {
+    let (storage, rows) = (problem.storage, 64 * consumers);
+    let (head_chunks, value_columns) = (storage.head_dim.div_ceil(64), storage.value_dim.next_multiple_of(64));
+    let plain = !problem.is_ragged() && !problem.scoring.is_elaborate();
+    let [producer_registers, consumer_registers] = match consumers {
+        3 => [32, 160],
+        _ if plain => [24, 240],
+        _ => [56, 224],
+    };
+    // Scores, their rounded copy and the output, and room for all else.
+    let registers = keys / 2 + keys / 4 + value_columns / 2 + if plain { 32 } else { 48 };
+    let shared_bytes = |query_stages: usize| {
+        let tiles = 128 * (query_stages * head_chunks * rows + stages * keys * (head_chunks + value_columns / 64));
+        tiles + 128 * rows + 16 * (query_stages + 2 * stages)
+    };
+    let fits = |blocks: usize, query_stages| blocks * (shared_bytes(query_stages) + 1024) <= specs.shared_bytes + 1024;
+    // Two blocks of five warps put three on one quarter of the SM, which leaves each 168 registers.
+    let blocks_per_sm = if consumers == 1 && registers <= 168 && fits(2, 1) { 2 } else { 1 };
+    if registers > consumer_registers || !fits(1, 1) || box_keys(problem, keys) < MIN_BOX_KEYS {
+        return None;
+    }
+    // Lengths that differ are balanced better by the hardware's scheduler than by a fixed share.
+    let persistent = !problem.is_ragged() && problem.scoring.block_mask.is_none();
+    let query_stages = if persistent && fits(blocks_per_sm, 2) { 2 } else { 1 };
+
+    // An SM does 4,096 FLOPs and 16 exponentials a cycle. The more warpgroups it holds, the more of them overlap.
+    let products = (rows * keys * (storage.head_dim.next_multiple_of(16) + value_columns)) as f64 / 2048.0;
+    let softmax = (rows * keys) as f64 / 14.0;
+    let cycles = |warpgroups: usize| {
+        products.max(softmax) + (products.min(softmax) + 400.0) / (warpgroups * warpgroups) as f64 + 100.0
+    };
+    let tiling = Tiling { persistent, ..Tiling::new(rows, keys, value_columns, blocks_per_sm) };
+    let (tiling, cost) = tiling.fit(problem, specs, [cycles(consumers), cycles(consumers * blocks_per_sm)]);
+
+    let threads = 128 * consumers + if consumers == 1 { 32 } else { 128 };
+    let source =
+        Source::new::<Sm90Params>(cuda_file!("attention_sm90.cu"), HEADERS, threads, shared_bytes(query_stages));
+    let source = Params::configure(source, problem, &tiling)
+        .set("stages", stages)
+        .set("query_stages", query_stages)
+        .set("box_keys", box_keys(problem, keys))
+        .set("take_turns", take_turns)
+        .set("producer_registers", producer_registers)
+        .set("consumer_registers", consumer_registers)
+        .with_wgmma(storage.dtype, keys)
+        .with_wgmma(storage.dtype, value_columns);
+    Some(Variant { name: format!("sm90_attention_{rows}x{keys}"), cost, tiling, source, launch })
+}
+
+/// The keys of one TMA copy: a whole tile, or as many as never cross a page's end.
+fn box_keys(problem: &Problem, tile_keys: usize) -> usize {
+    let divides =
+        |keys: &usize| tile_keys.is_multiple_of(*keys) && problem.storage.page_size.unwrap_or(0).is_multiple_of(*keys);
+    (1..=tile_keys).rev().filter(|keys| keys.is_multiple_of(MIN_BOX_KEYS)).find(divides).unwrap_or(1)
+}
+
+unsafe fn launch(
+    function: &Function,
+    stream: &Stream,
+    blocks: usize,
+    call: &Call,
+    tiling: &Tiling,
+    common: Params,
+) -> Result<()> {
+    // With the heads inside the positions, one box holds a tile's interleaved rows.
+    let query_box = [64, tiling.packed_heads, tiling.rows / tiling.packed_heads];
+    let q = TensorMap::new(function.gpu(), &call.q.transpose(1, 2)?, &query_box)?;
+    let key_box = [64, box_keys(&call.problem, tiling.keys)];
+    // An empty cache has no map of its own. None is read through, but each is prefetched.
+    let map = |cache: flashcore_runtime::View| {
+        if cache.is_empty() { Ok(q) } else { TensorMap::new(function.gpu(), &cache, &key_box) }
+    };
+    // SAFETY: as for `Launch`; the maps describe the call's own tensors.
+    unsafe {
+        function.launch(stream, blocks, &Sm90Params { maps: [q, map(call.batch.k)?, map(call.batch.v)?], common })
+    }
+}

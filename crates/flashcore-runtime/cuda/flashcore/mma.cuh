@@ -1,0 +1,36 @@
+// Warp matrix products and the copies that feed them (sm_80 and later).
+#pragma once
+#include "flashcore/common.cuh"
+
+// d += a * b for a 16x8 tile and 16 steps of k. `d` has the layout of a warp's part of a wgmma accumulator.
+template <class T> inline void mma(float* d, const u32 (&a)[4], u32 b0, u32 b1) {
+#define FLASHCORE_MMA(type)                                                                                   \
+    asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type ".f32"                                         \
+        " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"                                    \
+        : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])                                                      \
+        : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1))
+    if constexpr (is_same<T, f16>) {
+        FLASHCORE_MMA("f16");
+    } else {
+        FLASHCORE_MMA("bf16");
+    }
+#undef FLASHCORE_MMA
+}
+
+// Four 8x8 matrices. Lane 8j + y gives the address of row y of matrix j.
+inline void load_matrices(u32 (&to)[4], u32 address) {
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3]) : "r"(address) : "memory");
+}
+
+inline void load_matrices_transposed(u32 (&to)[4], u32 address) {
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3]) : "r"(address) : "memory");
+}
+
+// Starts to copy the first `bytes` of a 16-byte piece, and zeroes the rest. With 0, `from` is not read.
+inline void copy_piece(u32 to, const void* from, int bytes) {
+    asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" :: "r"(to), "l"(from), "r"(bytes) : "memory");
+}
+
+inline void wait_for_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }

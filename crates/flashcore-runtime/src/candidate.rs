@@ -1,0 +1,29 @@
+//! How an operation offers its kernels to whoever chooses among them.
+
+use crate::Result;
+use crate::compile::Source;
+
+/// Compiles a candidate and does its one-time preparation.
+pub type Build<'a, Kernel> = Box<dyn FnOnce() -> Result<Box<Kernel>> + 'a>;
+
+/// One kernel in one configuration that serves a problem.
+pub struct Candidate<'a, Kernel: ?Sized> {
+    /// The name that reports show and that forces this candidate.
+    pub name: String,
+    /// A model's estimate that ranks the candidates of one problem, lowest first. It is not a time.
+    pub cost: f64,
+    /// The CUDA sources that it compiles.
+    pub sources: Vec<Source>,
+    /// Makes it ready to run.
+    pub build: Build<'a, Kernel>,
+}
+
+impl<'a, Kernel: ?Sized> Candidate<'a, Kernel> {
+    /// The name of each device's plain kernel, which serves every problem and is chosen last.
+    pub const PORTABLE: &'static str = "portable";
+
+    /// The plain kernel.
+    pub fn portable(sources: Vec<Source>, build: Build<'a, Kernel>) -> Self {
+        Self { name: Self::PORTABLE.into(), cost: f64::INFINITY, sources, build }
+    }
+}

@@ -1,0 +1,150 @@
+//! Reads and writes host memory of any type as f32.
+
+use half::{bf16, f16};
+
+use crate::check::try_zeroed;
+use crate::{DType, Result, View};
+
+/// The address and type of a view's elements, for threads to share.
+#[derive(Clone, Copy)]
+pub struct HostArray {
+    address: usize,
+    dtype: DType,
+}
+
+impl HostArray {
+    /// The memory of `view`.
+    pub fn of(view: &View) -> Self {
+        Self { address: view.as_ptr() as usize, dtype: view.dtype() }
+    }
+
+    /// Fills `into` from the elements at `offset`, `offset + stride` and so on.
+    ///
+    /// # Safety
+    /// Those elements are live host memory that no thread is writing.
+    #[inline(always)]
+    pub unsafe fn read(self, offset: usize, stride: usize, into: &mut [f32]) {
+        // SAFETY: the caller's promise.
+        unsafe {
+            match self.dtype {
+                #[cfg(target_arch = "x86_64")]
+                DType::F16 if stride == 1 && is_x86_feature_detected!("f16c") => f16c::widen(self.at(offset), into),
+                DType::F16 => gather(self.at(offset), stride, into, f16::to_f32),
+                DType::BF16 => gather(self.at(offset), stride, into, |bits: u16| f32::from_bits(u32::from(bits) << 16)),
+                DType::F32 => gather(self.at(offset), stride, into, |value: f32| value),
+                DType::I32 => gather(self.at(offset), stride, into, |value: i32| value as f32),
+                DType::Bool => gather(self.at(offset), stride, into, |byte: u8| (byte != 0).into()),
+            }
+        }
+    }
+
+    /// The element at `offset`.
+    ///
+    /// # Safety
+    /// As for [`Self::read`].
+    #[inline(always)]
+    pub unsafe fn get(self, offset: usize) -> f32 {
+        let mut value = [0.0];
+        // SAFETY: the caller's promise.
+        unsafe { self.read(offset, 0, &mut value) };
+        value[0]
+    }
+
+    /// Rounds `from` into the elements at `offset`, `offset + stride` and so on.
+    ///
+    /// # Safety
+    /// Those elements are live, writable host memory that no other thread is using.
+    #[inline(always)]
+    pub unsafe fn write(self, offset: usize, stride: usize, from: &[f32]) {
+        // SAFETY: the caller's promise.
+        unsafe {
+            match self.dtype {
+                #[cfg(target_arch = "x86_64")]
+                DType::F16 if stride == 1 && is_x86_feature_detected!("f16c") => f16c::narrow(self.at(offset), from),
+                DType::F16 => scatter(self.at(offset), stride, from, f16::from_f32),
+                DType::BF16 => scatter(self.at(offset), stride, from, bf16::from_f32),
+                DType::F32 => scatter(self.at(offset), stride, from, |value| value),
+                DType::I32 => scatter(self.at(offset), stride, from, |value| value.round_ties_even() as i32),
+                DType::Bool => scatter(self.at(offset), stride, from, |value| value != 0.0),
+            }
+        }
+    }
+
+    #[inline(always)]
+    fn at<T>(self, offset: usize) -> *mut T {
+        (self.address as *mut T).wrapping_add(offset)
+    }
+}
+
+#[inline(always)]
+unsafe fn gather<T>(first: *const T, stride: usize, into: &mut [f32], widen: impl Fn(T) -> f32) {
+    // SAFETY: as for `HostArray::read`. The separate loop for stride 1 is one that the compiler vectorises.
+    unsafe {
+        match stride {
+            1 => into.iter_mut().enumerate().for_each(|(at, to)| *to = widen(first.add(at).read_unaligned())),
+            _ => into.iter_mut().enumerate().for_each(|(at, to)| *to = widen(first.add(at * stride).read_unaligned())),
+        }
+    }
+}
+
+#[inline(always)]
+unsafe fn scatter<T>(first: *mut T, stride: usize, from: &[f32], narrow: impl Fn(f32) -> T) {
+    // SAFETY: as for `HostArray::write`.
+    unsafe {
+        match stride {
+            1 => from.iter().enumerate().for_each(|(at, &value)| first.add(at).write_unaligned(narrow(value))),
+            _ => from.iter().enumerate().for_each(|(at, &value)| first.add(at * stride).write_unaligned(narrow(value))),
+        }
+    }
+}
+
+/// `half` makes a function call for every eight values, which costs more than converting them.
+#[cfg(target_arch = "x86_64")]
+mod f16c {
+    use std::arch::x86_64::*;
+
+    use half::f16;
+
+    #[target_feature(enable = "avx,f16c")]
+    pub unsafe fn widen(first: *const f16, into: &mut [f32]) {
+        let (chunks, rest) = into.as_chunks_mut::<8>();
+        // SAFETY: as for `HostArray::read`, with stride 1.
+        unsafe {
+            for (at, chunk) in chunks.iter_mut().enumerate() {
+                *chunk = bytemuck::cast(_mm256_cvtph_ps(_mm_loadu_si128(first.add(8 * at).cast())));
+            }
+            super::gather(first.add(8 * chunks.len()), 1, rest, f16::to_f32);
+        }
+    }
+
+    #[target_feature(enable = "avx,f16c")]
+    pub unsafe fn narrow(first: *mut f16, from: &[f32]) {
+        let (chunks, rest) = from.as_chunks::<8>();
+        // SAFETY: as for `HostArray::write`, with stride 1.
+        unsafe {
+            for (at, &chunk) in chunks.iter().enumerate() {
+                _mm_storeu_si128(
+                    first.add(8 * at).cast(),
+                    _mm256_cvtps_ph::<_MM_FROUND_TO_NEAREST_INT>(bytemuck::cast(chunk)),
+                );
+            }
+            super::scatter(first.add(8 * chunks.len()), 1, rest, f16::from_f32);
+        }
+    }
+}
+
+/// `values` rounded to `dtype`, as native-endian bytes.
+pub fn to_bytes(dtype: DType, values: &[f32]) -> Result<Vec<u8>> {
+    let mut bytes: Vec<u8> = try_zeroed(&[values.len(), dtype.size()])?;
+    // SAFETY: `bytes` has room for every value, and the writes need no alignment.
+    unsafe { HostArray { address: bytes.as_mut_ptr() as usize, dtype }.write(0, 1, values) };
+    Ok(bytes)
+}
+
+/// Native-endian elements of `dtype`, widened.
+pub fn from_bytes(dtype: DType, bytes: &[u8]) -> Result<Vec<f32>> {
+    let mut values = try_zeroed(&[bytes.len() / dtype.size()])?;
+    // SAFETY: `bytes` holds that many elements, and the reads need no alignment.
+    unsafe { HostArray { address: bytes.as_ptr() as usize, dtype }.read(0, 1, &mut values) };
+    Ok(values)
+}

@@ -1,0 +1,89 @@
+//! The vector instruction sets, chosen at run time.
+
+use pulp::{Simd, WithSimd};
+
+/// An instruction set that this CPU can run.
+#[derive(Clone, Copy, Debug)]
+pub struct Isa(Kind);
+
+#[derive(Clone, Copy, Debug)]
+enum Kind {
+    #[cfg(target_arch = "x86_64")]
+    Avx512(pulp::x86::V4),
+    #[cfg(target_arch = "x86_64")]
+    Avx2(pulp::x86::V3),
+    #[cfg(target_arch = "aarch64")]
+    Neon(pulp::aarch64::Neon),
+    Software128,
+    #[cfg(feature = "software-simd")]
+    Software256,
+    #[cfg(feature = "software-simd")]
+    Software512,
+}
+
+impl Isa {
+    pub(super) fn available() -> Vec<Self> {
+        let kinds = [
+            #[cfg(target_arch = "x86_64")]
+            pulp::x86::V4::try_new().map(Kind::Avx512),
+            #[cfg(target_arch = "x86_64")]
+            pulp::x86::V3::try_new().map(Kind::Avx2),
+            #[cfg(target_arch = "aarch64")]
+            pulp::aarch64::Neon::try_new().map(Kind::Neon),
+            Some(Kind::Software128),
+            #[cfg(feature = "software-simd")]
+            Some(Kind::Software256),
+            #[cfg(feature = "software-simd")]
+            Some(Kind::Software512),
+        ];
+        kinds.into_iter().flatten().map(Self).collect()
+    }
+
+    /// The start of its kernels' names.
+    pub fn name(self) -> &'static str {
+        match self.0 {
+            #[cfg(target_arch = "x86_64")]
+            Kind::Avx512(_) => "avx512",
+            #[cfg(target_arch = "x86_64")]
+            Kind::Avx2(_) => "avx2",
+            #[cfg(target_arch = "aarch64")]
+            Kind::Neon(_) => "neon",
+            Kind::Software128 => "software128",
+            #[cfg(feature = "software-simd")]
+            Kind::Software256 => "software256",
+            #[cfg(feature = "software-simd")]
+            Kind::Software512 => "software512",
+        }
+    }
+
+    /// Runs `job` compiled for this instruction set. Only code that is inlined into the job gains from it.
+    #[inline]
+    pub fn run<Job: WithSimd>(self, job: Job) -> Job::Output {
+        match self.0 {
+            #[cfg(target_arch = "x86_64")]
+            Kind::Avx512(simd) => Simd::vectorize(simd, job),
+            #[cfg(target_arch = "x86_64")]
+            Kind::Avx2(simd) => Simd::vectorize(simd, job),
+            #[cfg(target_arch = "aarch64")]
+            Kind::Neon(simd) => Simd::vectorize(simd, job),
+            Kind::Software128 => pulp::Scalar128b.vectorize(job),
+            #[cfg(feature = "software-simd")]
+            Kind::Software256 => pulp::Scalar256b.vectorize(job),
+            #[cfg(feature = "software-simd")]
+            Kind::Software512 => pulp::Scalar512b.vectorize(job),
+        }
+    }
+
+    /// The f32 lanes of a vector.
+    pub fn lanes(self) -> usize {
+        struct Lanes;
+        impl WithSimd for Lanes {
+            type Output = usize;
+
+            fn with_simd<S: Simd>(self, _: S) -> usize {
+                S::F32_LANES
+            }
+        }
+        self.run(Lanes)
+    }
+}

@@ -1,0 +1,45 @@
+//! Working memory that each thread keeps between runs, so that a repeated run allocates nothing.
+
+use std::cell::RefCell;
+
+const LINE: usize = 64;
+
+thread_local! {
+    static SPARE: RefCell<Vec<Vec<u8>>> = const { RefCell::new(Vec::new()) };
+}
+
+/// A buffer on loan from this thread's store. Its contents are whatever the last user left.
+pub struct Scratch(Vec<u8>);
+
+impl Scratch {
+    /// At least `bytes` bytes, and room to align up to 16 parts.
+    pub fn new(bytes: usize) -> Self {
+        let (spare, bytes) = (SPARE.with_borrow_mut(Vec::pop), bytes + 16 * LINE);
+        Self(spare.filter(|spare| spare.len() >= bytes).unwrap_or_else(|| vec![0; bytes]))
+    }
+
+    /// Hands out its parts.
+    pub fn arena(&mut self) -> Arena<'_> {
+        Arena(&mut self.0)
+    }
+}
+
+impl Drop for Scratch {
+    fn drop(&mut self) {
+        SPARE.with_borrow_mut(|spare| spare.push(std::mem::take(&mut self.0)));
+    }
+}
+
+/// What is left of a [`Scratch`].
+pub struct Arena<'a>(&'a mut [u8]);
+
+impl<'a> Arena<'a> {
+    /// The next `count` items, starting on a cache line.
+    #[inline]
+    pub fn take<T: bytemuck::Pod>(&mut self, count: usize) -> &'a mut [T] {
+        let padding = self.0.as_ptr().addr().wrapping_neg() % LINE;
+        let part =
+            self.0.split_off_mut(..padding + count * size_of::<T>()).expect("the scratch was sized for its parts");
+        bytemuck::cast_slice_mut(&mut part[padding..])
+    }
+}

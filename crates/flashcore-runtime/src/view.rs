@@ -1,0 +1,271 @@
+//! Strided views of memory that something else owns.
+
+use std::ffi::c_void;
+use std::marker::PhantomData;
+use std::ops::Range;
+
+use crate::error::invalid;
+use crate::{DType, Device, Element, Mistake, Result};
+
+const MAX_RANK: usize = 4;
+
+/// A read-only view of up to four axes, on the host or a GPU. Strides count elements and may be zero.
+#[derive(Clone, Copy, Debug)]
+pub struct View<'a> {
+    address: usize,
+    /// The elements from `address` on that the view may reach.
+    reach: usize,
+    dtype: DType,
+    gpu: Option<usize>,
+    rank: usize,
+    shape: [usize; MAX_RANK],
+    strides: [usize; MAX_RANK],
+    memory: PhantomData<&'a [u8]>,
+}
+
+impl<'a> View<'a> {
+    /// A row-major view of host memory.
+    pub fn from_slice<T: Element>(data: &'a [T], shape: &[usize]) -> Result<Self> {
+        Self::whole(data.as_ptr() as usize, data.len(), T::DTYPE, None, shape)
+    }
+
+    /// A view of memory that another library owns.
+    ///
+    /// # Safety
+    /// Every element that `shape` and `strides` reach from `pointer` is initialised memory of `device`, and stays
+    /// allocated and unwritten for `'a` and until queued work that reads it has finished.
+    pub unsafe fn from_raw_parts(
+        device: &Device,
+        pointer: *const c_void,
+        dtype: DType,
+        shape: &[usize],
+        strides: &[usize],
+    ) -> Result<Self> {
+        if !pointer.addr().is_multiple_of(dtype.size()) || (pointer.is_null() && !shape.contains(&0)) {
+            return Err(invalid(
+                Mistake::Stride,
+                "pointer",
+                format!("an aligned pointer to {dtype}"),
+                format!("{pointer:p}"),
+            ));
+        }
+        let unbounded =
+            Self::scalar(pointer as usize, isize::MAX as usize / dtype.size(), dtype, device.cuda_ordinal());
+        let view = unbounded.with_strides(shape, strides)?;
+        Ok(Self { reach: span(shape, strides).unwrap_or(0), ..view })
+    }
+
+    fn scalar(address: usize, reach: usize, dtype: DType, gpu: Option<usize>) -> Self {
+        Self { address, reach, dtype, gpu, rank: 0, shape: [1; MAX_RANK], strides: [0; MAX_RANK], memory: PhantomData }
+    }
+
+    /// A row-major view of exactly `length` elements.
+    pub(crate) fn whole(
+        address: usize,
+        length: usize,
+        dtype: DType,
+        gpu: Option<usize>,
+        shape: &[usize],
+    ) -> Result<Self> {
+        if element_count(shape)? != length {
+            return Err(invalid(
+                Mistake::Shape,
+                "shape",
+                format!("a shape of {length} elements"),
+                format!("{shape:?}"),
+            ));
+        }
+        let strides: [usize; MAX_RANK] = std::array::from_fn(|axis| shape.iter().skip(axis + 1).product());
+        Self::scalar(address, length, dtype, gpu).with_strides(shape, &strides[..shape.len()])
+    }
+
+    /// The same memory, from the same first element, with another shape and strides.
+    pub fn with_strides(mut self, shape: &[usize], strides: &[usize]) -> Result<Self> {
+        element_count(shape)?;
+        if strides.len() != shape.len() || span(shape, strides).is_none_or(|span| span > self.reach) {
+            let expected = format!("strides that keep shape {shape:?} within {} elements", self.reach);
+            return Err(invalid(Mistake::Stride, "strides", expected, format!("{strides:?}")));
+        }
+        self.rank = shape.len();
+        self.shape[..self.rank].copy_from_slice(shape);
+        self.strides[..self.rank].copy_from_slice(strides);
+        Ok(self)
+    }
+
+    /// The part that lies in `range` along `axis`.
+    pub fn narrow(mut self, axis: usize, range: Range<usize>) -> Result<Self> {
+        let extent = self.shape[self.axis(axis)?];
+        if range.start > range.end || range.end > extent {
+            return Err(invalid(Mistake::Index, "range", format!("a range within 0..{extent}"), format!("{range:?}")));
+        }
+        self.shape[axis] = range.len();
+        if !self.is_empty() {
+            let skipped = range.start * self.strides[axis];
+            self.address += skipped * self.dtype.size();
+            self.reach -= skipped;
+        }
+        Ok(self)
+    }
+
+    /// The view with two axes swapped.
+    pub fn transpose(mut self, first: usize, second: usize) -> Result<Self> {
+        let (first, second) = (self.axis(first)?, self.axis(second)?);
+        self.shape.swap(first, second);
+        self.strides.swap(first, second);
+        Ok(self)
+    }
+
+    fn axis(&self, axis: usize) -> Result<usize> {
+        match axis < self.rank {
+            true => Ok(axis),
+            false => Err(invalid(Mistake::Index, "axis", format!("an axis below {}", self.rank), axis)),
+        }
+    }
+
+    /// The extent of each axis.
+    pub fn shape(&self) -> &[usize] {
+        &self.shape[..self.rank]
+    }
+
+    /// The distance between neighbours along each axis, in elements.
+    pub fn strides(&self) -> &[usize] {
+        &self.strides[..self.rank]
+    }
+
+    /// The type of its elements.
+    pub fn dtype(&self) -> DType {
+        self.dtype
+    }
+
+    /// Whether it has no elements.
+    pub fn is_empty(&self) -> bool {
+        self.shape().contains(&0)
+    }
+
+    /// The address of its first element, on its device.
+    pub fn as_ptr(&self) -> *const c_void {
+        self.address as *const c_void
+    }
+}
+
+/// A writable view. No two of its elements share memory.
+#[derive(Debug)]
+pub struct ViewMut<'a>(pub(crate) View<'a>);
+
+impl<'a> ViewMut<'a> {
+    /// A row-major view of host memory.
+    pub fn from_slice<T: Element>(data: &'a mut [T], shape: &[usize]) -> Result<Self> {
+        View::whole(data.as_mut_ptr() as usize, data.len(), T::DTYPE, None, shape).map(Self)
+    }
+
+    /// A view of memory that another library owns.
+    ///
+    /// # Safety
+    /// As for [`View::from_raw_parts`], and nothing else reads or writes the memory in that time.
+    pub unsafe fn from_raw_parts(
+        device: &Device,
+        pointer: *mut c_void,
+        dtype: DType,
+        shape: &[usize],
+        strides: &[usize],
+    ) -> Result<Self> {
+        // SAFETY: the caller's promise includes the one that this needs.
+        unsafe { View::from_raw_parts(device, pointer, dtype, shape, strides) }.and_then(Self::disjoint)
+    }
+
+    /// The same memory, from the same first element, with another shape and strides.
+    pub fn with_strides(self, shape: &[usize], strides: &[usize]) -> Result<Self> {
+        self.0.with_strides(shape, strides).and_then(Self::disjoint)
+    }
+
+    /// The part that lies in `range` along `axis`.
+    pub fn narrow(self, axis: usize, range: Range<usize>) -> Result<Self> {
+        self.0.narrow(axis, range).map(Self)
+    }
+
+    /// The view with two axes swapped.
+    pub fn transpose(self, first: usize, second: usize) -> Result<Self> {
+        self.0.transpose(first, second).map(Self)
+    }
+
+    /// A shorter loan of the same view.
+    pub fn reborrow(&mut self) -> ViewMut<'_> {
+        ViewMut(self.0)
+    }
+
+    /// A read-only view of it.
+    pub fn as_view(&self) -> View<'_> {
+        self.0
+    }
+
+    /// Accepts strides where each steps over all that the smaller ones reach.
+    fn disjoint(view: View<'a>) -> Result<Self> {
+        let mut axes: [_; MAX_RANK] =
+            std::array::from_fn(|axis| if axis < view.rank { (view.strides[axis], view.shape[axis]) } else { (0, 1) });
+        axes.sort_unstable();
+        let nested = |reached, &(stride, extent): &(usize, usize)| {
+            (extent == 1 || stride >= reached).then(|| reached + stride * (extent - 1))
+        };
+        if !view.is_empty() && axes.iter().try_fold(1, nested).is_none() {
+            let expected = format!("strides under which no elements of shape {:?} overlap", view.shape());
+            return Err(invalid(Mistake::Stride, "strides", expected, format!("{:?}", view.strides())));
+        }
+        Ok(Self(view))
+    }
+}
+
+/// The elements of a shape. The limit leaves room to count them in bytes, even where another extent is zero.
+pub(crate) fn element_count(shape: &[usize]) -> Result<usize> {
+    let count = shape.iter().try_fold(1_usize, |count, &extent| count.checked_mul(extent.max(1)));
+    if shape.len() > MAX_RANK || count.is_none_or(|count| count > usize::MAX >> 4) {
+        return Err(invalid(Mistake::Shape, "shape", "at most 4 axes and 2^60 elements", format!("{shape:?}")));
+    }
+    Ok(shape.iter().product())
+}
+
+/// The elements from the first of a view to its last.
+fn span(shape: &[usize], strides: &[usize]) -> Option<usize> {
+    if shape.contains(&0) {
+        return Some(0);
+    }
+    shape
+        .iter()
+        .zip(strides)
+        .try_fold(1_usize, |span, (extent, &stride)| span.checked_add(stride.checked_mul(extent - 1)?))
+}
+
+/// The shape of `view`, which must have the `N` axes that `axes` names.
+pub fn expect_rank<const N: usize>(name: &'static str, view: &View, axes: &str) -> Result<[usize; N]> {
+    let wrong = |_| invalid(Mistake::Shape, name, format!("{N} axes {axes}"), format!("shape {:?}", view.shape()));
+    view.shape().try_into().map_err(wrong)
+}
+
+/// Checks the shape of `view`.
+pub fn expect_shape(name: &'static str, view: &View, shape: &[usize]) -> Result<()> {
+    match view.shape() == shape {
+        true => Ok(()),
+        false => Err(invalid(Mistake::Shape, name, format!("shape {shape:?}"), format!("{:?}", view.shape()))),
+    }
+}
+
+/// Checks the element type of `view`.
+pub fn expect_dtype(name: &'static str, view: &View, dtype: DType) -> Result<()> {
+    match view.dtype == dtype {
+        true => Ok(()),
+        false => Err(invalid(Mistake::DType, name, format!("type {dtype}"), view.dtype)),
+    }
+}
+
+/// Checks that `dtype` is a floating-point type.
+pub fn expect_float(name: &'static str, dtype: DType) -> Result<()> {
+    if dtype.is_float() { Ok(()) } else { Err(invalid(Mistake::DType, name, "type f16, bf16 or f32", dtype)) }
+}
+
+/// Checks that `view` is memory of `device`.
+pub fn expect_device(name: &'static str, view: &View, device: &Device) -> Result<()> {
+    let place = |gpu: Option<usize>| gpu.map_or("host memory".into(), |ordinal| format!("memory of cuda:{ordinal}"));
+    match view.gpu == device.cuda_ordinal() {
+        true => Ok(()),
+        false => Err(invalid(Mistake::Device, name, place(device.cuda_ordinal()), place(view.gpu))),
+    }
+}
