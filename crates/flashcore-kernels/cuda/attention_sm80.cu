@@ -30,16 +30,7 @@ INLINE inline void copy_tile(u32 to, int valid_rows, int valid_columns, i64 colu
             const int column = 64 * chunk + 8 * piece;
             const int count = row < valid_rows ? max(0, min(8, valid_columns - column)) : 0;
             const u32 address = to + (chunk * Rows + pass * rows_per_pass) * 128;
-            if constexpr (Config::aligned) {
-                copy_piece(address, from + column, 2 * count);
-            } else {
-                u32 pairs[4] = {};
-                UNROLL
-                for (int at = 0; at < 8; ++at) {
-                    if (at < count) pairs[at / 2] |= u32(__ldg(&from[(column + at) * column_stride].bits)) << at % 2 * 16;
-                }
-                store_shared_piece(address, {pairs[0], pairs[1], pairs[2], pairs[3]});
-            }
+            copy_elements<Config::aligned>(address, from + column * (Config::aligned ? 1 : column_stride), column_stride, count);
         }
     }
 }
@@ -55,11 +46,6 @@ INLINE inline void copy_keys(u32 to, const Params& params, const Operand<const E
                                                 : first + row * cache.row_stride;
         return from + first_column * cache.column_stride;
     });
-}
-
-// The address that this lane gives ldmatrix for 16 columns at `step`. Moving along a swizzled row is an exclusive or.
-template <int Rows> inline u32 fragment_address(u32 lane_address, int first_row, int step) {
-    return (lane_address ^ step % 4 * 32) + (step / 4 * Rows + first_row) * 128;
 }
 
 extern "C" __global__ void __launch_bounds__(Config::threads, Config::blocks_per_sm)

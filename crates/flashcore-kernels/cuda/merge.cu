@@ -1,5 +1,5 @@
 // Merges partial attention results by their log-sum-exp: a warp for each 32 columns of a row.
-#include "attention/operand.cuh"
+#include "flashcore/operand.cuh"
 #include "config.cuh"
 
 template <class T> struct Result {

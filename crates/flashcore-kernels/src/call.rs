@@ -1,11 +1,11 @@
 //! Validates a call once, and puts its tensors in the one axis order that kernels see.
 
-use flashcore_runtime::check::{expect_device, expect_dtype, expect_shape, invalid};
-use flashcore_runtime::cuda::tma_can_address;
+use flashcore_runtime::check::{broadcast, expect_device, expect_dtype, expect_shape, invalid, padded};
+use flashcore_runtime::cuda::{rows_are_aligned, tma_can_address};
 use flashcore_runtime::{DType, Device, Mistake, Result, View, ViewMut};
 
 use crate::problem::{Access, MAX_LENGTH, Scoring};
-use crate::sequence::{Batch, canonical, extents};
+use crate::sequence::{Batch, canonical};
 use crate::{Alignment, AttentionInputs, Options, Problem};
 
 /// Validated inputs. Every view is `[batch, head, row, column]`, with a stride of zero where it broadcasts.
@@ -145,40 +145,8 @@ pub(crate) fn with_column<'a>(name: &'static str, lse: View<'a>, shape: &[usize]
     lse.with_strides(&extended(shape, 1)[..=shape.len()], &extended(lse.strides(), 0)[..=shape.len()])
 }
 
-/// `values` as the last of four, after copies of `fill`.
-pub(crate) fn padded(values: &[usize], fill: usize) -> [usize; 4] {
-    let mut four = [fill; 4];
-    four[4 - values.len()..].copy_from_slice(values);
-    four
-}
-
-fn broadcast<'a>(
-    name: &'static str,
-    view: View<'a>,
-    types: &[DType],
-    to: [usize; 4],
-    device: &Device,
-) -> Result<View<'a>> {
-    expect_device(name, &view, device)?;
-    if !types.contains(&view.dtype()) {
-        let names: Vec<_> = types.iter().map(DType::to_string).collect();
-        return Err(invalid(Mistake::DType, name, format!("type {}", names.join(" or ")), view.dtype()));
-    }
-    let (shape, strides) = (padded(view.shape(), 1), padded(view.strides(), 0));
-    if shape.iter().zip(to).any(|(&extent, full)| extent != 1 && extent != full) {
-        let expected = format!("a shape that broadcasts to {to:?}");
-        return Err(invalid(Mistake::Shape, name, expected, format!("{:?}", view.shape())));
-    }
-    view.with_strides(&shape, &std::array::from_fn::<_, 4, _>(|axis| if shape[axis] == 1 { 0 } else { strides[axis] }))
-}
-
 pub(crate) fn access(view: &View) -> Access {
-    let (shape, strides) = (extents(view), view.strides());
-    let whole_pieces = |bytes: usize| bytes.is_multiple_of(16);
-    let aligned = whole_pieces(view.as_ptr().addr())
-        && (shape[3] == 1 || strides[3] == 1)
-        && (0..3).all(|axis| shape[axis] <= 1 || whole_pieces(strides[axis].wrapping_mul(view.dtype().size())));
-    match (view.is_empty() || tma_can_address(view), aligned) {
+    match (view.is_empty() || tma_can_address(view), rows_are_aligned(view)) {
         (true, _) => Access::Tma,
         (false, true) => Access::Aligned,
         (false, false) => Access::Elements,

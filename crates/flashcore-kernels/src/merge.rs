@@ -1,9 +1,9 @@
 //! Merges partial attention results by their log-sum-exp.
 
-use flashcore_runtime::check::{expect_device, expect_dtype, expect_float, expect_shape, invalid};
+use flashcore_runtime::check::{expect_device, expect_dtype, expect_float, expect_shape, invalid, padded};
 use flashcore_runtime::{Backend, Mistake, Result, Stream, View, ViewMut};
 
-use crate::call::{padded, with_column};
+use crate::call::with_column;
 use crate::{Results, cpu, gpu};
 
 /// Parts and their merged result, all `[batch, head, row, column]`.

@@ -1,6 +1,6 @@
 //! All that decides which kernels can serve a call, as a plain value.
 
-use flashcore_runtime::check::invalid;
+use flashcore_runtime::check::{expect_as_planned as same, invalid};
 use flashcore_runtime::{DType, Mistake, Result};
 
 use crate::Layout;
@@ -98,6 +98,11 @@ impl Problem {
         self.query_batches() * self.query_heads * self.sizes.query_rows
     }
 
+    /// Whether `q` is packed, so that it may have rows outside every sequence.
+    pub fn is_packed(&self) -> bool {
+        self.storage.packed_queries
+    }
+
     /// Whether lengths are read from tensors, so that a run on a GPU can find a bad one.
     pub fn is_ragged(&self) -> bool {
         self.storage.packed_queries || self.storage.packed_keys || self.storage.key_counts
@@ -139,18 +144,5 @@ impl Storage {
         same(Mistake::Value, "cu_seqlens_k", "presence", self.packed_keys, other.packed_keys)?;
         same(Mistake::Value, "kv_lens", "presence", self.key_counts, other.key_counts)?;
         same(Mistake::Shape, "page_table", "page size", self.page_size, other.page_size)
-    }
-}
-
-fn same<T: PartialEq + std::fmt::Debug>(
-    mistake: Mistake,
-    argument: &'static str,
-    what: &str,
-    planned: T,
-    got: T,
-) -> Result<()> {
-    match planned == got {
-        true => Ok(()),
-        false => Err(invalid(mistake, argument, format!("the plan's {what} ({planned:?})"), format!("{got:?}"))),
     }
 }

@@ -89,6 +89,18 @@ impl Device {
     }
 }
 
+/// CPU devices are equal if they share their threads.
+impl PartialEq for Device {
+    fn eq(&self, other: &Self) -> bool {
+        match (&self.0, &other.0) {
+            (Backend::Cpu(cpu), Backend::Cpu(other)) => cpu.shares_threads_with(other),
+            _ => self.cuda_ordinal() == other.cuda_ordinal(),
+        }
+    }
+}
+
+impl Eq for Device {}
+
 impl std::fmt::Display for Device {
     fn fmt(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
         match &self.0 {

@@ -118,3 +118,11 @@ pub fn try_zeroed<T: bytemuck::Zeroable>(extents: &[usize]) -> Result<Vec<T>> {
         .and_then(|count| bytemuck::try_zeroed_vec(count).ok())
         .ok_or(Error::OutOfMemory { bytes: count.saturating_mul(size_of::<T>() as u128), place: "host" })
 }
+
+/// An empty vector with room for `count` items, or an error where `Vec::with_capacity` would abort.
+pub fn try_with_capacity<T>(count: usize) -> Result<Vec<T>> {
+    let mut items = Vec::new();
+    let bytes = count as u128 * size_of::<T>() as u128;
+    items.try_reserve_exact(count).map_err(|_| Error::OutOfMemory { bytes, place: "host" })?;
+    Ok(items)
+}

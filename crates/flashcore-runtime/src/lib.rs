@@ -3,6 +3,7 @@
 //! Only what `flashcore-api` re-exports is stable.
 
 mod candidate;
+pub mod check;
 pub mod compile;
 pub mod cpu;
 pub mod cuda;
@@ -11,6 +12,7 @@ mod dtype;
 mod error;
 pub mod sample;
 mod tensor;
+pub mod timing;
 mod view;
 
 pub use candidate::{Build, Candidate};
@@ -20,9 +22,3 @@ pub use error::{Error, Mistake, Result};
 pub use half::{bf16, f16};
 pub use tensor::Tensor;
 pub use view::{View, ViewMut};
-
-/// Checks that every operation makes on its arguments.
-pub mod check {
-    pub use crate::error::{invalid, try_zeroed};
-    pub use crate::view::{expect_device, expect_dtype, expect_float, expect_rank, expect_shape};
-}

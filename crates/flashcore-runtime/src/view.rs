@@ -137,6 +137,10 @@ impl<'a> View<'a> {
         self.dtype
     }
 
+    pub(crate) fn cuda_ordinal(&self) -> Option<usize> {
+        self.gpu
+    }
+
     /// Whether it has no elements.
     pub fn is_empty(&self) -> bool {
         self.shape().contains(&0)
@@ -232,40 +236,4 @@ fn span(shape: &[usize], strides: &[usize]) -> Option<usize> {
         .iter()
         .zip(strides)
         .try_fold(1_usize, |span, (extent, &stride)| span.checked_add(stride.checked_mul(extent - 1)?))
-}
-
-/// The shape of `view`, which must have the `N` axes that `axes` names.
-pub fn expect_rank<const N: usize>(name: &'static str, view: &View, axes: &str) -> Result<[usize; N]> {
-    let wrong = |_| invalid(Mistake::Shape, name, format!("{N} axes {axes}"), format!("shape {:?}", view.shape()));
-    view.shape().try_into().map_err(wrong)
-}
-
-/// Checks the shape of `view`.
-pub fn expect_shape(name: &'static str, view: &View, shape: &[usize]) -> Result<()> {
-    match view.shape() == shape {
-        true => Ok(()),
-        false => Err(invalid(Mistake::Shape, name, format!("shape {shape:?}"), format!("{:?}", view.shape()))),
-    }
-}
-
-/// Checks the element type of `view`.
-pub fn expect_dtype(name: &'static str, view: &View, dtype: DType) -> Result<()> {
-    match view.dtype == dtype {
-        true => Ok(()),
-        false => Err(invalid(Mistake::DType, name, format!("type {dtype}"), view.dtype)),
-    }
-}
-
-/// Checks that `dtype` is a floating-point type.
-pub fn expect_float(name: &'static str, dtype: DType) -> Result<()> {
-    if dtype.is_float() { Ok(()) } else { Err(invalid(Mistake::DType, name, "type f16, bf16 or f32", dtype)) }
-}
-
-/// Checks that `view` is memory of `device`.
-pub fn expect_device(name: &'static str, view: &View, device: &Device) -> Result<()> {
-    let place = |gpu: Option<usize>| gpu.map_or("host memory".into(), |ordinal| format!("memory of cuda:{ordinal}"));
-    match view.gpu == device.cuda_ordinal() {
-        true => Ok(()),
-        false => Err(invalid(Mistake::Device, name, place(device.cuda_ordinal()), place(view.gpu))),
-    }
 }

@@ -57,7 +57,7 @@ class KeyTiles {
         if (key_tile >= lowest) {
             const Divisor rows = params.block_mask_rows, columns = params.block_mask_columns;
             const int last_key = min((key_tile + 1) * width, tile.sequence.keys) - 1;
-            const int heads = params.block_mask.head_stride == 0 ? 1 : Config::packed_heads;
+            const int heads = params.block_mask.plane_stride == 0 ? 1 : Config::packed_heads;
             NO_UNROLL
             for (int head = 0; head < heads; ++head) {
                 NO_UNROLL

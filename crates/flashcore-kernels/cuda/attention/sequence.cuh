@@ -1,7 +1,7 @@
 // Where each sequence of a batch keeps its queries and keys. Lengths and tables come from device memory, so none is
 // trusted: a bad one empties its sequence and is reported through the status word.
 #pragma once
-#include "attention/operand.cuh"
+#include "flashcore/operand.cuh"
 #include "config.cuh"
 
 // The arguments that can be at fault, numbered as in `sequence.rs`.

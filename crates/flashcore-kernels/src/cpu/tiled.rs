@@ -95,7 +95,7 @@ impl Kernel for Tiled {
                 return Ok(());
             }
             let bytes = Merge::split_bytes(self.splits, problem.output_rows(), problem.storage.value_dim);
-            let mut scratch = Scratch::new(bytes);
+            let mut scratch = Scratch::try_new(bytes)?;
             let memory = scratch.arena().take::<u8>(bytes).as_mut_ptr() as usize;
             let (parts, merge) =
                 Merge::of_splits(stream, memory, self.splits, *results, call.batch.tables.cu_seqlens_q)?;

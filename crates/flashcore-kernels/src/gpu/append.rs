@@ -1,11 +1,11 @@
 //! Launches `append.cu`.
 
 use flashcore_runtime::compile::Source;
-use flashcore_runtime::cuda::Function;
+use flashcore_runtime::cuda::{Function, Operand};
 use flashcore_runtime::{Result, Stream, cuda_file};
 
 use super::HEADERS;
-use super::params::{Batch, Operand};
+use super::params::Batch;
 use crate::Append;
 use crate::problem::Storage;
 

@@ -2,11 +2,10 @@
 
 use flashcore_runtime::check::invalid;
 use flashcore_runtime::compile::Source;
-use flashcore_runtime::cuda::{Divisor, Function};
+use flashcore_runtime::cuda::{Divisor, Function, Operand};
 use flashcore_runtime::{DType, Mistake, Result, Stream, cuda_file};
 
 use super::HEADERS;
-use super::params::Operand;
 use crate::Merge;
 use crate::sequence::extents;
 

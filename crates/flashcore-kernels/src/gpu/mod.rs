@@ -26,7 +26,6 @@ const HEADERS: &[File] = &[
     cuda_file!("attention/epilogue.cuh"),
     cuda_file!("attention/key_tiles.cuh"),
     cuda_file!("attention/mask.cuh"),
-    cuda_file!("attention/operand.cuh"),
     cuda_file!("attention/params.cuh"),
     cuda_file!("attention/scheduler.cuh"),
     cuda_file!("attention/sequence.cuh"),

@@ -1,31 +1,13 @@
 //! The host's side of `params.cuh` and `sequence.cuh`: run-time arguments, and the settings that are compiled in.
 
 use flashcore_runtime::compile::Source;
-use flashcore_runtime::cuda::Divisor;
+use flashcore_runtime::cuda::{Divisor, Operand};
 use flashcore_runtime::{DType, View};
 
 use super::tiling::{Tiling, Work};
 use crate::call::access;
 use crate::problem::{Access, Storage};
 use crate::{Call, Problem, Results};
-
-#[derive(Clone, Copy, Default)]
-#[repr(C)]
-pub(super) struct Operand {
-    data: u64,
-    strides: [u64; 4],
-}
-
-impl Operand {
-    /// A missing view is a null pointer.
-    pub fn of<'a>(view: impl Into<Option<View<'a>>>) -> Self {
-        let of = |view: View| Self {
-            data: view.as_ptr() as u64,
-            strides: std::array::from_fn(|axis| view.strides()[axis] as u64),
-        };
-        view.into().map(of).unwrap_or_default()
-    }
-}
 
 #[derive(Clone, Copy)]
 #[repr(C)]

@@ -1,6 +1,6 @@
 // Warp matrix products and the copies that feed them (sm_80 and later).
 #pragma once
-#include "flashcore/common.cuh"
+#include "flashcore/shared_memory.cuh"
 
 // d += a * b for a 16x8 tile and 16 steps of k. `d` has the layout of a warp's part of a wgmma accumulator.
 template <class T> inline void mma(float* d, const u32 (&a)[4], u32 b0, u32 b1) {
@@ -34,3 +34,28 @@ inline void copy_piece(u32 to, const void* from, int bytes) {
 }
 
 inline void wait_for_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
+
+inline void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+
+// Waits for all but this thread's newest `Pending` groups of copies.
+template <int Pending> inline void wait_for_groups() { asm volatile("cp.async.wait_group %0;" :: "n"(Pending) : "memory"); }
+
+// Copies the first `count` of eight 16-bit elements and zeroes the rest. Only an aligned piece goes asynchronously.
+template <bool Aligned, class T> inline void copy_elements(u32 to, const T* from, i64 stride, int count) {
+    if constexpr (Aligned) {
+        copy_piece(to, from, 2 * count);
+    } else {
+        u32 pairs[4] = {};
+        UNROLL
+        for (int at = 0; at < 8; ++at) {
+            if (at < count) pairs[at / 2] |= u32(__ldg(&from[at * stride].bits)) << at % 2 * 16;
+        }
+        store_shared_piece(to, {pairs[0], pairs[1], pairs[2], pairs[3]});
+    }
+}
+
+// The address that this lane gives ldmatrix for 16 columns at `step`, in a tile of swizzled chunks of `Rows` rows.
+// Moving along a swizzled row is an exclusive or.
+template <int Rows> inline u32 fragment_address(u32 lane_address, int first_row, int step) {
+    return (lane_address ^ step % 4 * 32) + (step / 4 * Rows + first_row) * 128;
+}

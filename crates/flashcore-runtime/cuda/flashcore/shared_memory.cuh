@@ -11,10 +11,20 @@ inline u32 shared_base() {
 // The offset of a 16-byte piece in a tile of 128-byte rows, under the 128-byte swizzle.
 inline u32 swizzled(u32 row, u32 piece) { return row * 128 + (piece ^ row % 8) * 16; }
 
-// Four 8x8 matrices from an accumulator's layout. Lane 8j + y gives the address of row y of matrix j.
-inline void store_matrices(u32 address, u32 a, u32 b, u32 c, u32 d) {
+// Writes 16x16 rounded values from an accumulator's layout to columns 16 * step and up of a swizzled tile.
+inline void store_square(u32 tile, int step, const u32 (&pairs)[4]) {
+    const int lane = lane_index();
+#if __CUDA_ARCH__ >= 900
     asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};"
-                 :: "r"(address), "r"(a), "r"(b), "r"(c), "r"(d) : "memory");
+                 :: "r"(tile + swizzled(lane % 16, 2 * step + lane / 16)), "r"(pairs[0]), "r"(pairs[1]), "r"(pairs[2]),
+                    "r"(pairs[3]) : "memory");
+#else
+    UNROLL
+    for (int r = 0; r < 4; ++r) {
+        const u32 address = tile + swizzled(lane / 4 + 8 * (r % 2), 2 * step + r / 2) + 4 * (lane % 4);
+        asm volatile("st.shared.b32 [%0], %1;" :: "r"(address), "r"(pairs[r]) : "memory");
+    }
+#endif
 }
 
 inline void store_shared(u32 address, float first, float second) {
@@ -33,13 +43,24 @@ inline uint4 load_shared_piece(u32 address) {
     return piece;
 }
 
-// Writes columns 64 * chunk and up of a warp's 16 accumulator rows, rounded to T, as a swizzled tile of 2 KiB.
+// Writes one 128-byte chunk of each of a warp's 16 accumulator rows, rounded to T, as a swizzled tile of 2 KiB.
 template <class T, int Count> inline void stage_rows(u32 tile, const float (&rows)[Count], int chunk) {
-    const int lane = lane_index();
-    UNROLL
-    for (int step = 0; step < 4 && 32 * chunk + 8 * step < Count; ++step) {
-        const float* x = rows + 32 * chunk + 8 * step;
-        store_matrices(tile + swizzled(lane % 16, 2 * step + lane / 16), pack<T>(x[0], x[1]), pack<T>(x[2], x[3]),
-                       pack<T>(x[4], x[5]), pack<T>(x[6], x[7]));
+    if constexpr (sizeof(T) == 2) {
+        UNROLL
+        for (int step = 0; step < 4 && 32 * chunk + 8 * step < Count; ++step) {
+            const float* x = rows + 32 * chunk + 8 * step;
+            store_square(tile, step, {pack<T>(x[0], x[1]), pack<T>(x[2], x[3]), pack<T>(x[4], x[5]), pack<T>(x[6], x[7])});
+        }
+    } else {
+        const int lane = lane_index();
+        const bool odd_row = lane / 4 % 2;
+        UNROLL
+        for (int at = 0; at < 16; at += 2) {
+            // Odd rows take their columns in another order, or they would share banks with the even rows.
+            const float *own = rows + 16 * chunk + at, *other = rows + 16 * chunk + (at ^ 8);
+            const u32 piece = 2 * (at / 4 ^ 2 * odd_row) + lane % 4 / 2;
+            store_shared(tile + swizzled(lane / 4 + 4 * (at % 4), piece) + 8 * (lane % 2), odd_row ? other[0] : own[0],
+                         odd_row ? other[1] : own[1]);
+        }
     }
 }

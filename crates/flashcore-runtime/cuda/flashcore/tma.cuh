@@ -1,4 +1,4 @@
-// Copies by the tensor memory accelerator (sm_90). Coordinates are innermost first.
+// Copies of four-axis boxes by the tensor memory accelerator (sm_90). Coordinates are innermost first.
 #pragma once
 #include "flashcore/pipeline.cuh"
 
@@ -7,35 +7,24 @@ struct alignas(128) TensorMap {
 
     void prefetch() const { asm volatile("prefetch.tensormap [%0];" :: "l"(this) : "memory"); }
 
-    void load(u32 to, MBarrier done, int x, int y) const {
-        asm volatile("cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes"
-                     " [%0], [%1, {%3, %4}], [%2];"
-                     :: "r"(to), "l"(this), "r"(done.address), "r"(x), "r"(y) : "memory");
-    }
-
-    void load(u32 to, MBarrier done, int x, int y, int z) const {
-        asm volatile("cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes"
-                     " [%0], [%1, {%3, %4, %5}], [%2];"
-                     :: "r"(to), "l"(this), "r"(done.address), "r"(x), "r"(y), "r"(z) : "memory");
-    }
-
-    void load(u32 to, MBarrier done, int x, int y, int z, int w) const {
-        asm volatile("cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes"
-                     " [%0], [%1, {%3, %4, %5, %6}], [%2];"
-                     :: "r"(to), "l"(this), "r"(done.address), "r"(x), "r"(y), "r"(z), "r"(w) : "memory");
-    }
-
-    // Writes the box, and completes its bytes, at the same places in each of the cluster's blocks.
-    template <int Blocks> void multicast(u32 to, MBarrier done, int x, int y) const {
-        asm volatile("cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster"
-                     " [%0], [%1, {%3, %4}], [%2], %5;"
-                     :: "r"(to), "l"(this), "r"(done.address), "r"(x), "r"(y), "h"(u16((1 << Blocks) - 1)) : "memory");
+    // Writes the box, and completes its bytes, at the same places in each of `Blocks` blocks of the cluster.
+    template <int Blocks = 1> void load(u32 to, MBarrier done, int x, int y, int z, int w) const {
+        if constexpr (Blocks == 1) {
+            asm volatile("cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes"
+                         " [%0], [%1, {%3, %4, %5, %6}], [%2];"
+                         :: "r"(to), "l"(this), "r"(done.address), "r"(x), "r"(y), "r"(z), "r"(w) : "memory");
+        } else {
+            asm volatile("cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster"
+                         " [%0], [%1, {%3, %4, %5, %6}], [%2], %7;"
+                         :: "r"(to), "l"(this), "r"(done.address), "r"(x), "r"(y), "r"(z), "r"(w),
+                            "h"(u16((1 << Blocks) - 1)) : "memory");
+        }
     }
 
     // Each store is a group of its own.
-    void store(u32 from, int x, int y) const {
-        asm volatile("cp.async.bulk.tensor.2d.global.shared::cta.bulk_group [%0, {%2, %3}], [%1];\n"
-                     "cp.async.bulk.commit_group;" :: "l"(this), "r"(from), "r"(x), "r"(y) : "memory");
+    void store(u32 from, int x, int y, int z, int w) const {
+        asm volatile("cp.async.bulk.tensor.4d.global.shared::cta.bulk_group [%0, {%2, %3, %4, %5}], [%1];\n"
+                     "cp.async.bulk.commit_group;" :: "l"(this), "r"(from), "r"(x), "r"(y), "r"(z), "r"(w) : "memory");
     }
 };
 

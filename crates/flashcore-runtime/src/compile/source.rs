@@ -33,6 +33,7 @@ macro_rules! cuda_file {
 const SHARED_HEADERS: &[File] = &[
     cuda_file!("flashcore/common.cuh"),
     cuda_file!("flashcore/mma.cuh"),
+    cuda_file!("flashcore/operand.cuh"),
     cuda_file!("flashcore/pipeline.cuh"),
     cuda_file!("flashcore/shared_memory.cuh"),
     cuda_file!("flashcore/tma.cuh"),
@@ -74,6 +75,13 @@ impl Source {
         let dtype = if dtype == DType::Bool { "u8".into() } else { dtype.to_string() };
         writeln!(self.settings, "    using {name} = {dtype};").expect("a String takes any write");
         self
+    }
+
+    /// Groups its blocks into clusters: `Config::cluster_blocks`, and `CLUSTER_DIMS` for its declaration.
+    pub fn with_cluster(mut self, blocks: usize) -> Self {
+        let attribute = if blocks > 1 { format!("__cluster_dims__({blocks})") } else { String::new() };
+        writeln!(self.settings, "#define CLUSTER_DIMS {attribute}").expect("a String takes any write");
+        self.set("cluster_blocks", blocks)
     }
 
     /// Provides `Wgmma<dtype, columns>`.

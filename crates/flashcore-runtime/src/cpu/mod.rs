@@ -46,6 +46,10 @@ impl Cpu {
         Ok(Self { pool: Some(Arc::new(pool)) })
     }
 
+    pub(crate) fn shares_threads_with(&self, other: &Self) -> bool {
+        self.pool.as_ref().map(Arc::as_ptr) == other.pool.as_ref().map(Arc::as_ptr)
+    }
+
     /// The threads that share its work.
     pub fn threads(&self) -> usize {
         self.pool.as_ref().map_or_else(rayon::current_num_threads, |pool| pool.current_num_threads())

@@ -2,6 +2,9 @@
 
 use std::cell::RefCell;
 
+use crate::Result;
+use crate::check::try_zeroed;
+
 const LINE: usize = 64;
 
 thread_local! {
@@ -14,8 +17,18 @@ pub struct Scratch(Vec<u8>);
 impl Scratch {
     /// At least `bytes` bytes, and room to align up to 16 parts.
     pub fn new(bytes: usize) -> Self {
-        let (spare, bytes) = (SPARE.with_borrow_mut(Vec::pop), bytes + 16 * LINE);
-        Self(spare.filter(|spare| spare.len() >= bytes).unwrap_or_else(|| vec![0; bytes]))
+        Self::spare(bytes).unwrap_or_else(|bytes| Self(vec![0; bytes]))
+    }
+
+    /// As [`Self::new`], for a size that grows with the operands.
+    pub fn try_new(bytes: usize) -> Result<Self> {
+        Self::spare(bytes).or_else(|bytes| try_zeroed(&[bytes]).map(Self))
+    }
+
+    /// The buffer that was returned last if it is large enough, else the size to allocate.
+    fn spare(bytes: usize) -> Result<Self, usize> {
+        let (spare, bytes) = (SPARE.with_borrow_mut(Vec::pop), bytes.saturating_add(16 * LINE));
+        spare.filter(|spare| spare.len() >= bytes).map(Self).ok_or(bytes)
     }
 
     /// Hands out its parts.

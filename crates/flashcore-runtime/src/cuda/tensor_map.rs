@@ -2,7 +2,7 @@
 
 use cudarc::driver::sys::{self, CUtensorMapDataType as DataType, CUtensorMapSwizzle as Swizzle};
 
-use super::{Gpu, driver};
+use super::{Gpu, driver, rows_are_aligned};
 use crate::{DType, Result, View};
 
 /// A `CUtensorMap`, as a kernel takes it by value.
@@ -10,14 +10,10 @@ use crate::{DType, Result, View};
 #[repr(C, align(128))]
 pub struct TensorMap([u8; 128]);
 
-/// Whether TMA can read or write `view`: it needs contiguous rows that start at multiples of 16 bytes.
+/// Whether TMA can read or write `view`: it needs aligned rows, and no stride of zero.
 pub fn tma_can_address(view: &View) -> bool {
-    let mut axes = view.shape().iter().zip(view.strides()).rev();
-    let rows_contiguous = axes.next().is_some_and(|(&extent, &stride)| extent == 1 || stride == 1);
-    let legal = |stride: usize| (1..1 << 36).contains(&stride) && (stride * view.dtype().size()).is_multiple_of(16);
-    rows_contiguous
-        && view.as_ptr().addr().is_multiple_of(16)
-        && axes.all(|(&extent, &stride)| extent <= 1 || legal(stride))
+    let mut outer_axes = view.shape().iter().zip(view.strides()).rev().skip(1);
+    rows_are_aligned(view) && outer_axes.all(|(&extent, stride)| extent <= 1 || (1..1 << 36).contains(stride))
 }
 
 impl TensorMap {

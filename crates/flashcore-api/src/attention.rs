@@ -1,0 +1,202 @@
+//! Attention: its options, its plans and their results.
+
+use flashcore_kernels::{Append, Call, Kernel, Merge, Options, Problem, candidates};
+
+use crate::dispatch::{Chosen, Policy, names};
+use crate::plan_cache::PlanCache;
+use crate::{Alignment, AttentionInputs, CacheUpdate, DType, Device, Layout, Result, Stream, Tensor, View, ViewMut};
+
+/// `softmax(scale · Q Kᵀ) V`, fused. [`AttentionInputs`] has the tensors, with masks, lengths and paged caches.
+///
+/// A row that sees no key gives zeros, and a log-sum-exp of -∞.
+#[derive(Clone, Debug, Default)]
+#[must_use]
+pub struct Attention {
+    options: Options,
+    policy: Policy,
+}
+
+/// What [`Attention::run`] returns.
+#[derive(Debug)]
+#[non_exhaustive]
+pub struct AttentionOutput {
+    /// In `q`'s layout and type, with the head size of `v`.
+    pub out: Tensor,
+    /// The natural log-sum-exp of each row's scores, in f32: `out`'s shape without its last axis.
+    pub lse: Tensor,
+}
+
+impl Attention {
+    /// Plain attention, scaled by `1 / √D`.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// The axis order of batched tensors.
+    pub fn layout(mut self, layout: Layout) -> Self {
+        self.options.layout = layout;
+        self
+    }
+
+    /// What the dot products are multiplied by. It may be zero or negative.
+    pub fn scale(mut self, scale: f32) -> Self {
+        self.options.scale = Some(scale);
+        self
+    }
+
+    /// Turns each scaled score `s` into `cap · tanh(s / cap)`, before any mask or bias. 0 is off.
+    pub fn softcap(mut self, cap: f32) -> Self {
+        self.options.softcap = cap;
+        self
+    }
+
+    /// Hides the keys after each query's own place.
+    pub fn causal(mut self) -> Self {
+        self.options.causal = true;
+        self
+    }
+
+    /// Shows each query only this many keys before and after its own place. `None` is unbounded.
+    pub fn window(mut self, before: Option<usize>, after: Option<usize>) -> Self {
+        self.options.window = [before, after];
+        self
+    }
+
+    /// Where queries stand among the keys. A causal mask, a window or ALiBi needs it if their numbers may differ.
+    pub fn align(mut self, alignment: Alignment) -> Self {
+        self.options.alignment = Some(alignment);
+        self
+    }
+
+    /// Makes a sequence's bits independent of what else is in the batch. Small batches of long sequences get slower.
+    pub fn batch_invariant(mut self) -> Self {
+        self.options.batch_invariant = true;
+        self
+    }
+
+    /// Forces one of [`Self::kernels`]. `portable` is the plain one; other names may change between releases.
+    pub fn kernel(mut self, name: impl Into<String>) -> Self {
+        self.policy.forced = Some(name.into());
+        self
+    }
+
+    /// The names of the kernels that serve `inputs` on `device`, in the cost model's order.
+    pub fn kernels<'a>(&self, device: &Device, inputs: impl Into<AttentionInputs<'a>>) -> Result<Vec<String>> {
+        Ok(names(candidates(&Call::new(device, &self.options, &inputs.into())?.problem, device)))
+    }
+
+    /// Computes attention on the default stream, into new tensors. With lengths or pages on a GPU it also waits for
+    /// the device, to report a bad one.
+    pub fn run<'a>(&self, device: &Device, inputs: impl Into<AttentionInputs<'a>>) -> Result<AttentionOutput> {
+        thread_local!(static PLANS: PlanCache<AttentionPlan> = const { PlanCache::new() });
+        let call = Call::new(device, &self.options, &inputs.into())?;
+        let fits = |plan: &AttentionPlan| {
+            plan.problem == call.problem && plan.chosen.device == *device && plan.attention.policy == self.policy
+        };
+        let plan = PLANS.with(|plans| plans.get_or_make(fits, || self.plan_call(device, &call)))?;
+        let mut output = AttentionOutput::for_call(device, &call)?;
+        plan.run_call(&device.default_stream(), &call, output.out.view_mut(), Some(output.lse.view_mut()))?;
+        plan.check().map(|()| output)
+    }
+
+    /// Chooses and compiles a kernel. `inputs` is not read: it gives the types, the strides' alignment, and the largest
+    /// batch and lengths that runs will have.
+    pub fn plan<'a>(&self, device: &Device, inputs: impl Into<AttentionInputs<'a>>) -> Result<AttentionPlan> {
+        self.plan_call(device, &Call::new(device, &self.options, &inputs.into())?)
+    }
+
+    fn plan_call(&self, device: &Device, call: &Call) -> Result<AttentionPlan> {
+        let chosen = self.policy.choose(device, candidates(&call.problem, device))?;
+        Ok(AttentionPlan { attention: self.clone(), problem: call.problem, chosen })
+    }
+}
+
+impl AttentionOutput {
+    fn for_call(device: &Device, call: &Call) -> Result<Self> {
+        let shape = call.output_shape();
+        let rows = &shape[..shape.len() - 1];
+        if !call.problem.is_packed() {
+            return Ok(Self {
+                out: Tensor::for_output(device, call.dtype(), &shape)?,
+                lse: Tensor::for_output(device, DType::F32, rows)?,
+            });
+        }
+        // Rows outside every sequence are never written, and have seen no key.
+        let lse = Tensor::from_slice(device, &vec![f32::NEG_INFINITY; rows.iter().product()], rows)?;
+        Ok(Self { out: Tensor::zeros(device, call.dtype(), &shape)?, lse })
+    }
+}
+
+/// Attention with its kernel chosen and compiled. The same plan and input give the same bits.
+pub struct AttentionPlan {
+    attention: Attention,
+    problem: Problem,
+    chosen: Chosen<dyn Kernel>,
+}
+
+impl AttentionPlan {
+    /// New tensors of the right shapes and types for a run on `inputs`.
+    pub fn new_output<'a>(&self, inputs: impl Into<AttentionInputs<'a>>) -> Result<AttentionOutput> {
+        AttentionOutput::for_call(&self.chosen.device, &self.call(inputs.into())?)
+    }
+
+    /// Computes `out` and, if it is given, `lse`; on a GPU it only queues the work. The inputs are those of the plan,
+    /// or have a smaller batch or shorter sequences.
+    pub fn run<'a, 'out>(
+        &self,
+        stream: &Stream,
+        inputs: impl Into<AttentionInputs<'a>>,
+        out: impl Into<ViewMut<'out>>,
+        lse: Option<ViewMut>,
+    ) -> Result<()> {
+        stream.expect_device(&self.chosen.device)?;
+        self.run_call(stream, &self.call(inputs.into())?, out.into(), lse)
+    }
+
+    fn call<'a>(&self, inputs: AttentionInputs<'a>) -> Result<Call<'a>> {
+        let call = Call::new(&self.chosen.device, &self.attention.options, &inputs)?;
+        self.problem.admits(&call.problem).map(|()| call)
+    }
+
+    fn run_call(&self, stream: &Stream, call: &Call, mut out: ViewMut, mut lse: Option<ViewMut>) -> Result<()> {
+        let results = call.results(&self.chosen.device, &mut out, lse.as_mut())?;
+        // SAFETY: each caller has checked the stream, and that the plan's problem admits the call's.
+        unsafe { self.chosen.kernel.run(stream, call, &results) }
+    }
+
+    /// Copies new keys and values to the end of their sequences in the cache that this plan reads.
+    pub fn append(&self, stream: &Stream, mut update: CacheUpdate) -> Result<()> {
+        stream.expect_device(&self.chosen.device)?;
+        let append = Append::new(&self.chosen.device, &self.problem, &mut update)?;
+        // SAFETY: the stream and the update were checked against this plan's device and problem.
+        unsafe { self.chosen.kernel.append(stream, &append) }
+    }
+
+    /// Reports, once, a length or page out of range that a run found on the GPU; that sequence's output is zeros. If
+    /// the plan has lengths or pages, this waits for the device. On the CPU the run itself returns the error.
+    pub fn check(&self) -> Result<()> {
+        self.chosen.kernel.check()
+    }
+
+    /// The name of its kernel.
+    pub fn kernel(&self) -> &str {
+        &self.chosen.name
+    }
+
+    /// What was chosen and why, for people to read.
+    pub fn explain(&self) -> &str {
+        &self.chosen.explanation
+    }
+}
+
+impl std::fmt::Debug for AttentionPlan {
+    fn fmt(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
+        write!(f, "AttentionPlan({} on {})", self.chosen.name, self.chosen.device)
+    }
+}
+
+/// Merges the `(out, lse)` of attention over two sets of keys into that over both, as ring and shared-prefix attention
+/// need. Two rows that saw no key give one that saw none.
+pub fn merge(stream: &Stream, first: (View, View), second: (View, View), merged: (ViewMut, ViewMut)) -> Result<()> {
+    Merge::run(stream, first, second, merged)
+}

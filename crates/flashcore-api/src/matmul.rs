@@ -1,0 +1,150 @@
+//! Matrix products: their options and their plans.
+
+use flashcore_sparse::{Call, Kernel, Options, Problem, candidates};
+
+use crate::dispatch::{Chosen, Policy, names};
+use crate::plan_cache::PlanCache;
+use crate::{Activation, DType, Device, MatmulInputs, Result, Stream, Tensor, ViewMut};
+
+/// `activation(alpha · A B + beta · out + bias)`, summed in f32. Either factor may be block-sparse, or both, or the
+/// output: see [`MatmulInputs`].
+///
+/// ```
+/// use flashcore_api::{BsrMatrix, DType, Device, Matmul, Tensor};
+///
+/// let device = Device::best()?;
+/// let w = BsrMatrix::from_dense([2, 4], [1, 2], &[1.0, 2.0, 0.0, 0.0, 0.0, 0.0, 3.0, 4.0])?.to_device(&device, DType::F16)?;
+/// let x = Tensor::from_f32(&device, DType::F16, &[1.0; 4], &[1, 4])?;
+/// let y = Matmul::new().run(&device, (&x, w.view().transpose()))?;
+/// assert_eq!(y.to_f32()?, [3.0, 7.0]);
+/// # Ok::<(), flashcore_api::Error>(())
+/// ```
+#[derive(Clone, Debug, Default)]
+#[must_use]
+pub struct Matmul {
+    options: Options,
+    policy: Policy,
+}
+
+impl Matmul {
+    /// The plain product, with an f32 output.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// What the product is multiplied by.
+    pub fn alpha(mut self, alpha: f32) -> Self {
+        self.options.alpha = alpha;
+        self
+    }
+
+    /// What the output's old values are multiplied by. With 0 they are never read.
+    pub fn beta(mut self, beta: f32) -> Self {
+        self.options.beta = beta;
+        self
+    }
+
+    /// The function that is applied last.
+    pub fn activation(mut self, activation: Activation) -> Self {
+        self.options.activation = activation;
+        self
+    }
+
+    /// The output's type: f32, f16 or bf16. A result too large for it becomes infinite.
+    pub fn out_dtype(mut self, dtype: DType) -> Self {
+        self.options.out_dtype = dtype;
+        self
+    }
+
+    /// Forces one of [`Self::kernels`]. `portable` is the plain one; other names may change between releases.
+    pub fn kernel(mut self, name: impl Into<String>) -> Self {
+        self.policy.forced = Some(name.into());
+        self
+    }
+
+    /// The names of the kernels that serve `inputs` on `device`, in the cost model's order.
+    pub fn kernels<'a>(&self, device: &Device, inputs: impl Into<MatmulInputs<'a>>) -> Result<Vec<String>> {
+        candidates(&Call::new(device, &self.options, &inputs.into())?.problem, device).map(names)
+    }
+
+    /// Computes the product on the default stream, into a new tensor whose old values count as zeros.
+    pub fn run<'a>(&self, device: &Device, inputs: impl Into<MatmulInputs<'a>>) -> Result<Tensor> {
+        thread_local!(static PLANS: PlanCache<MatmulPlan> = const { PlanCache::new() });
+        let call = Call::new(device, &self.options, &inputs.into())?;
+        let fits = |plan: &MatmulPlan| {
+            plan.problem == call.problem && plan.chosen.device == *device && plan.matmul.policy == self.policy
+        };
+        let plan = PLANS.with(|plans| plans.get_or_make(fits, || self.plan_call(device, &call)))?;
+        let mut out = new_output(device, &call)?;
+        plan.run_call(&device.default_stream(), &call, out.view_mut()).map(|()| out)
+    }
+
+    /// Chooses and compiles a kernel, and works out which blocks meet. No value is read: `inputs` gives the patterns,
+    /// the types, the memory order, and the largest batch and dense factor that runs will have.
+    pub fn plan<'a>(&self, device: &Device, inputs: impl Into<MatmulInputs<'a>>) -> Result<MatmulPlan> {
+        self.plan_call(device, &Call::new(device, &self.options, &inputs.into())?)
+    }
+
+    fn plan_call(&self, device: &Device, call: &Call) -> Result<MatmulPlan> {
+        let chosen = self.policy.choose(device, candidates(&call.problem, device)?)?;
+        Ok(MatmulPlan { matmul: self.clone(), problem: call.problem.clone(), chosen })
+    }
+}
+
+fn new_output(device: &Device, call: &Call) -> Result<Tensor> {
+    let make = if call.problem.overwrites_all_output() { Tensor::for_output } else { Tensor::zeros };
+    make(device, call.out_dtype(), &call.output_shape())
+}
+
+/// A product with its kernel chosen and compiled. The same plan and input give the same bits.
+pub struct MatmulPlan {
+    matmul: Matmul,
+    problem: Problem,
+    chosen: Chosen<dyn Kernel>,
+}
+
+impl MatmulPlan {
+    /// A new tensor of the right shape and type for a run on `inputs`.
+    pub fn new_output<'a>(&self, inputs: impl Into<MatmulInputs<'a>>) -> Result<Tensor> {
+        new_output(&self.chosen.device, &self.call(inputs.into())?)
+    }
+
+    /// Computes `out`; on a GPU it only queues the work. The inputs have the plan's patterns and any values, and may
+    /// have a smaller batch or dense factor. Any strides will do for `out`, and row-major is fastest.
+    pub fn run<'a, 'out>(
+        &self,
+        stream: &Stream,
+        inputs: impl Into<MatmulInputs<'a>>,
+        out: impl Into<ViewMut<'out>>,
+    ) -> Result<()> {
+        stream.expect_device(&self.chosen.device)?;
+        self.run_call(stream, &self.call(inputs.into())?, out.into())
+    }
+
+    fn call<'a>(&self, inputs: MatmulInputs<'a>) -> Result<Call<'a>> {
+        let call = Call::new(&self.chosen.device, &self.matmul.options, &inputs)?;
+        self.problem.admits(&call.problem).map(|()| call)
+    }
+
+    fn run_call(&self, stream: &Stream, call: &Call, mut out: ViewMut) -> Result<()> {
+        let operands = call.with_output(&self.chosen.device, &mut out)?;
+        // SAFETY: each caller has checked the stream, and that the plan's problem admits the call's.
+        unsafe { self.chosen.kernel.run(stream, &operands) }
+    }
+
+    /// The name of its kernel.
+    pub fn kernel(&self) -> &str {
+        &self.chosen.name
+    }
+
+    /// What was chosen and why, for people to read.
+    pub fn explain(&self) -> &str {
+        &self.chosen.explanation
+    }
+}
+
+impl std::fmt::Debug for MatmulPlan {
+    fn fmt(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
+        write!(f, "MatmulPlan({} on {})", self.chosen.name, self.chosen.device)
+    }
+}

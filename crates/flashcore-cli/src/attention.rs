@@ -1,0 +1,175 @@
+//! `flashcore attention`.
+
+use std::collections::BTreeMap;
+use std::path::PathBuf;
+
+use anyhow::{Context, Result, bail, ensure};
+use clap::ValueEnum;
+use flashcore_api::{Alignment, Attention, AttentionInputs, Device, Error, Layout, Tensor};
+use flashcore_sparse::files::{Array, check_output, read_tensors, write_tensors};
+
+use crate::common::{RunOptions, block_shape};
+
+const VALUES: [&str; 7] = ["q", "k", "v", "mask", "block_mask", "alibi_slopes", "sinks"];
+const TABLES: [&str; 4] = ["kv_lens", "cu_seqlens_q", "cu_seqlens_k", "page_table"];
+
+#[derive(Clone, Copy, ValueEnum)]
+enum Order {
+    Bhsd,
+    Bshd,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+enum Corner {
+    /// Query i stands at key i, as in PyTorch
+    TopLeft,
+    /// The last query stands at the last key, as in FlashAttention
+    BottomRight,
+}
+
+/// Compute attention, and write `out` and `lse`
+#[derive(clap::Args)]
+pub struct Arguments {
+    /// Holds q, k and v; and any of mask, block_mask, alibi_slopes, sinks, kv_lens, cu_seqlens_q, cu_seqlens_k and
+    /// page_table
+    #[arg(value_name = "IN.safetensors")]
+    input: PathBuf,
+    /// The axis order of the batched q, k, v and out
+    #[arg(long, value_enum, default_value = "bhsd")]
+    layout: Order,
+    /// What the dot products are multiplied by [default: 1/√D]
+    #[arg(long, value_name = "X", allow_hyphen_values = true)]
+    scale: Option<f32>,
+    /// Turn each scaled score s into C·tanh(s/C); 0 is off
+    #[arg(long, value_name = "C", allow_hyphen_values = true, default_value = "0")]
+    softcap: f32,
+    /// Hide the keys after each query's own place
+    #[arg(long)]
+    causal: bool,
+    /// Show each query L keys before its place and R after; -1 is unbounded
+    #[arg(long, value_name = "L,R", allow_hyphen_values = true, value_parser = window)]
+    window: Option<[Option<usize>; 2]>,
+    /// Where queries stand among the keys; needed with --causal, --window or ALiBi when their numbers differ
+    #[arg(long, value_enum)]
+    align: Option<Corner>,
+    /// The queries and keys in a block of block_mask
+    #[arg(long, value_name = "RxC", value_parser = block_shape)]
+    mask_block: Option<[usize; 2]>,
+    /// Make each sequence's bits independent of the rest of the batch
+    #[arg(long)]
+    batch_invariant: bool,
+    #[command(flatten)]
+    run: RunOptions,
+}
+
+fn window(text: &str) -> Result<[Option<usize>; 2]> {
+    match text.split_once(',').map(|(before, after)| [before, after].map(|side| side.trim().parse::<i64>())) {
+        Some([Ok(before @ -1..), Ok(after @ -1..)]) => Ok([before, after].map(|side| side.try_into().ok())),
+        _ => bail!("expected a window of two numbers from -1 up, such as 128,0"),
+    }
+}
+
+impl Arguments {
+    pub fn run(self) -> Result<String> {
+        let (device, arrays) = (self.run.device.open()?, read_tensors(&self.input)?);
+        let tensors = upload(&device, &arrays).with_context(|| self.input.display().to_string())?;
+        check_output(&self.run.output, arrays["q"].scalar)?;
+        let inputs = self.inputs(&tensors)?;
+        let plan = match self.attention().plan(&device, inputs) {
+            // The library cannot see lengths that are on a device. Where they agree, so do both alignments.
+            Err(Error::InvalidArgument { argument: "alignment", .. }) => {
+                ensure!(
+                    self.lengths_agree(&arrays)?,
+                    "a sequence's queries and keys differ in number, so a causal mask, a window or ALiBi needs --align top-left or --align bottom-right"
+                );
+                self.attention().align(Alignment::TopLeft).plan(&device, inputs)?
+            }
+            plan => plan?,
+        };
+        let mut output = plan.new_output(inputs)?;
+        let report = self.run.execute(&device, plan.kernel(), |stream| {
+            plan.run(stream, inputs, &mut output.out, Some(output.lse.view_mut()))
+        })?;
+        plan.check()?;
+        write_tensors(&self.run.output, &[("out", &Array::of(&output.out)?), ("lse", &Array::of(&output.lse)?)])?;
+        Ok(report)
+    }
+
+    fn attention(&self) -> Attention {
+        let [before, after] = self.window.unwrap_or_default();
+        let layout = [Layout::Bhsd, Layout::Bshd][self.layout as usize];
+        let mut attention = Attention::new().layout(layout).softcap(self.softcap).window(before, after);
+        if let Some(scale) = self.scale {
+            attention = attention.scale(scale);
+        }
+        if let Some(corner) = self.align {
+            attention = attention.align([Alignment::TopLeft, Alignment::BottomRight][corner as usize]);
+        }
+        if let Some(name) = &self.run.kernel {
+            attention = attention.kernel(name);
+        }
+        attention = if self.causal { attention.causal() } else { attention };
+        if self.batch_invariant { attention.batch_invariant() } else { attention }
+    }
+
+    fn inputs<'a>(&self, tensors: &'a BTreeMap<&str, Tensor>) -> Result<AttentionInputs<'a>> {
+        let mut inputs = AttentionInputs::new(&tensors["q"], &tensors["k"], &tensors["v"]);
+        for (&name, tensor) in tensors {
+            inputs = match name {
+                "mask" => inputs.mask(tensor),
+                "block_mask" => {
+                    inputs.block_mask(tensor, self.mask_block.context("block_mask needs --mask-block RxC")?)
+                }
+                "alibi_slopes" => inputs.alibi_slopes(tensor),
+                "sinks" => inputs.sinks(tensor),
+                "kv_lens" => inputs.kv_lens(tensor),
+                "cu_seqlens_q" => inputs.cu_seqlens_q(tensor),
+                "cu_seqlens_k" => inputs.cu_seqlens_k(tensor),
+                "page_table" => inputs.page_table(tensor),
+                _ => inputs,
+            };
+        }
+        ensure!(
+            self.mask_block.is_none() || tensors.contains_key("block_mask"),
+            "--mask-block needs a tensor block_mask in the input"
+        );
+        Ok(inputs)
+    }
+
+    /// Whether each sequence has as many keys as queries. The shapes have been checked.
+    fn lengths_agree(&self, arrays: &BTreeMap<String, Array>) -> Result<bool> {
+        let table = |name| arrays.get(name).map(|array| array.integers(name)).transpose();
+        let [counts, query_starts, key_starts] = [table("kv_lens")?, table("cu_seqlens_q")?, table("cu_seqlens_k")?];
+        let length = |name: &str, starts: &Option<Vec<i64>>, at: usize| match starts {
+            Some(starts) => starts[at + 1].saturating_sub(starts[at]),
+            None => arrays[name].shape[2 - self.layout as usize] as i64,
+        };
+        let sequences = query_starts.as_ref().map_or(arrays["q"].shape[0], |starts| starts.len() - 1);
+        let keys = |at: usize| counts.as_ref().map_or_else(|| length("k", &key_starts, at), |counts| counts[at]);
+        Ok((0..sequences).all(|at| length("q", &query_starts, at) == keys(at)))
+    }
+}
+
+fn upload(device: &Device, arrays: &BTreeMap<String, Array>) -> Result<BTreeMap<&'static str, Tensor>> {
+    if let Some(missing) = VALUES[..3].iter().find(|&&name| !arrays.contains_key(name)) {
+        bail!("the tensor {missing} is missing; there are {:?}", arrays.keys());
+    }
+    for name in arrays.keys().filter(|name| !VALUES.iter().chain(&TABLES).any(|known| known == name)) {
+        eprintln!("warning: the tensor {name:?} is not an input of attention, and is not used");
+    }
+    let mut tensors = BTreeMap::new();
+    for (name, array) in VALUES.into_iter().chain(TABLES).filter_map(|name| Some((name, arrays.get(name)?))) {
+        let tensor = if TABLES.contains(&name) {
+            // What i32 cannot hold stays out of range, which matters only if it is used.
+            let entries =
+                array.integers(name)?.into_iter().map(|entry| entry.clamp(i32::MIN.into(), i32::MAX.into()) as i32);
+            Tensor::from_slice(device, &entries.collect::<Vec<_>>(), &array.shape).context(name)?
+        } else {
+            let dtype =
+                array.scalar.dtype().with_context(|| format!("{name}: the type {} is not supported", array.scalar))?;
+            array.to_device(name, device, dtype)?
+        };
+        tensors.insert(name, tensor);
+    }
+    Ok(tensors)
+}

@@ -1,0 +1,47 @@
+//! `flashcore info`.
+
+use flashcore_api::{Attention, BsrMatrix, DType, Device, Error, Matmul, Result, Tensor};
+use flashcore_runtime::Backend;
+use flashcore_runtime::compile::{Nvrtc, cache_folder};
+use flashcore_runtime::cuda::driver_version;
+
+pub fn report() -> String {
+    let mut lines = vec![format!("FlashCore {}", env!("CARGO_PKG_VERSION")), describe(&Device::cpu())];
+    for ordinal in 0.. {
+        match Device::cuda(ordinal) {
+            Ok(device) => lines.push(describe(&device)),
+            Err(Error::NoDevice { .. }) if ordinal > 0 => break,
+            Err(error) => {
+                lines.push(error.to_string());
+                break;
+            }
+        }
+    }
+    lines.extend(driver_version().map(|version| format!("driver: CUDA {}.{}", version / 1000, version % 1000 / 10)));
+    lines.push(match Nvrtc::get() {
+        Ok(nvrtc) => format!("NVRTC: {}.{}, {}", nvrtc.version.0, nvrtc.version.1, nvrtc.path.display()),
+        Err(error) => error.to_string(),
+    });
+    lines.push(cache_folder().map_or("cache: none; set FLASHCORE_CACHE to a folder".into(), |folder| {
+        format!("cache: {}", folder.display())
+    }));
+    lines.join("\n")
+}
+
+fn describe(device: &Device) -> String {
+    let details = match Backend::of(device) {
+        Backend::Cuda(gpu) => format!(", {}, {} SMs", gpu.specs.target, gpu.specs.multiprocessors),
+        Backend::Cpu(_) => String::new(),
+    };
+    format!("{device}{details}\n{}", typical_kernels(device).unwrap_or_else(|error| format!("  unusable: {error}")))
+}
+
+fn typical_kernels(device: &Device) -> Result<String> {
+    let x = Tensor::zeros(device, DType::F16, &[1, 8, 1024, 128])?;
+    let attention = Attention::new().kernels(device, (&x, &x, &x))?.remove(0);
+    let a = BsrMatrix::from_dense([256, 256], [128, 128], &vec![1_u8; 256 * 256])?.to_device(device, DType::F16)?;
+    let product = Matmul::new().kernels(device, (&a, x.view().with_strides(&[256, 4096], &[4096, 1])?))?.remove(0);
+    Ok(format!(
+        "  attention (f16, 1,024 tokens, D=128): {attention}\n  sparse product (f16, 128x128 blocks): {product}"
+    ))
+}

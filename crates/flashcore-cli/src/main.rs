@@ -1,0 +1,48 @@
+//! The `flashcore` command.
+
+mod attention;
+mod common;
+mod convert;
+mod info;
+mod inspect;
+mod spmm;
+
+use std::io::Write;
+use std::process::ExitCode;
+
+use clap::Parser;
+
+/// Fused attention and block-sparse matrix products, on NVIDIA GPUs and CPUs.
+#[derive(Parser)]
+#[command(name = "flashcore", version)]
+enum Command {
+    Attention(attention::Arguments),
+    Spmm(spmm::Arguments),
+    Inspect(inspect::Arguments),
+    Convert(convert::Convert),
+    Prune(convert::Prune),
+    /// Show the devices, the kernels that will serve each, the cache, and how to get what is missing
+    Info,
+}
+
+fn main() -> ExitCode {
+    let report = match Command::parse() {
+        Command::Attention(arguments) => arguments.run(),
+        Command::Spmm(arguments) => arguments.run(),
+        Command::Inspect(arguments) => arguments.run(),
+        Command::Convert(arguments) => arguments.run(),
+        Command::Prune(arguments) => arguments.run(),
+        Command::Info => Ok(info::report()),
+    };
+    match report {
+        Ok(report) => {
+            // A reader that has gone away, as `head` does, is no failure.
+            writeln!(std::io::stdout(), "{}", report.trim_end()).ok();
+            ExitCode::SUCCESS
+        }
+        Err(error) => {
+            eprintln!("error: {error:#}");
+            ExitCode::FAILURE
+        }
+    }
+}

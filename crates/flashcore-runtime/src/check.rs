@@ -1,0 +1,82 @@
+//! Checks that every operation makes on its arguments.
+
+pub use crate::error::{invalid, try_with_capacity, try_zeroed};
+use crate::{DType, Device, Mistake, Result, View};
+
+/// The shape of `view`, which must have the `N` axes that `axes` names.
+pub fn expect_rank<const N: usize>(name: &'static str, view: &View, axes: &str) -> Result<[usize; N]> {
+    let wrong = |_| invalid(Mistake::Shape, name, format!("{N} axes {axes}"), format!("shape {:?}", view.shape()));
+    view.shape().try_into().map_err(wrong)
+}
+
+/// Checks the shape of `view`.
+pub fn expect_shape(name: &'static str, view: &View, shape: &[usize]) -> Result<()> {
+    match view.shape() == shape {
+        true => Ok(()),
+        false => Err(invalid(Mistake::Shape, name, format!("shape {shape:?}"), format!("{:?}", view.shape()))),
+    }
+}
+
+/// Checks the element type of `view`.
+pub fn expect_dtype(name: &'static str, view: &View, dtype: DType) -> Result<()> {
+    match view.dtype() == dtype {
+        true => Ok(()),
+        false => Err(invalid(Mistake::DType, name, format!("type {dtype}"), view.dtype())),
+    }
+}
+
+/// Checks that `dtype` is a floating-point type.
+pub fn expect_float(name: &'static str, dtype: DType) -> Result<()> {
+    if dtype.is_float() { Ok(()) } else { Err(invalid(Mistake::DType, name, "type f16, bf16 or f32", dtype)) }
+}
+
+/// Checks that `view` is memory of `device`.
+pub fn expect_device(name: &'static str, view: &View, device: &Device) -> Result<()> {
+    let place = |gpu: Option<usize>| gpu.map_or("host memory".into(), |ordinal| format!("memory of cuda:{ordinal}"));
+    match view.cuda_ordinal() == device.cuda_ordinal() {
+        true => Ok(()),
+        false => Err(invalid(Mistake::Device, name, place(device.cuda_ordinal()), place(view.cuda_ordinal()))),
+    }
+}
+
+/// `values` as the last of four, after copies of `fill`.
+pub fn padded(values: &[usize], fill: usize) -> [usize; 4] {
+    let mut four = [fill; 4];
+    four[4 - values.len()..].copy_from_slice(values);
+    four
+}
+
+/// Checks that `view` broadcasts to `to`, and gives it four axes, with a stride of zero along each that repeats.
+pub fn broadcast<'a>(
+    name: &'static str,
+    view: View<'a>,
+    types: &[DType],
+    to: [usize; 4],
+    device: &Device,
+) -> Result<View<'a>> {
+    expect_device(name, &view, device)?;
+    if !types.contains(&view.dtype()) {
+        let names: Vec<_> = types.iter().map(DType::to_string).collect();
+        return Err(invalid(Mistake::DType, name, format!("type {}", names.join(" or ")), view.dtype()));
+    }
+    let (shape, strides) = (padded(view.shape(), 1), padded(view.strides(), 0));
+    if shape.iter().zip(to).any(|(&extent, full)| extent != 1 && extent != full) {
+        let expected = format!("a shape that broadcasts to {to:?}");
+        return Err(invalid(Mistake::Shape, name, expected, format!("{:?}", view.shape())));
+    }
+    view.with_strides(&shape, &std::array::from_fn::<_, 4, _>(|axis| if shape[axis] == 1 { 0 } else { strides[axis] }))
+}
+
+/// Checks that a run's argument has the property that its plan was made for.
+pub fn expect_as_planned<T: PartialEq + std::fmt::Debug>(
+    mistake: Mistake,
+    argument: &'static str,
+    what: &str,
+    planned: T,
+    got: T,
+) -> Result<()> {
+    match planned == got {
+        true => Ok(()),
+        false => Err(invalid(mistake, argument, format!("the plan's {what} ({planned:?})"), format!("{got:?}"))),
+    }
+}

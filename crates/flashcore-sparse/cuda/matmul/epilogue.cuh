@@ -1,0 +1,47 @@
+// Turns sums into outputs: activation(alpha * sum + beta * old + bias). A feature that is off compiles to nothing.
+#pragma once
+#include "matmul/tile.cuh"
+
+// Numbered as in `options.rs`.
+enum Activation { identity, relu, gelu, silu };
+
+inline float activate(float x) {
+    if (Config::activation == relu) return x < 0.0f ? 0.0f : x;
+    if (Config::activation == silu) return x * fast_reciprocal(1.0f + fast_exp2(-log2_e * x));
+    if (Config::activation == gelu) {
+        // The normal distribution's tail, by Abramowitz and Stegun's 26.2.17: within 7.5e-8.
+        const float t = fast_reciprocal(1.0f + 0.2316419f * fabsf(x));
+        const float series = t * (0.127414796f + t * (-0.142248368f + t * (0.710706871f + t * (-0.726576013f + t * 0.530702714f))));
+        const float tail = series * fast_exp2(-0.5f * log2_e * x * x);
+        return x * (x < 0.0f ? tail : 1.0f - tail);
+    }
+    return x;
+}
+
+template <class T> inline T* element(const Operand<T>& of, const Tile& tile, int row, int column) {
+    return of.at(tile.batch, tile.job.plane, tile.output_corner(0) + row, tile.output_corner(1) + column);
+}
+
+inline float* part_element(const Params& params, const Tile& tile, int part, int row, int column) {
+    return params.parts.at(tile.batch, part, tile.start[0] + row, tile.start[1] + column);
+}
+
+inline bool is_part(const Tile& tile) { return Config::split && tile.job.part >= 0; }
+
+inline float finish(const Params& params, const Tile& tile, int row, int column, float sum) {
+    if (Config::scaled) sum *= params.alpha;
+    if ((Config::reads_output || Config::biased) && tile.has(row, column)) {
+        if (Config::reads_output) sum += params.beta * widen(*element(params.out, tile, row, column));
+        if (Config::biased) sum += widen(*element(params.bias, tile, row, column));
+    }
+    return activate(sum);
+}
+
+inline void store_sum(const Params& params, const Tile& tile, int row, int column, float sum) {
+    if (!tile.has(row, column)) return;
+    if (is_part(tile)) {
+        *part_element(params, tile, tile.job.part, row, column) = sum;
+    } else {
+        *element(params.out, tile, row, column) = narrow<Output>(finish(params, tile, row, column, sum));
+    }
+}

@@ -1,0 +1,70 @@
+// Products in f32 arithmetic, for f32 and for blocks too small for the tensor cores: a warp for a few output rows.
+//
+// Each lane fetches one term of the rows, so the left factor is read in whole lines, and the terms then go round by
+// shuffle. Lanes that a narrow output leaves over take terms of their own.
+#include "matmul/epilogue.cuh"
+
+constexpr int rows = Config::tile_rows, lane_columns = Config::lane_columns;
+constexpr int column_lanes = Config::tile_columns / lane_columns, term_lanes = 32 / column_lanes;
+static_assert(sizeof(Params) == Config::params_bytes);
+
+struct alignas(lane_columns * sizeof(Element)) Columns {
+    Element values[lane_columns];
+};
+
+extern "C" __global__ void __launch_bounds__(Config::threads) matmul_csr(const __grid_constant__ Params params) {
+    const u32 unit = blockIdx.x * (Config::threads / 32) + warp_index();
+    if (unit >= params.units) return;
+    const Tile tile = locate_tile(params, unit);
+    if (!tile.is_wanted()) return;
+    const auto &left = params.factors[0], &right = params.factors[1];
+    const int lane = lane_index(), column = lane % column_lanes * lane_columns;
+    const Element* columns = right.row(tile.batch, 0, tile.factor_row<1>() + column);
+    constexpr u32 depth = has_steps ? Config::depth : 1u << 31;
+    const int terms = tile.steps() * (has_steps ? Config::depth : params.inner);
+
+    float sums[rows][lane_columns] = {};
+    NO_UNROLL
+    for (int first = 0; first < terms; first += 32) {
+        const u32 term = min(first + lane, terms - 1);
+        const Step step = load_step(params, tile.job.first_step + term / depth);
+        const int k = term % depth;
+        const bool present = first + lane < terms && k < step_depth(params, step);
+        float factors[rows] = {};
+        UNROLL
+        for (int row = 0; row < rows; ++row) {
+            const Element* from = left.at(tile.batch, factor_plane<0>(step.index[0]), tile.factor_row<0>() + row, factor_k<0>(step.index[0]) + k);
+            if (present && row < tile.size[0]) factors[row] = widen(*from);
+        }
+        const int right_k = present ? factor_k<1>(step.index[1]) + k : -1;
+        const int rounds = ceil_div(min(32, terms - first), term_lanes);
+#pragma unroll 4
+        for (int round = 0; round < rounds; ++round) {
+            const int source = round * term_lanes + lane / column_lanes, at = __shfl_sync(all_lanes, right_k, source);
+            const int plane = Side<1>::blocked ? __shfl_sync(all_lanes, step.index[1], source) : 0;
+            const Element* from = columns + plane * right.plane_stride + at * right.column_stride;
+            Columns loaded = {};
+            if (at >= 0 && column + lane_columns <= tile.size[1]) {
+                loaded = *reinterpret_cast<const Columns*>(from);
+            } else if (at >= 0) {
+                UNROLL
+                for (int offset = 0; offset + 1 < lane_columns; ++offset) {
+                    if (column + offset < tile.size[1]) loaded.values[offset] = from[offset];
+                }
+            }
+            UNROLL
+            for (int row = 0; row < rows; ++row) {
+                const float factor = __shfl_sync(all_lanes, factors[row], source);
+                UNROLL
+                for (int offset = 0; offset < lane_columns; ++offset) sums[row][offset] += factor * widen(loaded.values[offset]);
+            }
+        }
+    }
+    UNROLL
+    for (int at = 0; at < rows * lane_columns; ++at) {
+        float sum = sums[at / lane_columns][at % lane_columns];
+        UNROLL
+        for (int distance = column_lanes; distance < 32; distance *= 2) sum += __shfl_xor_sync(all_lanes, sum, distance);
+        if (lane < column_lanes) store_sum(params, tile, at / lane_columns, column + at % lane_columns, sum);
+    }
+}

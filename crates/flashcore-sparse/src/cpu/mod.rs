@@ -1,0 +1,42 @@
+//! The CPU's kernels.
+
+mod epilogue;
+mod methods;
+mod pack;
+mod portable;
+mod tiled;
+
+use std::rc::Rc;
+
+use flashcore_runtime::Result;
+use flashcore_runtime::cpu::Cpu;
+
+use self::methods::Method;
+use self::portable::Portable;
+use self::tiled::Tiled;
+use crate::schedule::Schedule;
+use crate::{Candidate, Problem};
+
+pub(crate) fn candidates<'a>(problem: &'a Problem, cpu: &'a Cpu) -> Result<Vec<Candidate<'a>>> {
+    let schedule = Rc::new(Schedule::new(problem)?);
+    // The left factor is broadcast a value at a time, so it is the one that may be sparse.
+    let product = problem.product.oriented(problem.product.only_right_is_blocked());
+    let mut candidates = Vec::new();
+    for (rank, isa) in cpu.isas().into_iter().enumerate() {
+        for method in Method::ALL {
+            let schedule = schedule.clone();
+            candidates.push(Candidate {
+                name: format!("{}_matmul{}", isa.name(), method.suffix()),
+                cost: method.cost(&product, isa.lanes()) * 1e3_f64.powi(rank as i32),
+                sources: Vec::new(),
+                build: Box::new(move || {
+                    let schedule = Rc::unwrap_or_clone(schedule).oriented(product.swapped);
+                    Ok(Box::new(Tiled::new(cpu, isa, method, &product, schedule)?))
+                }),
+            });
+        }
+    }
+    let build = || Ok(Box::new(Portable { cpu: cpu.clone(), schedule: Rc::unwrap_or_clone(schedule) }) as _);
+    candidates.push(Candidate::portable(Vec::new(), Box::new(build)));
+    Ok(candidates)
+}

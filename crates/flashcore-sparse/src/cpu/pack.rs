@@ -1,0 +1,179 @@
+//! Where a job's values lie, and their copies in f32 that the tuned kernels read.
+
+use std::ops::Range;
+
+use flashcore_runtime::cpu::HostArray;
+
+use crate::Operands;
+use crate::problem::Product;
+use crate::reference::offset;
+use crate::schedule::{Job, Step};
+
+/// The rows and columns of a job that lie inside the output.
+#[inline]
+pub(super) fn job_size(product: &Product, job: &Job) -> [usize; 2] {
+    [0, 1].map(|at| {
+        product.sides[at].extent.min(product.sides[at].outer - job.place[at] as usize * product.sides[at].extent)
+    })
+}
+
+/// How many of a step's values of k lie inside the matrix. Between two sparse factors it is the padding that is zero.
+#[inline]
+pub(super) fn step_depth(product: &Product, step: &Step) -> usize {
+    match product.sides.iter().position(|side| !side.blocked) {
+        Some(dense) => product.depth.min(product.inner - step[dense] as usize * product.depth),
+        None => product.depth,
+    }
+}
+
+#[inline]
+pub(super) fn factor_place(
+    product: &Product,
+    side: usize,
+    batch: usize,
+    job: &Job,
+    step: &Step,
+    [row, k]: [usize; 2],
+) -> [usize; 4] {
+    match product.sides[side].blocked {
+        true => [batch, step[side] as usize, row, k],
+        false => [
+            batch,
+            0,
+            job.place[side] as usize * product.sides[side].extent + row,
+            step[side] as usize * product.depth + k,
+        ],
+    }
+}
+
+#[inline]
+pub(super) fn output_place(product: &Product, batch: usize, job: &Job, within: [usize; 2]) -> [usize; 4] {
+    let corner = |side: usize| if product.sampled { 0 } else { job.place[side] as usize * product.sides[side].extent };
+    [batch, job.plane as usize, corner(0) + within[0], corner(1) + within[1]]
+}
+
+/// The right factor in panels of `width` columns. A panel has a line for each k of each strip, and a strip is a stored
+/// block or a job's share of a dense factor's columns.
+#[derive(Clone, Copy)]
+pub(super) struct Panels {
+    pub width: usize,
+    pub strips: usize,
+    pub strip_lines: usize,
+}
+
+impl Panels {
+    pub fn new(operands: &Operands, width: usize) -> Self {
+        let (side, shape) = (operands.product.sides[1], operands.factors[1].shape());
+        Self {
+            width,
+            strips: if side.blocked { shape[1] } else { side.outer.div_ceil(side.extent) },
+            strip_lines: shape[3],
+        }
+    }
+
+    pub fn lines(&self) -> usize {
+        self.strips * self.strip_lines
+    }
+
+    /// Fills `into` with these lines of one panel.
+    ///
+    /// # Safety
+    /// The operands are host memory, and `batch`, `panel` and `lines` are within them.
+    #[inline(always)]
+    pub unsafe fn pack(
+        &self,
+        operands: &Operands,
+        batch: usize,
+        panel: usize,
+        mut lines: Range<usize>,
+        mut into: &mut [f32],
+    ) {
+        let (side, view) = (operands.product.sides[1], &operands.factors[1]);
+        let (array, [column_stride, k_stride]) = (HostArray::of(view), [view.strides()[2], view.strides()[3]]);
+        while !lines.is_empty() {
+            let (strip, k) = (lines.start / self.strip_lines, lines.start % self.strip_lines);
+            let (plane, start) = if side.blocked { (strip, 0) } else { (0, strip * side.extent) };
+            let first = start + panel * self.width;
+            let columns = (start + side.extent).min(view.shape()[2]).saturating_sub(first).min(self.width);
+            let (corner, count) =
+                (offset(view, [batch, plane, first, k]), lines.len().min(self.strip_lines - k).min(64));
+            let part = into.split_off_mut(..count * self.width).expect("there is room for each line");
+            lines.start += count;
+            // Stale values there could be subnormal, which some CPUs multiply slowly.
+            if columns < self.width {
+                part.fill(0.0);
+            }
+            // SAFETY: these columns and values of k are inside the factor.
+            unsafe {
+                if side.k_major {
+                    let column = &mut [0.0; 64][..count];
+                    for at in 0..columns {
+                        array.read(corner + at * column_stride, k_stride, column);
+                        part[at..].iter_mut().step_by(self.width).zip(&*column).for_each(|(to, from)| *to = *from);
+                    }
+                } else {
+                    for (at, line) in part.chunks_exact_mut(self.width).enumerate() {
+                        array.read(corner + at * k_stride, column_stride, &mut line[..columns]);
+                    }
+                }
+            }
+        }
+    }
+
+    /// Lists the line that each of a job's terms meets, and returns how many there are.
+    #[inline(always)]
+    pub fn list_lines(&self, product: &Product, job: &Job, steps: &[Step], into: &mut [usize]) -> usize {
+        let (first, scale) = match product.sides[1].blocked {
+            true => (0, self.strip_lines),
+            false => (job.place[1] as usize * self.strip_lines, product.depth),
+        };
+        if product.depth == 1 {
+            into.iter_mut().zip(steps).for_each(|(line, step)| *line = first + step[1] as usize * scale);
+            return steps.len();
+        }
+        steps.iter().fold(0, |terms, step| {
+            let depth = step_depth(product, step);
+            into[terms..terms + depth]
+                .iter_mut()
+                .zip(first + step[1] as usize * scale..)
+                .for_each(|(to, line)| *to = line);
+            terms + depth
+        })
+    }
+}
+
+/// Fills a row of `into`, `pitch` apart, with the terms of each of these rows of a job's left factor.
+///
+/// # Safety
+/// The operands are host memory, and `batch`, `job`, `steps` and `rows` are within them.
+#[inline(always)]
+pub(super) unsafe fn pack_left(
+    operands: &Operands,
+    batch: usize,
+    job: &Job,
+    steps: &[Step],
+    rows: Range<usize>,
+    into: &mut [f32],
+    pitch: usize,
+) {
+    let (product, view) = (&operands.product, &operands.factors[0]);
+    let (array, strides) = (HostArray::of(view), view.strides());
+    let corner = |step: &Step| offset(view, factor_place(product, 0, batch, job, step, [rows.start, 0]));
+    let mut read = |corner: usize, stride: usize, terms: Range<usize>| {
+        for row in 0..rows.len() {
+            // SAFETY: the caller's promise, and the terms are those of the steps.
+            unsafe { array.read(corner + row * strides[2], stride, &mut into[row * pitch..][terms.clone()]) };
+        }
+    };
+    match steps {
+        // Block numbers rise, so these are consecutive: a row of CSR is one run.
+        [first, .., last] if product.depth == 1 && (last[0] - first[0]) as usize == steps.len() - 1 => {
+            read(corner(first), strides[1], 0..steps.len());
+        }
+        _ => {
+            for (at, step) in steps.iter().enumerate() {
+                read(corner(step), strides[3], at * product.depth..at * product.depth + step_depth(product, step));
+            }
+        }
+    }
+}

@@ -1,0 +1,176 @@
+//! A tensor as a file holds it.
+
+use flashcore_runtime::check::{invalid, try_with_capacity};
+use flashcore_runtime::{DType, Device, Mistake, Result, Tensor, bf16, cpu, f16};
+
+use super::{Parsed, refuse};
+use crate::round_all;
+
+/// The type of an array's elements.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[allow(missing_docs)]
+pub enum Scalar {
+    Bool,
+    /// With its size in bytes.
+    Signed(usize),
+    Unsigned(usize),
+    F16,
+    BF16,
+    F32,
+    F64,
+}
+
+impl Scalar {
+    pub(super) fn size(self) -> usize {
+        match self {
+            Self::Signed(size) | Self::Unsigned(size) => size,
+            Self::Bool => 1,
+            Self::F16 | Self::BF16 => 2,
+            Self::F32 => 4,
+            Self::F64 => 8,
+        }
+    }
+
+    /// The tensor type that is the same, if there is one.
+    pub fn dtype(self) -> Option<DType> {
+        [DType::F16, DType::BF16, DType::F32, DType::I32, DType::Bool]
+            .into_iter()
+            .find(|&dtype| Self::from(dtype) == self)
+    }
+
+    /// Itself if it is a floating-point type, else the one that holds its values.
+    pub fn as_float(self) -> Self {
+        match self {
+            Self::Bool | Self::Signed(..=2) | Self::Unsigned(..=2) => Self::F32,
+            Self::Signed(_) | Self::Unsigned(_) => Self::F64,
+            float => float,
+        }
+    }
+}
+
+impl From<DType> for Scalar {
+    fn from(dtype: DType) -> Self {
+        match dtype {
+            DType::F16 => Self::F16,
+            DType::BF16 => Self::BF16,
+            DType::I32 => Self::Signed(4),
+            DType::Bool => Self::Bool,
+            _ => Self::F32,
+        }
+    }
+}
+
+impl std::fmt::Display for Scalar {
+    fn fmt(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
+        match self {
+            Self::Signed(size) => write!(f, "i{}", 8 * size),
+            Self::Unsigned(size) => write!(f, "u{}", 8 * size),
+            other => f.pad(&format!("{other:?}").to_lowercase()),
+        }
+    }
+}
+
+/// Row-major, little-endian elements.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Array {
+    /// Their type.
+    pub scalar: Scalar,
+    /// The extent of each axis.
+    pub shape: Vec<usize>,
+    pub(super) bytes: Vec<u8>,
+}
+
+impl Array {
+    /// A copy of `tensor`.
+    pub fn of(tensor: &Tensor) -> Result<Self> {
+        Ok(Self { scalar: tensor.dtype().into(), shape: tensor.shape().to_vec(), bytes: tensor.to_bytes()? })
+    }
+
+    /// `values` rounded to a floating-point type. One that would become infinite is an error.
+    pub(super) fn from_f64(values: &[f64], scalar: Scalar, shape: &[usize]) -> Result<Self> {
+        let bytes = match scalar.dtype() {
+            Some(dtype) => cpu::to_bytes(dtype, &round_all("values", values.iter().copied(), dtype)?)?,
+            None => bytemuck::cast_slice(values).to_vec(),
+        };
+        Ok(Self { scalar, shape: shape.to_vec(), bytes })
+    }
+
+    pub(super) fn from_indices(indices: impl ExactSizeIterator<Item = usize>, size: usize) -> Self {
+        let shape = vec![indices.len()];
+        Self {
+            scalar: Scalar::Signed(size),
+            shape,
+            bytes: indices.flat_map(|index| (index as u64).to_le_bytes().into_iter().take(size)).collect(),
+        }
+    }
+
+    fn count(&self) -> usize {
+        self.bytes.len() / self.scalar.size()
+    }
+
+    #[inline]
+    fn bits(&self, at: usize) -> u64 {
+        match self.scalar.size() {
+            1 => self.bytes[at].into(),
+            2 => u16::from_le_bytes(self.bytes.as_chunks().0[at]).into(),
+            4 => u32::from_le_bytes(self.bytes.as_chunks().0[at]).into(),
+            _ => u64::from_le_bytes(self.bytes.as_chunks().0[at]),
+        }
+    }
+
+    fn signed(&self, at: usize) -> i64 {
+        let spare = 64 - 8 * self.scalar.size();
+        (self.bits(at) << spare) as i64 >> spare
+    }
+
+    #[inline]
+    pub(super) fn get(&self, at: usize) -> f64 {
+        match self.scalar {
+            Scalar::Bool => (self.bits(at) != 0).into(),
+            Scalar::Signed(_) => self.signed(at) as f64,
+            Scalar::Unsigned(_) => self.bits(at) as f64,
+            Scalar::F16 => f16::from_bits(self.bits(at) as u16).into(),
+            Scalar::BF16 => bf16::from_bits(self.bits(at) as u16).into(),
+            Scalar::F32 => f32::from_bits(self.bits(at) as u32).into(),
+            Scalar::F64 => f64::from_bits(self.bits(at)),
+        }
+    }
+
+    /// Its elements, widened.
+    pub fn values(&self) -> impl ExactSizeIterator<Item = f64> {
+        (0..self.count()).map(|at| self.get(at))
+    }
+
+    pub(super) fn to_f64(&self) -> Result<Vec<f64>> {
+        let mut values = try_with_capacity(self.count())?;
+        values.extend(self.values());
+        Ok(values)
+    }
+
+    /// Its elements, which must be integers.
+    pub fn integers(&self, name: &'static str) -> Result<Vec<i64>> {
+        match self.scalar {
+            Scalar::Signed(_) => Ok((0..self.count()).map(|at| self.signed(at)).collect()),
+            Scalar::Unsigned(_) => Ok((0..self.count()).map(|at| self.bits(at).min(i64::MAX as u64) as i64).collect()),
+            other => Err(invalid(Mistake::DType, name, "an integer type", other)),
+        }
+    }
+
+    pub(super) fn indices(&self, name: &'static str) -> Parsed<Vec<i64>> {
+        if self.shape.len() != 1 {
+            refuse!("`{name}`: expected 1 axis, found shape {:?}", self.shape);
+        }
+        Ok(self.integers(name)?)
+    }
+
+    /// A copy on `device`, rounded to `dtype`. A finite value that would become infinite is an error.
+    pub fn to_device(&self, name: &'static str, device: &Device, dtype: DType) -> Result<Tensor> {
+        if self.shape.len() > 4 {
+            return Err(invalid(Mistake::Shape, name, "at most 4 axes", format!("shape {:?}", self.shape)));
+        }
+        match self.scalar == dtype.into() {
+            true => Tensor::from_bytes(device, dtype, &self.bytes, &self.shape),
+            false => Tensor::from_f32(device, dtype, &round_all(name, self.values(), dtype)?, &self.shape),
+        }
+    }
+}

@@ -1,0 +1,75 @@
+//! The GPU's kernels. To add one: a CUDA file, a module that lists its [`Variant`]s, and a line in [`candidates`].
+
+mod csr;
+mod launcher;
+mod params;
+mod portable;
+mod sm80;
+mod sm90;
+mod tiling;
+
+use std::rc::Rc;
+use std::sync::Arc;
+
+use flashcore_runtime::check::invalid;
+use flashcore_runtime::compile::{File, Source};
+use flashcore_runtime::cuda::{Function, Gpu, Specs};
+use flashcore_runtime::{Mistake, Result, Stream, cuda_file};
+
+use self::launcher::Launcher;
+use self::params::Params;
+use self::tiling::{Load, Tiling};
+use crate::schedule::Schedule;
+use crate::{Candidate, Operands, Problem};
+
+const HEADERS: &[File] =
+    &[cuda_file!("matmul/epilogue.cuh"), cuda_file!("matmul/fragment.cuh"), cuda_file!("matmul/tile.cuh")];
+
+/// Launches a kernel's blocks, with whatever its parameter holds beyond [`Params`].
+///
+/// # Safety
+/// `params` was made from the operands, for the tiling that the function was compiled with.
+type Launch = unsafe fn(&Function, &Stream, usize, &Operands, &Tiling, Params) -> Result<()>;
+
+/// One kernel in one configuration.
+struct Variant {
+    name: String,
+    cost: f64,
+    tiling: Tiling,
+    source: Source,
+    launch: Launch,
+}
+
+/// The launch of a kernel that takes [`Params`] alone.
+const LAUNCH_PLAIN: Launch = |function, stream, blocks, _, _, params| {
+    // SAFETY: as for `Launch`.
+    unsafe { function.launch(stream, blocks, &params) }
+};
+
+/// What would serve `problem` on a GPU of these specs. Without the GPU they can be compiled, but not built.
+pub fn candidates<'a>(problem: &'a Problem, specs: Specs, gpu: Option<&'a Arc<Gpu>>) -> Result<Vec<Candidate<'a>>> {
+    let schedule = Rc::new(Schedule::new(problem)?);
+    let (product, load) = (&problem.product, Load::of(&schedule));
+    let mut variants = sm90::variants(product, &load, &specs);
+    // Until both are measured, Hopper prefers its own kernel wherever that serves.
+    let handicap = if variants.is_empty() { 1.0 } else { 1e3 };
+    let others =
+        [sm80::variants, csr::variants, portable::variants].into_iter().flat_map(|list| list(product, &load, &specs));
+    variants.extend(others.map(|variant| Variant { cost: handicap * variant.cost, ..variant }));
+    let candidate = |variant: Variant| {
+        let schedule = schedule.clone();
+        Candidate {
+            name: variant.name.clone(),
+            cost: variant.cost,
+            sources: [Some(variant.source.clone()), launcher::summing(&variant.tiling).map(|(_, source)| source)]
+                .into_iter()
+                .flatten()
+                .collect(),
+            build: Box::new(move || {
+                let gpu = gpu.ok_or_else(|| invalid(Mistake::Device, "gpu", "a GPU to load the kernel on", "none"))?;
+                Ok(Box::new(Launcher::new(gpu, Rc::unwrap_or_clone(schedule), variant)?))
+            }),
+        }
+    };
+    Ok(variants.into_iter().map(candidate).collect())
+}

@@ -1,0 +1,221 @@
+//! A block-sparse matrix on the host, and the ways to build one.
+
+use flashcore_runtime::check::{expect_float, invalid, try_with_capacity, try_zeroed};
+use flashcore_runtime::sample::round;
+use flashcore_runtime::{DType, Device, Mistake, Result, Tensor};
+
+use crate::pattern::{MAX_BLOCKS, checked_indices, checked_starts, grid, group_by_line};
+use crate::{BsrTensor, Index, Pattern};
+
+/// A block-sparse (BSR) matrix in host memory. It keeps its values in f64, so they are rounded once, by
+/// [`Self::to_device`].
+#[derive(Clone, PartialEq)]
+pub struct BsrMatrix {
+    pub(crate) pattern: Pattern,
+    /// Row-major blocks. What lies outside the matrix is zero.
+    pub(crate) values: Vec<f64>,
+}
+
+fn expect_count(what: &str, expected: Option<usize>, got: usize) -> Result<()> {
+    match expected == Some(got) {
+        true => Ok(()),
+        false => Err(invalid(Mistake::Shape, "values", format!("{} for {what}", expected.unwrap_or(usize::MAX)), got)),
+    }
+}
+
+impl BsrMatrix {
+    /// From raw BSR parts, as [`Pattern::new`] takes them, and a row-major block of values for each column index.
+    /// Blocks may come in any order, and those given twice add up. With 1×1 blocks this is CSR.
+    pub fn from_blocks(
+        shape: [usize; 2],
+        block: [usize; 2],
+        row_starts: &[impl Index],
+        columns: &[impl Index],
+        values: &[impl Copy + Into<f64>],
+    ) -> Result<Self> {
+        let [rows, block_columns] = grid(shape, block)?;
+        let row_starts = checked_starts("row_starts", row_starts, rows, columns.len())?;
+        let columns = checked_indices("columns", columns, block_columns)?;
+        expect_count("the stored blocks", columns.len().checked_mul(block[0] * block[1]), values.len())?;
+        let mut order = try_with_capacity(columns.len())?;
+        order.extend(0..columns.len() as u32);
+        Self::assemble(shape, block, (row_starts, order), &columns, values)
+    }
+
+    /// From CSR parts, in 1×1 blocks. [`Self::regroup`] gives larger ones.
+    pub fn from_csr(
+        shape: [usize; 2],
+        row_starts: &[impl Index],
+        columns: &[impl Index],
+        values: &[impl Copy + Into<f64>],
+    ) -> Result<Self> {
+        Self::from_blocks(shape, [1, 1], row_starts, columns, values)
+    }
+
+    /// From coordinates, in 1×1 blocks. Entries may come in any order, and those given twice add up.
+    pub fn from_coo(
+        shape: [usize; 2],
+        rows: &[impl Index],
+        columns: &[impl Index],
+        values: &[impl Copy + Into<f64>],
+    ) -> Result<Self> {
+        grid(shape, [1, 1])?;
+        expect_count("the row indices", Some(rows.len()).filter(|&count| count <= MAX_BLOCKS), values.len())?;
+        expect_count("the column indices", Some(columns.len()), values.len())?;
+        let by_row = group_by_line(&checked_indices("rows", rows, shape[0])?, shape[0])?;
+        Self::assemble(shape, [1, 1], by_row, &checked_indices("columns", columns, shape[1])?, values)
+    }
+
+    /// From a row-major dense matrix, without its blocks of zeros.
+    pub fn from_dense(shape: [usize; 2], block: [usize; 2], values: &[impl Copy + Into<f64>]) -> Result<Self> {
+        expect_count("the shape", shape[0].checked_mul(shape[1]), values.len())?;
+        Self::from_fn(shape, block, |row, column| values[row * shape[1] + column].into())
+    }
+
+    pub(crate) fn from_fn(shape: [usize; 2], block: [usize; 2], value: impl Fn(usize, usize) -> f64) -> Result<Self> {
+        let [rows, block_columns] = grid(shape, block)?;
+        let span = |axis: usize, line: usize| line * block[axis]..shape[axis].min((line + 1) * block[axis]);
+        let (mut row_starts, mut columns) = (try_zeroed(&[rows + 1])?, Vec::new());
+        for row in 0..rows {
+            let is_stored = |&column: &usize| span(0, row).any(|i| span(1, column).any(|j| value(i, j) != 0.0));
+            columns.extend((0..block_columns).filter(is_stored).map(|column| column as u32));
+            row_starts[row + 1] = block_count(columns.len())?;
+        }
+        let mut matrix = Self::zeros(Pattern::trusted(shape, block, row_starts, columns))?;
+        matrix.update(|[row, column], stored| *stored = value(row, column));
+        Ok(matrix)
+    }
+
+    pub(crate) fn zeros(pattern: Pattern) -> Result<Self> {
+        Ok(Self { values: try_zeroed(&[pattern.columns().len(), pattern.block()[0], pattern.block()[1]])?, pattern })
+    }
+
+    /// `order` lists the given blocks by block row, and `starts` says where each row's begin.
+    fn assemble(
+        shape: [usize; 2],
+        block: [usize; 2],
+        (mut starts, mut order): (Vec<u32>, Vec<u32>),
+        given_columns: &[u32],
+        given_values: &[impl Copy + Into<f64>],
+    ) -> Result<Self> {
+        let (area, mut start) = (block[0] * block[1], 0);
+        let (mut columns, mut values) =
+            (try_with_capacity(order.len())?, try_with_capacity::<f64>(given_values.len())?);
+        for (row, end) in starts[1..].iter_mut().enumerate() {
+            let line = &mut order[std::mem::replace(&mut start, *end as usize)..*end as usize];
+            line.sort_by_key(|&number| given_columns[number as usize]);
+            for repeats in line.chunk_by(|&a, &b| given_columns[a as usize] == given_columns[b as usize]) {
+                let given = |number: u32| given_values[number as usize * area..][..area].iter().map(|&x| x.into());
+                let (column, first) = (given_columns[repeats[0] as usize], values.len());
+                columns.push(column);
+                values.extend(given(repeats[0]));
+                for &number in &repeats[1..] {
+                    values[first..].iter_mut().zip(given(number)).for_each(|(sum, value)| *sum += value);
+                }
+                let inside = [shape[0] - row * block[0], shape[1] - column as usize * block[1]];
+                if inside[0] < block[0] || inside[1] < block[1] {
+                    for (at, line) in values[first..].chunks_mut(block[1]).enumerate() {
+                        line[if at < inside[0] { inside[1].min(block[1]) } else { 0 }..].fill(0.0);
+                    }
+                }
+            }
+            *end = columns.len() as u32;
+        }
+        Ok(Self { pattern: Pattern::trusted(shape, block, starts, columns), values })
+    }
+
+    /// Its stored blocks.
+    pub fn pattern(&self) -> &Pattern {
+        &self.pattern
+    }
+
+    /// A row-major block of values for each stored block. What lies outside the matrix is zero.
+    pub fn values(&self) -> &[f64] {
+        &self.values
+    }
+
+    /// The row and column and the value of each stored element inside the matrix, block by block.
+    pub fn entries(&self) -> impl Iterator<Item = ([usize; 2], f64)> {
+        offsets(&self.pattern).map(|(place, offset)| (place, self.values[offset]))
+    }
+
+    /// Calls `change` with the row and column and the value of each stored element inside the matrix.
+    pub fn update(&mut self, mut change: impl FnMut([usize; 2], &mut f64)) {
+        offsets(&self.pattern).for_each(|(place, offset)| change(place, &mut self.values[offset]));
+    }
+
+    /// All of it, row-major.
+    pub fn to_dense(&self) -> Result<Vec<f64>> {
+        let mut dense = try_zeroed(&self.pattern.shape())?;
+        self.entries().for_each(|([row, column], value)| dense[row * self.pattern.shape()[1] + column] = value);
+        Ok(dense)
+    }
+
+    /// A copy on `device`, rounded to `dtype`. A finite value that would become infinite is an error.
+    pub fn to_device(&self, device: &Device, dtype: DType) -> Result<BsrTensor> {
+        let ([rows, columns], rounded) =
+            (self.pattern.block(), round_all("values", self.values.iter().copied(), dtype)?);
+        // Tensor-core kernels copy 16 bytes at a time. The padding takes less than three times the storage.
+        let pitch =
+            if device.is_cuda() && dtype.size() == 2 && columns > 4 { columns.next_multiple_of(8) } else { columns };
+        let shape = [self.pattern.columns().len(), rows, pitch];
+        let padded = if pitch == columns {
+            rounded
+        } else {
+            let mut padded = try_zeroed(&shape)?;
+            padded
+                .chunks_mut(pitch)
+                .zip(rounded.chunks(columns))
+                .for_each(|(to, from)| to[..columns].copy_from_slice(from));
+            padded
+        };
+        Ok(BsrTensor { pattern: self.pattern.clone(), values: Tensor::from_f32(device, dtype, &padded, &shape)? })
+    }
+}
+
+impl std::fmt::Debug for BsrMatrix {
+    fn fmt(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
+        write!(f, "BsrMatrix({:?})", self.pattern)
+    }
+}
+
+pub(crate) fn block_count(count: usize) -> Result<u32> {
+    match count <= MAX_BLOCKS {
+        true => Ok(count as u32),
+        false => Err(invalid(Mistake::Shape, "block", "a shape that gives at most 2^31 - 1 stored blocks", "more")),
+    }
+}
+
+/// The place of each stored element inside the matrix, and its offset among the values.
+fn offsets(pattern: &Pattern) -> impl Iterator<Item = ([usize; 2], usize)> {
+    let [rows, columns] = pattern.block();
+    pattern.blocks().enumerate().flat_map(move |(number, place)| {
+        pattern.span(0, place[0]).zip(number * rows..).flat_map(move |(row, line)| {
+            pattern.span(1, place[1]).zip(line * columns..).map(move |(column, offset)| ([row, column], offset))
+        })
+    })
+}
+
+/// The nearest values of `dtype`, ties to even. A finite value that would become infinite is an error.
+pub fn round_all(name: &'static str, values: impl ExactSizeIterator<Item = f64>, dtype: DType) -> Result<Vec<f32>> {
+    expect_float("dtype", dtype)?;
+    let mut rounded = try_with_capacity(values.len())?;
+    for value in values {
+        let mut single = value as f32;
+        // Rounding twice could make a tie where there was none. An odd last bit remembers that digits were lost.
+        if dtype != DType::F32 && f64::from(single) != value && single.is_finite() {
+            single = f32::from_bits((single.to_bits() - u32::from(f64::from(single).abs() > value.abs())) | 1);
+        }
+        let single = round(single, dtype);
+        if single.is_infinite() && value.is_finite() {
+            return Err(invalid(
+                Mistake::Value,
+                name,
+                format!("values within the range of {dtype}"),
+                format!("{value:e}"),
+            ));
+        }
+        rounded.push(single);
+    }
+    Ok(rounded)
+}

@@ -1,0 +1,131 @@
+//! All that decides which kernels can serve a product, as a plain value.
+
+use flashcore_runtime::check::{expect_as_planned as same, invalid};
+use flashcore_runtime::{DType, Mistake, Result};
+
+use crate::{Activation, Pattern};
+
+/// How freely a factor's lines can be read, from least to most.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub(crate) enum Access {
+    Elements,
+    /// Lines are contiguous, and they and each block's part of them start at multiples of 16 bytes.
+    Aligned,
+    /// And no stride is zero.
+    Tma,
+}
+
+/// One factor, and the axis of the output that it spans.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) struct Side {
+    /// Whether it is a list of stored blocks.
+    pub blocked: bool,
+    /// The length of that axis.
+    pub outer: usize,
+    /// The part of it that one job covers.
+    pub extent: usize,
+    /// Whether its lines run along k.
+    pub k_major: bool,
+    pub access: Access,
+}
+
+/// The sizes and types of a product, which treat both factors alike. Side 0 gives the output's rows.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) struct Product {
+    pub sides: [Side; 2],
+    pub batches: usize,
+    /// The length of the axis that is summed over, and of a stored block along it.
+    pub inner: usize,
+    pub depth: usize,
+    pub sampled: bool,
+    /// Whether the sides are the reverse of the caller's, so that a kernel computes the transposed product.
+    pub swapped: bool,
+    pub dtype: DType,
+    pub out_dtype: DType,
+    pub bias: Option<DType>,
+    pub scaled: bool,
+    pub reads_output: bool,
+    pub activation: Activation,
+}
+
+impl Product {
+    pub fn oriented(mut self, swapped: bool) -> Self {
+        if swapped != self.swapped {
+            self.sides.reverse();
+        }
+        Self { swapped, ..self }
+    }
+
+    pub fn has_steps(&self) -> bool {
+        self.sides[0].blocked || self.sides[1].blocked
+    }
+
+    /// Whether kernels that broadcast their left factor should swap, to have the sparse one there.
+    pub fn only_right_is_blocked(&self) -> bool {
+        self.sides[1].blocked && !self.sides[0].blocked
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.batches == 0 || self.sides.iter().any(|side| side.outer == 0)
+    }
+}
+
+/// A sparse factor's pattern, and the axis of it that the output keeps.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub(crate) struct Blocks {
+    pub pattern: Pattern,
+    pub outer_axis: usize,
+}
+
+/// A validated product.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct Problem {
+    pub(crate) product: Product,
+    pub(crate) blocks: [Option<Blocks>; 2],
+    pub(crate) sampled: Option<Pattern>,
+}
+
+pub(crate) const FACTOR_NAMES: [&str; 2] = ["a", "b"];
+
+impl Problem {
+    /// Whether a run writes every element of its output and reads none.
+    pub fn overwrites_all_output(&self) -> bool {
+        !self.product.reads_output && !self.product.sampled
+    }
+
+    /// Checks that a kernel built for this problem can run `other`: the same, but for a smaller batch or dense factor.
+    pub fn admits(&self, other: &Self) -> Result<()> {
+        let (planned, given) = (&self.product, &other.product);
+        same(Mistake::DType, "a", "type", planned.dtype, given.dtype)?;
+        same(Mistake::Shape, "a", "columns", planned.inner, given.inner)?;
+        same(Mistake::DType, "bias", "type", planned.bias, given.bias)?;
+        same(Mistake::Value, "sampled_at", "pattern", &self.sampled, &other.sampled)?;
+        if given.batches > planned.batches {
+            return Err(invalid(
+                Mistake::Shape,
+                "a or b",
+                format!("at most the plan's batch of {}", planned.batches),
+                given.batches,
+            ));
+        }
+        for (side, name) in FACTOR_NAMES.into_iter().enumerate() {
+            same(Mistake::Value, name, "pattern", &self.blocks[side], &other.blocks[side])?;
+            let (planned, given) = (planned.sides[side], given.sides[side]);
+            if given.outer > planned.outer {
+                let what = ["rows", "columns"][side];
+                return Err(invalid(
+                    Mistake::Shape,
+                    name,
+                    format!("at most the plan's {} {what}", planned.outer),
+                    given.outer,
+                ));
+            }
+            let readable = given.access >= planned.access && given.k_major == planned.k_major;
+            if planned.access > Access::Elements && !readable && !other.product.is_empty() {
+                let expected = "the plan's memory order, in lines at multiples of 16 bytes";
+                return Err(invalid(Mistake::Stride, name, expected, "other strides or alignment"));
+            }
+        }
+        Ok(())
+    }
+}
