@@ -55,7 +55,7 @@ INLINE inline void load_keys(const TensorMap& map, const Batch& batch, const Til
         if constexpr (Config::page_size > 0) {
             // Past the sequence's end, a page outside the cache reads as zeros.
             outer = key < tile.sequence.keys ? batch.page(tile.sequence, key) : batch.page_count;
-            row = u32(key) % Config::page_size;
+            row = key % page_keys;
         }
         UNROLL
         for (int chunk = 0; chunk < Chunks; ++chunk) {

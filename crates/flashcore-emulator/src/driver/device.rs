@@ -91,3 +91,9 @@ extern "C" fn cuCtxGetCurrent(out: Out<Handle>) -> Status {
 extern "C" fn cuCtxSynchronize() -> Status {
     with_context(|gpu| gpu.finish_all())
 }
+
+/// NVRTC asks any driver that it finds for its private tables, and crashes unless this is there to refuse.
+#[unsafe(no_mangle)]
+extern "C" fn cuGetExportTable(_out: Out<usize>, _id: *const u8) -> Status {
+    Status::NOT_SUPPORTED
+}

@@ -5,6 +5,11 @@
 // Without a cap or a bias the scale is left to the softmax, where it shares a multiply-add with the subtraction.
 constexpr bool scores_are_scaled = Config::softcap || Config::alibi || Config::additive_mask;
 
+inline float masked(float score, u8 attends) { return attends ? score : -infinity(); }
+
+// Selects rather than adds where a key is hidden, because its score may be NaN.
+template <class T> inline float masked(float score, T bias) { return widen(bias) == -infinity() ? -infinity() : score + widen(bias); }
+
 // The rules for one query row.
 struct RowMask {
     const Params& params;
@@ -29,14 +34,8 @@ struct RowMask {
         return __ldg(blocks + params.block_mask_columns.divide(key) * params.block_mask.column_stride);
     }
 
-    // Selects rather than adds where a key is hidden, because its score may be NaN.
     float with_mask(float score, int key) const {
-        const auto value = params.mask.row(sequence, head, position)[key * params.mask.column_stride];
-        if constexpr (Config::additive_mask) {
-            return widen(value) == -infinity() ? -infinity() : score + widen(value);
-        } else {
-            return value ? score : -infinity();
-        }
+        return masked(score, *params.mask.at(sequence, head, position, key));
     }
 };
 

@@ -7,6 +7,9 @@
 // The arguments that can be at fault, numbered as in `sequence.rs`.
 enum Culprit : u32 { cu_seqlens_q, cu_seqlens_k, kv_lens, page_table };
 
+// The page size as a divisor, which is 1 without pages.
+constexpr u32 page_keys = Config::page_size > 0 ? Config::page_size : 1;
+
 struct Sequence {
     int index;
     int query_start, queries;
@@ -63,11 +66,11 @@ struct Batch {
     }
 
     int page(const Sequence& sequence, u32 key) const {
-        return __ldg(pages + sequence.index * pages_stride + key / u32(Config::page_size > 0 ? Config::page_size : 1));
+        return __ldg(pages + sequence.index * pages_stride + key / page_keys);
     }
 
     template <class T> T* key_row(const Operand<T>& cache, const Sequence& sequence, int head, u32 key) const {
-        if constexpr (Config::page_size > 0) return cache.row(page(sequence, key), head, key % Config::page_size);
+        if constexpr (Config::page_size > 0) return cache.row(page(sequence, key), head, key % page_keys);
         return cache.row(sequence.key_batch(), head, sequence.key_start + key);
     }
 
