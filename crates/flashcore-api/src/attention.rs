@@ -1,9 +1,16 @@
 //! Attention: its options, its plans and their results.
 
-use flashcore_kernels::{Append, Call, Kernel, Merge, Options, Problem, candidates};
+use std::sync::LazyLock;
+use std::time::Duration;
 
-use crate::dispatch::{Chosen, Policy, names};
+use flashcore_kernels::reference::Accuracy;
+use flashcore_kernels::{Append, Call, Candidate, FILES, Kernel, Merge, Options, Problem, candidates};
+use flashcore_runtime::compile::fingerprint;
+use flashcore_runtime::{Scope, sample};
+
+use crate::dispatch::{Chosen, Policy, Subject, compile_all};
 use crate::plan_cache::PlanCache;
+use crate::tuning::{Key, Tuner, TuningReport};
 use crate::{Alignment, AttentionInputs, CacheUpdate, DType, Device, Layout, Result, Stream, Tensor, View, ViewMut};
 
 /// `softmax(scale · Q Kᵀ) V`, fused. [`AttentionInputs`] has the tensors, with masks, lengths and paged caches.
@@ -80,22 +87,56 @@ impl Attention {
         self
     }
 
+    /// Tunes for at most about `budget` when a plan is made for a class of shapes that has no tuning yet. The inputs are
+    /// then read.
+    pub fn tuned(mut self, budget: Duration) -> Self {
+        self.policy.tuning_budget = Some(budget);
+        self
+    }
+
     /// The names of the kernels that serve `inputs` on `device`, in the cost model's order.
     pub fn kernels<'a>(&self, device: &Device, inputs: impl Into<AttentionInputs<'a>>) -> Result<Vec<String>> {
-        Ok(names(candidates(&Call::new(device, &self.options, &inputs.into())?.problem, device)))
+        Task { device, call: &Call::new(device, &self.options, &inputs.into())? }.kernel_names()
+    }
+
+    /// Finds the fastest kernel for `inputs`, and saves it for all later plans of their class of shapes.
+    pub fn tune<'a>(
+        &self,
+        device: &Device,
+        inputs: impl Into<AttentionInputs<'a>>,
+        tuner: Tuner,
+    ) -> Result<TuningReport> {
+        tuner.tune(&Task { device, call: &Call::new(device, &self.options, &inputs.into())? })
+    }
+
+    /// Compiles, on all cores, the kernels that plans will choose for `inputs` and for a range of smaller sizes, so that
+    /// serving does not wait for the compiler. No tensor is read.
+    pub fn warm_up<'a>(&self, device: &Device, inputs: impl Into<AttentionInputs<'a>>) -> Result<()> {
+        let (mut call, mut sources) = (Call::new(device, &self.options, &inputs.into())?, Vec::new());
+        for problem in call.problem.smaller() {
+            call.problem = problem;
+            sources.extend(self.policy.select(&Task { device, call: &call })?.0.sources);
+        }
+        compile_all(device, sources)
     }
 
     /// Computes attention on the default stream, into new tensors. With lengths or pages on a GPU it also waits for
     /// the device, to report a bad one.
     pub fn run<'a>(&self, device: &Device, inputs: impl Into<AttentionInputs<'a>>) -> Result<AttentionOutput> {
         thread_local!(static PLANS: PlanCache<AttentionPlan> = const { PlanCache::new() });
-        let call = Call::new(device, &self.options, &inputs.into())?;
-        let fits = |plan: &AttentionPlan| {
-            plan.problem == call.problem && plan.chosen.device == *device && plan.attention.policy == self.policy
+        let mut call = Call::new(device, &self.options, &inputs.into())?;
+        // Tuning runs the call, so that needs its own sizes.
+        let own = call.problem;
+        let roomy = if self.policy.tuning_budget.is_some() { own } else { own.with_room_to_grow() };
+        let fits = |plan: &AttentionPlan| plan.problem == roomy && plan.chosen.still_suits(device, &self.policy);
+        let make = || {
+            call.problem = roomy;
+            self.plan_call(device, &call)
         };
-        let plan = PLANS.with(|plans| plans.get_or_make(fits, || self.plan_call(device, &call)))?;
+        let plan = PLANS.with(|plans| plans.get_or_make(fits, make))?;
+        call.problem = own;
         let mut output = AttentionOutput::for_call(device, &call)?;
-        plan.run_call(&device.default_stream(), &call, output.out.view_mut(), Some(output.lse.view_mut()))?;
+        plan.run_call(&device.default_stream(), None, &call, output.out.view_mut(), Some(output.lse.view_mut()))?;
         plan.check().map(|()| output)
     }
 
@@ -106,30 +147,35 @@ impl Attention {
     }
 
     fn plan_call(&self, device: &Device, call: &Call) -> Result<AttentionPlan> {
-        let chosen = self.policy.choose(device, candidates(&call.problem, device))?;
-        Ok(AttentionPlan { attention: self.clone(), problem: call.problem, chosen })
+        let chosen = self.policy.choose(&Task { device, call })?;
+        Ok(AttentionPlan { options: self.options, problem: call.problem, chosen })
     }
 }
 
 impl AttentionOutput {
     fn for_call(device: &Device, call: &Call) -> Result<Self> {
-        let shape = call.output_shape();
-        let rows = &shape[..shape.len() - 1];
-        if !call.problem.is_packed() {
-            return Ok(Self {
-                out: Tensor::for_output(device, call.dtype(), &shape)?,
-                lse: Tensor::for_output(device, DType::F32, rows)?,
-            });
+        // Rows outside every packed sequence are never written.
+        if call.problem.is_packed() {
+            return Self::cleared(device, call);
         }
-        // Rows outside every sequence are never written, and have seen no key.
-        let lse = Tensor::from_slice(device, &vec![f32::NEG_INFINITY; rows.iter().product()], rows)?;
-        Ok(Self { out: Tensor::zeros(device, call.dtype(), &shape)?, lse })
+        let shape = call.output_shape();
+        Ok(Self {
+            out: Tensor::for_output(device, call.dtype(), &shape)?,
+            lse: Tensor::for_output(device, DType::F32, &shape[..shape.len() - 1])?,
+        })
+    }
+
+    /// Rows that have seen no key.
+    fn cleared(device: &Device, call: &Call) -> Result<Self> {
+        let shape = call.output_shape();
+        let (out, rows) = (Tensor::zeros(device, call.dtype(), &shape)?, &shape[..shape.len() - 1]);
+        Ok(Self { out, lse: Tensor::from_slice(device, &vec![f32::NEG_INFINITY; rows.iter().product()], rows)? })
     }
 }
 
 /// Attention with its kernel chosen and compiled. The same plan and input give the same bits.
 pub struct AttentionPlan {
-    attention: Attention,
+    options: Options,
     problem: Problem,
     chosen: Chosen<dyn Kernel>,
 }
@@ -150,18 +196,44 @@ impl AttentionPlan {
         lse: Option<ViewMut>,
     ) -> Result<()> {
         stream.expect_device(&self.chosen.device)?;
-        self.run_call(stream, &self.call(inputs.into())?, out.into(), lse)
+        self.run_call(stream, None, &self.call(inputs.into())?, out.into(), lse)
+    }
+
+    /// The device memory that a run needs between its launches. The plan has its own, which runs take turns to use.
+    pub fn workspace_bytes(&self) -> usize {
+        self.chosen.kernel.workspace_bytes()
+    }
+
+    /// As [`Self::run`], in the caller's workspace: one axis of at least [`Self::workspace_bytes`], of any type. Streams
+    /// and graphs that run one plan at the same time each need their own.
+    pub fn run_in<'a, 'out, 'workspace>(
+        &self,
+        stream: &Stream,
+        workspace: impl Into<ViewMut<'workspace>>,
+        inputs: impl Into<AttentionInputs<'a>>,
+        out: impl Into<ViewMut<'out>>,
+        lse: Option<ViewMut>,
+    ) -> Result<()> {
+        stream.expect_device(&self.chosen.device)?;
+        self.run_call(stream, Some(&workspace.into()), &self.call(inputs.into())?, out.into(), lse)
     }
 
     fn call<'a>(&self, inputs: AttentionInputs<'a>) -> Result<Call<'a>> {
-        let call = Call::new(&self.chosen.device, &self.attention.options, &inputs)?;
+        let call = Call::new(&self.chosen.device, &self.options, &inputs)?;
         self.problem.admits(&call.problem).map(|()| call)
     }
 
-    fn run_call(&self, stream: &Stream, call: &Call, mut out: ViewMut, mut lse: Option<ViewMut>) -> Result<()> {
+    fn run_call(
+        &self,
+        stream: &Stream,
+        workspace: Option<&ViewMut>,
+        call: &Call,
+        mut out: ViewMut,
+        mut lse: Option<ViewMut>,
+    ) -> Result<()> {
         let results = call.results(&self.chosen.device, &mut out, lse.as_mut())?;
         // SAFETY: each caller has checked the stream, and that the plan's problem admits the call's.
-        unsafe { self.chosen.kernel.run(stream, call, &results) }
+        unsafe { self.chosen.kernel.run(stream, call, &results, workspace) }
     }
 
     /// Copies new keys and values to the end of their sequences in the cache that this plan reads.
@@ -199,4 +271,48 @@ impl std::fmt::Debug for AttentionPlan {
 /// need. Two rows that saw no key give one that saw none.
 pub fn merge(stream: &Stream, first: (View, View), second: (View, View), merged: (ViewMut, ViewMut)) -> Result<()> {
     Merge::run(stream, first, second, merged)
+}
+
+struct Task<'a> {
+    device: &'a Device,
+    call: &'a Call<'a>,
+}
+
+impl Subject for Task<'_> {
+    type Kernel = dyn Kernel;
+    type Output = AttentionOutput;
+
+    fn device(&self) -> &Device {
+        self.device
+    }
+
+    fn key(&self) -> Option<Key> {
+        static SOURCES: LazyLock<String> = LazyLock::new(|| fingerprint(FILES));
+        Some(Key::new(self.device, &SOURCES, self.call.problem.class()?))
+    }
+
+    fn candidates(&self, scope: Scope) -> Result<Vec<Candidate<'_>>> {
+        Ok(candidates(&self.call.problem, self.device, scope))
+    }
+
+    fn new_output(&self) -> Result<AttentionOutput> {
+        AttentionOutput::cleared(self.device, self.call)
+    }
+
+    unsafe fn run(&self, kernel: &Self::Kernel, stream: &Stream, output: &mut AttentionOutput) -> Result<()> {
+        let (mut out, mut lse) = (output.out.view_mut(), output.lse.view_mut());
+        // SAFETY: the caller's promise.
+        unsafe { kernel.run(stream, self.call, &self.call.results(self.device, &mut out, Some(&mut lse))?, None) }
+    }
+
+    fn is_right(&self, output: &AttentionOutput, portable: Option<&AttentionOutput>) -> Result<bool> {
+        let (out, lse, dtype) = (output.out.to_f32()?, output.lse.to_f32()?, self.call.dtype());
+        Ok(match portable {
+            Some(wanted) => {
+                sample::agrees(&out, &wanted.out.to_f32()?, dtype) && sample::agrees(&lse, &wanted.lse.to_f32()?, dtype)
+            }
+            // The CPU's portable kernel is the reference, and too slow for more than a sample of the rows.
+            None => Accuracy::of(self.call, &out, Some(&lse), sample::stride(lse.len(), 64))?.is_within_bounds(),
+        })
+    }
 }

@@ -18,9 +18,11 @@ mod attention;
 mod dispatch;
 mod matmul;
 mod plan_cache;
+mod tuning;
 
 pub use attention::{Attention, AttentionOutput, AttentionPlan, merge};
 pub use flashcore_kernels::{Alignment, AttentionInputs, CacheUpdate, Layout};
 pub use flashcore_runtime::{DType, Device, Element, Error, Mistake, Result, Stream, Tensor, View, ViewMut, bf16, f16};
 pub use flashcore_sparse::{Activation, BsrMatrix, BsrTensor, BsrView, Factor, Index, Keep, MatmulInputs, Pattern};
 pub use matmul::{Matmul, MatmulPlan};
+pub use tuning::{Trial, Tuner, TuningReport};

@@ -1,9 +1,16 @@
 //! Matrix products: their options and their plans.
 
-use flashcore_sparse::{Call, Kernel, Options, Problem, candidates};
+use std::sync::LazyLock;
+use std::time::Duration;
 
-use crate::dispatch::{Chosen, Policy, names};
+use flashcore_runtime::compile::fingerprint;
+use flashcore_runtime::{Scope, sample};
+use flashcore_sparse::reference::Accuracy;
+use flashcore_sparse::{Call, Candidate, FILES, Kernel, Options, Problem, candidates};
+
+use crate::dispatch::{Chosen, Policy, Subject, compile_all};
 use crate::plan_cache::PlanCache;
+use crate::tuning::{Key, Tuner, TuningReport};
 use crate::{Activation, DType, Device, MatmulInputs, Result, Stream, Tensor, ViewMut};
 
 /// `activation(alpha · A B + beta · out + bias)`, summed in f32. Either factor may be block-sparse, or both, or the
@@ -62,21 +69,42 @@ impl Matmul {
         self
     }
 
+    /// Tunes for at most about `budget` when a plan is made for a class of shapes that has no tuning yet. The inputs are
+    /// then read.
+    pub fn tuned(mut self, budget: Duration) -> Self {
+        self.policy.tuning_budget = Some(budget);
+        self
+    }
+
     /// The names of the kernels that serve `inputs` on `device`, in the cost model's order.
     pub fn kernels<'a>(&self, device: &Device, inputs: impl Into<MatmulInputs<'a>>) -> Result<Vec<String>> {
-        candidates(&Call::new(device, &self.options, &inputs.into())?.problem, device).map(names)
+        Task { device, call: &Call::new(device, &self.options, &inputs.into())? }.kernel_names()
+    }
+
+    /// Finds the fastest kernel for `inputs`, and saves it for all later plans of their class of shapes.
+    pub fn tune<'a>(&self, device: &Device, inputs: impl Into<MatmulInputs<'a>>, tuner: Tuner) -> Result<TuningReport> {
+        tuner.tune(&Task { device, call: &Call::new(device, &self.options, &inputs.into())? })
+    }
+
+    /// Compiles, on all cores, the kernels that plans will choose for `inputs` and for a range of smaller sizes, so that
+    /// serving does not wait for the compiler. No tensor is read.
+    pub fn warm_up<'a>(&self, device: &Device, inputs: impl Into<MatmulInputs<'a>>) -> Result<()> {
+        let (mut call, mut sources) = (Call::new(device, &self.options, &inputs.into())?, Vec::new());
+        for problem in call.problem.smaller() {
+            call.problem = problem;
+            sources.extend(self.policy.select(&Task { device, call: &call })?.0.sources);
+        }
+        compile_all(device, sources)
     }
 
     /// Computes the product on the default stream, into a new tensor whose old values count as zeros.
     pub fn run<'a>(&self, device: &Device, inputs: impl Into<MatmulInputs<'a>>) -> Result<Tensor> {
         thread_local!(static PLANS: PlanCache<MatmulPlan> = const { PlanCache::new() });
         let call = Call::new(device, &self.options, &inputs.into())?;
-        let fits = |plan: &MatmulPlan| {
-            plan.problem == call.problem && plan.chosen.device == *device && plan.matmul.policy == self.policy
-        };
+        let fits = |plan: &MatmulPlan| plan.problem == call.problem && plan.chosen.still_suits(device, &self.policy);
         let plan = PLANS.with(|plans| plans.get_or_make(fits, || self.plan_call(device, &call)))?;
         let mut out = new_output(device, &call)?;
-        plan.run_call(&device.default_stream(), &call, out.view_mut()).map(|()| out)
+        plan.run_call(&device.default_stream(), None, &call, out.view_mut()).map(|()| out)
     }
 
     /// Chooses and compiles a kernel, and works out which blocks meet. No value is read: `inputs` gives the patterns,
@@ -86,8 +114,8 @@ impl Matmul {
     }
 
     fn plan_call(&self, device: &Device, call: &Call) -> Result<MatmulPlan> {
-        let chosen = self.policy.choose(device, candidates(&call.problem, device)?)?;
-        Ok(MatmulPlan { matmul: self.clone(), problem: call.problem.clone(), chosen })
+        let chosen = self.policy.choose(&Task { device, call })?;
+        Ok(MatmulPlan { options: self.options, problem: call.problem.clone(), chosen })
     }
 }
 
@@ -98,7 +126,7 @@ fn new_output(device: &Device, call: &Call) -> Result<Tensor> {
 
 /// A product with its kernel chosen and compiled. The same plan and input give the same bits.
 pub struct MatmulPlan {
-    matmul: Matmul,
+    options: Options,
     problem: Problem,
     chosen: Chosen<dyn Kernel>,
 }
@@ -118,18 +146,35 @@ impl MatmulPlan {
         out: impl Into<ViewMut<'out>>,
     ) -> Result<()> {
         stream.expect_device(&self.chosen.device)?;
-        self.run_call(stream, &self.call(inputs.into())?, out.into())
+        self.run_call(stream, None, &self.call(inputs.into())?, out.into())
+    }
+
+    /// The device memory that a run needs between its launches. The plan has its own, which runs take turns to use.
+    pub fn workspace_bytes(&self) -> usize {
+        self.chosen.kernel.workspace_bytes()
+    }
+
+    /// As [`Self::run`], in the caller's workspace: see [`AttentionPlan::run_in`](crate::AttentionPlan::run_in).
+    pub fn run_in<'a, 'out, 'workspace>(
+        &self,
+        stream: &Stream,
+        workspace: impl Into<ViewMut<'workspace>>,
+        inputs: impl Into<MatmulInputs<'a>>,
+        out: impl Into<ViewMut<'out>>,
+    ) -> Result<()> {
+        stream.expect_device(&self.chosen.device)?;
+        self.run_call(stream, Some(&workspace.into()), &self.call(inputs.into())?, out.into())
     }
 
     fn call<'a>(&self, inputs: MatmulInputs<'a>) -> Result<Call<'a>> {
-        let call = Call::new(&self.chosen.device, &self.matmul.options, &inputs)?;
+        let call = Call::new(&self.chosen.device, &self.options, &inputs)?;
         self.problem.admits(&call.problem).map(|()| call)
     }
 
-    fn run_call(&self, stream: &Stream, call: &Call, mut out: ViewMut) -> Result<()> {
+    fn run_call(&self, stream: &Stream, workspace: Option<&ViewMut>, call: &Call, mut out: ViewMut) -> Result<()> {
         let operands = call.with_output(&self.chosen.device, &mut out)?;
         // SAFETY: each caller has checked the stream, and that the plan's problem admits the call's.
-        unsafe { self.chosen.kernel.run(stream, &operands) }
+        unsafe { self.chosen.kernel.run(stream, &operands, workspace) }
     }
 
     /// The name of its kernel.
@@ -146,5 +191,46 @@ impl MatmulPlan {
 impl std::fmt::Debug for MatmulPlan {
     fn fmt(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
         write!(f, "MatmulPlan({} on {})", self.chosen.name, self.chosen.device)
+    }
+}
+
+struct Task<'a> {
+    device: &'a Device,
+    call: &'a Call<'a>,
+}
+
+impl Subject for Task<'_> {
+    type Kernel = dyn Kernel;
+    type Output = Tensor;
+
+    fn device(&self) -> &Device {
+        self.device
+    }
+
+    fn key(&self) -> Option<Key> {
+        static SOURCES: LazyLock<String> = LazyLock::new(|| fingerprint(FILES));
+        Some(Key::new(self.device, &SOURCES, self.call.problem.class()))
+    }
+
+    fn candidates(&self, scope: Scope) -> Result<Vec<Candidate<'_>>> {
+        candidates(&self.call.problem, self.device, scope)
+    }
+
+    fn new_output(&self) -> Result<Tensor> {
+        Tensor::zeros(self.device, self.call.out_dtype(), &self.call.output_shape())
+    }
+
+    unsafe fn run(&self, kernel: &Self::Kernel, stream: &Stream, output: &mut Tensor) -> Result<()> {
+        // SAFETY: the caller's promise.
+        unsafe { kernel.run(stream, &self.call.with_output(self.device, &mut output.view_mut())?, None) }
+    }
+
+    fn is_right(&self, output: &Tensor, portable: Option<&Tensor>) -> Result<bool> {
+        let out = output.to_f32()?;
+        Ok(match portable {
+            Some(wanted) => sample::agrees(&out, &wanted.to_f32()?, output.dtype()),
+            // The CPU's portable kernel is the reference, and too slow for more than a sample of the elements.
+            None => Accuracy::of(self.call, &out, None, sample::stride(out.len(), 512))?.is_within_bounds(),
+        })
     }
 }

@@ -30,6 +30,14 @@ enum Corner {
 /// Compute attention, and write `out` and `lse`
 #[derive(clap::Args)]
 pub struct Arguments {
+    #[command(flatten)]
+    problem: Problem,
+    #[command(flatten)]
+    run: RunOptions,
+}
+
+#[derive(clap::Args)]
+pub struct Problem {
     /// Holds q, k and v; and any of mask, block_mask, alibi_slopes, sinks, kv_lens, cu_seqlens_q, cu_seqlens_k and
     /// page_table
     #[arg(value_name = "IN.safetensors")]
@@ -58,8 +66,11 @@ pub struct Arguments {
     /// Make each sequence's bits independent of the rest of the batch
     #[arg(long)]
     batch_invariant: bool,
-    #[command(flatten)]
-    run: RunOptions,
+}
+
+pub struct Loaded {
+    pub attention: Attention,
+    pub tensors: BTreeMap<&'static str, Tensor>,
 }
 
 fn window(text: &str) -> Result<[Option<usize>; 2]> {
@@ -71,21 +82,11 @@ fn window(text: &str) -> Result<[Option<usize>; 2]> {
 
 impl Arguments {
     pub fn run(self) -> Result<String> {
-        let (device, arrays) = (self.run.device.open()?, read_tensors(&self.input)?);
-        let tensors = upload(&device, &arrays).with_context(|| self.input.display().to_string())?;
-        check_output(&self.run.output, arrays["q"].scalar)?;
-        let inputs = self.inputs(&tensors)?;
-        let plan = match self.attention().plan(&device, inputs) {
-            // The library cannot see lengths that are on a device. Where they agree, so do both alignments.
-            Err(Error::InvalidArgument { argument: "alignment", .. }) => {
-                ensure!(
-                    self.lengths_agree(&arrays)?,
-                    "a sequence's queries and keys differ in number, so a causal mask, a window or ALiBi needs --align top-left or --align bottom-right"
-                );
-                self.attention().align(Alignment::TopLeft).plan(&device, inputs)?
-            }
-            plan => plan?,
-        };
+        let device = self.run.device.open()?;
+        let Loaded { attention, tensors } = self.problem.load(&device)?;
+        check_output(&self.run.output, tensors["q"].dtype().into())?;
+        let inputs = self.problem.inputs(&tensors)?;
+        let plan = self.run.kernel.iter().fold(attention, Attention::kernel).plan(&device, inputs)?;
         let mut output = plan.new_output(inputs)?;
         let report = self.run.execute(&device, plan.kernel(), |stream| {
             plan.run(stream, inputs, &mut output.out, Some(output.lse.view_mut()))
@@ -93,6 +94,26 @@ impl Arguments {
         plan.check()?;
         write_tensors(&self.run.output, &[("out", &Array::of(&output.out)?), ("lse", &Array::of(&output.lse)?)])?;
         Ok(report)
+    }
+}
+
+impl Problem {
+    pub fn load(&self, device: &Device) -> Result<Loaded> {
+        let arrays = read_tensors(&self.input)?;
+        let tensors = upload(device, &arrays).with_context(|| self.input.display().to_string())?;
+        let mut attention = self.attention();
+        // The library cannot see lengths that are on a device. Where they agree, so do both alignments.
+        if let Err(Error::InvalidArgument { argument: "alignment", .. }) =
+            attention.kernels(device, self.inputs(&tensors)?)
+        {
+            ensure!(
+                self.lengths_agree(&arrays)?,
+                "a sequence's queries and keys differ in number, so a causal mask, a window or ALiBi needs --align \
+                 top-left or --align bottom-right"
+            );
+            attention = attention.align(Alignment::TopLeft);
+        }
+        Ok(Loaded { attention, tensors })
     }
 
     fn attention(&self) -> Attention {
@@ -105,14 +126,11 @@ impl Arguments {
         if let Some(corner) = self.align {
             attention = attention.align([Alignment::TopLeft, Alignment::BottomRight][corner as usize]);
         }
-        if let Some(name) = &self.run.kernel {
-            attention = attention.kernel(name);
-        }
         attention = if self.causal { attention.causal() } else { attention };
         if self.batch_invariant { attention.batch_invariant() } else { attention }
     }
 
-    fn inputs<'a>(&self, tensors: &'a BTreeMap<&str, Tensor>) -> Result<AttentionInputs<'a>> {
+    pub fn inputs<'a>(&self, tensors: &'a BTreeMap<&str, Tensor>) -> Result<AttentionInputs<'a>> {
         let mut inputs = AttentionInputs::new(&tensors["q"], &tensors["k"], &tensors["v"]);
         for (&name, tensor) in tensors {
             inputs = match name {

@@ -6,7 +6,6 @@ use std::time::Instant;
 use anyhow::{Result, bail};
 use clap::ValueEnum;
 use flashcore_api::{DType, Device, Stream};
-use flashcore_runtime::Backend;
 use flashcore_runtime::timing::Percentiles;
 use serde_json::json;
 
@@ -74,7 +73,7 @@ impl RunOptions {
             stream.synchronize()?;
             seconds.push(start.elapsed().as_secs_f64());
         }
-        let emulated = matches!(Backend::of(device), Backend::Cuda(gpu) if gpu.is_emulated());
+        let emulated = device.is_emulated();
         let times = Percentiles::of(&seconds[1..]).filter(|_| !emulated);
         if self.repeat.is_some() && emulated {
             eprintln!("note: the emulator gives no times");

@@ -1,21 +1,16 @@
 //! `flashcore info`.
 
-use flashcore_api::{Attention, BsrMatrix, DType, Device, Error, Matmul, Result, Tensor};
+use std::path::PathBuf;
+
+use flashcore_api::{Attention, BsrMatrix, DType, Device, Matmul, Result, Tensor, Tuner};
 use flashcore_runtime::Backend;
 use flashcore_runtime::compile::{Nvrtc, cache_folder};
-use flashcore_runtime::cuda::driver_version;
+use flashcore_runtime::cuda::{driver_version, gpu_count};
 
 pub fn report() -> String {
     let mut lines = vec![format!("FlashCore {}", env!("CARGO_PKG_VERSION")), describe(&Device::cpu())];
-    for ordinal in 0.. {
-        match Device::cuda(ordinal) {
-            Ok(device) => lines.push(describe(&device)),
-            Err(Error::NoDevice { .. }) if ordinal > 0 => break,
-            Err(error) => {
-                lines.push(error.to_string());
-                break;
-            }
-        }
+    for ordinal in 0..gpu_count().unwrap_or(0).max(1) {
+        lines.push(Device::cuda(ordinal).map_or_else(|error| error.to_string(), |device| describe(&device)));
     }
     lines.extend(driver_version().map(|version| format!("driver: CUDA {}.{}", version / 1000, version % 1000 / 10)));
     lines.push(match Nvrtc::get() {
@@ -25,6 +20,19 @@ pub fn report() -> String {
     lines.push(cache_folder().map_or("cache: none; set FLASHCORE_CACHE to a folder".into(), |folder| {
         format!("cache: {}", folder.display())
     }));
+    lines.push(match std::env::var_os("FLASHCORE_PACK").filter(|folder| !folder.is_empty()).map(PathBuf::from) {
+        Some(folder) => {
+            format!("pack: {}{}", folder.display(), if folder.is_dir() { "" } else { ", which is not a folder" })
+        }
+        None => "pack: none; FLASHCORE_PACK may name one".into(),
+    });
+    lines.push(format!(
+        "tunings: {}",
+        Tuner::saved().map_or_else(
+            |error| format!("not used: {error}"),
+            |(path, count)| format!("{count} in {}", path.display())
+        )
+    ));
     lines.join("\n")
 }
 

@@ -5,7 +5,9 @@ mod common;
 mod convert;
 mod info;
 mod inspect;
+mod setup;
 mod spmm;
+mod tune;
 
 use std::io::Write;
 use std::process::ExitCode;
@@ -21,6 +23,10 @@ enum Command {
     Inspect(inspect::Arguments),
     Convert(convert::Convert),
     Prune(convert::Prune),
+    #[command(subcommand)]
+    Tune(tune::Arguments),
+    /// Install NVRTC, which compiles the GPU kernels
+    Setup,
     /// Show the devices, the kernels that will serve each, the cache, and how to get what is missing
     Info,
 }
@@ -32,6 +38,8 @@ fn main() -> ExitCode {
         Command::Inspect(arguments) => arguments.run(),
         Command::Convert(arguments) => arguments.run(),
         Command::Prune(arguments) => arguments.run(),
+        Command::Tune(arguments) => arguments.run(),
+        Command::Setup => setup::run(),
         Command::Info => Ok(info::report()),
     };
     match report {

@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 
 use anyhow::{Context, Result, ensure};
-use flashcore_api::{DType, Matmul};
+use flashcore_api::{BsrTensor, DType, Device, Matmul, Tensor};
 use flashcore_sparse::files::{Array, check_output, read_dense, read_sparse, write_tensors};
 
 use crate::common::{Float, RunOptions, block_shape};
@@ -11,6 +11,14 @@ use crate::common::{Float, RunOptions, block_shape};
 /// Multiply a sparse matrix by a dense one, and write `c`
 #[derive(clap::Args)]
 pub struct Arguments {
+    #[command(flatten)]
+    problem: Problem,
+    #[command(flatten)]
+    run: RunOptions,
+}
+
+#[derive(clap::Args)]
+pub struct Problem {
     /// The sparse matrix: .mtx, .mtx.gz, SciPy's .npz, .smtx, a dense .npy, or PyTorch's BSR or CSR in .safetensors
     a: PathBuf,
     /// The dense matrix or vector: .npy, a Matrix Market array, or .safetensors with one tensor
@@ -24,37 +32,48 @@ pub struct Arguments {
     /// The type of the result
     #[arg(long, value_enum, default_value = "f32")]
     out_dtype: Float,
-    #[command(flatten)]
-    run: RunOptions,
 }
 
-impl Arguments {
-    pub fn run(self) -> Result<String> {
-        let (device, out_dtype) = (self.run.device.open()?, DType::from(self.out_dtype));
-        check_output(&self.run.output, out_dtype.into())?;
+pub struct Loaded {
+    pub matmul: Matmul,
+    pub a: BsrTensor,
+    pub b: Tensor,
+    is_finite: bool,
+}
+
+impl Problem {
+    pub fn load(&self, device: &Device) -> Result<Loaded> {
         let (matrix, dense) = (read_sparse(&self.a, self.block)?.matrix, read_dense(&self.b)?);
-        let (a_name, b_name) = (|| self.a.display().to_string(), || self.b.display().to_string());
+        let (a_name, b_name) = (self.a.display().to_string(), self.b.display().to_string());
         ensure!(
             matches!(dense.shape.len(), 1 | 2),
-            "{}: expected a matrix or a vector, found shape {:?}",
-            b_name(),
+            "{b_name}: expected a matrix or a vector, found shape {:?}",
             dense.shape
         );
         let dtype =
             self.dtype.map(DType::from).or(dense.scalar.dtype().filter(|dtype| dtype.is_float())).unwrap_or(DType::F32);
-        let a = matrix.to_device(&device, dtype).with_context(a_name)?;
-        let b = dense.to_device("values", &device, dtype).with_context(b_name)?;
+        Ok(Loaded {
+            matmul: Matmul::new().out_dtype(self.out_dtype.into()),
+            a: matrix.to_device(device, dtype).context(a_name)?,
+            b: dense.to_device("values", device, dtype).context(b_name)?,
+            is_finite: matrix.values().iter().copied().chain(dense.values()).all(f64::is_finite),
+        })
+    }
+}
 
-        let matmul = self.run.kernel.iter().fold(Matmul::new().out_dtype(out_dtype), Matmul::kernel);
-        let plan = matmul.plan(&device, (&a, &b))?;
+impl Arguments {
+    pub fn run(self) -> Result<String> {
+        let (device, out_dtype) = (self.run.device.open()?, DType::from(self.problem.out_dtype));
+        check_output(&self.run.output, out_dtype.into())?;
+        let Loaded { matmul, a, b, is_finite } = self.problem.load(&device)?;
+        let plan = self.run.kernel.iter().fold(matmul, Matmul::kernel).plan(&device, (&a, &b))?;
         let mut c = plan.new_output((&a, &b))?;
         let report = self.run.execute(&device, plan.kernel(), |stream| plan.run(stream, (&a, &b), &mut c))?;
         let c = Array::of(&c)?;
-        let infinite = c.values().filter(|value| value.is_infinite()).count();
-        if infinite > 0 {
-            let finite_operands = matrix.values().iter().copied().chain(dense.values()).all(f64::is_finite);
-            let cause = if finite_operands { "" } else { ", or come from infinite operands" };
-            eprintln!("warning: {infinite} results are infinite: they overflow {out_dtype}{cause}");
+        let lost = c.values().filter(|value| !value.is_finite()).count();
+        if lost > 0 {
+            let cause = if is_finite { "" } else { ", or come from operands that are not finite" };
+            eprintln!("warning: {lost} results are infinite or NaN: they overflow {out_dtype}{cause}");
         }
         write_tensors(&self.run.output, &[("c", &c)])?;
         Ok(report)

@@ -1,7 +1,7 @@
 //! What the emulator reports when a module or a kernel is wrong.
 
 /// The class of a [`Fault`].
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
 pub enum FaultKind {
     /// PTX that is malformed, or that the emulator does not implement.
     InvalidPtx,
@@ -22,7 +22,7 @@ pub enum FaultKind {
 }
 
 /// A fault, with a message that says where it happened.
-#[derive(Clone, Debug, thiserror::Error)]
+#[derive(Clone, Debug, thiserror::Error, serde::Serialize, serde::Deserialize)]
 #[error("{kind:?}: {message}")]
 pub struct Fault {
     /// Its class.

@@ -48,9 +48,10 @@ impl FromStr for Target {
 }
 
 /// When copies land and in which order warps and blocks run.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
 pub enum Schedule {
     /// Each warp runs until it waits, and a copy lands only when no warp can go on.
+    #[default]
     Late,
     /// Blocks, warps and copies advance in an order drawn from this seed.
     Seeded(u64),

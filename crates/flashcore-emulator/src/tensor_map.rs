@@ -48,7 +48,7 @@ impl TensorMap {
     pub(crate) fn decode(bytes: &[u8; 128]) -> Result<Self> {
         let field =
             |at: usize, size: usize| bytes[at..at + size].iter().rev().fold(0, |sum, &b| sum << 8 | u64::from(b));
-        ensure!(field(0, 4) == MAGIC.into(), Undefined, "the operand is not an encoded tensor map");
+        ensure!(field(0, 4) == u64::from(MAGIC), Undefined, "the operand is not an encoded tensor map");
         Ok(Self {
             rank: field(4, 4) as usize,
             element_bytes: field(8, 4),

@@ -33,8 +33,9 @@ struct Shared {
     static_assert(barriers_at + 16 * (Config::query_stages + 2 * Config::stages) == Config::shared_bytes);
 
     u32 base = shared_base();
-    Ring<Config::query_stages> queries{base + barriers_at};
-    Ring<Config::stages> keys{queries.barriers + queries.barrier_bytes}, values{keys.barriers + keys.barrier_bytes};
+    Ring<Config::query_stages> queries{base + barriers_at, "ring of queries"};
+    Ring<Config::stages> keys{queries.barriers + queries.barrier_bytes, "ring of keys"};
+    Ring<Config::stages> values{keys.barriers + keys.barrier_bytes, "ring of values"};
     // Each warp's own places in the rings.
     Cursor<Config::query_stages> query_at;
     Cursor<Config::stages> key_at, value_at;
@@ -96,7 +97,7 @@ INLINE inline void produce(const Sm90Params& all, Shared& shared, const Tile& ti
 
 // Passes the tensor cores round the consumers.
 struct Turns {
-    static constexpr bool taken = Config::take_turns && consumers > 1;
+    static constexpr bool taken = Config::take_turns;
     int consumer;
 
     void wait() const {
@@ -179,13 +180,23 @@ INLINE inline void consume(const Params& params, Shared& shared, const Tile& til
         while (keys.advance(params, tile)) {
             shared.keys.wait_full(shared.key_at);
             turns.wait();
-            start_scores();
-            start_output();
-            turns.pass();
-            wgmma_wait<1>();
-            scores_to_weights();
-            pin(scores);
-            finish_output();
+            if constexpr (Config::overlap_softmax) {
+                start_scores();
+                start_output();
+                turns.pass();
+                wgmma_wait<1>();
+                scores_to_weights();
+                pin(scores);
+                finish_output();
+            } else {
+                // The weights are dead before the scores are born, which leaves registers for a wider tile.
+                start_output();
+                finish_output();
+                start_scores();
+                turns.pass();
+                wgmma_wait<0>();
+                scores_to_weights();
+            }
             softmax.rescale(out);
             pack_weights(weights, scores);
             pin(weights);
@@ -216,6 +227,7 @@ extern "C" __global__ void __launch_bounds__(Config::threads, Config::blocks_per
         publish_barriers();
     }
     __syncthreads();
+    if (Config::early_start) overlap_with_neighbouring_launches();
 
     // A lone consumer has registers enough, so its producer is one warp and not a warpgroup.
     if (warp >= consumer_warps) {

@@ -15,8 +15,8 @@ mod sequence;
 
 pub use append::{Append, CacheUpdate};
 pub use call::{Call, Results};
-use flashcore_runtime::{Backend, Device, Result, Stream};
-pub use gpu::candidates as gpu_candidates;
+use flashcore_runtime::{Backend, Device, Result, Scope, Stream, ViewMut};
+pub use gpu::{FILES, candidates as gpu_candidates};
 pub use inputs::AttentionInputs;
 pub use merge::Merge;
 pub use options::{Alignment, Layout, Options};
@@ -24,12 +24,17 @@ pub use problem::Problem;
 
 /// An attention kernel, ready to run the problem that it was built for.
 pub trait Kernel: Send + Sync {
-    /// Runs `call`, or queues it on a GPU.
+    /// Runs `call`, or queues it on a GPU. Without a `workspace` it uses its own.
     ///
     /// # Safety
     /// The kernel's problem [admits](Problem::admits) the call's, `results` came from the call, and all of them and
     /// the stream belong to the kernel's device.
-    unsafe fn run(&self, stream: &Stream, call: &Call, results: &Results) -> Result<()>;
+    unsafe fn run(&self, stream: &Stream, call: &Call, results: &Results, workspace: Option<&ViewMut>) -> Result<()>;
+
+    /// The scratch memory that a run needs on the device.
+    fn workspace_bytes(&self) -> usize {
+        0
+    }
 
     /// Copies new keys and values into the cache.
     ///
@@ -50,9 +55,9 @@ pub trait Kernel: Send + Sync {
 pub type Candidate<'a> = flashcore_runtime::Candidate<'a, dyn Kernel>;
 
 /// Every kernel and configuration that serves `problem` on `device`.
-pub fn candidates<'a>(problem: &'a Problem, device: &'a Device) -> Vec<Candidate<'a>> {
+pub fn candidates<'a>(problem: &'a Problem, device: &'a Device, scope: Scope) -> Vec<Candidate<'a>> {
     match Backend::of(device) {
-        Backend::Cpu(cpu) => cpu::candidates(problem, cpu),
-        Backend::Cuda(gpu) => gpu::candidates(problem, gpu.specs, Some(gpu)),
+        Backend::Cpu(cpu) => cpu::candidates(problem, cpu, scope),
+        Backend::Cuda(gpu) => gpu::candidates(problem, gpu.specs, Some(gpu), scope),
     }
 }

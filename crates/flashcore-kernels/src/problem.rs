@@ -1,6 +1,7 @@
 //! All that decides which kernels can serve a call, as a plain value.
 
 use flashcore_runtime::check::{expect_as_planned as same, invalid};
+use flashcore_runtime::sample::sizes_up_to;
 use flashcore_runtime::{DType, Mistake, Result};
 
 use crate::Layout;
@@ -96,6 +97,59 @@ impl Problem {
 
     pub(crate) fn output_rows(&self) -> usize {
         self.query_batches() * self.query_heads * self.sizes.query_rows
+    }
+
+    /// What problems that share a tuning have in common. A batch-invariant one has none: it must not depend on sizes.
+    pub fn class(&self) -> Option<String> {
+        let Self { storage, scoring, sizes, query_heads, access, .. } = self;
+        let [sequences, queries, keys] =
+            [sizes.sequences, sizes.query_rows, sizes.max_keys].map(usize::next_power_of_two);
+        let [before, after] =
+            scoring.window.map(|side| side.map(|side| if side == 0 { 0 } else { side.next_power_of_two() }));
+        let features = [
+            storage.packed_queries.then(|| "packed_q".into()),
+            storage.packed_keys.then(|| "packed_k".into()),
+            storage.key_counts.then(|| "lengths".into()),
+            storage.page_size.map(|size| format!("page={size}")),
+            before.map(|keys| format!("before={keys}")),
+            after.map(|keys| format!("after={keys}")),
+            scoring.mask.map(|dtype| format!("mask={dtype}")),
+            scoring.block_mask.map(|[rows, columns]| format!("blocks={rows}x{columns}")),
+            scoring.softcap().map(|_| "softcap".into()),
+            scoring.alibi.then(|| "alibi".into()),
+            (*access != Access::Tma).then(|| format!("{access:?}").to_lowercase()),
+        ];
+        let Storage { dtype, kv_heads, head_dim, value_dim, .. } = storage;
+        let sizes = format!(
+            "attention {dtype} heads={query_heads}/{kv_heads} d={head_dim}/{value_dim} b={sequences} q={queries} k={keys}"
+        );
+        (!self.batch_invariant)
+            .then(|| features.into_iter().flatten().fold(sizes, |class, feature: String| format!("{class} {feature}")))
+    }
+
+    /// Itself with room for more keys, if it has so few queries that it is a step of a generation. One plan then serves
+    /// the whole generation.
+    pub fn with_room_to_grow(&self) -> Self {
+        let is_decoding = self.sizes.query_rows <= 4 && !self.is_ragged();
+        let max_keys =
+            if is_decoding { self.sizes.max_keys.next_power_of_two().max(1 << 15) } else { self.sizes.max_keys };
+        Self { sizes: Sizes { max_keys, ..self.sizes }, ..*self }
+    }
+
+    /// Itself, and a range of the problems that it admits.
+    pub fn smaller(&self) -> Vec<Self> {
+        let mut problems = Vec::new();
+        for sequences in sizes_up_to(self.sizes.sequences) {
+            for query_rows in sizes_up_to(self.sizes.query_rows) {
+                let keys = sizes_up_to(self.sizes.max_keys).filter(|&keys| keys >= query_rows.min(self.sizes.max_keys));
+                let sizes = keys.map(|max_keys| Sizes { sequences, query_rows, max_queries: query_rows, max_keys });
+                problems.extend(
+                    sizes.flat_map(|sizes| [Self { sizes, ..*self }, Self { sizes, ..*self }.with_room_to_grow()]),
+                );
+            }
+        }
+        problems.dedup();
+        problems
     }
 
     /// Whether `q` is packed, so that it may have rows outside every sequence.

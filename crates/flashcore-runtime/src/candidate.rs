@@ -3,6 +3,15 @@
 use crate::Result;
 use crate::compile::Source;
 
+/// Which configurations are wanted.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Scope {
+    /// Those that the cost model can tell apart.
+    Defaults,
+    /// Also those that only a measurement can.
+    All,
+}
+
 /// Compiles a candidate and does its one-time preparation.
 pub type Build<'a, Kernel> = Box<dyn FnOnce() -> Result<Box<Kernel>> + 'a>;
 

@@ -4,7 +4,7 @@ use std::ffi::c_void;
 use std::sync::Arc;
 
 use crate::cpu::Cpu;
-use crate::cuda::Gpu;
+use crate::cuda::{Gpu, gpu_count};
 use crate::error::invalid;
 use crate::{Error, Mistake, Result};
 
@@ -40,6 +40,11 @@ impl Device {
         }
     }
 
+    /// The CPU, then each GPU that can be used.
+    pub fn all() -> Vec<Self> {
+        [Self::cpu()].into_iter().chain((0..gpu_count().unwrap_or(0)).flat_map(Self::cuda)).collect()
+    }
+
     /// The CPU, on the calling thread's rayon pool: by default one thread for each core.
     pub fn cpu() -> Self {
         Self(Backend::Cpu(Cpu::shared()))
@@ -63,6 +68,11 @@ impl Device {
     /// Whether it is a GPU.
     pub fn is_cuda(&self) -> bool {
         self.gpu().is_some()
+    }
+
+    #[doc(hidden)]
+    pub fn is_emulated(&self) -> bool {
+        self.gpu().is_some_and(Gpu::is_emulated)
     }
 
     /// CUDA's legacy default stream.
@@ -104,7 +114,7 @@ impl Eq for Device {}
 impl std::fmt::Display for Device {
     fn fmt(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
         match &self.0 {
-            Backend::Cpu(cpu) => write!(f, "cpu ({}, {} threads)", cpu.isas()[0].name(), cpu.threads()),
+            Backend::Cpu(cpu) => write!(f, "cpu ({}, {}, {} threads)", cpu.name(), cpu.isas()[0].name(), cpu.threads()),
             Backend::Cuda(gpu) => write!(f, "cuda:{} ({})", gpu.ordinal, gpu.name),
         }
     }
@@ -130,6 +140,7 @@ impl Stream {
     /// # Safety
     /// `stream` belongs to the primary context of `device`, and outlives the result.
     pub unsafe fn from_raw(device: &Device, stream: *mut c_void) -> Self {
+        device.gpu().filter(|_| !stream.is_null()).into_iter().for_each(Gpu::expect_other_streams);
         Self { device: device.clone(), handle: stream as usize, owned: false }
     }
 

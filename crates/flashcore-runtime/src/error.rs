@@ -50,8 +50,9 @@ pub enum Error {
     },
     /// A kernel had to be compiled, and NVRTC was not found.
     #[error(
-        "NVRTC is needed to compile GPU kernels: {cause}. In a FlashCore checkout run `cargo xtask setup`; elsewhere \
-         install a CUDA toolkit or `pip install nvidia-cuda-nvrtc`, and set FLASHCORE_NVRTC to the folder of libnvrtc"
+        "NVRTC is needed to compile GPU kernels: {cause}. Run `flashcore setup`, or `cargo xtask setup` in a FlashCore \
+         checkout; or install a CUDA toolkit or `pip install nvidia-cuda-nvrtc`, and set FLASHCORE_NVRTC to the folder \
+         of libnvrtc"
     )]
     #[non_exhaustive]
     NoNvrtc {

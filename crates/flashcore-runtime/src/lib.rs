@@ -15,7 +15,7 @@ mod tensor;
 pub mod timing;
 mod view;
 
-pub use candidate::{Build, Candidate};
+pub use candidate::{Build, Candidate, Scope};
 pub use device::{Backend, Device, Stream};
 pub use dtype::{DType, Element};
 pub use error::{Error, Mistake, Result};

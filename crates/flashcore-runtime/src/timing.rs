@@ -1,4 +1,57 @@
-//! Summaries of measured times.
+//! How everything here is timed, and the summary of the times.
+
+use std::time::Instant;
+
+use crate::check::invalid;
+use crate::cuda::{Event, Graph};
+use crate::{Error, Mistake, Stream};
+
+/// Times some work on a stream. The work is given a count of its runs, by which it can rotate its buffers.
+pub struct Stopwatch<'a, Work> {
+    stream: &'a Stream,
+    work: Work,
+    runs: usize,
+    launches: usize,
+    graph: Option<(Graph<'a>, [Event<'a>; 2])>,
+}
+
+impl<'a, Work: FnMut(usize) -> Result<(), E>, E: From<Error>> Stopwatch<'a, Work> {
+    /// Warms the work up. On a GPU it also captures `launches` runs in a graph, so the stream is not the default one.
+    pub fn new(stream: &'a Stream, launches: usize, work: Work) -> Result<Self, E> {
+        if stream.device().is_emulated() {
+            return Err(
+                invalid(Mistake::Device, "device", "a real one to time", "the emulator, which gives no times").into()
+            );
+        }
+        let mut stopwatch = Self { stream, work, runs: 0, launches, graph: None };
+        stopwatch.call_seconds()?;
+        if stream.device().is_cuda() {
+            let graph = Graph::capture(stream, || (0..launches).try_for_each(&mut stopwatch.work))?;
+            stopwatch.graph = Some((graph, [Event::new(stream)?, Event::new(stream)?]));
+            stopwatch.device_seconds()?;
+        }
+        Ok(stopwatch)
+    }
+
+    /// What a caller waits for one run, with nothing else in flight.
+    pub fn call_seconds(&mut self) -> Result<f64, E> {
+        let start = Instant::now();
+        (self.work)(self.runs)?;
+        self.stream.synchronize()?;
+        self.runs += 1;
+        Ok(start.elapsed().as_secs_f64())
+    }
+
+    /// The device's time for one run: on a GPU, between events around the graph.
+    pub fn device_seconds(&mut self) -> Result<f64, E> {
+        let Some((graph, [start, end])) = &self.graph else { return self.call_seconds() };
+        start.record()?;
+        // SAFETY: the work still borrows or owns all that it launched on.
+        unsafe { graph.launch() }?;
+        end.record()?;
+        Ok(end.since(start)?.as_secs_f64() / self.launches as f64)
+    }
+}
 
 /// The median and the tail of some times, in microseconds.
 #[derive(Clone, Copy, Debug, PartialEq)]

@@ -157,7 +157,7 @@ INLINE inline void consume(const Sm90Params& all, const Stages& ring, Cursor<Con
 extern "C" __global__ void __launch_bounds__(Config::threads, Config::blocks_per_sm) CLUSTER_DIMS
     matmul_sm90(const __grid_constant__ Sm90Params all) {
     const int warp = warp_index();
-    const Stages ring{shared_base() + barriers_at};
+    const Stages ring{shared_base() + barriers_at, "ring of factors"};
     if (warp == consumer_warps && elect_one()) {
         if (all.has_loads) {
             all.factors[0].prefetch();

@@ -1,6 +1,7 @@
 //! All that decides which kernels can serve a product, as a plain value.
 
 use flashcore_runtime::check::{expect_as_planned as same, invalid};
+use flashcore_runtime::sample::sizes_up_to;
 use flashcore_runtime::{DType, Mistake, Result};
 
 use crate::{Activation, Pattern};
@@ -88,6 +89,38 @@ pub struct Problem {
 pub(crate) const FACTOR_NAMES: [&str; 2] = ["a", "b"];
 
 impl Problem {
+    /// What problems that share a tuning have in common.
+    pub fn class(&self) -> String {
+        let product = &self.product;
+        let sparse = |pattern: &Pattern| {
+            let longest = pattern.row_starts().windows(2).map(|pair| (pair[1] - pair[0]) as usize).max().unwrap_or(0);
+            let ([rows, columns], mean) = (pattern.block(), pattern.columns().len().div_ceil(pattern.grid()[0].max(1)));
+            format!("{rows}x{columns}*{}{}", mean.next_power_of_two(), if longest > 2 * mean { ",skewed" } else { "" })
+        };
+        let [a, b] = [0, 1].map(|at| {
+            let (side, blocks) =
+                (product.sides[at], self.blocks[at].as_ref().map_or("dense".into(), |blocks| sparse(&blocks.pattern)));
+            format!("{blocks},{},{:?}", if side.k_major { "along_k" } else { "across_k" }, side.access).to_lowercase()
+        });
+        let [batches, m, n, k] = [product.batches, product.sides[0].outer, product.sides[1].outer, product.inner]
+            .map(usize::next_power_of_two);
+        let sampled = self.sampled.as_ref().map(|pattern| format!(" sampled={}", sparse(pattern))).unwrap_or_default();
+        format!("matmul {}>{} batch={batches} m={m} n={n} k={k} a={a} b={b}{sampled}", product.dtype, product.out_dtype)
+    }
+
+    /// Itself, and a range of the problems with a smaller dense factor.
+    pub fn smaller(&self) -> Vec<Self> {
+        let Some(side) = (0..2).find(|&side| !self.product.sides[side].blocked && !self.product.sampled) else {
+            return vec![self.clone()];
+        };
+        let with_outer = |outer| {
+            let mut problem = self.clone();
+            problem.product.sides[side] = Side { outer, extent: outer, ..self.product.sides[side] };
+            problem
+        };
+        sizes_up_to(self.product.sides[side].outer).map(with_outer).collect()
+    }
+
     /// Whether a run writes every element of its output and reads none.
     pub fn overwrites_all_output(&self) -> bool {
         !self.product.reads_output && !self.product.sampled

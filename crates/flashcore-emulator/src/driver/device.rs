@@ -1,13 +1,13 @@
 //! Devices and their primary contexts.
 
-use super::{CURRENT_CONTEXT, Handle, Out, Status, give, with_context, with_device, with_gpus};
+use super::{CURRENT_CONTEXT, Handle, Out, Status, give, injection, with_context, with_device, with_gpus};
 use crate::{GlobalMemory, Target};
 
 const DRIVER_VERSION: i32 = 13_000;
 
 #[unsafe(no_mangle)]
 extern "C" fn cuDriverGetVersion(out: Out<i32>) -> Status {
-    with_gpus(|_| give(out, DRIVER_VERSION))
+    with_gpus(|_| give(out, if injection::has("old-driver") { 11_080 } else { DRIVER_VERSION }))
 }
 
 #[unsafe(no_mangle)]
@@ -52,6 +52,7 @@ extern "C" fn cuDeviceGetAttribute(out: Out<u32>, attribute: i32, ordinal: i32) 
             MULTIPROCESSOR_COUNT => Target::MULTIPROCESSORS,
             // Small, so that orders meant to suit L2 take effect on small problems.
             L2_CACHE_SIZE => 1 << 20,
+            COMPUTE_CAPABILITY_MAJOR if injection::has("old-gpu") => 7,
             COMPUTE_CAPABILITY_MAJOR => gpu.target.capability() / 10,
             COMPUTE_CAPABILITY_MINOR => gpu.target.capability() % 10,
             MAX_SHARED_MEMORY_PER_MULTIPROCESSOR => gpu.target.max_shared_bytes() + 1024,
@@ -84,7 +85,7 @@ extern "C" fn cuCtxSetCurrent(context: Handle) -> Status {
 
 #[unsafe(no_mangle)]
 extern "C" fn cuCtxGetCurrent(out: Out<Handle>) -> Status {
-    give(out, CURRENT_CONTEXT.get()).err().unwrap_or(Status::SUCCESS)
+    with_gpus(|_| give(out, CURRENT_CONTEXT.get()))
 }
 
 #[unsafe(no_mangle)]

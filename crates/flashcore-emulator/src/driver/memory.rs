@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use super::queue::DEFAULT_STREAM;
-use super::{Gpu, Handle, Out, Status, give, with_context};
+use super::{Gpu, Handle, Out, Status, give, injection, with_context};
 use crate::GlobalMemory;
 
 impl Gpu {
@@ -17,6 +17,7 @@ impl Gpu {
 extern "C" fn cuMemAlloc_v2(out: Out<u64>, bytes: usize) -> Status {
     with_context(|gpu| match bytes {
         0 => Err(Status::INVALID_VALUE),
+        _ if injection::has("no-memory") => Err(Status::OUT_OF_MEMORY),
         _ => give(out, gpu.memory.allocate(bytes).ok_or(Status::OUT_OF_MEMORY)?),
     })
 }
@@ -47,7 +48,7 @@ unsafe extern "C" fn cuMemcpyHtoD_v2(to: u64, from: *const u8, bytes: usize) -> 
         let staged = unsafe { std::slice::from_raw_parts(from, bytes) }.to_vec();
         gpu.submit(
             DEFAULT_STREAM,
-            Arc::new(move |memory, _| memory.bytes(to, bytes).map(|to| to.copy_from_slice(&staged))),
+            Arc::new(move |gpu| gpu.memory.bytes(to, bytes).map(|to| to.copy_from_slice(&staged))),
         )
     })
 }
@@ -69,7 +70,7 @@ unsafe extern "C" fn cuMemcpyDtoH_v2(to: *mut u8, from: u64, bytes: usize) -> St
 extern "C" fn cuMemsetD8Async(to: u64, value: u8, bytes: usize, stream: Handle) -> Status {
     with_context(|gpu| {
         gpu.range(to, bytes)?;
-        gpu.submit(stream, Arc::new(move |memory, _| memory.bytes(to, bytes).map(|to| to.fill(value))))
+        gpu.submit(stream, Arc::new(move |gpu| gpu.memory.bytes(to, bytes).map(|to| to.fill(value))))
     })
 }
 

@@ -1,12 +1,14 @@
 //! The CUDA driver interface. Every exported function keeps the contract that `cuda.h` states for its pointers.
 //!
-//! `FLASHCORE_EMULATOR_ARCH` lists the GPUs to present (default `sm_90a`), and `FLASHCORE_EMULATOR_SCHEDULE` is
-//! `late` (the default) or a seed.
+//! `FLASHCORE_EMULATOR_ARCH` lists the GPUs to present (default `sm_90a`). Each runs on the late schedule, or on
+//! a seeded one if its name is followed by `:SEED`.
 
 #![allow(non_snake_case)]
 
+mod control;
 mod device;
 mod graph;
+mod injection;
 mod memory;
 mod module;
 mod queue;
@@ -16,11 +18,12 @@ mod tensor_map;
 
 use std::cell::Cell;
 use std::collections::HashMap;
+use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex, PoisonError};
 
 use self::queue::{Queues, Work};
 use self::status::Status;
-use crate::{GlobalMemory, Kernel, Module, Schedule, Target};
+use crate::{Conditions, Fault, GlobalMemory, Kernel, Module, Profile, Target};
 
 /// Contexts, modules, functions, streams, events and graphs are all numbers. A context's is its device's plus one.
 type Handle = usize;
@@ -33,30 +36,33 @@ struct Function {
 
 struct Gpu {
     target: Target,
-    schedule: Schedule,
+    conditions: Conditions,
+    profiles: Vec<Profile>,
     memory: GlobalMemory,
     queues: Queues,
     modules: HashMap<Handle, Module>,
     functions: HashMap<Handle, Function>,
     graphs: HashMap<Handle, Vec<Work>>,
     /// A kernel's fault, which every later call returns, as on a GPU.
-    failure: Option<Status>,
+    failure: Option<Fault>,
 }
 
 /// Empty until `cuInit`.
 static GPUS: Mutex<Vec<Gpu>> = Mutex::new(Vec::new());
+
+static CALLS: AtomicUsize = AtomicUsize::new(0);
 
 thread_local! {
     static CURRENT_CONTEXT: Cell<Handle> = const { Cell::new(0) };
 }
 
 fn new_handle() -> Handle {
-    use std::sync::atomic::{AtomicUsize, Ordering};
     static NEXT: AtomicUsize = AtomicUsize::new(0x1000);
     NEXT.fetch_add(1, Ordering::Relaxed)
 }
 
 fn with_gpus(call: impl FnOnce(&mut Vec<Gpu>) -> Result<(), Status>) -> Status {
+    CALLS.fetch_add(1, Ordering::Relaxed);
     call(&mut GPUS.lock().unwrap_or_else(PoisonError::into_inner)).err().unwrap_or(Status::SUCCESS)
 }
 
@@ -70,7 +76,10 @@ fn with_device(ordinal: i32, call: impl FnOnce(&mut Gpu) -> Result<(), Status>) 
 fn with_context(call: impl FnOnce(&mut Gpu) -> Result<(), Status>) -> Status {
     match CURRENT_CONTEXT.get() {
         0 => Status::INVALID_CONTEXT,
-        context => with_device(context as i32 - 1, |gpu| gpu.failure.map_or_else(|| call(gpu), Err)),
+        context => with_device(context as i32 - 1, |gpu| match &gpu.failure {
+            Some(fault) => Err(fault.kind.into()),
+            None => call(gpu),
+        }),
     }
 }
 
@@ -88,15 +97,19 @@ fn setting<T: std::str::FromStr<Err = String>>(text: &str) -> Result<T, Status> 
 
 #[unsafe(no_mangle)]
 extern "C" fn cuInit(_flags: u32) -> Status {
-    let variable = |name, default: &str| std::env::var(name).unwrap_or_else(|_| default.into());
+    let gpu = |name: &str| {
+        let (target, schedule) = name.split_once(':').unwrap_or((name, "late"));
+        let conditions = Conditions { schedule: setting(schedule)?, ..Conditions::default() };
+        let (profiles, memory, queues, modules, functions, graphs, failure) = Default::default();
+        Ok(Gpu { target: setting(target)?, conditions, profiles, memory, queues, modules, functions, graphs, failure })
+    };
     with_gpus(|gpus| {
+        if injection::has("no-gpu") {
+            return Err(Status::NO_DEVICE);
+        }
         if gpus.is_empty() {
-            let schedule = setting(&variable("FLASHCORE_EMULATOR_SCHEDULE", "late"))?;
-            let gpu = |name| {
-                let (memory, queues, modules, functions, graphs, failure) = Default::default();
-                Ok(Gpu { target: setting(name)?, schedule, memory, queues, modules, functions, graphs, failure })
-            };
-            *gpus = variable("FLASHCORE_EMULATOR_ARCH", "sm_90a").split(',').map(gpu).collect::<Result<_, Status>>()?;
+            let names = std::env::var("FLASHCORE_EMULATOR_ARCH").unwrap_or_else(|_| "sm_90a".into());
+            *gpus = names.split(',').map(gpu).collect::<Result<_, Status>>()?;
         }
         Ok(())
     })

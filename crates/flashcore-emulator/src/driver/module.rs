@@ -3,8 +3,8 @@
 use std::ffi::{CStr, c_char, c_void};
 use std::sync::Arc;
 
-use super::{Function, Handle, Out, Status, give, new_handle, with_context};
-use crate::{Launch, Module};
+use super::{Function, Gpu, Handle, Out, Status, give, injection, new_handle, with_context};
+use crate::{Fault, Launch, Module};
 
 /// The shared memory that a kernel may use without asking for more.
 const DEFAULT_SHARED_BYTES: u32 = 48 << 10;
@@ -82,8 +82,15 @@ unsafe extern "C" fn cuLaunchKernel(
     pointers: *const *const u8,
     extra: *const c_void,
 ) -> Status {
+    if *injection::IDLE {
+        return Status::SUCCESS;
+    }
     with_context(|gpu| {
-        let Function { kernel, max_dynamic_shared, .. } = gpu.functions.get(&function).ok_or(Status::INVALID_HANDLE)?;
+        let Function { kernel, max_dynamic_shared, module } =
+            gpu.functions.get(&function).ok_or(Status::INVALID_HANDLE)?;
+        if injection::strikes("refuse", &kernel.name) {
+            return Err(Status::LAUNCH_OUT_OF_RESOURCES);
+        }
         if shared_bytes > *max_dynamic_shared {
             let cause = format!("{shared_bytes} bytes of shared memory exceed the function's {max_dynamic_shared}");
             return Err(Status::INVALID_VALUE.because(cause));
@@ -97,15 +104,60 @@ unsafe extern "C" fn cuLaunchKernel(
             let value = unsafe { std::slice::from_raw_parts(*pointers.add(index), range.len()) };
             arguments[range.clone()].copy_from_slice(value);
         }
-        let (grid, block, kernel) = ([grid_x, grid_y, grid_z], [block_x, block_y, block_z], kernel.clone());
+        let kernel = match gpu.conditions.mutation.as_ref().filter(|mutation| mutation.kernel == kernel.name) {
+            Some(mutation) => Arc::new(gpu.modules[module].mutant(mutation)?),
+            None => kernel.clone(),
+        };
+        let (grid, block) = ([grid_x, grid_y, grid_z], [block_x, block_y, block_z]);
         let cluster = kernel.shape(".reqnctapercluster").unwrap_or([1; 3]);
         Launch { kernel: &kernel, grid, block, cluster, shared_bytes, arguments: &arguments }.validate(gpu.target)?;
-        gpu.submit(
-            stream,
-            Arc::new(move |memory, schedule| {
-                Launch { kernel: &kernel, grid, block, cluster, shared_bytes, arguments: &arguments }
-                    .run(memory, schedule)
-            }),
-        )
+        let run = move |gpu: &mut Gpu| {
+            gpu.run(&Launch { kernel: &kernel, grid, block, cluster, shared_bytes, arguments: &arguments })
+        };
+        gpu.submit(stream, Arc::new(run))
     })
+}
+
+/// `CUlaunchConfig`, with the `id` that starts each of its attributes.
+#[repr(C)]
+struct LaunchConfig {
+    grid: [u32; 3],
+    block: [u32; 3],
+    shared_bytes: u32,
+    stream: Handle,
+    attributes: *const [u32; 18],
+    attribute_count: u32,
+}
+
+/// The one attribute here lets a launch start early. It still runs after the last, and must wait as if it did not.
+#[unsafe(no_mangle)]
+unsafe extern "C" fn cuLaunchKernelEx(
+    config: &LaunchConfig,
+    function: Handle,
+    pointers: *const *const u8,
+    extra: *const c_void,
+) -> Status {
+    const PROGRAMMATIC_STREAM_SERIALIZATION: u32 = 6;
+    let LaunchConfig { grid: [x, y, z], block, shared_bytes, stream, attributes, attribute_count } = *config;
+    // SAFETY: the caller gives that many attributes, and arguments as for `cuLaunchKernel`.
+    unsafe {
+        if (0..attribute_count as usize).any(|at| (*attributes.add(at))[0] != PROGRAMMATIC_STREAM_SERIALIZATION) {
+            return Status::NOT_SUPPORTED.because("this launch attribute is not implemented");
+        }
+        cuLaunchKernel(function, x, y, z, block[0], block[1], block[2], shared_bytes, stream, pointers, extra)
+    }
+}
+
+impl Gpu {
+    fn run(&mut self, launch: &Launch) -> Result<(), Fault> {
+        while injection::strikes("hang", &launch.kernel.name) {
+            std::thread::park();
+        }
+        match self.conditions.profiled {
+            _ if injection::strikes("skip", &launch.kernel.name) => {}
+            true => self.profiles.push(launch.profile(&mut self.memory, self.conditions.schedule)?),
+            false => launch.run(&mut self.memory, self.conditions.schedule)?,
+        }
+        Ok(())
+    }
 }

@@ -4,11 +4,11 @@ use std::collections::{BTreeMap, HashMap, VecDeque};
 use std::sync::Arc;
 
 use super::{Gpu, Handle, Status};
-use crate::{Fault, GlobalMemory, Schedule};
+use crate::Fault;
 
 pub(super) const DEFAULT_STREAM: Handle = 0;
 
-pub(super) type Work = Arc<dyn Fn(&mut GlobalMemory, Schedule) -> Result<(), Fault> + Send + Sync>;
+pub(super) type Work = Arc<dyn Fn(&mut Gpu) -> Result<(), Fault> + Send + Sync>;
 
 /// A point in a queue: the number of items put in before it.
 #[derive(Clone, Copy)]
@@ -81,9 +81,13 @@ impl Gpu {
         while let Some(item) = self.queues.next_before(mark) {
             match item {
                 Item::Await(other) => self.reach(other)?,
-                Item::Run(work) => {
-                    work(&mut self.memory, self.schedule).map_err(|fault| *self.failure.insert(fault.into()))?
-                }
+                Item::Run(work) => work(self).map_err(|fault| {
+                    // A mutant is meant to fail, and its message would bury the real ones.
+                    let status: Status =
+                        if self.conditions.mutation.is_some() { fault.kind.into() } else { fault.clone().into() };
+                    self.failure.get_or_insert(fault);
+                    status
+                })?,
             }
         }
         Ok(())

@@ -30,6 +30,7 @@ statuses! {
     INVALID_VALUE = 1,
     OUT_OF_MEMORY = 2,
     NOT_INITIALIZED = 3,
+    NO_DEVICE = 100,
     INVALID_DEVICE = 101,
     INVALID_CONTEXT = 201,
     NO_BINARY_FOR_GPU = 209,
@@ -37,6 +38,7 @@ statuses! {
     INVALID_HANDLE = 400,
     NOT_FOUND = 500,
     ILLEGAL_ADDRESS = 700,
+    LAUNCH_OUT_OF_RESOURCES = 701,
     LAUNCH_TIMEOUT = 702,
     ILLEGAL_INSTRUCTION = 715,
     MISALIGNED_ADDRESS = 716,
@@ -55,7 +57,13 @@ impl Status {
 
 impl From<Fault> for Status {
     fn from(fault: Fault) -> Self {
-        let status = match fault.kind {
+        Self::from(fault.kind).because(fault)
+    }
+}
+
+impl From<FaultKind> for Status {
+    fn from(kind: FaultKind) -> Self {
+        match kind {
             FaultKind::InvalidPtx => Self::INVALID_PTX,
             FaultKind::InvalidValue => Self::INVALID_VALUE,
             FaultKind::OutOfBounds => Self::ILLEGAL_ADDRESS,
@@ -63,8 +71,7 @@ impl From<Fault> for Status {
             FaultKind::Undefined => Self::ILLEGAL_INSTRUCTION,
             FaultKind::Deadlock => Self::LAUNCH_TIMEOUT,
             FaultKind::Race | FaultKind::Trap => Self::LAUNCH_FAILED,
-        };
-        status.because(fault)
+        }
     }
 }
 

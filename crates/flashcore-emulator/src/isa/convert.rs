@@ -14,6 +14,7 @@ pub(super) fn cvt(d: &mut Decoder) -> Result<Action> {
     let is_integer = |kind: &str| kind.starts_with(['s', 'u']);
     let pair = |high: u16, low: u16| u32::from(high) << 16 | u32::from(low);
     match (rounding, to, from) {
+        (None, "f32", "f32") if d.take("sat") => d.unary(|x: f32| if x > 0.0 { x.min(1.0) } else { 0.0 }),
         (Some("rn"), "f16", "f32") => d.unary(|x| f16::from_f32(x).to_bits()),
         (Some("rn"), "bf16", "f32") => d.unary(|x| bf16::from_f32(x).to_bits()),
         (Some("rn"), "f16x2", "f32") => {

@@ -211,6 +211,20 @@ impl<'a, 'entry> Decoder<'a, 'entry> {
         }
     }
 
+    pub fn name(&mut self) -> Result<&'a str> {
+        if let Operand::Name(name) = self.operand()? { Ok(name) } else { Err(self.unknown()) }
+    }
+
+    /// `[name]` or `[name+0]`, for an argument of a call.
+    pub fn argument(&mut self) -> Result<Slot> {
+        let Operand::Address(items) = self.operand()? else { return Err(self.unknown()) };
+        match items.as_slice() {
+            [Operand::Sum(name, 0)] => self.written(name),
+            [name] => self.written(name),
+            _ => Err(self.unknown()),
+        }
+    }
+
     pub fn label(&mut self) -> Result<usize> {
         let operand = self.operand()?;
         let target =

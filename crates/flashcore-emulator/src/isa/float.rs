@@ -21,14 +21,17 @@ pub(super) fn arithmetic(d: &mut Decoder) -> Result<Action> {
             })
         };
     }
-    match d.mnemonic {
+    let mnemonic = d.mnemonic;
+    match mnemonic {
         "add" => lanewise!(binary, |a, b| a + b),
         "sub" => lanewise!(binary, |a, b| a - b),
         "mul" => lanewise!(binary, |a, b| a * b),
         "div" => lanewise!(binary, |a, b| a / b),
         "min" => lanewise!(binary, |a, b| a.min(b)),
+        "max" if d.take("NaN") => lanewise!(binary, |a, b| if a.is_nan() || b.is_nan() { f32::NAN } else { a.max(b) }),
         "max" => lanewise!(binary, |a, b| a.max(b)),
         "copysign" => lanewise!(binary, |sign, magnitude| magnitude.copysign(sign)),
+        "fma" if d.take("rm") => lanewise!(ternary, |a, b, c| round_down(f64::from(a) * f64::from(b) + f64::from(c))),
         "fma" => lanewise!(ternary, |a, b, c| a.mul_add(b, c)),
         "neg" => lanewise!(unary, |a| -a),
         "abs" => lanewise!(unary, |a| a.abs()),
@@ -40,6 +43,10 @@ pub(super) fn arithmetic(d: &mut Decoder) -> Result<Action> {
         "tanh" => lanewise!(unary, |a| a.tanh()),
         _ => Err(d.unknown()),
     }
+}
+
+fn round_down(exact: f64) -> f32 {
+    Some(exact as f32).filter(|&nearest| f64::from(nearest) <= exact).unwrap_or((exact as f32).next_down())
 }
 
 /// Moves an approximate result by up to `ulps`, so that no test leans on more accuracy than the chip promises.

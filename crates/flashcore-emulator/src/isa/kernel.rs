@@ -7,16 +7,17 @@ use std::sync::Arc;
 use super::decoder::Decoder;
 use super::symbols::{Special, Symbols};
 use super::{Instruction, RegisterUse};
-use crate::Target;
 use crate::fault::{Result, ensure, fault};
 use crate::machine::{Registers, SHARED_START, Slot};
 use crate::ptx::{self, Entry, Source, Statement};
+use crate::{Change, Mutation, Target};
 
 const MAX_ARGUMENT_BYTES: usize = 32_764;
 
 /// A loaded PTX module.
 pub struct Module {
     kernels: Vec<Arc<Kernel>>,
+    ptx: String,
 }
 
 impl Module {
@@ -29,8 +30,19 @@ impl Module {
             None => built_for.parse().is_ok_and(|least: u32| least <= target.capability()),
         };
         ensure!(runs, InvalidPtx, "PTX for `{}` does not run on {target:?}", source.target);
-        let kernels = source.entries.iter().map(|entry| Kernel::decode(entry, &source).map(Arc::new));
-        Ok(Self { kernels: kernels.collect::<Result<_>>()? })
+        let kernels = source.entries.iter().map(|entry| Kernel::decode(entry, &source, None).map(Arc::new));
+        Ok(Self { kernels: kernels.collect::<Result<_>>()?, ptx: ptx.into() })
+    }
+
+    /// One of its kernels, with a fault put in.
+    pub fn mutant(&self, mutation: &Mutation) -> Result<Kernel> {
+        let source = ptx::parse(&self.ptx)?;
+        let entry = source.entries.iter().find(|entry| entry.name == mutation.kernel);
+        Kernel::decode(
+            entry.ok_or_else(|| fault!(InvalidValue, "no kernel {}", mutation.kernel))?,
+            &source,
+            Some(mutation),
+        )
     }
 
     /// The kernel of this name.
@@ -52,13 +64,23 @@ pub struct Kernel {
     pub(crate) static_shared_bytes: u32,
     pub(crate) dynamic_shared_start: u32,
     pub(crate) uses_wgmma: bool,
+    pub(crate) starts_early: bool,
     directives: HashMap<String, Vec<u32>>,
-    places: Vec<String>,
+    strings: Vec<String>,
+    sites: Vec<Site>,
+}
+
+/// Where an instruction comes from.
+struct Site {
+    ptx_line: u32,
+    origin: String,
+    is_synchronising: bool,
 }
 
 impl Kernel {
-    fn decode(entry: &Entry, source: &Source) -> Result<Self> {
+    fn decode(entry: &Entry, source: &Source, mutation: Option<&Mutation>) -> Result<Self> {
         let mut symbols = Symbols::new(entry);
+        symbols.number(&source.globals);
         let parameters = symbols.lay_out(&entry.parameters);
         let local_bytes = symbols.lay_out(&entry.local).last().map_or(0, |last| last.end);
         let (static_end, dynamic_shared_start) = symbols.lay_out_shared(source.shared.iter().chain(&entry.shared));
@@ -66,11 +88,15 @@ impl Kernel {
         ensure!(argument_bytes <= MAX_ARGUMENT_BYTES, InvalidPtx, "{argument_bytes} bytes of parameters");
 
         let end = Statement { guard: None, opcode: "ret".into(), operands: vec![], scope: 0, line: 0, origin: vec![] };
-        let (mut instructions, mut places) = (Vec::new(), Vec::new());
+        let (mut instructions, mut sites) = (Vec::new(), Vec::new());
         for statement in entry.statements.iter().chain([&end]) {
-            let place = place(statement, source);
-            instructions.push(Decoder::decode(statement, &mut symbols).map_err(|fault| fault.at(&place))?);
-            places.push(place);
+            let site = Site::of(statement, source);
+            let decoded = match mutation.filter(|mutation| mutation.origin == site.origin) {
+                Some(mutation) => super::mutant::decode(statement, &mut symbols, mutation.change),
+                None => Decoder::decode(statement, &mut symbols),
+            };
+            instructions.push(decoded.map_err(|fault| fault.at(&site))?);
+            sites.push(site);
         }
         let known = [".maxntid", ".reqntid", ".minnctapersm", ".maxnreg", ".explicitcluster", ".reqnctapercluster"];
         if let Some(other) = entry.directives.keys().find(|name| !known.contains(&name.as_str())) {
@@ -79,6 +105,7 @@ impl Kernel {
         Ok(Self {
             name: entry.name.clone(),
             uses_wgmma: instructions.iter().any(|instruction| instruction.register_use == RegisterUse::Wgmma),
+            starts_early: entry.statements.iter().any(|statement| statement.opcode == "griddepcontrol.wait"),
             instructions,
             registers: symbols.registers,
             specials: symbols.specials,
@@ -88,7 +115,8 @@ impl Kernel {
             static_shared_bytes: static_end - SHARED_START,
             dynamic_shared_start,
             directives: entry.directives.clone(),
-            places,
+            strings: source.globals.iter().map(|(_, text)| text.clone()).collect(),
+            sites,
         })
     }
 
@@ -105,13 +133,36 @@ impl Kernel {
         self.shape(".maxnreg").map_or((65_536 / resident.max(1)).min(255) / 8 * 8, |most| most[0])
     }
 
-    pub(crate) fn describe(&self, site: usize) -> &str {
-        &self.places[site]
+    pub(crate) fn string(&self, address: u64) -> &str {
+        self.strings.get(address as usize).map_or("?", String::as_str)
+    }
+
+    pub(crate) fn describe(&self, site: usize) -> &impl std::fmt::Display {
+        &self.sites[site]
+    }
+
+    /// The opcode, and the CUDA source line with each call that it was inlined into.
+    pub(crate) fn origin(&self, site: usize) -> &str {
+        &self.sites[site].origin
+    }
+
+    pub(crate) fn is_synchronising(&self, site: usize) -> bool {
+        self.sites[site].is_synchronising
     }
 }
 
-fn place(statement: &Statement, source: &Source) -> String {
-    let file = |number| source.files.get(number).and_then(|path| path.rsplit('/').next()).unwrap_or("?");
-    let calls: String = statement.origin.iter().map(|(number, line)| format!(" < {}:{line}", file(number))).collect();
-    format!("`{}` (PTX line {}{calls})", statement.opcode, statement.line)
+impl Site {
+    fn of(statement: &Statement, source: &Source) -> Self {
+        let file = |number| source.files.get(number).and_then(|path| path.rsplit('/').next()).unwrap_or("?");
+        let calls: String =
+            statement.origin.iter().map(|(number, line)| format!(" < {}:{line}", file(number))).collect();
+        let is_synchronising = !Change::all_for(&statement.opcode).is_empty();
+        Self { ptx_line: statement.line, origin: format!("{}{calls}", statement.opcode), is_synchronising }
+    }
+}
+
+impl std::fmt::Display for Site {
+    fn fmt(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
+        write!(f, "{} (PTX line {})", self.origin, self.ptx_line)
+    }
 }

@@ -75,6 +75,7 @@ pub(super) fn mma(d: &mut Decoder) -> Result<Action> {
     let (to, a, b, c) = (d.destinations(4)?, d.sources(4)?, d.sources(2)?, d.sources(4)?);
     action(move |step| {
         require_whole_warp(step)?;
+        step.observe(|probe| probe.flops(2 * 16 * 8 * 16));
         let c = std::array::from_fn(|index| step.read(c[index]));
         let sums = multiply_add(&fragment(step, &a, format), &fragment(step, &b, format), c);
         to.iter().zip(sums).for_each(|(&slot, sums)| step.write(slot, sums));

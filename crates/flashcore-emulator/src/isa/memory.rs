@@ -142,7 +142,7 @@ pub(super) fn copy_async(d: &mut Decoder) -> Result<Action> {
                 to[lane].is_multiple_of(size as u64) && (present == 0 || from[lane].is_multiple_of(size as u64));
             ensure!(aligned, Misaligned, "{size} bytes from {:#x} to {:#x} in lane {lane}", from[lane], to[lane]);
             if present > 0 {
-                bytes[..present].copy_from_slice(step.cluster.memory.bytes(from[lane], present)?);
+                bytes[..present].copy_from_slice(step.global(from[lane], present, false)?);
             }
             step.shared(to[lane] as u32, size, Access::Write, group, 1 << lane)?.copy_from_slice(&bytes[..size]);
         }

@@ -2,6 +2,7 @@
 //!
 //! A decoder must consume every modifier and operand, so a form that is not implemented is an error, never a no-op.
 
+mod call;
 mod collective;
 mod convert;
 mod decoder;
@@ -11,6 +12,7 @@ mod kernel;
 mod matrix;
 mod mbarrier;
 mod memory;
+mod mutant;
 mod select;
 mod symbols;
 mod sync;
@@ -90,6 +92,8 @@ fn decode(d: &mut Decoder) -> Result<Action> {
         "cvta" => memory::cvta(d),
         "mapa" => memory::mapa(d),
         "ld" => memory::load(d),
+        "st" if d.take("param") => call::pass_argument(d),
+        "call" => call::call(d),
         "st" => memory::store(d),
         "atom" | "red" => memory::atomic(d),
         "cp" if d.take_all(&["async", "bulk"]) => tma::decode(d),
@@ -100,6 +104,7 @@ fn decode(d: &mut Decoder) -> Result<Action> {
         "elect" => collective::elect(d),
         "bar" | "barrier" => sync::barrier(d),
         "fence" | "membar" => sync::fence(d),
+        "griddepcontrol" => sync::grid_dependency(d),
         "setmaxnreg" => sync::set_max_registers(d),
         "mbarrier" => mbarrier::decode(d),
         "ldmatrix" | "stmatrix" => matrix::transfer(d),

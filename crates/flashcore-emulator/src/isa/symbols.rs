@@ -19,6 +19,7 @@ pub(crate) enum Special {
     BlockInCluster(usize),
     ClusterSize(usize),
     Rank,
+    Ranks,
     Lane,
     SharedAddress(u32),
 }
@@ -26,7 +27,7 @@ pub(crate) enum Special {
 impl Special {
     fn named(name: &str) -> Option<Self> {
         let Some((vector, axis)) = name.split_once('.') else {
-            return [("%laneid", Self::Lane), ("%cluster_ctarank", Self::Rank)]
+            return [("%laneid", Self::Lane), ("%cluster_ctarank", Self::Rank), ("%cluster_nctarank", Self::Ranks)]
                 .into_iter()
                 .find_map(|(known, special)| (known == name).then_some(special));
         };
@@ -71,6 +72,11 @@ impl<'a> Symbols<'a> {
             start..end
         };
         variables.iter().map(place).collect()
+    }
+
+    /// Gives each global variable its number as its address. Only an assertion's text is ever read from one.
+    pub fn number(&mut self, globals: &'a [(String, String)]) {
+        self.offsets.extend(globals.iter().zip(0..).map(|((name, _), number)| (name.as_str(), number)));
     }
 
     /// Returns the end of the static variables and the start of dynamic shared memory.

@@ -123,3 +123,11 @@ pub(super) fn set_max_registers(d: &mut Decoder) -> Result<Action> {
         Ok(Flow::Next)
     })
 }
+
+pub(super) fn grid_dependency(d: &mut Decoder) -> Result<Action> {
+    let waits = d.require_one_of(&["wait", "launch_dependents"])? == "wait";
+    action(move |step| {
+        step.warp.may_race_last_launch &= !waits;
+        Ok(())
+    })
+}

@@ -57,6 +57,7 @@ fn load(d: &mut Decoder, rank: usize) -> Result<Action> {
     action(move |step| {
         for lane in lanes_of(step.lanes) {
             let (map, corner) = read_box(step, &tensor, lane)?;
+            step.expect_last_launch_over()?;
             let (rank, start) = step.locate(to.in_lanes(step)[lane] as u32)?;
             let (barrier_rank, barrier) = step.locate(barrier.in_lanes(step)[lane] as u32)?;
             ensure!(rank == barrier_rank, Undefined, "a copy's mbarrier is in another block than its destination");
@@ -65,6 +66,8 @@ fn load(d: &mut Decoder, rank: usize) -> Result<Action> {
                 let mut clock = Default::default();
                 step.warp.timeline.release(1 << lane, &mut clock);
                 let pieces = map.pieces(&corner, start)?;
+                let inside = pieces.iter().filter(|piece| piece.inside > 0);
+                step.observe(|probe| inside.for_each(|piece| probe.global(piece.global, piece.inside, false)));
                 step.cluster.loads.push_back(PendingLoad { rank, barrier, pieces, site: step.site, clock });
             }
         }
@@ -87,7 +90,7 @@ fn store(d: &mut Decoder, rank: usize) -> Result<Action> {
                 let mut bytes = [0; 16];
                 bytes.copy_from_slice(step.shared(piece.shared, 16, Access::ProxyRead, group, 1 << lane)?);
                 if piece.inside > 0 {
-                    step.cluster.memory.bytes(piece.global, piece.inside)?.copy_from_slice(&bytes[..piece.inside]);
+                    step.global(piece.global, piece.inside, true)?.copy_from_slice(&bytes[..piece.inside]);
                 }
             }
         }

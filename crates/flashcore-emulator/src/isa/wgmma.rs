@@ -36,6 +36,7 @@ fn product(d: &mut Decoder) -> Result<Action> {
     let (a_transposed, b_transposed) = (!a_in_registers && d.literal()? != 0, d.literal()? != 0);
     action(move |step| {
         require_whole_warp(step)?;
+        step.observe(|probe| probe.flops(2 * 16 * columns * 16));
         let group = step.warp.timeline.enqueue(Queue::Wgmma);
         let finished = step.warp.timeline.finished(Queue::Wgmma);
         step.warp.hazards.issue(&accumulators, if a_in_registers { &a } else { &[] }, group.epoch, finished)?;

@@ -12,6 +12,7 @@ use super::warp::Warp;
 use super::{Actor, GlobalMemory, Launch};
 use crate::Fault;
 use crate::fault::{Result, ensure, fault};
+use crate::profile::Probe;
 use crate::tensor_map::Piece;
 
 /// How often waits may time out, with nothing changing, before that counts as a deadlock.
@@ -30,6 +31,7 @@ pub(crate) struct PendingLoad {
 pub(crate) struct Cluster<'a> {
     pub launch: &'a Launch<'a>,
     pub memory: &'a mut GlobalMemory,
+    pub probe: Option<&'a mut Probe>,
     pub blocks: Vec<Block>,
     pub barrier: Barrier,
     pub loads: VecDeque<PendingLoad>,
@@ -42,10 +44,15 @@ pub(crate) struct Cluster<'a> {
 }
 
 impl<'a> Cluster<'a> {
-    pub fn new(launch: &'a Launch, memory: &'a mut GlobalMemory, blocks: Vec<Block>) -> Self {
+    pub fn new(
+        launch: &'a Launch,
+        memory: &'a mut GlobalMemory,
+        blocks: Vec<Block>,
+        probe: Option<&'a mut Probe>,
+    ) -> Self {
         let warps = blocks.iter().map(|block| block.running_warps).sum();
         let (barrier, loads) = Default::default();
-        Self { launch, memory, blocks, barrier, loads, timing_out: false, timeouts: 0, warps, mbarriers_made: 0 }
+        Self { launch, memory, probe, blocks, barrier, loads, timing_out: false, timeouts: 0, warps, mbarriers_made: 0 }
     }
 
     /// A clock entry for a new mbarrier.

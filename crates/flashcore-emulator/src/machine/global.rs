@@ -36,6 +36,15 @@ impl GlobalMemory {
         Ok(())
     }
 
+    pub(crate) fn allocation_count(&self) -> usize {
+        self.allocations.len()
+    }
+
+    /// Where the allocation that holds `address` starts.
+    pub(crate) fn allocation_of(&self, address: u64) -> u64 {
+        self.allocations.range(..=address).next_back().map_or(0, |(&start, _)| start)
+    }
+
     pub(crate) fn available(&self) -> usize {
         Self::CAPACITY - self.used
     }

@@ -8,7 +8,8 @@ use super::cluster::Cluster;
 use super::warp::Warp;
 use crate::fault::{Result, ensure};
 use crate::isa::{Kernel, Special};
-use crate::{Schedule, Target};
+use crate::profile::Probe;
+use crate::{Profile, Schedule, Target};
 
 const MAX_GRID: [u32; 3] = [i32::MAX as u32, 65_535, 65_535];
 const MAX_BLOCK: [u32; 3] = [1024, 1024, 64];
@@ -56,6 +57,18 @@ impl Launch<'_> {
 
     /// Runs the grid to its end, a cluster at a time.
     pub fn run(&self, memory: &mut GlobalMemory, schedule: Schedule) -> Result<()> {
+        self.run_grid(memory, schedule, None)
+    }
+
+    /// Runs the grid, and counts what it does.
+    pub fn profile(&self, memory: &mut GlobalMemory, schedule: Schedule) -> Result<Profile> {
+        let mut probe = Probe::default();
+        self.run_grid(memory, schedule, Some(&mut probe))?;
+        let (threads, cluster_blocks) = (volume(self.block), volume(self.cluster));
+        Ok(Profile { threads, shared_bytes: self.shared_bytes, cluster_blocks, ..probe.into_profile(self.kernel) })
+    }
+
+    fn run_grid(&self, memory: &mut GlobalMemory, schedule: Schedule, mut probe: Option<&mut Probe>) -> Result<()> {
         let clusters = std::array::from_fn(|axis| self.grid[axis] / self.cluster[axis]);
         let mut order: Vec<u64> = (0..clusters.iter().map(|&count| u64::from(count)).product()).collect();
         let mut random = match schedule {
@@ -66,13 +79,20 @@ impl Launch<'_> {
             random.shuffle(&mut order);
         }
         for index in order {
-            self.run_cluster(coordinates(index, clusters), memory, random.as_mut())
+            self.run_cluster(coordinates(index, clusters), memory, random.as_mut(), probe.as_deref_mut())
                 .map_err(|fault| fault.at(format!("kernel {}", self.kernel.name)))?;
         }
         Ok(())
     }
 
-    fn run_cluster(&self, id: [u32; 3], memory: &mut GlobalMemory, random: Option<&mut Rng>) -> Result<()> {
+    fn run_cluster(
+        &self,
+        id: [u32; 3],
+        memory: &mut GlobalMemory,
+        random: Option<&mut Rng>,
+        mut probe: Option<&mut Probe>,
+    ) -> Result<()> {
+        probe.iter_mut().for_each(|probe| probe.start_cluster());
         let threads = volume(self.block) as usize;
         let shared_end = (self.kernel.dynamic_shared_start + self.shared_bytes) as usize;
         let (mut blocks, mut warps) = (Vec::new(), Vec::new());
@@ -89,7 +109,7 @@ impl Launch<'_> {
                 warps.push(warp);
             }
         }
-        Cluster::new(self, memory, blocks).run(warps, random)
+        Cluster::new(self, memory, blocks, probe).run(warps, random)
     }
 
     fn special(&self, special: Special, block: [u32; 3], rank: u32, thread: u32) -> u32 {
@@ -103,6 +123,7 @@ impl Launch<'_> {
             Special::BlockInCluster(axis) => block[axis] % self.cluster[axis],
             Special::ClusterSize(axis) => self.cluster[axis],
             Special::Rank => rank,
+            Special::Ranks => volume(self.cluster),
             Special::Lane => thread % 32,
             Special::SharedAddress(offset) => rank << super::RANK_SHIFT | offset,
         }

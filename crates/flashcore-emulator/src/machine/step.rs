@@ -7,6 +7,7 @@ use super::shared::{Access, RANK_SHIFT, Visit};
 use super::warp::Warp;
 use super::{Actor, Queue, Slot, Value};
 use crate::fault::{Result, ensure, fault};
+use crate::profile::Probe;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Space {
@@ -103,12 +104,31 @@ impl Step<'_, '_> {
                 self.shared(address as u32, length, access, thread, 1 << lane)
             }
             (Space::Local, offset) => {
+                self.observe(|probe| probe.address(offset));
                 let (offset, size) = (offset as usize, self.cluster.launch.kernel.local_bytes);
                 ensure!(offset + length <= size, OutOfBounds, "offset {offset} of {size} bytes of local memory");
                 Ok(&mut self.warp.local[lane * size + offset..][..length])
             }
             (Space::Param, _) => Err(fault!(Undefined, "a write to a kernel parameter")),
-            (_, address) => self.cluster.memory.bytes(address, length),
+            (_, address) => self.global(address, length, access != Access::Read),
+        }
+    }
+
+    pub fn global(&mut self, address: u64, length: usize, written: bool) -> Result<&mut [u8]> {
+        self.expect_last_launch_over()?;
+        self.observe(|probe| probe.global(address, length, written));
+        self.cluster.memory.bytes(address, length)
+    }
+
+    pub fn expect_last_launch_over(&self) -> Result<()> {
+        ensure!(!self.warp.may_race_last_launch, Race, "global memory is accessed before griddepcontrol.wait");
+        Ok(())
+    }
+
+    #[inline]
+    pub fn observe(&mut self, note: impl FnOnce(&mut Probe)) {
+        if let Some(probe) = &mut self.cluster.probe {
+            note(probe);
         }
     }
 
@@ -122,6 +142,12 @@ impl Step<'_, '_> {
         issuing: u32,
     ) -> Result<&mut [u8]> {
         let (rank, offset) = self.locate(address)?;
+        self.observe(|probe| {
+            probe.address(address.into());
+            if matches!(access, Access::Read | Access::Write | Access::Atomic) {
+                probe.shared(issuing.trailing_zeros() as usize, offset, length);
+            }
+        });
         let (kernel, timeline) = (self.cluster.launch.kernel, &self.warp.timeline);
         let visit =
             Visit { kernel, site: self.site, access, actor, issuer: timeline.threads(issuing), clock: &timeline.clock };

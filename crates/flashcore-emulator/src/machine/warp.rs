@@ -35,6 +35,8 @@ pub(crate) struct Warp {
     pub cluster_round: Option<u32>,
     /// The lane that issues its bulk stores; only that lane's commits and waits apply to them.
     pub storing_lane: Option<usize>,
+    /// Set until `griddepcontrol.wait`, in a kernel that is written to start early.
+    pub may_race_last_launch: bool,
     pub running_lanes: u32,
     paths: Vec<Path>,
 }
@@ -53,6 +55,7 @@ impl Warp {
             barrier_round: None,
             cluster_round: None,
             storing_lane: None,
+            may_race_last_launch: kernel.starts_early,
             running_lanes: lanes,
             paths: vec![Path { site: 0, lanes, stalled: false }],
         }
@@ -77,6 +80,9 @@ impl Warp {
                 Flow::Yield => self.paths[at] = Path { site: path.site + 1, stalled: true, ..path },
                 Flow::Jump(target) => self.branch(at, active, Some(target)),
                 Flow::Exit => self.branch(at, active, None),
+            }
+            if let Some(probe) = &mut cluster.probe {
+                probe.finish_instruction(kernel, cluster.memory, path.site, active);
             }
             if self.paths.len() > 1 {
                 self.merge_paths();

@@ -11,6 +11,8 @@ pub(crate) use parser::parse;
 pub(crate) struct Source {
     pub target: String,
     pub shared: Vec<Variable>,
+    /// The name of each global variable, and its bytes as text.
+    pub globals: Vec<(String, String)>,
     pub entries: Vec<Entry>,
     pub files: HashMap<i64, String>,
 }
@@ -44,6 +46,7 @@ pub(crate) struct Scope {
     pub labels: HashMap<String, usize>,
 }
 
+#[derive(Clone)]
 pub(crate) struct Statement {
     pub guard: Option<Operand>,
     pub opcode: String,

@@ -35,8 +35,9 @@ impl<'a> Parser<'a> {
                     self.skip_line();
                 }
                 ".section" => self.skip_past("}")?,
-                // A use of such a variable is refused when its instruction is decoded.
-                ".global" | ".const" => self.skip_past(";")?,
+                // A use of either is refused when its instruction is decoded.
+                ".func" | ".const" => self.skip_past(";")?,
+                ".global" => source.globals.push(self.global()?),
                 ".shared" => source.shared.push(self.declaration()?),
                 ".entry" => source.entries.push(self.entry()?),
                 other => return Err(fault!(InvalidPtx, "`{other}` is not implemented at module level")),
@@ -72,6 +73,7 @@ impl<'a> Parser<'a> {
                 ".pragma" => self.skip_past(";")?,
                 ".loc" => self.location()?,
                 ".shared" => entry.shared.push(self.declaration()?),
+                ".param" => drop(entry.scopes[scope].registers.insert(self.declaration()?.name, 8)),
                 ".local" => entry.local.push(self.declaration()?),
                 word if word.starts_with(".reg") => self.registers(&word[4..], &mut entry.scopes[scope])?,
                 label if self.eat(":") => drop(entry.scopes[scope].labels.insert(label.into(), entry.statements.len())),
@@ -119,6 +121,13 @@ impl<'a> Parser<'a> {
         Ok(())
     }
 
+    fn global(&mut self) -> Result<(String, String)> {
+        let name = self.variable()?.name;
+        let bytes = if self.eat("=") && self.eat("{") { self.list("}", Self::integer)? } else { Vec::new() };
+        self.skip_past(";")?;
+        Ok((name, bytes.into_iter().take_while(|&byte| byte != 0).map(|byte| char::from(byte as u8)).collect()))
+    }
+
     fn declaration(&mut self) -> Result<Variable> {
         let variable = self.variable()?;
         self.expect(";")?;
@@ -150,6 +159,7 @@ impl<'a> Parser<'a> {
         }
         Ok(match self.advance()? {
             "{" => Operand::Vector(self.list("}", Self::operand)?),
+            "(" => Operand::Vector(self.list(")", Self::operand)?),
             "[" => Operand::Address(self.list("]", Self::operand)?),
             "!" => Operand::Not(self.operand()?.into()),
             name if self.eat("|") => Operand::Pair(Operand::Name(name.into()).into(), self.operand()?.into()),

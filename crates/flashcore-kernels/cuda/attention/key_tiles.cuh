@@ -33,7 +33,7 @@ class KeyTiles {
 
     // Moves to the next tile, if there is one.
     INLINE bool advance(const Params& params, const Tile& tile) {
-        if constexpr (!Config::block_mask) return --current >= lowest;
+        if (!Config::block_mask) return --current >= lowest;
         while (wanted == 0) {
             batch_top -= 32;
             if (batch_top < lowest) return false;

@@ -10,6 +10,17 @@ inline float absorb_sink(float& lse, float sink) {
     return total == 0.0f ? 0.0f : keys * fast_reciprocal(total);
 }
 
+// 2^x on the FMA pipe, which is idle while exponentials bound a narrow head. Its relative error is below 4e-6, far
+// below the rounding of a weight. It gives 0 from -126.5 down, and passes a NaN on.
+inline float polynomial_exp2(float x) {
+    // Adding this rounds to an integer, and leaves the result's biased exponent in the low bits.
+    constexpr float rounder = 12582912.0f + 127.0f;
+    asm("max.NaN.f32 %0, %0, 0fC2FE0000;" : "+f"(x));
+    const float rounded = __fadd_rn(x, rounder), f = x - __fadd_rn(rounded, -rounder);
+    const float series = 1.0f + f * (0.693124190f + f * (0.240240990f + f * (0.0559064250f + f * 0.00958285300f)));
+    return series * __uint_as_float(__float_as_uint(rounded) << 23);
+}
+
 class Softmax {
     float scale;
     float peak[2] = {-infinity(), -infinity()};
@@ -52,8 +63,11 @@ class Softmax {
             peak[half] = top;
             UNROLL
             for (int at = 0; at < Count; at += 4) {
-                row[at] = fast_exp2(fmaf(row[at], rate, -offset));
-                row[at + 1] = fast_exp2(fmaf(row[at + 1], rate, -offset));
+                UNROLL
+                for (int next = at; next < at + 2; ++next) {
+                    const float power = fmaf(row[next], rate, -offset);
+                    row[next] = at / 4 % 8 < Config::polynomial_pairs ? polynomial_exp2(power) : fast_exp2(power);
+                }
                 sum[half] = (at == 0 ? fmaf(sum[half], correction[half], row[at]) : sum[half] + row[at]) + row[at + 1];
             }
         }

@@ -1,7 +1,7 @@
 //! The plain kernel: the reference's rows, rounded.
 
 use flashcore_runtime::cpu::Cpu;
-use flashcore_runtime::{Result, Stream};
+use flashcore_runtime::{Result, Stream, ViewMut};
 
 use super::host::{Host, Query, write_row};
 use crate::{Call, Candidate, Kernel, Results, reference};
@@ -13,7 +13,7 @@ pub(super) fn candidate(cpu: &Cpu) -> Candidate<'_> {
 struct Portable(Cpu);
 
 impl Kernel for Portable {
-    unsafe fn run(&self, _stream: &Stream, call: &Call, results: &Results) -> Result<()> {
+    unsafe fn run(&self, _stream: &Stream, call: &Call, results: &Results, _: Option<&ViewMut>) -> Result<()> {
         // SAFETY: this kernel's device is the host.
         let (host, heads) = (unsafe { Host::new(call) }?, call.problem.query_heads);
         self.0.for_each(call.problem.sizes.sequences * heads, |task| {

@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use flashcore_runtime::cpu::{Cpu, Isa, Scratch, panel_width};
-use flashcore_runtime::{Result, Stream};
+use flashcore_runtime::{Result, Scope, Stream, ViewMut};
 
 use super::decode::{self, Decode};
 use super::host::{Host, Query, write_row};
@@ -14,17 +14,21 @@ use crate::{Call, Candidate, Kernel, Merge, Problem, Results};
 
 /// The keys that are widened and scored together. With a panel of queries they stay in L1.
 pub(super) const TILE_KEYS: usize = 64;
-/// The most query rows in a task. Each task widens all its keys, so taller ones widen less.
-const MAX_TASK_ROWS: usize = 192;
+/// The most query rows in a task. Each task widens all its keys, so taller ones widen less. The first is the default.
+const TASK_ROWS: [(&str, usize); 4] = [("", 192), ("_rows96", 96), ("_rows384", 384), ("_rows768", 768)];
+const MIN_SPLIT_KEYS: usize = 4 * TILE_KEYS;
 /// Enough tasks for each thread that uneven ones even out.
 const TASKS_PER_THREAD: usize = 4;
 
-pub(super) fn candidates<'a>(problem: &'a Problem, cpu: &'a Cpu) -> impl Iterator<Item = Candidate<'a>> {
-    cpu.isas().into_iter().enumerate().map(move |(rank, isa)| Candidate {
-        name: format!("{}_attention", isa.name()),
-        cost: rank as f64,
-        sources: Vec::new(),
-        build: Box::new(move || Ok(Box::new(Tiled::new(problem, cpu, isa)))),
+pub(super) fn candidates<'a>(problem: &'a Problem, cpu: &'a Cpu, scope: Scope) -> impl Iterator<Item = Candidate<'a>> {
+    cpu.isas().into_iter().enumerate().flat_map(move |(rank, isa)| {
+        let heights = if scope == Scope::All && rank == 0 { &TASK_ROWS[..] } else { &TASK_ROWS[..1] };
+        heights.iter().map(move |&(suffix, most_rows)| Candidate {
+            name: format!("{}_attention{suffix}", isa.name()),
+            cost: rank as f64,
+            sources: Vec::new(),
+            build: Box::new(move || Ok(Box::new(Tiled::new(problem, cpu, isa, most_rows)))),
+        })
     })
 }
 
@@ -36,24 +40,23 @@ struct Tiled {
 }
 
 impl Tiled {
-    fn new(problem: &Problem, cpu: &Cpu, isa: Isa) -> Self {
+    fn new(problem: &Problem, cpu: &Cpu, isa: Isa, most_rows: usize) -> Self {
         let (panel, rows) = (panel_width(isa.lanes()), problem.sizes.query_rows * problem.group());
         let (heads, wanted) =
             (problem.query_batches().max(1) * problem.storage.kv_heads, TASKS_PER_THREAD * cpu.threads());
-        let tasks_per_head =
-            rows.div_ceil(MAX_TASK_ROWS).max(if cpu.threads() > 1 { wanted.div_ceil(heads) } else { 1 });
+        let tasks_per_head = rows.div_ceil(most_rows).max(if cpu.threads() > 1 { wanted.div_ceil(heads) } else { 1 });
         let task_rows = rows.div_ceil(tasks_per_head).max(1).next_multiple_of(panel);
         let tasks = (heads * rows.div_ceil(task_rows)).max(problem.sizes.sequences).max(1);
         let splits = match problem.batch_invariant || cpu.threads() == 1 {
             true => 1,
-            false => wanted.div_ceil(tasks).min(problem.sizes.max_keys / (4 * TILE_KEYS)).max(1),
+            false => wanted.div_ceil(tasks).min(problem.sizes.max_keys / MIN_SPLIT_KEYS).max(1),
         };
         Self { cpu: cpu.clone(), isa, task_rows, splits }
     }
 
     /// # Safety
     /// `results` is writable host memory with a batch for each split of each of the call's.
-    unsafe fn compute(&self, host: &Host, results: &Results) {
+    unsafe fn compute(&self, host: &Host, results: &Results, splits: usize) {
         let (problem, rules) = (host.problem, Rules::new(&host.problem.scoring));
         let (group, packed, kv_heads) = (problem.group(), problem.storage.packed_queries, problem.storage.kv_heads);
         // This leaves each packed sequence room for its tiles, and needs no prefix sum.
@@ -62,11 +65,10 @@ impl Tiled {
             true => first_tile(problem.sizes.sequences, problem.sizes.query_rows),
             false => (problem.sizes.query_rows * group).div_ceil(self.task_rows),
         };
-        self.cpu.for_each(problem.query_batches() * self.splits * kv_heads * tiles, |index| {
+        self.cpu.for_each(problem.query_batches() * splits * kv_heads * tiles, |index| {
             // Later rows see more keys, so they go first.
             let (tile, rest) = (tiles - 1 - index % tiles, index / tiles);
-            let (kv_head, split, batch) =
-                (rest % kv_heads, rest / kv_heads % self.splits, rest / kv_heads / self.splits);
+            let (kv_head, split, batch) = (rest % kv_heads, rest / kv_heads % splits, rest / kv_heads / splits);
             let sequence = if packed { host.batch.search(tile, first_tile) } else { host.batch.sequence(batch) };
             let skipped = if packed { first_tile(sequence.index, sequence.queries.start) } else { 0 };
             let all_rows = sequence.queries.len() * group;
@@ -76,30 +78,31 @@ impl Tiled {
                 return;
             };
             let rows = self.task_rows.min(all_rows - first_row);
-            let task = Task { host, results, rules, sequence, kv_head, first_row, rows, split, splits: self.splits };
+            let task = Task { host, results, rules, sequence, kv_head, first_row, rows, split, splits };
             if all_rows <= decode::MAX_ROWS { self.isa.run(Decode(&task)) } else { self.isa.run(Prefill(&task)) }
         });
     }
 }
 
 impl Kernel for Tiled {
-    unsafe fn run(&self, stream: &Stream, call: &Call, results: &Results) -> Result<()> {
+    unsafe fn run(&self, stream: &Stream, call: &Call, results: &Results, _: Option<&ViewMut>) -> Result<()> {
         // SAFETY: this kernel's device is the host, and the scratch memory has the size that its parts need.
         unsafe {
             let (host, problem) = (Host::new(call)?, &call.problem);
             if problem.output_rows() == 0 || problem.sizes.sequences == 0 {
                 return Ok(());
             }
-            if self.splits == 1 {
-                self.compute(&host, results);
+            // A run may have far fewer keys than its plan.
+            let splits = self.splits.min(problem.sizes.max_keys / MIN_SPLIT_KEYS).max(1);
+            if splits == 1 {
+                self.compute(&host, results, 1);
                 return Ok(());
             }
-            let bytes = Merge::split_bytes(self.splits, problem.output_rows(), problem.storage.value_dim);
+            let bytes = Merge::split_bytes(splits, problem.output_rows(), problem.storage.value_dim);
             let mut scratch = Scratch::try_new(bytes)?;
             let memory = scratch.arena().take::<u8>(bytes).as_mut_ptr() as usize;
-            let (parts, merge) =
-                Merge::of_splits(stream, memory, self.splits, *results, call.batch.tables.cu_seqlens_q)?;
-            self.compute(&host, &parts);
+            let (parts, merge) = Merge::of_splits(stream, memory, splits, *results, call.batch.tables.cu_seqlens_q)?;
+            self.compute(&host, &parts, splits);
             super::merge(&self.cpu, &merge);
         }
         Ok(())

@@ -2,9 +2,9 @@
 
 use flashcore_runtime::compile::Source;
 use flashcore_runtime::cuda::{Function, Operand};
-use flashcore_runtime::{Result, Stream, cuda_file};
+use flashcore_runtime::{Result, Stream};
 
-use super::HEADERS;
+use super::FILES;
 use super::params::Batch;
 use crate::Append;
 use crate::problem::Storage;
@@ -17,7 +17,7 @@ struct AppendParams {
 }
 
 pub(super) fn source(storage: &Storage) -> Source {
-    Batch::configure(Source::new::<AppendParams>(cuda_file!("append.cu"), HEADERS, 256, 0), storage, false)
+    Batch::configure(Source::new::<AppendParams>("append", FILES, 256, 0), storage, false)
         .set_type("Element", storage.dtype)
         .set("head_dim", storage.head_dim)
         .set("value_dim", storage.value_dim)

@@ -5,10 +5,10 @@ use std::sync::Arc;
 use flashcore_runtime::check::invalid;
 use flashcore_runtime::compile::Source;
 use flashcore_runtime::cuda::{Allocation, Function, Gpu, Workspace};
-use flashcore_runtime::{DType, Mistake, Result, Stream, cuda_file};
+use flashcore_runtime::{DType, Mistake, Result, Stream, ViewMut};
 
 use super::params::{Batch, Params};
-use super::{HEADERS, Launch, Tiling, Variant, append, merge};
+use super::{FILES, Launch, Tiling, Variant, append, merge};
 use crate::sequence::Culprit;
 use crate::{Append, Call, Kernel, Merge, Problem, Results};
 
@@ -36,9 +36,7 @@ impl Launcher {
     /// Attention itself, then the kernels that check pages, merge and append, where the problem has a use for them.
     pub fn sources(problem: &Problem, variant: &Variant) -> [Option<Source>; 4] {
         let storage = &problem.storage;
-        let check_pages = || {
-            Batch::configure(Source::new::<CheckParams>(cuda_file!("check_pages.cu"), HEADERS, 256, 0), storage, false)
-        };
+        let check_pages = || Batch::configure(Source::new::<CheckParams>("check_pages", FILES, 256, 0), storage, false);
         [
             Some(variant.source.clone()),
             storage.page_size.is_some().then(check_pages),
@@ -80,7 +78,10 @@ impl Launcher {
     /// # Safety
     /// As for [`Kernel::run`], and `workspace` is this launcher's, lent to `stream`.
     unsafe fn queue(&self, stream: &Stream, call: &Call, results: &Results, workspace: u64) -> Result<()> {
-        let work = self.tiling.work(&call.problem, &self.attention.gpu().specs);
+        // A run may have far fewer keys than its plan.
+        let splits = self.tiling.splits.min(call.problem.sizes.max_keys.div_ceil(self.tiling.keys)).max(1);
+        let tiling = Tiling { splits, ..self.tiling };
+        let work = tiling.work(&call.problem, &self.attention.gpu().specs);
         let mut batch = Batch::of(&call.batch, self.status_address());
         // SAFETY: the workspace was sized for a problem that admits the call's.
         unsafe {
@@ -93,12 +94,12 @@ impl Launcher {
                 batch.key_counts = workspace;
             }
             let attend = |results| {
-                let params = Params::new(call, &results, batch, &self.tiling, &work);
-                (self.launch)(&self.attention, stream, work.blocks, call, &self.tiling, params)
+                let params = Params::new(call, &results, batch, &tiling, &work);
+                (self.launch)(&self.attention, stream, work.blocks, call, &tiling, params)
             };
             let Some(function) = &self.merge else { return attend(*results) };
             let (scratch, row_starts) = (workspace as usize + self.parts_at, call.batch.tables.cu_seqlens_q);
-            let (parts, merge) = Merge::of_splits(stream, scratch, self.tiling.splits, *results, row_starts)?;
+            let (parts, merge) = Merge::of_splits(stream, scratch, tiling.splits, *results, row_starts)?;
             attend(parts)?;
             merge::launch(function, stream, &merge)
         }
@@ -106,13 +107,17 @@ impl Launcher {
 }
 
 impl Kernel for Launcher {
-    unsafe fn run(&self, stream: &Stream, call: &Call, results: &Results) -> Result<()> {
+    fn workspace_bytes(&self) -> usize {
+        self.workspace.as_ref().map_or(0, Workspace::bytes)
+    }
+
+    unsafe fn run(&self, stream: &Stream, call: &Call, results: &Results, substitute: Option<&ViewMut>) -> Result<()> {
         if call.problem.output_rows() == 0 || call.problem.sizes.sequences == 0 {
             return Ok(());
         }
         // SAFETY: the caller's promise, and the workspace is lent to this stream.
         let queue = |workspace| unsafe { self.queue(stream, call, results, workspace) };
-        self.workspace.as_ref().map_or_else(|| queue(0), |workspace| workspace.lend(stream, queue))
+        self.workspace.as_ref().map_or_else(|| queue(0), |workspace| workspace.lend(stream, substitute, queue))
     }
 
     unsafe fn append(&self, stream: &Stream, append: &Append) -> Result<()> {

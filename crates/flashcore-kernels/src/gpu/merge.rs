@@ -3,9 +3,9 @@
 use flashcore_runtime::check::invalid;
 use flashcore_runtime::compile::Source;
 use flashcore_runtime::cuda::{Divisor, Function, Operand};
-use flashcore_runtime::{DType, Mistake, Result, Stream, cuda_file};
+use flashcore_runtime::{DType, Mistake, Result, Stream};
 
-use super::HEADERS;
+use super::FILES;
 use crate::Merge;
 use crate::sequence::extents;
 
@@ -24,9 +24,7 @@ struct MergeParams {
 }
 
 pub(crate) fn source(part: DType, output: DType) -> Source {
-    Source::new::<MergeParams>(cuda_file!("merge.cu"), HEADERS, 32 * WARPS, 0)
-        .set_type("Part", part)
-        .set_type("Output", output)
+    Source::new::<MergeParams>("merge", FILES, 32 * WARPS, 0).set_type("Part", part).set_type("Output", output)
 }
 
 /// # Safety

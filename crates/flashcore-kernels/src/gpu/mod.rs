@@ -14,7 +14,7 @@ use std::sync::Arc;
 use flashcore_runtime::check::invalid;
 use flashcore_runtime::compile::{File, Source};
 use flashcore_runtime::cuda::{Function, Gpu, Specs};
-use flashcore_runtime::{Mistake, Result, Stream, cuda_file};
+use flashcore_runtime::{Mistake, Result, Scope, Stream, cuda_file};
 pub(crate) use merge::{launch as launch_merge, source as merge_source};
 
 use self::launcher::Launcher;
@@ -22,7 +22,14 @@ use self::params::Params;
 use self::tiling::Tiling;
 use crate::{Call, Candidate, Problem};
 
-const HEADERS: &[File] = &[
+/// Every CUDA source of this crate.
+pub const FILES: &[File] = &[
+    cuda_file!("append.cu"),
+    cuda_file!("attention_portable.cu"),
+    cuda_file!("attention_sm80.cu"),
+    cuda_file!("attention_sm90.cu"),
+    cuda_file!("check_pages.cu"),
+    cuda_file!("merge.cu"),
     cuda_file!("attention/epilogue.cuh"),
     cuda_file!("attention/key_tiles.cuh"),
     cuda_file!("attention/mask.cuh"),
@@ -61,9 +68,14 @@ unsafe fn launch_plain(
 }
 
 /// What would serve `problem` on a GPU of these specs. Without the GPU they can be compiled, but not built.
-pub fn candidates<'a>(problem: &'a Problem, specs: Specs, gpu: Option<&'a Arc<Gpu>>) -> Vec<Candidate<'a>> {
+pub fn candidates<'a>(
+    problem: &'a Problem,
+    specs: Specs,
+    gpu: Option<&'a Arc<Gpu>>,
+    scope: Scope,
+) -> Vec<Candidate<'a>> {
     let variants =
-        [sm90::variants, sm80::variants, portable::variants].into_iter().flat_map(|list| list(problem, &specs));
+        [sm90::variants, sm80::variants, portable::variants].into_iter().flat_map(|list| list(problem, &specs, scope));
     let candidate = |variant: Variant| Candidate {
         name: variant.name.clone(),
         cost: variant.cost,

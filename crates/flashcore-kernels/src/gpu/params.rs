@@ -138,6 +138,7 @@ impl Params {
             .set("value_columns", tiling.value_columns)
             .set("value_slices", tiling.value_slices(problem))
             .set("split_keys", tiling.splits > 1)
+            .set("polynomial_pairs", tiling.polynomial_pairs)
             .set("blocks_per_sm", tiling.blocks_per_sm)
     }
 }

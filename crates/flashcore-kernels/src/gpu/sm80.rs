@@ -2,9 +2,9 @@
 
 use flashcore_runtime::compile::{Source, Target};
 use flashcore_runtime::cuda::Specs;
-use flashcore_runtime::{DType, cuda_file};
+use flashcore_runtime::{DType, Scope};
 
-use super::{HEADERS, Params, Tiling, Variant, launch_plain};
+use super::{FILES, Params, Tiling, Variant, launch_plain};
 use crate::Problem;
 use crate::problem::Access;
 
@@ -16,7 +16,7 @@ const MAX_VALUE_COLUMNS: usize = 256;
 /// The registers of a thread that accumulators may take without spills.
 const ACCUMULATOR_REGISTERS: usize = 192;
 
-pub(super) fn variants(problem: &Problem, specs: &Specs) -> Vec<Variant> {
+pub(super) fn variants(problem: &Problem, specs: &Specs, scope: Scope) -> Vec<Variant> {
     let storage = problem.storage;
     if storage.dtype == DType::F32 {
         return Vec::new();
@@ -38,7 +38,7 @@ pub(super) fn variants(problem: &Problem, specs: &Specs) -> Vec<Variant> {
             products * (1.0 + 0.5 / row_groups as f64) * (4 / warps) as f64 + (rows * keys) as f64 / 12.0 + 300.0;
         let cycles = [alone, if blocks_per_sm > 1 { 0.75 * alone } else { alone }];
         let (tiling, cost) = Tiling::new(rows, keys, value_columns, blocks_per_sm).fit(problem, specs, cycles);
-        let source = Source::new::<Params>(cuda_file!("attention_sm80.cu"), HEADERS, 32 * warps, shared_bytes);
+        let source = Source::new::<Params>("attention_sm80", FILES, 32 * warps, shared_bytes);
         Some(Variant {
             name: format!("sm80_attention_{rows}x{keys}"),
             // Until both are measured, Hopper prefers its own kernel wherever that serves.
@@ -49,5 +49,5 @@ pub(super) fn variants(problem: &Problem, specs: &Specs) -> Vec<Variant> {
         })
     };
     // The narrow tiles are there for wide heads, and only slow others down.
-    SHAPES.iter().filter_map(variant).take(4).collect()
+    SHAPES.iter().filter_map(variant).take(if scope == Scope::All { 5 } else { 4 }).collect()
 }

@@ -2,9 +2,9 @@
 
 use flashcore_runtime::compile::{Source, Target};
 use flashcore_runtime::cuda::{Function, Specs, TensorMap};
-use flashcore_runtime::{DType, Result, Stream, cuda_file};
+use flashcore_runtime::{DType, Result, Scope, Stream};
 
-use super::{HEADERS, Params, Tiling, Variant};
+use super::{FILES, Params, Tiling, Variant};
 use crate::problem::Access;
 use crate::{Call, Problem};
 
@@ -12,27 +12,48 @@ const MAX_HEAD_DIM: usize = 256;
 /// A box must cover whole repeats of the swizzle.
 const MIN_BOX_KEYS: usize = 8;
 
+/// Warpgroups of 64 query rows, and the keys of a tile.
+const SHAPES: [[usize; 2]; 9] = [[3, 192], [3, 128], [2, 176], [2, 128], [2, 96], [2, 80], [2, 64], [1, 128], [1, 64]];
+
+/// What only a measurement can decide.
 #[derive(Clone, Copy)]
-struct Shape {
-    /// Warpgroups of 64 query rows.
-    consumers: usize,
-    keys: usize,
+struct Tuning {
+    /// The end of the kernel's name.
+    suffix: &'static str,
     stages: usize,
     take_turns: bool,
+    overlap_softmax: bool,
+    persistent: bool,
+    /// Of each eight pairs of exponentials, those that a polynomial computes.
+    polynomial_pairs: usize,
+    /// Whether a launch may start while the one before it ends.
+    early_start: bool,
+    split_factor: f64,
 }
 
-const fn shape(consumers: usize, keys: usize, stages: usize) -> Shape {
-    Shape { consumers, keys, stages, take_turns: true }
-}
+const DEFAULT: Tuning = Tuning {
+    suffix: "",
+    stages: 2,
+    take_turns: true,
+    overlap_softmax: true,
+    persistent: true,
+    polynomial_pairs: 0,
+    early_start: false,
+    split_factor: 1.0,
+};
 
-const SHAPES: [Shape; 7] = [
-    shape(3, 128, 2),
-    shape(2, 176, 2),
-    shape(2, 128, 2),
-    shape(2, 96, 2),
-    shape(2, 64, 2),
-    shape(1, 128, 2),
-    shape(1, 64, 2),
+const TUNINGS: [Tuning; 11] = [
+    DEFAULT,
+    Tuning { suffix: "_stages3", stages: 3, ..DEFAULT },
+    Tuning { suffix: "_free", take_turns: false, ..DEFAULT },
+    Tuning { suffix: "_serial", overlap_softmax: false, ..DEFAULT },
+    Tuning { suffix: "_plain", persistent: false, ..DEFAULT },
+    Tuning { suffix: "_poly1", polynomial_pairs: 1, ..DEFAULT },
+    Tuning { suffix: "_poly2", polynomial_pairs: 2, ..DEFAULT },
+    Tuning { suffix: "_early", early_start: true, ..DEFAULT },
+    Tuning { suffix: "_early_poly1", early_start: true, polynomial_pairs: 1, ..DEFAULT },
+    Tuning { suffix: "_fewer", split_factor: 0.5, ..DEFAULT },
+    Tuning { suffix: "_more", split_factor: 2.0, ..DEFAULT },
 ];
 
 #[repr(C)]
@@ -41,16 +62,25 @@ struct Sm90Params {
     common: Params,
 }
 
-pub(super) fn variants(problem: &Problem, specs: &Specs) -> Vec<Variant> {
+pub(super) fn variants(problem: &Problem, specs: &Specs, scope: Scope) -> Vec<Variant> {
     let storage = problem.storage;
     let serves = specs.target == Target::HOPPER
         && storage.dtype != DType::F32
         && problem.access == Access::Tma
         && storage.head_dim.max(storage.value_dim) <= MAX_HEAD_DIM;
-    SHAPES.iter().filter(|_| serves).filter_map(|&shape| variant(problem, specs, shape)).collect()
+    let tunings = if scope == Scope::All { &TUNINGS[..] } else { &TUNINGS[..1] };
+    let mut variants: Vec<Variant> = Vec::new();
+    for (shape, tuning) in tunings.iter().filter(|_| serves).flat_map(|&tuning| SHAPES.map(|shape| (shape, tuning))) {
+        // A tuning that changes nothing for this problem would be timed twice.
+        let is_new = |new: &Variant| variants.iter().all(|old| old.source != new.source || old.tiling != new.tiling);
+        let new = variant(problem, specs, shape, tuning).filter(is_new);
+        variants.extend(new);
+    }
+    variants
 }
 
-fn variant(problem: &Problem, specs: &Specs, Shape { consumers, keys, stages, take_turns }: Shape) -> Option<Variant> {
+fn variant(problem: &Problem, specs: &Specs, [consumers, keys]: [usize; 2], tuning: Tuning) -> Option<Variant> {
+    let Tuning { stages, overlap_softmax, .. } = tuning;
     let (storage, rows) = (problem.storage, 64 * consumers);
     let (head_chunks, value_columns) = (storage.head_dim.div_ceil(64), storage.value_dim.next_multiple_of(64));
     let plain = !problem.is_ragged() && !problem.scoring.is_elaborate();
@@ -59,8 +89,15 @@ fn variant(problem: &Problem, specs: &Specs, Shape { consumers, keys, stages, ta
         _ if plain => [24, 240],
         _ => [56, 224],
     };
-    // Scores, their rounded copy and the output, and room for all else.
-    let registers = keys / 2 + keys / 4 + value_columns / 2 + if plain { 32 } else { 48 };
+    // Scores, their rounded copy if both are live at once, the output, and room for all else.
+    let others = if problem.scoring.is_elaborate() {
+        72
+    } else if plain {
+        32
+    } else {
+        48
+    };
+    let registers = keys / 2 + if overlap_softmax { keys / 4 } else { 0 } + value_columns / 2 + others;
     let shared_bytes = |query_stages: usize| {
         let tiles = 128 * (query_stages * head_chunks * rows + stages * keys * (head_chunks + value_columns / 64));
         tiles + 128 * rows + 16 * (query_stages + 2 * stages)
@@ -72,7 +109,7 @@ fn variant(problem: &Problem, specs: &Specs, Shape { consumers, keys, stages, ta
         return None;
     }
     // Lengths that differ are balanced better by the hardware's scheduler than by a fixed share.
-    let persistent = !problem.is_ragged() && problem.scoring.block_mask.is_none();
+    let persistent = tuning.persistent && !problem.is_ragged() && problem.scoring.block_mask.is_none();
     let query_stages = if persistent && fits(blocks_per_sm, 2) { 2 } else { 1 };
 
     // An SM does 4,096 FLOPs and 16 exponentials a cycle. The more warpgroups it holds, the more of them overlap.
@@ -81,22 +118,31 @@ fn variant(problem: &Problem, specs: &Specs, Shape { consumers, keys, stages, ta
     let cycles = |warpgroups: usize| {
         products.max(softmax) + (products.min(softmax) + 400.0) / (warpgroups * warpgroups) as f64 + 100.0
     };
-    let tiling = Tiling { persistent, ..Tiling::new(rows, keys, value_columns, blocks_per_sm) };
+    let tiling = Tiling {
+        persistent,
+        polynomial_pairs: tuning.polynomial_pairs,
+        ..Tiling::new(rows, keys, value_columns, blocks_per_sm)
+    };
     let (tiling, cost) = tiling.fit(problem, specs, [cycles(consumers), cycles(consumers * blocks_per_sm)]);
 
+    let tiling = tiling.with_splits_scaled(problem, tuning.split_factor);
+    // The model cannot tell tunings apart, so each tile's default comes just before its others.
+    let cost = cost * if tuning.suffix.is_empty() { 1.0 } else { 1.05 } * if overlap_softmax { 1.0 } else { 1.15 };
+
     let threads = 128 * consumers + if consumers == 1 { 32 } else { 128 };
-    let source =
-        Source::new::<Sm90Params>(cuda_file!("attention_sm90.cu"), HEADERS, threads, shared_bytes(query_stages));
+    let source = Source::new::<Sm90Params>("attention_sm90", FILES, threads, shared_bytes(query_stages));
     let source = Params::configure(source, problem, &tiling)
         .set("stages", stages)
         .set("query_stages", query_stages)
         .set("box_keys", box_keys(problem, keys))
-        .set("take_turns", take_turns)
+        .set("take_turns", tuning.take_turns && consumers > 1)
+        .set("overlap_softmax", overlap_softmax)
+        .with_early_start(tuning.early_start)
         .set("producer_registers", producer_registers)
         .set("consumer_registers", consumer_registers)
         .with_wgmma(storage.dtype, keys)
         .with_wgmma(storage.dtype, value_columns);
-    Some(Variant { name: format!("sm90_attention_{rows}x{keys}"), cost, tiling, source, launch })
+    Some(Variant { name: format!("sm90_attention_{rows}x{keys}{}", tuning.suffix), cost, tiling, source, launch })
 }
 
 /// The keys of one TMA copy: a whole tile, or as many as never cross a page's end.

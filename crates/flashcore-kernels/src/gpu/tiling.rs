@@ -13,7 +13,7 @@ const TILE_OVERHEAD: f64 = 2000.0;
 const MERGE_OVERHEAD: f64 = 5000.0;
 const MAX_SPLITS: usize = 128;
 
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub(super) struct Tiling {
     pub rows: usize,
     pub keys: usize,
@@ -25,6 +25,8 @@ pub(super) struct Tiling {
     /// The query heads that share a tile.
     pub packed_heads: usize,
     pub splits: usize,
+    /// Of each eight pairs of exponentials, those that a polynomial computes.
+    pub polynomial_pairs: usize,
 }
 
 /// The grid for one call, as `scheduler.cuh` walks it.
@@ -39,7 +41,25 @@ pub(super) struct Work {
 impl Tiling {
     /// A plain grid with one head in a tile and no splits.
     pub fn new(rows: usize, keys: usize, value_columns: usize, blocks_per_sm: usize) -> Self {
-        Self { rows, keys, value_columns, blocks_per_sm, persistent: false, packed_heads: 1, splits: 1 }
+        Self {
+            rows,
+            keys,
+            value_columns,
+            blocks_per_sm,
+            persistent: false,
+            packed_heads: 1,
+            splits: 1,
+            polynomial_pairs: 0,
+        }
+    }
+
+    pub fn with_splits_scaled(self, problem: &Problem, factor: f64) -> Self {
+        let most = if problem.batch_invariant || self.splits == 1 {
+            1
+        } else {
+            problem.sizes.max_keys.div_ceil(self.keys).clamp(1, MAX_SPLITS)
+        };
+        Self { splits: ((self.splits as f64 * factor) as usize).clamp(1, most), ..self }
     }
 
     pub fn value_slices(&self, problem: &Problem) -> usize {

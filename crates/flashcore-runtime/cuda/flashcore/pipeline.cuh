@@ -61,11 +61,30 @@ struct MBarrier {
                      "mbarrier.arrive.shared::cluster.b64 _, [remote]; }" :: "r"(address), "r"(rank) : "memory");
     }
 
+#if FLASHCORE_CHECKED
+    // A release kernel never traps, since that kills its caller's context. This one names the barrier that it hung at.
+    void wait(u32 parity, const char* name, const char* state) const {
+        constexpr i64 patience_ns = 10'000'000'000;
+        const auto now = [] {
+            i64 time;
+            asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(time));
+            return time;
+        };
+        u32 done = 0;
+        for (const i64 start = now(); !done;) {
+            if (now() - start > patience_ns) __assertfail(state, "pipeline.cuh", __LINE__, name, 1);
+            asm volatile("{ .reg .pred done; mbarrier.try_wait.parity.shared::cta.b64 done, [%1], %2; selp.u32 %0, 1, 0, done; }"
+                         : "=r"(done) : "r"(address), "r"(parity) : "memory");
+        }
+        __syncwarp();
+    }
+#else
     // The loop is inside the asm so that the compiler sees no divergent branch.
-    void wait(u32 parity) const {
+    void wait(u32 parity, const char*, const char*) const {
         asm volatile("{ .reg .pred done;\nretry: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1;\n"
                      "@!done bra retry; }" :: "r"(address), "r"(parity) : "memory");
     }
+#endif
 };
 
 // A place in a ring of stages. The parity flips on each lap.
@@ -85,6 +104,7 @@ template <int Stages> struct Cursor {
 template <int Stages, int Blocks = 1> struct Ring {
     static constexpr u32 barrier_bytes = 16 * Stages;
     u32 barriers;
+    const char* name;
 
     MBarrier full(Cursor<Stages> at) const { return {barriers + 8 * at.stage}; }
 
@@ -101,7 +121,7 @@ template <int Stages, int Blocks = 1> struct Ring {
     // Called by a whole warp. Once the stage is free, one lane calls `copy` with the stage and the barrier that
     // `bytes` of copies must complete. The cursor moves on.
     template <class Copy> INLINE void fill(Cursor<Stages>& at, u32 bytes, Copy copy) const {
-        empty(at).wait(at.parity ^ 1);
+        empty(at).wait(at.parity ^ 1, name, "the stage is released");
         if (elect_one()) {
             full(at).arrive_expecting(bytes);
             copy(at.stage, full(at));
@@ -109,7 +129,7 @@ template <int Stages, int Blocks = 1> struct Ring {
         at.advance();
     }
 
-    void wait_full(Cursor<Stages> at) const { full(at).wait(at.parity); }
+    void wait_full(Cursor<Stages> at) const { full(at).wait(at.parity, name, "the stage is filled"); }
 
     // Called by a whole warp, once its wgmma reads of the stage have been waited for. The cursor moves on.
     void release(Cursor<Stages>& at) const {
@@ -124,4 +144,9 @@ template <int Stages, int Blocks = 1> struct Ring {
 inline void publish_barriers() {
     asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
     fence_async_proxy();
+}
+
+// Lets the next launch set itself up, and waits until the last one has ended. No global memory is touched before it.
+inline void overlap_with_neighbouring_launches() {
+    asm volatile("griddepcontrol.launch_dependents;\ngriddepcontrol.wait;" ::: "memory");
 }

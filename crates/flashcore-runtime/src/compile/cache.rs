@@ -1,4 +1,4 @@
-//! The disk cache of compiled kernels. It only saves time, so any failure here means compiling again.
+//! Compiled kernels on disk, in the cache or in a pack. An entry that cannot be read is a miss.
 //!
 //! Format 1 of an entry: `FCKERNEL`, the version as a little-endian u32, the SHA-256 of the rest, then the cubin, the
 //! PTX and the log, each after its length as a little-endian u64.
@@ -20,24 +20,40 @@ pub fn cache_folder() -> Option<PathBuf> {
         .or_else(|| Some(etcetera::choose_base_strategy().ok()?.cache_dir().join("flashcore")))
 }
 
-pub(super) struct Entry {
-    folder: Option<PathBuf>,
-    name: String,
+/// Makes a folder that others can read but not write.
+pub fn create_private(folder: &Path) -> std::io::Result<()> {
+    let mut builder = std::fs::DirBuilder::new();
+    #[cfg(unix)]
+    std::os::unix::fs::DirBuilderExt::mode(&mut builder, 0o755);
+    builder.recursive(true).create(folder)
 }
 
+/// Replaces a file by an atomic rename, so that other processes see all of it or none, even if this one is killed.
+pub fn replace_file(path: &Path, bytes: &[u8]) -> std::io::Result<()> {
+    let folder = path.parent().filter(|folder| !folder.as_os_str().is_empty()).unwrap_or(Path::new("."));
+    create_private(folder)?;
+    let mut builder = tempfile::Builder::new();
+    #[cfg(unix)]
+    builder.permissions(std::os::unix::fs::PermissionsExt::from_mode(0o644));
+    let mut file = builder.tempfile_in(folder)?;
+    file.write_all(bytes)?;
+    file.as_file().sync_data()?;
+    file.persist(path)?;
+    Ok(())
+}
+
+/// The name of a kernel's file, which covers all that it is compiled from.
+pub(super) struct Entry(String);
+
 impl Entry {
-    pub fn new(folder: Option<PathBuf>, kernel: &str, options: &[&str], files: &[(&str, Cow<str>)]) -> Self {
-        let mut key = Sha256::new();
-        for text in options.iter().copied().chain(files.iter().flat_map(|(name, text)| [*name, text])) {
-            key.update(text);
-            key.update([0]);
-        }
-        let key: String = key.finalize()[..16].iter().map(|byte| format!("{byte:02x}")).collect();
-        Self { folder, name: format!("{kernel}-{key}.kernel") }
+    pub fn new(kernel: &str, options: &[String], files: &[(&str, Cow<str>)]) -> Self {
+        let texts = options.iter().map(String::as_str).chain(files.iter().flat_map(|(name, text)| [*name, text]));
+        Self(format!("{kernel}-{}.kernel", super::source::digest(texts)))
     }
 
-    pub fn read(&self) -> Option<Binary> {
-        let file = std::fs::read(self.folder.as_ref().filter(|folder| is_private(folder))?.join(&self.name)).ok()?;
+    pub fn read(&self, folder: &Path) -> Option<Binary> {
+        let path = folder.join(&self.0);
+        let file = (is_private(folder) && is_private(&path)).then(|| std::fs::read(path).ok())??;
         let (digest, mut rest) = file.strip_prefix(HEADER)?.split_at_checked(32)?;
         if Sha256::digest(rest)[..] != *digest {
             return None;
@@ -49,77 +65,73 @@ impl Entry {
         Some(Binary { cubin: field()?, ptx: String::from_utf8(field()?).ok()?, log: String::from_utf8(field()?).ok()? })
     }
 
-    pub fn write(&self, binary: &Binary) {
-        if let Some(Err(error)) = self.folder.as_ref().map(|folder| self.write_in(folder, binary)) {
-            tracing::warn!(%error, folder = ?self.folder, "could not cache a kernel");
-        }
-    }
-
-    fn write_in(&self, folder: &Path, binary: &Binary) -> std::io::Result<()> {
+    pub fn write(&self, folder: &Path, binary: &Binary) -> std::io::Result<()> {
         let fields = [&binary.cubin, binary.ptx.as_bytes(), binary.log.as_bytes()];
         let body = fields.map(|field| [&(field.len() as u64).to_le_bytes(), field].concat()).concat();
-        let mut builder = std::fs::DirBuilder::new();
-        #[cfg(unix)]
-        std::os::unix::fs::DirBuilderExt::mode(&mut builder, 0o700);
-        builder.recursive(true).create(folder)?;
-        // The rename is atomic, so other processes see the whole entry or none.
-        let mut file = tempfile::NamedTempFile::new_in(folder)?;
-        file.write_all(&[HEADER, &Sha256::digest(&body)[..], &body].concat())?;
-        file.persist(folder.join(&self.name))?;
-        Ok(())
+        replace_file(&folder.join(&self.0), &[HEADER, &Sha256::digest(&body)[..], &body].concat())
     }
 }
 
-/// Entries are code that will run, so a folder that others can write is not trusted.
-fn is_private(folder: &Path) -> bool {
-    #[cfg(unix)]
-    return std::fs::metadata(folder).is_ok_and(|data| std::os::unix::fs::MetadataExt::mode(&data) & 0o022 == 0);
-    #[cfg(not(unix))]
-    return folder.is_dir();
+/// Entries are code that will run, so only what this user or root alone can write is trusted.
+#[cfg(unix)]
+fn is_private(path: &Path) -> bool {
+    use std::os::unix::fs::MetadataExt;
+    let owners = [0, rustix::process::geteuid().as_raw()];
+    std::fs::metadata(path).is_ok_and(|data| data.mode() & 0o022 == 0 && owners.contains(&data.uid()))
+}
+
+#[cfg(not(unix))]
+fn is_private(path: &Path) -> bool {
+    path.exists()
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
 
+    fn entry(option: &str, text: &str) -> Entry {
+        Entry::new("kernel", &[option.into()], &[("a.cu", text.into())])
+    }
+
     fn stored() -> (tempfile::TempDir, Entry, Binary) {
-        let root = tempfile::tempdir().unwrap();
-        let entry = Entry::new(Some(root.path().join("cache")), "kernel", &["-a"], &[("a.cu", "text".into())]);
-        let binary = Binary { cubin: vec![1, 0, 2], ptx: "ptx".into(), log: String::new() };
-        entry.write(&binary);
-        (root, entry, binary)
+        let (folder, binary) =
+            (tempfile::tempdir().unwrap(), Binary { cubin: vec![1, 0, 2], ptx: "ptx".into(), log: String::new() });
+        entry("-a", "text").write(folder.path(), &binary).unwrap();
+        (folder, entry("-a", "text"), binary)
     }
 
     #[test]
     fn an_entry_reads_back_only_under_the_same_options_and_text() {
-        let (_root, entry, binary) = stored();
-        assert_eq!(entry.read(), Some(binary));
-        for (option, text) in [("-b", "text"), ("-a", "other")] {
-            assert_eq!(Entry::new(entry.folder.clone(), "kernel", &[option], &[("a.cu", text.into())]).read(), None);
-        }
+        let (folder, own, binary) = stored();
+        assert_eq!(own.read(folder.path()), Some(binary));
+        assert_eq!(entry("-b", "text").read(folder.path()), None);
+        assert_eq!(entry("-a", "other").read(folder.path()), None);
     }
 
     #[test]
     fn every_truncation_and_flipped_byte_is_a_miss() {
-        let (_root, entry, _) = stored();
-        let path = entry.folder.as_ref().unwrap().join(&entry.name);
+        let (folder, entry, _) = stored();
+        let path = folder.path().join(&entry.0);
         let whole = std::fs::read(&path).unwrap();
         for at in 0..whole.len() {
             let mut flipped = whole.clone();
             flipped[at] ^= 1;
             for damaged in [&flipped[..], &whole[..at]] {
                 std::fs::write(&path, damaged).unwrap();
-                assert_eq!(entry.read(), None, "byte {at}");
+                assert_eq!(entry.read(folder.path()), None, "byte {at}");
             }
         }
     }
 
     #[cfg(unix)]
     #[test]
-    fn a_folder_that_others_can_write_is_not_read() {
+    fn a_folder_or_a_file_that_others_can_write_is_not_read() {
         use std::os::unix::fs::PermissionsExt;
-        let (_root, entry, _) = stored();
-        std::fs::set_permissions(entry.folder.as_ref().unwrap(), std::fs::Permissions::from_mode(0o777)).unwrap();
-        assert_eq!(entry.read(), None);
+        for is_folder in [true, false] {
+            let (folder, entry, _) = stored();
+            let path = if is_folder { folder.path().into() } else { folder.path().join(&entry.0) };
+            std::fs::set_permissions(path, std::fs::Permissions::from_mode(0o777)).unwrap();
+            assert_eq!(entry.read(folder.path()), None);
+        }
     }
 }

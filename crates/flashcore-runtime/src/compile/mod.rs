@@ -5,11 +5,16 @@ mod nvrtc;
 mod source;
 mod wgmma;
 
-pub use cache::cache_folder;
-pub use nvrtc::Nvrtc;
-pub use source::{File, Source};
+use std::collections::HashSet;
+use std::path::Path;
 
-use crate::Result;
+pub use cache::{cache_folder, create_private, replace_file};
+pub use nvrtc::{Nvrtc, installation_folder};
+use rayon::prelude::*;
+pub use source::{File, Source, fingerprint};
+
+use crate::check::invalid;
+use crate::{Error, Mistake, Result};
 
 /// A compute capability, as 10 · major + minor.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -18,6 +23,20 @@ pub struct Target(pub u32);
 impl Target {
     /// H100 and H200, the only GPUs with `wgmma`.
     pub const HOPPER: Self = Self(90);
+}
+
+impl std::str::FromStr for Target {
+    type Err = Error;
+
+    fn from_str(name: &str) -> Result<Self> {
+        let target = name
+            .strip_prefix("sm_")
+            .and_then(|rest| rest.trim_end_matches('a').parse().ok())
+            .filter(|&number| number >= 80);
+        target
+            .map(Self)
+            .ok_or_else(|| invalid(Mistake::Value, "target", "sm_80, sm_89, sm_90a or the like", format!("{name:?}")))
+    }
 }
 
 impl std::fmt::Display for Target {
@@ -37,17 +56,60 @@ pub struct Binary {
     pub log: String,
 }
 
-/// The binary of `source`, from the disk cache or else from NVRTC.
+fn options(target: Target) -> Vec<String> {
+    // In a checking build, barrier waits are bounded.
+    let checked = u8::from(std::env::var_os("FLASHCORE_CHECKED").is_some_and(|on| on == "1"));
+    let fixed =
+        ["--std=c++17", "--generate-line-info", "--ptxas-options=-v", "-default-device", "--diag-suppress=128,177"];
+    fixed
+        .map(String::from)
+        .into_iter()
+        .chain([format!("--gpu-architecture={target}"), format!("-DFLASHCORE_CHECKED={checked}")])
+        .collect()
+}
+
+/// The binary of `source`: from the pack that `FLASHCORE_PACK` names, the disk cache or NVRTC, in that order.
 pub fn compile(source: &Source, target: Target) -> Result<Binary> {
-    let architecture = format!("--gpu-architecture={target}");
-    let options = [&architecture, "--std=c++17", "--generate-line-info", "--ptxas-options=-v", "-default-device"];
-    let files = source.files();
-    let entry = cache::Entry::new(cache_folder(), source.entry(), &options, &files);
-    if let Some(binary) = entry.read() {
+    let (options, files) = (options(target), source.files());
+    let entry = cache::Entry::new(source.entry(), &options, &files);
+    let pack = std::env::var_os("FLASHCORE_PACK")
+        .filter(|folder| !folder.is_empty())
+        .map(|folder| Path::new(&folder).join(target.to_string()));
+    if let Some(binary) = pack.iter().chain(&cache_folder()).find_map(|folder| entry.read(folder)) {
         return Ok(binary);
     }
+    let nvrtc = Nvrtc::get().map_err(|error| match (error, pack) {
+        (Error::NoNvrtc { cause }, Some(pack)) => {
+            let remedy = format!("add this line to the list that `cargo xtask kernels --arch {target}` reads");
+            Error::NoNvrtc {
+                cause: format!(
+                    "the pack {} lacks a kernel, or others can write it; {remedy}:\n{source}\nAs for NVRTC, {cause}",
+                    pack.display()
+                ),
+            }
+        }
+        (error, _) => error,
+    })?;
     let _span = tracing::info_span!("compile", kernel = source.entry(), %target).entered();
-    let binary = Nvrtc::get()?.compile(&files, &options)?;
-    entry.write(&binary);
+    let binary = nvrtc.compile(&files, &options)?;
+    if let Some(Err(error)) = cache_folder().map(|folder| entry.write(&folder, &binary)) {
+        tracing::warn!(%error, "could not cache a kernel");
+    }
     Ok(binary)
+}
+
+/// Compiles `source` into the ahead-of-time pack at `pack`.
+pub fn add_to_pack(pack: &Path, source: &Source, target: Target) -> Result<()> {
+    let (entry, folder) =
+        (cache::Entry::new(source.entry(), &options(target), &source.files()), pack.join(target.to_string()));
+    entry.write(&folder, &compile(source, target)?).map_err(|error| Error::file(folder, error))
+}
+
+/// Calls `work` once for each distinct source, on all cores. Returns a failure once all have been tried.
+pub fn in_parallel(
+    sources: impl IntoIterator<Item = Source>,
+    work: impl Fn(&Source) -> Result<()> + Sync,
+) -> Result<()> {
+    let distinct: HashSet<Source> = sources.into_iter().collect();
+    distinct.par_iter().map(&work).collect::<Vec<_>>().into_iter().collect()
 }

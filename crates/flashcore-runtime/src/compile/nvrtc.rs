@@ -9,6 +9,7 @@ use std::sync::OnceLock;
 use libloading::Library;
 
 use super::Binary;
+use crate::cuda::driver_version;
 use crate::{Error, Result};
 
 const LIBRARY_NAMES: [&str; 2] = ["libnvrtc.so.13", "libnvrtc.so.12"];
@@ -28,8 +29,8 @@ pub struct Nvrtc {
 }
 
 impl Nvrtc {
-    /// The library that `FLASHCORE_NVRTC` names (a file or its folder). Without that: a toolkit's, a Python
-    /// environment's, or the system's.
+    /// The library that `FLASHCORE_NVRTC` names (a file or its folder). Without that: the one from
+    /// `flashcore setup`, a toolkit's, a Python environment's, or the system's.
     pub fn get() -> Result<&'static Self> {
         static FOUND: OnceLock<Nvrtc> = OnceLock::new();
         if let Some(found) = FOUND.get() {
@@ -48,6 +49,10 @@ impl Nvrtc {
         };
         for path in chosen.into_iter().filter(|path| path.is_file()).chain(in_folders) {
             match Self::open(&path) {
+                // Machine code runs on any driver of its major version or a later one.
+                Ok(new) if driver_version().is_ok_and(|driver| new.version.0 as u32 > driver / 1000) => {
+                    cause = format!("{} is version {:?}, too new for the driver", path.display(), new.version);
+                }
                 Ok(found) if found.version >= OLDEST => return Ok(found),
                 Ok(old) => cause = format!("{} is version {:?}, older than {OLDEST:?}", path.display(), old.version),
                 Err(error) if path.is_file() => cause = format!("{} does not load: {error}", path.display()),
@@ -72,10 +77,10 @@ impl Nvrtc {
     }
 
     /// Compiles the first of `files`, which may include the others.
-    pub(super) fn compile(&self, files: &[(&str, Cow<str>)], options: &[&str]) -> Result<Binary> {
+    pub(super) fn compile(&self, files: &[(&str, Cow<str>)], options: &[String]) -> Result<Binary> {
         let failed = |log| Error::Compile { kernel: files[0].0.into(), log };
         let (names, texts) = (c_strings(files.iter().map(|file| file.0)), c_strings(files.iter().map(|file| &*file.1)));
-        let options = c_strings(options.iter().copied());
+        let options = c_strings(options.iter().map(String::as_str));
         let [names, texts, options] =
             [&names, &texts, &options].map(|strings| strings.iter().map(|string| string.as_ptr()).collect::<Vec<_>>());
         // SAFETY: the lists point into `CString`s that live to the end of this function.
@@ -135,17 +140,38 @@ fn c_strings<'a>(texts: impl Iterator<Item = &'a str>) -> Vec<CString> {
     texts.map(|text| CString::new(text).expect("embedded sources hold no zero byte")).collect()
 }
 
+/// Where `flashcore setup` has pip put NVIDIA's wheel.
+pub fn installation_folder() -> Option<PathBuf> {
+    super::cache_folder().map(|folder| folder.join("nvrtc"))
+}
+
 fn usual_folders() -> Vec<PathBuf> {
-    let roots = |names: [&'static str; 2]| names.into_iter().filter_map(std::env::var_os).map(PathBuf::from);
-    let toolkits = roots(["CUDA_HOME", "CUDA_PATH"]).chain(["/usr/local/cuda".into()]).map(|root| root.join("lib64"));
-    let pythons =
-        roots(["VIRTUAL_ENV", "CONDA_PREFIX"]).filter_map(|root| root.join("lib").read_dir().ok()).flatten().flatten();
-    let wheels =
-        pythons.filter(|python| python.file_name().to_string_lossy().starts_with("python")).flat_map(|python| {
-            ["cu13", "cuda_nvrtc"].map(|wheel| python.path().join(format!("site-packages/nvidia/{wheel}/lib")))
-        });
+    let variables = |names: [&'static str; 2]| names.into_iter().filter_map(std::env::var_os).map(PathBuf::from);
+    let toolkits =
+        variables(["CUDA_HOME", "CUDA_PATH"]).chain(["/usr/local/cuda".into()]).map(|root| root.join("lib64"));
+    let path = std::env::var_os("PATH").unwrap_or_default();
+    let on_path = std::env::split_paths(&path)
+        .filter(|folder| folder.is_absolute() && folder.join("python3").exists())
+        .map(|bin| bin.with_file_name(""));
+    let prefixes = variables(["VIRTUAL_ENV", "CONDA_PREFIX"])
+        .chain(std::env::home_dir().map(|home| home.join(".local")))
+        .chain(on_path);
+    let pythons = prefixes
+        .chain(["/usr/local".into()])
+        .filter_map(|prefix| prefix.join("lib").read_dir().ok())
+        .flatten()
+        .flatten();
+    let packages = (pythons.filter(|python| python.file_name().to_string_lossy().starts_with("python")))
+        .flat_map(|python| ["site-packages", "dist-packages"].map(|packages| python.path().join(packages)));
+    let wheels = |packages: PathBuf| ["cu13", "cuda_nvrtc"].map(|wheel| packages.join(format!("nvidia/{wheel}/lib")));
     // An empty folder leaves the bare name, for the system's loader to find.
-    toolkits.chain(wheels).chain([PathBuf::new()]).collect()
+    installation_folder()
+        .into_iter()
+        .flat_map(wheels)
+        .chain(toolkits)
+        .chain(packages.flat_map(wheels))
+        .chain([PathBuf::new()])
+        .collect()
 }
 
 #[cfg(test)]

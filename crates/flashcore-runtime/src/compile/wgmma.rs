@@ -1,8 +1,6 @@
 //! Writes the `wgmma` wrapper of one shape. Inline PTX must spell out each accumulator, which no template can do.
 
-use crate::DType;
-
-pub(super) fn wrapper(dtype: DType, columns: usize) -> String {
+pub(super) fn wrapper(dtype: &str, columns: usize) -> String {
     let count = columns / 2;
     let list = |item: &dyn Fn(usize) -> String| (0..count).map(item).collect::<Vec<_>>().join(", ");
     let (registers, outputs) = (list(&|index| format!("%{index}")), list(&|index| format!("\"+f\"(d[{index}])")));

@@ -7,7 +7,7 @@ mod panel;
 mod peak;
 mod scratch;
 
-use std::sync::Arc;
+use std::sync::{Arc, LazyLock};
 
 pub use convert::{HostArray, from_bytes, to_bytes};
 pub use exp::exp2;
@@ -53,6 +53,16 @@ impl Cpu {
     /// The threads that share its work.
     pub fn threads(&self) -> usize {
         self.pool.as_ref().map_or_else(rayon::current_num_threads, |pool| pool.current_num_threads())
+    }
+
+    /// Its model, as the system names it.
+    pub fn name(&self) -> &'static str {
+        static NAME: LazyLock<String> = LazyLock::new(|| {
+            let details = std::fs::read_to_string("/proc/cpuinfo").unwrap_or_default();
+            let model = details.lines().find_map(|line| line.strip_prefix("model name")?.split_once(':'));
+            model.map_or(std::env::consts::ARCH, |(_, name)| name.trim()).into()
+        });
+        &NAME
     }
 
     /// The instruction sets that it can run, best first.

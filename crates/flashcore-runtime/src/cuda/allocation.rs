@@ -1,14 +1,16 @@
 //! Device memory.
 
+use std::collections::VecDeque;
 use std::ptr::null_mut;
-use std::sync::Arc;
+use std::sync::atomic::Ordering;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
-use cudarc::driver::sys::CUresult;
+use cudarc::driver::sys::{self, CUresult};
 
-use super::{Gpu, driver, log_failed_release};
+use super::{Gpu, driver, log_failed_release, status};
 use crate::{Error, Result};
 
-/// Untyped device memory, aligned to 256 bytes. Dropping it waits for the work that may still use it.
+/// Untyped device memory, aligned to 256 bytes. It may be dropped while work still uses it.
 pub struct Allocation {
     pub(super) gpu: Arc<Gpu>,
     address: u64,
@@ -18,13 +20,21 @@ pub struct Allocation {
 impl Allocation {
     /// Memory with arbitrary contents.
     pub fn new(gpu: &Arc<Gpu>, bytes: usize) -> Result<Self> {
+        let made = |address| Self { gpu: gpu.clone(), address, bytes };
+        if let Some(address) = gpu.spares.take(bytes) {
+            return Ok(made(address));
+        }
         let (_bound, mut address) = (gpu.bind()?, 0);
         // SAFETY: the context is current and `address` is writable. The driver refuses a size of zero.
-        match unsafe { driver!(cuMemAlloc_v2(&mut address, bytes.max(1))) } {
-            Err(Error::Driver { code, .. }) if code == CUresult::CUDA_ERROR_OUT_OF_MEMORY as u32 => {
-                Err(Error::OutOfMemory { bytes: bytes as u128, place: "GPU" })
-            }
-            result => result.map(|()| Self { gpu: gpu.clone(), address, bytes }),
+        let mut allocate = || unsafe { sys::cuMemAlloc_v2(&mut address, bytes.max(1)) };
+        let mut outcome = allocate();
+        if outcome == CUresult::CUDA_ERROR_OUT_OF_MEMORY {
+            gpu.spares.take_all().for_each(|spare| free(gpu, spare));
+            outcome = allocate();
+        }
+        match outcome {
+            CUresult::CUDA_ERROR_OUT_OF_MEMORY => Err(Error::OutOfMemory { bytes: bytes as u128, place: "GPU" }),
+            outcome => status("cuMemAlloc", outcome).map(|()| made(address)),
         }
     }
 
@@ -76,7 +86,54 @@ impl Allocation {
 
 impl Drop for Allocation {
     fn drop(&mut self) {
-        // SAFETY: the address came from `cuMemAlloc` and is not used again; the call waits for queued work.
-        log_failed_release(self.gpu.bind().and_then(|_bound| unsafe { driver!(cuMemFree_v2(self.address)) }));
+        // The default stream orders the next owner's work after this one's. Other streams have to be waited for.
+        if self.gpu.has_other_streams.load(Ordering::Acquire) {
+            log_failed_release(self.gpu.synchronize());
+        }
+        self.gpu.spares.keep(self.address, self.bytes, |address| free(&self.gpu, address));
+    }
+}
+
+fn free(gpu: &Gpu, address: u64) {
+    // SAFETY: the address came from `cuMemAlloc` and is not used again; the call waits for queued work.
+    log_failed_release(gpu.bind().and_then(|_bound| unsafe { driver!(cuMemFree_v2(address)) }));
+}
+
+/// The allocations that were dropped last, with their sizes. The driver takes longer to allocate and free than a short
+/// kernel takes to run.
+#[derive(Default)]
+pub(super) struct Spares(Mutex<VecDeque<(u64, usize)>>);
+
+impl Spares {
+    const MOST: usize = 32;
+    const MOST_BYTES: usize = 256 << 20;
+
+    fn lock(&self) -> MutexGuard<'_, VecDeque<(u64, usize)>> {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    pub fn has_been_used(&self) -> bool {
+        self.lock().capacity() > 0
+    }
+
+    fn take(&self, bytes: usize) -> Option<u64> {
+        let mut spares = self.lock();
+        let at = spares.iter().position(|spare| spare.1 == bytes)?;
+        spares.remove(at).map(|(address, _)| address)
+    }
+
+    fn take_all(&self) -> impl Iterator<Item = u64> + use<> {
+        self.lock().drain(..).map(|(address, _)| address).collect::<Vec<_>>().into_iter()
+    }
+
+    fn keep(&self, address: u64, bytes: usize, free: impl Fn(u64)) {
+        if bytes > Self::MOST_BYTES {
+            return free(address);
+        }
+        let mut spares = self.lock();
+        spares.push_front((address, bytes));
+        while spares.len() > Self::MOST || spares.iter().map(|spare| spare.1).sum::<usize>() > Self::MOST_BYTES {
+            spares.pop_back().into_iter().for_each(|(oldest, _)| free(oldest));
+        }
     }
 }

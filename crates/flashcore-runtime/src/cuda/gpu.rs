@@ -3,10 +3,12 @@
 use std::collections::{BTreeMap, HashMap};
 use std::ffi::CStr;
 use std::ptr::null_mut;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, OnceLock, PoisonError};
 
 use cudarc::driver::sys::{self, CUdevice_attribute as Attribute};
 
+use super::allocation::Spares;
 use super::{Function, driver, log_failed_release};
 use crate::compile::{Source, Target};
 use crate::{Error, Result, Stream};
@@ -36,6 +38,9 @@ pub struct Gpu {
     /// Its sizes.
     pub specs: Specs,
     context: usize,
+    pub(super) spares: Spares,
+    /// Whether any stream but the default one has been in use.
+    pub(super) has_other_streams: AtomicBool,
     /// Loaded kernels, by their name and configuration.
     pub(super) kernels: Mutex<HashMap<Source, usize>>,
 }
@@ -58,6 +63,13 @@ impl Drop for Binding {
 pub fn driver_version() -> Result<u32> {
     static STARTED: OnceLock<Result<u32, String>> = OnceLock::new();
     STARTED.get_or_init(start_driver).clone().map_err(|cause| Error::NoDevice { cause })
+}
+
+/// The GPUs that the driver sees, usable or not.
+pub fn gpu_count() -> Result<usize> {
+    let (_, mut count) = (driver_version()?, 0);
+    // SAFETY: the driver has started, and `count` is writable.
+    unsafe { driver!(cuDeviceGetCount(&mut count)) }.map(|()| count as usize)
 }
 
 fn start_driver() -> Result<u32, String> {
@@ -92,16 +104,13 @@ impl Gpu {
     }
 
     fn query(ordinal: usize) -> Result<Self> {
-        driver_version()?;
-        let (mut count, mut device, mut context, mut name) = (0, 0, null_mut(), [0_u8; 256]);
+        let count = gpu_count()?;
+        if ordinal >= count {
+            return Err(Error::NoDevice { cause: format!("cuda:{ordinal} was asked for, and there are {count} GPUs") });
+        }
+        let (mut device, mut context, mut name) = (0, null_mut(), [0_u8; 256]);
         // SAFETY: the driver has started, and each pointer is to a local of the size that the call writes.
         unsafe {
-            driver!(cuDeviceGetCount(&mut count))?;
-            if ordinal >= count as usize {
-                return Err(Error::NoDevice {
-                    cause: format!("cuda:{ordinal} was asked for, and there are {count} GPUs"),
-                });
-            }
             driver!(cuDeviceGet(&mut device, ordinal as i32))?;
             driver!(cuDeviceGetName(name.as_mut_ptr().cast(), name.len() as i32, device))?;
             driver!(cuDevicePrimaryCtxRetain(&mut context, device))?;
@@ -123,7 +132,8 @@ impl Gpu {
             shared_bytes: attribute(Attribute::CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN)?,
             l2_bytes: attribute(Attribute::CU_DEVICE_ATTRIBUTE_L2_CACHE_SIZE)?,
         };
-        Ok(Self { ordinal, name, specs, context: context as usize, kernels: Mutex::default() })
+        let (spares, has_other_streams, kernels) = Default::default();
+        Ok(Self { ordinal, name, specs, context: context as usize, spares, has_other_streams, kernels })
     }
 
     /// Whether the driver is `flashcore-emulator`, whose runs say nothing about speed.
@@ -157,7 +167,17 @@ impl Gpu {
         unsafe { driver!(cuCtxSynchronize()) }
     }
 
+    /// Comes before any use of a stream other than the default one, which may still be using spare memory.
+    pub(crate) fn expect_other_streams(&self) {
+        static FIRST: Mutex<()> = Mutex::new(());
+        let _alone = FIRST.lock();
+        if !self.has_other_streams.swap(true, Ordering::AcqRel) && self.spares.has_been_used() {
+            log_failed_release(self.synchronize());
+        }
+    }
+
     pub(crate) fn create_stream(&self) -> Result<usize> {
+        self.expect_other_streams();
         let (_bound, mut stream) = (self.bind()?, null_mut());
         // SAFETY: the context is current and `stream` is writable.
         unsafe { driver!(cuStreamCreate(&mut stream, sys::CUstream_flags::CU_STREAM_NON_BLOCKING as u32)) }?;

@@ -15,7 +15,7 @@ mod workspace;
 pub use allocation::Allocation;
 pub use divisor::Divisor;
 pub use function::Function;
-pub use gpu::{Gpu, Specs, driver_version};
+pub use gpu::{Gpu, Specs, driver_version, gpu_count};
 pub use operand::{Operand, rows_are_aligned};
 pub use tensor_map::{TensorMap, tma_can_address};
 pub use timing::{Event, Graph};

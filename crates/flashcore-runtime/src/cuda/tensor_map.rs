@@ -1,5 +1,7 @@
 //! Descriptors for the tensor memory accelerator (TMA).
 
+use std::cell::RefCell;
+
 use cudarc::driver::sys::{self, CUtensorMapDataType as DataType, CUtensorMapSwizzle as Swizzle};
 
 use super::{Gpu, driver, rows_are_aligned};
@@ -26,33 +28,71 @@ impl TensorMap {
         if view.is_empty() {
             return Ok(Self::UNUSED);
         }
-        let (mut dims, mut strides, size) = ([1; 4], [0; 4], view.dtype().size());
+        let mut layout =
+            Layout { address: view.as_ptr() as u64, dtype: view.dtype(), rank: view.shape().len(), ..Layout::NONE };
         for (axis, (&extent, &stride)) in view.shape().iter().zip(view.strides()).rev().enumerate() {
-            dims[axis] = extent as u64;
+            layout.dims[axis] = extent as u64;
             // An axis of one element may have any stride in a view, but the driver checks it.
-            strides[axis] = if extent == 1 { 16 } else { (stride * size) as u64 };
+            layout.strides[axis] = if extent == 1 { 16 } else { (stride * view.dtype().size()) as u64 };
+            layout.sides[axis] = sides.get(axis).map_or(1, |&side| side as u32);
         }
-        let data_type = match view.dtype() {
+        RECENT.with_borrow_mut(|sets| {
+            let set = &mut sets[(layout.address.wrapping_mul(0x9e37_79b9_7f4a_7c15) >> 32) as usize % SETS];
+            if let Some((_, map)) = set.iter().find(|(known, _)| *known == layout) {
+                return Ok(*map);
+            }
+            let map = layout.encode(gpu)?;
+            set.rotate_right(1);
+            set[0] = (layout, map);
+            Ok(map)
+        })
+    }
+}
+
+/// All that a map is made from, innermost axis first.
+#[derive(Clone, Copy, PartialEq)]
+struct Layout {
+    address: u64,
+    dtype: DType,
+    rank: usize,
+    dims: [u64; 4],
+    strides: [u64; 4],
+    sides: [u32; 4],
+}
+
+const SETS: usize = 64;
+const WAYS: usize = 8;
+
+thread_local! {
+    /// The maps that this thread made last: enough for each layer of a model, which then needs the driver for none.
+    static RECENT: RefCell<Vec<[(Layout, TensorMap); WAYS]>> = RefCell::new(vec![[(Layout::NONE, TensorMap::UNUSED); WAYS]; SETS]);
+}
+
+impl Layout {
+    const NONE: Self = Self { address: 0, dtype: DType::Bool, rank: 0, dims: [1; 4], strides: [0; 4], sides: [1; 4] };
+
+    fn encode(&self, gpu: &Gpu) -> Result<TensorMap> {
+        let Self { address, dtype, rank, dims, strides, sides } = *self;
+        let data_type = match dtype {
             DType::F16 => DataType::CU_TENSOR_MAP_DATA_TYPE_FLOAT16,
             DType::BF16 => DataType::CU_TENSOR_MAP_DATA_TYPE_BFLOAT16,
             DType::F32 => DataType::CU_TENSOR_MAP_DATA_TYPE_FLOAT32,
             DType::I32 => DataType::CU_TENSOR_MAP_DATA_TYPE_INT32,
             DType::Bool => DataType::CU_TENSOR_MAP_DATA_TYPE_UINT8,
         };
-        let swizzle = match sides[0] * size {
+        let swizzle = match sides[0] as usize * dtype.size() {
             32 => Swizzle::CU_TENSOR_MAP_SWIZZLE_32B,
             64 => Swizzle::CU_TENSOR_MAP_SWIZZLE_64B,
             _ => Swizzle::CU_TENSOR_MAP_SWIZZLE_128B,
         };
-        let sides: [u32; 4] = std::array::from_fn(|axis| sides.get(axis).map_or(1, |&side| side as u32));
-        let (_bound, mut map) = (gpu.bind()?, Self::UNUSED);
+        let (_bound, mut map) = (gpu.bind()?, TensorMap::UNUSED);
         // SAFETY: `map` has the size and alignment of a `CUtensorMap`, and each array covers the view's rank.
         unsafe {
             driver!(cuTensorMapEncodeTiled(
                 std::ptr::from_mut(&mut map).cast(),
                 data_type,
-                view.shape().len() as u32,
-                view.as_ptr().cast_mut(),
+                rank as u32,
+                address as *mut _,
                 dims.as_ptr(),
                 strides[1..].as_ptr(),
                 sides.as_ptr(),

@@ -8,7 +8,7 @@ use cudarc::driver::sys;
 use super::gpu::Binding;
 use super::{driver, log_failed_release};
 use crate::check::invalid;
-use crate::{Mistake, Result, Stream};
+use crate::{Error, Mistake, Result, Stream};
 
 fn bind(stream: &Stream) -> Result<Binding> {
     stream.device().gpu().ok_or_else(|| invalid(Mistake::Device, "stream", "a GPU's", "the CPU's"))?.bind()
@@ -64,7 +64,7 @@ pub struct Graph<'a> {
 
 impl<'a> Graph<'a> {
     /// Captures what `work` queues on `stream`, which cannot be the default stream.
-    pub fn capture(stream: &'a Stream, work: impl FnOnce() -> Result<()>) -> Result<Self> {
+    pub fn capture<E: From<Error>>(stream: &'a Stream, work: impl FnOnce() -> Result<(), E>) -> Result<Self, E> {
         let (_bound, mut graph, mut handle) = (bind(stream)?, null_mut(), null_mut());
         let (raw, mode) = (stream.as_raw().cast(), sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_THREAD_LOCAL);
         // SAFETY: the stream is live, the results go to locals, and `graph` is destroyed once it is instantiated.
@@ -72,9 +72,10 @@ impl<'a> Graph<'a> {
             driver!(cuStreamBeginCapture_v2(raw, mode))?;
             let worked = work();
             let ended = driver!(cuStreamEndCapture(raw, &mut graph));
-            let made = worked.and(ended).and_then(|()| driver!(cuGraphInstantiateWithFlags(&mut handle, graph, 0)));
+            let made = ended.and_then(|()| driver!(cuGraphInstantiateWithFlags(&mut handle, graph, 0)));
             log_failed_release(driver!(cuGraphDestroy(graph)));
-            made.map(|()| Self { stream, handle })
+            let made = made.map(|()| Self { stream, handle });
+            Ok(worked.map(|()| made)??)
         }
     }
 

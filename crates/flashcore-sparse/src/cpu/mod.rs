@@ -8,8 +8,8 @@ mod tiled;
 
 use std::rc::Rc;
 
-use flashcore_runtime::Result;
 use flashcore_runtime::cpu::Cpu;
+use flashcore_runtime::{Result, Scope};
 
 use self::methods::Method;
 use self::portable::Portable;
@@ -17,21 +17,28 @@ use self::tiled::Tiled;
 use crate::schedule::Schedule;
 use crate::{Candidate, Problem};
 
-pub(crate) fn candidates<'a>(problem: &'a Problem, cpu: &'a Cpu) -> Result<Vec<Candidate<'a>>> {
+/// The f32 values in a group of rows, which should suit the caches. The first is the default.
+const GROUPS: [(&str, usize); 4] =
+    [("", 256 << 10), ("_group64k", 64 << 10), ("_group128k", 128 << 10), ("_group1m", 1 << 20)];
+
+pub(crate) fn candidates<'a>(problem: &'a Problem, cpu: &'a Cpu, scope: Scope) -> Result<Vec<Candidate<'a>>> {
     let schedule = Rc::new(Schedule::new(problem)?);
     // The left factor is broadcast a value at a time, so it is the one that may be sparse.
     let product = problem.product.oriented(problem.product.only_right_is_blocked());
     let mut candidates = Vec::new();
     for (rank, isa) in cpu.isas().into_iter().enumerate() {
-        for method in Method::ALL {
+        let groups = if scope == Scope::All && rank == 0 { &GROUPS[..] } else { &GROUPS[..1] };
+        for (method, &(group, floats)) in
+            Method::ALL.into_iter().flat_map(|method| groups.iter().map(move |group| (method, group)))
+        {
             let schedule = schedule.clone();
             candidates.push(Candidate {
-                name: format!("{}_matmul{}", isa.name(), method.suffix()),
+                name: format!("{}_matmul{}{group}", isa.name(), method.suffix()),
                 cost: method.cost(&product, isa.lanes()) * 1e3_f64.powi(rank as i32),
                 sources: Vec::new(),
                 build: Box::new(move || {
                     let schedule = Rc::unwrap_or_clone(schedule).oriented(product.swapped);
-                    Ok(Box::new(Tiled::new(cpu, isa, method, &product, schedule)?))
+                    Ok(Box::new(Tiled::new(cpu, isa, method, &product, schedule, floats)?))
                 }),
             });
         }

@@ -1,7 +1,7 @@
 //! The plain kernel: each output on its own, in f64.
 
 use flashcore_runtime::cpu::{Cpu, HostArray};
-use flashcore_runtime::{Result, Stream};
+use flashcore_runtime::{Result, Stream, ViewMut};
 
 use super::pack::{factor_place, job_size, output_place, step_depth};
 use crate::reference::{activate, get, offset};
@@ -14,7 +14,7 @@ pub(super) struct Portable {
 }
 
 impl Kernel for Portable {
-    unsafe fn run(&self, _stream: &Stream, operands: &Operands) -> Result<()> {
+    unsafe fn run(&self, _stream: &Stream, operands: &Operands, _: Option<&ViewMut>) -> Result<()> {
         let (Operands { product, factors, bias, out, alpha, beta }, jobs) = (operands, &self.schedule.jobs);
         self.cpu.for_each(product.batches * jobs.len(), |task| {
             let (batch, job) = (task / jobs.len(), &jobs[task % jobs.len()]);

@@ -7,7 +7,7 @@ use std::ops::Range;
 
 use flashcore_runtime::check::try_with_capacity;
 use flashcore_runtime::cpu::{Cpu, Isa, Scratch, Simd, WithSimd};
-use flashcore_runtime::{Result, Stream};
+use flashcore_runtime::{Result, Stream, ViewMut};
 
 use super::epilogue::{MAX_LINE, store};
 use super::methods::{Method, Terms};
@@ -18,8 +18,6 @@ use crate::{Kernel, Operands};
 
 /// The f32 values of a band of panels, which the last-level cache should hold.
 const BAND_FLOATS: usize = 4 << 20;
-/// The f32 values of a group of rows that meets many panels, and of one that meets few.
-const GROUP_FLOATS: [usize; 2] = [256 << 10, 16 << 10];
 /// The lines of a panel that one task widens.
 const PACKED_LINES: usize = 64;
 const TASKS_PER_THREAD: usize = 8;
@@ -47,13 +45,22 @@ fn pitch(terms: usize) -> usize {
 }
 
 impl Tiled {
-    pub fn new(cpu: &Cpu, isa: Isa, method: Method, product: &Product, schedule: Schedule) -> Result<Self> {
+    pub fn new(
+        cpu: &Cpu,
+        isa: Isa,
+        method: Method,
+        product: &Product,
+        schedule: Schedule,
+        group_floats: usize,
+    ) -> Result<Self> {
         let floats = |job: usize, rows: usize| rows * (schedule.jobs[job].steps().len() * product.depth + 16);
         let rows_of = |job: usize| job_size(product, &schedule.jobs[job])[0];
         let total: usize = (0..schedule.jobs.len()).map(|job| floats(job, rows_of(job))).sum();
         let few_panels =
             product.sides[1].extent <= 2 * method.width(isa.lanes(), product.sides[1].extent) || method == Method::Dots;
-        let budget = GROUP_FLOATS[usize::from(few_panels)].min(total.div_ceil(cpu.threads())).max(1);
+        // Rows that are used once or twice should not leave the nearest caches.
+        let budget =
+            (if few_panels { group_floats / 16 } else { group_floats }).min(total.div_ceil(cpu.threads())).max(1);
 
         let (mut pieces, mut groups) = (try_with_capacity(schedule.jobs.len())?, Vec::<(Range<usize>, usize)>::new());
         for job in 0..schedule.jobs.len() {
@@ -77,7 +84,7 @@ impl Tiled {
 }
 
 impl Kernel for Tiled {
-    unsafe fn run(&self, _stream: &Stream, operands: &Operands) -> Result<()> {
+    unsafe fn run(&self, _stream: &Stream, operands: &Operands, _: Option<&ViewMut>) -> Result<()> {
         if operands.out.is_empty() {
             return Ok(());
         }

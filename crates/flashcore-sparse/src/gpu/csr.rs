@@ -2,13 +2,12 @@
 
 use flashcore_runtime::compile::Source;
 use flashcore_runtime::cuda::Specs;
-use flashcore_runtime::cuda_file;
 
-use super::{HEADERS, LAUNCH_PLAIN, Load, Params, Tiling, Variant};
+use super::{FILES, LAUNCH_PLAIN, Load, Params, Tiling, Variant};
 use crate::problem::{Access, Product};
 
 const WARPS: usize = 4;
-const BLOCKS_PER_SM: usize = 8;
+const BLOCKS_PER_SM: usize = 4;
 
 pub(super) fn variants(product: &Product, load: &Load, specs: &Specs) -> Vec<Variant> {
     let product = product.oriented(product.only_right_is_blocked());
@@ -20,7 +19,7 @@ pub(super) fn variants(product: &Product, load: &Load, specs: &Specs) -> Vec<Var
     let arithmetic = (2 * column_lanes * (tile[0] + 2)) as f64 + 50.0;
     let tiling = Tiling { units_per_block: WARPS, ..Tiling::new(product, tile, BLOCKS_PER_SM) };
     let (tiling, cost) = tiling.fit(load, specs, product.depth, arithmetic);
-    let source = Source::new::<Params>(cuda_file!("matmul_csr.cu"), HEADERS, 32 * WARPS, 0);
+    let source = Source::new::<Params>("matmul_csr", FILES, 32 * WARPS, 0);
     let source = Params::configure(source, &tiling).set("lane_columns", lane_columns);
     vec![Variant { name: format!("sm80_matmul_csr_{}", tiling.name()), cost, tiling, source, launch: LAUNCH_PLAIN }]
 }

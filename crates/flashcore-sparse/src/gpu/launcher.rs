@@ -5,7 +5,7 @@ use std::sync::Arc;
 use flashcore_runtime::check::invalid;
 use flashcore_runtime::compile::Source;
 use flashcore_runtime::cuda::{Allocation, Function, Gpu, Operand, Workspace};
-use flashcore_runtime::{DType, Mistake, Result, Stream, View, cuda_file};
+use flashcore_runtime::{DType, Mistake, Result, Stream, View, ViewMut};
 
 use super::{LAUNCH_PLAIN, Launch, Params, Tiling, Variant, portable};
 use crate::schedule::{Job, Schedule};
@@ -47,7 +47,7 @@ pub(super) struct Launcher {
 
 /// The kernel that adds up split jobs, if `tiling` has any.
 pub(super) fn summing(tiling: &Tiling) -> Option<(Tiling, Source)> {
-    tiling.step_limit.map(|_| portable::elementwise(tiling.product, cuda_file!("sum_parts.cu")))
+    tiling.step_limit.map(|_| portable::elementwise(tiling.product, "sum_parts"))
 }
 
 impl Launcher {
@@ -78,7 +78,11 @@ impl Launcher {
 }
 
 impl Kernel for Launcher {
-    unsafe fn run(&self, stream: &Stream, operands: &Operands) -> Result<()> {
+    fn workspace_bytes(&self) -> usize {
+        self.parts.as_ref().map_or(0, |(workspace, _)| workspace.bytes())
+    }
+
+    unsafe fn run(&self, stream: &Stream, operands: &Operands, substitute: Option<&ViewMut>) -> Result<()> {
         if operands.out.is_empty() {
             return Ok(());
         }
@@ -88,7 +92,7 @@ impl Kernel for Launcher {
             let Some((workspace, count)) = &self.parts else {
                 return self.queue(stream, &operands, Operand::default());
             };
-            workspace.lend(stream, |address| {
+            workspace.lend(stream, substitute, |address| {
                 let [rows, columns] = operands.product.sides.map(|side| side.extent);
                 let shape = [operands.product.batches, *count, rows, columns];
                 let strides = [count * rows * columns, rows * columns, columns, 1];

@@ -8,13 +8,14 @@ mod sm80;
 mod sm90;
 mod tiling;
 
+use std::collections::HashMap;
 use std::rc::Rc;
 use std::sync::Arc;
 
 use flashcore_runtime::check::invalid;
 use flashcore_runtime::compile::{File, Source};
 use flashcore_runtime::cuda::{Function, Gpu, Specs};
-use flashcore_runtime::{Mistake, Result, Stream, cuda_file};
+use flashcore_runtime::{Mistake, Result, Scope, Stream, cuda_file};
 
 use self::launcher::Launcher;
 use self::params::Params;
@@ -22,8 +23,19 @@ use self::tiling::{Load, Tiling};
 use crate::schedule::Schedule;
 use crate::{Candidate, Operands, Problem};
 
-const HEADERS: &[File] =
-    &[cuda_file!("matmul/epilogue.cuh"), cuda_file!("matmul/fragment.cuh"), cuda_file!("matmul/tile.cuh")];
+/// Every CUDA source of this crate.
+pub const FILES: &[File] = &[
+    cuda_file!("matmul_csr.cu"),
+    cuda_file!("matmul_portable.cu"),
+    cuda_file!("matmul_sm80.cu"),
+    cuda_file!("matmul_sm90.cu"),
+    cuda_file!("sum_parts.cu"),
+    cuda_file!("matmul/epilogue.cuh"),
+    cuda_file!("matmul/fragment.cuh"),
+    cuda_file!("matmul/tile.cuh"),
+];
+
+const DEFAULTS_PER_KERNEL: usize = 3;
 
 /// Launches a kernel's blocks, with whatever its parameter holds beyond [`Params`].
 ///
@@ -47,7 +59,12 @@ const LAUNCH_PLAIN: Launch = |function, stream, blocks, _, _, params| {
 };
 
 /// What would serve `problem` on a GPU of these specs. Without the GPU they can be compiled, but not built.
-pub fn candidates<'a>(problem: &'a Problem, specs: Specs, gpu: Option<&'a Arc<Gpu>>) -> Result<Vec<Candidate<'a>>> {
+pub fn candidates<'a>(
+    problem: &'a Problem,
+    specs: Specs,
+    gpu: Option<&'a Arc<Gpu>>,
+    scope: Scope,
+) -> Result<Vec<Candidate<'a>>> {
     let schedule = Rc::new(Schedule::new(problem)?);
     let (product, load) = (&problem.product, Load::of(&schedule));
     let mut variants = sm90::variants(product, &load, &specs);
@@ -56,6 +73,14 @@ pub fn candidates<'a>(problem: &'a Problem, specs: Specs, gpu: Option<&'a Arc<Gp
     let others =
         [sm80::variants, csr::variants, portable::variants].into_iter().flat_map(|list| list(product, &load, &specs));
     variants.extend(others.map(|variant| Variant { cost: handicap * variant.cost, ..variant }));
+    if scope == Scope::Defaults {
+        // The model's last choices would only lengthen the list.
+        variants.sort_by(|a, b| a.cost.total_cmp(&b.cost));
+        let mut kept = HashMap::new();
+        variants.retain(|variant| {
+            *kept.entry(variant.source.entry()).and_modify(|count| *count += 1).or_insert(1) <= DEFAULTS_PER_KERNEL
+        });
+    }
     let candidate = |variant: Variant| {
         let schedule = schedule.clone();
         Candidate {

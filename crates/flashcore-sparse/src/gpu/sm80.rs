@@ -1,11 +1,11 @@
 //! The configurations of `matmul_sm80.cu`.
 
+use flashcore_runtime::DType;
 use flashcore_runtime::compile::Source;
 use flashcore_runtime::cuda::Specs;
-use flashcore_runtime::{DType, cuda_file};
 
 use super::tiling::orientations;
-use super::{HEADERS, LAUNCH_PLAIN, Load, Params, Tiling, Variant};
+use super::{FILES, LAUNCH_PLAIN, Load, Params, Tiling, Variant};
 use crate::problem::{Access, Product};
 
 /// A tile, and the warps down and across it.
@@ -46,7 +46,7 @@ fn variant(product: Product, load: &Load, specs: &Specs, (tile, warps): Shape) -
     let arithmetic = (tile[0] * tile[1]) as f64 / 16.0 + fragments / 2.0 + unaligned.sum::<usize>() as f64 + 100.0;
     let tiling = Tiling::new(product, tile, blocks_per_sm);
     let (tiling, cost) = tiling.fit(load, specs, product.depth.next_multiple_of(8), arithmetic);
-    let source = Source::new::<Params>(cuda_file!("matmul_sm80.cu"), HEADERS, threads, stages * stage_bytes);
+    let source = Source::new::<Params>("matmul_sm80", FILES, threads, stages * stage_bytes);
     let source = Params::configure(source, &tiling).set("stages", stages).set("warps_down", warps[0]);
     Some(Variant { name: format!("sm80_matmul_{}", tiling.name()), cost, tiling, source, launch: LAUNCH_PLAIN })
 }

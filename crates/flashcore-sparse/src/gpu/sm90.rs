@@ -2,10 +2,10 @@
 
 use flashcore_runtime::compile::{Source, Target};
 use flashcore_runtime::cuda::{Function, Specs, TensorMap, tma_can_address};
-use flashcore_runtime::{DType, Result, Stream, cuda_file};
+use flashcore_runtime::{DType, Result, Stream};
 
 use super::tiling::orientations;
-use super::{HEADERS, Load, Params, Tiling, Variant};
+use super::{FILES, Load, Params, Tiling, Variant};
 use crate::Operands;
 use crate::problem::{Access, Product};
 
@@ -98,8 +98,7 @@ fn variant(tiling: Tiling, load: &Load, specs: &Specs) -> Variant {
         * if stores_by_tma(&tiling) { 0.97 } else { 1.0 };
 
     let threads = 128 * consumers + if trades_registers { 128 } else { 32 };
-    let source =
-        Source::new::<Sm90Params>(cuda_file!("matmul_sm90.cu"), HEADERS, threads, stages * stage_bytes + staging_bytes);
+    let source = Source::new::<Sm90Params>("matmul_sm90", FILES, threads, stages * stage_bytes + staging_bytes);
     let source = Params::configure(source, &tiling)
         .set("stages", stages)
         .set("box_depth", box_depth(&product))

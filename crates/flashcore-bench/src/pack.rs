@@ -1,0 +1,79 @@
+//! Lists a case's GPU kernels without a GPU, and builds ahead-of-time packs of them.
+
+use std::collections::HashSet;
+use std::path::Path;
+
+use anyhow::{Context, Result};
+use flashcore_runtime::compile::{Source, Target, add_to_pack, in_parallel};
+use flashcore_runtime::cuda::Specs;
+use flashcore_runtime::{Candidate, Scope};
+
+use crate::workload::{Call, Workload};
+
+/// The list that a pack is built from unless another is given.
+pub const DEFAULT_LIST: &str = include_str!("../default-pack.txt");
+
+/// The commonest GPU of a target: the A100, the L4 or the H100 SXM. Others get Ada's shared memory.
+pub fn typical_specs(target: Target) -> Specs {
+    let (multiprocessors, shared_kib, l2_mib) = match target.0 {
+        80 => (108, 163, 40),
+        90 => (132, 227, 50),
+        _ => (58, 99, 48),
+    };
+    Specs { target, multiprocessors, shared_bytes: shared_kib << 10, l2_bytes: l2_mib << 20 }
+}
+
+/// A configuration's name, and the sources that it compiles with its own first.
+pub type Configuration = (String, Vec<Source>);
+
+fn ranked<Kernel: ?Sized>(mut candidates: Vec<Candidate<Kernel>>) -> Vec<Configuration> {
+    candidates.sort_by(|a, b| a.cost.total_cmp(&b.cost));
+    candidates.into_iter().map(|candidate| (candidate.name, candidate.sources)).collect()
+}
+
+/// What serves `call` on such a GPU, in the cost model's order.
+pub fn configurations(call: &Call, specs: Specs, scope: Scope) -> Result<Vec<Configuration>> {
+    Ok(match call {
+        Call::Attention(call) => ranked(flashcore_kernels::gpu_candidates(&call.problem, specs, None, scope)),
+        Call::Product(call) => ranked(flashcore_sparse::gpu_candidates(&call.problem, specs, None, scope)?),
+    })
+}
+
+/// What the cost model picks for a case, and for a range of smaller sizes.
+fn sources_of_case(name: &str, specs: Specs) -> Result<Vec<Source>> {
+    let (workload, mut sources) = (Workload::generate(&name.parse()?)?, Vec::new());
+    match workload.call()? {
+        Call::Attention(call) => {
+            for problem in call.problem.smaller() {
+                sources.extend(
+                    ranked(flashcore_kernels::gpu_candidates(&problem, specs, None, Scope::Defaults)).remove(0).1,
+                );
+            }
+        }
+        Call::Product(call) => {
+            for problem in call.problem.smaller() {
+                sources.extend(
+                    ranked(flashcore_sparse::gpu_candidates(&problem, specs, None, Scope::Defaults)?).remove(0).1,
+                );
+            }
+        }
+    }
+    Ok(sources)
+}
+
+/// Compiles a list's kernels into `folder`, and returns their number. A line is a case, or a kernel as a miss names it.
+pub fn build(list: &str, specs: Specs, folder: &Path) -> Result<usize> {
+    let mut sources = HashSet::new();
+    for (number, line) in (1..)
+        .zip(list.trim_start_matches('\u{feff}').lines().map(str::trim))
+        .filter(|(_, line)| !line.is_empty() && !line.starts_with('#'))
+    {
+        let exact =
+            || Source::parse(line, &[flashcore_kernels::FILES, flashcore_sparse::FILES]).map(|source| vec![source]);
+        let listed = if line.contains(':') { sources_of_case(line, specs) } else { exact().map_err(Into::into) };
+        let runs_here = |source: &Source| specs.target == Target::HOPPER || !source.entry().ends_with("sm90");
+        sources.extend(listed.with_context(|| format!("line {number} of the list"))?.into_iter().filter(runs_here));
+    }
+    in_parallel(sources.iter().cloned(), |source| add_to_pack(folder, source, specs.target))?;
+    Ok(sources.len())
+}

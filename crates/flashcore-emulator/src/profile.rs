@@ -1,0 +1,131 @@
+//! What a launch did, counted: bank conflicts, global sectors, tensor-core work, and a hash of its trace.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::hash::{DefaultHasher, Hash, Hasher};
+
+use serde::{Deserialize, Serialize};
+
+use crate::isa::Kernel;
+use crate::mutation::{Change, Mutation};
+use crate::{GlobalMemory, Target};
+
+const SECTOR_BYTES: u64 = 32;
+const BANKS: u64 = 32;
+
+/// The sectors of one allocation that were asked for, once for each instruction of a warp or each bulk copy.
+#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
+pub struct Sectors {
+    /// By loads.
+    pub read: u64,
+    /// By stores.
+    pub written: u64,
+}
+
+/// The counters of one launch.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Profile {
+    /// The kernel's name.
+    pub kernel: String,
+    /// The extra passes that bank conflicts cost, by the place of the instruction.
+    pub bank_conflicts: BTreeMap<String, u64>,
+    /// By the address of the allocation.
+    pub sectors: BTreeMap<u64, Sectors>,
+    /// The tensor-core FLOPs of each cluster, in launch order under [`Schedule::Late`](crate::Schedule::Late).
+    pub flops: Vec<u64>,
+    /// The threads in a block.
+    pub threads: u32,
+    /// The dynamic shared memory of a block.
+    pub shared_bytes: u32,
+    /// The blocks in a cluster.
+    pub cluster_blocks: u32,
+    /// A hash of each instruction that ran, its lanes after its guard, and each address that it touched.
+    pub trace: u64,
+    /// Every way to spoil a wait, fence or barrier that ran.
+    pub mutations: Vec<Mutation>,
+}
+
+impl Profile {
+    /// The mean SM's tensor-core work as a share of the busiest one's, if each cluster goes to the first that is free.
+    pub fn balance(&self) -> f64 {
+        let mut loads = vec![0; (Target::MULTIPROCESSORS / self.cluster_blocks.max(1)).max(1) as usize];
+        for flops in &self.flops {
+            *loads.iter_mut().min().expect("there is an SM") += flops;
+        }
+        loads.iter().sum::<u64>() as f64
+            / (loads.len() as u64 * loads.iter().max().map_or(1, |&most| most.max(1))) as f64
+    }
+}
+
+/// Gathers a [`Profile`] while a kernel runs.
+#[derive(Default)]
+pub(crate) struct Probe {
+    profile: Profile,
+    trace: DefaultHasher,
+    sites: BTreeSet<usize>,
+    /// Of the running instruction: each shared word with its pass, and each global sector with whether it is written.
+    words: Vec<(usize, u64)>,
+    sectors: Vec<(u64, bool)>,
+}
+
+impl Probe {
+    pub fn start_cluster(&mut self) {
+        self.profile.flops.push(0);
+    }
+
+    pub fn address(&mut self, address: u64) {
+        address.hash(&mut self.trace);
+    }
+
+    /// One pass serves as many lanes as ask for 128 bytes together.
+    pub fn shared(&mut self, lane: usize, address: u32, length: usize) {
+        let words = u64::from(address) / 4..(u64::from(address) + length as u64).div_ceil(4);
+        self.words.extend(words.map(|word| (lane * length.max(4) / 128, word)));
+    }
+
+    pub fn global(&mut self, address: u64, length: usize, written: bool) {
+        self.address(address);
+        self.sectors.extend(
+            (address / SECTOR_BYTES..(address + length as u64).div_ceil(SECTOR_BYTES)).map(|sector| (sector, written)),
+        );
+    }
+
+    pub fn flops(&mut self, count: usize) {
+        *self.profile.flops.last_mut().expect("a cluster has started") += count as u64;
+    }
+
+    pub fn finish_instruction(&mut self, kernel: &Kernel, memory: &GlobalMemory, site: usize, lanes: u32) {
+        (site, lanes).hash(&mut self.trace);
+        if lanes != 0 && kernel.is_synchronising(site) {
+            self.sites.insert(site);
+        }
+        self.words.sort_unstable();
+        self.words.dedup();
+        for pass in self.words.chunk_by(|a, b| a.0 == b.0) {
+            let mut depths = [0_u64; BANKS as usize];
+            pass.iter().for_each(|(_, word)| depths[(word % BANKS) as usize] += 1);
+            if let Some(depth @ 2..) = depths.into_iter().max() {
+                *self.profile.bank_conflicts.entry(kernel.origin(site).into()).or_default() += depth - 1;
+            }
+        }
+        self.words.clear();
+        self.sectors.sort_unstable();
+        self.sectors.dedup();
+        for (sector, written) in self.sectors.drain(..) {
+            let counts = self.profile.sectors.entry(memory.allocation_of(sector * SECTOR_BYTES)).or_default();
+            *(if written { &mut counts.written } else { &mut counts.read }) += 1;
+        }
+    }
+
+    pub fn into_profile(self, kernel: &Kernel) -> Profile {
+        let origins: BTreeSet<&str> = self.sites.iter().map(|&site| kernel.origin(site)).collect();
+        let mutation = |origin: &str, change| Mutation { kernel: kernel.name.clone(), origin: origin.into(), change };
+        let mutations =
+            origins.iter().flat_map(|origin| Change::all_for(origin).iter().map(|&change| mutation(origin, change)));
+        Profile {
+            kernel: kernel.name.clone(),
+            trace: self.trace.finish(),
+            mutations: mutations.collect(),
+            ..self.profile
+        }
+    }
+}
