@@ -1,0 +1,57 @@
+//! Writes new keys and values into a cache.
+
+use candle_core::{Result, Tensor, bail};
+
+use crate::memory::{read, share_storage, write};
+use crate::place::{Place, to_candle};
+use crate::planned::{self, Append};
+
+/// Copies `k` and `v` of `[batch, new, heads, head size]` to the end of their sequences, in place. `kv_lens` already
+/// counts them, as it will for the [`Attention`](crate::Attention) that follows. The caches are
+/// `[batch, room, heads, head size]`, or with a page table `[pages, page size, heads, head size]`; each needs storage
+/// of its own.
+///
+/// ```
+/// use candle_core::{DType, Device, Tensor};
+/// use flashcore_candle::{Attention, append_kv};
+///
+/// let cpu = &Device::Cpu;
+/// let pages = || Tensor::zeros((8, 16, 2, 64), DType::F32, cpu);
+/// let (k_cache, v_cache) = (pages()?, pages()?);
+/// let (kv_lens, page_table) = (Tensor::new(&[1_u32], cpu)?, Tensor::new(&[[5_u32, 2]], cpu)?);
+/// let token = Tensor::ones((1, 1, 2, 64), DType::F32, cpu)?;
+///
+/// append_kv((&token, &token), (&k_cache, &v_cache), &kv_lens, Some(&page_table))?;
+/// let out = Attention::new().causal().kv_lens(&kv_lens).page_table(&page_table).forward(&token, &k_cache, &v_cache)?;
+/// assert_eq!(out.mean_all()?.to_scalar::<f32>()?, 1.0);
+/// # Ok::<(), candle_core::Error>(())
+/// ```
+pub fn append_kv(
+    (k, v): (&Tensor, &Tensor),
+    (k_cache, v_cache): (&Tensor, &Tensor),
+    kv_lens: &Tensor,
+    page_table: Option<&Tensor>,
+) -> Result<()> {
+    // Locking one storage for writing and again for anything else would never return.
+    for (name, cache, other_cache) in [("k_cache", k_cache, v_cache), ("v_cache", v_cache, k_cache)] {
+        if [other_cache, k, v, kv_lens].into_iter().chain(page_table).any(|other| share_storage(cache, other)) {
+            bail!("flashcore: {name}: expected storage of its own, got one that another argument shares");
+        }
+    }
+    let place = Place::of(k_cache.device())?;
+    let inputs = [("k", k), ("v", v), ("kv_lens", kv_lens)];
+    read(&place, inputs, [("page_table", page_table)], |[k, v, kv_lens], [page_table]| {
+        let append = Append { new: [k, v], kv_lens, page_table };
+        write(&place, ("k_cache", k_cache), |k_cache| {
+            write(&place, ("v_cache", v_cache), |v_cache| {
+                append.run(&place.stream, k_cache, v_cache).map_err(to_candle)
+            })
+        })
+    })
+}
+
+/// Waits for the GPU, and reports a length or page out of range that this thread's calls found there; that sequence's
+/// output was zeros. On the CPU the call itself returns the error.
+pub fn check_lengths() -> Result<()> {
+    planned::check_lengths().map_err(to_candle)
+}

@@ -1,0 +1,33 @@
+//! FlashCore's fused attention and block-sparse layers for [candle](https://docs.rs/candle-core), on its CPU device
+//! and, with the `cuda` feature, on its CUDA device.
+//!
+//! It has the functions of `candle-flash-attn`, with the same signatures:
+//!
+//! ```
+//! use candle_core::{DType, Device, Tensor};
+//! use flashcore_candle as candle_flash_attn;
+//!
+//! let q = Tensor::ones((1, 128, 8, 64), DType::F16, &Device::Cpu)?;
+//! let out = candle_flash_attn::flash_attn(&q, &q, &q, 0.125, true)?;
+//! assert_eq!(out.dims(), [1, 128, 8, 64]);
+//! # Ok::<(), candle_core::Error>(())
+//! ```
+//!
+//! [`Attention`] adds masks and caches, [`append_kv`] fills a cache, and [`BlockSparseLinear`] is a pruned layer.
+//! Tensors are read where they are, with their offsets and strides, and work is queued on candle's stream. There are
+//! no gradients: `backward` through a result is an error.
+
+mod attention;
+mod flash_attn;
+mod kv_cache;
+mod linear;
+mod memory;
+mod output;
+mod place;
+mod planned;
+
+pub use attention::Attention;
+pub use flash_attn::*;
+pub use flashcore_api::{BsrMatrix, Keep};
+pub use kv_cache::{append_kv, check_lengths};
+pub use linear::BlockSparseLinear;

@@ -1,0 +1,6 @@
+//! The adapter against candle's own operations in f64. With the `cuda` feature it runs on the GPU.
+
+mod attention;
+mod cache;
+mod linear;
+mod reference;
