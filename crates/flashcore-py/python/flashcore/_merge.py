@@ -1,0 +1,42 @@
+"""Joins attention over two sets of keys."""
+
+import torch
+from torch import Tensor, get_num_threads
+
+from . import _native
+from ._no_gradient import refuse_gradients
+from ._routing import expect_tensors, is_direct
+
+
+def _new_results(first_out: Tensor, first_lse: Tensor, *second: Tensor) -> tuple[Tensor, Tensor]:
+    return first_out.new_empty(first_out.shape), first_lse.new_empty(first_lse.shape)
+
+
+def _compute(first_out: Tensor, first_lse: Tensor, second_out: Tensor, second_lse: Tensor) -> tuple[Tensor, Tensor]:
+    out, lse = _new_results(first_out, first_lse)
+    _native.merge(get_num_threads(), out, lse.mT, first_out, first_lse.mT, second_out, second_lse.mT)
+    return out, lse
+
+
+_operator = torch.library.custom_op("flashcore::merge", _compute, mutates_args=())
+_operator.register_fake(_new_results)
+refuse_gradients(_operator)
+
+
+def merge_attention(
+    first_out: Tensor, first_lse: Tensor, second_out: Tensor, second_lse: Tensor
+) -> tuple[Tensor, Tensor]:
+    """The `(out, lse)` of attention over two sets of keys, from those over each.
+
+    The axes are those that the `flash_attn` functions return: `[..., queries, heads, head size]` for an `out` and
+    `[..., heads, queries]` for an `lse`.
+    """
+    expect_tensors(first_out=first_out, first_lse=first_lse, second_out=second_out, second_lse=second_lse)
+    if first_out.dim() < 3:
+        raise ValueError(f"first_out: expected [..., queries, heads, head size], got shape {list(first_out.shape)}")
+    *batch, queries, heads, _ = first_out.shape
+    for name, lse in (("first_lse", first_lse), ("second_lse", second_lse)):
+        if list(lse.shape) != [*batch, heads, queries]:
+            raise ValueError(f"{name}: expected shape {[*batch, heads, queries]}, got {list(lse.shape)}")
+    parts = (first_out, first_lse, second_out, second_lse)
+    return _compute(*parts) if is_direct(*parts) else _operator(*parts)

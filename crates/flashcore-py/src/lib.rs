@@ -1,0 +1,22 @@
+//! `flashcore._native`: FlashCore's operations on DLPack tensors. The caller allocates every output.
+
+mod attention;
+mod dlpack;
+mod error;
+mod planned;
+mod sparse;
+mod tensors;
+mod threads;
+
+#[pyo3::pymodule(name = "_native")]
+mod native {
+    #[pymodule_export]
+    use crate::attention::{append, attention, check_lengths, merge};
+    #[pymodule_export]
+    use crate::sparse::Pattern;
+    #[pymodule_export]
+    use crate::threads::forget_threads;
+
+    #[pymodule_export]
+    const VERSION: &str = env!("CARGO_PKG_VERSION");
+}

@@ -1,0 +1,91 @@
+//! Views of a call's tensors, and the stream that it runs on.
+
+use flashcore_api::{DType, Device, Stream, View, ViewMut};
+use pyo3::exceptions::PyValueError;
+use pyo3::prelude::*;
+
+use crate::dlpack::{Description, Exchange};
+use crate::error::{Names, python_name, to_python};
+use crate::threads::cpu;
+
+/// A Python tensor, kept alive for `'a`.
+pub type Tensor<'a, 'py> = &'a Bound<'py, PyAny>;
+
+/// The device and stream of one call, and what it calls its arguments.
+pub struct Site {
+    stream: Stream,
+    names: Names,
+}
+
+impl Site {
+    /// Where `tensor`'s library is working. On the CPU that is a pool of `threads`.
+    pub fn of(name: &'static str, tensor: Tensor, threads: usize, names: Names) -> PyResult<Self> {
+        let name = python_name(names, name);
+        let stream = match Exchange::describe(name, tensor)?.cuda_ordinal {
+            None => cpu(threads).map_err(|error| to_python(names, error))?.default_stream(),
+            Some(ordinal) => {
+                let gpu = Device::cuda(ordinal).map_err(|error| to_python(names, error))?;
+                let handle = Exchange::of(name, tensor)?.current_stream(tensor.py(), ordinal)?;
+                // SAFETY: DLPack's producers work in the primary context, and a current stream outlives the call.
+                unsafe { Stream::from_raw(&gpu, handle) }
+            }
+        };
+        Ok(Self { stream, names })
+    }
+
+    pub fn read<'a>(&self, name: &'static str, tensor: Tensor<'a, '_>) -> PyResult<View<'a>> {
+        self.view(name, tensor, |device, Description { first, dtype, rank, shape, strides, .. }| {
+            // SAFETY: DLPack says that this memory is on this device. The tensor is borrowed for `'a`, and its library
+            // writes and frees it in the order of the current stream.
+            unsafe { View::from_raw_parts(device, first, dtype, &shape[..rank], &strides[..rank]) }
+        })
+    }
+
+    pub fn read_optional<'a>(&self, name: &'static str, tensor: Option<Tensor<'a, '_>>) -> PyResult<Option<View<'a>>> {
+        tensor.map(|tensor| self.read(name, tensor)).transpose()
+    }
+
+    pub fn read_indices<'a>(&self, name: &'static str, tensor: Tensor<'a, '_>) -> PyResult<&'a [i32]> {
+        let view = self.read(name, tensor)?;
+        match (view.dtype(), view.shape(), view.strides(), self.stream.device().is_cuda()) {
+            (DType::I32, [0], _, _) => Ok(&[]),
+            (DType::I32, &[count @ 1], _, false) | (DType::I32, &[count], [1], false) => {
+                // SAFETY: the view is of `count` aligned, contiguous i32 in host memory, borrowed for `'a`.
+                Ok(unsafe { std::slice::from_raw_parts(view.as_ptr().cast(), count) })
+            }
+            _ => Err(PyValueError::new_err(format!(
+                "{}: expected one contiguous axis of int32 on the CPU, got shape {:?}",
+                python_name(self.names, name),
+                view.shape()
+            ))),
+        }
+    }
+
+    pub fn write<'a>(&self, name: &'static str, tensor: Tensor<'a, '_>) -> PyResult<ViewMut<'a>> {
+        self.view(name, tensor, |device, Description { first, dtype, rank, shape, strides, .. }| {
+            // SAFETY: as for `read`. It is a new output, or a cache that its owner gave to be written.
+            unsafe { ViewMut::from_raw_parts(device, first, dtype, &shape[..rank], &strides[..rank]) }
+        })
+    }
+
+    fn view<V>(
+        &self,
+        name: &'static str,
+        tensor: Tensor,
+        make: impl FnOnce(&Device, Description) -> flashcore_api::Result<V>,
+    ) -> PyResult<V> {
+        let (name, device) = (python_name(self.names, name), self.stream.device());
+        let description = Exchange::describe(name, tensor)?;
+        if description.cuda_ordinal != device.cuda_ordinal() {
+            let [expected, got] = [device.cuda_ordinal(), description.cuda_ordinal]
+                .map(|ordinal| ordinal.map_or("cpu".into(), |ordinal| format!("cuda:{ordinal}")));
+            return Err(PyValueError::new_err(format!("{name}: expected a tensor on {expected}, got one on {got}")));
+        }
+        make(device, description).map_err(|error| PyValueError::new_err(format!("{name}: {error}")))
+    }
+
+    /// Runs `work` while other Python threads run.
+    pub fn run(&self, py: Python, work: impl FnOnce(&Stream) -> flashcore_api::Result<()> + Send) -> PyResult<()> {
+        py.detach(|| work(&self.stream)).map_err(|error| to_python(self.names, error))
+    }
+}

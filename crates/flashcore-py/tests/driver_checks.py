@@ -1,0 +1,76 @@
+"""The native module's GPU path, on the emulator or any other CUDA driver. It needs one, so it runs only by name."""
+
+import ctypes
+import os
+
+import pytest
+import torch
+from driver_tensors import DriverTensor, call, create, stream
+from flashcore import _native
+from reference import assert_rounded, flash_reference
+
+
+def random(*shape):
+    return DriverTensor(torch.randn(shape).half())
+
+
+def int32(values):
+    return DriverTensor(torch.tensor(values, dtype=torch.int32))
+
+
+def attend(out, q, k, v, kv_lens=None, table=None):
+    _native.attention(
+        1, out, None, q, k, v, False, True, None, -1, 0, None, 0.0, None, None, kv_lens, None, None, table
+    )
+
+
+def test_nvrtc_is_that_of_a_wheel():
+    assert "site-packages/nvidia/" in os.environ["FLASHCORE_NVRTC"]
+
+
+def test_attention_honours_offsets_and_strides():
+    q, k, v = map(DriverTensor, torch.randn(2, 70, 3, 2, 64).half()[:, 1:].unbind(2))
+    out = random(2, 69, 2, 64)
+    attend(out, q, k, v)
+    assert_rounded(out.read(), flash_reference(q.host, k.host, v.host, causal=True)[0])
+    with pytest.raises(ValueError, match="k: expected a tensor on cuda:0, got one on cpu"):
+        attend(out, q, k.host, v)
+
+
+def test_a_graph_of_the_current_stream_outlives_the_cache_of_plans():
+    k_cache, v_cache, lengths, table = random(4, 16, 2, 64), random(4, 16, 2, 64), int32([20]), int32([[3, 1]])
+    q, new = random(1, 1, 2, 64), random(1, 1, 2, 64)
+
+    def decode(out, new):
+        _native.append(1, k_cache, v_cache, new, new, lengths, table)
+        attend(out, q, k_cache, v_cache, lengths, table)
+
+    decode(random(1, 1, 2, 64), q)
+    out, graph = DriverTensor(torch.zeros_like(q.host)), ctypes.c_void_p()
+    call("cuStreamBeginCapture_v2", stream, 0)
+    decode(out, new)
+    call("cuStreamEndCapture", stream, ctypes.byref(graph))
+    assert out.read().eq(0).all(), "the work went into the graph, and has not run"
+    for pages in range(3, 40):
+        attend(random(1, 1, 2, 64), q, k_cache, v_cache, lengths, int32([[0] * pages]))
+
+    call("cuGraphLaunch", create("cuGraphInstantiateWithFlags", graph, ctypes.c_uint64(0)), stream)
+    k, v = (cache.read()[[3, 1]].flatten(0, 1)[None, :20] for cache in (k_cache, v_cache))
+    assert k[:, 19:].equal(new.host) and v[:, 19:].equal(new.host)
+    assert_rounded(out.read(), flash_reference(q.host, k, v)[0])
+
+    attend(out, q, k_cache, v_cache, lengths, int32([[3, 4]]))
+    with pytest.raises(ValueError, match="block_table"):
+        _native.check_lengths()
+    _native.check_lengths()
+
+
+def test_a_layers_products():
+    indices = torch.tensor([0, 1, 2], dtype=torch.int32), torch.tensor([1, 0], dtype=torch.int32)
+    pattern = _native.Pattern((64, 64), (32, 32), *indices)
+    values, x, y, gradient = random(2, 32, 32), random(24, 64), random(24, 64), random(2, 32, 32)
+    weight = torch.block_diag(*values.host.double()).roll(32, dims=1)
+    pattern.multiply(1, y, values, x, None, False, True)
+    assert_rounded(y.read(), x.host.double() @ weight.T)
+    pattern.sample(1, gradient, DriverTensor(y.host.T), x)
+    assert_rounded(gradient.read(), (y.host.double().T @ x.host.double()).to_sparse_bsr((32, 32)).values()[[1, 2]])
