@@ -57,7 +57,8 @@ fn a_layer_multiplies_and_hangs_from_a_variable() -> Result<()> {
     assert_same_as_on_the_cpu(|device| {
         let weight = BsrMatrix::from_blocks([64, 64], [32, 32], &[0, 1, 2], &[1, 0], &[0.25; 2048]).unwrap();
         let layer = BlockSparseLinear::new(&weight, Some(values(&[64], device)?), DType::F16, device)?;
-        let out = layer.forward(Var::from_tensor(&values(&[20, 64], device)?)?.as_tensor())?;
+        let x = values(&[20 * 64], &Device::Cpu)?.to_vec1::<flashcore_api::f16>()?;
+        let out = layer.forward(Var::from_vec(x, (20, 64), device)?.as_tensor())?;
         assert!(out.track_op());
         Ok(out)
     })
