@@ -78,24 +78,20 @@ fn built(name: &str) -> Result<PathBuf> {
 
 /// Builds the tools and the command together, so that they share their dependencies' features and one build of each.
 fn build_tools(shell: &Shell) -> Result<()> {
-    Ok(cmd!(
-        shell,
-        "cargo build --release -p flashcore-audit -p flashcore-bench -p flashcore-cli -p flashcore-emulator"
-    )
-    .quiet()
-    .run()?)
+    Ok(cmd!(shell, "cargo build --release -p flashcore-audit -p flashcore-bench -p flashcore-cli").quiet().run()?)
 }
 
 fn commit(shell: &Shell) -> String {
     cmd!(shell, "git describe --always --dirty").quiet().ignore_stderr().read().unwrap_or_else(|_| "unknown".into())
 }
 
-fn emulated(program: impl AsRef<std::ffi::OsStr>, gpus: &str) -> Result<Command> {
-    let folder = built("emulator")?;
-    std::fs::create_dir_all(&folder)?;
+fn emulated(shell: &Shell, program: &OsString, gpus: &str) -> Result<Command> {
+    // A folder of its own keeps builds with other features from replacing the library while it is in use.
+    let folder = root().join("target/emulator");
+    cmd!(shell, "cargo build --quiet --release -p flashcore-emulator --target-dir {folder}").quiet().run()?;
     // Some loaders try the first name before the second, and a toolkit's stub has it.
     for link in ["libcuda.so", "libcuda.so.1"].map(|name| folder.join(name)).iter().filter(|link| !link.is_symlink()) {
-        std::os::unix::fs::symlink("../libflashcore_emulator.so", link)?;
+        std::os::unix::fs::symlink("release/libflashcore_emulator.so", link)?;
     }
     let others = std::env::var_os("LD_LIBRARY_PATH").unwrap_or_default();
     let folders =
@@ -148,9 +144,8 @@ fn main() -> Result<()> {
         }
         Task::Emulate { arch, seed, command } => {
             setup::nvidia(shell)?;
-            cmd!(shell, "cargo build --quiet --release -p flashcore-emulator").quiet().run()?;
             let gpu = seed.map_or(arch.clone(), |seed| format!("{arch}:{seed}"));
-            become_command(emulated(&command[0], &gpu)?.args(&command[1..]))
+            become_command(emulated(shell, &command[0], &gpu)?.args(&command[1..]))
         }
         Task::Bench(passed) => run_bench_tool(shell, "bench", &passed.arguments),
         Task::Tune(passed) => run_bench_tool(shell, "tune", &passed.arguments),
@@ -159,7 +154,11 @@ fn main() -> Result<()> {
         Task::Audit(passed) => {
             setup::cutlass(shell)?;
             build_tools(shell)?;
-            become_command(emulated(built("flashcore-audit")?, "sm_90a,sm_80,sm_89")?.args(passed.arguments))
+            become_command(
+                Command::new(built("flashcore-audit")?)
+                    .env("FLASHCORE_EMULATOR_ARCH", "sm_90a,sm_80,sm_89")
+                    .args(passed.arguments),
+            )
         }
         Task::Bundle { import: None } => bundle::pack(shell),
         Task::Bundle { import: Some(archive) } => bundle::import(shell, &std::path::absolute(archive)?),

@@ -218,6 +218,7 @@ fn audit_cutlass(device: &Device, specs: &Specs, rows: &mut Vec<Vec<String>>) ->
 }
 
 fn main() -> Result<()> {
+    flashcore_emulator::install_always();
     let (arguments, mut rows) = (Arguments::parse(), Vec::new());
     let gpu = |device: Device| {
         if let Backend::Cuda(gpu) = Backend::of(&device) {

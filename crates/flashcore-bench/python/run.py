@@ -6,6 +6,7 @@ faults costs one row. The archive is whole at every moment, so the run can be st
 """
 
 import argparse
+import functools
 import json
 import os
 import re
@@ -134,16 +135,17 @@ class Run:
             folder = Path(tempfile.mkdtemp(dir=self.scratch))
             file = folder / "results.json"
             command = [BENCH, "bench", "--peers", "--out", str(folder), *cases]
-            outcome, log = self.execute(command, share, lambda file=file: file.stat().st_size if file.exists() else 0)  # type: ignore[misc]
+            outcome, log = self.execute(command, share, functools.partial(size_of, file))
             found = json.loads(file.read_text()) if file.exists() else {"races": []}
-            failures = [race["contenders"][0]["failure"] for race in found["races"]]
+            ours = [[one for one in race["contenders"] if one["name"].startswith("FlashCore")] for race in found["races"]]
+            failures = ["; ".join(one["failure"] for one in entries if one["failure"]) for entries in ours]
             # A fault spoils its process, so what follows a failure is raced again.
             done = next((at + 1 for at, failure in enumerate(failures) if failure), len(failures))
             if "machine" in found:
                 self.results = self.results or found | {"races": []}
                 self.results["races"] += found["races"][:done]
             for case, failure in zip(cases[:done], failures, strict=False):
-                self.record(f"race {case}", "failed" if failure else "passed", failure or "")
+                self.record(f"race {case}", "failed" if failure else "passed", failure)
             if done < len(cases) and not any(failures):
                 self.record(f"race {cases[done]}", outcome, log)
                 done += 1
@@ -166,6 +168,10 @@ class Run:
         if self.results:
             order = ["latency", "flagship", *OTHER_SUITES]
             self.results["races"].sort(key=lambda race: order.index(race["suite"]))
+
+
+def size_of(file: Path) -> int:
+    return file.stat().st_size if file.exists() else 0
 
 
 def in_parallel(work: Callable[[str, str], None], items: list[tuple[str, str]]) -> None:

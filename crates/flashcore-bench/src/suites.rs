@@ -67,7 +67,9 @@ fn names(suite: &str, scale: Scale) -> Option<Vec<String>> {
     let others = |pattern: &str| ["linear", "sampled"].map(|kind| expand(kind, pattern)).concat();
     Some(match (suite, scale) {
         // Small cases that between them reach every kernel, for checking.
-        ("kernels", Scale::Emulator) => [attention("h=2,q=100,d=64,causal"), spmm("m=128,block=64,per_row=1")].concat(),
+        ("kernels", Scale::Emulator) => {
+            [attention("h=2,q=100,d=64,causal"), spmm("m=128,block=64,per_row=1,f16|f32")].concat()
+        }
         ("kernels", _) => [
             attention("b=2,h=4,q=700,d=64|128,causal|bf16"),
             attention("b=2,h=4,q=300,d=256|80,causal,window=100,biased"),
@@ -94,7 +96,7 @@ fn names(suite: &str, scale: Scale) -> Option<Vec<String>> {
         ("throughput", Scale::Emulator) => attention("h=1,q=256,d=128,causal,bf16"),
         ("decode", Scale::Gpu) => decode(scale, &[1, 4, 16, 64, 128], &[1024, 8192, 32768, 131072]),
         ("decode", Scale::Cpu) => decode(scale, &[1, 8], &[1024, 8192, 32768]),
-        ("decode", Scale::Emulator) => attention("h=4,kv=1,q=1,k=512,d=128"),
+        ("decode", Scale::Emulator) => attention("h=4,kv=1,q=1,k=4096,d=128"),
         ("sparse", Scale::Gpu) => [
             spmm("m=8192,|skewed,block=128|64|32|16,percent=1|5|10|20|40|60|80|100"),
             spmm("block=128,per_row=4|8|16|32|64,m=1024|2048|4096|8192|16384"),

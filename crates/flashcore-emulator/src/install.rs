@@ -22,9 +22,21 @@ pub fn library_path() -> std::io::Result<PathBuf> {
 /// # Panics
 /// If the emulator's library cannot be loaded.
 pub fn install() {
+    install_unless(working_driver);
+}
+
+/// As [`install`], even on a machine with a GPU, for tests that steer or question the emulator.
+///
+/// # Panics
+/// As for [`install`].
+pub fn install_always() {
+    install_unless(|| None);
+}
+
+fn install_unless(driver: fn() -> Option<Library>) {
     static INSTALLED: Once = Once::new();
     INSTALLED.call_once(|| {
-        let library = working_driver().unwrap_or_else(|| {
+        let library = driver().unwrap_or_else(|| {
             let path = library_path().expect("the emulator's library is built with its dependants");
             // SAFETY: the library is this crate, which has no initialiser.
             unsafe { Library::new(path) }.expect("the emulator's library loads")

@@ -17,7 +17,7 @@ mod tensor_map;
 
 pub use control::{Conditions, Outcome, set_conditions, take_outcome};
 pub use fault::{Fault, FaultKind};
-pub use install::{install, library_path};
+pub use install::{install, install_always, library_path};
 pub use isa::{Kernel, Module};
 pub use machine::{GlobalMemory, Launch};
 pub use mutation::{Change, Mutation};

@@ -12,6 +12,8 @@ mod dtype;
 mod error;
 pub mod sample;
 mod tensor;
+#[cfg(feature = "testing")]
+pub mod testing;
 pub mod timing;
 mod view;
 

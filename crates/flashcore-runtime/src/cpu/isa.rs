@@ -15,9 +15,9 @@ enum Kind {
     #[cfg(target_arch = "aarch64")]
     Neon(pulp::aarch64::Neon),
     Software128,
-    #[cfg(feature = "software-simd")]
+    #[cfg(feature = "testing")]
     Software256,
-    #[cfg(feature = "software-simd")]
+    #[cfg(feature = "testing")]
     Software512,
 }
 
@@ -31,9 +31,9 @@ impl Isa {
             #[cfg(target_arch = "aarch64")]
             pulp::aarch64::Neon::try_new().map(Kind::Neon),
             Some(Kind::Software128),
-            #[cfg(feature = "software-simd")]
+            #[cfg(feature = "testing")]
             Some(Kind::Software256),
-            #[cfg(feature = "software-simd")]
+            #[cfg(feature = "testing")]
             Some(Kind::Software512),
         ];
         kinds.into_iter().flatten().map(Self).collect()
@@ -49,9 +49,9 @@ impl Isa {
             #[cfg(target_arch = "aarch64")]
             Kind::Neon(_) => "neon",
             Kind::Software128 => "software128",
-            #[cfg(feature = "software-simd")]
+            #[cfg(feature = "testing")]
             Kind::Software256 => "software256",
-            #[cfg(feature = "software-simd")]
+            #[cfg(feature = "testing")]
             Kind::Software512 => "software512",
         }
     }
@@ -67,9 +67,9 @@ impl Isa {
             #[cfg(target_arch = "aarch64")]
             Kind::Neon(simd) => Simd::vectorize(simd, job),
             Kind::Software128 => pulp::Scalar128b.vectorize(job),
-            #[cfg(feature = "software-simd")]
+            #[cfg(feature = "testing")]
             Kind::Software256 => pulp::Scalar256b.vectorize(job),
-            #[cfg(feature = "software-simd")]
+            #[cfg(feature = "testing")]
             Kind::Software512 => pulp::Scalar512b.vectorize(job),
         }
     }

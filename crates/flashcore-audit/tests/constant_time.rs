@@ -1,0 +1,52 @@
+//! A GPU attention kernel's branches, addresses and guards do not depend on the values in Q, K and V.
+
+use flashcore_api::Device;
+use flashcore_audit::counters::profiled;
+use flashcore_bench::workload::Workload;
+use flashcore_runtime::sample::normal;
+
+/// Each case, and the start of the names of the kernels that it tries.
+const SCENARIOS: [(&str, &[&str]); 5] = [
+    ("attention:h=2,q=150,d=64,causal", &["sm90_attention_128x128_poly2", "sm90_attention_192", "sm80", "portable"]),
+    ("attention:h=2,q=70,k=300,d=128,causal,window=100,biased,bf16", &["sm90", "sm80", "portable"]),
+    ("attention:h=4,kv=1,q=1,k=4096,length=4000,d=64,page=16", &["sm90", "sm80"]),
+    ("attention:h=1,q=256,d=64,blocks=2", &["sm90", "sm80"]),
+    ("attention:h=1,q=20,d=12,biased,f32", &["portable"]),
+];
+
+#[test]
+fn the_trace_is_the_same_for_random_zero_huge_and_nan_inputs() {
+    flashcore_emulator::install_always();
+    let (device, stream) = (Device::cuda(0).unwrap(), Device::cuda(0).unwrap().default_stream());
+    let fillings: [fn(f32) -> f32; 5] =
+        [|x| x, |_| 0.0, |x| 6e4 * x.signum(), |_| f32::NAN, |x| if x > 1.0 { f32::INFINITY } else { 1e-7 * x }];
+    for (case, prefixes) in SCENARIOS {
+        let mut workload = Workload::generate(&case.parse().unwrap()).unwrap().to(&device).unwrap();
+        for prefix in prefixes {
+            let kernel = workload.kernels().unwrap().into_iter().find(|name| name.starts_with(prefix)).unwrap();
+            let mut planned = workload.plan(Some(&kernel)).unwrap();
+            let runs = fillings.map(|fill| {
+                for (name, seed) in ["q", "k", "v"].into_iter().zip(1..) {
+                    // Its replacement gets the memory that it leaves, so that the addresses can be compared.
+                    let old = workload.tensors.remove(name).unwrap();
+                    let (shape, dtype, address) = (old.shape().to_vec(), old.dtype(), old.view().as_ptr());
+                    drop(old);
+                    let values: Vec<f32> = normal(seed, shape.iter().product(), dtype).into_iter().map(fill).collect();
+                    workload
+                        .tensors
+                        .insert(name, flashcore_api::Tensor::from_f32(&device, dtype, &values, &shape).unwrap());
+                    assert_eq!(workload.tensors[name].view().as_ptr(), address);
+                }
+                let profiles = profiled(&device, || workload.runner()(&mut planned, &stream)).unwrap();
+                (
+                    Vec::from_iter(profiles.into_iter().map(|profile| (profile.kernel, profile.trace))),
+                    planned.output().to_bytes().unwrap(),
+                )
+            });
+            assert_ne!(runs[0].1, runs[1].1, "the inputs did not change");
+            runs.iter()
+                .enumerate()
+                .for_each(|(at, run)| assert_eq!(run.0, runs[0].0, "{kernel} on {case}, filling {at}"));
+        }
+    }
+}

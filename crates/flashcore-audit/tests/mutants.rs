@@ -1,0 +1,68 @@
+//! Spoils each wait, fence and barrier of the product kernels in turn. The emulator must notice.
+
+use std::collections::BTreeMap;
+
+use flashcore_api::Device;
+use flashcore_audit::counters::profiled;
+use flashcore_bench::workload::Workload;
+use flashcore_emulator::{Change, Conditions, Mutation, Schedule, set_conditions, take_outcome};
+use flashcore_runtime::testing::is_full;
+
+/// Between them these run every such instruction, with each ring going round more than once.
+const SCENARIOS: [(&str, &str); 10] = [
+    ("attention:h=9,q=128,k=200,d=64", "sm90_attention_128x64_early"),
+    ("attention:h=9,q=64,k=200,d=128", "sm90_attention_64x64_serial"),
+    ("attention:h=1,q=128,k=256,length=200,d=64,page=16", "sm90_attention_128x64"),
+    ("attention:h=1,q=64,k=200,d=128", "sm80_attention_64x64"),
+    ("spmm:m=512,n=512,k=448,block=256x112,per_row=4", "sm90_matmul_128x128_pair_down_persistent"),
+    ("spmm:m=640,n=256,k=384,block=128,per_row=3", "sm90_matmul_128x256_persistent"),
+    ("spmm:m=64,n=64,k=640,block=64,per_row=10", "sm90_matmul_64x64"),
+    ("spmm:m=64,n=64,k=640,block=64,per_row=10", "sm80_matmul_64x64"),
+    ("spmm:m=64,n=64,k=640,block=64,per_row=10,narrow", "sm80_matmul_64x64_swapped"),
+    ("attention:h=1,q=1,k=2048,length=2000,d=64,page=16", "sm80_attention_64x64"),
+];
+const QUICK_MUTANTS: usize = 60;
+
+/// The PTX rule that makes a survivor's instruction redundant, if there is one.
+fn excuse(mutation: &Mutation) -> Option<&'static str> {
+    let _ = (mutation, Change::Remove);
+    None
+}
+
+#[test]
+fn every_mutant_is_caught() {
+    flashcore_emulator::install_always();
+    let device = Device::cuda(0).unwrap();
+    let workloads = SCENARIOS.map(|(case, _)| Workload::generate(&case.parse().unwrap()).unwrap().to(&device).unwrap());
+    let run = |at: usize| {
+        let mut planned = workloads[at].plan(Some(SCENARIOS[at].1))?;
+        workloads[at].runner()(&mut planned, &device.default_stream())?;
+        anyhow::Ok(planned.output().to_bytes()?)
+    };
+    let (mut reached_by, mut outputs) = (BTreeMap::<Mutation, Vec<usize>>::new(), Vec::new());
+    for at in 0..SCENARIOS.len() {
+        let profiles = profiled(&device, || run(at).map(|output| outputs.push(output))).unwrap();
+        profiles
+            .into_iter()
+            .flat_map(|profile| profile.mutations)
+            .for_each(|mutation| reached_by.entry(mutation).or_default().push(at));
+    }
+    let mut mutants = Vec::from_iter(reached_by);
+    assert!(mutants.len() > 100, "only {} mutants", mutants.len());
+    fastrand::Rng::with_seed(1).shuffle(&mut mutants);
+    mutants.truncate(if is_full() { usize::MAX } else { QUICK_MUTANTS });
+
+    let is_caught = |mutation: &Mutation, at: usize, schedule| {
+        set_conditions(0, Conditions { schedule, mutation: Some(mutation.clone()), profiled: false });
+        let output = run(at);
+        take_outcome(0).fault.is_some() || output.unwrap() != outputs[at]
+    };
+    let schedules = [Schedule::Late, Schedule::Seeded(1), Schedule::Seeded(2)];
+    let survivors = mutants.iter().filter(|(mutation, scenarios)| {
+        !schedules.iter().any(|&schedule| scenarios.iter().any(|&at| is_caught(mutation, at, schedule)))
+    });
+    let (excused, unexcused): (Vec<_>, Vec<_>) =
+        survivors.map(|(mutation, _)| mutation).partition(|mutation| excuse(mutation).is_some());
+    println!("{} mutants, of which {} change a redundant instruction", mutants.len(), excused.len());
+    assert!(unexcused.is_empty(), "these survive: {unexcused:#?}");
+}

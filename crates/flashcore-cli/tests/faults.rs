@@ -1,0 +1,94 @@
+//! Machines and caches that are broken: each gives a clear error or a recovery.
+
+mod common;
+
+use common::{Folder, PRODUCT, SPMM};
+
+const NO_NVRTC: &str = "FLASHCORE_NVRTC=/nowhere";
+
+fn on_gpu() -> String {
+    format!("{SPMM} --device cuda")
+}
+
+fn entries(folder: &Folder) -> Vec<std::path::PathBuf> {
+    let files = std::fs::read_dir(folder.path("cache")).unwrap().map(|entry| entry.unwrap().path());
+    files.filter(|path| path.extension().is_some_and(|extension| extension == "kernel")).collect()
+}
+
+#[test]
+fn without_a_usable_gpu_auto_takes_the_cpu_and_cuda_says_why() {
+    let folder = Folder::new();
+    for (failure, cause) in [("no-gpu", "NO_DEVICE"), ("old-driver", "update it to 12.0"), ("old-gpu", "below 8.0")] {
+        let machine = format!("FLASHCORE_EMULATOR_INJECT={failure}");
+        folder.refuses(&machine, &on_gpu(), 1, cause);
+        assert!(folder.succeeds(&machine, "info").contains(cause));
+        assert!(folder.succeeds(&machine, SPMM).contains("on cpu"));
+    }
+    for name in ["libcuda.so", "libcuda.so.1"] {
+        std::fs::remove_file(folder.path(name)).unwrap();
+        std::fs::write(folder.path(name), "").unwrap();
+    }
+    folder.refuses("", &on_gpu(), 1, "comes with the NVIDIA driver");
+}
+
+#[test]
+fn a_gpu_that_cannot_work_is_an_error_and_not_a_move_to_the_cpu() {
+    let folder = Folder::new();
+    folder.refuses(NO_NVRTC, SPMM, 1, "cargo xtask setup");
+    assert!(folder.succeeds(NO_NVRTC, "info").contains("flashcore setup"));
+    folder.refuses("FLASHCORE_EMULATOR_INJECT=no-memory", SPMM, 1, "out of memory");
+    folder.refuses("FLASHCORE_EMULATOR_INJECT=refuse:matmul_csr", SPMM, 1, "cuLaunchKernel failed");
+}
+
+#[test]
+fn a_cache_that_is_unwritable_or_full_only_costs_time() {
+    let folder = Folder::new();
+    for before in ["FLASHCORE_CACHE=/proc/flashcore", "FLASHCORE_CACHE=a.mtx", "trap '' XFSZ; ulimit -f 8;"] {
+        folder.succeeds(before, &on_gpu());
+        assert_eq!(folder.values("c.safetensors", "c"), PRODUCT);
+    }
+    assert_eq!(std::fs::read_dir(folder.path("cache")).unwrap().count(), 0);
+}
+
+#[test]
+fn a_process_killed_while_writing_leaves_no_entry() {
+    let folder = Folder::new();
+    // The signal for a file past this limit comes in the middle of the write.
+    assert!(!folder.command("ulimit -c 0; ulimit -f 8; exec", &on_gpu()).status().unwrap().success());
+    assert_eq!((std::fs::read_dir(folder.path("cache")).unwrap().count(), entries(&folder).len()), (1, 0));
+    folder.succeeds("", &on_gpu());
+    folder.succeeds(NO_NVRTC, &on_gpu());
+}
+
+#[test]
+fn a_damaged_or_untrusted_entry_is_never_run() {
+    let folder = Folder::new();
+    folder.succeeds("", &on_gpu());
+    let entry = entries(&folder).remove(0);
+    let whole = std::fs::read(&entry).unwrap();
+    for damaged in [whole[..whole.len() / 2].to_vec(), [&whole[..999], b"x", &whole[1000..]].concat()] {
+        std::fs::write(&entry, damaged).unwrap();
+        folder.refuses(NO_NVRTC, &on_gpu(), 1, "NVRTC is needed");
+        folder.succeeds("", &on_gpu());
+        folder.succeeds(NO_NVRTC, &on_gpu());
+    }
+    folder.refuses(&format!("chmod o+w cache; {NO_NVRTC}"), &on_gpu(), 1, "NVRTC is needed");
+}
+
+#[test]
+fn sixteen_processes_fill_one_cache() {
+    let folder = Folder::new();
+    let start = |at| {
+        folder
+            .command("", &format!("spmm a.mtx b.npy -o c{at}.safetensors"))
+            .stdout(std::process::Stdio::null())
+            .spawn()
+            .unwrap()
+    };
+    for (at, mut child) in (0..16).map(start).collect::<Vec<_>>().into_iter().enumerate() {
+        assert!(child.wait().unwrap().success());
+        assert_eq!(folder.values(&format!("c{at}.safetensors"), "c"), PRODUCT);
+    }
+    assert_eq!(std::fs::read_dir(folder.path("cache")).unwrap().count(), 1);
+    folder.succeeds(NO_NVRTC, &on_gpu());
+}

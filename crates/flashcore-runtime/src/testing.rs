@@ -1,0 +1,108 @@
+//! What the operations' property tests share.
+
+use fastrand::Rng;
+
+use crate::{Candidate, DType, Device, Tensor, View, ViewMut};
+
+/// `quick` seeds, or ten times as many under `cargo xtask test --full`. `FLASHCORE_TEST_SEED` picks one.
+pub fn seeds(quick: u64) -> std::ops::Range<u64> {
+    match std::env::var("FLASHCORE_TEST_SEED") {
+        Ok(seed) => seed.parse().map(|seed| seed..seed + 1).expect("a seed is a number"),
+        Err(_) => 0..if is_full() { 10 * quick } else { quick },
+    }
+}
+
+/// Whether this is `cargo xtask test --full`.
+pub fn is_full() -> bool {
+    std::env::var("FLASHCORE_FULL_TESTS").is_ok_and(|full| full == "1")
+}
+
+/// All of a CPU's candidates. On a GPU each costs a compilation, so the model's choice or else a random one.
+pub fn pick<'a, Kernel: ?Sized>(
+    random: &mut Rng,
+    device: &Device,
+    mut candidates: Vec<Candidate<'a, Kernel>>,
+) -> Vec<Candidate<'a, Kernel>> {
+    if !device.is_cuda() {
+        return candidates;
+    }
+    candidates.sort_by(|a, b| a.cost.total_cmp(&b.cost));
+    vec![candidates.swap_remove(if random.bool() { 0 } else { random.usize(..candidates.len()) })]
+}
+
+/// Values laid out with random strides. The gaps between them hold NaN.
+#[derive(Clone)]
+pub struct Strided {
+    dtype: DType,
+    shape: Vec<usize>,
+    strides: Vec<usize>,
+    memory: Vec<f32>,
+}
+
+impl Strided {
+    /// Row-major, with no gaps.
+    pub fn plain(dtype: DType, shape: &[usize], values: &[f32]) -> Self {
+        Self::new(dtype, shape, values, (0..shape.len()).collect(), |extent| extent)
+    }
+
+    /// Mostly row-major; else with padded lines, aligned or not, or with its axes in another order.
+    pub fn random(random: &mut Rng, dtype: DType, shape: &[usize], values: &[f32]) -> Self {
+        let mut order: Vec<usize> = (0..shape.len()).collect();
+        match random.u32(..8) {
+            0 => random.shuffle(&mut order),
+            1 if shape.len() > 1 => order.swap(shape.len() - 2, shape.len() - 1),
+            _ => {}
+        }
+        let paddings: [fn(usize) -> usize; 4] =
+            [|n| n, |n| n.next_multiple_of(8), |n| (n + 1).next_multiple_of(8), |n| n + 1];
+        Self::new(dtype, shape, values, order, paddings[random.usize(..7) / 2])
+    }
+
+    fn new(dtype: DType, shape: &[usize], values: &[f32], order: Vec<usize>, pad: fn(usize) -> usize) -> Self {
+        let (mut strides, mut length) = (vec![0; shape.len()], 1);
+        for (depth, &axis) in order.iter().rev().enumerate() {
+            strides[axis] = length;
+            length *= if depth == 0 { pad(shape[axis]) } else { shape[axis] };
+        }
+        let mut laid = Self { dtype, shape: shape.to_vec(), strides, memory: vec![f32::NAN; length] };
+        laid.offsets().into_iter().zip(values).for_each(|(offset, &value)| laid.memory[offset] = value);
+        laid
+    }
+
+    /// Makes every place along `axis` read the first one.
+    pub fn broadcast(mut self, axis: usize) -> Self {
+        self.strides[axis] = 0;
+        self
+    }
+
+    fn offsets(&self) -> Vec<usize> {
+        let along = |offsets: Vec<usize>, (&extent, &stride): (&usize, &usize)| {
+            offsets.iter().flat_map(|offset| (0..extent).map(move |at| offset + at * stride)).collect()
+        };
+        self.shape.iter().zip(&self.strides).fold(vec![0], along)
+    }
+
+    /// Its memory, on `device`.
+    pub fn upload(&self, device: &Device) -> Tensor {
+        Tensor::from_f32(device, self.dtype, &self.memory, &[self.memory.len()]).expect("a test's tensor fits")
+    }
+
+    /// Its view of that memory.
+    pub fn view<'a>(&self, memory: &'a Tensor) -> View<'a> {
+        memory.view().with_strides(&self.shape, &self.strides).expect("the strides fit the memory")
+    }
+
+    /// Its writable view of that memory.
+    pub fn view_mut<'a>(&self, memory: &'a mut Tensor) -> ViewMut<'a> {
+        memory.view_mut().with_strides(&self.shape, &self.strides).expect("the strides fit the memory")
+    }
+
+    /// The values in that memory, row-major, after checking that the gaps were left alone.
+    pub fn read(&self, memory: &Tensor) -> Vec<f32> {
+        let mut memory = memory.to_f32().expect("the kernel ran");
+        let values =
+            self.offsets().into_iter().map(|offset| std::mem::replace(&mut memory[offset], f32::NAN)).collect();
+        assert!(memory.iter().all(|gap| gap.is_nan()), "a kernel wrote outside its output");
+        values
+    }
+}
