@@ -1,4 +1,4 @@
-"""Causal attention over a sequence that is split among processes: `torchrun --standalone --nproc-per-node 2 ring.py`."""
+"""Causal attention over a sequence split among processes: `torchrun --standalone --nproc-per-node 2 ring.py`."""
 
 import os
 

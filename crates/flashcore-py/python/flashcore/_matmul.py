@@ -21,7 +21,7 @@ class BsrParts(NamedTuple):
     transposed: bool
 
 
-# The compiler fails on the values of a sparse tensor. This form of `torch.compiler.disable` imports it only when called.
+# The compiler fails on a sparse tensor's values. Unlike `torch.compiler.disable`, this imports it only when called.
 @_disable_dynamo
 def bsr_matmul(a: Any, b: Any) -> Any:
     """`a @ b`, where one factor is a sparse matrix and the other is dense, of the same type. Sums are in float32.
