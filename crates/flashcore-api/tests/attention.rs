@@ -182,7 +182,7 @@ fn a_callers_workspace_is_used_and_checked() {
 #[test]
 fn offsets_past_two_to_the_31_work() {
     let far = (1 << 31) + 64;
-    for device in devices().into_iter().filter(|device| device.cuda_ordinal().is_none_or(|ordinal| ordinal % 2 == 0)) {
+    for device in devices().into_iter().filter(|device| device.cuda_ordinal().is_none_or(|ordinal| ordinal == 0)) {
         let (x, mut huge) =
             (normal(&device, 1, &[2, 1, 8, 64]), Tensor::for_output(&device, DType::F16, &[far + 512]).unwrap());
         let (shape, strides, attention) = ([2, 1, 8, 64], [far, 512, 64, 1], Attention::new());

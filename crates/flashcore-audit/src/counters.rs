@@ -5,10 +5,10 @@ use flashcore_api::{Device, Tensor};
 use flashcore_bench::workload::Workload;
 use flashcore_emulator::{Conditions, Profile, set_conditions, take_outcome};
 
-/// Runs `work` on an emulated GPU, and returns the profile of each launch.
-pub fn profiled(device: &Device, work: impl FnOnce() -> Result<()>) -> Result<Vec<Profile>> {
+/// Runs `work` on an emulated GPU, and returns the profile of each launch. See [`Conditions::strict`].
+pub fn profiled(device: &Device, strict: bool, work: impl FnOnce() -> Result<()>) -> Result<Vec<Profile>> {
     let ordinal = device.cuda_ordinal().context("counters need the emulator")?;
-    set_conditions(ordinal, Conditions { profiled: true, ..Conditions::default() });
+    set_conditions(ordinal, Conditions { profiled: true, strict, ..Conditions::default() });
     let (worked, outcome) = (work(), take_outcome(ordinal));
     set_conditions(ordinal, Conditions::default());
     outcome.fault.map_or(worked, |fault| Err(fault.into())).map(|()| outcome.profiles)

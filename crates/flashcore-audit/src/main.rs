@@ -99,6 +99,8 @@ fn judge(
     let mut broken: Vec<String> =
         needed.iter().filter(|&&mnemonic| !code.has(&[mnemonic])).map(|mnemonic| format!("no {mnemonic}")).collect();
     broken.extend((code.local_bytes > 0).then(|| format!("{} bytes of local memory", code.local_bytes)));
+    let overlaps = name.starts_with("sm90_attention") && !name.contains("serial");
+    broken.extend((overlaps && code.overlapped_exponentials() < 16).then(|| "the softmax does not overlap PV".into()));
     broken.extend(code.is_serialised.then(|| "serialised wgmma".into()));
     broken.extend((blocks < planned_blocks).then(|| format!("planned for {planned_blocks} blocks an SM")));
     let others = tensor.map(|tensor| {
@@ -139,7 +141,8 @@ fn judge(
 
 fn run_counted(host: &Workload, workload: &Workload, kernel: &str, read_once: &[&str]) -> Result<Counters> {
     let mut planned = workload.plan(Some(kernel))?;
-    let profiles = profiled(&workload.device, || workload.runner()(&mut planned, &workload.device.default_stream()))?;
+    let profiles =
+        profiled(&workload.device, true, || workload.runner()(&mut planned, &workload.device.default_stream()))?;
     Counters::of(
         host,
         &profiles,
@@ -199,7 +202,7 @@ fn audit_cutlass(device: &Device, specs: &Specs, rows: &mut Vec<Vec<String>>) ->
     for (build, _) in CUTLASS_BUILDS.iter().filter(|(_, target)| Target(*target) == specs.target) {
         let prepared =
             cutlass::prepare(&Gemm { stream: &stream, a: &host.matrices[0], b: &workload.tensors["b"] }, build)?;
-        let profiles = profiled(device, || prepared.run()).with_context(|| format!("CUTLASS's {build}"))?;
+        let profiles = profiled(device, false, || prepared.run()).with_context(|| format!("CUTLASS's {build}"))?;
         let (counters, launch) = (
             Counters::of(&host, &profiles, &prepared.c, &[])?,
             [profiles[0].threads as usize, profiles[0].shared_bytes as usize, 1],

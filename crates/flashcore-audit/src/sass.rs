@@ -9,7 +9,7 @@ use anyhow::{Context, Result, ensure};
 use flashcore_runtime::compile::Binary;
 use flashcore_runtime::cuda::Specs;
 
-/// The pipes that are counted, in the order of [`MachineCode::main_loop`]'s report.
+/// The instructions of each pipe. The rest are the ALU's, or the uniform datapath's if they start with U.
 const PIPES: [(&str, &[&str]); 6] = [
     ("tensor", &["HGMMA", "HMMA"]),
     ("fma", &["FFMA", "FMUL", "FADD", "IMAD", "HFMA2", "HADD2"]),
@@ -45,6 +45,8 @@ struct Instruction {
     address: usize,
     mnemonic: String,
     is_guarded: bool,
+    /// For a wait for `wgmma`, the groups that it leaves unfinished.
+    pending: Option<usize>,
     target: Option<usize>,
 }
 
@@ -69,12 +71,20 @@ fn parse_line(line: &str) -> Option<Instruction> {
     let (address, text) = line.trim().strip_prefix("/*")?.split_once("*/")?;
     let mut words = text.split(';').next()?.split_whitespace().peekable();
     let is_guarded = words.next_if(|word| word.starts_with('@')).is_some();
-    let mnemonic = words.next()?.split('.').next()?.to_owned();
-    let target = words
-        .last()
-        .filter(|_| mnemonic == "BRA")
-        .and_then(|word| usize::from_str_radix(word.strip_prefix("0x")?, 16).ok());
-    Some(Instruction { address: usize::from_str_radix(address, 16).ok()?, mnemonic, is_guarded, target })
+    let opcode = words.next()?;
+    let (mnemonic, number) = (
+        opcode.split('.').next()?,
+        words.last().and_then(|word| usize::from_str_radix(word.strip_prefix("0x")?, 16).ok()),
+    );
+    let (target, pending) =
+        (number.filter(|_| mnemonic == "BRA"), number.filter(|_| opcode.starts_with("WARPGROUP.DEPBAR")));
+    Some(Instruction {
+        address: usize::from_str_radix(address, 16).ok()?,
+        mnemonic: mnemonic.into(),
+        is_guarded,
+        pending,
+        target,
+    })
 }
 
 fn pipe(mnemonic: &str) -> &'static str {
@@ -108,6 +118,15 @@ impl MachineCode {
     /// Whether it has an instruction of any of these.
     pub fn has(&self, mnemonics: &[&str]) -> bool {
         self.instructions.iter().any(|instruction| mnemonics.contains(&instruction.mnemonic.as_str()))
+    }
+
+    /// The exponentials that run while a `wgmma` is in flight: after a wait that leaves one, and before the next wait.
+    pub fn overlapped_exponentials(&self) -> usize {
+        let after_wait = self.instructions.iter().skip_while(|instruction| instruction.pending != Some(1)).skip(1);
+        after_wait
+            .take_while(|instruction| instruction.pending.is_none())
+            .filter(|instruction| instruction.mnemonic == "MUFU")
+            .count()
     }
 
     /// The blocks that fit on an SM. Each quarter of it has 512 registers for each lane.

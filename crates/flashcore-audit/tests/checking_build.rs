@@ -14,7 +14,7 @@ fn a_hang_names_its_barrier() {
     let workload = Workload::generate(&"spmm:m=64,block=64,per_row=1".parse().unwrap()).unwrap().to(&device).unwrap();
     let mut planned = workload.plan(None).unwrap();
     let mut run = || workload.runner()(&mut planned, &device.default_stream());
-    let mutations = profiled(&device, &mut run).unwrap().remove(0).mutations;
+    let mutations = profiled(&device, true, &mut run).unwrap().remove(0).mutations;
     set_conditions(
         0,
         Conditions {

@@ -37,7 +37,7 @@ fn the_trace_is_the_same_for_random_zero_huge_and_nan_inputs() {
                         .insert(name, flashcore_api::Tensor::from_f32(&device, dtype, &values, &shape).unwrap());
                     assert_eq!(workload.tensors[name].view().as_ptr(), address);
                 }
-                let profiles = profiled(&device, || workload.runner()(&mut planned, &stream)).unwrap();
+                let profiles = profiled(&device, true, || workload.runner()(&mut planned, &stream)).unwrap();
                 (
                     Vec::from_iter(profiles.into_iter().map(|profile| (profile.kernel, profile.trace))),
                     planned.output().to_bytes().unwrap(),

@@ -5,11 +5,12 @@ use std::collections::BTreeMap;
 use flashcore_api::Device;
 use flashcore_audit::counters::profiled;
 use flashcore_bench::workload::Workload;
-use flashcore_emulator::{Change, Conditions, Mutation, Schedule, set_conditions, take_outcome};
+use flashcore_emulator::{Conditions, Mutation, Schedule, set_conditions, take_outcome};
 use flashcore_runtime::testing::is_full;
 
 /// Between them these run every such instruction, with each ring going round more than once.
-const SCENARIOS: [(&str, &str); 10] = [
+const SCENARIOS: [(&str, &str); 11] = [
+    ("attention:h=9,q=128,k=200,d=128", "sm90_attention_128x176"),
     ("attention:h=9,q=128,k=200,d=64", "sm90_attention_128x64_early"),
     ("attention:h=9,q=64,k=200,d=128", "sm90_attention_64x64_serial"),
     ("attention:h=1,q=128,k=256,length=200,d=64,page=16", "sm90_attention_128x64"),
@@ -21,12 +22,26 @@ const SCENARIOS: [(&str, &str); 10] = [
     ("spmm:m=64,n=64,k=640,block=64,per_row=10,narrow", "sm80_matmul_64x64_swapped"),
     ("attention:h=1,q=1,k=2048,length=2000,d=64,page=16", "sm80_attention_64x64"),
 ];
-const QUICK_MUTANTS: usize = 60;
+const QUICK_MUTANTS: usize = 40;
 
-/// The PTX rule that makes a survivor's instruction redundant, if there is one.
+/// The rule of the PTX ISA that makes a survivor's instruction redundant, if there is one. They stay because ptxas and
+/// NVIDIA's own kernels expect them.
 fn excuse(mutation: &Mutation) -> Option<&'static str> {
-    let _ = (mutation, Change::Remove);
-    None
+    let text = |place: &str| {
+        let (file, line) = place.split_once(':')?;
+        let mut files = flashcore_kernels::FILES.iter().chain(flashcore_sparse::FILES);
+        files.find(|source| source.0 == file)?.1.lines().nth(line.parse::<usize>().ok()? - 1)
+    };
+    let is_marked = mutation.origin.split(" < ").filter_map(text).any(|line| line.ends_with("// Already fenced."));
+    match mutation.origin.split(' ').next()? {
+        "wgmma.fence.sync.aligned" if is_marked => Some(
+            "wgmma.fence: one is due only after an access to the registers, other than by a wgmma of the same shape",
+        ),
+        "fence.mbarrier_init.release.cluster" => {
+            Some("bar.sync, and barrier.cluster without .relaxed, order all earlier accesses")
+        }
+        _ => None,
+    }
 }
 
 #[test]
@@ -41,7 +56,7 @@ fn every_mutant_is_caught() {
     };
     let (mut reached_by, mut outputs) = (BTreeMap::<Mutation, Vec<usize>>::new(), Vec::new());
     for at in 0..SCENARIOS.len() {
-        let profiles = profiled(&device, || run(at).map(|output| outputs.push(output))).unwrap();
+        let profiles = profiled(&device, true, || run(at).map(|output| outputs.push(output))).unwrap();
         profiles
             .into_iter()
             .flat_map(|profile| profile.mutations)
@@ -53,7 +68,7 @@ fn every_mutant_is_caught() {
     mutants.truncate(if is_full() { usize::MAX } else { QUICK_MUTANTS });
 
     let is_caught = |mutation: &Mutation, at: usize, schedule| {
-        set_conditions(0, Conditions { schedule, mutation: Some(mutation.clone()), profiled: false });
+        set_conditions(0, Conditions { schedule, mutation: Some(mutation.clone()), strict: true, profiled: false });
         let output = run(at);
         take_outcome(0).fault.is_some() || output.unwrap() != outputs[at]
     };

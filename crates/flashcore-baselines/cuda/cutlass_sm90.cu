@@ -4,10 +4,8 @@
 
 #include "launch.cuh"
 
-// CUTLASS calls the driver's function by this name, and gets the one that the caller has loaded.
-static thread_local decltype(&cuTensorMapEncodeTiled) encode_tensor_map;
+// The driver's functions are left undefined, and come from whichever driver the caller has loaded.
 #define CUTLASS_ENABLE_DIRECT_CUDA_DRIVER_CALL
-#define cuTensorMapEncodeTiled encode_tensor_map
 
 #include <cutlass/cutlass.h>
 #include <cutlass/epilogue/collective/collective_builder.hpp>
@@ -34,8 +32,7 @@ extern "C" __global__ void __launch_bounds__(Gemm::MaxThreadsPerBlock, 1) __clus
 }
 
 extern "C" bool prepare(const Request& request, Launch& launch) {
-    const auto [a, b, c, encode, m, n, k, multiprocessors] = request;
-    encode_tensor_map = reinterpret_cast<decltype(encode_tensor_map)>(encode);
+    const auto [a, b, c, m, n, k, multiprocessors] = request;
     Gemm::Arguments arguments{};
     arguments.mode = cutlass::gemm::GemmUniversalMode::kGemm;
     arguments.problem_shape = {m, n, k};

@@ -8,7 +8,6 @@
 // c[m, n] = a[m, k] * b[k, n], all row-major: f16 in, f32 out.
 struct Request {
     void *a, *b, *c;
-    void* encode_tensor_map;
     int m, n, k, multiprocessors;
 };
 

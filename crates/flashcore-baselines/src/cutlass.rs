@@ -8,6 +8,7 @@ use flashcore_runtime::DType;
 use flashcore_runtime::compile::{Binary, Target};
 use flashcore_runtime::cuda::Function;
 use libloading::Library;
+use libloading::os::unix;
 
 use crate::{Gemm, Prepared, pointer};
 
@@ -15,7 +16,6 @@ use crate::{Gemm, Prepared, pointer};
 #[repr(C)]
 struct Request {
     tensors: [*mut c_void; 3],
-    encode_tensor_map: *mut c_void,
     sizes: [i32; 3],
     multiprocessors: i32,
 }
@@ -50,10 +50,10 @@ pub fn prepare<'a>(gemm: &Gemm<'a>, build: &str) -> Result<Prepared<'a>> {
     // SAFETY: the library is a build of the `cuda` folder, whose `prepare` has this signature, and the binary is from
     // the same build. The parameters point to tensors that live as long as anything can launch.
     unsafe {
-        let (library, driver) = (Library::new(path(build, "so")?)?, Library::new("libcuda.so.1")?);
+        let _driver = unix::Library::open(Some("libcuda.so.1"), unix::RTLD_LAZY | unix::RTLD_GLOBAL)?;
+        let library = Library::new(path(build, "so")?)?;
         let request = Request {
             tensors: [&a, gemm.b, &c].map(pointer),
-            encode_tensor_map: *driver.get("cuTensorMapEncodeTiled")?,
             sizes: gemm.sizes().map(|size| size as i32),
             multiprocessors: gpu.specs.multiprocessors as i32,
         };

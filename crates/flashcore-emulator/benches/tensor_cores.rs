@@ -23,6 +23,7 @@ fn main() {
         block: [128, 1, 1],
         cluster: [1; 3],
         shared_bytes: 16 << 10,
+        strict: true,
         arguments: &[],
     };
     let mut criterion = Criterion::default().configure_from_args();

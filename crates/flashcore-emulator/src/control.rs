@@ -14,6 +14,9 @@ use crate::{Fault, Mutation, Profile, Schedule};
 pub struct Conditions {
     /// The order of warps and copies.
     pub schedule: Schedule,
+    /// Whether a proxy fence must follow `mbarrier.init` before a copy signals the barrier. The PTX ISA asks for it, and
+    /// Triton and CUTLASS do without.
+    pub strict: bool,
     /// Whether each launch leaves a [`Profile`].
     pub profiled: bool,
     /// A fault to put into one kernel.

@@ -14,8 +14,15 @@ fn run(threads: u32, schedule: Schedule, body: &str) -> Result<(Vec<u32>, Profil
     let (module, mut memory) = (Module::load(&ptx, Target::Sm90a)?, GlobalMemory::default());
     let out = memory.allocate(256).unwrap();
     let (kernel, arguments) = (module.kernel("test").unwrap(), &out.to_le_bytes());
-    let launch =
-        Launch { kernel, grid: [1; 3], block: [threads, 1, 1], cluster: [1; 3], shared_bytes: 16 << 10, arguments };
+    let launch = Launch {
+        kernel,
+        grid: [1; 3],
+        block: [threads, 1, 1],
+        cluster: [1; 3],
+        shared_bytes: 16 << 10,
+        strict: true,
+        arguments,
+    };
     launch.validate(Target::Sm90a)?;
     let profile = launch.profile(&mut memory, schedule)?;
     Ok((memory.bytes(out, 256)?.as_chunks().0.iter().map(|&word| u32::from_le_bytes(word)).collect(), profile))

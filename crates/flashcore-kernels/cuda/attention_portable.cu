@@ -25,12 +25,12 @@ extern "C" __global__ void __launch_bounds__(Config::threads) attention_portable
         UNROLL
         for (int distance = 16; distance > 0; distance /= 2) score += __shfl_xor_sync(all_lanes, score, distance);
         score = __fmul_rn(score, Config::negative_scale ? -params.scale : params.scale);
-        if (Config::softcap) score = __fmul_rn(params.softcap, tanhf(score / params.softcap));
+        if (Config::softcap) score = __fmul_rn(params.softcap, exact_tanh(score * reciprocal(params.softcap)));
         if (Config::alibi) score -= mask.slope() * fabsf(float(key - mask.diagonal));
         if (Config::additive_mask || Config::boolean_mask) score = mask.with_mask(score, key);
 
         const float top = fmaxf(peak, score), base = top == -infinity() ? 0.0f : top;
-        const float correction = top == peak ? 1.0f : expf(peak - base), weight = expf(score - base);
+        const float correction = expf(peak - base), weight = expf(score - base);
         peak = top;
         sum = sum * correction + weight;
         UNROLL
@@ -40,13 +40,13 @@ extern "C" __global__ void __launch_bounds__(Config::threads) attention_portable
         }
     }
 
-    float lse = sum == 0.0f ? -infinity() : peak + logf(sum);
+    float lse = peak + log_of_weights(sum);
     const float share = Config::sinks ? absorb_sink(lse, *params.sinks.row(0, mask.head, 0)) : 1.0f;
     if (params.lse.data && lane == 0) *output_row(params, params.lse, tile, row) = lse;
     UNROLL
     for (int at = 0; at < columns_per_lane; ++at) {
         const int column = 32 * at + lane;
-        const Element value = narrow<Element>(sum == 0.0f ? 0.0f : out[at] / sum * share);
+        const Element value = narrow<Element>(select(sum == 0.0f, 0.0f, out[at] * reciprocal(sum) * share));
         if (column < Config::value_dim) output_row(params, params.out, tile, row)[column * params.out.column_stride] = value;
     }
 }

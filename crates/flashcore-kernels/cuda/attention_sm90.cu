@@ -165,9 +165,13 @@ INLINE inline void consume(const Params& params, Shared& shared, const Tile& til
         pin(out);
         shared.values.release(shared.value_at);
     };
+    const auto await_next_keys = [&]() INLINE {
+        const bool more = keys.advance(params, tile);
+        if (more) shared.keys.wait_full(shared.key_at);
+        return more;
+    };
 
-    if (keys.advance(params, tile)) {
-        shared.keys.wait_full(shared.key_at);
+    if (await_next_keys()) {
         shared.queries.wait_full(shared.query_at);
         start_scores();
         wgmma_wait<0>();
@@ -177,25 +181,27 @@ INLINE inline void consume(const Params& params, Shared& shared, const Tile& til
         pin(weights);
         pin(out);
         NO_UNROLL
-        while (keys.advance(params, tile)) {
-            shared.keys.wait_full(shared.key_at);
+        for (bool more = await_next_keys(); more;) {
             turns.wait();
             if constexpr (Config::overlap_softmax) {
                 start_scores();
-                start_output();
+                start_output();  // Already fenced.
                 turns.pass();
                 wgmma_wait<1>();
                 scores_to_weights();
                 pin(scores);
+                // The branch in here also keeps ptxas from hoisting the wait for PV above the softmax.
+                more = await_next_keys();
                 finish_output();
             } else {
                 // The weights are dead before the scores are born, which leaves registers for a wider tile.
                 start_output();
                 finish_output();
-                start_scores();
+                start_scores();  // Already fenced.
                 turns.pass();
                 wgmma_wait<0>();
                 scores_to_weights();
+                more = await_next_keys();
             }
             softmax.rescale(out);
             pack_weights(weights, scores);

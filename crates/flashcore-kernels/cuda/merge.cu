@@ -1,6 +1,7 @@
 // Merges partial attention results by their log-sum-exp: a warp for each 32 columns of a row.
-#include "flashcore/operand.cuh"
+#include "attention/branchless.cuh"
 #include "config.cuh"
+#include "flashcore/operand.cuh"
 
 template <class T> struct Result {
     Operand<T> out;
@@ -42,11 +43,11 @@ extern "C" __global__ void __launch_bounds__(Config::threads) merge(const __grid
         const float value = widen(of_part(params.first.out, params.second.out, part, min(column, params.columns - 1)));
         sum += weight;
         // An empty part may hold anything.
-        out += weight == 0.0f ? 0.0f : weight * value;
+        out += select(weight == 0.0f, 0.0f, weight * value);
     }
     const auto& [merged_out, merged_lse] = params.merged;
-    if (merged_lse.data && column == 0) *merged_lse.row(batch, head, row) = base + logf(sum);
+    if (merged_lse.data && column == 0) *merged_lse.row(batch, head, row) = base + log_of_weights(sum);
     if (column < params.columns) {
-        merged_out.row(batch, head, row)[column * merged_out.column_stride] = narrow<Config::Output>(sum == 0.0f ? 0.0f : out / sum);
+        merged_out.row(batch, head, row)[column * merged_out.column_stride] = narrow<Config::Output>(select(sum == 0.0f, 0.0f, out * reciprocal(sum)));
     }
 }

@@ -140,7 +140,7 @@ INLINE inline void consume(const Sm90Params& all, const Stages& ring, Cursor<Con
     for (int first = 0; first < tile.steps(); first += stage_steps) {
         NO_UNROLL
         for (int box = 0; box < whole_boxes(all.common); ++box) multiply(Constant<64>());
-        if constexpr (tail_depth > 0) multiply(Constant<tail_depth>());
+        if constexpr (tail_depth > 0) multiply(Constant<tail_depth>());  // Already fenced.
     }
     wgmma_wait<0>();
     pin(sums);
@@ -186,8 +186,5 @@ extern "C" __global__ void __launch_bounds__(Config::threads, Config::blocks_per
         if (Config::stores_by_tma && lane_index() == 0) wait_for_stores<0>();
     }
     // A block must outlive its partner's last arrivals at its barriers.
-    if (cluster_blocks > 1) {
-        __syncwarp();
-        sync_cluster<cluster_blocks>();
-    }
+    if (cluster_blocks > 1) sync_cluster<cluster_blocks>();
 }

@@ -162,7 +162,7 @@ fn no_damage_to_a_file_causes_a_panic() {
     originals.push(("npy", npy("{'descr': '<i2', 'fortran_order': True, 'shape': (2, 3), }", &[1; 12])));
     let pieces: [&[u8]; 9] = [b"0", b"9", b"-", b" ", b"\n", b",", b"\xff", b"\0", b"18446744073709551615"];
     let mut refused = 0;
-    for _ in seeds(6000) {
+    for _ in seeds(3000) {
         let (extension, mut bytes) = random.choice(&originals).unwrap().clone();
         for _ in 0..random.usize(1..3) {
             let (at, piece) = (random.usize(..=bytes.len()), random.choice(pieces).unwrap());

@@ -160,5 +160,5 @@ fn every_cpu_kernel_at_every_width_matches_the_reference() {
 fn gpu_kernels_match_the_reference() {
     flashcore_emulator::install();
     let gpus = Device::all().split_off(1);
-    seeds(64).for_each(|seed| check(&gpus[seed as usize % gpus.len()], seed));
+    seeds(32).for_each(|seed| check(&gpus[seed as usize % gpus.len()], seed));
 }

@@ -109,10 +109,11 @@ unsafe extern "C" fn cuLaunchKernel(
             None => kernel.clone(),
         };
         let (grid, block) = ([grid_x, grid_y, grid_z], [block_x, block_y, block_z]);
-        let cluster = kernel.shape(".reqnctapercluster").unwrap_or([1; 3]);
-        Launch { kernel: &kernel, grid, block, cluster, shared_bytes, arguments: &arguments }.validate(gpu.target)?;
+        let (cluster, strict) = (kernel.shape(".reqnctapercluster").unwrap_or([1; 3]), gpu.conditions.strict);
+        Launch { kernel: &kernel, grid, block, cluster, shared_bytes, strict, arguments: &arguments }
+            .validate(gpu.target)?;
         let run = move |gpu: &mut Gpu| {
-            gpu.run(&Launch { kernel: &kernel, grid, block, cluster, shared_bytes, arguments: &arguments })
+            gpu.run(&Launch { kernel: &kernel, grid, block, cluster, shared_bytes, strict, arguments: &arguments })
         };
         gpu.submit(stream, Arc::new(run))
     })

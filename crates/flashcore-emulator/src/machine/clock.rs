@@ -80,12 +80,24 @@ pub(crate) struct Timeline {
     committed: [u32; 3],
     /// The group of the latest operation in each queue.
     latest: [u32; 3],
+    /// The bulk stores that are known to be over. At first only the lane that waited for them knows.
+    stores_finished: u32,
+    /// The lane that issues bulk stores; only its commits and waits apply to them.
+    pub storing_lane: Option<usize>,
 }
 
 impl Timeline {
     pub fn new(warp_in_cluster: usize) -> Self {
         let first_entry = warp_in_cluster * ENTRIES_PER_WARP;
-        Self { clock: Clock::default(), first_entry, epoch: 1, committed: [0; 3], latest: [0; 3] }
+        Self {
+            clock: Clock::default(),
+            first_entry,
+            epoch: 1,
+            committed: [0; 3],
+            latest: [0; 3],
+            stores_finished: 0,
+            storing_lane: None,
+        }
     }
 
     pub fn threads(&self, lanes: u32) -> Actor {
@@ -94,12 +106,21 @@ impl Timeline {
 
     /// Passes on what `lanes` know and have done.
     pub fn release(&mut self, lanes: u32, into: &mut Clock) {
+        self.learn_of_stores(lanes);
         into.join(&self.clock);
         into.include(self.threads(lanes));
         self.epoch += 1;
     }
 
+    /// Makes finished bulk stores common knowledge, if the lane that waited for them is among `lanes`.
+    pub fn learn_of_stores(&mut self, lanes: u32) {
+        if self.storing_lane.is_some_and(|lane| lanes >> lane & 1 == 1) {
+            self.clock.raise(self.entry(Queue::BulkStore), self.stores_finished);
+        }
+    }
+
     pub fn synchronise(&mut self, lanes: u32) {
+        self.learn_of_stores(lanes);
         self.clock.include(self.threads(lanes));
         self.epoch += 1;
     }
@@ -125,11 +146,15 @@ impl Timeline {
 
     /// Finishes all but the newest `pending` groups.
     pub fn wait(&mut self, queue: Queue, pending: u32) {
-        self.clock.raise(self.entry(queue), self.committed[queue as usize].saturating_sub(pending));
+        let finished = self.committed[queue as usize].saturating_sub(pending);
+        match queue {
+            Queue::BulkStore => self.stores_finished = self.stores_finished.max(finished),
+            _ => self.clock.raise(self.entry(queue), finished),
+        }
     }
 
     pub fn finished(&self, queue: Queue) -> u32 {
-        self.clock.get(self.entry(queue))
+        if matches!(queue, Queue::BulkStore) { self.stores_finished } else { self.clock.get(self.entry(queue)) }
     }
 
     pub fn is_idle(&self, queue: Queue) -> bool {

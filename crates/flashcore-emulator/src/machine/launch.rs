@@ -29,6 +29,8 @@ pub struct Launch<'a> {
     pub cluster: [u32; 3],
     /// Dynamic shared memory for each block.
     pub shared_bytes: u32,
+    /// See [`Conditions::strict`](crate::Conditions::strict).
+    pub strict: bool,
     /// The arguments, each at its parameter's offset.
     pub arguments: &'a [u8],
 }

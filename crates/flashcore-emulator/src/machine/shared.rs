@@ -20,6 +20,8 @@ pub(crate) enum Access {
     ProxyRead,
     BarrierInit,
     BarrierUse,
+    /// A use by a copy, which needs a proxy fence as a `ProxyRead` does.
+    BarrierSignal,
     BarrierEnd,
 }
 
@@ -81,7 +83,8 @@ fn conflict(earlier: &Record, visit: &Visit) -> Option<&'static str> {
     if !(earlier.access.writes() || visit.access.writes()) || [earlier.access, visit.access] == [Access::Atomic; 2] {
         return None;
     }
-    let on_barrier = matches!(visit.access, Access::BarrierInit | Access::BarrierUse | Access::BarrierEnd);
+    let on_barrier =
+        matches!(visit.access, Access::BarrierInit | Access::BarrierUse | Access::BarrierSignal | Access::BarrierEnd);
     if earlier.access == Access::BarrierInit && !on_barrier {
         return Some("touches a live mbarrier, from");
     }
@@ -92,13 +95,15 @@ fn conflict(earlier: &Record, visit: &Visit) -> Option<&'static str> {
     if !in_program_order && !visit.clock.has_seen(others) {
         return Some("is not ordered after");
     }
-    let unfenced = visit.access == Access::ProxyRead && by_threads && !visit.clock.has_fenced(earlier.actor);
+    let unfenced = matches!(visit.access, Access::ProxyRead | Access::BarrierSignal)
+        && by_threads
+        && !visit.clock.has_fenced(earlier.actor);
     unfenced.then_some("has no fence.proxy.async after")
 }
 
 fn remember(history: &mut Vec<Record>, mut record: Record) {
     match record.access {
-        Access::BarrierUse => return,
+        Access::BarrierUse | Access::BarrierSignal => return,
         Access::Write | Access::BarrierInit | Access::BarrierEnd => history.retain_mut(|earlier| {
             earlier.bytes &= !record.bytes;
             earlier.bytes != 0

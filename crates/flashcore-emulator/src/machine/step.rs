@@ -69,7 +69,8 @@ impl Step<'_, '_> {
 
     /// Whether the running lanes are those whose work is in `queue`.
     pub fn owns(&self, queue: Queue) -> bool {
-        !matches!(queue, Queue::BulkStore) || self.warp.storing_lane.is_none_or(|lane| self.lanes >> lane & 1 == 1)
+        !matches!(queue, Queue::BulkStore)
+            || self.warp.timeline.storing_lane.is_none_or(|lane| self.lanes >> lane & 1 == 1)
     }
 
     pub fn block(&mut self) -> &mut Block {
@@ -148,6 +149,9 @@ impl Step<'_, '_> {
                 probe.shared(issuing.trailing_zeros() as usize, offset, length);
             }
         });
+        if self.lanes.is_power_of_two() {
+            self.warp.timeline.learn_of_stores(self.lanes);
+        }
         let (kernel, timeline) = (self.cluster.launch.kernel, &self.warp.timeline);
         let visit =
             Visit { kernel, site: self.site, access, actor, issuer: timeline.threads(issuing), clock: &timeline.clock };
@@ -176,7 +180,8 @@ impl Step<'_, '_> {
 
     /// Checks that a copy may signal the mbarrier at `address`. The copy, not its issuer, is that block's visitor.
     pub fn check_mbarrier(&mut self, address: u32, lane: usize) -> Result<()> {
-        self.shared(address, 8, Access::BarrierUse, self.warp.timeline.threads(0), 1 << lane)?;
+        let access = if self.cluster.launch.strict { Access::BarrierSignal } else { Access::BarrierUse };
+        self.shared(address, 8, access, self.warp.timeline.threads(0), 1 << lane)?;
         let (rank, offset) = self.locate(address)?;
         self.cluster.blocks[rank].mbarrier(offset).map(drop)
     }

@@ -33,8 +33,6 @@ pub(crate) struct Warp {
     pub barrier_round: Option<u32>,
     /// The round of the cluster barrier that it has arrived at.
     pub cluster_round: Option<u32>,
-    /// The lane that issues its bulk stores; only that lane's commits and waits apply to them.
-    pub storing_lane: Option<usize>,
     /// Set until `griddepcontrol.wait`, in a kernel that is written to start early.
     pub may_race_last_launch: bool,
     pub running_lanes: u32,
@@ -54,7 +52,6 @@ impl Warp {
             register_budget: kernel.registers_at_entry(),
             barrier_round: None,
             cluster_round: None,
-            storing_lane: None,
             may_race_last_launch: kernel.starts_early,
             running_lanes: lanes,
             paths: vec![Path { site: 0, lanes, stalled: false }],

@@ -18,16 +18,20 @@ INLINE inline void store_rows(const Params& params, const Tile& tile, int first_
     const int lane = lane_index(), first_column = tile.slice * 2 * Count, columns = Config::value_dim - first_column;
     if constexpr (sizeof(Output) == 2 && Config::value_dim % 8 == 0) {
         if (params.out_is_aligned) {
+            Output* lines[4];
+            UNROLL
+            for (int pass = 0; pass < 4; ++pass) {
+                lines[pass] = output_row(params, params.out, tile, first_row + lane / 8 + 4 * pass) + first_column + 8 * (lane % 8);
+            }
             UNROLL
             for (int chunk = 0; 32 * chunk < Count; ++chunk) {
                 stage_rows<Output>(staging, rows, chunk);
                 __syncwarp();
                 UNROLL
-                for (int row = lane / 8, pass = 0; pass < 4; ++pass, row += 4) {
-                    const int column = 64 * chunk + 8 * (lane % 8);
+                for (int pass = 0; pass < 4; ++pass) {
+                    const int row = lane / 8 + 4 * pass, column = 64 * chunk + 8 * (lane % 8);
                     const uint4 piece = load_shared_piece(staging + swizzled(row, lane % 8));
-                    Output* to = output_row(params, params.out, tile, first_row + row) + first_column + column;
-                    if (tile.has_row(first_row + row) && column < min(columns, 2 * Count)) *reinterpret_cast<uint4*>(to) = piece;
+                    if (tile.has_row(first_row + row) && column < min(columns, 2 * Count)) store_global(lines[pass] + 64 * chunk, piece);
                 }
                 __syncwarp();
             }
@@ -46,7 +50,7 @@ INLINE inline void store_rows(const Params& params, const Tile& tile, int first_
             const float* value = rows + 4 * (at / 2) + 2 * half + at % 2;
             if (column + 2 * (lane % 4) >= columns) continue;
             if constexpr (Config::split_keys && Config::value_dim % 2 == 0) {
-                if (at % 2 == 0) *reinterpret_cast<float2*>(to + column) = {value[0], value[1]};
+                if (at % 2 == 0) store_global(to + column, value[0], value[1]);
             } else {
                 to[column * params.out.column_stride] = narrow<Output>(*value);
             }

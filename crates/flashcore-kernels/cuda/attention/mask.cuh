@@ -1,5 +1,6 @@
 // All that changes a score between QK^T and the softmax. A feature that is off compiles to nothing.
 #pragma once
+#include "attention/branchless.cuh"
 #include "attention/key_tiles.cuh"
 
 // Without a cap or a bias the scale is left to the softmax, where it shares a multiply-add with the subtraction.

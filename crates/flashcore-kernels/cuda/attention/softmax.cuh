@@ -7,7 +7,7 @@ inline float absorb_sink(float& lse, float sink) {
     const float top = fmaxf(lse, sink), base = top == -infinity() ? 0.0f : top;
     const float keys = fast_exp2((lse - base) * log2_e), total = keys + fast_exp2((sink - base) * log2_e);
     lse = base + fast_log2(total) * ln_2;
-    return total == 0.0f ? 0.0f : keys * fast_reciprocal(total);
+    return select(total == 0.0f, 0.0f, keys * fast_reciprocal(total));
 }
 
 // 2^x on the FMA pipe, which is idle while exponentials bound a narrow head. Its relative error is below 4e-6, far
@@ -86,9 +86,10 @@ class Softmax {
             total += __shfl_xor_sync(all_lanes, total, 1);
             total += __shfl_xor_sync(all_lanes, total, 2);
             const auto [rate, offset] = exponent(peak[half]);
-            const float rounding = fmaf(peak[half], rate, -offset);
-            lse[half] = total == 0.0f ? -infinity() : fmaf(peak[half], scale, (fast_log2(total) - rounding) * ln_2);
-            correction[half] = total == 0.0f ? 0.0f : fast_reciprocal(total);
+            const bool is_flat = !scores_are_scaled && params.scale == 0.0f;
+            const float top = is_flat ? 0.0f : peak[half], rounding = is_flat ? 0.0f : fmaf(top, rate, -offset);
+            lse[half] = select(total == 0.0f, -infinity(), fmaf(top, scale, (fast_log2(total) - rounding) * ln_2));
+            correction[half] = select(total == 0.0f, 0.0f, fast_reciprocal(total));
             if (Config::sinks && tile.split == 0) {
                 const int head = tile.head(first_row + lane_index() / 4 + 8 * half);
                 correction[half] *= absorb_sink(lse[half], __ldg(params.sinks.row(0, head, 0)));

@@ -30,6 +30,7 @@ pub const FILES: &[File] = &[
     cuda_file!("attention_sm90.cu"),
     cuda_file!("check_pages.cu"),
     cuda_file!("merge.cu"),
+    cuda_file!("attention/branchless.cuh"),
     cuda_file!("attention/epilogue.cuh"),
     cuda_file!("attention/key_tiles.cuh"),
     cuda_file!("attention/mask.cuh"),

@@ -27,7 +27,7 @@ template <int Blocks> inline void sync_cluster() {
     if constexpr (Blocks == 1) {
         __syncthreads();
     } else {
-        asm volatile("barrier.cluster.arrive.aligned;\nbarrier.cluster.wait.aligned;" ::: "memory");
+        asm volatile("barrier.cluster.arrive;\nbarrier.cluster.wait;" ::: "memory");
     }
 }
 

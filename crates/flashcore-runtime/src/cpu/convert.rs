@@ -26,11 +26,24 @@ impl HostArray {
     pub unsafe fn read(self, offset: usize, stride: usize, into: &mut [f32]) {
         // SAFETY: the caller's promise.
         unsafe {
-            match self.dtype {
+            match (self.dtype, stride) {
                 #[cfg(target_arch = "x86_64")]
-                DType::F16 if stride == 1 && is_x86_feature_detected!("f16c") => f16c::widen(self.at(offset), into),
+                (DType::F16, 1) if is_x86_feature_detected!("f16c") => f16c::widen(self.at(offset), into),
+                (DType::BF16, 1) => gather(self.at(offset), 1, into, widen_bf16),
+                (DType::F32, 1) => self.at::<u8>(4 * offset).copy_to(into.as_mut_ptr().cast(), size_of_val(into)),
+                _ => self.read_any(offset, stride, into),
+            }
+        }
+    }
+
+    /// Apart from `read`, so that each of its many copies in the kernels stays small.
+    #[inline(never)]
+    unsafe fn read_any(self, offset: usize, stride: usize, into: &mut [f32]) {
+        // SAFETY: as for `read`.
+        unsafe {
+            match self.dtype {
                 DType::F16 => gather(self.at(offset), stride, into, f16::to_f32),
-                DType::BF16 => gather(self.at(offset), stride, into, |bits: u16| f32::from_bits(u32::from(bits) << 16)),
+                DType::BF16 => gather(self.at(offset), stride, into, widen_bf16),
                 DType::F32 => gather(self.at(offset), stride, into, |value: f32| value),
                 DType::I32 => gather(self.at(offset), stride, into, |value: i32| value as f32),
                 DType::Bool => gather(self.at(offset), stride, into, |byte: u8| (byte != 0).into()),
@@ -54,7 +67,6 @@ impl HostArray {
     ///
     /// # Safety
     /// Those elements are live, writable host memory that no other thread is using.
-    #[inline(always)]
     pub unsafe fn write(self, offset: usize, stride: usize, from: &[f32]) {
         // SAFETY: the caller's promise.
         unsafe {
@@ -74,6 +86,11 @@ impl HostArray {
     fn at<T>(self, offset: usize) -> *mut T {
         (self.address as *mut T).wrapping_add(offset)
     }
+}
+
+#[inline(always)]
+fn widen_bf16(bits: u16) -> f32 {
+    f32::from_bits(u32::from(bits) << 16)
 }
 
 #[inline(always)]
@@ -105,6 +122,7 @@ mod f16c {
 
     use half::f16;
 
+    #[inline]
     #[target_feature(enable = "avx,f16c")]
     pub unsafe fn widen(first: *const f16, into: &mut [f32]) {
         let (chunks, rest) = into.as_chunks_mut::<8>();
@@ -113,7 +131,9 @@ mod f16c {
             for (at, chunk) in chunks.iter_mut().enumerate() {
                 *chunk = bytemuck::cast(_mm256_cvtph_ps(_mm_loadu_si128(first.add(8 * at).cast())));
             }
-            super::gather(first.add(8 * chunks.len()), 1, rest, f16::to_f32);
+            for (at, to) in (8 * chunks.len()..).zip(rest) {
+                *to = _mm_cvtss_f32(_mm_cvtph_ps(_mm_cvtsi32_si128(first.add(at).read_unaligned().to_bits().into())));
+            }
         }
     }
 

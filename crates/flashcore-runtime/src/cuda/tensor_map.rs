@@ -4,7 +4,7 @@ use std::cell::RefCell;
 
 use cudarc::driver::sys::{self, CUtensorMapDataType as DataType, CUtensorMapSwizzle as Swizzle};
 
-use super::{Gpu, driver, rows_are_aligned};
+use super::{Gpu, driver, driver_version, rows_are_aligned};
 use crate::{DType, Result, View};
 
 /// A `CUtensorMap`, as a kernel takes it by value.
@@ -103,6 +103,11 @@ impl Layout {
                 sys::CUtensorMapFloatOOBfill::CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
             ))
         }?;
+        // NVIDIA's CUTLASS 4.3.5 clears this bit for a tensor under 128 KiB, to correct drivers up to CUDA 13.1.
+        let span = (1..rank).fold(dims[0] * dtype.size() as u64, |span, axis| span + (dims[axis] - 1) * strides[axis]);
+        if span < 128 << 10 && driver_version()? <= 13_010 {
+            map.0[10] &= !(1 << 5);
+        }
         Ok(map)
     }
 }

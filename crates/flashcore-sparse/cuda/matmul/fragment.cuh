@@ -54,13 +54,13 @@ template <int Count> struct Fragment {
         for (int at = 0; at < Count; at += 2) {
             Output* line = to + at / 2 % 2 * 8 * params.out.row_stride + 8 * (at / 4);
             if constexpr (sizeof(Output) == 4) {
-                *reinterpret_cast<float2*>(line + 2 * within) = {sums[at], sums[at + 1]};
+                store_global(line + 2 * within, sums[at], sums[at + 1]);
             } else if (at % 8 < 4) {
                 // Neighbours trade pairs, so that each has four adjacent columns.
                 const u32 near = pack<Output>(sums[at], sums[at + 1]), far = pack<Output>(sums[at + 4], sums[at + 5]);
                 const bool odd = within % 2;
                 const u32 traded = __shfl_xor_sync(all_lanes, odd ? near : far, 1);
-                *reinterpret_cast<uint2*>(line + 2 * within + 6 * odd) = {odd ? traded : near, odd ? far : traded};
+                store_global(line + 2 * within + 6 * odd, odd ? traded : near, odd ? far : traded);
             }
         }
     }
