@@ -239,9 +239,10 @@ fn main() -> Result<()> {
             audit_case(&arguments, device, *specs, (&full, &small), read_once, &mut rows)
         })?;
     }
-    gpus.iter().try_for_each(|(specs, device)| audit_cutlass(device, specs, &mut rows))?;
+    let yardstick = gpus.iter().try_for_each(|(specs, device)| audit_cutlass(device, specs, &mut rows));
     rows.sort_by(|a, b| b[0].cmp(&a[0]));
     println!("{}", table(&HEADER, &rows));
+    yardstick?;
     let broken = rows.iter().filter(|row| !row[HEADER.len() - 1].is_empty()).count();
     ensure!(broken == 0, "{broken} of {} configurations break a rule", rows.len());
     println!("All {} configurations keep the rules.", rows.len());

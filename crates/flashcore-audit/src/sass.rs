@@ -150,7 +150,13 @@ impl MachineCode {
                 .filter(|instruction| instruction.is_guarded)
                 .filter_map(|branch| Some((branch.address, branch.target?)))
         };
-        let jumps = self.instructions.iter().filter_map(|jump| Some(jump.target?..jump.address + 1));
+        // What follows the last exit are retries of waits, which jump back without being loops.
+        let end = self
+            .instructions
+            .iter()
+            .rposition(|instruction| instruction.mnemonic == "EXIT")
+            .unwrap_or(self.instructions.len());
+        let jumps = self.instructions[..end].iter().filter_map(|jump| Some(jump.target?..jump.address + 1));
         let mut counts = BTreeMap::new();
         let Some(body) = jumps.filter(multiplies).min_by_key(Range::len) else { return counts };
         let skips = branches()

@@ -81,7 +81,9 @@ def flex(case: Json, tensors: Tensors) -> Any:
     module = importlib.import_module("torch.nn.attention.flex_attention")
     q, k, v = contiguous_cache(case, tensors)
     masked = case["causal"] or case["window"] or case["block_period"]
-    require(q.is_cuda or bool(case["window"] or case["block_period"]), "on a CPU it is raced only where it skips blocks")
+    require(
+        q.is_cuda or bool(case["window"] or case["block_period"]), "on a CPU it is raced only where it skips blocks"
+    )
     mask = module.create_block_mask(visibility(case), None, None, q.shape[2], k.shape[2], q.device) if masked else None
     compiled = torch.compile(module.flex_attention, dynamic=False, fullgraph=True)
     return functools.partial(compiled, q, k, v, block_mask=mask, enable_gqa=q.shape[1] != k.shape[1]), unchanged
@@ -97,7 +99,9 @@ def flash_attention_3(case: Json, tensors: Tensors) -> Any:
     inputs = tokens_first(case, tensors)
     attend = importlib.import_module("flash_attn_interface").flash_attn_func
     # With no splits given, it picks their number.
-    run = functools.partial(attend, *inputs, causal=case["causal"], window_size=(case["window"] or -1, -1), num_splits=0)
+    run = functools.partial(
+        attend, *inputs, causal=case["causal"], window_size=(case["window"] or -1, -1), num_splits=0
+    )
     return run, lambda result: (result[0] if isinstance(result, tuple) else result).transpose(1, 2)
 
 
@@ -108,12 +112,16 @@ def xformers(case: Json, tensors: Tensors) -> Any:
     q = q.unflatten(2, (case["kv_heads"], -1))
     k, v = (x.unsqueeze(3).expand(-1, -1, -1, q.shape[3], -1) for x in (k, v))
     bias = ops.fmha.attn_bias.LowerTriangularFromBottomRightMask() if case["causal"] else None
-    return functools.partial(ops.memory_efficient_attention, q, k, v, bias), lambda out: out.flatten(2, 3).transpose(1, 2)
+    return functools.partial(ops.memory_efficient_attention, q, k, v, bias), lambda out: out.flatten(2, 3).transpose(
+        1, 2
+    )
 
 
 def attention_peers(case: Json) -> dict[str, tuple[Peer, SDPBackend | None]]:
     backends = {"cuDNN": "CUDNN_ATTENTION", "flash": "FLASH_ATTENTION", "efficient": "EFFICIENT_ATTENTION"}
-    foldable = case["queries"] == 1 and case["heads"] > case["kv_heads"] and not (case["window"] or case["block_period"])
+    foldable = (
+        case["queries"] == 1 and case["heads"] > case["kv_heads"] and not (case["window"] or case["block_period"])
+    )
     peers: dict[str, tuple[Peer, SDPBackend | None]] = {}
     for name, member in backends.items():
         backend = getattr(SDPBackend, member)
@@ -295,7 +303,9 @@ def chosen_backend(backend: SDPBackend | None) -> Any:
 
 
 def converted(tensors: Tensors, dtype: torch.dtype | None, copy: bool) -> Tensors:
-    return {name: x.to(dtype=dtype or x.dtype, copy=copy) if x.is_floating_point() else x for name, x in tensors.items()}
+    return {
+        name: x.to(dtype=dtype or x.dtype, copy=copy) if x.is_floating_point() else x for name, x in tensors.items()
+    }
 
 
 def main() -> None:

@@ -137,7 +137,9 @@ class Run:
             command = [BENCH, "bench", "--peers", "--out", str(folder), *cases]
             outcome, log = self.execute(command, share, functools.partial(size_of, file))
             found = json.loads(file.read_text()) if file.exists() else {"races": []}
-            ours = [[one for one in race["contenders"] if one["name"].startswith("FlashCore")] for race in found["races"]]
+            ours = [
+                [one for one in race["contenders"] if one["name"].startswith("FlashCore")] for race in found["races"]
+            ]
             failures = ["; ".join(one["failure"] for one in entries if one["failure"]) for entries in ours]
             # A fault spoils its process, so what follows a failure is raced again.
             done = next((at + 1 for at, failure in enumerate(failures) if failure), len(failures))

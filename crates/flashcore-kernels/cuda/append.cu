@@ -12,8 +12,8 @@ struct AppendParams {
 static_assert(sizeof(AppendParams) == Config::params_bytes);
 
 template <int Columns>
-INLINE inline void copy_token(const AppendParams& params, const Operand<const Element>& from, const Operand<Element>& to,
-                              const Sequence& sequence, int row, int key) {
+INLINE inline void copy_token(const AppendParams& params, const Operand<const Element>& from,
+                              const Operand<Element>& to, const Sequence& sequence, int row, int key) {
     for (u32 at = threadIdx.x; at < params.heads * Columns; at += Config::threads) {
         const int head = at / Columns, column = at % Columns;
         params.batch.key_row(to, sequence, head, key)[column * to.column_stride] =
@@ -24,8 +24,9 @@ INLINE inline void copy_token(const AppendParams& params, const Operand<const El
 extern "C" __global__ void __launch_bounds__(Config::threads) append(const __grid_constant__ AppendParams params) {
     const Batch& batch = params.batch;
     const int row = blockIdx.x % batch.query_rows;
-    const Sequence sequence = batch.sequence(
-        Config::packed_queries ? batch.search(row, [](int, int start) { return start; }) : blockIdx.x / batch.query_rows);
+    const Sequence sequence =
+        batch.sequence(Config::packed_queries ? batch.search(row, [](int, int start) { return start; })
+                                              : blockIdx.x / batch.query_rows);
     const int position = row - sequence.query_start, key = sequence.keys - sequence.queries + position;
     if (position < 0 || position >= sequence.queries) return;
     if (sequence.keys < sequence.queries) return batch.report(sequence.index, kv_lens);

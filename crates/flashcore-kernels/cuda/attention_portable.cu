@@ -3,7 +3,8 @@
 
 static_assert(sizeof(Params) == Config::params_bytes);
 
-extern "C" __global__ void __launch_bounds__(Config::threads) attention_portable(const __grid_constant__ Params params) {
+extern "C" __global__ void __launch_bounds__(Config::threads)
+    attention_portable(const __grid_constant__ Params params) {
     const Tile tile = locate_tile(params, blockIdx.x);
     const int lane = lane_index(), row = warp_index();
     if (tile.is_empty() || !tile.has_row(row)) return;
@@ -47,6 +48,7 @@ extern "C" __global__ void __launch_bounds__(Config::threads) attention_portable
     for (int at = 0; at < columns_per_lane; ++at) {
         const int column = 32 * at + lane;
         const Element value = narrow<Element>(select(sum == 0.0f, 0.0f, out[at] * reciprocal(sum) * share));
-        if (column < Config::value_dim) output_row(params, params.out, tile, row)[column * params.out.column_stride] = value;
+        if (column < Config::value_dim)
+            output_row(params, params.out, tile, row)[column * params.out.column_stride] = value;
     }
 }

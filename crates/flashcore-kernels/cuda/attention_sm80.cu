@@ -30,7 +30,8 @@ INLINE inline void copy_tile(u32 to, int valid_rows, int valid_columns, i64 colu
             const int column = 64 * chunk + 8 * piece;
             const int count = row < valid_rows ? max(0, min(8, valid_columns - column)) : 0;
             const u32 address = to + (chunk * Rows + pass * rows_per_pass) * 128;
-            copy_elements<Config::aligned>(address, from + column * (Config::aligned ? 1 : column_stride), column_stride, count);
+            copy_elements<Config::aligned>(address, from + column * (Config::aligned ? 1 : column_stride),
+                                           column_stride, count);
         }
     }
 }
@@ -39,8 +40,10 @@ template <int Columns>
 INLINE inline void copy_keys(u32 to, const Params& params, const Operand<const Element>& cache, const Tile& tile,
                              int first_key, int first_column, int columns) {
     const int valid_keys = tile.sequence.keys - first_key;
-    const Element* first = Config::page_size ? nullptr : params.batch.key_row(cache, tile.sequence, tile.kv_head, first_key);
-    copy_tile<tile_keys, Columns>(to, valid_keys, columns - first_column, cache.column_stride, [&](int row, bool valid) INLINE {
+    const Element* first =
+        Config::page_size ? nullptr : params.batch.key_row(cache, tile.sequence, tile.kv_head, first_key);
+    copy_tile<tile_keys, Columns>(to, valid_keys, columns - first_column, cache.column_stride,
+                                  [&](int row, bool valid) INLINE {
         const int key = first_key + (valid ? row : 0);
         const Element* from = Config::page_size ? params.batch.key_row(cache, tile.sequence, tile.kv_head, key)
                                                 : first + row * cache.row_stride;
@@ -64,8 +67,10 @@ extern "C" __global__ void __launch_bounds__(Config::threads, Config::blocks_per
     bool more = keys.advance(params, tile);
     if (more) {
         const int rows = (tile.last_position() + 1 - tile.first_position) * Config::packed_heads;
-        copy_tile<Config::tile_rows, head_columns>(base, rows, Config::head_dim, params.q.column_stride, [&](int row, bool) {
-            return params.q.row(tile.sequence.query_batch(), tile.head(row), tile.sequence.query_start + tile.position(row));
+        copy_tile<Config::tile_rows, head_columns>(base, rows, Config::head_dim, params.q.column_stride,
+                                                   [&](int row, bool) {
+            return params.q.row(tile.sequence.query_batch(), tile.head(row),
+                                tile.sequence.query_start + tile.position(row));
         });
         copy_keys<head_columns>(base + keys_at, params, params.k, tile, keys.first_key(), 0, Config::head_dim);
     }
@@ -96,12 +101,14 @@ extern "C" __global__ void __launch_bounds__(Config::threads, Config::blocks_per
             }
         }
         UNROLL
-        for (int group = 0; group < row_groups; ++group) mask_scores(scores[group], params, tile, keys, first_row + 16 * group);
+        for (int group = 0; group < row_groups; ++group)
+            mask_scores(scores[group], params, tile, keys, first_row + 16 * group);
 
         wait_for_copies();
         __syncthreads();
         more = keys.advance(params, tile);
-        if (more) copy_keys<head_columns>(base + keys_at, params, params.k, tile, keys.first_key(), 0, Config::head_dim);
+        if (more)
+            copy_keys<head_columns>(base + keys_at, params, params.k, tile, keys.first_key(), 0, Config::head_dim);
         u32 weights[row_groups][tile_keys / 16][4];
         UNROLL
         for (int group = 0; group < row_groups; ++group) {

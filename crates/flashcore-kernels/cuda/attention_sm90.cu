@@ -19,6 +19,10 @@ constexpr u32 key_bytes = head_chunks * key_chunk_bytes, value_bytes = value_chu
 // Named barriers: 0 is the block's, then one for the consumers together and one for each consumer's turn.
 constexpr int tail_barrier = 1, first_turn_barrier = 2;
 
+// Q is read once. K and V are read by each tile of their head, or once if there is only one.
+constexpr Eviction query_eviction = Config::cache_hints ? Eviction::first : Eviction::normal;
+constexpr Eviction key_eviction = Config::cache_hints && Config::keys_are_reused ? Eviction::last : query_eviction;
+
 struct Sm90Params {
     TensorMap q, k, v;
     Params common;
@@ -48,7 +52,8 @@ struct Shared {
 };
 
 template <int Chunks>
-INLINE inline void load_keys(const TensorMap& map, const Batch& batch, const Tile& tile, int first_key, u32 to, MBarrier done) {
+INLINE inline void load_keys(const TensorMap& map, const Batch& batch, const Tile& tile, int first_key, u32 to,
+                             MBarrier done) {
     UNROLL
     for (int offset = 0; offset < tile_keys; offset += Config::box_keys) {
         const int key = first_key + offset;
@@ -60,7 +65,8 @@ INLINE inline void load_keys(const TensorMap& map, const Batch& batch, const Til
         }
         UNROLL
         for (int chunk = 0; chunk < Chunks; ++chunk) {
-            map.load(to + chunk * key_chunk_bytes + offset * 128, done, 64 * chunk, row, tile.kv_head, outer);
+            map.load(to + chunk * key_chunk_bytes + offset * 128, done, 64 * chunk, row, tile.kv_head, outer,
+                     key_eviction);
         }
     }
 }
@@ -80,7 +86,7 @@ INLINE inline void produce(const Sm90Params& all, Shared& shared, const Tile& ti
         UNROLL
         for (int chunk = 0; chunk < head_chunks; ++chunk) {
             all.q.load(shared.query(stage) + chunk * query_chunk_bytes, done, 64 * chunk, tile.first_head,
-                       tile.sequence.query_start + tile.first_position, tile.sequence.query_batch());
+                       tile.sequence.query_start + tile.first_position, tile.sequence.query_batch(), query_eviction);
         }
     });
     // K runs one tile ahead of V, as the consumers do.
@@ -238,7 +244,8 @@ extern "C" __global__ void __launch_bounds__(Config::threads, Config::blocks_per
     // A lone consumer has registers enough, so its producer is one warp and not a warpgroup.
     if (warp >= consumer_warps) {
         if (consumers > 1) release_registers<Config::producer_registers>();
-        if (warp == consumer_warps) for_each_tile(all.common, [&](const Tile& tile) INLINE { produce(all, shared, tile); });
+        if (warp == consumer_warps)
+            for_each_tile(all.common, [&](const Tile& tile) INLINE { produce(all, shared, tile); });
     } else {
         if (consumers > 1) claim_registers<Config::consumer_registers>();
         const Turns turns{warp / 4};

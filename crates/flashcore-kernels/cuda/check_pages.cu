@@ -11,7 +11,8 @@ static_assert(sizeof(CheckParams) == Config::params_bytes);
 extern "C" __global__ void __launch_bounds__(Config::threads) check_pages(const __grid_constant__ CheckParams params) {
     const Sequence sequence = params.batch.sequence(blockIdx.x);
     bool stray = false;
-    for (i64 key = i64(threadIdx.x) * Config::page_size; key < sequence.keys; key += i64(Config::threads) * Config::page_size) {
+    for (i64 key = i64(threadIdx.x) * Config::page_size; key < sequence.keys;
+         key += i64(Config::threads) * Config::page_size) {
         stray |= u32(params.batch.page(sequence, key)) >= u32(params.batch.page_count);
     }
     __shared__ u32 strays[Config::threads / 32];

@@ -31,7 +31,8 @@ extern "C" __global__ void __launch_bounds__(Config::threads) merge(const __grid
     };
 
     float peak = -infinity();
-    for (u32 part = lane; part < params.parts; part += 32) peak = fmaxf(peak, of_part(params.first.lse, params.second.lse, part, 0));
+    for (u32 part = lane; part < params.parts; part += 32)
+        peak = fmaxf(peak, of_part(params.first.lse, params.second.lse, part, 0));
     UNROLL
     for (int distance = 16; distance > 0; distance /= 2) peak = fmaxf(peak, __shfl_xor_sync(all_lanes, peak, distance));
     const float base = peak == -infinity() ? 0.0f : peak;
@@ -48,6 +49,7 @@ extern "C" __global__ void __launch_bounds__(Config::threads) merge(const __grid
     const auto& [merged_out, merged_lse] = params.merged;
     if (merged_lse.data && column == 0) *merged_lse.row(batch, head, row) = base + log_of_weights(sum);
     if (column < params.columns) {
-        merged_out.row(batch, head, row)[column * merged_out.column_stride] = narrow<Config::Output>(select(sum == 0.0f, 0.0f, out * reciprocal(sum)));
+        merged_out.row(batch, head, row)[column * merged_out.column_stride] =
+            narrow<Config::Output>(select(sum == 0.0f, 0.0f, out * reciprocal(sum)));
     }
 }

@@ -4,12 +4,14 @@ pub use crate::error::{invalid, try_with_capacity, try_zeroed};
 use crate::{DType, Device, Mistake, Result, View};
 
 /// The shape of `view`, which must have the `N` axes that `axes` names.
+#[inline]
 pub fn expect_rank<const N: usize>(name: &'static str, view: &View, axes: &str) -> Result<[usize; N]> {
     let wrong = |_| invalid(Mistake::Shape, name, format!("{N} axes {axes}"), format!("shape {:?}", view.shape()));
     view.shape().try_into().map_err(wrong)
 }
 
 /// Checks the shape of `view`.
+#[inline]
 pub fn expect_shape(name: &'static str, view: &View, shape: &[usize]) -> Result<()> {
     match view.shape() == shape {
         true => Ok(()),
@@ -18,6 +20,7 @@ pub fn expect_shape(name: &'static str, view: &View, shape: &[usize]) -> Result<
 }
 
 /// Checks the element type of `view`.
+#[inline]
 pub fn expect_dtype(name: &'static str, view: &View, dtype: DType) -> Result<()> {
     match view.dtype() == dtype {
         true => Ok(()),
@@ -26,11 +29,13 @@ pub fn expect_dtype(name: &'static str, view: &View, dtype: DType) -> Result<()>
 }
 
 /// Checks that `dtype` is a floating-point type.
+#[inline]
 pub fn expect_float(name: &'static str, dtype: DType) -> Result<()> {
     if dtype.is_float() { Ok(()) } else { Err(invalid(Mistake::DType, name, "type f16, bf16 or f32", dtype)) }
 }
 
 /// Checks that `view` is memory of `device`.
+#[inline]
 pub fn expect_device(name: &'static str, view: &View, device: &Device) -> Result<()> {
     let place = |gpu: Option<usize>| gpu.map_or("host memory".into(), |ordinal| format!("memory of cuda:{ordinal}"));
     match view.cuda_ordinal() == device.cuda_ordinal() {
@@ -40,6 +45,7 @@ pub fn expect_device(name: &'static str, view: &View, device: &Device) -> Result
 }
 
 /// `values` as the last of four, after copies of `fill`.
+#[inline]
 pub fn padded(values: &[usize], fill: usize) -> [usize; 4] {
     let mut four = [fill; 4];
     four[4 - values.len()..].copy_from_slice(values);
@@ -47,6 +53,7 @@ pub fn padded(values: &[usize], fill: usize) -> [usize; 4] {
 }
 
 /// Checks that `view` broadcasts to `to`, and gives it four axes, with a stride of zero along each that repeats.
+#[inline]
 pub fn broadcast<'a>(
     name: &'static str,
     view: View<'a>,
@@ -68,6 +75,7 @@ pub fn broadcast<'a>(
 }
 
 /// Checks that a run's argument has the property that its plan was made for.
+#[inline]
 pub fn expect_as_planned<T: PartialEq + std::fmt::Debug>(
     mistake: Mistake,
     argument: &'static str,

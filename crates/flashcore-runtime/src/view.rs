@@ -80,6 +80,7 @@ impl<'a> View<'a> {
     }
 
     /// The same memory, from the same first element, with another shape and strides.
+    #[inline]
     pub fn with_strides(mut self, shape: &[usize], strides: &[usize]) -> Result<Self> {
         element_count(shape)?;
         if strides.len() != shape.len() || span(shape, strides).is_none_or(|span| span > self.reach) {
@@ -87,8 +88,8 @@ impl<'a> View<'a> {
             return Err(invalid(Mistake::Stride, "strides", expected, format!("{strides:?}")));
         }
         self.rank = shape.len();
-        self.shape[..self.rank].copy_from_slice(shape);
-        self.strides[..self.rank].copy_from_slice(strides);
+        self.shape = std::array::from_fn(|axis| shape.get(axis).copied().unwrap_or(1));
+        self.strides = std::array::from_fn(|axis| strides.get(axis).copied().unwrap_or(0));
         Ok(self)
     }
 
@@ -108,6 +109,7 @@ impl<'a> View<'a> {
     }
 
     /// The view with two axes swapped.
+    #[inline]
     pub fn transpose(mut self, first: usize, second: usize) -> Result<Self> {
         let (first, second) = (self.axis(first)?, self.axis(second)?);
         self.shape.swap(first, second);
@@ -123,16 +125,19 @@ impl<'a> View<'a> {
     }
 
     /// The extent of each axis.
+    #[inline]
     pub fn shape(&self) -> &[usize] {
         &self.shape[..self.rank]
     }
 
     /// The distance between neighbours along each axis, in elements.
+    #[inline]
     pub fn strides(&self) -> &[usize] {
         &self.strides[..self.rank]
     }
 
     /// The type of its elements.
+    #[inline]
     pub fn dtype(&self) -> DType {
         self.dtype
     }
@@ -142,11 +147,13 @@ impl<'a> View<'a> {
     }
 
     /// Whether it has no elements.
+    #[inline]
     pub fn is_empty(&self) -> bool {
         self.shape().contains(&0)
     }
 
     /// The address of its first element, on its device.
+    #[inline]
     pub fn as_ptr(&self) -> *const c_void {
         self.address as *const c_void
     }
@@ -219,6 +226,7 @@ impl<'a> ViewMut<'a> {
 }
 
 /// The elements of a shape. The limit leaves room to count them in bytes, even where another extent is zero.
+#[inline]
 pub(crate) fn element_count(shape: &[usize]) -> Result<usize> {
     let count = shape.iter().try_fold(1_usize, |count, &extent| count.checked_mul(extent.max(1)));
     if shape.len() > MAX_RANK || count.is_none_or(|count| count > usize::MAX >> 4) {
@@ -228,6 +236,7 @@ pub(crate) fn element_count(shape: &[usize]) -> Result<usize> {
 }
 
 /// The elements from the first of a view to its last.
+#[inline]
 fn span(shape: &[usize], strides: &[usize]) -> Option<usize> {
     if shape.contains(&0) {
         return Some(0);

@@ -12,6 +12,22 @@ struct alignas(lane_columns * sizeof(Element)) Columns {
     Element values[lane_columns];
 };
 
+INLINE inline void store_columns(const Params& params, const Tile& tile, int row, int column,
+                                 float (&x)[lane_columns]) {
+    if constexpr (lane_columns == 4 && !Config::swapped) {
+        if (params.out_is_aligned && tile.has(row, column + 3) && !is_part(tile)) {
+            UNROLL
+            for (int at = 0; at < 4; ++at) x[at] = finish(params, tile, row, column + at, x[at]);
+            Output* to = element(params.out, tile, row, column);
+            if (sizeof(Output) == 2) return store_global(to, pack<Output>(x[0], x[1]), pack<Output>(x[2], x[3]));
+            const auto bits = [&](int at) { return __float_as_uint(x[at]); };
+            return store_global(to, uint4{bits(0), bits(1), bits(2), bits(3)});
+        }
+    }
+    UNROLL
+    for (int at = 0; at < lane_columns; ++at) store_sum(params, tile, row, column + at, x[at]);
+}
+
 extern "C" __global__ void __launch_bounds__(Config::threads) matmul_csr(const __grid_constant__ Params params) {
     const u32 unit = blockIdx.x * (Config::threads / 32) + warp_index();
     if (unit >= params.units) return;
@@ -33,7 +49,8 @@ extern "C" __global__ void __launch_bounds__(Config::threads) matmul_csr(const _
         float factors[rows] = {};
         UNROLL
         for (int row = 0; row < rows; ++row) {
-            const Element* from = left.at(tile.batch, factor_plane<0>(step.index[0]), tile.factor_row<0>() + row, factor_k<0>(step.index[0]) + k);
+            const Element* from = left.at(tile.batch, factor_plane<0>(step.index[0]), tile.factor_row<0>() + row,
+                                          factor_k<0>(step.index[0]) + k);
             if (present && row < tile.size[0]) factors[row] = widen(*from);
         }
         const int right_k = present ? factor_k<1>(step.index[1]) + k : -1;
@@ -56,15 +73,18 @@ extern "C" __global__ void __launch_bounds__(Config::threads) matmul_csr(const _
             for (int row = 0; row < rows; ++row) {
                 const float factor = __shfl_sync(all_lanes, factors[row], source);
                 UNROLL
-                for (int offset = 0; offset < lane_columns; ++offset) sums[row][offset] += factor * widen(loaded.values[offset]);
+                for (int offset = 0; offset < lane_columns; ++offset)
+                    sums[row][offset] += factor * widen(loaded.values[offset]);
             }
         }
     }
     UNROLL
-    for (int at = 0; at < rows * lane_columns; ++at) {
-        float sum = sums[at / lane_columns][at % lane_columns];
+    for (int row = 0; row < rows; ++row) {
         UNROLL
-        for (int distance = column_lanes; distance < 32; distance *= 2) sum += __shfl_xor_sync(all_lanes, sum, distance);
-        if (lane < column_lanes) store_sum(params, tile, at / lane_columns, column + at % lane_columns, sum);
+        for (float& sum : sums[row]) {
+            UNROLL
+            for (int lanes = column_lanes; lanes < 32; lanes *= 2) sum += __shfl_xor_sync(all_lanes, sum, lanes);
+        }
+        if (lane < column_lanes) store_columns(params, tile, row, column, sums[row]);
     }
 }

@@ -5,7 +5,8 @@ static_assert(sizeof(Params) == Config::params_bytes);
 
 template <int Which> inline float factor(const Params& params, const Tile& tile, const Step& step, int row, int k) {
     const int index = step.index[Which];
-    return widen(*params.factors[Which].at(tile.batch, factor_plane<Which>(index), tile.factor_row<Which>() + row, factor_k<Which>(index) + k));
+    return widen(*params.factors[Which].at(tile.batch, factor_plane<Which>(index), tile.factor_row<Which>() + row,
+                                           factor_k<Which>(index) + k));
 }
 
 extern "C" __global__ void __launch_bounds__(Config::threads) matmul_portable(const __grid_constant__ Params params) {

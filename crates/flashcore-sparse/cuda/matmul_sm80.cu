@@ -28,7 +28,8 @@ template <int Which> struct Factor : Side<Which> {
         const u32 position = 64 * stage + 8 * group();
         const int k = position % padded_depth, index = step.index[Which];
         const int depth = position / padded_depth < of.steps() ? max(0, min(8, step_depth(params, step) - k)) : 0;
-        const Element* corner = factor.at(of.batch, factor_plane<Which>(index), of.factor_row<Which>(), factor_k<Which>(index) + k);
+        const Element* corner =
+            factor.at(of.batch, factor_plane<Which>(index), of.factor_row<Which>(), factor_k<Which>(index) + k);
         constexpr int pieces = tile < 64 ? tile / 8 : 8;
         const int member = k_major ? threadIdx.x / 8 : threadIdx.x % group_threads;
 #pragma unroll(aligned ? 16 : 1)
@@ -50,7 +51,8 @@ template <int Which> struct Factor : Side<Which> {
 
     // mma wants the left side's four matrices to run along the tile first, and the right side's along k first.
     INLINE static u32 lane_address(int first) {
-        const int lane = lane_index(), along_tile = Which ? lane / 16 : lane / 8 % 2, along_k = Which ? lane / 8 % 2 : lane / 16;
+        const int lane = lane_index(), along_tile = Which ? lane / 16 : lane / 8 % 2,
+                  along_k = Which ? lane / 8 % 2 : lane / 16;
         if (k_major) return swizzled(first + 8 * along_tile + lane % 8, along_k);
         return first / 64 * 64 * 128 + swizzled(8 * along_k + lane % 8, first % 64 / 8 + along_tile);
     }
@@ -79,7 +81,9 @@ extern "C" __global__ void __launch_bounds__(Config::threads, Config::blocks_per
         // Steps are fetched a stage ahead of their copies.
         Step left_step = Factor<0>::fetch(params, tile, 0), right_step = Factor<1>::fetch(params, tile, 0);
         u32 writing = 0, reading = 0;
-        const auto advance = [](u32& offset) { offset = offset == (stages - 1) * stage_bytes ? 0 : offset + stage_bytes; };
+        const auto advance = [](u32& offset) {
+            offset = offset == (stages - 1) * stage_bytes ? 0 : offset + stage_bytes;
+        };
         const auto copy_stage = [&](int stage) INLINE {
             if (stage < stage_count) {
                 Factor<0>::copy(params, tile, left_step, stage, base + writing);
@@ -101,7 +105,8 @@ extern "C" __global__ void __launch_bounds__(Config::threads, Config::blocks_per
             for (int step = 0; step < 4; ++step) {
                 u32 left[warp_rows / 16][4], right[4];
                 UNROLL
-                for (int row = 0; row < warp_rows; row += 16) Factor<0>::load(left[row / 16], left_lane + reading, row, step);
+                for (int row = 0; row < warp_rows; row += 16)
+                    Factor<0>::load(left[row / 16], left_lane + reading, row, step);
                 UNROLL
                 for (int column = 0; column < warp_columns; column += 16) {
                     Factor<1>::load(right, right_lane + reading, column, step);

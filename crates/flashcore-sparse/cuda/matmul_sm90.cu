@@ -8,7 +8,8 @@
 #include "flashcore/wgmma.cuh"
 #include "matmul/fragment.cuh"
 
-constexpr int consumers = Config::tile_rows / 64, consumer_warps = 4 * consumers, cluster_blocks = Config::cluster_blocks;
+constexpr int consumers = Config::tile_rows / 64, consumer_warps = 4 * consumers,
+              cluster_blocks = Config::cluster_blocks;
 constexpr int box_depth = Config::box_depth, stage_steps = 64 / box_depth;
 // What is left of a block after its whole boxes: 48 of 112.
 constexpr int tail_depth = Config::depth % box_depth;
@@ -46,14 +47,16 @@ template <int Which> struct Boxes : Side<Which> {
         k += factor_k<Which>(index);
         UNROLL
         for (int box = 0; box < tile / loaders; box += box_outer) {
-            const int offset = box + (loaders > 1 ? cluster_rank() * (tile / loaders) : 0), row = of.factor_row<Which>() + offset;
+            const int offset = box + (loaders > 1 ? cluster_rank() * (tile / loaders) : 0),
+                      row = of.factor_row<Which>() + offset;
             const u32 to = stage + at + slot * slot_bytes + 2 * offset * box_depth;
             map.load<loaders>(to, done, k_major ? k : row, k_major ? row : k, plane, batch);
         }
     }
 
     INLINE static auto describe_stage(u32 stage, int first_row) {
-        return describe<k_major ? Major::K : Major::MN, row_bytes>(stage + at + 2 * first_row * box_depth, box_depth * row_bytes);
+        return describe<k_major ? Major::K : Major::MN, row_bytes>(stage + at + 2 * first_row * box_depth,
+                                                                   box_depth * row_bytes);
     }
 
     static constexpr u32 step_offset(int step) {
@@ -61,22 +64,27 @@ template <int Which> struct Boxes : Side<Which> {
     }
 };
 
-inline int whole_boxes(const Params& params) { return has_steps ? Config::depth / box_depth : ceil_div(params.inner, 64); }
+inline int whole_boxes(const Params& params) {
+    return has_steps ? Config::depth / box_depth : ceil_div(params.inner, 64);
+}
 
 INLINE inline void produce(const Sm90Params& all, const Stages& ring, Cursor<Config::stages>& at, const Tile& tile) {
     // Each lane fetches one step, so that the latency is paid once in 32.
     Step fetched;
     NO_UNROLL
     for (int first = 0; first < tile.steps(); first += stage_steps) {
-        if (first % 32 == 0) fetched = load_step(all.common, tile.job.first_step + min(first + lane_index(), tile.steps() - 1));
+        if (first % 32 == 0)
+            fetched = load_step(all.common, tile.job.first_step + min(first + lane_index(), tile.steps() - 1));
         Step steps[stage_steps];
         UNROLL
         for (int slot = 0; slot < stage_steps; ++slot) {
             UNROLL
-            for (int side = 0; side < 2; ++side) steps[slot].index[side] = __shfl_sync(all_lanes, fetched.index[side], first + slot);
+            for (int side = 0; side < 2; ++side)
+                steps[slot].index[side] = __shfl_sync(all_lanes, fetched.index[side], first + slot);
         }
         const auto fill = [&](int k, bool tail) INLINE {
-            ring.fill(at, Boxes<0>::loaded_bytes(tail) + Boxes<1>::loaded_bytes(tail), [&](u32 stage, MBarrier done) INLINE {
+            ring.fill(at, Boxes<0>::loaded_bytes(tail) + Boxes<1>::loaded_bytes(tail),
+                      [&](u32 stage, MBarrier done) INLINE {
                 UNROLL
                 for (int slot = 0; slot < stage_steps; ++slot) {
                     // A slot past the job's end is loaded from outside both tensors, which gives zeros.
@@ -94,7 +102,8 @@ INLINE inline void produce(const Sm90Params& all, const Stages& ring, Cursor<Con
 }
 
 // `staging` alternates between two buffers, so that TMA reads one while the warp writes the other.
-template <int Count> INLINE inline void store_by_tma(const Sm90Params& all, const Fragment<Count>& fragment, u32& staging) {
+template <int Count>
+INLINE inline void store_by_tma(const Sm90Params& all, const Fragment<Count>& fragment, u32& staging) {
     constexpr int chunk_columns = 128 / sizeof(Output);
     const Tile& tile = fragment.tile;
     UNROLL
@@ -107,14 +116,14 @@ template <int Count> INLINE inline void store_by_tma(const Sm90Params& all, cons
         fence_async_proxy();
         __syncwarp();
         if (lane_index() == 0) {
-            all.out.store(buffer, tile.output_corner(1) + chunk * chunk_columns, tile.output_corner(0) + fragment.first_row,
-                          tile.job.plane, tile.batch);
+            all.out.store(buffer, tile.output_corner(1) + chunk * chunk_columns,
+                          tile.output_corner(0) + fragment.first_row, tile.job.plane, tile.batch);
         }
     }
 }
 
-INLINE inline void consume(const Sm90Params& all, const Stages& ring, Cursor<Config::stages>& at, const Tile& tile, int warp,
-                           u32& staging) {
+INLINE inline void consume(const Sm90Params& all, const Stages& ring, Cursor<Config::stages>& at, const Tile& tile,
+                           int warp, u32& staging) {
     float sums[Config::tile_columns / 2] = {};
     // A stage is released one stage late, so that the tensor cores always have the next products queued.
     Cursor<Config::stages> in_use = at;
@@ -127,7 +136,8 @@ INLINE inline void consume(const Sm90Params& all, const Stages& ring, Cursor<Con
         wgmma_fence();
         UNROLL
         for (int step = 0; step < depth.value / 16; ++step) {
-            Wgmma<Element, Config::tile_columns>::issue(sums, left + Boxes<0>::step_offset(step), right + Boxes<1>::step_offset(step), true);
+            Wgmma<Element, Config::tile_columns>::issue(sums, left + Boxes<0>::step_offset(step),
+                                                        right + Boxes<1>::step_offset(step), true);
         }
         wgmma_commit();
         at.advance();
@@ -154,8 +164,8 @@ INLINE inline void consume(const Sm90Params& all, const Stages& ring, Cursor<Con
     fragment.store();
 }
 
-extern "C" __global__ void __launch_bounds__(Config::threads, Config::blocks_per_sm) CLUSTER_DIMS
-    matmul_sm90(const __grid_constant__ Sm90Params all) {
+extern "C" __global__ void __launch_bounds__(Config::threads, Config::blocks_per_sm)
+    CLUSTER_DIMS matmul_sm90(const __grid_constant__ Sm90Params all) {
     const int warp = warp_index();
     const Stages ring{shared_base() + barriers_at, "ring of factors"};
     if (warp == consumer_warps && elect_one()) {

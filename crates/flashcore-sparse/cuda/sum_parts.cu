@@ -1,4 +1,5 @@
-// Adds up the parts of split jobs, always in the same order: a thread for each output. Here a job's steps are its parts.
+// Adds up the parts of split jobs, always in the same order: a thread for each output. Here a job's steps are its
+// parts.
 #include "matmul/epilogue.cuh"
 
 static_assert(sizeof(Params) == Config::params_bytes);
@@ -8,6 +9,7 @@ extern "C" __global__ void __launch_bounds__(Config::threads) sum_parts(const __
     const int row = threadIdx.x / Config::tile_columns, column = threadIdx.x % Config::tile_columns;
     if (!tile.has(row, column)) return;
     float sum = 0.0f;
-    for (u32 part = tile.job.first_step; part < tile.job.end_step; ++part) sum += *part_element(params, tile, part, row, column);
+    for (u32 part = tile.job.first_step; part < tile.job.end_step; ++part)
+        sum += *part_element(params, tile, part, row, column);
     store_sum(params, tile, row, column, sum);
 }

@@ -17,6 +17,7 @@ pub(crate) fn activate(activation: Activation, x: f64) -> f64 {
     }
 }
 
+#[inline]
 pub(crate) fn offset(view: &View, place: [usize; 4]) -> usize {
     place.iter().zip(view.strides()).map(|(at, stride)| at * stride).sum()
 }

@@ -82,9 +82,9 @@ fn store(d: &mut Decoder, rank: usize) -> Result<Action> {
         for lane in lanes_of(step.lanes) {
             let (map, corner) = read_box(step, &tensor, lane)?;
             ensure!(corner.iter().all(|&at| at >= 0), Undefined, "a store at the negative coordinates {corner:?}");
-            let alone = step.warp.timeline.storing_lane.replace(lane).is_none_or(|before| before == lane);
-            let alone = alone || step.warp.timeline.is_idle(Queue::BulkStore);
-            ensure!(alone, InvalidPtx, "bulk stores in flight from two lanes of a warp are not implemented");
+            let same = std::mem::replace(&mut step.warp.timeline.storing_lanes, step.lanes) == step.lanes;
+            let apart = same || step.warp.timeline.is_idle(Queue::BulkStore);
+            ensure!(apart, InvalidPtx, "bulk stores in flight from different lanes of a warp are not implemented");
             let group = step.warp.timeline.enqueue(Queue::BulkStore);
             for piece in map.pieces(&corner, from.in_lanes(step)[lane] as u32)? {
                 let mut bytes = [0; 16];

@@ -3,8 +3,7 @@
 
 use super::decoder::Decoder;
 use super::matrix::{Format, Fragment, format, fragment, multiply_add, require_whole_warp};
-use super::sync::{commit_group, wait_group};
-use super::{Action, RegisterUse, action};
+use super::{Action, Flow, RegisterUse, action, flow};
 use crate::fault::{Result, ensure};
 use crate::machine::{Access, Actor, Queue, RANK_SHIFT, Step};
 use crate::ptx::Operand;
@@ -17,10 +16,30 @@ pub(super) fn decode(d: &mut Decoder) -> Result<Action> {
             step.warp.hazards.fence();
             Ok(())
         }),
-        "commit_group" => commit_group(Queue::Wgmma),
-        "wait_group" => wait_group(d, Queue::Wgmma),
+        "commit_group" => action(|step| {
+            let warp = step.warp.index;
+            step.warp.timeline.commit(Queue::Wgmma);
+            step.block().wgmma_groups[warp] += 1;
+            Ok(())
+        }),
+        "wait_group" => wait(d.literal()? as u32),
         _ => product(d),
     }
+}
+
+/// A product belongs to its warpgroup, so one warp's wait covers all four warps' shares. CUTLASS counts on that: a
+/// single thread releases a stage for its whole warpgroup.
+fn wait(pending: u32) -> Result<Action> {
+    flow(move |step| {
+        let own = step.warp.index;
+        let groups = &step.cluster.blocks[step.warp.rank].wgmma_groups;
+        let (finished, warps) = (groups[own].saturating_sub(pending), own / 4 * 4..groups.len().min(own / 4 * 4 + 4));
+        if groups[warps.clone()].iter().any(|&committed| committed < finished) {
+            return Ok(Flow::Stall);
+        }
+        warps.for_each(|warp| step.warp.timeline.finish_wgmma_of(warp as isize - own as isize, finished));
+        Ok(Flow::Next)
+    })
 }
 
 fn product(d: &mut Decoder) -> Result<Action> {

@@ -14,6 +14,8 @@ pub(crate) struct Block {
     pub barriers: [Barrier; 16],
     pub mbarriers: BTreeMap<u32, MBarrier>,
     pub running_warps: usize,
+    /// The groups of `wgmma` that each warp has committed.
+    pub wgmma_groups: Vec<u32>,
     /// Registers for each lane that `setmaxnreg.dec` has returned and no warp has claimed.
     pub spare_registers: u32,
     /// Accesses by other blocks and by copies, all of which must precede the block's exit.
@@ -30,6 +32,7 @@ impl Block {
             barriers: Default::default(),
             mbarriers: BTreeMap::new(),
             running_warps: warps,
+            wgmma_groups: vec![0; warps],
             spare_registers: 0,
             visitors: Clock::default(),
             departed: Clock::default(),

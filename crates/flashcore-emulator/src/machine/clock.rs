@@ -80,10 +80,10 @@ pub(crate) struct Timeline {
     committed: [u32; 3],
     /// The group of the latest operation in each queue.
     latest: [u32; 3],
-    /// The bulk stores that are known to be over. At first only the lane that waited for them knows.
+    /// The bulk stores that are known to be over. At first only the lanes that waited for them know.
     stores_finished: u32,
-    /// The lane that issues bulk stores; only its commits and waits apply to them.
-    pub storing_lane: Option<usize>,
+    /// The lanes that issue bulk stores together; only their commits and waits apply to them.
+    pub storing_lanes: u32,
 }
 
 impl Timeline {
@@ -96,7 +96,7 @@ impl Timeline {
             committed: [0; 3],
             latest: [0; 3],
             stores_finished: 0,
-            storing_lane: None,
+            storing_lanes: 0,
         }
     }
 
@@ -112,9 +112,9 @@ impl Timeline {
         self.epoch += 1;
     }
 
-    /// Makes finished bulk stores common knowledge, if the lane that waited for them is among `lanes`.
+    /// Makes finished bulk stores common knowledge, if a lane that waited for them is among `lanes`.
     pub fn learn_of_stores(&mut self, lanes: u32) {
-        if self.storing_lane.is_some_and(|lane| lanes >> lane & 1 == 1) {
+        if lanes & self.storing_lanes != 0 {
             self.clock.raise(self.entry(Queue::BulkStore), self.stores_finished);
         }
     }
@@ -151,6 +151,11 @@ impl Timeline {
             Queue::BulkStore => self.stores_finished = self.stores_finished.max(finished),
             _ => self.clock.raise(self.entry(queue), finished),
         }
+    }
+
+    /// Finishes the first `groups` groups of `wgmma` of the warp that is `distance` warps on from this one.
+    pub fn finish_wgmma_of(&mut self, distance: isize, groups: u32) {
+        self.clock.raise(self.entry(Queue::Wgmma).wrapping_add_signed(distance * ENTRIES_PER_WARP as isize), groups);
     }
 
     pub fn finished(&self, queue: Queue) -> u32 {

@@ -69,8 +69,7 @@ impl Step<'_, '_> {
 
     /// Whether the running lanes are those whose work is in `queue`.
     pub fn owns(&self, queue: Queue) -> bool {
-        !matches!(queue, Queue::BulkStore)
-            || self.warp.timeline.storing_lane.is_none_or(|lane| self.lanes >> lane & 1 == 1)
+        !matches!(queue, Queue::BulkStore) || self.warp.timeline.storing_lanes & !self.lanes == 0
     }
 
     pub fn block(&mut self) -> &mut Block {
@@ -149,7 +148,7 @@ impl Step<'_, '_> {
                 probe.shared(issuing.trailing_zeros() as usize, offset, length);
             }
         });
-        if self.lanes.is_power_of_two() {
+        if self.lanes & !self.warp.timeline.storing_lanes == 0 {
             self.warp.timeline.learn_of_stores(self.lanes);
         }
         let (kernel, timeline) = (self.cluster.launch.kernel, &self.warp.timeline);

@@ -5,7 +5,9 @@
 
 // The compiler may turn `?:` into a branch, to skip the work of one side.
 inline float select(bool condition, float if_true, float if_false) {
-    asm("{ .reg .pred p; setp.ne.u32 p, %2, 0; selp.f32 %0, %0, %1, p; }" : "+f"(if_true) : "f"(if_false), "r"(u32(condition)));
+    asm("{ .reg .pred p; setp.ne.u32 p, %2, 0; selp.f32 %0, %0, %1, p; }"
+        : "+f"(if_true)
+        : "f"(if_false), "r"(u32(condition)));
     return if_true;
 }
 
@@ -15,7 +17,9 @@ inline float reciprocal(float x) {
 }
 
 // A sum of weights is 0, NaN, or at least 1.
-inline float log_of_weights(float sum) { return select(sum == 0.0f, -infinity(), logf(fmaxf(sum, 1.0f)) + (sum - sum)); }
+inline float log_of_weights(float sum) {
+    return select(sum == 0.0f, -infinity(), logf(fmaxf(sum, 1.0f)) + (sum - sum));
+}
 
 inline float exact_tanh(float x) {
     // Near zero the quotient loses its digits to cancellation, and the Taylor series takes over.
@@ -26,5 +30,6 @@ inline float exact_tanh(float x) {
     series = fmaf(series, square, -17.0f / 315.0f);
     series = fmaf(series, square, 2.0f / 15.0f);
     series = fmaf(series, square, -1.0f / 3.0f);
-    return select(fabsf(x) < 0.4f, fmaf(series * square, x, x), copysignf((1.0f - decay) * reciprocal(1.0f + decay), x));
+    return select(fabsf(x) < 0.4f, fmaf(series * square, x, x),
+                  copysignf((1.0f - decay) * reciprocal(1.0f + decay), x));
 }

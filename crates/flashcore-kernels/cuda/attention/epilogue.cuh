@@ -21,7 +21,8 @@ INLINE inline void store_rows(const Params& params, const Tile& tile, int first_
             Output* lines[4];
             UNROLL
             for (int pass = 0; pass < 4; ++pass) {
-                lines[pass] = output_row(params, params.out, tile, first_row + lane / 8 + 4 * pass) + first_column + 8 * (lane % 8);
+                lines[pass] = output_row(params, params.out, tile, first_row + lane / 8 + 4 * pass) + first_column +
+                              8 * (lane % 8);
             }
             UNROLL
             for (int chunk = 0; 32 * chunk < Count; ++chunk) {
@@ -31,7 +32,8 @@ INLINE inline void store_rows(const Params& params, const Tile& tile, int first_
                 for (int pass = 0; pass < 4; ++pass) {
                     const int row = lane / 8 + 4 * pass, column = 64 * chunk + 8 * (lane % 8);
                     const uint4 piece = load_shared_piece(staging + swizzled(row, lane % 8));
-                    if (tile.has_row(first_row + row) && column < min(columns, 2 * Count)) store_global(lines[pass] + 64 * chunk, piece);
+                    if (tile.has_row(first_row + row) && column < min(columns, 2 * Count))
+                        store_global(lines[pass] + 64 * chunk, piece);
                 }
                 __syncwarp();
             }
@@ -43,7 +45,8 @@ INLINE inline void store_rows(const Params& params, const Tile& tile, int first_
         if (!tile.has_row(row)) continue;
         if (params.lse.data && lane % 4 == 0 && tile.slice == 0) *output_row(params, params.lse, tile, row) = lse[half];
         if (sizeof(Output) == 2 && Config::value_dim % 8 == 0 && params.out_is_aligned) continue;
-        Output* to = output_row(params, params.out, tile, row) + (first_column + 2 * (lane % 4)) * params.out.column_stride;
+        Output* to =
+            output_row(params, params.out, tile, row) + (first_column + 2 * (lane % 4)) * params.out.column_stride;
         UNROLL
         for (int at = 0; at < Count / 2; ++at) {
             const int column = 8 * (at / 2) + at % 2;

@@ -15,7 +15,8 @@ class KeyTiles {
   public:
     INLINE KeyTiles(const Params& params, const Tile& tile) {
         const int keys = tile.sequence.keys;
-        const int top = tile.first_position + tile.sequence.shift(), bottom = tile.last_position() + tile.sequence.shift();
+        const int top = tile.first_position + tile.sequence.shift(),
+                  bottom = tile.last_position() + tile.sequence.shift();
         const int start = Config::window_left ? max(0, top - params.window_left) : 0;
         const int end = Config::window_right ? min(keys, bottom + params.window_right + 1) : keys;
         clear_start = Config::window_left ? bottom - params.window_left : 0;
@@ -46,7 +47,9 @@ class KeyTiles {
 
     int first_key() const { return current * width; }
 
-    bool crosses_an_edge() const { return first_key() + width > clear_end || (Config::window_left && first_key() < clear_start); }
+    bool crosses_an_edge() const {
+        return first_key() + width > clear_end || (Config::window_left && first_key() < clear_start);
+    }
 
     bool has_false_block() const { return Config::block_mask && (partial >> (batch_top - current) & 1); }
 

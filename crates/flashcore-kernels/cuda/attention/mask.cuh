@@ -9,7 +9,9 @@ constexpr bool scores_are_scaled = Config::softcap || Config::alibi || Config::a
 inline float masked(float score, u8 attends) { return attends ? score : -infinity(); }
 
 // Selects rather than adds where a key is hidden, because its score may be NaN.
-template <class T> inline float masked(float score, T bias) { return widen(bias) == -infinity() ? -infinity() : score + widen(bias); }
+template <class T> inline float masked(float score, T bias) {
+    return widen(bias) == -infinity() ? -infinity() : score + widen(bias);
+}
 
 // The rules for one query row.
 struct RowMask {
@@ -76,7 +78,8 @@ INLINE inline void mask_scores(float (&scores)[Count], const Params& params, con
     }
     if (keys.crosses_an_edge()) {
         for_each_score([&](const RowMask& row, float score, int offset) INLINE {
-            const bool seen = offset <= row.last - first_key && (!Config::window_left || offset >= row.first - first_key);
+            const bool seen =
+                offset <= row.last - first_key && (!Config::window_left || offset >= row.first - first_key);
             return seen ? score : -infinity();
         });
     }

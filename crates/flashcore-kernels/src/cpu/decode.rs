@@ -139,10 +139,10 @@ fn absorb<S: Simd>(simd: S, task: &Task, peak: &mut f32, sum: &mut f32, scores: 
     *peak = simd.reduce_max_f32s(peaks);
     let base = simd.splat_f32s(finite_or_zero(*peak));
     for score in scores {
-        *score = task.rules.weights(simd, *score, base);
+        [*score] = task.rules.weights(simd, [*score], [base]);
         tile_sum = simd.add_f32s(tile_sum, *score);
     }
-    let correction = task.rules.weights(simd, old_peak, base);
+    let [correction] = task.rules.weights(simd, [old_peak], [base]);
     *sum = *sum * cast_slice::<_, f32>(&[correction])[0] + simd.reduce_sum_f32s(tile_sum);
     correction
 }

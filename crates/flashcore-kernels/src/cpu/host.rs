@@ -57,13 +57,22 @@ impl<'a> Host<'a> {
     }
 
     #[inline(always)]
+    fn read_cache(&self, cache: &View, sequence: &Sequence, kv_head: usize, key: usize, into: &mut [f32]) {
+        // Reading alternates with long spells of arithmetic, in which the hardware's own prefetching stops.
+        const KEYS_AHEAD: usize = 16;
+        let start = self.batch.key_offset(cache, sequence, kv_head, key);
+        HostArray::of(cache).prefetch(start.wrapping_add(cache.strides()[2].wrapping_mul(KEYS_AHEAD)), into.len());
+        Self::read(cache, start, 0, into);
+    }
+
+    #[inline(always)]
     pub fn read_key(&self, sequence: &Sequence, kv_head: usize, key: usize, into: &mut [f32]) {
-        Self::read(&self.call.batch.k, self.batch.key_offset(&self.call.batch.k, sequence, kv_head, key), 0, into);
+        self.read_cache(&self.call.batch.k, sequence, kv_head, key, into);
     }
 
     #[inline(always)]
     pub fn read_value(&self, sequence: &Sequence, kv_head: usize, key: usize, into: &mut [f32]) {
-        Self::read(&self.call.batch.v, self.batch.key_offset(&self.call.batch.v, sequence, kv_head, key), 0, into);
+        self.read_cache(&self.call.batch.v, sequence, kv_head, key, into);
     }
 
     /// The key at which a query stands.

@@ -40,6 +40,7 @@ impl WithSimd for Prefill<'_> {
         let rows_of = |panel: usize| panel * width..task.rows.min((panel + 1) * width);
 
         all.fill(Zeroable::zeroed());
+        scores.fill(Zeroable::zeroed());
         for (panel, memory) in all.chunks_exact_mut(panel_rows).enumerate() {
             lanes::<S, f32>(&mut memory[PEAK]).fill(f32::NEG_INFINITY);
             for (lane, row) in rows_of(panel).enumerate() {
@@ -81,7 +82,7 @@ impl WithSimd for Prefill<'_> {
                 );
                 let crosses_an_edge = keys.start < clear.start || keys.end > clear.end;
                 modify(simd, task, rows_of(panel), keys, crosses_an_edge, state, scores);
-                let corrections = absorb(simd, task, vectors, state, scores);
+                let corrections = absorb(simd, task, state, scores);
                 let v = Scalars { values: &v[skipped * value_dim..], row_stride: 1, step_stride: value_dim };
                 multiply(
                     simd,
@@ -140,22 +141,26 @@ fn modify<S: Simd>(
 
 /// Turns scores into weights, and returns what the earlier output must be multiplied by.
 #[inline(always)]
-fn absorb<S: Simd>(simd: S, task: &Task, vectors: usize, state: &mut [Panel<S>], scores: &mut [Panel<S>]) -> Panel<S> {
+fn absorb<S: Simd>(simd: S, task: &Task, state: &mut [Panel<S>], scores: &mut [Panel<S>]) -> Panel<S> {
     let (zero, nothing) = (simd.splat_f32s(0.0), simd.splat_f32s(f32::NEG_INFINITY));
-    let (mut peaks, mut corrections) = (state[PEAK], [zero; PANEL_VECTORS]);
+    let (mut peaks, mut bases, mut sums) = (state[PEAK], [zero; PANEL_VECTORS], [zero; PANEL_VECTORS]);
     for row in &*scores {
         for vector in 0..PANEL_VECTORS {
             peaks[vector] = simd.max_f32s(row[vector], peaks[vector]);
         }
     }
-    for vector in 0..vectors.min(PANEL_VECTORS) {
-        let (base, mut sum) = (simd.select_f32s(simd.equal_f32s(peaks[vector], nothing), zero, peaks[vector]), zero);
-        corrections[vector] = task.rules.weights(simd, state[PEAK][vector], base);
-        for row in &mut *scores {
-            row[vector] = task.rules.weights(simd, row[vector], base);
-            sum = simd.add_f32s(sum, row[vector]);
+    for vector in 0..PANEL_VECTORS {
+        bases[vector] = simd.select_f32s(simd.equal_f32s(peaks[vector], nothing), zero, peaks[vector]);
+    }
+    let corrections = task.rules.weights(simd, state[PEAK], bases);
+    for row in scores {
+        *row = task.rules.weights(simd, *row, bases);
+        for vector in 0..PANEL_VECTORS {
+            sums[vector] = simd.add_f32s(sums[vector], row[vector]);
         }
-        state[SUM][vector] = simd.mul_add_e_f32s(state[SUM][vector], corrections[vector], sum);
+    }
+    for vector in 0..PANEL_VECTORS {
+        state[SUM][vector] = simd.mul_add_e_f32s(state[SUM][vector], corrections[vector], sums[vector]);
     }
     state[PEAK] = peaks;
     corrections

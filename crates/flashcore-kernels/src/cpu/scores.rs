@@ -2,7 +2,7 @@
 
 use std::f32::consts::LOG2_E;
 
-use flashcore_runtime::cpu::{Simd, exp2};
+use flashcore_runtime::cpu::{Simd, exp2, exp2_each};
 
 use crate::problem::Scoring;
 
@@ -66,13 +66,19 @@ impl Rules {
         }
     }
 
-    /// The weights of scores, against a base at least as large. Subtracting first keeps huge scores finite.
+    /// The weights of scores, against bases at least as large. Subtracting first keeps huge scores finite.
     #[inline(always)]
-    pub fn weights<S: Simd>(&self, simd: S, scores: S::f32s, base: S::f32s) -> S::f32s {
-        exp2(
-            simd,
-            simd.mul_f32s(simd.sub_f32s(scores, base), simd.splat_f32s((self.late_scale * LOG2_E).min(f32::MAX))),
-        )
+    pub fn weights<S: Simd, const N: usize>(
+        &self,
+        simd: S,
+        mut scores: [S::f32s; N],
+        bases: [S::f32s; N],
+    ) -> [S::f32s; N] {
+        let rate = simd.splat_f32s((self.late_scale * LOG2_E).min(f32::MAX));
+        for at in 0..N {
+            scores[at] = simd.mul_f32s(simd.sub_f32s(scores[at], bases[at]), rate);
+        }
+        exp2_each(simd, scores)
     }
 
     /// A row's log-sum-exp, and the factor that normalises its output.

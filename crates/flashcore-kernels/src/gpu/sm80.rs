@@ -14,7 +14,7 @@ const SHAPES: [[usize; 3]; 7] =
 /// Wider values are cut into slices, each of which computes the scores again.
 const MAX_VALUE_COLUMNS: usize = 256;
 /// The registers of a thread that accumulators may take without spills.
-const ACCUMULATOR_REGISTERS: usize = 192;
+const ACCUMULATOR_REGISTERS: usize = 176;
 
 pub(super) fn variants(problem: &Problem, specs: &Specs, scope: Scope) -> Vec<Variant> {
     let storage = problem.storage;

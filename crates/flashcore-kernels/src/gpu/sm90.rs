@@ -28,6 +28,7 @@ struct Tuning {
     polynomial_pairs: usize,
     /// Whether a launch may start while the one before it ends.
     early_start: bool,
+    cache_hints: bool,
     split_factor: f64,
 }
 
@@ -39,10 +40,11 @@ const DEFAULT: Tuning = Tuning {
     persistent: true,
     polynomial_pairs: 0,
     early_start: false,
+    cache_hints: false,
     split_factor: 1.0,
 };
 
-const TUNINGS: [Tuning; 11] = [
+const TUNINGS: [Tuning; 12] = [
     DEFAULT,
     Tuning { suffix: "_stages3", stages: 3, ..DEFAULT },
     Tuning { suffix: "_free", take_turns: false, ..DEFAULT },
@@ -52,6 +54,7 @@ const TUNINGS: [Tuning; 11] = [
     Tuning { suffix: "_poly2", polynomial_pairs: 2, ..DEFAULT },
     Tuning { suffix: "_early", early_start: true, ..DEFAULT },
     Tuning { suffix: "_early_poly1", early_start: true, polynomial_pairs: 1, ..DEFAULT },
+    Tuning { suffix: "_hints", cache_hints: true, ..DEFAULT },
     Tuning { suffix: "_fewer", split_factor: 0.5, ..DEFAULT },
     Tuning { suffix: "_more", split_factor: 2.0, ..DEFAULT },
 ];
@@ -137,6 +140,8 @@ fn variant(problem: &Problem, specs: &Specs, [consumers, keys]: [usize; 2], tuni
         .set("box_keys", box_keys(problem, keys))
         .set("take_turns", tuning.take_turns && consumers > 1)
         .set("overlap_softmax", overlap_softmax)
+        .set("cache_hints", tuning.cache_hints)
+        .set("keys_are_reused", tuning.cache_hints && problem.sizes.query_rows * problem.group() > rows)
         .with_early_start(tuning.early_start)
         .set("producer_registers", producer_registers)
         .set("consumer_registers", consumer_registers)

@@ -116,7 +116,9 @@ impl Tiling {
         let tiles_per_sm = self.busy_tiles(problem).div_ceil(specs.multiprocessors) as f64;
         let loading = (2 * self.keys * (problem.storage.head_dim + self.value_columns)) as f64 / BYTES_PER_CYCLE;
         let reused = typical_queries(problem) * problem.group() > self.rows;
-        let step = (if tiles_per_sm > 1.0 { shared } else { alone }).max(if reused { loading / 2.0 } else { loading });
+        let computing = if tiles_per_sm > 1.0 { shared } else { alone };
+        // Loads never hide all of the arithmetic, so a tile of idle rows is not free.
+        let step = computing.max(if reused { loading / 2.0 } else { loading }) + computing / 4.0;
         let overhead = TILE_OVERHEAD / if self.persistent || self.blocks_per_sm > 1 { 2.0 } else { 1.0 };
         let merge = if self.splits > 1 { MERGE_OVERHEAD + 100.0 * self.splits as f64 } else { 0.0 };
         tiles_per_sm * (key_tiles.div_ceil(self.splits) as f64 * step + overhead) + merge

@@ -114,8 +114,11 @@ inline void store_global(void* to, u32 first, u32 second) {
     asm volatile("st.global.v2.b32 [%0], {%1, %2};" :: "l"(to), "r"(first), "r"(second) : "memory");
 }
 
-inline void store_global(void* to, float first, float second) { store_global(to, __float_as_uint(first), __float_as_uint(second)); }
+inline void store_global(void* to, float first, float second) {
+    store_global(to, __float_as_uint(first), __float_as_uint(second));
+}
 
 inline void store_global(void* to, uint4 piece) {
-    asm volatile("st.global.v4.b32 [%0], {%1, %2, %3, %4};" :: "l"(to), "r"(piece.x), "r"(piece.y), "r"(piece.z), "r"(piece.w) : "memory");
+    asm volatile("st.global.v4.b32 [%0], {%1, %2, %3, %4};"
+                 :: "l"(to), "r"(piece.x), "r"(piece.y), "r"(piece.z), "r"(piece.w) : "memory");
 }

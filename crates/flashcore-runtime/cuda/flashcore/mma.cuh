@@ -38,7 +38,9 @@ inline void wait_for_copies() { asm volatile("cp.async.wait_all;" ::: "memory");
 inline void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 
 // Waits for all but this thread's newest `Pending` groups of copies.
-template <int Pending> inline void wait_for_groups() { asm volatile("cp.async.wait_group %0;" :: "n"(Pending) : "memory"); }
+template <int Pending> inline void wait_for_groups() {
+    asm volatile("cp.async.wait_group %0;" :: "n"(Pending) : "memory");
+}
 
 // Copies the first `count` of eight 16-bit elements and zeroes the rest. Only an aligned piece goes asynchronously.
 template <bool Aligned, class T> inline void copy_elements(u32 to, const T* from, i64 stride, int count) {

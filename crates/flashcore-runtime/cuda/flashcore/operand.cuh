@@ -10,5 +10,7 @@ template <class T> struct Operand {
         return data + batch * batch_stride + plane * plane_stride + row * row_stride;
     }
 
-    T* at(int batch, int plane, int row, int column) const { return this->row(batch, plane, row) + column * column_stride; }
+    T* at(int batch, int plane, int row, int column) const {
+        return this->row(batch, plane, row) + column * column_stride;
+    }
 };

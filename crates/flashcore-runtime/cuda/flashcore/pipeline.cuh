@@ -73,8 +73,8 @@ struct MBarrier {
         u32 done = 0;
         for (const i64 start = now(); !done;) {
             if (now() - start > patience_ns) __assertfail(state, "pipeline.cuh", __LINE__, name, 1);
-            asm volatile("{ .reg .pred done; mbarrier.try_wait.parity.shared::cta.b64 done, [%1], %2; selp.u32 %0, 1, 0, done; }"
-                         : "=r"(done) : "r"(address), "r"(parity) : "memory");
+            asm volatile("{ .reg .pred done; mbarrier.try_wait.parity.shared::cta.b64 done, [%1], %2;\n"
+                         "selp.u32 %0, 1, 0, done; }" : "=r"(done) : "r"(address), "r"(parity) : "memory");
         }
         __syncwarp();
     }

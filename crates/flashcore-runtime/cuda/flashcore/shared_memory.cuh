@@ -49,7 +49,8 @@ template <class T, int Count> inline void stage_rows(u32 tile, const float (&row
         UNROLL
         for (int step = 0; step < 4 && 32 * chunk + 8 * step < Count; ++step) {
             const float* x = rows + 32 * chunk + 8 * step;
-            store_square(tile, step, {pack<T>(x[0], x[1]), pack<T>(x[2], x[3]), pack<T>(x[4], x[5]), pack<T>(x[6], x[7])});
+            store_square(tile, step,
+                         {pack<T>(x[0], x[1]), pack<T>(x[2], x[3]), pack<T>(x[4], x[5]), pack<T>(x[6], x[7])});
         }
     } else {
         const int lane = lane_index();

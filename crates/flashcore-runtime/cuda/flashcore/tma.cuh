@@ -2,22 +2,27 @@
 #pragma once
 #include "flashcore/pipeline.cuh"
 
+// How soon a line leaves L2. These are the values that `createpolicy` gives.
+enum class Eviction : u64 { normal = 0x10ull << 56, first = 0x12full << 52, last = 0x14full << 52 };
+
 struct alignas(128) TensorMap {
     u8 opaque[128];
 
     void prefetch() const { asm volatile("prefetch.tensormap [%0];" :: "l"(this) : "memory"); }
 
     // Writes the box, and completes its bytes, at the same places in each of `Blocks` blocks of the cluster.
-    template <int Blocks = 1> void load(u32 to, MBarrier done, int x, int y, int z, int w) const {
+    template <int Blocks = 1>
+    void load(u32 to, MBarrier done, int x, int y, int z, int w, Eviction eviction = Eviction::normal) const {
         if constexpr (Blocks == 1) {
-            asm volatile("cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes"
-                         " [%0], [%1, {%3, %4, %5, %6}], [%2];"
-                         :: "r"(to), "l"(this), "r"(done.address), "r"(x), "r"(y), "r"(z), "r"(w) : "memory");
-        } else {
-            asm volatile("cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster"
+            asm volatile("cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
                          " [%0], [%1, {%3, %4, %5, %6}], [%2], %7;"
+                         :: "r"(to), "l"(this), "r"(done.address), "r"(x), "r"(y), "r"(z), "r"(w), "l"(u64(eviction))
+                         : "memory");
+        } else {
+            asm volatile("cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes"
+                         ".multicast::cluster.L2::cache_hint [%0], [%1, {%3, %4, %5, %6}], [%2], %7, %8;"
                          :: "r"(to), "l"(this), "r"(done.address), "r"(x), "r"(y), "r"(z), "r"(w),
-                            "h"(u16((1 << Blocks) - 1)) : "memory");
+                            "h"(u16((1 << Blocks) - 1)), "l"(u64(eviction)) : "memory");
         }
     }
 

@@ -14,6 +14,7 @@ pub struct HostArray {
 
 impl HostArray {
     /// The memory of `view`.
+    #[inline]
     pub fn of(view: &View) -> Self {
         Self { address: view.as_ptr() as usize, dtype: view.dtype() }
     }
@@ -47,6 +48,19 @@ impl HostArray {
                 DType::F32 => gather(self.at(offset), stride, into, |value: f32| value),
                 DType::I32 => gather(self.at(offset), stride, into, |value: i32| value as f32),
                 DType::Bool => gather(self.at(offset), stride, into, |byte: u8| (byte != 0).into()),
+            }
+        }
+    }
+
+    /// Asks for `count` elements from `offset` on to be brought into cache. They need not exist.
+    #[inline(always)]
+    pub fn prefetch(self, offset: usize, count: usize) {
+        let first = self.at::<i8>(offset.wrapping_mul(self.dtype.size()));
+        for _line in (0..count * self.dtype.size()).step_by(64).map(|byte| first.wrapping_add(byte)) {
+            #[cfg(target_arch = "x86_64")]
+            // SAFETY: a prefetch never faults.
+            unsafe {
+                std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T1 }>(_line);
             }
         }
     }

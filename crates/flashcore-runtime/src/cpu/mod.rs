@@ -10,7 +10,7 @@ mod scratch;
 use std::sync::{Arc, LazyLock};
 
 pub use convert::{HostArray, from_bytes, to_bytes};
-pub use exp::exp2;
+pub use exp::{exp2, exp2_each};
 pub use isa::Isa;
 pub use panel::{PANEL_VECTORS, Panel, Scalars, multiply, panel_width, tile_rows};
 pub use peak::fma_peak;

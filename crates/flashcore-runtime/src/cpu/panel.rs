@@ -92,7 +92,7 @@ fn rows<'b, S: Simd, const VECTORS: usize>(
             c = rest;
         };
     }
-    if tile_rows(S::F32_LANES) == 8 {
+    if tile_rows(S::F32_LANES) == 8 || VECTORS == 1 {
         tiles_of!(8);
     }
     tiles_of!(4);
@@ -111,11 +111,19 @@ unsafe fn tile<'b, S: Simd, const ROWS: usize, const VECTORS: usize>(
 ) -> [[S::f32s; VECTORS]; ROWS] {
     let mut sums = [[simd.splat_f32s(0.0); VECTORS]; ROWS];
     for (_, panel) in (0..b.len()).zip(b) {
+        let mut line = [simd.splat_f32s(0.0); VECTORS];
+        line.copy_from_slice(&panel[..VECTORS]);
         for (row, sums) in sums.iter_mut().enumerate() {
             // SAFETY: the caller's promise.
             let scalar = simd.splat_f32s(unsafe { *first.add(row * a.row_stride) });
             for vector in 0..VECTORS {
-                sums[vector] = simd.mul_add_e_f32s(scalar, panel[vector], sums[vector]);
+                sums[vector] = simd.mul_add_e_f32s(scalar, line[vector], sums[vector]);
+            }
+            // AVX2's tile takes every register. Without this, the next row's scalar is loaded early and a sum spills.
+            #[cfg(target_arch = "x86_64")]
+            // SAFETY: it is empty.
+            unsafe {
+                std::arch::asm!("", options(nostack, preserves_flags));
             }
         }
         first = first.wrapping_add(a.step_stride);

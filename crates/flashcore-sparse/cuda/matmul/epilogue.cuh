@@ -11,7 +11,8 @@ inline float activate(float x) {
     if (Config::activation == gelu) {
         // The normal distribution's tail, by Abramowitz and Stegun's 26.2.17: within 7.5e-8.
         const float t = fast_reciprocal(1.0f + 0.2316419f * fabsf(x));
-        const float series = t * (0.127414796f + t * (-0.142248368f + t * (0.710706871f + t * (-0.726576013f + t * 0.530702714f))));
+        const float series =
+            t * (0.127414796f + t * (-0.142248368f + t * (0.710706871f + t * (-0.726576013f + t * 0.530702714f))));
         const float tail = series * fast_exp2(-0.5f * log2_e * x * x);
         return x * (x < 0.0f ? tail : 1.0f - tail);
     }

@@ -11,6 +11,14 @@ use crate::{Activation, Operands};
 /// The most rows or columns that are stored at once. It is a multiple of every vector's lanes.
 pub(super) const MAX_LINE: usize = 128;
 
+/// Starts to fetch the output's rows, which are far apart, while their sums are computed.
+#[inline(always)]
+pub(super) fn prefetch(out: &View, corner: [usize; 4], [rows, columns]: [usize; 2]) {
+    for row in (0..rows).filter(|_| out.strides()[3] == 1) {
+        HostArray::of(out).prefetch(offset(out, corner) + row * out.strides()[2], columns + 8);
+    }
+}
+
 /// Finishes and stores `size` rows and columns of sums, whose rows are `pitch` apart, at `corner` of the output.
 ///
 /// # Safety

@@ -9,7 +9,7 @@ use flashcore_runtime::check::try_with_capacity;
 use flashcore_runtime::cpu::{Cpu, Isa, Scratch, Simd, WithSimd};
 use flashcore_runtime::{Result, Stream, ViewMut};
 
-use super::epilogue::{MAX_LINE, store};
+use super::epilogue::{MAX_LINE, prefetch, store};
 use super::methods::{Method, Terms};
 use super::pack::{Panels, job_size, output_place, pack_left};
 use crate::problem::Product;
@@ -214,6 +214,7 @@ impl WithSimd for Multiply<'_> {
                     continue;
                 }
                 let corner = output_place(product, *batch, job, [piece.rows.start as usize, first_column]);
+                prefetch(&operands.out, corner, [rows, columns]);
                 // SAFETY: the lines were listed for these panels, and no other task has this part of the output.
                 unsafe {
                     self.kernel.method.run(simd, &terms, panel, [panels.width, columns], sums, spare);

@@ -10,14 +10,16 @@ use crate::Operands;
 use crate::problem::{Access, Product};
 
 /// The narrow tiles serve short blocks, which a swapped product puts on their narrow side, and thin dense factors.
-const TILES: [[usize; 2]; 12] = [
+const TILES: [[usize; 2]; 14] = [
     [128, 256],
     [128, 128],
     [256, 64],
     [128, 64],
     [256, 32],
     [128, 32],
+    [256, 16],
     [128, 16],
+    [256, 8],
     [128, 8],
     [64, 256],
     [64, 64],

@@ -113,7 +113,9 @@ impl Tiling {
         let (product, at_once) = (&self.product, self.blocks_per_sm * self.units_per_block);
         let inside = [0, 1].map(|side| self.tile[side].min(product.sides[side].extent) as f64);
         let loaded = inside[self.fast_side] + inside[1 - self.fast_side] / self.cluster_blocks as f64;
-        let step = arithmetic.max(64.0 * loaded * product.dtype.size() as f64 / BYTES_PER_CYCLE) * depth as f64 / 64.0;
+        // Loads never hide all of the arithmetic, so a tile of idle rows is not free.
+        let loading = 64.0 * loaded * product.dtype.size() as f64 / BYTES_PER_CYCLE;
+        let step = (arithmetic.max(loading) + arithmetic / 3.0) * depth as f64 / 64.0;
         let storing = inside[0] * inside[1] * product.out_dtype.size() as f64 / 64.0;
         let overhead = (storing + TILE_OVERHEAD / if self.persistent { 4.0 } else { 1.0 }) / at_once as f64;
         let job_tiles = (self.tiles(product, 0) * self.tiles(product, 1)) as f64 * product.batches as f64;
