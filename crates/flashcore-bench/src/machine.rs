@@ -68,8 +68,8 @@ fn read_bandwidth(cpu: &Cpu, stream: &Stream) -> Result<f64> {
 fn copy_bandwidth(gpu: &Gpu, stream: &Stream) -> Result<f64> {
     let (_bound, both) = (gpu.bind()?, Tensor::zeros(stream.device(), DType::Bool, &[2, STREAMED_BYTES])?);
     let from = both.view().as_ptr() as u64;
-    // SAFETY: the two halves of the tensor do not overlap, and it outlives the copies.
     let copy = |_| {
+        // SAFETY: the two halves of the tensor do not overlap, and it outlives the copies.
         Ok(unsafe {
             result::memcpy_dtod_async(from + STREAMED_BYTES as u64, from, STREAMED_BYTES, stream.as_raw().cast())
         }?)

@@ -12,7 +12,7 @@ mod tune;
 use std::io::Write;
 use std::process::ExitCode;
 
-use clap::Parser;
+use clap::{CommandFactory, Parser};
 
 /// Fused attention and block-sparse matrix products, on NVIDIA GPUs and CPUs.
 #[derive(Parser)]
@@ -29,6 +29,16 @@ enum Command {
     Setup,
     /// Show the devices, the kernels that will serve each, the cache, and how to get what is missing
     Info,
+    /// Print a script that makes a shell complete this command, as in `source <(flashcore completions bash)`
+    Completions {
+        shell: clap_complete::Shell,
+    },
+}
+
+fn completions(shell: clap_complete::Shell) -> anyhow::Result<String> {
+    let mut script = Vec::new();
+    clap_complete::generate(shell, &mut Command::command(), "flashcore", &mut script);
+    Ok(String::from_utf8(script)?)
 }
 
 fn main() -> ExitCode {
@@ -41,6 +51,7 @@ fn main() -> ExitCode {
         Command::Tune(arguments) => arguments.run(),
         Command::Setup => setup::run(),
         Command::Info => Ok(info::report()),
+        Command::Completions { shell } => completions(shell),
     };
     match report {
         Ok(report) => {

@@ -106,3 +106,11 @@ fn a_tuning_is_saved_used_and_moved_to_another_machine() {
     assert!(!other.succeeds("", &format!("{SPMM} --device cpu")).starts_with("portable"));
     assert!(other.succeeds("", "info").contains("tunings: not used"));
 }
+
+#[test]
+fn bash_completes_an_option() {
+    let script = Folder::new().succeeds("", "completions bash");
+    let typed = "COMP_WORDS=(flashcore attention --cau); COMP_CWORD=2; _flashcore flashcore --cau attention";
+    let bash = std::process::Command::new("bash").args(["-c", &format!("{script}\n{typed}; echo $COMPREPLY")]).output();
+    assert_eq!(bash.unwrap().stdout, b"--causal\n");
+}

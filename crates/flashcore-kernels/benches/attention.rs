@@ -17,8 +17,8 @@ fn main() {
         .filter(|candidate| !candidate.name.starts_with(['s', 'p']))
     {
         let kernel = (candidate.build)().unwrap();
-        // SAFETY: the kernel was built for this call, on this device.
         group.bench_function(candidate.name, |bencher| {
+            // SAFETY: the kernel was built for this call, on this device.
             bencher.iter(|| unsafe { kernel.run(&device.default_stream(), &call, &results, None) }.unwrap())
         });
     }
