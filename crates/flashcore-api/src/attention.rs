@@ -1,6 +1,6 @@
 //! Attention: its options, its plans and their results.
 
-use std::sync::LazyLock;
+use std::sync::{Arc, LazyLock};
 use std::time::Duration;
 
 use flashcore_kernels::reference::Accuracy;
@@ -9,7 +9,7 @@ use flashcore_runtime::compile::fingerprint;
 use flashcore_runtime::{Scope, sample};
 
 use crate::dispatch::{Chosen, Policy, Subject, compile_all};
-use crate::plan_cache::PlanCache;
+use crate::plan_cache::{OWN_PLANS, PlanCache};
 use crate::tuning::{Key, Tuner, TuningReport};
 use crate::{Alignment, AttentionInputs, CacheUpdate, DType, Device, Layout, Result, Stream, Tensor, View, ViewMut};
 
@@ -123,8 +123,23 @@ impl Attention {
     /// Computes attention on the default stream, into new tensors. With lengths or pages on a GPU it also waits for
     /// the device, to report a bad one.
     pub fn run<'a>(&self, device: &Device, inputs: impl Into<AttentionInputs<'a>>) -> Result<AttentionOutput> {
-        thread_local!(static PLANS: PlanCache<AttentionPlan> = const { PlanCache::new() });
-        let mut call = Call::new(device, &self.options, &inputs.into())?;
+        let stream = &device.default_stream();
+        let (plan, call) = OWN_PLANS.with(|plans| self.recent_plan(plans, stream, &inputs.into()))?;
+        let mut output = AttentionOutput::for_call(device, &call)?;
+        plan.run_call(stream, None, &call, output.out.view_mut(), Some(output.lse.view_mut()))?;
+        plan.check().map(|()| output)
+    }
+
+    /// The call that `inputs` make, and a plan that admits it.
+    #[inline]
+    pub(crate) fn recent_plan<'a>(
+        &self,
+        plans: &PlanCache,
+        stream: &Stream,
+        inputs: &AttentionInputs<'a>,
+    ) -> Result<(Arc<AttentionPlan>, Call<'a>)> {
+        let device = stream.device();
+        let mut call = Call::new(device, &self.options, inputs)?;
         // Tuning runs the call, so that needs its own sizes.
         let own = call.problem;
         let roomy = if self.policy.tuning_budget.is_some() { own } else { own.with_room_to_grow() };
@@ -133,11 +148,9 @@ impl Attention {
             call.problem = roomy;
             self.plan_call(device, &call)
         };
-        let plan = PLANS.with(|plans| plans.get_or_make(fits, make))?;
+        let plan = plans.attention.get_or_make(stream, fits, make, AttentionPlan::check)?;
         call.problem = own;
-        let mut output = AttentionOutput::for_call(device, &call)?;
-        plan.run_call(&device.default_stream(), None, &call, output.out.view_mut(), Some(output.lse.view_mut()))?;
-        plan.check().map(|()| output)
+        Ok((plan, call))
     }
 
     /// Chooses and compiles a kernel. `inputs` is not read: it gives the types, the strides' alignment, and the largest
@@ -223,7 +236,7 @@ impl AttentionPlan {
         self.problem.admits(&call.problem).map(|()| call)
     }
 
-    fn run_call(
+    pub(crate) fn run_call(
         &self,
         stream: &Stream,
         workspace: Option<&ViewMut>,

@@ -12,7 +12,7 @@
 //!
 //! [`Attention`] and [`Matmul`] each have two forms. `run` allocates the output and keeps recent plans for you.
 //! `plan` chooses and compiles a kernel once; the plan's runs then take your stream and output, allocate nothing, and
-//! can be captured in a CUDA graph.
+//! can be captured in a CUDA graph. A [`PlanCache`] makes and keeps such plans for shapes that are not known ahead.
 
 mod attention;
 mod dispatch;
@@ -25,4 +25,5 @@ pub use flashcore_kernels::{Alignment, AttentionInputs, CacheUpdate, Layout};
 pub use flashcore_runtime::{DType, Device, Element, Error, Mistake, Result, Stream, Tensor, View, ViewMut, bf16, f16};
 pub use flashcore_sparse::{Activation, BsrMatrix, BsrTensor, BsrView, Factor, Index, Keep, MatmulInputs, Pattern};
 pub use matmul::{Matmul, MatmulPlan};
+pub use plan_cache::PlanCache;
 pub use tuning::{Trial, Tuner, TuningReport};

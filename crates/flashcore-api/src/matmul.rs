@@ -1,6 +1,6 @@
 //! Matrix products: their options and their plans.
 
-use std::sync::LazyLock;
+use std::sync::{Arc, LazyLock};
 use std::time::Duration;
 
 use flashcore_runtime::compile::fingerprint;
@@ -9,7 +9,7 @@ use flashcore_sparse::reference::Accuracy;
 use flashcore_sparse::{Call, Candidate, FILES, Kernel, Options, Problem, candidates};
 
 use crate::dispatch::{Chosen, Policy, Subject, compile_all};
-use crate::plan_cache::PlanCache;
+use crate::plan_cache::{OWN_PLANS, PlanCache};
 use crate::tuning::{Key, Tuner, TuningReport};
 use crate::{Activation, DType, Device, MatmulInputs, Result, Stream, Tensor, ViewMut};
 
@@ -99,12 +99,24 @@ impl Matmul {
 
     /// Computes the product on the default stream, into a new tensor whose old values count as zeros.
     pub fn run<'a>(&self, device: &Device, inputs: impl Into<MatmulInputs<'a>>) -> Result<Tensor> {
-        thread_local!(static PLANS: PlanCache<MatmulPlan> = const { PlanCache::new() });
-        let call = Call::new(device, &self.options, &inputs.into())?;
-        let fits = |plan: &MatmulPlan| plan.problem == call.problem && plan.chosen.still_suits(device, &self.policy);
-        let plan = PLANS.with(|plans| plans.get_or_make(fits, || self.plan_call(device, &call)))?;
+        let stream = &device.default_stream();
+        let (plan, call) = OWN_PLANS.with(|plans| self.recent_plan(plans, stream, &inputs.into()))?;
         let mut out = new_output(device, &call)?;
-        plan.run_call(&device.default_stream(), None, &call, out.view_mut()).map(|()| out)
+        plan.run_call(stream, None, &call, out.view_mut()).map(|()| out)
+    }
+
+    /// The call that `inputs` make, and a plan that admits it.
+    #[inline]
+    pub(crate) fn recent_plan<'a>(
+        &self,
+        plans: &PlanCache,
+        stream: &Stream,
+        inputs: &MatmulInputs<'a>,
+    ) -> Result<(Arc<MatmulPlan>, Call<'a>)> {
+        let device = stream.device();
+        let call = Call::new(device, &self.options, inputs)?;
+        let fits = |plan: &MatmulPlan| plan.problem == call.problem && plan.chosen.still_suits(device, &self.policy);
+        Ok((plans.matmul.get_or_make(stream, fits, || self.plan_call(device, &call), |_| Ok(()))?, call))
     }
 
     /// Chooses and compiles a kernel, and works out which blocks meet. No value is read: `inputs` gives the patterns,
@@ -171,7 +183,13 @@ impl MatmulPlan {
         self.problem.admits(&call.problem).map(|()| call)
     }
 
-    fn run_call(&self, stream: &Stream, workspace: Option<&ViewMut>, call: &Call, mut out: ViewMut) -> Result<()> {
+    pub(crate) fn run_call(
+        &self,
+        stream: &Stream,
+        workspace: Option<&ViewMut>,
+        call: &Call,
+        mut out: ViewMut,
+    ) -> Result<()> {
         let operands = call.with_output(&self.chosen.device, &mut out)?;
         // SAFETY: each caller has checked the stream, and that the plan's problem admits the call's.
         unsafe { self.chosen.kernel.run(stream, &operands, workspace) }

@@ -9,11 +9,12 @@ use flashcore_emulator::{Conditions, Mutation, Schedule, set_conditions, take_ou
 use flashcore_runtime::testing::is_full;
 
 /// Between them these run every such instruction, with each ring going round more than once.
-const SCENARIOS: [(&str, &str); 11] = [
+const SCENARIOS: [(&str, &str); 12] = [
     ("attention:h=9,q=128,k=200,d=128", "sm90_attention_128x176"),
     ("attention:h=9,q=128,k=200,d=64", "sm90_attention_128x64_early"),
     ("attention:h=9,q=64,k=200,d=128", "sm90_attention_64x64_serial"),
     ("attention:h=1,q=128,k=256,length=200,d=64,page=16", "sm90_attention_128x64"),
+    ("attention:h=3,q=300,k=200,d=64", "sm90_attention_128x64_pair"),
     ("attention:h=1,q=64,k=200,d=128", "sm80_attention_64x64"),
     ("spmm:m=512,n=512,k=448,block=256x112,per_row=4", "sm90_matmul_128x128_pair_down_persistent"),
     ("spmm:m=640,n=256,k=384,block=128,per_row=3", "sm90_matmul_128x256_persistent"),

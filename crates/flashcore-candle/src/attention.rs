@@ -1,12 +1,11 @@
 //! Attention with any of its options.
 
 use candle_core::{Result, Tensor};
-use flashcore_api::{Alignment, Layout};
+use flashcore_api::{Alignment, AttentionInputs, Layout, ViewMut};
 
-use crate::memory;
 use crate::output::{Coverage, Output};
 use crate::place::Place;
-use crate::planned::{Attend, Scoring};
+use crate::{ATTENTION_PLANS, memory};
 
 /// Attention over `[batch, sequence, heads, head size]` tensors, with masks and caches. The last query stands at its
 /// sequence's last key, and a row that sees no key gives zeros.
@@ -93,13 +92,10 @@ impl<'a> Attention<'a> {
     /// The result has the shape of `q`, with the head size of `v`. `k` and `v` may have fewer heads than `q`.
     pub fn forward(&self, q: &Tensor, k: &Tensor, v: &Tensor) -> Result<Tensor> {
         let place = Place::of(q.device())?;
-        let scoring = Scoring {
-            layout: Layout::Bshd,
-            alignment: Alignment::BottomRight,
-            scale: self.scale,
-            softcap: self.softcap,
-            window: [self.window[0], if self.causal { Some(0) } else { self.window[1] }],
-        };
+        let attention = flashcore_api::Attention::new().layout(Layout::Bshd).align(Alignment::BottomRight);
+        let attention =
+            attention.softcap(self.softcap).window(self.window[0], if self.causal { Some(0) } else { self.window[1] });
+        let attention = self.scale.into_iter().fold(attention, flashcore_api::Attention::scale);
         // A wrong rank is left for the kernel's checks to name.
         let shape = [&q.dims()[..q.rank().saturating_sub(1)], &v.dims()[v.rank().saturating_sub(1)..]].concat();
         let coverage = if self.seqlens_q.is_some() { Coverage::Part } else { Coverage::Whole };
@@ -112,10 +108,23 @@ impl<'a> Attention<'a> {
             ("seqlens_k", self.seqlens_k),
             ("page_table", self.page_table),
         ];
-        let output = memory::read(&place, [("q", q), ("k", k), ("v", v)], optional, |qkv, views| {
-            let [mask, alibi_slopes, sinks, kv_lens, cu_seqlens_q, cu_seqlens_k, page_table] = views;
-            let attend = Attend { mask, alibi_slopes, sinks, kv_lens, cu_seqlens_q, cu_seqlens_k, page_table };
-            let run = |out: flashcore_api::ViewMut| attend.run(&place.stream, scoring, qkv, out, None);
+        let output = memory::read(&place, [("q", q), ("k", k), ("v", v)], optional, |[q_view, k, v], views| {
+            let setters = [
+                AttentionInputs::mask,
+                AttentionInputs::alibi_slopes,
+                AttentionInputs::sinks,
+                AttentionInputs::kv_lens,
+                AttentionInputs::cu_seqlens_q,
+                AttentionInputs::cu_seqlens_k,
+                AttentionInputs::page_table,
+            ];
+            let mut inputs = AttentionInputs::new(q_view, k, v);
+            for (view, set) in views.into_iter().zip(setters) {
+                inputs = view.into_iter().fold(inputs, set);
+            }
+            let run = |out: ViewMut| {
+                ATTENTION_PLANS.with(|plans| plans.attention(&attention, &place.stream, inputs, out, None))
+            };
             Output::compute(&place, (shape.into(), q.dtype()), coverage, run)
         })?;
         output.into_tensor([q, k, v].into_iter().chain(optional.into_iter().filter_map(|(_, tensor)| tensor)))

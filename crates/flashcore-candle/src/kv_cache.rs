@@ -1,10 +1,11 @@
 //! Writes new keys and values into a cache.
 
 use candle_core::{Result, Tensor, bail};
+use flashcore_api::{CacheUpdate, Layout, PlanCache};
 
+use crate::ATTENTION_PLANS;
 use crate::memory::{read, share_storage, write};
 use crate::place::{Place, to_candle};
-use crate::planned::{self, Append};
 
 /// Copies `k` and `v` of `[batch, new, heads, head size]` to the end of their sequences, in place. `kv_lens` already
 /// counts them, as it will for the [`Attention`](crate::Attention) that follows. The caches are
@@ -41,10 +42,11 @@ pub fn append_kv(
     let place = Place::of(k_cache.device())?;
     let inputs = [("k", k), ("v", v), ("kv_lens", kv_lens)];
     read(&place, inputs, [("page_table", page_table)], |[k, v, kv_lens], [page_table]| {
-        let append = Append { new: [k, v], kv_lens, page_table };
         write(&place, ("k_cache", k_cache), |k_cache| {
             write(&place, ("v_cache", v_cache), |v_cache| {
-                append.run(&place.stream, k_cache, v_cache).map_err(to_candle)
+                let update = CacheUpdate::new((k, v), (k_cache, v_cache), kv_lens);
+                let update = page_table.into_iter().fold(update, CacheUpdate::page_table);
+                ATTENTION_PLANS.with(|plans| plans.append(Layout::Bshd, &place.stream, update)).map_err(to_candle)
             })
         })
     })
@@ -53,5 +55,5 @@ pub fn append_kv(
 /// Waits for the GPU, and reports a length or page out of range that this thread's calls found there; that sequence's
 /// output was zeros. On the CPU the call itself returns the error.
 pub fn check_lengths() -> Result<()> {
-    planned::check_lengths().map_err(to_candle)
+    ATTENTION_PLANS.with(PlanCache::check).map_err(to_candle)
 }

@@ -24,10 +24,11 @@ mod linear;
 mod memory;
 mod output;
 mod place;
-mod planned;
 
 pub use attention::Attention;
 pub use flash_attn::*;
 pub use flashcore_api::{BsrMatrix, Keep};
 pub use kv_cache::{append_kv, check_lengths};
 pub use linear::BlockSparseLinear;
+
+thread_local!(static ATTENTION_PLANS: flashcore_api::PlanCache = const { flashcore_api::PlanCache::new() });

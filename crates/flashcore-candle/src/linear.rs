@@ -3,12 +3,11 @@
 use std::sync::Arc;
 
 use candle_core::{DType, Device, Module, Result, Tensor, bail};
-use flashcore_api::{BsrMatrix, BsrTensor, Matmul, MatmulInputs, MatmulPlan, View, ViewMut};
+use flashcore_api::{BsrMatrix, BsrTensor, Matmul, MatmulInputs, PlanCache, View, ViewMut};
 
 use crate::memory::{dtype_of, read};
 use crate::output::{Coverage, Output};
 use crate::place::{Place, to_candle};
-use crate::planned::{Key, Plans};
 
 /// `x Wᵀ + bias`, where `W` is `[out, in]` and stores only some of its blocks. Clones share the weight.
 ///
@@ -28,7 +27,7 @@ pub struct BlockSparseLinear {
     bias: Option<Tensor>,
     dtype: DType,
     device: Device,
-    plans: Arc<Plans<(), MatmulPlan>>,
+    plans: Arc<PlanCache>,
 }
 
 impl BlockSparseLinear {
@@ -41,7 +40,7 @@ impl BlockSparseLinear {
         }
         let place = Place::of(device)?;
         let weight = weight.to_device(place.stream.device(), dtype_of("dtype", dtype)?).map_err(to_candle)?;
-        Ok(Self { weight: Arc::new(weight), bias, dtype, device: device.clone(), plans: Arc::new(Plans::new()) })
+        Ok(Self { weight: Arc::new(weight), bias, dtype, device: device.clone(), plans: Arc::default() })
     }
 
     /// Keeps the blocks of `weight` that are not all zero, in its type and on its device.
@@ -62,9 +61,7 @@ impl BlockSparseLinear {
     fn multiply(&self, place: &Place, x: View, bias: Option<View>, out: ViewMut) -> flashcore_api::Result<()> {
         let inputs = MatmulInputs::new(x, self.weight.view().transpose());
         let inputs = bias.into_iter().fold(inputs, MatmulInputs::bias);
-        let make = || Matmul::new().out_dtype(x.dtype()).plan(place.stream.device(), inputs);
-        let plan = self.plans.get(&place.stream, Key::new(&place.stream, (), &[Some(x)]), make, |_| Ok(()))?;
-        plan.run(&place.stream, inputs, out)
+        self.plans.matmul(&Matmul::new().out_dtype(x.dtype()), &place.stream, inputs, out)
     }
 }
 

@@ -14,8 +14,8 @@ use crate::{Fault, Mutation, Profile, Schedule};
 pub struct Conditions {
     /// The order of warps and copies.
     pub schedule: Schedule,
-    /// Whether a proxy fence must follow `mbarrier.init` before a copy signals the barrier. The PTX ISA asks for it, and
-    /// Triton and CUTLASS do without.
+    /// Whether a proxy fence must follow `mbarrier.init` before a copy signals the barrier, and a block must leave no
+    /// phase half done, which betrays a wrong count. Other people's kernels may do without both.
     pub strict: bool,
     /// Whether each launch leaves a [`Profile`].
     pub profiled: bool,

@@ -2,6 +2,7 @@
 //
 // A consumer starts the next tile's QK^T and the last tile's PV together, and computes the new softmax while PV runs.
 // With several consumers, each waits its turn to start those products, so one's softmax hides behind another's.
+// The two blocks of a cluster have neighbouring tiles of one head, and each loads half of K and V for both.
 #include "attention/epilogue.cuh"
 #include "flashcore/tma.cuh"
 #include "flashcore/wgmma.cuh"
@@ -38,8 +39,8 @@ struct Shared {
 
     u32 base = shared_base();
     Ring<Config::query_stages> queries{base + barriers_at, "ring of queries"};
-    Ring<Config::stages> keys{queries.barriers + queries.barrier_bytes, "ring of keys"};
-    Ring<Config::stages> values{keys.barriers + keys.barrier_bytes, "ring of values"};
+    Ring<Config::stages, Config::cluster_blocks> keys{queries.barriers + queries.barrier_bytes, "ring of keys"};
+    Ring<Config::stages, Config::cluster_blocks> values{keys.barriers + keys.barrier_bytes, "ring of values"};
     // Each warp's own places in the rings.
     Cursor<Config::query_stages> query_at;
     Cursor<Config::stages> key_at, value_at;
@@ -54,9 +55,10 @@ struct Shared {
 template <int Chunks>
 INLINE inline void load_keys(const TensorMap& map, const Batch& batch, const Tile& tile, int first_key, u32 to,
                              MBarrier done) {
+    constexpr int loaders = Config::cluster_blocks, share = tile_keys / loaders;
     UNROLL
-    for (int offset = 0; offset < tile_keys; offset += Config::box_keys) {
-        const int key = first_key + offset;
+    for (int box = 0; box < share; box += Config::box_keys) {
+        const int offset = box + (loaders > 1 ? cluster_rank() * share : 0), key = first_key + offset;
         int outer = tile.sequence.key_batch(), row = tile.sequence.key_start + key;
         if constexpr (Config::page_size > 0) {
             // Past the sequence's end, a page outside the cache reads as zeros.
@@ -65,8 +67,8 @@ INLINE inline void load_keys(const TensorMap& map, const Batch& batch, const Til
         }
         UNROLL
         for (int chunk = 0; chunk < Chunks; ++chunk) {
-            map.load(to + chunk * key_chunk_bytes + offset * 128, done, 64 * chunk, row, tile.kv_head, outer,
-                     key_eviction);
+            map.load<loaders>(to + chunk * key_chunk_bytes + offset * 128, done, 64 * chunk, row, tile.kv_head, outer,
+                              key_eviction);
         }
     }
 }
@@ -93,7 +95,7 @@ INLINE inline void produce(const Sm90Params& all, Shared& shared, const Tile& ti
     NO_UNROLL
     for (bool more = true; more;) {
         const int first_key = keys.first_key();
-        more = keys.advance(params, tile);
+        more = !Config::single_pass && keys.advance(params, tile);
         if (more) load_key_tile();
         shared.values.fill(shared.value_at, value_bytes, [&](u32 stage, MBarrier done) INLINE {
             load_keys<value_chunks>(all.v, params.batch, tile, first_key, shared.value(stage), done);
@@ -187,7 +189,7 @@ INLINE inline void consume(const Params& params, Shared& shared, const Tile& til
         pin(weights);
         pin(out);
         NO_UNROLL
-        for (bool more = await_next_keys(); more;) {
+        for (bool more = !Config::single_pass && await_next_keys(); more;) {
             turns.wait();
             if constexpr (Config::overlap_softmax) {
                 start_scores();
@@ -226,7 +228,7 @@ INLINE inline void consume(const Params& params, Shared& shared, const Tile& til
 }
 
 extern "C" __global__ void __launch_bounds__(Config::threads, Config::blocks_per_sm)
-    attention_sm90(const __grid_constant__ Sm90Params all) {
+    CLUSTER_DIMS attention_sm90(const __grid_constant__ Sm90Params all) {
     const int warp = warp_index();
     Shared shared;
     if (warp == consumer_warps && elect_one()) {
@@ -238,7 +240,7 @@ extern "C" __global__ void __launch_bounds__(Config::threads, Config::blocks_per
         shared.values.init(consumer_warps);
         publish_barriers();
     }
-    __syncthreads();
+    sync_cluster<Config::cluster_blocks>();
     if (Config::early_start) overlap_with_neighbouring_launches();
 
     // A lone consumer has registers enough, so its producer is one warp and not a warpgroup.
@@ -253,4 +255,6 @@ extern "C" __global__ void __launch_bounds__(Config::threads, Config::blocks_per
         for_each_tile(all.common, [&](const Tile& tile) INLINE { consume(all.common, shared, tile, warp); });
         if (turns.consumer == 0) turns.wait();
     }
+    // A block must outlive its partner's last arrivals at its barriers.
+    if (Config::cluster_blocks > 1) sync_cluster<Config::cluster_blocks>();
 }

@@ -3,9 +3,9 @@
 use flashcore_runtime::check::{expect_device, expect_dtype, invalid};
 use flashcore_runtime::{Device, Mistake, Result, View, ViewMut};
 
-use crate::Problem;
 use crate::inputs::Tables;
 use crate::sequence::{Batch, canonical};
+use crate::{AttentionInputs, Problem};
 
 /// New keys and values, and the cache that they go into.
 #[derive(Debug)]
@@ -41,6 +41,13 @@ impl<'a> CacheUpdate<'a> {
     /// Each sequence's pages in a paged cache.
     pub fn page_table(self, table: impl Into<View<'a>>) -> Self {
         Self { tables: Tables { page_table: Some(table.into()), ..self.tables }, ..self }
+    }
+
+    /// Attention over this cache, with the new keys as its queries. Its plan admits this update.
+    #[doc(hidden)]
+    pub fn as_attention(&self) -> AttentionInputs<'_> {
+        let [k, v] = self.cache.each_ref().map(ViewMut::as_view);
+        AttentionInputs { tables: self.tables, ..AttentionInputs::new(self.new[0], k, v) }
     }
 }
 

@@ -29,7 +29,7 @@ pub(crate) fn row(host: &Host, query: &Query, naive: Option<DType>) -> Row {
         if bias[0] == f32::NEG_INFINITY {
             continue;
         }
-        host.read_key(query.sequence, kv_head, key, &mut k);
+        host.read_cache(host.caches()[0], query.sequence, kv_head, key, &mut k);
         let dot = q.iter().zip(&k).fold(0.0, |sum, (&q, &k)| summed(sum + f64::from(q) * f64::from(k)));
         let mut score = stored(dot * f64::from(scoring.scale()));
         if let Some(cap) = scoring.softcap().map(f64::from) {
@@ -44,7 +44,7 @@ pub(crate) fn row(host: &Host, query: &Query, naive: Option<DType>) -> Row {
     let sum = logits().fold(0.0, |sum, logit| summed(sum + summed((logit - peak).exp())));
     let mut out = vec![0.0; storage.value_dim];
     for &(key, score) in scores.iter().filter(|_| sum != 0.0) {
-        host.read_value(query.sequence, kv_head, key, &mut v);
+        host.read_cache(host.caches()[1], query.sequence, kv_head, key, &mut v);
         let weight = stored((score - peak).exp() / sum);
         out.iter_mut().zip(&v).for_each(|(out, &v)| *out = summed(*out + weight * f64::from(v)));
     }

@@ -1,11 +1,10 @@
 //! Attention, cache updates and merges.
 #![allow(clippy::too_many_arguments, reason = "positional arguments are the cheapest way in from Python")]
 
-use flashcore_api::{Alignment, Layout};
+use flashcore_api::{Alignment, Attention, AttentionInputs, CacheUpdate, Layout, PlanCache};
 use pyo3::prelude::*;
 
 use crate::error::{Names, to_python};
-use crate::planned::{self, Append, Attend, Scoring};
 use crate::tensors::{Site, Tensor};
 
 const PYTORCH: Names = &[("q", "query"), ("k", "key"), ("v", "value"), ("mask", "attn_mask")];
@@ -19,6 +18,8 @@ const APPEND: Names = &[
     ("page_table", "block_table"),
     ("kv_lens", "cache_seqlens"),
 ];
+
+thread_local!(static PLANS: PlanCache = const { PlanCache::new() });
 
 /// Fills `out` and `lse`. A negative side of the window is unbounded.
 #[pyfunction]
@@ -49,21 +50,27 @@ pub fn attention(
 ) -> PyResult<()> {
     let (layout, names) = if heads_first { (Layout::Bhsd, PYTORCH) } else { (Layout::Bshd, FLASH) };
     let alignment = if bottom_right { Alignment::BottomRight } else { Alignment::TopLeft };
-    let scoring =
-        Scoring { layout, alignment, scale, softcap, window: [before, after].map(|side| side.try_into().ok()) };
+    let attention = Attention::new().layout(layout).align(alignment).softcap(softcap);
+    let attention = attention.window(before.try_into().ok(), after.try_into().ok());
+    let attention = scale.into_iter().fold(attention, Attention::scale);
     let site = Site::of("q", q, threads, names)?;
-    let qkv = [site.read("q", q)?, site.read("k", k)?, site.read("v", v)?];
-    let attend = Attend {
-        mask: site.read_optional("mask", mask)?,
-        alibi_slopes: site.read_optional("alibi_slopes", alibi_slopes)?,
-        sinks: site.read_optional("sinks", sinks)?,
-        kv_lens: site.read_optional("kv_lens", kv_lens)?,
-        cu_seqlens_q: site.read_optional("cu_seqlens_q", cu_seqlens_q)?,
-        cu_seqlens_k: site.read_optional("cu_seqlens_k", cu_seqlens_k)?,
-        page_table: site.read_optional("page_table", page_table)?,
-    };
+    let mut inputs = AttentionInputs::new(site.read("q", q)?, site.read("k", k)?, site.read("v", v)?);
+    let optional: [(_, _, fn(_, _) -> _); 7] = [
+        ("mask", mask, AttentionInputs::mask),
+        ("alibi_slopes", alibi_slopes, AttentionInputs::alibi_slopes),
+        ("sinks", sinks, AttentionInputs::sinks),
+        ("kv_lens", kv_lens, AttentionInputs::kv_lens),
+        ("cu_seqlens_q", cu_seqlens_q, AttentionInputs::cu_seqlens_q),
+        ("cu_seqlens_k", cu_seqlens_k, AttentionInputs::cu_seqlens_k),
+        ("page_table", page_table, AttentionInputs::page_table),
+    ];
+    for (name, tensor, set) in optional {
+        if let Some(tensor) = tensor {
+            inputs = set(inputs, site.read(name, tensor)?);
+        }
+    }
     let (out, lse) = (site.write("out", out)?, lse.map(|lse| site.write("lse", lse)).transpose()?);
-    site.run(q.py(), |stream| attend.run(stream, scoring, qkv, out, lse))
+    site.run(q.py(), |stream| PLANS.with(|plans| plans.attention(&attention, stream, inputs, out, lse)))
 }
 
 /// Copies `k` and `v` into the caches. `kv_lens` already counts them.
@@ -79,13 +86,10 @@ pub fn append(
     page_table: Option<Tensor>,
 ) -> PyResult<()> {
     let site = Site::of("k", k_cache, threads, APPEND)?;
-    let append = Append {
-        new: [site.read("new_k", k)?, site.read("new_v", v)?],
-        kv_lens: site.read("kv_lens", kv_lens)?,
-        page_table: site.read_optional("page_table", page_table)?,
-    };
-    let (k_cache, v_cache) = (site.write("k", k_cache)?, site.write("v", v_cache)?);
-    site.run(k.py(), |stream| append.run(stream, k_cache, v_cache))
+    let (new, kv_lens) = ((site.read("new_k", k)?, site.read("new_v", v)?), site.read("kv_lens", kv_lens)?);
+    let update = CacheUpdate::new(new, (site.write("k", k_cache)?, site.write("v", v_cache)?), kv_lens);
+    let update = site.read_optional("page_table", page_table)?.into_iter().fold(update, CacheUpdate::page_table);
+    site.run(k.py(), |stream| PLANS.with(|plans| plans.append(Layout::Bshd, stream, update)))
 }
 
 /// Fills `out` and `lse` with the merge of two results.
@@ -112,5 +116,5 @@ pub fn merge(
 /// That sequence's output was zeros. On the CPU the call itself raises the error.
 #[pyfunction]
 pub fn check_lengths(py: Python) -> PyResult<()> {
-    py.detach(planned::check_lengths).map_err(|error| to_python(FLASH, error))
+    py.detach(|| PLANS.with(PlanCache::check)).map_err(|error| to_python(FLASH, error))
 }

@@ -3,7 +3,6 @@
 mod attention;
 mod dlpack;
 mod error;
-mod planned;
 mod sparse;
 mod tensors;
 mod threads;

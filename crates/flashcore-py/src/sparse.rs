@@ -1,25 +1,18 @@
 //! A block pattern and the products that use it.
 
-use flashcore_api::{BsrView, Matmul, MatmulInputs, MatmulPlan, Stream, View, ViewMut};
+use flashcore_api::{BsrView, Matmul, MatmulInputs, PlanCache, Stream, ViewMut};
 use pyo3::prelude::*;
 
 use crate::error::{Names, to_python};
-use crate::planned::{Key, Plans};
 use crate::tensors::{Site, Tensor};
 
 const INDICES: Names = &[("row_starts", "crow_indices"), ("columns", "col_indices")];
-
-#[derive(Clone, Copy, PartialEq)]
-enum Product {
-    Plain { sparse_first: bool, transposed: bool },
-    Sampled,
-}
 
 /// The stored blocks of a matrix. It keeps the plans of its products, so they last as long as it does.
 #[pyclass(frozen, module = "flashcore._native")]
 pub struct Pattern {
     blocks: flashcore_api::Pattern,
-    plans: Plans<Product, MatmulPlan>,
+    plans: PlanCache,
 }
 
 #[pymethods]
@@ -31,7 +24,7 @@ impl Pattern {
         let site = Site::of("row_starts", crow_indices, 1, INDICES)?;
         let row_starts = site.read_indices("row_starts", crow_indices)?;
         let blocks = flashcore_api::Pattern::new(shape, block, row_starts, site.read_indices("columns", col_indices)?);
-        Ok(Self { blocks: blocks.map_err(|error| to_python(INDICES, error))?, plans: Plans::new() })
+        Ok(Self { blocks: blocks.map_err(|error| to_python(INDICES, error))?, plans: PlanCache::new() })
     }
 
     /// Fills `out` with `S · dense + bias` or `dense · S + bias`, where `S` is the matrix of `values` or its transpose.
@@ -56,13 +49,7 @@ impl Pattern {
             let sparse = if transposed { sparse.transpose() } else { sparse };
             let inputs = if sparse_first { MatmulInputs::new(sparse, dense) } else { MatmulInputs::new(dense, sparse) };
             let inputs = bias.into_iter().fold(inputs, MatmulInputs::bias);
-            self.run(
-                stream,
-                Product::Plain { sparse_first, transposed },
-                &[Some(values), Some(dense), bias],
-                inputs,
-                out,
-            )
+            self.run(stream, inputs, out)
         })
     }
 
@@ -72,21 +59,12 @@ impl Pattern {
         let (py, site) = (out.py(), Site::of("a", a, threads, &[])?);
         let (a, b, out) = (site.read("a", a)?, site.read("b", b)?, site.write("out", out)?);
         let inputs = MatmulInputs::new(a, b).sampled_at(&self.blocks);
-        site.run(py, |stream| self.run(stream, Product::Sampled, &[Some(a), Some(b)], inputs, out))
+        site.run(py, |stream| self.run(stream, inputs, out))
     }
 }
 
 impl Pattern {
-    fn run(
-        &self,
-        stream: &Stream,
-        product: Product,
-        tensors: &[Option<View>],
-        inputs: MatmulInputs,
-        out: ViewMut,
-    ) -> flashcore_api::Result<()> {
-        let out_dtype = out.as_view().dtype();
-        let make = || Matmul::new().out_dtype(out_dtype).plan(stream.device(), inputs);
-        self.plans.get(stream, Key::new(stream, product, tensors), make, |_| Ok(()))?.run(stream, inputs, out)
+    fn run(&self, stream: &Stream, inputs: MatmulInputs, out: ViewMut) -> flashcore_api::Result<()> {
+        self.plans.matmul(&Matmul::new().out_dtype(out.as_view().dtype()), stream, inputs, out)
     }
 }

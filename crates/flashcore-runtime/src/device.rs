@@ -45,7 +45,7 @@ impl Device {
         [Self::cpu()].into_iter().chain((0..gpu_count().unwrap_or(0)).flat_map(Self::cuda)).collect()
     }
 
-    /// The CPU, on the calling thread's rayon pool: by default one thread for each core.
+    /// The CPU, with one thread for each core. A run works on its caller's thread too.
     pub fn cpu() -> Self {
         Self(Backend::Cpu(Cpu::shared()))
     }
@@ -157,6 +157,12 @@ impl Stream {
     /// Waits for its work.
     pub fn synchronize(&self) -> Result<()> {
         self.device.gpu().map_or(Ok(()), |gpu| gpu.synchronize_stream(self))
+    }
+
+    #[doc(hidden)]
+    pub fn is_capturing(&self) -> Result<bool> {
+        // CUDA cannot capture the legacy default stream.
+        self.device.gpu().filter(|_| self.handle != 0).map_or(Ok(false), |gpu| gpu.is_capturing(self))
     }
 
     #[doc(hidden)]

@@ -19,7 +19,8 @@ pub(crate) fn activate(activation: Activation, x: f64) -> f64 {
 
 #[inline]
 pub(crate) fn offset(view: &View, place: [usize; 4]) -> usize {
-    place.iter().zip(view.strides()).map(|(at, stride)| at * stride).sum()
+    let strides = view.strides();
+    place[0] * strides[0] + place[1] * strides[1] + place[2] * strides[2] + place[3] * strides[3]
 }
 
 /// # Safety

@@ -133,6 +133,11 @@ impl<'a> Cluster<'a> {
                 Undefined,
                 "block {id:?} exits inside a barrier's round"
             );
+            if let Some((offset, state)) =
+                block.mbarriers.iter().find(|(_, state)| self.launch.strict && !state.is_between_phases())
+            {
+                return Err(fault!(Undefined, "block {id:?} exits with mbarrier {offset:#x} under way: {state}"));
+            }
         }
         self.barrier.settle(self.running_warps());
         self.timeouts = 0;

@@ -40,6 +40,10 @@ impl MBarrier {
         Ok(())
     }
 
+    pub fn is_between_phases(&self) -> bool {
+        self.arrivals_due == self.expected && self.bytes_due == 0
+    }
+
     /// The copies that land in the current phase.
     pub fn copies(&self) -> Actor {
         Actor::asynchronous(self.entry, self.phases_done + 1)

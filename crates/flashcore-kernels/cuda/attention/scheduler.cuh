@@ -54,6 +54,7 @@ template <class Work> INLINE inline void for_each_tile(const Params& params, Wor
     NO_UNROLL
     for (u32 unit = blockIdx.x, second = 0; unit < params.units; second ^= paired, unit += second ? 0 : gridDim.x) {
         const Tile tile = locate_tile(params, unit, second);
-        if (!tile.is_empty()) work(tile);
+        // A cluster's block with no rows still loads its share of the keys.
+        if (Config::cluster_blocks > 1 || !tile.is_empty()) work(tile);
     }
 }

@@ -1,16 +1,23 @@
 //! The path for a few queries, which would leave most of `prefill`'s lanes idle. The head's columns lie along the
-//! lanes, and K and V stream through once.
+//! lanes, and K and V stream through once, from the cache straight into registers.
 
 use bytemuck::{Zeroable, cast_slice, cast_slice_mut};
-use flashcore_runtime::cpu::{Scratch, Simd, WithSimd};
+use flashcore_runtime::cpu::{Scratch, Simd, Stored, WithSimd};
+use flashcore_runtime::{DType, bf16, f16};
 
+use super::cache_rows::{CacheRows, Side};
 use super::scores::{biased, finite_or_zero};
 use super::tiled::{TILE_KEYS, Task};
 
 /// The most rows that a sequence has in one KV head for this path to take it.
 pub(super) const MAX_ROWS: usize = 8;
-/// The keys that are widened at a time: few enough to stay in L1, and as many sums as hide an FMA's latency.
-const KEY_GROUP: usize = 8;
+/// The query rows that share each load, if there are more than two. With two keys or two vectors of V they have eight
+/// sums, which hide an FMA's latency.
+const ROW_GROUP: usize = 4;
+/// The rows of V that are gone through together: few enough to stay in L1 at any stride.
+const VALUE_GROUP: usize = 16;
+
+type Scores = [f32; TILE_KEYS];
 
 pub(super) struct Decode<'a>(pub &'a Task<'a>);
 
@@ -19,97 +26,168 @@ impl WithSimd for Decode<'_> {
 
     #[inline(always)]
     fn with_simd<S: Simd>(self, simd: S) {
-        let (task, lanes) = (self.0, S::F32_LANES);
-        let (head_dim, value_dim) = (task.host.problem.storage.head_dim, task.host.problem.storage.value_dim);
-        let (head_vectors, value_vectors, score_vectors) =
-            (head_dim.div_ceil(lanes), value_dim.div_ceil(lanes), TILE_KEYS / lanes);
-        let vectors = (task.rows + KEY_GROUP) * (head_vectors + value_vectors) + task.rows * score_vectors;
+        let (task, lanes, storage) = (self.0, S::F32_LANES, &self.0.host.problem.storage);
+        let (head_vectors, value_vectors) = (storage.head_dim.div_ceil(lanes), storage.value_dim.div_ceil(lanes));
+        let rows = if task.rows > 2 { task.rows.next_multiple_of(ROW_GROUP) } else { task.rows };
+        let in_place = CacheRows::can_be_read_in_place(task, lanes);
+        let widened = if in_place { 0 } else { TILE_KEYS * head_vectors.max(value_vectors) };
+        let vectors = rows * (head_vectors + value_vectors + TILE_KEYS / lanes) + widened;
         let mut scratch = Scratch::new(vectors * size_of::<S::f32s>());
         let all = scratch.arena().take::<S::f32s>(vectors);
-        // The padding of each row stays zero from here on.
         all.fill(Zeroable::zeroed());
-        let (queries, rest) = all.split_at_mut(task.rows * head_vectors);
-        let (outs, rest) = rest.split_at_mut(task.rows * value_vectors);
-        let (scores, rest) = rest.split_at_mut(task.rows * score_vectors);
-        let (k, v) = rest.split_at_mut(KEY_GROUP * head_vectors);
+        let (queries, rest) = all.split_at_mut(rows * head_vectors);
+        let (outs, rest) = rest.split_at_mut(rows * value_vectors);
+        let (widened, scores) = rest.split_at_mut(widened);
+        let (widened, scores) = (cast_slice_mut(widened), cast_slice_mut::<_, f32>(scores).as_chunks_mut().0);
         let (mut peaks, mut sums) = ([f32::NEG_INFINITY; MAX_ROWS], [0.0; MAX_ROWS]);
 
-        for (row, query) in queries.chunks_exact_mut(head_vectors).enumerate() {
-            let query = &mut cast_slice_mut::<_, f32>(query)[..head_dim];
+        for (row, query) in queries.chunks_exact_mut(head_vectors).enumerate().take(task.rows) {
+            let query = &mut cast_slice_mut::<_, f32>(query)[..storage.head_dim];
             task.host.read_query(&task.query(row), query);
             query.iter_mut().for_each(|value| *value *= task.rules.query_factor);
         }
-        for tile in task.key_tiles() {
-            for first in tile.clone().step_by(KEY_GROUP) {
-                for (key, k) in (first..tile.end).zip(k.chunks_exact_mut(head_vectors)) {
-                    task.read_key(key, &mut cast_slice_mut(k)[..head_dim]);
-                }
-                for (query, scores) in queries.chunks_exact(head_vectors).zip(scores.chunks_exact_mut(score_vectors)) {
-                    cast_slice_mut(scores)[first - tile.start..][..KEY_GROUP].copy_from_slice(&dots(simd, query, k));
-                }
-            }
-            for (row, (scores, out)) in
-                scores.chunks_exact_mut(score_vectors).zip(outs.chunks_exact_mut(value_vectors)).enumerate()
-            {
-                modify(simd, task, row, tile.start, tile.len(), scores);
-                let correction = absorb(simd, task, &mut peaks[row], &mut sums[row], scores);
-                out.iter_mut().for_each(
-                    #[inline(always)]
-                    |out| *out = simd.mul_f32s(*out, correction),
-                );
-            }
-            for first in tile.clone().step_by(KEY_GROUP) {
-                for (key, v) in (first..).zip(v.chunks_exact_mut(value_vectors)) {
-                    if key < tile.end {
-                        task.read_value(key, &mut cast_slice_mut(v)[..value_dim])
-                    } else {
-                        v.fill(Zeroable::zeroed())
+        macro_rules! for_stored_type {
+            ($function:ident::<$($size:tt),*>$arguments:tt) => {
+                // SAFETY: the cache's rows have this type, and as many vectors as a row of the queries or the output.
+                unsafe {
+                    match if in_place { storage.dtype } else { DType::F32 } {
+                        DType::F16 => $function::<S, f16, $($size),*>$arguments,
+                        DType::BF16 => $function::<S, bf16, $($size),*>$arguments,
+                        _ => $function::<S, f32, $($size),*>$arguments,
                     }
                 }
-                for (weights, out) in scores.chunks_exact(score_vectors).zip(outs.chunks_exact_mut(value_vectors)) {
-                    add_weighted(simd, out, &cast_slice(weights)[first - tile.start..][..KEY_GROUP], v);
+            };
+        }
+        let mut tiles = task.key_tiles().peekable();
+        let mut keys = CacheRows::locate(task, Side::Keys, tiles.peek().cloned().unwrap_or_default());
+        while let Some(tile) = tiles.next() {
+            let mut values = CacheRows::locate(task, Side::Values, tile.clone());
+            if !in_place {
+                keys.widen(widened, head_vectors * lanes);
+            }
+            match rows > 2 {
+                true => for_stored_type!(score::<ROW_GROUP, 2>(simd, queries, &keys, scores, &values)),
+                false => for_stored_type!(score::<1, 8>(simd, queries, &keys, scores, &values)),
+            }
+            for (row, out) in outs.chunks_exact_mut(value_vectors).enumerate().take(task.rows) {
+                let scores = cast_slice_mut(&mut scores[row]);
+                modify(simd, task, row, tile.start, tile.len(), scores);
+                let correction = absorb(simd, task, &mut peaks[row], &mut sums[row], scores);
+                for out in out {
+                    *out = simd.mul_f32s(*out, correction);
+                }
+            }
+            keys = CacheRows::locate(task, Side::Keys, tiles.peek().cloned().unwrap_or_default());
+            if !in_place {
+                values.widen(widened, value_vectors * lanes);
+            }
+            match rows > 2 {
+                true => for_stored_type!(add_weighted::<ROW_GROUP, 2>(simd, outs, &values, scores, &keys)),
+                false => for_stored_type!(add_weighted::<1, 8>(simd, outs, &values, scores, &keys)),
+            }
+        }
+        for (row, out) in outs.chunks_exact_mut(value_vectors).enumerate().take(task.rows) {
+            task.finish(row, &mut cast_slice_mut(out)[..storage.value_dim], peaks[row], sums[row]);
+        }
+    }
+}
+
+/// Sets each query's scores, and meanwhile fetches `next`.
+///
+/// # Safety
+/// `keys` holds `T`, as many in a row as a row of `queries` has lanes.
+#[inline(always)]
+unsafe fn score<S: Simd, T: Stored, const ROWS: usize, const KEYS: usize>(
+    simd: S,
+    queries: &[S::f32s],
+    keys: &CacheRows,
+    scores: &mut [Scores],
+    next: &CacheRows,
+) {
+    let vectors = queries.len() / scores.len();
+    for first in (0..keys.len()).step_by(KEYS) {
+        next.prefetch(first..first + KEYS);
+        let keys: [*const T; KEYS] = std::array::from_fn(|key| keys.row(first + key));
+        for (queries, scores) in queries.chunks_exact(ROWS * vectors).zip(scores.as_chunks_mut::<ROWS>().0) {
+            let queries: [_; ROWS] = std::array::from_fn(|row| &queries[row * vectors..][..vectors]);
+            let mut sums = [[simd.splat_f32s(0.0); KEYS]; ROWS];
+            #[allow(clippy::needless_range_loop, reason = "it indexes each of the queries")]
+            for at in 0..vectors {
+                for key in 0..KEYS {
+                    // SAFETY: the caller's promise.
+                    let part = unsafe { T::load::<S>(keys[key].add(at * S::F32_LANES)) };
+                    for row in 0..ROWS {
+                        sums[row][key] = simd.mul_add_e_f32s(queries[row][at], part, sums[row][key]);
+                    }
+                }
+            }
+            for (scores, sums) in scores.iter_mut().zip(sums) {
+                for (score, sum) in scores[first..first + KEYS].iter_mut().zip(sums) {
+                    *score = simd.reduce_sum_f32s(sum);
                 }
             }
         }
-        for (row, out) in outs.chunks_exact_mut(value_vectors).enumerate() {
-            task.finish(row, &mut cast_slice_mut(out)[..value_dim], peaks[row], sums[row]);
+    }
+}
+
+/// Adds the weighted values to each row of `outs`, and meanwhile fetches `next`.
+///
+/// # Safety
+/// `values` holds `T`, as many in a row as a row of `outs` has lanes.
+#[inline(always)]
+unsafe fn add_weighted<S: Simd, T: Stored, const ROWS: usize, const VECTORS: usize>(
+    simd: S,
+    outs: &mut [S::f32s],
+    values: &CacheRows,
+    weights: &[Scores],
+    next: &CacheRows,
+) {
+    let vectors = outs.len() / weights.len();
+    let (whole, share) = (vectors - vectors % VECTORS, VALUE_GROUP.div_ceil((vectors / VECTORS).max(1)));
+    for first in (0..values.len()).step_by(VALUE_GROUP) {
+        let (keys, mut fetched) = (first..values.len().min(first + VALUE_GROUP), first);
+        for (outs, weights) in outs.chunks_exact_mut(ROWS * vectors).zip(weights.as_chunks::<ROWS>().0) {
+            // SAFETY: the caller's promise, and these vectors are within a row.
+            unsafe {
+                for at in (0..whole).step_by(VECTORS) {
+                    next.prefetch(fetched..keys.end.min(fetched + share));
+                    fetched += share;
+                    add_columns::<S, T, ROWS, VECTORS>(simd, outs, at, values, keys.clone(), weights);
+                }
+                for at in whole..vectors {
+                    add_columns::<S, T, ROWS, 1>(simd, outs, at, values, keys.clone(), weights);
+                }
+            }
         }
     }
 }
 
-/// The rows of a group of keys or values.
+/// # Safety
+/// `values` holds `T`, and its rows have `VECTORS` vectors from vector `at` on.
 #[inline(always)]
-fn group_rows<V>(group: &[V], length: usize) -> [&[V]; KEY_GROUP] {
-    std::array::from_fn(|key| &group[key * length..][..length])
-}
-
-#[inline(always)]
-fn dots<S: Simd>(simd: S, query: &[S::f32s], keys: &[S::f32s]) -> [f32; KEY_GROUP] {
-    let (keys, mut sums) = (group_rows(keys, query.len()), [simd.splat_f32s(0.0); KEY_GROUP]);
-    for (at, &query) in query.iter().enumerate() {
-        for key in 0..KEY_GROUP {
-            sums[key] = simd.mul_add_e_f32s(query, keys[key][at], sums[key]);
+unsafe fn add_columns<S: Simd, T: Stored, const ROWS: usize, const VECTORS: usize>(
+    simd: S,
+    outs: &mut [S::f32s],
+    at: usize,
+    values: &CacheRows,
+    keys: std::ops::Range<usize>,
+    weights: &[Scores; ROWS],
+) {
+    let mut sums = [[simd.splat_f32s(0.0); VECTORS]; ROWS];
+    for key in keys.start..keys.end.min(TILE_KEYS) {
+        for vector in 0..VECTORS {
+            // SAFETY: the caller's promise.
+            let part = unsafe { T::load::<S>(values.row::<T>(key).add((at + vector) * S::F32_LANES)) };
+            for (sums, weights) in sums.iter_mut().zip(weights) {
+                sums[vector] = simd.mul_add_e_f32s(simd.splat_f32s(weights[key]), part, sums[vector]);
+            }
         }
     }
-    let mut dots = [0.0; KEY_GROUP];
-    for key in 0..KEY_GROUP {
-        dots[key] = simd.reduce_sum_f32s(sums[key]);
-    }
-    dots
-}
-
-#[inline(always)]
-fn add_weighted<S: Simd>(simd: S, out: &mut [S::f32s], weights: &[f32], values: &[S::f32s]) {
-    let (values, mut splats) = (group_rows(values, out.len()), [simd.splat_f32s(0.0); KEY_GROUP]);
-    for key in 0..KEY_GROUP {
-        splats[key] = simd.splat_f32s(weights[key]);
-    }
-    for (at, out) in out.iter_mut().enumerate() {
-        let mut sum = simd.mul_f32s(splats[0], values[0][at]);
-        for key in 1..KEY_GROUP {
-            sum = simd.mul_add_e_f32s(splats[key], values[key][at], sum);
+    let vectors = outs.len() / ROWS;
+    for (row, sums) in sums.into_iter().enumerate() {
+        for (out, sum) in outs[row * vectors + at..][..VECTORS].iter_mut().zip(sums) {
+            *out = simd.add_f32s(*out, sum);
         }
-        *out = simd.add_f32s(*out, sum);
     }
 }
 
@@ -139,10 +217,10 @@ fn absorb<S: Simd>(simd: S, task: &Task, peak: &mut f32, sum: &mut f32, scores: 
     *peak = simd.reduce_max_f32s(peaks);
     let base = simd.splat_f32s(finite_or_zero(*peak));
     for score in scores {
-        [*score] = task.rules.weights(simd, [*score], [base]);
+        [*score] = task.rules.weights(simd, [*score], base);
         tile_sum = simd.add_f32s(tile_sum, *score);
     }
-    let [correction] = task.rules.weights(simd, [old_peak], [base]);
+    let [correction] = task.rules.weights(simd, [old_peak], base);
     *sum = *sum * cast_slice::<_, f32>(&[correction])[0] + simd.reduce_sum_f32s(tile_sum);
     correction
 }

@@ -56,23 +56,14 @@ impl<'a> Host<'a> {
         Self::read(&self.call.q, query.offset(&self.call.q), 0, into);
     }
 
-    #[inline(always)]
-    fn read_cache(&self, cache: &View, sequence: &Sequence, kv_head: usize, key: usize, into: &mut [f32]) {
-        // Reading alternates with long spells of arithmetic, in which the hardware's own prefetching stops.
-        const KEYS_AHEAD: usize = 16;
-        let start = self.batch.key_offset(cache, sequence, kv_head, key);
-        HostArray::of(cache).prefetch(start.wrapping_add(cache.strides()[2].wrapping_mul(KEYS_AHEAD)), into.len());
-        Self::read(cache, start, 0, into);
+    /// Fills `into` from a row of `cache`, which is K or V.
+    pub fn read_cache(&self, cache: &View, sequence: &Sequence, kv_head: usize, key: usize, into: &mut [f32]) {
+        Self::read(cache, self.batch.key_offset(cache, sequence, kv_head, key), 0, into);
     }
 
-    #[inline(always)]
-    pub fn read_key(&self, sequence: &Sequence, kv_head: usize, key: usize, into: &mut [f32]) {
-        self.read_cache(&self.call.batch.k, sequence, kv_head, key, into);
-    }
-
-    #[inline(always)]
-    pub fn read_value(&self, sequence: &Sequence, kv_head: usize, key: usize, into: &mut [f32]) {
-        self.read_cache(&self.call.batch.v, sequence, kv_head, key, into);
+    /// K and V.
+    pub fn caches(&self) -> [&'a View<'a>; 2] {
+        [&self.call.batch.k, &self.call.batch.v]
     }
 
     /// The key at which a query stands.

@@ -1,6 +1,7 @@
 //! The CPU's kernels.
 
 mod append;
+mod cache_rows;
 mod decode;
 mod host;
 mod merge;

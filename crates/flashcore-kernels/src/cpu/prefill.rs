@@ -4,8 +4,11 @@
 use std::ops::Range;
 
 use bytemuck::{Zeroable, cast_slice, cast_slice_mut};
-use flashcore_runtime::cpu::{PANEL_VECTORS, Panel, Scalars, Scratch, Simd, WithSimd, multiply, panel_width};
+use flashcore_runtime::cpu::{
+    PANEL_VECTORS, Panel, Scalars, Scratch, Simd, WithSimd, multiply, panel_width, transpose,
+};
 
+use super::cache_rows::{CacheRows, Side};
 use super::scores::biased;
 use super::tiled::{TILE_KEYS, Task};
 
@@ -47,19 +50,25 @@ impl WithSimd for Prefill<'_> {
                 let query = task.query(row);
                 lanes::<S, f32>(&mut memory[SLOPE])[lane] = task.host.slope(&query);
                 lanes::<S, i32>(&mut memory[DIAGONAL])[lane] = task.host.diagonal(&query);
-                task.host.read_query(&query, &mut k[..head_dim]);
-                for (column, value) in memory[STATE_ROWS..].iter_mut().zip(&k[..head_dim]) {
-                    lanes::<S, f32>(column)[lane] = value * task.rules.query_factor;
-                }
+                let values = &mut k[lane * head_dim..][..head_dim];
+                task.host.read_query(&query, values);
+                values.iter_mut().for_each(|value| *value *= task.rules.query_factor);
             }
+            let queries = cast_slice_mut(memory[STATE_ROWS..].as_flattened_mut());
+            transpose(simd, [rows_of(panel).len(), head_dim], (k, head_dim), (queries, width));
         }
 
-        for tile in task.key_tiles() {
-            for ((key, k), v) in tile.clone().zip(k.chunks_exact_mut(head_dim)).zip(v.chunks_exact_mut(value_dim)) {
-                task.read_key(key, k);
-                task.read_value(key, v);
-            }
+        let locate =
+            |tile: Range<usize>| [Side::Keys, Side::Values].map(|side| CacheRows::locate(task, side, tile.clone()));
+        let mut tiles = task.key_tiles().peekable();
+        let mut next = locate(tiles.peek().cloned().unwrap_or_default());
+        while let Some(tile) = tiles.next() {
+            next[0].widen(k, head_dim);
+            next[1].widen(v, value_dim);
+            next = locate(tiles.peek().cloned().unwrap_or_default());
             for (panel, memory) in all.chunks_exact_mut(panel_rows).enumerate() {
+                let share = TILE_KEYS.div_ceil(panels);
+                next.iter().for_each(|rows| rows.prefetch(panel * share..(panel + 1) * share));
                 let [seen, clear] = task.windows(rows_of(panel));
                 let keys = tile.start.max(seen.start)..tile.end.min(seen.end);
                 if keys.is_empty() || !task.is_open(rows_of(panel), &keys) {
@@ -70,26 +79,26 @@ impl WithSimd for Prefill<'_> {
                 let (scores, skipped) = (&mut scores[..keys.len()], keys.start - tile.start);
                 let vectors = rows_of(panel).len().div_ceil(S::F32_LANES);
 
-                let k = Scalars { values: &k[skipped * head_dim..], row_stride: head_dim, step_stride: 1 };
+                let k = Scalars::<false> { values: &k[skipped * head_dim..], pitch: head_dim };
                 multiply(
                     simd,
                     scores,
                     vectors,
                     k,
-                    queries.iter(),
+                    &*queries,
                     #[inline(always)]
                     |_, product, _| product,
                 );
                 let crosses_an_edge = keys.start < clear.start || keys.end > clear.end;
                 modify(simd, task, rows_of(panel), keys, crosses_an_edge, state, scores);
-                let corrections = absorb(simd, task, state, scores);
-                let v = Scalars { values: &v[skipped * value_dim..], row_stride: 1, step_stride: value_dim };
+                let corrections = absorb(simd, task, vectors, state, scores);
+                let v = Scalars::<true> { values: &v[skipped * value_dim..], pitch: value_dim };
                 multiply(
                     simd,
                     out,
                     vectors,
                     v,
-                    scores.iter(),
+                    &*scores,
                     #[inline(always)]
                     |old, product, vector| simd.mul_add_e_f32s(old, corrections[vector], product),
                 );
@@ -98,11 +107,10 @@ impl WithSimd for Prefill<'_> {
 
         for (panel, memory) in all.chunks_exact(panel_rows).enumerate() {
             let at = |row: &Panel<S>, lane: usize| cast_slice::<_, f32>(row.as_slice())[lane];
-            for (lane, row) in rows_of(panel).enumerate() {
-                for (value, column) in v.iter_mut().zip(&memory[STATE_ROWS + head_dim..]) {
-                    *value = at(column, lane);
-                }
-                task.finish(row, &mut v[..value_dim], at(&memory[PEAK], lane), at(&memory[SUM], lane));
+            let out = cast_slice(memory[STATE_ROWS + head_dim..].as_flattened());
+            transpose(simd, [value_dim, rows_of(panel).len()], (out, width), (v, value_dim));
+            for ((lane, row), values) in rows_of(panel).enumerate().zip(v.chunks_exact_mut(value_dim)) {
+                task.finish(row, values, at(&memory[PEAK], lane), at(&memory[SUM], lane));
             }
         }
     }
@@ -141,26 +149,31 @@ fn modify<S: Simd>(
 
 /// Turns scores into weights, and returns what the earlier output must be multiplied by.
 #[inline(always)]
-fn absorb<S: Simd>(simd: S, task: &Task, state: &mut [Panel<S>], scores: &mut [Panel<S>]) -> Panel<S> {
-    let (zero, nothing) = (simd.splat_f32s(0.0), simd.splat_f32s(f32::NEG_INFINITY));
-    let (mut peaks, mut bases, mut sums) = (state[PEAK], [zero; PANEL_VECTORS], [zero; PANEL_VECTORS]);
+fn absorb<S: Simd>(simd: S, task: &Task, vectors: usize, state: &mut [Panel<S>], scores: &mut [Panel<S>]) -> Panel<S> {
+    // As many keys at a time as overlap the latencies and leave the constants in registers.
+    const KEYS: usize = 4;
+    let (zero, nothing, rules) = (simd.splat_f32s(0.0), simd.splat_f32s(f32::NEG_INFINITY), task.rules);
+    let (mut peaks, mut corrections) = (state[PEAK], [zero; PANEL_VECTORS]);
     for row in &*scores {
         for vector in 0..PANEL_VECTORS {
             peaks[vector] = simd.max_f32s(row[vector], peaks[vector]);
         }
     }
-    for vector in 0..PANEL_VECTORS {
-        bases[vector] = simd.select_f32s(simd.equal_f32s(peaks[vector], nothing), zero, peaks[vector]);
-    }
-    let corrections = task.rules.weights(simd, state[PEAK], bases);
-    for row in scores {
-        *row = task.rules.weights(simd, *row, bases);
-        for vector in 0..PANEL_VECTORS {
-            sums[vector] = simd.add_f32s(sums[vector], row[vector]);
+    let (groups, rest) = scores.as_chunks_mut::<KEYS>();
+    for vector in 0..vectors.min(PANEL_VECTORS) {
+        let (base, mut sum) = (simd.select_f32s(simd.equal_f32s(peaks[vector], nothing), zero, peaks[vector]), zero);
+        for rows in &mut *groups {
+            let weights = rules.weights(simd, std::array::from_fn::<_, KEYS, _>(|key| rows[key][vector]), base);
+            for (row, weight) in rows.iter_mut().zip(weights) {
+                (row[vector], sum) = (weight, simd.add_f32s(sum, weight));
+            }
         }
-    }
-    for vector in 0..PANEL_VECTORS {
-        state[SUM][vector] = simd.mul_add_e_f32s(state[SUM][vector], corrections[vector], sums[vector]);
+        for row in &mut *rest {
+            [row[vector]] = rules.weights(simd, [row[vector]], base);
+            sum = simd.add_f32s(sum, row[vector]);
+        }
+        [corrections[vector]] = rules.weights(simd, [state[PEAK][vector]], base);
+        state[SUM][vector] = simd.mul_add_e_f32s(state[SUM][vector], corrections[vector], sum);
     }
     state[PEAK] = peaks;
     corrections

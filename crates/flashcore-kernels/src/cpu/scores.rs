@@ -66,23 +66,19 @@ impl Rules {
         }
     }
 
-    /// The weights of scores, against bases at least as large. Subtracting first keeps huge scores finite.
+    /// The weights of scores, against a base at least as large. Subtracting first keeps huge scores finite.
     #[inline(always)]
-    pub fn weights<S: Simd, const N: usize>(
-        &self,
-        simd: S,
-        mut scores: [S::f32s; N],
-        bases: [S::f32s; N],
-    ) -> [S::f32s; N] {
+    pub fn weights<S: Simd, const N: usize>(&self, simd: S, mut scores: [S::f32s; N], base: S::f32s) -> [S::f32s; N] {
         let rate = simd.splat_f32s((self.late_scale * LOG2_E).min(f32::MAX));
-        for at in 0..N {
-            scores[at] = simd.mul_f32s(simd.sub_f32s(scores[at], bases[at]), rate);
+        for score in &mut scores {
+            *score = simd.mul_f32s(simd.sub_f32s(*score, base), rate);
         }
         exp2_each(simd, scores)
     }
 
-    /// A row's log-sum-exp, and the factor that normalises its output.
-    pub fn finish(&self, peak: f32, sum: f32, sink: Option<f32>) -> (f32, f32) {
+    /// A row's log-sum-exp, for those who want it, and the factor that normalises its output.
+    #[inline(always)]
+    pub fn finish(&self, peak: f32, sum: f32, sink: Option<f32>) -> (impl Fn() -> f32, f32) {
         let peak = if sum == 0.0 { f64::NEG_INFINITY } else { f64::from(peak) * f64::from(self.late_scale) };
         let (base, share, total) = match sink.map(f64::from).filter(|&sink| sink != f64::NEG_INFINITY) {
             None => (peak, 1.0, sum.into()),
@@ -91,7 +87,7 @@ impl Rules {
                 (base, share, share * f64::from(sum) + (sink - base).exp())
             }
         };
-        ((base + total.ln()) as f32, if total == 0.0 { 0.0 } else { (share / total) as f32 })
+        (move || (base + total.ln()) as f32, if total == 0.0 { 0.0 } else { (share / total) as f32 })
     }
 }
 

@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use flashcore_runtime::cpu::{Cpu, Isa, Scratch, panel_width};
-use flashcore_runtime::{Result, Scope, Stream, ViewMut};
+use flashcore_runtime::{Result, Scope, Stream, View, ViewMut};
 
 use super::decode::{self, Decode};
 use super::host::{Host, Query, write_row};
@@ -78,7 +78,7 @@ impl Tiled {
                 return;
             };
             let rows = self.task_rows.min(all_rows - first_row);
-            let task = Task { host, results, rules, sequence, kv_head, first_row, rows, split, splits };
+            let task = Task { host, results, rules, sequence, kv_head, group, first_row, rows, split, splits };
             if all_rows <= decode::MAX_ROWS { self.isa.run(Decode(&task)) } else { self.isa.run(Prefill(&task)) }
         });
     }
@@ -118,6 +118,7 @@ pub(super) struct Task<'a> {
     results: &'a Results<'a>,
     sequence: Sequence,
     kv_head: usize,
+    group: usize,
     first_row: usize,
     split: usize,
     splits: usize,
@@ -127,8 +128,9 @@ impl Task<'_> {
     #[inline]
     pub fn query(&self, row: usize) -> Query<'_> {
         assert!(row < self.rows);
-        let (row, group) = (self.first_row + row, self.host.problem.group());
-        Query { sequence: &self.sequence, head: self.kv_head * group + row % group, position: row / group }
+        let (row, group) = (self.first_row + row, self.group);
+        let position = if group == 1 { row } else { row / group };
+        Query { sequence: &self.sequence, head: self.kv_head * group + (row - position * group), position }
     }
 
     /// The keys that any of `rows` has in its window, and those that all have.
@@ -154,14 +156,9 @@ impl Task<'_> {
             .filter(|keys| self.is_open(0..self.rows, keys))
     }
 
-    #[inline(always)]
-    pub fn read_key(&self, key: usize, into: &mut [f32]) {
-        self.host.read_key(&self.sequence, self.kv_head, key, into);
-    }
-
-    #[inline(always)]
-    pub fn read_value(&self, key: usize, into: &mut [f32]) {
-        self.host.read_value(&self.sequence, self.kv_head, key, into);
+    #[inline]
+    pub fn key_offset(&self, cache: &View, key: usize) -> usize {
+        self.host.batch.key_offset(cache, &self.sequence, self.kv_head, key)
     }
 
     /// Normalises and stores a row, from its weighted sum of values and the peak and sum of its softmax.
@@ -170,7 +167,7 @@ impl Task<'_> {
         let query = self.query(row);
         let (lse, factor) = self.rules.finish(peak, sum, self.host.sink(&query).filter(|_| self.split == 0));
         values.iter_mut().for_each(|value| *value = if sum == 0.0 { 0.0 } else { *value * factor });
-        let [batch, head, row] = query.place();
+        let ([batch, head, row], lse) = (query.place(), if self.results.lse.is_some() { lse() } else { 0.0 });
         // SAFETY: `compute` gives each row of each split to one task.
         unsafe {
             write_row(self.results, [self.split * self.host.problem.query_batches() + batch, head, row], values, lse)

@@ -140,5 +140,6 @@ impl Params {
             .set("split_keys", tiling.splits > 1)
             .set("polynomial_pairs", tiling.polynomial_pairs)
             .set("blocks_per_sm", tiling.blocks_per_sm)
+            .with_cluster(tiling.cluster_blocks)
     }
 }

@@ -14,6 +14,7 @@ const MIN_BOX_KEYS: usize = 8;
 
 /// Warpgroups of 64 query rows, and the keys of a tile.
 const SHAPES: [[usize; 2]; 9] = [[3, 192], [3, 128], [2, 176], [2, 128], [2, 96], [2, 80], [2, 64], [1, 128], [1, 64]];
+const SINGLE_PASS_SHAPES: [[usize; 2]; 5] = [[2, 256], [2, 128], [1, 256], [1, 128], [1, 64]];
 
 /// What only a measurement can decide.
 #[derive(Clone, Copy)]
@@ -30,6 +31,9 @@ struct Tuning {
     early_start: bool,
     cache_hints: bool,
     split_factor: f64,
+    cluster_blocks: usize,
+    /// Whether one tile holds all the keys. With no loop and one stage, more blocks fit on an SM.
+    single_pass: bool,
 }
 
 const DEFAULT: Tuning = Tuning {
@@ -42,9 +46,21 @@ const DEFAULT: Tuning = Tuning {
     early_start: false,
     cache_hints: false,
     split_factor: 1.0,
+    cluster_blocks: 1,
+    single_pass: false,
 };
 
-const TUNINGS: [Tuning; 12] = [
+const SINGLE_PASS: Tuning = Tuning {
+    suffix: "_single",
+    stages: 1,
+    take_turns: false,
+    overlap_softmax: false,
+    persistent: false,
+    single_pass: true,
+    ..DEFAULT
+};
+
+const TUNINGS: [Tuning; 15] = [
     DEFAULT,
     Tuning { suffix: "_stages3", stages: 3, ..DEFAULT },
     Tuning { suffix: "_free", take_turns: false, ..DEFAULT },
@@ -57,6 +73,9 @@ const TUNINGS: [Tuning; 12] = [
     Tuning { suffix: "_hints", cache_hints: true, ..DEFAULT },
     Tuning { suffix: "_fewer", split_factor: 0.5, ..DEFAULT },
     Tuning { suffix: "_more", split_factor: 2.0, ..DEFAULT },
+    Tuning { suffix: "_pair", cluster_blocks: 2, ..DEFAULT },
+    SINGLE_PASS,
+    Tuning { suffix: "_single_early", early_start: true, ..SINGLE_PASS },
 ];
 
 #[repr(C)]
@@ -73,7 +92,11 @@ pub(super) fn variants(problem: &Problem, specs: &Specs, scope: Scope) -> Vec<Va
         && storage.head_dim.max(storage.value_dim) <= MAX_HEAD_DIM;
     let tunings = if scope == Scope::All { &TUNINGS[..] } else { &TUNINGS[..1] };
     let mut variants: Vec<Variant> = Vec::new();
-    for (shape, tuning) in tunings.iter().filter(|_| serves).flat_map(|&tuning| SHAPES.map(|shape| (shape, tuning))) {
+    let with_shapes = |&tuning: &Tuning| {
+        let shapes = if tuning.single_pass { &SINGLE_PASS_SHAPES[..] } else { &SHAPES[..] };
+        shapes.iter().map(move |&shape| (shape, tuning))
+    };
+    for (shape, tuning) in tunings.iter().filter(|_| serves).flat_map(with_shapes) {
         // A tuning that changes nothing for this problem would be timed twice.
         let is_new = |new: &Variant| variants.iter().all(|old| old.source != new.source || old.tiling != new.tiling);
         let new = variant(problem, specs, shape, tuning).filter(is_new);
@@ -83,10 +106,16 @@ pub(super) fn variants(problem: &Problem, specs: &Specs, scope: Scope) -> Vec<Va
 }
 
 fn variant(problem: &Problem, specs: &Specs, [consumers, keys]: [usize; 2], tuning: Tuning) -> Option<Variant> {
-    let Tuning { stages, overlap_softmax, .. } = tuning;
+    let Tuning { stages, overlap_softmax, cluster_blocks, single_pass, .. } = tuning;
     let (storage, rows) = (problem.storage, 64 * consumers);
     let (head_chunks, value_columns) = (storage.head_dim.div_ceil(64), storage.value_dim.next_multiple_of(64));
     let plain = !problem.is_ragged() && !problem.scoring.is_elaborate();
+    // A cluster's blocks must walk the same keys.
+    let share_keys = plain && problem.scoring.window == [None; 2] && problem.sizes.query_rows * problem.group() > rows;
+    let fills_one_tile = (if keys > 64 { keys / 2 + 1 } else { 0 }..=keys).contains(&problem.sizes.max_keys);
+    if (cluster_blocks > 1 && !share_keys) || (single_pass && !fills_one_tile) {
+        return None;
+    }
     let [producer_registers, consumer_registers] = match consumers {
         3 => [32, 160],
         _ if plain => [24, 240],
@@ -100,15 +129,22 @@ fn variant(problem: &Problem, specs: &Specs, [consumers, keys]: [usize; 2], tuni
     } else {
         48
     };
-    let registers = keys / 2 + if overlap_softmax { keys / 4 } else { 0 } + value_columns / 2 + others;
+    let registers = others
+        + match single_pass {
+            true => (keys / 2).max(keys / 4 + value_columns / 2) + 16,
+            false => keys / 2 + if overlap_softmax { keys / 4 } else { 0 } + value_columns / 2,
+        };
     let shared_bytes = |query_stages: usize| {
         let tiles = 128 * (query_stages * head_chunks * rows + stages * keys * (head_chunks + value_columns / 64));
         tiles + 128 * rows + 16 * (query_stages + 2 * stages)
     };
     let fits = |blocks: usize, query_stages| blocks * (shared_bytes(query_stages) + 1024) <= specs.shared_bytes + 1024;
-    // Two blocks of five warps put three on one quarter of the SM, which leaves each 168 registers.
-    let blocks_per_sm = if consumers == 1 && registers <= 168 && fits(2, 1) { 2 } else { 1 };
-    if registers > consumer_registers || !fits(1, 1) || box_keys(problem, keys) < MIN_BOX_KEYS {
+    // Two blocks of five warps put three on one quarter of the SM, which leaves each 168 registers; three leave 128.
+    let has_registers = |blocks: usize| consumers == 1 && registers <= [168, 128][blocks - 2];
+    let most_blocks = if single_pass { 3 } else { 2 };
+    let blocks_per_sm = (2..=most_blocks).rfind(|&blocks| has_registers(blocks) && fits(blocks, 1)).unwrap_or(1);
+    let box_keys = box_keys(problem, keys / cluster_blocks);
+    if registers > consumer_registers || !fits(1, 1) || box_keys < MIN_BOX_KEYS {
         return None;
     }
     // Lengths that differ are balanced better by the hardware's scheduler than by a fixed share.
@@ -123,6 +159,7 @@ fn variant(problem: &Problem, specs: &Specs, [consumers, keys]: [usize; 2], tuni
     };
     let tiling = Tiling {
         persistent,
+        cluster_blocks,
         polynomial_pairs: tuning.polynomial_pairs,
         ..Tiling::new(rows, keys, value_columns, blocks_per_sm)
     };
@@ -130,14 +167,16 @@ fn variant(problem: &Problem, specs: &Specs, [consumers, keys]: [usize; 2], tuni
 
     let tiling = tiling.with_splits_scaled(problem, tuning.split_factor);
     // The model cannot tell tunings apart, so each tile's default comes just before its others.
-    let cost = cost * if tuning.suffix.is_empty() { 1.0 } else { 1.05 } * if overlap_softmax { 1.0 } else { 1.15 };
+    let is_serial = !overlap_softmax && !single_pass;
+    let cost = cost * if tuning.suffix.is_empty() { 1.0 } else { 1.05 } * if is_serial { 1.15 } else { 1.0 };
 
     let threads = 128 * consumers + if consumers == 1 { 32 } else { 128 };
     let source = Source::new::<Sm90Params>("attention_sm90", FILES, threads, shared_bytes(query_stages));
     let source = Params::configure(source, problem, &tiling)
         .set("stages", stages)
         .set("query_stages", query_stages)
-        .set("box_keys", box_keys(problem, keys))
+        .set("box_keys", box_keys)
+        .set("single_pass", single_pass)
         .set("take_turns", tuning.take_turns && consumers > 1)
         .set("overlap_softmax", overlap_softmax)
         .set("cache_hints", tuning.cache_hints)
@@ -150,7 +189,7 @@ fn variant(problem: &Problem, specs: &Specs, [consumers, keys]: [usize; 2], tuni
     Some(Variant { name: format!("sm90_attention_{rows}x{keys}{}", tuning.suffix), cost, tiling, source, launch })
 }
 
-/// The keys of one TMA copy: a whole tile, or as many as never cross a page's end.
+/// The keys of one TMA copy: a block's whole share of a tile, or as many as never cross a page's end.
 fn box_keys(problem: &Problem, tile_keys: usize) -> usize {
     let divides =
         |keys: &usize| tile_keys.is_multiple_of(*keys) && problem.storage.page_size.unwrap_or(0).is_multiple_of(*keys);
@@ -168,7 +207,7 @@ unsafe fn launch(
     // With the heads inside the positions, one box holds a tile's interleaved rows.
     let query_box = [64, tiling.packed_heads, tiling.rows / tiling.packed_heads];
     let q = TensorMap::new(function.gpu(), &call.q.transpose(1, 2)?, &query_box)?;
-    let key_box = [64, box_keys(&call.problem, tiling.keys)];
+    let key_box = [64, box_keys(&call.problem, tiling.keys / tiling.cluster_blocks)];
     // An empty cache has no map of its own. None is read through, but each is prefetched.
     let map = |cache: flashcore_runtime::View| {
         if cache.is_empty() { Ok(q) } else { TensorMap::new(function.gpu(), &cache, &key_box) }

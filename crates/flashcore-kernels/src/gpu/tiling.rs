@@ -20,6 +20,8 @@ pub(super) struct Tiling {
     /// The columns of V that one block accumulates.
     pub value_columns: usize,
     pub blocks_per_sm: usize,
+    /// The neighbouring row tiles that share their loads of K and V.
+    pub cluster_blocks: usize,
     /// Whether blocks loop over tiles, which hides a tile's first loads behind the last one's epilogue.
     pub persistent: bool,
     /// The query heads that share a tile.
@@ -46,6 +48,7 @@ impl Tiling {
             keys,
             value_columns,
             blocks_per_sm,
+            cluster_blocks: 1,
             persistent: false,
             packed_heads: 1,
             splits: 1,
@@ -70,12 +73,12 @@ impl Tiling {
         let (positions, sizes) = (self.rows / self.packed_heads, problem.sizes);
         let row_tiles = match problem.storage.packed_queries {
             true => sizes.query_rows / positions + sizes.sequences,
-            false => sizes.query_rows.div_ceil(positions),
+            false => sizes.query_rows.div_ceil(positions).next_multiple_of(self.cluster_blocks),
         };
         let others =
             [problem.query_heads / self.packed_heads, self.value_slices(problem), self.splits, problem.query_batches()];
-        let (others, resident) =
-            (others.into_iter().fold(1, usize::saturating_mul), specs.multiprocessors * self.blocks_per_sm);
+        let others = others.into_iter().fold(1, usize::saturating_mul);
+        let resident = (specs.multiprocessors * self.blocks_per_sm / self.cluster_blocks).max(1) * self.cluster_blocks;
         let causal = matches!(problem.scoring.window, [None, Some(_)]);
         let paired = self.persistent && causal && row_tiles > 1 && row_tiles.saturating_mul(others) > resident;
         let slots = if paired { row_tiles.div_ceil(2) } else { row_tiles };

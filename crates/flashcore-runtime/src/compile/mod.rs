@@ -7,13 +7,14 @@ mod wgmma;
 
 use std::collections::HashSet;
 use std::path::Path;
+use std::sync::OnceLock;
 
 pub use cache::{cache_folder, create_private, replace_file};
 pub use nvrtc::{Nvrtc, installation_folder};
-use rayon::prelude::*;
 pub use source::{File, Source, fingerprint};
 
 use crate::check::invalid;
+use crate::cpu::Cpu;
 use crate::{Error, Mistake, Result};
 
 /// A compute capability, as 10 · major + minor.
@@ -110,6 +111,11 @@ pub fn in_parallel(
     sources: impl IntoIterator<Item = Source>,
     work: impl Fn(&Source) -> Result<()> + Sync,
 ) -> Result<()> {
-    let distinct: HashSet<Source> = sources.into_iter().collect();
-    distinct.par_iter().map(&work).collect::<Vec<_>>().into_iter().collect()
+    let (distinct, failure) = (Vec::from_iter(sources.into_iter().collect::<HashSet<_>>()), OnceLock::new());
+    Cpu::shared().for_each(distinct.len(), |at| {
+        if let Err(error) = work(&distinct[at]) {
+            failure.get_or_init(|| error);
+        }
+    });
+    failure.into_inner().map_or(Ok(()), Err)
 }

@@ -2,6 +2,7 @@
 
 use half::{bf16, f16};
 
+use super::Stored;
 use crate::check::try_zeroed;
 use crate::{DType, Result, View};
 
@@ -19,6 +20,12 @@ impl HostArray {
         Self { address: view.as_ptr() as usize, dtype: view.dtype() }
     }
 
+    /// The elements from `first` on.
+    #[inline]
+    pub fn new(first: *const u8, dtype: DType) -> Self {
+        Self { address: first as usize, dtype }
+    }
+
     /// Fills `into` from the elements at `offset`, `offset + stride` and so on.
     ///
     /// # Safety
@@ -30,8 +37,10 @@ impl HostArray {
             match (self.dtype, stride) {
                 #[cfg(target_arch = "x86_64")]
                 (DType::F16, 1) if is_x86_feature_detected!("f16c") => f16c::widen(self.at(offset), into),
-                (DType::BF16, 1) => gather(self.at(offset), 1, into, widen_bf16),
-                (DType::F32, 1) => self.at::<u8>(4 * offset).copy_to(into.as_mut_ptr().cast(), size_of_val(into)),
+                (DType::BF16, 1) => gather(self.at(offset), 1, into, bf16::widen),
+                (DType::F32, 1) => {
+                    self.at::<u8>(4 * offset).copy_to_nonoverlapping(into.as_mut_ptr().cast(), size_of_val(into))
+                }
                 _ => self.read_any(offset, stride, into),
             }
         }
@@ -43,8 +52,8 @@ impl HostArray {
         // SAFETY: as for `read`.
         unsafe {
             match self.dtype {
-                DType::F16 => gather(self.at(offset), stride, into, f16::to_f32),
-                DType::BF16 => gather(self.at(offset), stride, into, widen_bf16),
+                DType::F16 => gather(self.at(offset), stride, into, f16::widen),
+                DType::BF16 => gather(self.at(offset), stride, into, bf16::widen),
                 DType::F32 => gather(self.at(offset), stride, into, |value: f32| value),
                 DType::I32 => gather(self.at(offset), stride, into, |value: i32| value as f32),
                 DType::Bool => gather(self.at(offset), stride, into, |byte: u8| (byte != 0).into()),
@@ -55,14 +64,7 @@ impl HostArray {
     /// Asks for `count` elements from `offset` on to be brought into cache. They need not exist.
     #[inline(always)]
     pub fn prefetch(self, offset: usize, count: usize) {
-        let first = self.at::<i8>(offset.wrapping_mul(self.dtype.size()));
-        for _line in (0..count * self.dtype.size()).step_by(64).map(|byte| first.wrapping_add(byte)) {
-            #[cfg(target_arch = "x86_64")]
-            // SAFETY: a prefetch never faults.
-            unsafe {
-                std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T1 }>(_line);
-            }
-        }
+        prefetch(self.at(offset.wrapping_mul(self.dtype.size())), count * self.dtype.size());
     }
 
     /// The element at `offset`.
@@ -81,14 +83,29 @@ impl HostArray {
     ///
     /// # Safety
     /// Those elements are live, writable host memory that no other thread is using.
+    #[inline(always)]
     pub unsafe fn write(self, offset: usize, stride: usize, from: &[f32]) {
         // SAFETY: the caller's promise.
         unsafe {
-            match self.dtype {
+            match (self.dtype, stride) {
                 #[cfg(target_arch = "x86_64")]
-                DType::F16 if stride == 1 && is_x86_feature_detected!("f16c") => f16c::narrow(self.at(offset), from),
+                (DType::F16, 1) if is_x86_feature_detected!("f16c") => f16c::narrow(self.at(offset), from),
+                (DType::BF16, 1) => scatter(self.at(offset), 1, from, narrow_bf16),
+                (DType::F32, 1) => {
+                    self.at::<u8>(4 * offset).copy_from_nonoverlapping(from.as_ptr().cast(), size_of_val(from))
+                }
+                _ => self.write_any(offset, stride, from),
+            }
+        }
+    }
+
+    #[inline(never)]
+    unsafe fn write_any(self, offset: usize, stride: usize, from: &[f32]) {
+        // SAFETY: as for `write`.
+        unsafe {
+            match self.dtype {
                 DType::F16 => scatter(self.at(offset), stride, from, f16::from_f32),
-                DType::BF16 => scatter(self.at(offset), stride, from, bf16::from_f32),
+                DType::BF16 => scatter(self.at(offset), stride, from, narrow_bf16),
                 DType::F32 => scatter(self.at(offset), stride, from, |value| value),
                 DType::I32 => scatter(self.at(offset), stride, from, |value| value.round_ties_even() as i32),
                 DType::Bool => scatter(self.at(offset), stride, from, |value| value != 0.0),
@@ -102,9 +119,23 @@ impl HostArray {
     }
 }
 
+/// Asks for these bytes to be brought into cache. They need not exist.
 #[inline(always)]
-fn widen_bf16(bits: u16) -> f32 {
-    f32::from_bits(u32::from(bits) << 16)
+pub fn prefetch(first: *const u8, bytes: usize) {
+    for _line in (0..bytes.div_ceil(64)).map(|line| first.wrapping_add(64 * line)) {
+        #[cfg(target_arch = "x86_64")]
+        // SAFETY: a prefetch never faults.
+        unsafe {
+            std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T1 }>(_line.cast());
+        }
+    }
+}
+
+/// Rounds to nearest even, by steps that a compiler vectorises.
+#[inline(always)]
+fn narrow_bf16(value: f32) -> u16 {
+    let bits = value.to_bits();
+    (if value.is_nan() { bits | 0x40_0000 } else { bits + 0x7fff + (bits >> 16 & 1) } >> 16) as u16
 }
 
 #[inline(always)]
@@ -151,6 +182,7 @@ mod f16c {
         }
     }
 
+    #[inline]
     #[target_feature(enable = "avx,f16c")]
     pub unsafe fn narrow(first: *mut f16, from: &[f32]) {
         let (chunks, rest) = from.as_chunks::<8>();

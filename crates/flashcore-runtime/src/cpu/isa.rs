@@ -27,7 +27,7 @@ impl Isa {
             #[cfg(target_arch = "x86_64")]
             pulp::x86::V4::try_new().map(Kind::Avx512),
             #[cfg(target_arch = "x86_64")]
-            pulp::x86::V3::try_new().map(Kind::Avx2),
+            pulp::x86::V3::try_new().filter(|_| is_x86_feature_detected!("f16c")).map(Kind::Avx2),
             #[cfg(target_arch = "aarch64")]
             pulp::aarch64::Neon::try_new().map(Kind::Neon),
             Some(Kind::Software128),
@@ -63,7 +63,8 @@ impl Isa {
             #[cfg(target_arch = "x86_64")]
             Kind::Avx512(simd) => Simd::vectorize(simd, job),
             #[cfg(target_arch = "x86_64")]
-            Kind::Avx2(simd) => Simd::vectorize(simd, job),
+            // SAFETY: `available` found these features.
+            Kind::Avx2(simd) => unsafe { with_avx2(simd, job) },
             #[cfg(target_arch = "aarch64")]
             Kind::Neon(simd) => Simd::vectorize(simd, job),
             Kind::Software128 => pulp::Scalar128b.vectorize(job),
@@ -86,4 +87,19 @@ impl Isa {
         }
         self.run(Lanes)
     }
+}
+
+/// pulp's AVX2 leaves F16C out, which would make each conversion from f16 a call.
+#[cfg(target_arch = "x86_64")]
+#[target_feature(enable = "avx2,bmi1,bmi2,f16c,fma,lzcnt,popcnt")]
+fn with_avx2<Job: WithSimd>(simd: pulp::x86::V3, job: Job) -> Job::Output {
+    job.with_simd(simd)
+}
+
+/// Whether `S` is AVX2 or AVX-512 in hardware.
+#[cfg(target_arch = "x86_64")]
+#[inline(always)]
+pub(super) fn has_avx2<S: Simd>() -> bool {
+    use std::any::TypeId;
+    TypeId::of::<S>() == TypeId::of::<pulp::x86::V3>() || TypeId::of::<S>() == TypeId::of::<pulp::x86::V4>()
 }

@@ -5,19 +5,24 @@ mod exp;
 mod isa;
 mod panel;
 mod peak;
+mod pool;
 mod scratch;
+mod stored;
+mod transpose;
 
 use std::sync::{Arc, LazyLock};
 
-pub use convert::{HostArray, from_bytes, to_bytes};
+pub use convert::{HostArray, from_bytes, prefetch, to_bytes};
 pub use exp::{exp2, exp2_each};
 pub use isa::Isa;
-pub use panel::{PANEL_VECTORS, Panel, Scalars, multiply, panel_width, tile_rows};
+pub use panel::{Lines, PANEL_VECTORS, Panel, Scalars, UNROLLED_STEPS, multiply, panel_width, tile_rows};
 pub use peak::fma_peak;
 pub use pulp::{Simd, WithSimd};
-use rayon::prelude::*;
 pub use scratch::{Arena, Scratch};
+pub use stored::Stored;
+pub use transpose::transpose;
 
+use self::pool::Pool;
 use crate::check::invalid;
 use crate::{Mistake, Result};
 
@@ -26,33 +31,36 @@ const MAX_THREADS: usize = 1024;
 /// The host's cores.
 #[derive(Clone)]
 pub struct Cpu {
-    /// `None` stands for the pool of whichever thread calls.
-    pool: Option<Arc<rayon::ThreadPool>>,
+    pool: Arc<Pool>,
 }
 
 impl Cpu {
+    /// A thread for each core, or the caller alone if no others can start.
     pub(crate) fn shared() -> Self {
-        Self { pool: None }
+        static SHARED: LazyLock<Cpu> = LazyLock::new(|| {
+            let cores = std::thread::available_parallelism().map_or(1, usize::from).min(MAX_THREADS);
+            Cpu::with_threads(cores).or_else(|_| Cpu::with_threads(1)).expect("one thread needs no other to start")
+        });
+        SHARED.clone()
     }
 
     pub(crate) fn with_threads(threads: usize) -> Result<Self> {
         if !(1..=MAX_THREADS).contains(&threads) {
             return Err(invalid(Mistake::Value, "threads", format!("1 to {MAX_THREADS}"), threads));
         }
-        let pool = rayon::ThreadPoolBuilder::new().num_threads(threads).build();
-        let pool = pool.map_err(|error| {
+        let pool = Pool::new(threads).map_err(|error| {
             invalid(Mistake::Value, "threads", "as many as can start", format!("{threads}: {error}"))
         })?;
-        Ok(Self { pool: Some(Arc::new(pool)) })
+        Ok(Self { pool: Arc::new(pool) })
     }
 
     pub(crate) fn shares_threads_with(&self, other: &Self) -> bool {
-        self.pool.as_ref().map(Arc::as_ptr) == other.pool.as_ref().map(Arc::as_ptr)
+        Arc::ptr_eq(&self.pool, &other.pool)
     }
 
-    /// The threads that share its work.
+    /// The threads that share its work, the caller among them.
     pub fn threads(&self) -> usize {
-        self.pool.as_ref().map_or_else(rayon::current_num_threads, |pool| pool.current_num_threads())
+        self.pool.threads()
     }
 
     /// Its model, as the system names it.
@@ -72,15 +80,6 @@ impl Cpu {
 
     /// Calls `task` with each index below `count`. Threads take indices in order, so put long tasks first.
     pub fn for_each(&self, count: usize, task: impl Fn(usize) + Sync) {
-        use std::sync::atomic::{AtomicUsize, Ordering};
-        let workers = self.threads().min(count);
-        if workers <= 1 {
-            return (0..count).for_each(task);
-        }
-        let next = AtomicUsize::new(0);
-        let claim = || Some(next.fetch_add(1, Ordering::Relaxed)).filter(|&index| index < count);
-        let share =
-            || (0..workers).into_par_iter().with_max_len(1).for_each(|_| std::iter::from_fn(claim).for_each(&task));
-        self.pool.as_ref().map_or_else(share, |pool| pool.install(share));
+        self.pool.for_each(count, &task);
     }
 }

@@ -3,10 +3,15 @@
 //! One operand and the result are panels: matrices a few vectors wide. The other operand is broadcast a value at a
 //! time, so it may have any strides and never needs transposing.
 
+use std::ops::Range;
+
 use pulp::{Simd, WithSimd};
 
 /// The vectors in a row of a panel.
 pub const PANEL_VECTORS: usize = 3;
+
+/// The steps of the inner loop's body.
+pub const UNROLLED_STEPS: usize = 4;
 
 /// A row of a panel.
 pub type Panel<S> = [<S as Simd>::f32s; PANEL_VECTORS];
@@ -21,26 +26,62 @@ pub const fn tile_rows(lanes: usize) -> usize {
     if lanes == 8 { 4 } else { 8 }
 }
 
-/// The broadcast operand: its value for row `i` at step `k` is `values[i * row_stride + k * step_stride]`.
+/// The broadcast operand. `values` has a run for each row, `pitch` apart, or with `BY_STEP` one for each step.
 #[derive(Clone, Copy)]
-pub struct Scalars<'a> {
+pub struct Scalars<'a, const BY_STEP: bool> {
     /// The values.
     pub values: &'a [f32],
-    /// The distance between rows.
-    pub row_stride: usize,
-    /// The distance between steps.
-    pub step_stride: usize,
+    /// The distance between runs.
+    pub pitch: usize,
+}
+
+impl<const BY_STEP: bool> Scalars<'_, BY_STEP> {
+    #[inline(always)]
+    fn offset(self, row: usize, step: usize) -> usize {
+        if BY_STEP { step * self.pitch + row } else { row * self.pitch + step }
+    }
+}
+
+/// The operand that is a panel. Its functions must be inlined.
+pub trait Lines<S: Simd>: Copy {
+    /// The lines that the product sums over.
+    fn steps(self) -> usize;
+
+    /// # Safety
+    /// `step` is below [`Self::steps`].
+    unsafe fn line(self, step: usize) -> Panel<S>;
+
+    /// Called before each tile of rows.
+    #[inline(always)]
+    fn start_rows(self, _rows: Range<usize>) {}
+
+    /// Called every [`UNROLLED_STEPS`] steps of each tile of rows, to fetch a little of what comes next.
+    #[inline(always)]
+    fn fetch_ahead(self, _tile: usize, _step: usize) {}
+}
+
+impl<S: Simd> Lines<S> for &[Panel<S>] {
+    #[inline(always)]
+    fn steps(self) -> usize {
+        self.len()
+    }
+
+    #[inline(always)]
+    unsafe fn line(self, step: usize) -> Panel<S> {
+        // SAFETY: the caller's promise.
+        unsafe { *self.get_unchecked(step) }
+    }
 }
 
 /// Sets `c[i] = finish(c[i], Σₖ a[i, k] · b[k])` in the first `vectors` vectors of each row. `finish` also gets the
 /// vector's index, and must be inlined.
 #[inline(always)]
-pub fn multiply<'b, S: Simd>(
+pub fn multiply<S: Simd, const BY_STEP: bool>(
     simd: S,
     c: &mut [Panel<S>],
     vectors: usize,
-    a: Scalars,
-    b: impl ExactSizeIterator<Item = &'b Panel<S>> + Clone,
+    a: Scalars<BY_STEP>,
+    b: impl Lines<S>,
     finish: impl FnMut(S::f32s, S::f32s, usize) -> S::f32s,
 ) {
     struct Job<F>(F);
@@ -52,42 +93,48 @@ pub fn multiply<'b, S: Simd>(
             self.0();
         }
     }
-    let last = |count: usize, stride: usize| count.saturating_sub(1) * stride;
-    assert!(
-        c.is_empty() || b.len() == 0 || last(c.len(), a.row_stride) + last(b.len(), a.step_stride) < a.values.len()
+    /// A function of its own keeps the caller's values from crowding the sums out of the registers.
+    #[inline(never)]
+    fn apart<S: Simd>(simd: S, job: impl WithSimd) {
+        simd.vectorize(job);
+    }
+    assert!(c.is_empty() || b.steps() == 0 || a.offset(c.len() - 1, b.steps() - 1) < a.values.len());
+    apart(
+        simd,
+        Job(
+            #[inline(always)]
+            move || match vectors {
+                1 => rows::<S, 1, _>(simd, c, a, b, finish),
+                2 => rows::<S, 2, _>(simd, c, a, b, finish),
+                _ => rows::<S, PANEL_VECTORS, _>(simd, c, a, b, finish),
+            },
+        ),
     );
-    // A function of its own keeps the caller's values from crowding the accumulators out of the registers.
-    simd.vectorize(Job(
-        #[inline(always)]
-        || match vectors {
-            1 => rows::<S, 1>(simd, c, a, b, finish),
-            2 => rows::<S, 2>(simd, c, a, b, finish),
-            _ => rows::<S, PANEL_VECTORS>(simd, c, a, b, finish),
-        },
-    ));
 }
 
 #[inline(always)]
-fn rows<'b, S: Simd, const VECTORS: usize>(
+fn rows<S: Simd, const VECTORS: usize, const BY_STEP: bool>(
     simd: S,
     mut c: &mut [Panel<S>],
-    a: Scalars,
-    b: impl ExactSizeIterator<Item = &'b Panel<S>> + Clone,
+    a: Scalars<BY_STEP>,
+    b: impl Lines<S>,
     mut finish: impl FnMut(S::f32s, S::f32s, usize) -> S::f32s,
 ) {
-    let mut first = a.values.as_ptr();
+    let (mut first, mut row) = (a.values.as_ptr(), 0);
     macro_rules! tiles_of {
         ($rows:literal) => {
             let (tiles, rest) = c.as_chunks_mut::<$rows>();
-            for rows in tiles {
+            for (at, rows) in tiles.iter_mut().enumerate() {
+                b.start_rows(row..row + $rows);
+                row += $rows;
                 // SAFETY: `multiply` checked that `a` has a value for each row of `c` at each step of `b`.
-                let sums = unsafe { tile::<S, $rows, VECTORS>(simd, first, a, b.clone()) };
+                let sums = unsafe { tile::<S, $rows, VECTORS, _>(simd, at, first, a, b) };
                 for (row, sums) in rows.iter_mut().zip(sums) {
                     for vector in 0..VECTORS {
                         row[vector] = finish(row[vector], sums[vector], vector);
                     }
                 }
-                first = first.wrapping_add($rows * a.row_stride);
+                first = first.wrapping_add(a.offset($rows, 0));
             }
             c = rest;
         };
@@ -101,32 +148,71 @@ fn rows<'b, S: Simd, const VECTORS: usize>(
 }
 
 /// # Safety
-/// From `first` on, `a`'s strides reach a value for each of `ROWS` rows at each of the `b.len()` steps.
+/// From `first` on, `a` has a value for each of `ROWS` rows at each of `b`'s steps.
 #[inline(always)]
-unsafe fn tile<'b, S: Simd, const ROWS: usize, const VECTORS: usize>(
+unsafe fn tile<S: Simd, const ROWS: usize, const VECTORS: usize, const BY_STEP: bool>(
     simd: S,
-    mut first: *const f32,
-    a: Scalars,
-    b: impl ExactSizeIterator<Item = &'b Panel<S>>,
+    index: usize,
+    first: *const f32,
+    a: Scalars<BY_STEP>,
+    b: impl Lines<S>,
 ) -> [[S::f32s; VECTORS]; ROWS] {
     let mut sums = [[simd.splat_f32s(0.0); VECTORS]; ROWS];
-    for (_, panel) in (0..b.len()).zip(b) {
-        let mut line = [simd.splat_f32s(0.0); VECTORS];
-        line.copy_from_slice(&panel[..VECTORS]);
-        for (row, sums) in sums.iter_mut().enumerate() {
-            // SAFETY: the caller's promise.
-            let scalar = simd.splat_f32s(unsafe { *first.add(row * a.row_stride) });
-            for vector in 0..VECTORS {
-                sums[vector] = simd.mul_add_e_f32s(scalar, line[vector], sums[vector]);
-            }
-            // AVX2's tile takes every register. Without this, the next row's scalar is loaded early and a sum spills.
-            #[cfg(target_arch = "x86_64")]
-            // SAFETY: it is empty.
-            unsafe {
-                std::arch::asm!("", options(nostack, preserves_flags));
-            }
+    let unrolled = if VECTORS == PANEL_VECTORS && ROWS > 1 { b.steps() / UNROLLED_STEPS * UNROLLED_STEPS } else { 0 };
+    // SAFETY: the caller's promise, and each step is one of `b`'s.
+    unsafe {
+        for start in (0..unrolled / UNROLLED_STEPS).map(|round| round * UNROLLED_STEPS) {
+            b.fetch_ahead(index, start);
+            add_step(simd, &mut sums, first, a, b, start);
+            add_step(simd, &mut sums, first, a, b, start + 1);
+            add_step(simd, &mut sums, first, a, b, start + 2);
+            add_step(simd, &mut sums, first, a, b, start + 3);
         }
-        first = first.wrapping_add(a.step_stride);
+        for step in unrolled..b.steps() {
+            add_step(simd, &mut sums, first, a, b, step);
+        }
     }
     sums
+}
+
+/// # Safety
+/// As for `tile`, and `step` is one of `b`'s.
+#[inline(always)]
+unsafe fn add_step<S: Simd, const ROWS: usize, const VECTORS: usize, const BY_STEP: bool>(
+    simd: S,
+    sums: &mut [[S::f32s; VECTORS]; ROWS],
+    first: *const f32,
+    a: Scalars<BY_STEP>,
+    b: impl Lines<S>,
+    step: usize,
+) {
+    // SAFETY: the caller's promise.
+    let line = unsafe { b.line(step) };
+    for (row, sums) in sums.iter_mut().enumerate() {
+        // SAFETY: the caller's promise.
+        let scalar = simd.splat_f32s(unsafe { *first.add(a.offset(row, step)) });
+        for vector in 0..VECTORS {
+            sums[vector] = simd.mul_add_e_f32s(scalar, line[vector], sums[vector]);
+        }
+        settle::<S>(sums);
+    }
+}
+
+/// Keeps later loads behind the making of these sums. AVX2's tile takes every register, so a scalar that is loaded
+/// early spills a sum, and that halves the speed.
+#[inline(always)]
+fn settle<S: Simd>(_sums: &[S::f32s]) {
+    #[cfg(target_arch = "x86_64")]
+    if super::isa::has_avx2::<S>() && S::F32_LANES == 8 {
+        #[inline]
+        #[target_feature(enable = "avx")]
+        fn observe(sum: std::arch::x86_64::__m256) {
+            // SAFETY: it is only a comment.
+            unsafe { std::arch::asm!("/* {} */", in(ymm_reg) sum, options(nostack, preserves_flags)) }
+        }
+        for &sum in _sums {
+            // SAFETY: there is AVX.
+            unsafe { observe(bytemuck::cast(sum)) };
+        }
+    }
 }

@@ -190,6 +190,14 @@ impl Gpu {
         unsafe { driver!(cuStreamSynchronize(stream.as_raw().cast())) }
     }
 
+    pub(crate) fn is_capturing(&self, stream: &Stream) -> Result<bool> {
+        const NONE: sys::CUstreamCaptureStatus = sys::CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_NONE;
+        let (_bound, mut status) = (self.bind()?, NONE);
+        // SAFETY: a `Stream` holds a live handle, and `status` is writable.
+        unsafe { driver!(cuStreamIsCapturing(stream.as_raw().cast(), &mut status)) }?;
+        Ok(status != NONE)
+    }
+
     /// # Safety
     /// `stream` came from `create_stream` and is not used again.
     pub(crate) unsafe fn destroy_stream(&self, stream: usize) {

@@ -1,18 +1,20 @@
 //! Device memory that a plan's runs use between their launches.
 
 use std::sync::{Arc, Mutex, PoisonError};
+use std::thread::{self, ThreadId};
 
-use cudarc::driver::sys::CUstreamCaptureStatus as Capture;
-
-use super::{Allocation, Gpu, driver, rows_are_aligned};
+use super::{Allocation, Gpu, rows_are_aligned};
 use crate::check::{expect_device, expect_rank, invalid};
 use crate::{Mistake, Result, Stream, ViewMut};
+
+/// `CU_STREAM_PER_THREAD`: one handle that stands for another stream in each thread.
+const PER_THREAD_STREAM: usize = 2;
 
 /// Scratch memory that one run uses at a time.
 pub struct Workspace {
     memory: Allocation,
     bytes: usize,
-    last_stream: Mutex<Option<usize>>,
+    last_stream: Mutex<Option<(usize, Option<ThreadId>)>>,
 }
 
 impl Workspace {
@@ -46,15 +48,12 @@ impl Workspace {
             return queue(view.as_ptr() as u64);
         }
         let mut last_stream = self.last_stream.lock().unwrap_or_else(PoisonError::into_inner);
-        if last_stream.is_some_and(|last| last != stream.as_raw() as usize) {
-            let (_bound, mut capture) = (self.memory.gpu.bind()?, Capture::CU_STREAM_CAPTURE_STATUS_NONE);
-            // SAFETY: the stream is live and `capture` is writable.
-            unsafe { driver!(cuStreamIsCapturing(stream.as_raw().cast(), &mut capture)) }?;
-            if capture == Capture::CU_STREAM_CAPTURE_STATUS_NONE {
-                self.memory.gpu.synchronize()?;
-            }
+        let handle = stream.as_raw().addr();
+        let this_stream = (handle, (handle == PER_THREAD_STREAM).then(|| thread::current().id()));
+        if last_stream.is_some_and(|last| last != this_stream) && !stream.is_capturing()? {
+            self.memory.gpu.synchronize()?;
         }
-        *last_stream = Some(stream.as_raw() as usize);
+        *last_stream = Some(this_stream);
         queue(self.memory.address())
     }
 }

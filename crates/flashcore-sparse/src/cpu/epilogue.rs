@@ -1,21 +1,58 @@
 //! Turns sums into outputs: `activation(alpha · sum + beta · old + bias)`.
 
 use std::f32::consts::LOG2_E;
+use std::ops::Range;
 
 use flashcore_runtime::View;
-use flashcore_runtime::cpu::{HostArray, Simd, exp2};
+use flashcore_runtime::cpu::{HostArray, Simd, exp2, panel_width, prefetch, transpose};
 
 use crate::reference::offset;
 use crate::{Activation, Operands};
 
 /// The most rows or columns that are stored at once. It is a multiple of every vector's lanes.
 pub(super) const MAX_LINE: usize = 128;
+/// The columns that are transposed at once, for an output whose columns are contiguous.
+const TURNED: usize = 8;
+/// The lines of working memory that `store` needs.
+pub(super) const BUFFERS: usize = 2 + TURNED;
 
-/// Starts to fetch the output's rows, which are far apart, while their sums are computed.
-#[inline(always)]
-pub(super) fn prefetch(out: &View, corner: [usize; 4], [rows, columns]: [usize; 2]) {
-    for row in (0..rows).filter(|_| out.strides()[3] == 1) {
-        HostArray::of(out).prefetch(offset(out, corner) + row * out.strides()[2], columns + 8);
+/// Where some sums will be stored. Its lines are far apart, so they are fetched while the sums are computed.
+#[derive(Clone, Copy)]
+pub(super) struct Destination {
+    first: *const u8,
+    row_bytes: usize,
+    /// The bytes between rows, or between columns if the output is transposed.
+    pitch: usize,
+    /// The columns, if it is transposed.
+    transposed: usize,
+    size: usize,
+}
+
+impl Destination {
+    pub const NONE: Self = Self { first: std::ptr::null(), row_bytes: 0, pitch: 0, transposed: 0, size: 0 };
+
+    #[inline(always)]
+    pub fn new(out: &View, corner: [usize; 4], columns: usize) -> Self {
+        let size = out.dtype().size();
+        let found =
+            Self { first: out.as_ptr().cast::<u8>().wrapping_add(offset(out, corner) * size), size, ..Self::NONE };
+        match out.strides()[2..] {
+            [rows, 1] => Self { row_bytes: columns * size, pitch: rows * size, ..found },
+            [1, apart] => Self { transposed: columns, pitch: apart * size, ..found },
+            _ => found,
+        }
+    }
+
+    #[inline(always)]
+    pub fn prefetch(self, rows: Range<usize>) {
+        if self.row_bytes > 0 {
+            // The first line is usually there from the last panel.
+            let end = self.first.wrapping_add((self.row_bytes - 1) % 64);
+            rows.for_each(|row| prefetch(end.wrapping_add(row * self.pitch), self.row_bytes));
+        } else if rows.start * self.size % 64 == 0 {
+            let first = self.first.wrapping_add(rows.start * self.size);
+            (0..self.transposed).for_each(|column| prefetch(first.wrapping_add(column * self.pitch), 1));
+        }
     }
 }
 
@@ -38,25 +75,34 @@ pub(super) unsafe fn store<S: Simd>(
         !product.scaled && !product.reads_output && bias.is_none() && product.activation == Activation::Identity;
     // Lines run along whichever axis of the output is nearer to contiguous.
     let along = usize::from(size[0] == 1 || (size[1] > 1 && out.strides()[3] <= out.strides()[2]));
-    let [line, other] = buffers else { unreachable!("there are two buffers") };
+    let [line, other, turned @ ..] = buffers else { unreachable!("there are `BUFFERS`") };
+    let lines_of =
+        |view: &View| (HostArray::of(view), offset(view, corner), view.strides()[3 - along], view.strides()[2 + along]);
+    let addends = [(product.reads_output.then(|| lines_of(out)), *beta), (bias.as_ref().map(lines_of), 1.0)];
+    let (out, first, apart, stride) = lines_of(out);
     for at in 0..size[1 - along] {
-        let place = |view: &View| (offset(view, corner) + at * view.strides()[3 - along], view.strides()[2 + along]);
-        let (start, stride) = place(out);
-        if plain && along == 1 {
-            // SAFETY: the caller's promise.
-            unsafe { HostArray::of(out).write(start, stride, &sums[at * pitch..][..size[1]]) };
+        let start = first + at * apart;
+        if along == 0 && at % TURNED == 0 {
+            let part = [size[0], TURNED.min(size[1] - at)];
+            transpose(simd, part, (&sums[at..], pitch), (turned.as_flattened_mut(), MAX_LINE));
+        }
+        let sums = if along == 0 { &turned[at % TURNED][..size[0]] } else { &sums[at * pitch..][..size[1]] };
+        if plain {
+            // SAFETY: the caller's promise. The usual length is apart, so that its copy is unrolled.
+            unsafe {
+                match sums.len() == panel_width(S::F32_LANES) {
+                    true => out.write(start, stride, &sums[..panel_width(S::F32_LANES)]),
+                    false => out.write(start, stride, sums),
+                }
+            }
             continue;
         }
         let (values, other) = (&mut line[..size[along]], &mut other[..size[along]]);
-        match along {
-            1 => values.iter_mut().zip(&sums[at * pitch..]).for_each(|(value, sum)| *value = alpha * sum),
-            _ => values.iter_mut().enumerate().for_each(|(row, value)| *value = alpha * sums[row * pitch + at]),
-        }
-        for (addend, factor) in [(product.reads_output.then_some(out), *beta), (bias.as_ref(), 1.0)] {
-            let Some(addend) = addend else { continue };
-            let (start, stride) = place(addend);
+        values.iter_mut().zip(sums).for_each(|(value, sum)| *value = alpha * sum);
+        for (addend, factor) in addends {
+            let Some((addend, first, apart, stride)) = addend else { continue };
             // SAFETY: the caller's promise; a bias broadcasts to the output.
-            unsafe { HostArray::of(addend).read(start, stride, other) };
+            unsafe { addend.read(first + at * apart, stride, other) };
             values.iter_mut().zip(&*other).for_each(|(value, other)| *value += factor * other);
         }
         if product.activation != Activation::Identity {
@@ -65,7 +111,7 @@ pub(super) unsafe fn store<S: Simd>(
             }
         }
         // SAFETY: the caller's promise.
-        unsafe { HostArray::of(out).write(start, stride, &line[..size[along]]) };
+        unsafe { out.write(start, stride, &line[..size[along]]) };
     }
 }
 

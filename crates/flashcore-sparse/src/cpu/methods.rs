@@ -1,8 +1,13 @@
 //! The three inner loops. Each multiplies a few packed rows of the left factor by the lines of a panel that they meet.
 
-use bytemuck::{Zeroable, cast_slice, cast_slice_mut};
-use flashcore_runtime::cpu::{Panel, Scalars, Simd, multiply, panel_width};
+use std::ops::Range;
 
+use bytemuck::{Zeroable, cast_slice, cast_slice_mut};
+use flashcore_runtime::cpu::{
+    Lines, PANEL_VECTORS, Panel, Scalars, Simd, UNROLLED_STEPS, multiply, panel_width, prefetch,
+};
+
+use super::epilogue::Destination;
 use crate::problem::Product;
 
 /// The vectors of sums that one row keeps in registers: enough to hide an FMA's latency.
@@ -25,6 +30,15 @@ pub(super) struct Terms<'a> {
     pub rows: usize,
     pub values: &'a [f32],
     pub pitch: usize,
+    pub lines: &'a [usize],
+    pub next: Upcoming<'a>,
+    pub out: Destination,
+}
+
+/// Lines of a panel to bring into cache. They are never read through this.
+#[derive(Clone, Copy)]
+pub(super) struct Upcoming<'a> {
+    pub panel: *const f32,
     pub lines: &'a [usize],
 }
 
@@ -86,22 +100,60 @@ impl Method {
     }
 }
 
+/// Some lines of a panel, and those that will be wanted next.
+#[derive(Clone, Copy)]
+struct Chunk<'a, S: Simd> {
+    panel: &'a [Panel<S>],
+    lines: &'a [usize],
+    next: Upcoming<'a>,
+    out: Destination,
+}
+
+impl<S: Simd> Lines<S> for Chunk<'_, S> {
+    #[inline(always)]
+    fn steps(self) -> usize {
+        self.lines.len()
+    }
+
+    #[inline(always)]
+    unsafe fn line(self, step: usize) -> Panel<S> {
+        // SAFETY: the caller's promise, and that of `Method::run`.
+        unsafe { *self.panel.get_unchecked(*self.lines.get_unchecked(step)) }
+    }
+
+    #[inline(always)]
+    fn start_rows(self, rows: Range<usize>) {
+        self.out.prefetch(rows);
+    }
+
+    /// A block's lines are neighbours, and each tile fetches another part of each run of them.
+    #[inline(always)]
+    fn fetch_ahead(self, tile: usize, step: usize) {
+        const PARTS: usize = 2 * PANEL_VECTORS;
+        let part = tile % PARTS * (UNROLLED_STEPS * size_of::<Panel<S>>() / PARTS);
+        if let Some(line) = self.next.lines.get(step) {
+            prefetch(self.next.panel.cast::<u8>().wrapping_add(line * size_of::<Panel<S>>() + part), 1);
+        }
+    }
+}
+
 #[inline(always)]
 unsafe fn tiles<S: Simd>(simd: S, terms: &Terms, panel: &[Panel<S>], vectors: usize, sums: &mut [Panel<S>]) {
-    let (sums, chunk) = (&mut sums[..terms.rows], L1_BYTES / size_of::<Panel<S>>() / 16 * 16);
+    let (sums, most) = (&mut sums[..terms.rows], L1_BYTES / size_of::<Panel<S>>() / 16 * 16);
+    let length = terms.lines.len().div_ceil(terms.lines.len().div_ceil(most).max(1)).max(1).next_multiple_of(16);
     sums.fill(Zeroable::zeroed());
-    for (at, lines) in terms.lines.chunks(chunk).enumerate() {
-        let left = Scalars { values: &terms.values[at * chunk..], row_stride: terms.pitch, step_stride: 1 };
-        // SAFETY: as for `Method::run`.
-        let right = lines.iter().map(|&line| unsafe { panel.get_unchecked(line) });
+    for (at, lines) in terms.lines.chunks(length).enumerate() {
+        let left = Scalars::<false> { values: &terms.values[at * length..], pitch: terms.pitch };
+        let rest = &terms.lines[at * length + lines.len()..];
+        let next = if rest.is_empty() { terms.next } else { Upcoming { panel: panel.as_ptr().cast(), lines: rest } };
         multiply(
             simd,
             sums,
             vectors,
             left,
-            right,
+            Chunk { panel, lines, next, out: if at == 0 { terms.out } else { Destination::NONE } },
             #[inline(always)]
-            |old, product, _| simd.add_f32s(old, product),
+            move |old, product, _| simd.add_f32s(old, product),
         );
     }
 }
@@ -114,6 +166,7 @@ unsafe fn rows<S: Simd, const VECTORS: usize>(
     sums: &mut [[S::f32s; VECTORS]],
 ) {
     for (row, sums) in sums[..terms.rows].iter_mut().enumerate() {
+        terms.out.prefetch(row..row + 1);
         let mut running = [simd.splat_f32s(0.0); VECTORS];
         for (&value, &line) in terms.values[row * terms.pitch..].iter().zip(terms.lines) {
             // SAFETY: as for `Method::run`.

@@ -2,12 +2,15 @@
 
 use std::ops::Range;
 
-use flashcore_runtime::cpu::HostArray;
+use flashcore_runtime::cpu::{HostArray, Simd, panel_width, transpose};
 
 use crate::Operands;
 use crate::problem::Product;
 use crate::reference::offset;
 use crate::schedule::{Job, Step};
+
+/// The most lines of a panel that are filled at once.
+const RUN: usize = 64;
 
 /// The rows and columns of a job that lie inside the output.
 #[inline]
@@ -80,8 +83,9 @@ impl Panels {
     /// # Safety
     /// The operands are host memory, and `batch`, `panel` and `lines` are within them.
     #[inline(always)]
-    pub unsafe fn pack(
+    pub unsafe fn pack<S: Simd>(
         &self,
+        simd: S,
         operands: &Operands,
         batch: usize,
         panel: usize,
@@ -96,7 +100,7 @@ impl Panels {
             let first = start + panel * self.width;
             let columns = (start + side.extent).min(view.shape()[2]).saturating_sub(first).min(self.width);
             let (corner, count) =
-                (offset(view, [batch, plane, first, k]), lines.len().min(self.strip_lines - k).min(64));
+                (offset(view, [batch, plane, first, k]), lines.len().min(self.strip_lines - k).min(RUN));
             let part = into.split_off_mut(..count * self.width).expect("there is room for each line");
             lines.start += count;
             // Stale values there could be subnormal, which some CPUs multiply slowly.
@@ -106,14 +110,27 @@ impl Panels {
             // SAFETY: these columns and values of k are inside the factor.
             unsafe {
                 if side.k_major {
-                    let column = &mut [0.0; 64][..count];
-                    for at in 0..columns {
-                        array.read(corner + at * column_stride, k_stride, column);
-                        part[at..].iter_mut().step_by(self.width).zip(&*column).for_each(|(to, from)| *to = *from);
+                    let turned = &mut [[0.0; RUN]; 8];
+                    for first in (0..columns).step_by(turned.len()) {
+                        for (at, column) in (first..columns).zip(&mut *turned) {
+                            array.read(corner + at * column_stride, k_stride, &mut column[..count]);
+                            array.prefetch(corner + at * column_stride + count * k_stride, count);
+                        }
+                        let size = [turned.len().min(columns - first), count];
+                        transpose(simd, size, (turned.as_flattened(), RUN), (&mut part[first..], self.width));
                     }
                 } else {
                     for (at, line) in part.chunks_exact_mut(self.width).enumerate() {
-                        array.read(corner + at * k_stride, column_stride, &mut line[..columns]);
+                        // Going down the rows defeats the hardware's prefetching.
+                        array.prefetch(corner + (at + count) * k_stride, columns);
+                        match columns == panel_width(S::F32_LANES) {
+                            true => array.read(
+                                corner + at * k_stride,
+                                column_stride,
+                                &mut line[..panel_width(S::F32_LANES)],
+                            ),
+                            false => array.read(corner + at * k_stride, column_stride, &mut line[..columns]),
+                        }
                     }
                 }
             }

@@ -9,8 +9,8 @@ use flashcore_runtime::check::try_with_capacity;
 use flashcore_runtime::cpu::{Cpu, Isa, Scratch, Simd, WithSimd};
 use flashcore_runtime::{Result, Stream, ViewMut};
 
-use super::epilogue::{MAX_LINE, prefetch, store};
-use super::methods::{Method, Terms};
+use super::epilogue::{BUFFERS, Destination, MAX_LINE, store};
+use super::methods::{Method, Terms, Upcoming};
 use super::pack::{Panels, job_size, output_place, pack_left};
 use crate::problem::Product;
 use crate::schedule::Schedule;
@@ -19,7 +19,7 @@ use crate::{Kernel, Operands};
 /// The f32 values of a band of panels, which the last-level cache should hold.
 const BAND_FLOATS: usize = 4 << 20;
 /// The lines of a panel that one task widens.
-const PACKED_LINES: usize = 64;
+const PACKED_LINES: usize = 32;
 const TASKS_PER_THREAD: usize = 8;
 
 /// Some rows of one job.
@@ -59,18 +59,26 @@ impl Tiled {
         let few_panels =
             product.sides[1].extent <= 2 * method.width(isa.lanes(), product.sides[1].extent) || method == Method::Dots;
         // Rows that are used once or twice should not leave the nearest caches.
-        let budget =
-            (if few_panels { group_floats / 16 } else { group_floats }).min(total.div_ceil(cpu.threads())).max(1);
+        // A tall piece hides the fetching of its lines, so it goes alone and writes its rows of the output in order.
+        let alone = !few_panels && method == Method::Tiles && product.sides[0].extent >= 16;
+        let share = if few_panels {
+            16
+        } else if alone {
+            4
+        } else {
+            1
+        };
+        let budget = (group_floats / share).min(total.div_ceil(cpu.threads())).max(1);
 
         let (mut pieces, mut groups) = (try_with_capacity(schedule.jobs.len())?, Vec::<(Range<usize>, usize)>::new());
         for job in 0..schedule.jobs.len() {
-            let most = (budget / floats(job, 1)).clamp(16, MAX_LINE) / 8 * 8;
+            let most = (budget / floats(job, 1)).clamp(32, MAX_LINE) / 8 * 8;
             let rows = rows_of(job).div_ceil(rows_of(job).div_ceil(most).max(1)).max(1).next_multiple_of(8);
             for first in (0..rows_of(job)).step_by(rows) {
                 let end = rows_of(job).min(first + rows);
                 pieces.push(Piece { job: job as u32, rows: first as u32..end as u32 });
                 match groups.last_mut() {
-                    Some((group, size)) if *size < budget => {
+                    Some((group, size)) if !alone && *size < budget => {
                         (group.end, *size) = (pieces.len(), *size + floats(job, end - first))
                     }
                     _ => groups.push((pieces.len() - 1..pieces.len(), floats(job, end - first))),
@@ -146,14 +154,14 @@ impl WithSimd for Pack<'_> {
     type Output = ();
 
     #[inline(always)]
-    fn with_simd<S: Simd>(self, _: S) {
+    fn with_simd<S: Simd>(self, simd: S) {
         let Band { operands, panels, batch, range } = self.band;
         for (at, panel) in range.clone().enumerate() {
             // SAFETY: the memory holds the band, and no other task has these lines.
             unsafe {
                 let first = (self.address as *mut f32).add((at * panels.lines() + self.lines.start) * panels.width);
                 let into = std::slice::from_raw_parts_mut(first, self.lines.len() * panels.width);
-                panels.pack(operands, *batch, panel, self.lines.clone(), into);
+                panels.pack(simd, operands, *batch, panel, self.lines.clone(), into);
             }
         }
     }
@@ -179,13 +187,13 @@ impl WithSimd for Multiply<'_> {
         let (line_count, floats, longest) = self.pieces.iter().fold((0, 0, 0), |(lines, floats, longest), piece| {
             (lines + room(piece), floats + piece.rows.len() * room(piece), room(piece).max(longest))
         });
-        let words = floats + longest + MAX_LINE * (panels.width + 2) + 2 * (line_count + 2 * self.pieces.len());
+        let words = floats + longest + MAX_LINE * (panels.width + BUFFERS) + 2 * (line_count + 2 * self.pieces.len());
         let mut scratch = Scratch::new(words * size_of::<f32>());
         let mut arena = scratch.arena();
         let (values, lines, sizes) =
             (arena.take::<f32>(floats), arena.take::<usize>(line_count), arena.take::<[usize; 2]>(self.pieces.len()));
         let (sums, spare, buffers) =
-            (arena.take::<f32>(MAX_LINE * panels.width), arena.take::<f32>(longest), arena.take(2));
+            (arena.take::<f32>(MAX_LINE * panels.width), arena.take::<f32>(longest), arena.take(BUFFERS));
         buffers.fill([0.0; MAX_LINE]);
 
         // A run may have fewer rows than its plan.
@@ -205,16 +213,21 @@ impl WithSimd for Multiply<'_> {
         for at in self.panels {
             let (panel_floats, first_column) = (panels.lines() * panels.width, (range.start + at) * panels.width);
             let (panel, mut value_at, mut line_at) = (&self.packed[at * panel_floats..][..panel_floats], 0, 0);
-            for (piece, &[rows, count]) in self.pieces.iter().zip(&*sizes) {
+            for (index, (piece, &[rows, count])) in self.pieces.iter().zip(&*sizes).enumerate() {
                 let (job, pitch) = (&jobs[piece.job as usize], room(piece));
-                let terms = Terms { rows, values: &values[value_at..], pitch, lines: &lines[line_at..][..count] };
+                let next = match sizes.get(index + 1) {
+                    Some(size) => Upcoming { panel: panel.as_ptr(), lines: &lines[line_at + count..][..size[1]] },
+                    None => Upcoming { panel: panel.as_ptr_range().end, lines: &lines[..sizes[0][1]] },
+                };
+                let (values, lines) = (&values[value_at..], &lines[line_at..][..count]);
                 (value_at, line_at) = (value_at + rows * pitch, line_at + count);
                 let columns = job_size(product, job)[1].saturating_sub(first_column).min(panels.width);
                 if rows == 0 || columns == 0 {
                     continue;
                 }
                 let corner = output_place(product, *batch, job, [piece.rows.start as usize, first_column]);
-                prefetch(&operands.out, corner, [rows, columns]);
+                let out = Destination::new(&operands.out, corner, columns);
+                let terms = Terms { rows, values, pitch, lines, next, out };
                 // SAFETY: the lines were listed for these panels, and no other task has this part of the output.
                 unsafe {
                     self.kernel.method.run(simd, &terms, panel, [panels.width, columns], sums, spare);
