@@ -35,6 +35,7 @@ with tempfile.TemporaryDirectory() as name:
     assert [name[:21] for name in named("failed")] == ["check sm80_matmul_csr"], named("failed")
     assert [name for name in named("skipped") if "compute-sanitizer" not in name] == []
     assert len([name for name in named("passed") if name.startswith("race")]) == len(races) == 7
+    assert "Python package" in named("passed")
     contenders = [contender for race in races for contender in race["contenders"]]
     assert all(contender["device"] is None and contender["eager"] is None for contender in contenders)
     assert len({c["name"] for c in contenders if c["name"].startswith("CUTLASS") and not c["failure"]}) == 3

@@ -32,9 +32,9 @@ enum Task {
         #[arg(long)]
         python: bool,
     },
-    /// Run all tests; GPU kernels run on the emulator unless there is a GPU
+    /// Run all tests, with the candle adapter and the Python package; GPU kernels run on the emulator unless there is a GPU
     Test {
-        /// Run every mutant and many more random cases
+        /// Also run every mutant, many more random cases, real models, and installs outside the checkout
         #[arg(long)]
         full: bool,
     },
@@ -76,9 +76,11 @@ fn built(name: &str) -> Result<PathBuf> {
     Ok(std::env::current_exe()?.with_file_name(name))
 }
 
-/// Builds the tools and the command together, so that they share their dependencies' features and one build of each.
+/// The tools and the command are built together, so that they share their dependencies' features and one build of each.
+const TOOLS: [&str; 3] = ["--package=flashcore-audit", "--package=flashcore-bench", "--package=flashcore-cli"];
+
 fn build_tools(shell: &Shell) -> Result<()> {
-    Ok(cmd!(shell, "cargo build --release -p flashcore-audit -p flashcore-bench -p flashcore-cli").quiet().run()?)
+    Ok(cmd!(shell, "cargo build --release {TOOLS...}").quiet().run()?)
 }
 
 fn commit(shell: &Shell) -> String {
@@ -127,6 +129,13 @@ fn run_bench_tool(shell: &Shell, subcommand: &str, arguments: &[OsString]) -> Re
     become_command(command.env("FLASHCORE_COMMIT", commit(shell)).arg(subcommand).args(arguments))
 }
 
+fn test_frameworks(shell: &Shell, full: bool) -> Result<()> {
+    let (python, others) = (setup::venv(shell)?, std::env::var_os("PATH").unwrap_or_default());
+    let folders = python.parent().map(Path::to_owned).into_iter().chain(std::env::split_paths(&others));
+    let flag = full.then_some("--full");
+    Ok(cmd!(shell, "bash .ci/frameworks {flag...}").env("PATH", std::env::join_paths(folders)?).run()?)
+}
+
 fn main() -> Result<()> {
     let (task, shell) = (Task::parse(), &Shell::new()?);
     shell.change_dir(root());
@@ -138,9 +147,10 @@ fn main() -> Result<()> {
         }
         Task::Test { full } => {
             setup::nvidia(shell)?;
-            Ok(cmd!(shell, "cargo test --workspace --no-fail-fast")
+            cmd!(shell, "cargo test --workspace --no-fail-fast")
                 .env("FLASHCORE_FULL_TESTS", u8::from(full).to_string())
-                .run()?)
+                .run()?;
+            test_frameworks(shell, full)
         }
         Task::Emulate { arch, seed, command } => {
             setup::nvidia(shell)?;

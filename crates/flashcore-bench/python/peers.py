@@ -178,7 +178,8 @@ def scipy_product(case: Json, tensors: Tensors) -> Any:
     matrix, b = square_blocks(tensors), tensors["b"].numpy()
     parts = (matrix.values().numpy(), matrix.col_indices().numpy(), matrix.crow_indices().numpy())
     a = (scipy.sparse.bsr_array if matrix.layout == torch.sparse_bsr else scipy.sparse.csr_array)(parts, matrix.shape)
-    return functools.partial(a.__matmul__, b), torch.from_numpy
+    # Its blocks pay only against a few columns.
+    return functools.partial((a.tocsr() if b.shape[1] >= 8 else a).__matmul__, b), torch.from_numpy
 
 
 def product_peers(case: Json) -> dict[str, tuple[Peer, SDPBackend | None]]:

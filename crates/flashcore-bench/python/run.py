@@ -7,6 +7,7 @@ faults costs one row. The archive is whole at every moment, so the run can be st
 
 import argparse
 import functools
+import importlib.util
 import json
 import os
 import re
@@ -26,7 +27,7 @@ from typing import Any
 HERE = Path(__file__).resolve().parent
 BENCH = str(HERE / "flashcore-bench")
 # Each phase may use the budget up to its share, so that a slow one cannot starve the rest.
-CALIBRATION, CHECKS, SANITIZER, HEADLINE, SWEEP = 0.05, 0.25, 0.32, 0.62, 0.78
+CALIBRATION, CHECKS, SANITIZER, HEADLINE, PYTHON, SWEEP = 0.05, 0.25, 0.32, 0.6, 0.66, 0.8
 OTHER_SUITES = ["throughput", "decode", "sparse", "products", "features", "scaling"]
 LOG_CHARACTERS = 3000
 
@@ -48,6 +49,7 @@ class Run:
             "FLASHCORE_CUTLASS": str(HERE / "cutlass"),
             "FLASHCORE_COMMIT": (HERE / "commit").read_text().strip(),
             "FLASHCORE_PYTHON": sys.executable,
+            "PYTHONPATH": ":".join(filter(None, [str(HERE / "python"), os.environ.get("PYTHONPATH")])),
         }
 
     def deadline(self, share: float) -> float:
@@ -162,6 +164,10 @@ class Run:
         # The nine cells and the flagship matter most, and the small batches least.
         headline.sort(key=lambda case: (bool(re.search(r"\bb=[124]\b", case)), not case.startswith("flagship")))
         self.race(headline, HEADLINE)
+        if importlib.util.find_spec("torch"):
+            self.step("Python package", [sys.executable, str(HERE / "python/beside_pytorch.py")], PYTHON)
+        else:
+            self.record("Python package", "skipped", "this Python has no PyTorch")
         others = [[case for case, *_ in self.listing(suite)] for suite in OTHER_SUITES]
         if self.results and self.results["machine"]["kind"] != "emulator":
             for case in interleaved([headline[:1] + headline[2:11:4], others[0][5::6], others[1][::4], headline[2:]]):

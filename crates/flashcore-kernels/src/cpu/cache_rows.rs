@@ -47,6 +47,30 @@ impl<'a> CacheRows<'a> {
     }
 
     #[inline(always)]
+    fn head_bytes(&self) -> usize {
+        self.cache.strides()[1] * self.cache.dtype().size()
+    }
+
+    /// The same keys of a later KV head.
+    #[inline(always)]
+    pub fn of_later_head(&self, by: usize) -> Self {
+        let bytes = by * self.head_bytes();
+        Self { starts: self.starts.map(|start| start.wrapping_add(bytes)), ..*self }
+    }
+
+    /// One of `heads` parts of the rows of that many heads, in the order of memory where a token's heads lie together.
+    #[inline(always)]
+    pub fn part(&self, part: usize, heads: usize) -> Self {
+        let (mut starts, bytes) = (self.starts, self.head_bytes());
+        let (mut key, mut head) = (part * self.count / heads, part * self.count % heads);
+        for start in &mut starts[..self.count] {
+            *start = self.starts[key].wrapping_add(head * bytes);
+            (key, head) = if head + 1 == heads { (key + 1, 0) } else { (key, head + 1) };
+        }
+        Self { starts, ..*self }
+    }
+
+    #[inline(always)]
     pub fn len(&self) -> usize {
         self.count
     }

@@ -1,6 +1,8 @@
 //! The path for a few queries, which would leave most of `prefill`'s lanes idle. The head's columns lie along the
 //! lanes, and K and V stream through once, from the cache straight into registers.
 
+use std::ops::Range;
+
 use bytemuck::{Zeroable, cast_slice, cast_slice_mut};
 use flashcore_runtime::cpu::{Scratch, Simd, Stored, WithSimd};
 use flashcore_runtime::{DType, bf16, f16};
@@ -11,6 +13,7 @@ use super::tiled::{TILE_KEYS, Task};
 
 /// The most rows that a sequence has in one KV head for this path to take it.
 pub(super) const MAX_ROWS: usize = 8;
+pub(super) const MAX_HEADS: usize = 8;
 /// The query rows that share each load, if there are more than two. With two keys or two vectors of V they have eight
 /// sums, which hide an FMA's latency.
 const ROW_GROUP: usize = 4;
@@ -19,31 +22,37 @@ const VALUE_GROUP: usize = 16;
 
 type Scores = [f32; TILE_KEYS];
 
-pub(super) struct Decode<'a>(pub &'a Task<'a>);
+/// The task of one KV head, and the same of the next few.
+pub(super) struct Decode<'a> {
+    pub first: &'a Task<'a>,
+    pub heads: usize,
+}
 
 impl WithSimd for Decode<'_> {
     type Output = ();
 
     #[inline(always)]
     fn with_simd<S: Simd>(self, simd: S) {
-        let (task, lanes, storage) = (self.0, S::F32_LANES, &self.0.host.problem.storage);
+        let (Self { first: task, heads }, lanes) = (self, S::F32_LANES);
+        let storage = &task.host.problem.storage;
         let (head_vectors, value_vectors) = (storage.head_dim.div_ceil(lanes), storage.value_dim.div_ceil(lanes));
         let rows = if task.rows > 2 { task.rows.next_multiple_of(ROW_GROUP) } else { task.rows };
         let in_place = CacheRows::can_be_read_in_place(task, lanes);
         let widened = if in_place { 0 } else { TILE_KEYS * head_vectors.max(value_vectors) };
-        let vectors = rows * (head_vectors + value_vectors + TILE_KEYS / lanes) + widened;
+        let vectors = heads * rows * (head_vectors + value_vectors + TILE_KEYS / lanes) + widened;
         let mut scratch = Scratch::new(vectors * size_of::<S::f32s>());
         let all = scratch.arena().take::<S::f32s>(vectors);
         all.fill(Zeroable::zeroed());
-        let (queries, rest) = all.split_at_mut(rows * head_vectors);
-        let (outs, rest) = rest.split_at_mut(rows * value_vectors);
+        let (queries, rest) = all.split_at_mut(heads * rows * head_vectors);
+        let (outs, rest) = rest.split_at_mut(heads * rows * value_vectors);
         let (widened, scores) = rest.split_at_mut(widened);
         let (widened, scores) = (cast_slice_mut(widened), cast_slice_mut::<_, f32>(scores).as_chunks_mut().0);
-        let (mut peaks, mut sums) = ([f32::NEG_INFINITY; MAX_ROWS], [0.0; MAX_ROWS]);
+        let (mut peaks, mut sums) = ([[f32::NEG_INFINITY; MAX_ROWS]; MAX_HEADS], [[0.0; MAX_ROWS]; MAX_HEADS]);
 
-        for (row, query) in queries.chunks_exact_mut(head_vectors).enumerate().take(task.rows) {
-            let query = &mut cast_slice_mut::<_, f32>(query)[..storage.head_dim];
-            task.host.read_query(&task.query(row), query);
+        for (head, row) in (0..heads).flat_map(|head| (0..task.rows).map(move |row| (head, row))) {
+            let query =
+                &mut cast_slice_mut::<_, f32>(&mut queries[(head * rows + row) * head_vectors..])[..storage.head_dim];
+            task.host.read_query(&task.of_later_head(head).query(row), query);
             query.iter_mut().for_each(|value| *value *= task.rules.query_factor);
         }
         macro_rules! for_stored_type {
@@ -59,35 +68,46 @@ impl WithSimd for Decode<'_> {
             };
         }
         let mut tiles = task.key_tiles().peekable();
-        let mut keys = CacheRows::locate(task, Side::Keys, tiles.peek().cloned().unwrap_or_default());
+        let mut all_keys = CacheRows::locate(task, Side::Keys, tiles.peek().cloned().unwrap_or_default());
         while let Some(tile) = tiles.next() {
-            let mut values = CacheRows::locate(task, Side::Values, tile.clone());
-            if !in_place {
-                keys.widen(widened, head_vectors * lanes);
-            }
-            match rows > 2 {
-                true => for_stored_type!(score::<ROW_GROUP, 2>(simd, queries, &keys, scores, &values)),
-                false => for_stored_type!(score::<1, 8>(simd, queries, &keys, scores, &values)),
-            }
-            for (row, out) in outs.chunks_exact_mut(value_vectors).enumerate().take(task.rows) {
-                let scores = cast_slice_mut(&mut scores[row]);
-                modify(simd, task, row, tile.start, tile.len(), scores);
-                let correction = absorb(simd, task, &mut peaks[row], &mut sums[row], scores);
-                for out in out {
-                    *out = simd.mul_f32s(*out, correction);
+            let all_values = CacheRows::locate(task, Side::Values, tile.clone());
+            for (head, scores) in scores.chunks_exact_mut(rows).enumerate() {
+                let (mut keys, next) = (all_keys.of_later_head(head), &all_values.part(head, heads));
+                let (task, queries) =
+                    (&task.of_later_head(head), &queries[head * rows * head_vectors..][..rows * head_vectors]);
+                if !in_place {
+                    keys.widen(widened, head_vectors * lanes);
+                }
+                match rows > 2 {
+                    true => for_stored_type!(score::<ROW_GROUP, 2>(simd, queries, &keys, scores, next)),
+                    false => for_stored_type!(score::<1, 8>(simd, queries, &keys, scores, next)),
+                }
+                for (row, out) in outs.chunks_exact_mut(value_vectors).skip(head * rows).take(task.rows).enumerate() {
+                    let scores = cast_slice_mut(&mut scores[row]);
+                    modify(simd, task, row, tile.start, tile.len(), scores);
+                    let correction = absorb(simd, task, &mut peaks[head][row], &mut sums[head][row], scores);
+                    for out in out {
+                        *out = simd.mul_f32s(*out, correction);
+                    }
                 }
             }
-            keys = CacheRows::locate(task, Side::Keys, tiles.peek().cloned().unwrap_or_default());
-            if !in_place {
-                values.widen(widened, value_vectors * lanes);
-            }
-            match rows > 2 {
-                true => for_stored_type!(add_weighted::<ROW_GROUP, 2>(simd, outs, &values, scores, &keys)),
-                false => for_stored_type!(add_weighted::<1, 8>(simd, outs, &values, scores, &keys)),
+            all_keys = CacheRows::locate(task, Side::Keys, tiles.peek().cloned().unwrap_or_default());
+            for (head, (outs, weights)) in
+                outs.chunks_exact_mut(rows * value_vectors).zip(scores.chunks_exact(rows)).enumerate()
+            {
+                let (mut values, next) = (all_values.of_later_head(head), &all_keys.part(head, heads));
+                if !in_place {
+                    values.widen(widened, value_vectors * lanes);
+                }
+                match rows > 2 {
+                    true => for_stored_type!(add_weighted::<ROW_GROUP, 2>(simd, outs, &values, weights, next)),
+                    false => for_stored_type!(add_weighted::<1, 8>(simd, outs, &values, weights, next)),
+                }
             }
         }
-        for (row, out) in outs.chunks_exact_mut(value_vectors).enumerate().take(task.rows) {
-            task.finish(row, &mut cast_slice_mut(out)[..storage.value_dim], peaks[row], sums[row]);
+        for (head, row) in (0..heads).flat_map(|head| (0..task.rows).map(move |row| (head, row))) {
+            let out = &mut cast_slice_mut(&mut outs[(head * rows + row) * value_vectors..])[..storage.value_dim];
+            task.of_later_head(head).finish(row, out, peaks[head][row], sums[head][row]);
         }
     }
 }
@@ -170,7 +190,7 @@ unsafe fn add_columns<S: Simd, T: Stored, const ROWS: usize, const VECTORS: usiz
     outs: &mut [S::f32s],
     at: usize,
     values: &CacheRows,
-    keys: std::ops::Range<usize>,
+    keys: Range<usize>,
     weights: &[Scores; ROWS],
 ) {
     let mut sums = [[simd.splat_f32s(0.0); VECTORS]; ROWS];
@@ -201,6 +221,10 @@ fn modify<S: Simd>(simd: S, task: &Task, row: usize, first_key: usize, keys: usi
         let bias = &mut [0.0; TILE_KEYS][..keys];
         task.host.read_bias(&query, first_key, bias);
         scores.iter_mut().zip(bias).for_each(|(score, bias)| *score = biased(*score, *bias));
+    }
+    let window = task.host.window(&query);
+    if !task.rules.alibi && window.start <= first_key && first_key + keys <= window.end {
+        return;
     }
     let (slope, distance) = (task.host.slope(&query), first_key as i32 - task.host.diagonal(&query));
     task.rules.position(scores, (distance..distance + keys as i32).map(|distance| (slope, distance)));

@@ -10,7 +10,7 @@ use super::host::{Host, Query, write_row};
 use super::prefill::Prefill;
 use super::scores::Rules;
 use crate::sequence::Sequence;
-use crate::{Call, Candidate, Kernel, Merge, Problem, Results};
+use crate::{Call, Candidate, Kernel, Layout, Merge, Problem, Results};
 
 /// The keys that are widened and scored together. With a panel of queries they stay in L1.
 pub(super) const TILE_KEYS: usize = 64;
@@ -37,6 +37,8 @@ struct Tiled {
     isa: Isa,
     task_rows: usize,
     splits: usize,
+    /// The KV heads that one task decodes.
+    decoded_heads: usize,
 }
 
 impl Tiled {
@@ -46,12 +48,24 @@ impl Tiled {
             (problem.query_batches().max(1) * problem.storage.kv_heads, TASKS_PER_THREAD * cpu.threads());
         let tasks_per_head = rows.div_ceil(most_rows).max(if cpu.threads() > 1 { wanted.div_ceil(heads) } else { 1 });
         let task_rows = rows.div_ceil(tasks_per_head).max(1).next_multiple_of(panel);
-        let tasks = (heads * rows.div_ceil(task_rows)).max(problem.sizes.sequences).max(1);
-        let splits = match problem.batch_invariant || cpu.threads() == 1 {
+        let most_splits = match problem.batch_invariant || cpu.threads() == 1 {
             true => 1,
-            false => wanted.div_ceil(tasks).min(problem.sizes.max_keys / MIN_SPLIT_KEYS).max(1),
+            false => (problem.sizes.max_keys / MIN_SPLIT_KEYS).max(1),
         };
-        Self { cpu: cpu.clone(), isa, task_rows, splits }
+        // Where a token's heads lie together, a task that took only one would use a little of each page of memory.
+        let (storage, sequences) = (&problem.storage, problem.sizes.sequences.max(1));
+        let heads_lie_together = storage.layout == Layout::Bshd || storage.packed_keys || storage.page_size.is_some();
+        let decodes = storage.packed_queries || rows <= decode::MAX_ROWS;
+        let most_heads =
+            if heads_lie_together && decodes && problem.scoring.block_mask.is_none() { decode::MAX_HEADS } else { 1 };
+        let leaves_enough_tasks =
+            |heads: usize| (storage.kv_heads / heads).saturating_mul(sequences * most_splits) >= cpu.threads();
+        let decoded_heads = (1..=most_heads)
+            .rfind(|&heads| storage.kv_heads.is_multiple_of(heads) && leaves_enough_tasks(heads))
+            .unwrap_or(1);
+        let tasks = (heads * rows.div_ceil(task_rows) / decoded_heads).max(sequences);
+        let splits = wanted.div_ceil(tasks).min(most_splits);
+        Self { cpu: cpu.clone(), isa, task_rows, splits, decoded_heads }
     }
 
     /// # Safety
@@ -79,7 +93,11 @@ impl Tiled {
             };
             let rows = self.task_rows.min(all_rows - first_row);
             let task = Task { host, results, rules, sequence, kv_head, group, first_row, rows, split, splits };
-            if all_rows <= decode::MAX_ROWS { self.isa.run(Decode(&task)) } else { self.isa.run(Prefill(&task)) }
+            if all_rows > decode::MAX_ROWS {
+                self.isa.run(Prefill(&task));
+            } else if kv_head % self.decoded_heads == 0 {
+                self.isa.run(Decode { first: &task, heads: self.decoded_heads });
+            }
         });
     }
 }
@@ -111,6 +129,7 @@ impl Kernel for Tiled {
 
 /// Some rows of one KV head, against one split of their keys. A KV head's query heads are interleaved by position,
 /// so that they share each tile of keys.
+#[derive(Clone)]
 pub(super) struct Task<'a> {
     pub host: &'a Host<'a>,
     pub rules: Rules,
@@ -125,6 +144,12 @@ pub(super) struct Task<'a> {
 }
 
 impl Task<'_> {
+    /// The same rows and keys of a later KV head.
+    #[inline]
+    pub fn of_later_head(&self, by: usize) -> Self {
+        Self { kv_head: self.kv_head + by, ..self.clone() }
+    }
+
     #[inline]
     pub fn query(&self, row: usize) -> Query<'_> {
         assert!(row < self.rows);

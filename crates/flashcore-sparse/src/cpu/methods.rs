@@ -168,7 +168,12 @@ unsafe fn rows<S: Simd, const VECTORS: usize>(
     for (row, sums) in sums[..terms.rows].iter_mut().enumerate() {
         terms.out.prefetch(row..row + 1);
         let mut running = [simd.splat_f32s(0.0); VECTORS];
+        let mut next = if row == 0 { terms.next.lines } else { &[] }.iter();
         for (&value, &line) in terms.values[row * terms.pitch..].iter().zip(terms.lines) {
+            if let Some(&line) = next.next() {
+                let first = terms.next.panel.cast::<[S::f32s; VECTORS]>().wrapping_add(line);
+                prefetch(first.cast(), size_of::<[S::f32s; VECTORS]>());
+            }
             // SAFETY: as for `Method::run`.
             let (value, line) = (simd.splat_f32s(value), unsafe { panel.get_unchecked(line) });
             for vector in 0..VECTORS {

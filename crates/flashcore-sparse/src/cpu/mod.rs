@@ -4,6 +4,7 @@ mod epilogue;
 mod methods;
 mod pack;
 mod portable;
+mod stream;
 mod tiled;
 
 use std::rc::Rc;

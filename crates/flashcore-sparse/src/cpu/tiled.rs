@@ -12,6 +12,7 @@ use flashcore_runtime::{Result, Stream, ViewMut};
 use super::epilogue::{BUFFERS, Destination, MAX_LINE, store};
 use super::methods::{Method, Terms, Upcoming};
 use super::pack::{Panels, job_size, output_place, pack_left};
+use super::stream::Streamed;
 use crate::problem::Product;
 use crate::schedule::Schedule;
 use crate::{Kernel, Operands};
@@ -37,6 +38,8 @@ pub(super) struct Tiled {
     pieces: Vec<Piece>,
     /// Runs of pieces, the longest first.
     groups: Vec<Range<usize>>,
+    /// If the right factor is dense and the left one sparse: whether any job has each step along k.
+    met: Option<Vec<bool>>,
 }
 
 /// The distance between packed rows. Rows a multiple of 4 KiB apart would fight over the same sets of L1.
@@ -87,7 +90,13 @@ impl Tiled {
         }
         groups.sort_by_key(|&(_, size)| std::cmp::Reverse(size));
         let groups = groups.into_iter().map(|(group, _)| group).collect();
-        Ok(Self { cpu: cpu.clone(), isa, method, swapped: product.swapped, schedule, pieces, groups })
+        let mut met = None;
+        if product.sides[0].blocked && !product.sides[1].blocked {
+            let met = met.insert(try_with_capacity(product.inner.div_ceil(product.depth))?);
+            met.resize(product.inner.div_ceil(product.depth), false);
+            schedule.steps.iter().for_each(|step| met[step[1] as usize] = true);
+        }
+        Ok(Self { cpu: cpu.clone(), isa, method, swapped: product.swapped, schedule, pieces, groups, met })
     }
 }
 
@@ -109,11 +118,11 @@ impl Kernel for Tiled {
                 let (address, chunk) =
                     (packed.as_mut_ptr() as usize, PACKED_LINES.max(4096 / (band_panels * panels.width)));
                 self.cpu.for_each(panels.lines().div_ceil(chunk), |task| {
-                    self.isa.run(Pack {
-                        band: &band,
-                        address,
-                        lines: task * chunk..panels.lines().min((task + 1) * chunk),
-                    });
+                    let lines = task * chunk..panels.lines().min((task + 1) * chunk);
+                    let steps = lines.start / operands.product.depth..lines.end.div_ceil(operands.product.depth);
+                    if self.met.as_ref().filter(|_| panels.strips == 1).is_none_or(|met| met[steps].contains(&true)) {
+                        self.isa.run(Pack { band: &band, address, lines });
+                    }
                 });
                 // Each share of the panels widens the rows again, so there are only as many as the threads need.
                 let wanted = if self.cpu.threads() > 1 { TASKS_PER_THREAD * self.cpu.threads() } else { 1 };
@@ -200,14 +209,17 @@ impl WithSimd for Multiply<'_> {
         let rows_of = |piece: &Piece| {
             piece.rows.start as usize..job_size(product, &jobs[piece.job as usize])[0].min(piece.rows.end as usize)
         };
+        let streams = self.kernel.method == Method::Dots && Streamed::serves(operands, S::F32_LANES);
         let (mut value_at, mut line_at) = (0, 0);
         for (piece, size) in self.pieces.iter().zip(&mut *sizes) {
             let (job, rows) = (&jobs[piece.job as usize], rows_of(piece));
             *size = [rows.len(), panels.list_lines(product, job, &steps[job.steps()], &mut lines[line_at..])];
-            // SAFETY: the schedule was made from the patterns that the operands have.
-            unsafe {
-                pack_left(operands, *batch, job, &steps[job.steps()], rows, &mut values[value_at..], room(piece))
-            };
+            if !streams {
+                // SAFETY: the schedule was made from the patterns that the operands have.
+                unsafe {
+                    pack_left(operands, *batch, job, &steps[job.steps()], rows, &mut values[value_at..], room(piece))
+                };
+            }
             (value_at, line_at) = (value_at + size[0] * room(piece), line_at + size[1]);
         }
         for at in self.panels {
@@ -230,7 +242,13 @@ impl WithSimd for Multiply<'_> {
                 let terms = Terms { rows, values, pitch, lines, next, out };
                 // SAFETY: the lines were listed for these panels, and no other task has this part of the output.
                 unsafe {
-                    self.kernel.method.run(simd, &terms, panel, [panels.width, columns], sums, spare);
+                    if streams {
+                        let left =
+                            Streamed { operands, batch: *batch, job, steps: &steps[job.steps()], rows: rows_of(piece) };
+                        left.dot(simd, panel, lines, sums);
+                    } else {
+                        self.kernel.method.run(simd, &terms, panel, [panels.width, columns], sums, spare);
+                    }
                     store(simd, operands, corner, [rows, columns], sums, panels.width, buffers);
                 }
             }
