@@ -49,7 +49,7 @@ impl Destination {
             // The first line is usually there from the last panel.
             let end = self.first.wrapping_add((self.row_bytes - 1) % 64);
             rows.for_each(|row| prefetch(end.wrapping_add(row * self.pitch), self.row_bytes));
-        } else if rows.start * self.size % 64 == 0 {
+        } else if (rows.start * self.size).is_multiple_of(64) {
             let first = self.first.wrapping_add(rows.start * self.size);
             (0..self.transposed).for_each(|column| prefetch(first.wrapping_add(column * self.pitch), 1));
         }
