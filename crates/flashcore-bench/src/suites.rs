@@ -119,7 +119,7 @@ fn names(suite: &str, scale: Scale) -> Option<Vec<String>> {
         ("products", Scale::Cpu) => [
             others("m=2048,n=1024,block=64,percent=20"),
             expand("spgemm", "m=4096,block=512x112,per_row=8"),
-            spmm("m=8192,n=1|8,block=64,percent=20"),
+            spmm("m=8192,n=1|8|32,block=64,percent=20"),
             spmm("m=4096,n=256,block=1|4,percent=1,f32"),
         ]
         .concat(),

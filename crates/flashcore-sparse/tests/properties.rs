@@ -24,6 +24,8 @@ const BLOCKS: [[usize; 2]; 14] = [
     [72, 80],
 ];
 
+const SIZES: [usize; 7] = [1, 7, 16, 64, 136, 264, 520];
+
 fn one_of<T: Copy>(random: &mut Rng, items: &[T]) -> T {
     items[random.usize(..items.len())]
 }
@@ -37,7 +39,8 @@ struct Scenario {
 }
 
 impl Scenario {
-    fn draw(random: &mut Rng) -> Self {
+    /// A dense factor has one of `sizes` along the output.
+    fn draw(random: &mut Rng, sizes: &[usize]) -> Self {
         let dtype = one_of(random, &[DType::F16, DType::F16, DType::F16, DType::BF16, DType::BF16, DType::F32]);
         let sparse = one_of(
             random,
@@ -51,7 +54,7 @@ impl Scenario {
         let (mut outer, inner) =
             ([length(extents[0], 200), length(extents[1], 200)], length(block[1], if is_skewed { 6000 } else { 300 }));
         for side in (0..2).filter(|&side| !sparse[side]) {
-            outer[side] = one_of(random, if is_skewed { &[1, 8, 40] } else { &[1, 7, 16, 64, 136, 264, 520] });
+            outer[side] = one_of(random, if is_skewed { &[1, 8, 40] } else { sizes });
         }
         let (batches, density) = (one_of(random, &[None, None, None, Some(2)]), random.f64());
         let matrix = |random: &mut Rng, shape: [usize; 2], block: [usize; 2]| {
@@ -121,9 +124,9 @@ impl Scenario {
     }
 }
 
-fn check(device: &Device, seed: u64) {
+fn check(device: &Device, seed: u64, sizes: &[usize]) {
     let random = &mut Rng::with_seed(seed);
-    let (scenario, cpu, stream) = (Scenario::draw(random), Device::cpu(), device.new_stream().unwrap());
+    let (scenario, cpu, stream) = (Scenario::draw(random, sizes), Device::cpu(), device.new_stream().unwrap());
     let (host_memory, memory) = (scenario.upload(&cpu), scenario.upload(device));
     let (host, call) = (scenario.call(&cpu, &host_memory), scenario.call(device, &memory));
     // Without beta the old output is NaN, which must never be read.
@@ -153,12 +156,18 @@ fn check(device: &Device, seed: u64) {
 #[test]
 fn every_cpu_kernel_at_every_width_matches_the_reference() {
     let devices = [1, 3].map(|threads| Device::cpu_with_threads(threads).unwrap());
-    seeds(40).for_each(|seed| check(&devices[seed as usize % 2], seed));
+    seeds(40).for_each(|seed| check(&devices[seed as usize % 2], seed, &SIZES));
+}
+
+#[test]
+fn cpu_kernels_match_the_reference_with_few_columns() {
+    let cpu = Device::cpu_with_threads(2).unwrap();
+    seeds(20).for_each(|seed| check(&cpu, seed, &[2, 3, 8, 9, 17, 25, 49]));
 }
 
 #[test]
 fn gpu_kernels_match_the_reference() {
     flashcore_emulator::install();
     let gpus = Device::all().split_off(1);
-    seeds(32).for_each(|seed| check(&gpus[seed as usize % gpus.len()], seed));
+    seeds(32).for_each(|seed| check(&gpus[seed as usize % gpus.len()], seed, &SIZES));
 }

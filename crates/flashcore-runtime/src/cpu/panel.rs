@@ -44,12 +44,16 @@ impl<const BY_STEP: bool> Scalars<'_, BY_STEP> {
 
 /// The operand that is a panel. Its functions must be inlined.
 pub trait Lines<S: Simd>: Copy {
+    /// Whether each whole [`UNROLLED_STEPS`] lines follow one another in memory, so that only the first is looked up.
+    /// It matters only in a product of whole lines.
+    const IN_RUNS: bool = true;
+
     /// The lines that the product sums over.
     fn steps(self) -> usize;
 
     /// # Safety
     /// `step` is below [`Self::steps`].
-    unsafe fn line(self, step: usize) -> Panel<S>;
+    unsafe fn line(self, step: usize) -> *const Panel<S>;
 
     /// Called before each tile of rows.
     #[inline(always)]
@@ -67,9 +71,9 @@ impl<S: Simd> Lines<S> for &[Panel<S>] {
     }
 
     #[inline(always)]
-    unsafe fn line(self, step: usize) -> Panel<S> {
+    unsafe fn line(self, step: usize) -> *const Panel<S> {
         // SAFETY: the caller's promise.
-        unsafe { *self.get_unchecked(step) }
+        unsafe { self.as_ptr().add(step) }
     }
 }
 
@@ -128,7 +132,7 @@ fn rows<S: Simd, const VECTORS: usize, const BY_STEP: bool>(
                 b.start_rows(row..row + $rows);
                 row += $rows;
                 // SAFETY: `multiply` checked that `a` has a value for each row of `c` at each step of `b`.
-                let sums = unsafe { tile::<S, $rows, VECTORS, _>(simd, at, first, a, b) };
+                let sums = unsafe { tile::<S, $rows, VECTORS, _, _>(simd, at, first, a, b) };
                 for (row, sums) in rows.iter_mut().zip(sums) {
                     for vector in 0..VECTORS {
                         row[vector] = finish(row[vector], sums[vector], vector);
@@ -150,12 +154,12 @@ fn rows<S: Simd, const VECTORS: usize, const BY_STEP: bool>(
 /// # Safety
 /// From `first` on, `a` has a value for each of `ROWS` rows at each of `b`'s steps.
 #[inline(always)]
-unsafe fn tile<S: Simd, const ROWS: usize, const VECTORS: usize, const BY_STEP: bool>(
+unsafe fn tile<S: Simd, const ROWS: usize, const VECTORS: usize, const BY_STEP: bool, B: Lines<S>>(
     simd: S,
     index: usize,
     first: *const f32,
     a: Scalars<BY_STEP>,
-    b: impl Lines<S>,
+    b: B,
 ) -> [[S::f32s; VECTORS]; ROWS] {
     let mut sums = [[simd.splat_f32s(0.0); VECTORS]; ROWS];
     let unrolled = if VECTORS == PANEL_VECTORS && ROWS > 1 { b.steps() / UNROLLED_STEPS * UNROLLED_STEPS } else { 0 };
@@ -163,31 +167,31 @@ unsafe fn tile<S: Simd, const ROWS: usize, const VECTORS: usize, const BY_STEP: 
     unsafe {
         for start in (0..unrolled / UNROLLED_STEPS).map(|round| round * UNROLLED_STEPS) {
             b.fetch_ahead(index, start);
-            add_step(simd, &mut sums, first, a, b, start);
-            add_step(simd, &mut sums, first, a, b, start + 1);
-            add_step(simd, &mut sums, first, a, b, start + 2);
-            add_step(simd, &mut sums, first, a, b, start + 3);
+            let run = b.line(start);
+            let line = |later: usize| if B::IN_RUNS { *run.add(later) } else { *b.line(start + later) };
+            add_step(simd, &mut sums, first, a, *run, start);
+            add_step(simd, &mut sums, first, a, line(1), start + 1);
+            add_step(simd, &mut sums, first, a, line(2), start + 2);
+            add_step(simd, &mut sums, first, a, line(3), start + 3);
         }
         for step in unrolled..b.steps() {
-            add_step(simd, &mut sums, first, a, b, step);
+            add_step(simd, &mut sums, first, a, *b.line(step), step);
         }
     }
     sums
 }
 
 /// # Safety
-/// As for `tile`, and `step` is one of `b`'s.
+/// As for `tile`, and `step` is one of its steps.
 #[inline(always)]
 unsafe fn add_step<S: Simd, const ROWS: usize, const VECTORS: usize, const BY_STEP: bool>(
     simd: S,
     sums: &mut [[S::f32s; VECTORS]; ROWS],
     first: *const f32,
     a: Scalars<BY_STEP>,
-    b: impl Lines<S>,
+    line: Panel<S>,
     step: usize,
 ) {
-    // SAFETY: the caller's promise.
-    let line = unsafe { b.line(step) };
     for (row, sums) in sums.iter_mut().enumerate() {
         // SAFETY: the caller's promise.
         let scalar = simd.splat_f32s(unsafe { *first.add(a.offset(row, step)) });

@@ -20,6 +20,7 @@ pub(super) const BUFFERS: usize = 2 + TURNED;
 #[derive(Clone, Copy)]
 pub(super) struct Destination {
     first: *const u8,
+    first_row: usize,
     row_bytes: usize,
     /// The bytes between rows, or between columns if the output is transposed.
     pitch: usize,
@@ -29,7 +30,8 @@ pub(super) struct Destination {
 }
 
 impl Destination {
-    pub const NONE: Self = Self { first: std::ptr::null(), row_bytes: 0, pitch: 0, transposed: 0, size: 0 };
+    pub const NONE: Self =
+        Self { first: std::ptr::null(), first_row: 0, row_bytes: 0, pitch: 0, transposed: 0, size: 0 };
 
     #[inline(always)]
     pub fn new(out: &View, corner: [usize; 4], columns: usize) -> Self {
@@ -43,8 +45,15 @@ impl Destination {
         }
     }
 
+    /// The same columns, from `row` on.
+    #[inline(always)]
+    pub fn below(self, row: usize) -> Self {
+        Self { first_row: row, ..self }
+    }
+
     #[inline(always)]
     pub fn prefetch(self, rows: Range<usize>) {
+        let rows = self.first_row + rows.start..self.first_row + rows.end;
         if self.row_bytes > 0 {
             // The first line is usually there from the last panel.
             let end = self.first.wrapping_add((self.row_bytes - 1) % 64);

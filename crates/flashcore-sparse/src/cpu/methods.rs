@@ -8,6 +8,7 @@ use flashcore_runtime::cpu::{
 };
 
 use super::epilogue::Destination;
+use super::stream;
 use crate::problem::Product;
 
 /// The vectors of sums that one row keeps in registers: enough to hide an FMA's latency.
@@ -31,6 +32,8 @@ pub(super) struct Terms<'a> {
     pub values: &'a [f32],
     pub pitch: usize,
     pub lines: &'a [usize],
+    /// Whether each [`UNROLLED_STEPS`] of them are neighbours.
+    pub in_runs: bool,
     pub next: Upcoming<'a>,
     pub out: Destination,
 }
@@ -49,11 +52,13 @@ impl Method {
         ["", "_csr", "_thin"][self as usize]
     }
 
-    /// The columns of a panel, for a right factor with `columns` in a job.
-    pub fn width(self, lanes: usize, columns: usize) -> usize {
+    /// The columns of a panel.
+    pub fn width(self, product: &Product, lanes: usize) -> usize {
+        // Scattered terms meet lines all over a panel, so more of a tall one stays in L2 if it is narrower.
+        let most = if product.inner > 1024 { ROW_VECTORS / 2 } else { ROW_VECTORS };
         match self {
             Self::Tiles => panel_width(lanes),
-            Self::Rows => lanes * columns.div_ceil(lanes).next_power_of_two().min(ROW_VECTORS),
+            Self::Rows => lanes * product.sides[1].extent.div_ceil(lanes).next_power_of_two().min(most),
             Self::Dots => 1,
         }
     }
@@ -63,6 +68,7 @@ impl Method {
         let [rows, columns] = product.sides.map(|side| side.extent.max(1) as f64);
         let vectors = (columns / lanes as f64).ceil();
         match self {
+            Self::Tiles if stream::suits(self, product, lanes) => vectors * (0.5 + 1.0 / rows),
             Self::Tiles => vectors.max(2.0) * if rows < 4.0 { 2.0 } else { 0.5 + 1.0 / rows },
             Self::Rows => vectors.max(4.0),
             Self::Dots => columns * (1.5 / lanes as f64 + 1.5 / rows),
@@ -87,9 +93,8 @@ impl Method {
         // SAFETY: the caller's promise.
         unsafe {
             match (self, width / S::F32_LANES) {
-                (Self::Tiles, _) => {
-                    tiles(simd, terms, cast_slice(panel), columns.div_ceil(S::F32_LANES), cast_slice_mut(sums))
-                }
+                (Self::Tiles, _) if terms.in_runs => tiles::<S, true>(simd, terms, panel, columns, sums),
+                (Self::Tiles, _) => tiles::<S, false>(simd, terms, panel, columns, sums),
                 (Self::Rows, 1) => rows::<S, 1>(simd, terms, cast_slice(panel), cast_slice_mut(sums)),
                 (Self::Rows, 2) => rows::<S, 2>(simd, terms, cast_slice(panel), cast_slice_mut(sums)),
                 (Self::Rows, 4) => rows::<S, 4>(simd, terms, cast_slice(panel), cast_slice_mut(sums)),
@@ -102,23 +107,25 @@ impl Method {
 
 /// Some lines of a panel, and those that will be wanted next.
 #[derive(Clone, Copy)]
-struct Chunk<'a, S: Simd> {
+struct Chunk<'a, S: Simd, const IN_RUNS: bool> {
     panel: &'a [Panel<S>],
     lines: &'a [usize],
     next: Upcoming<'a>,
     out: Destination,
 }
 
-impl<S: Simd> Lines<S> for Chunk<'_, S> {
+impl<S: Simd, const IN_RUNS: bool> Lines<S> for Chunk<'_, S, IN_RUNS> {
+    const IN_RUNS: bool = IN_RUNS;
+
     #[inline(always)]
     fn steps(self) -> usize {
         self.lines.len()
     }
 
     #[inline(always)]
-    unsafe fn line(self, step: usize) -> Panel<S> {
+    unsafe fn line(self, step: usize) -> *const Panel<S> {
         // SAFETY: the caller's promise, and that of `Method::run`.
-        unsafe { *self.panel.get_unchecked(*self.lines.get_unchecked(step)) }
+        unsafe { self.panel.as_ptr().add(*self.lines.get_unchecked(step)) }
     }
 
     #[inline(always)]
@@ -138,9 +145,13 @@ impl<S: Simd> Lines<S> for Chunk<'_, S> {
 }
 
 #[inline(always)]
-unsafe fn tiles<S: Simd>(simd: S, terms: &Terms, panel: &[Panel<S>], vectors: usize, sums: &mut [Panel<S>]) {
+unsafe fn tiles<S: Simd, const IN_RUNS: bool>(simd: S, terms: &Terms, panel: &[f32], columns: usize, sums: &mut [f32]) {
+    let (panel, sums): (&[Panel<S>], &mut [Panel<S>]) = (cast_slice(panel), cast_slice_mut(sums));
     let (sums, most) = (&mut sums[..terms.rows], L1_BYTES / size_of::<Panel<S>>() / 16 * 16);
-    let length = terms.lines.len().div_ceil(terms.lines.len().div_ceil(most).max(1)).max(1).next_multiple_of(16);
+    let length = match terms.lines.len() {
+        count if count <= most => most,
+        count => count.div_ceil(count.div_ceil(most)).next_multiple_of(16),
+    };
     sums.fill(Zeroable::zeroed());
     for (at, lines) in terms.lines.chunks(length).enumerate() {
         let left = Scalars::<false> { values: &terms.values[at * length..], pitch: terms.pitch };
@@ -149,9 +160,9 @@ unsafe fn tiles<S: Simd>(simd: S, terms: &Terms, panel: &[Panel<S>], vectors: us
         multiply(
             simd,
             sums,
-            vectors,
+            columns.div_ceil(S::F32_LANES),
             left,
-            Chunk { panel, lines, next, out: if at == 0 { terms.out } else { Destination::NONE } },
+            Chunk::<S, IN_RUNS> { panel, lines, next, out: if at == 0 { terms.out } else { Destination::NONE } },
             #[inline(always)]
             move |old, product, _| simd.add_f32s(old, product),
         );

@@ -2,6 +2,7 @@
 
 mod epilogue;
 mod methods;
+mod multiply;
 mod pack;
 mod portable;
 mod stream;

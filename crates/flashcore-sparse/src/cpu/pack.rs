@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use flashcore_runtime::cpu::{HostArray, Simd, panel_width, transpose};
+use flashcore_runtime::cpu::{HostArray, Simd, UNROLLED_STEPS, panel_width, transpose};
 
 use crate::Operands;
 use crate::problem::Product;
@@ -109,7 +109,9 @@ impl Panels {
             }
             // SAFETY: these columns and values of k are inside the factor.
             unsafe {
-                if side.k_major {
+                if self.width == 1 {
+                    array.read(corner, k_stride, &mut part[..columns * count]);
+                } else if side.k_major {
                     let turned = &mut [[0.0; RUN]; 8];
                     for first in (0..columns).step_by(turned.len()) {
                         for (at, column) in (first..columns).zip(&mut *turned) {
@@ -137,23 +139,30 @@ impl Panels {
         }
     }
 
+    /// The line that a step's first term meets.
+    #[inline(always)]
+    pub fn first_line(&self, product: &Product, job: &Job, step: &Step) -> usize {
+        match product.sides[1].blocked {
+            true => step[1] as usize * self.strip_lines,
+            false => job.place[1] as usize * self.strip_lines + step[1] as usize * product.depth,
+        }
+    }
+
+    /// Whether each [`UNROLLED_STEPS`] terms of a job meet neighbouring lines. Only its last step can be short.
+    pub fn lines_come_in_runs(&self, product: &Product) -> bool {
+        product.depth.is_multiple_of(UNROLLED_STEPS) || !product.has_steps()
+    }
+
     /// Lists the line that each of a job's terms meets, and returns how many there are.
     #[inline(always)]
     pub fn list_lines(&self, product: &Product, job: &Job, steps: &[Step], into: &mut [usize]) -> usize {
-        let (first, scale) = match product.sides[1].blocked {
-            true => (0, self.strip_lines),
-            false => (job.place[1] as usize * self.strip_lines, product.depth),
-        };
         if product.depth == 1 {
-            into.iter_mut().zip(steps).for_each(|(line, step)| *line = first + step[1] as usize * scale);
+            into.iter_mut().zip(steps).for_each(|(line, step)| *line = self.first_line(product, job, step));
             return steps.len();
         }
         steps.iter().fold(0, |terms, step| {
-            let depth = step_depth(product, step);
-            into[terms..terms + depth]
-                .iter_mut()
-                .zip(first + step[1] as usize * scale..)
-                .for_each(|(to, line)| *to = line);
+            let (first, depth) = (self.first_line(product, job, step), step_depth(product, step));
+            into[terms..terms + depth].iter_mut().zip(first..).for_each(|(to, line)| *to = line);
             terms + depth
         })
     }

@@ -1,81 +1,239 @@
-//! The inner loop for a right factor of a few columns. It is bound by memory, so the left factor goes from where it is
-//! stored straight into registers.
+//! The task for a right factor of few columns. The left factor is then used too little to be worth a copy, so it is
+//! read once, in the order that it is stored, a slice at a time while a later slice is fetched.
 
 use std::ops::Range;
 
-use flashcore_runtime::cpu::{Simd, Stored, prefetch};
-use flashcore_runtime::{DType, bf16, f16};
+use bytemuck::{Zeroable, cast_slice, cast_slice_mut};
+use flashcore_runtime::cpu::{
+    HostArray, Lines, PANEL_VECTORS, Panel, Scalars, Scratch, Simd, Stored, WithSimd, multiply, prefetch,
+};
+use flashcore_runtime::{DType, View, bf16, f16};
 
-use super::epilogue::MAX_LINE;
-use super::pack::{factor_place, step_depth};
-use crate::Operands;
+use super::epilogue::{BUFFERS, MAX_LINE, store};
+use super::methods::Method;
+use super::pack::{factor_place, job_size, output_place, step_depth};
+use super::tiled::Task;
+use crate::problem::Product;
 use crate::reference::offset;
-use crate::schedule::{Job, Step};
+use crate::schedule::Job;
 
-/// Some rows of one job's left factor.
-pub(super) struct Streamed<'a> {
-    pub operands: &'a Operands<'a>,
-    pub batch: usize,
-    pub job: &'a Job,
-    pub steps: &'a [Step],
-    pub rows: Range<usize>,
+/// The panels whose sums L1 holds at once.
+const PANELS: usize = 3;
+const SLICE_VALUES: usize = 1024;
+const SLICE_DEPTH: usize = SLICE_VALUES / 8;
+
+/// Whether `method` should stream the left factor, if that is contiguous along k.
+pub(super) fn suits(method: Method, product: &Product, lanes: usize) -> bool {
+    let [left, right] = product.sides;
+    left.k_major
+        && match method {
+            Method::Tiles => {
+                left.extent * product.depth >= 256 && right.extent <= PANELS * method.width(product, lanes)
+            }
+            Method::Rows => false,
+            Method::Dots => product.depth >= 2 * lanes,
+        }
 }
 
-impl Streamed<'_> {
-    /// Whether a row of a step is a few vectors of neighbouring values.
-    pub fn serves(operands: &Operands, lanes: usize) -> bool {
-        operands.factors[0].strides()[3] == 1 && operands.product.depth >= 2 * lanes
-    }
+pub(super) struct Stream<'a>(pub Task<'a>, pub Method);
 
-    /// Sets `sums` to each row's dot product with `column`, of which its terms meet `lines`.
+impl WithSimd for Stream<'_> {
+    type Output = ();
+
+    #[inline(always)]
+    fn with_simd<S: Simd>(self, simd: S) {
+        let (task, band) = (&self.0, self.0.band);
+        let (product, width) = (&band.operands.product, band.panels.width);
+        let bytes = PANELS * MAX_LINE * size_of::<Panel<S>>() + (SLICE_VALUES + BUFFERS * MAX_LINE) * size_of::<f32>();
+        let mut scratch = Scratch::new(bytes);
+        let mut arena = scratch.arena();
+        let (all, widened, buffers) =
+            (arena.take::<Panel<S>>(PANELS * MAX_LINE), arena.take(SLICE_VALUES), arena.take(BUFFERS));
+        buffers.fill([0.0; MAX_LINE]);
+        for piece in task.pieces {
+            let job = &task.schedule.jobs[piece.job as usize];
+            let (rows, columns) = (piece.rows_in(product, job), job_size(product, job)[1]);
+            let end = task.panels.end.min(columns.div_ceil(width).saturating_sub(band.range.start));
+            for first in (task.panels.start..end).step_by(PANELS).filter(|_| !rows.is_empty()) {
+                let panels = first..end.min(first + PANELS);
+                let sums = &mut all[..panels.len() * rows.len()];
+                sums.fill(Zeroable::zeroed());
+                // SAFETY: the job has these rows, and the band these panels.
+                unsafe { self.add_up(simd, job, rows.clone(), panels.clone(), sums, widened) };
+                for (panel, sums) in panels.zip(sums.chunks_exact_mut(rows.len())) {
+                    if self.1 == Method::Dots {
+                        for row in &mut *sums {
+                            row[0] = simd.splat_f32s(simd.reduce_sum_f32s(row[0]));
+                        }
+                    }
+                    let column = (band.range.start + panel) * width;
+                    let corner = output_place(product, band.batch, job, [rows.start, column]);
+                    let (size, pitch) = ([rows.len(), width.min(columns - column)], PANEL_VECTORS * S::F32_LANES);
+                    // SAFETY: no other task has this part of the output.
+                    unsafe {
+                        store(simd, band.operands, corner, size, cast_slice(sums.as_flattened()), pitch, buffers)
+                    };
+                }
+            }
+        }
+    }
+}
+
+impl Stream<'_> {
+    /// Adds the job's terms to `sums`, which has its rows for each panel in turn. Dots leave each sum spread over the
+    /// lanes of a row's first vector.
     ///
     /// # Safety
-    /// It serves its operands, which are host memory, and its batch, job, steps and rows are within them.
+    /// The job has these rows, and the band these panels.
     #[inline(always)]
-    pub unsafe fn dot<S: Simd>(&self, simd: S, column: &[f32], lines: &[usize], sums: &mut [f32]) {
+    unsafe fn add_up<S: Simd>(
+        &self,
+        simd: S,
+        job: &Job,
+        rows: Range<usize>,
+        panels: Range<usize>,
+        sums: &mut [Panel<S>],
+        widened: &mut [f32],
+    ) {
+        let (band, steps) = (self.0.band, &self.0.schedule.steps[job.steps()]);
+        let (product, view, width) = (&band.operands.product, &band.operands.factors[0], band.panels.width);
+        let (pitch, columns) = (view.strides()[2], job_size(product, job)[1]);
+        let places = |step| {
+            let corner = factor_place(product, 0, band.batch, job, step, [rows.start, 0]);
+            (offset(view, corner), band.panels.first_line(product, job, step))
+        };
+        // Small steps would leave too little time for what is fetched to arrive.
+        let lead = (2 * SLICE_VALUES / (rows.len() * product.depth).max(1)).max(1);
+        let slice_rows = SLICE_VALUES / product.depth.clamp(1, SLICE_DEPTH) / 8 * 8;
+        for (index, step) in steps.iter().enumerate() {
+            let ((corner, line), depth) = (places(step), step_depth(product, step));
+            let (next_corner, next_line) = places(steps.get(index + lead).unwrap_or(step));
+            let next_corner = if product.has_steps() { next_corner } else { corner + SLICE_DEPTH };
+            for k in (0..depth).step_by(SLICE_DEPTH) {
+                for row in (0..rows.len()).step_by(slice_rows) {
+                    let [first, next] = [corner, next_corner].map(|corner| corner + row * pitch + k);
+                    let (height, depth) = (slice_rows.min(rows.len() - row), SLICE_DEPTH.min(depth - k));
+                    let slice = Slice { view, first, next, pitch, depth };
+                    if self.1 == Method::Tiles {
+                        // SAFETY: the slice lies within the step.
+                        unsafe { slice.widen(&mut widened[..height * depth]) };
+                    }
+                    for (panel, sums) in panels.clone().zip(sums.chunks_exact_mut(rows.len())) {
+                        let lines = &self.0.packed[panel * band.panels.lines() * width..];
+                        if row == 0 {
+                            prefetch(lines.as_ptr().wrapping_add((next_line + k) * width).cast(), 4 * depth * width);
+                        }
+                        let (lines, sums) = (&lines[(line + k) * width..], &mut sums[row..][..height]);
+                        if self.1 == Method::Tiles {
+                            let columns = columns - (band.range.start + panel) * width;
+                            Narrow { values: lines, width, steps: depth }.add_to(simd, widened, columns, sums);
+                        } else {
+                            // SAFETY: the slice lies within the step.
+                            unsafe { slice.dot(simd, &lines[..depth], sums) };
+                        }
+                    }
+                }
+            }
+        }
+    }
+}
+
+/// A few rows of part of one step.
+struct Slice<'a> {
+    view: &'a View<'a>,
+    /// Where it starts in the left factor, and where the one to fetch does.
+    first: usize,
+    next: usize,
+    pitch: usize,
+    depth: usize,
+}
+
+impl Slice<'_> {
+    /// # Safety
+    /// It has as many rows as `into`.
+    #[inline(always)]
+    unsafe fn widen(&self, into: &mut [f32]) {
+        // Neighbouring rows go together, but in runs short enough that the fetches are not dropped.
+        let (run, pitch) = if self.pitch == self.depth { (256, 256) } else { (self.depth, self.pitch) };
+        let left = HostArray::of(self.view);
+        for (at, values) in into.chunks_mut(run).enumerate() {
+            left.prefetch(self.next + at * pitch, values.len());
+            // SAFETY: the caller's promise.
+            unsafe { left.read(self.first + at * pitch, 1, values) };
+        }
+    }
+
+    /// Widens its rows in registers, with their terms along the lanes.
+    ///
+    /// # Safety
+    /// It has as many rows as `sums`, and `column` has its depth.
+    #[inline(always)]
+    unsafe fn dot<S: Simd>(&self, simd: S, column: &[f32], sums: &mut [Panel<S>]) {
         // SAFETY: the caller's promise, and the type is the factor's.
         unsafe {
-            match self.operands.product.dtype {
-                DType::F16 => self.dot_as::<S, f16>(simd, column, lines, sums),
-                DType::BF16 => self.dot_as::<S, bf16>(simd, column, lines, sums),
-                _ => self.dot_as::<S, f32>(simd, column, lines, sums),
+            match self.view.dtype() {
+                DType::F16 => self.dot_as::<S, f16>(simd, column, sums),
+                DType::BF16 => self.dot_as::<S, bf16>(simd, column, sums),
+                _ => self.dot_as::<S, f32>(simd, column, sums),
             }
         }
     }
 
     #[inline(always)]
-    unsafe fn dot_as<S: Simd, T: Stored>(&self, simd: S, column: &[f32], lines: &[usize], sums: &mut [f32]) {
-        let (product, view) = (&self.operands.product, &self.operands.factors[0]);
-        let (pitch, sums, mut term) = (view.strides()[2], &mut sums[..self.rows.len()], 0);
-        let corner = |step: &Step| {
-            let place = factor_place(product, 0, self.batch, self.job, step, [self.rows.start, 0]);
-            view.as_ptr().cast::<T>().wrapping_add(offset(view, place))
-        };
-        let running = &mut [simd.splat_f32s(0.0); MAX_LINE][..sums.len()];
-        sums.fill(0.0);
-        for (at, step) in self.steps.iter().enumerate() {
-            let (first, next) = (corner(step), corner(self.steps.get(at + 1).unwrap_or(step)));
-            let depth = step_depth(product, step);
-            let (vectors, rest) = S::as_simd_f32s(&column[lines[term]..][..depth]);
-            for (row, (running, sum)) in running.iter_mut().zip(&mut *sums).enumerate() {
-                prefetch(next.wrapping_add(row * pitch).cast(), depth * size_of::<T>());
-                let (mut left, mut total) = (first.wrapping_add(row * pitch), *running);
-                // SAFETY: as for `dot`; the row has `depth` values.
-                unsafe {
-                    for &right in vectors {
-                        total = simd.mul_add_e_f32s(T::load::<S>(left), right, total);
-                        left = left.add(S::F32_LANES);
-                    }
-                    for (at, right) in rest.iter().enumerate() {
-                        *sum += left.add(at).read_unaligned().widen() * right;
-                    }
+    unsafe fn dot_as<S: Simd, T: Stored>(&self, simd: S, column: &[f32], sums: &mut [Panel<S>]) {
+        let ((vectors, rest), values) = (S::as_simd_f32s(column), self.view.as_ptr().cast::<T>());
+        for (row, sums) in sums.iter_mut().enumerate() {
+            prefetch(values.wrapping_add(self.next + row * self.pitch).cast(), self.depth * size_of::<T>());
+            let (mut left, mut total) = (values.wrapping_add(self.first + row * self.pitch), sums[0]);
+            // SAFETY: as for `dot`.
+            unsafe {
+                for &right in vectors {
+                    total = simd.mul_add_e_f32s(T::load::<S>(left), right, total);
+                    left = left.add(S::F32_LANES);
                 }
-                *running = total;
+                sums[0] = total;
+                for (at, (sum, right)) in cast_slice_mut::<_, f32>(sums).iter_mut().zip(rest).enumerate() {
+                    *sum += left.add(at).read_unaligned().widen() * right;
+                }
             }
-            term += depth;
         }
-        for (sum, &running) in sums.iter_mut().zip(&*running) {
-            *sum += simd.reduce_sum_f32s(running);
-        }
+    }
+}
+
+/// Lines of a panel that may have fewer vectors than a whole one, and so takes less of the cache.
+#[derive(Clone, Copy)]
+struct Narrow<'a> {
+    values: &'a [f32],
+    width: usize,
+    steps: usize,
+}
+
+impl Narrow<'_> {
+    /// Adds the product of `left`'s rows and up to `columns` of these lines to `sums`.
+    #[inline(always)]
+    fn add_to<S: Simd>(self, simd: S, left: &[f32], columns: usize, sums: &mut [Panel<S>]) {
+        assert!(self.values.len() >= (self.steps - 1) * self.width + PANEL_VECTORS * S::F32_LANES);
+        multiply(
+            simd,
+            sums,
+            columns.min(self.width).div_ceil(S::F32_LANES),
+            Scalars::<false> { values: left, pitch: self.steps },
+            self,
+            #[inline(always)]
+            move |old, product, _| simd.add_f32s(old, product),
+        );
+    }
+}
+
+impl<S: Simd> Lines<S> for Narrow<'_> {
+    #[inline(always)]
+    fn steps(self) -> usize {
+        self.steps
+    }
+
+    #[inline(always)]
+    unsafe fn line(self, step: usize) -> *const Panel<S> {
+        // SAFETY: the caller's promise, and the assertion in `add_to`.
+        unsafe { self.values.as_ptr().add(step * self.width).cast() }
     }
 }

@@ -1,7 +1,6 @@
-//! The tuned CPU kernels: how their work is cut into tasks. `methods` computes them.
+//! The tuned CPU kernels: how their work is cut into tasks. `multiply` and `stream` compute them.
 //!
-//! The right factor is widened once, a band of panels at a time. A task then widens a group of the left factor's rows,
-//! which stays in cache while it meets each panel.
+//! The right factor is widened once, a band of panels at a time, and all tasks share it.
 
 use std::ops::Range;
 
@@ -9,12 +8,13 @@ use flashcore_runtime::check::try_with_capacity;
 use flashcore_runtime::cpu::{Cpu, Isa, Scratch, Simd, WithSimd};
 use flashcore_runtime::{Result, Stream, ViewMut};
 
-use super::epilogue::{BUFFERS, Destination, MAX_LINE, store};
-use super::methods::{Method, Terms, Upcoming};
-use super::pack::{Panels, job_size, output_place, pack_left};
-use super::stream::Streamed;
+use super::epilogue::MAX_LINE;
+use super::methods::Method;
+use super::multiply::Multiply;
+use super::pack::{Panels, job_size};
+use super::stream;
 use crate::problem::Product;
-use crate::schedule::Schedule;
+use crate::schedule::{Job, Schedule};
 use crate::{Kernel, Operands};
 
 /// The f32 values of a band of panels, which the last-level cache should hold.
@@ -24,9 +24,17 @@ const PACKED_LINES: usize = 32;
 const TASKS_PER_THREAD: usize = 8;
 
 /// Some rows of one job.
-struct Piece {
-    job: u32,
-    rows: Range<u32>,
+pub(super) struct Piece {
+    pub job: u32,
+    pub rows: Range<u32>,
+}
+
+impl Piece {
+    /// A run may have fewer rows than its plan.
+    #[inline]
+    pub fn rows_in(&self, product: &Product, job: &Job) -> Range<usize> {
+        self.rows.start as usize..job_size(product, job)[0].min(self.rows.end as usize)
+    }
 }
 
 pub(super) struct Tiled {
@@ -42,11 +50,6 @@ pub(super) struct Tiled {
     met: Option<Vec<bool>>,
 }
 
-/// The distance between packed rows. Rows a multiple of 4 KiB apart would fight over the same sets of L1.
-fn pitch(terms: usize) -> usize {
-    if terms.is_multiple_of(256) { terms + 16 } else { terms }
-}
-
 impl Tiled {
     pub fn new(
         cpu: &Cpu,
@@ -59,8 +62,9 @@ impl Tiled {
         let floats = |job: usize, rows: usize| rows * (schedule.jobs[job].steps().len() * product.depth + 16);
         let rows_of = |job: usize| job_size(product, &schedule.jobs[job])[0];
         let total: usize = (0..schedule.jobs.len()).map(|job| floats(job, rows_of(job))).sum();
+        let streams = stream::suits(method, product, isa.lanes());
         let few_panels =
-            product.sides[1].extent <= 2 * method.width(isa.lanes(), product.sides[1].extent) || method == Method::Dots;
+            streams || product.sides[1].extent <= 2 * method.width(product, isa.lanes()) || method == Method::Dots;
         // Rows that are used once or twice should not leave the nearest caches.
         // A tall piece hides the fetching of its lines, so it goes alone and writes its rows of the output in order.
         let alone = !few_panels && method == Method::Tiles && product.sides[0].extent >= 16;
@@ -75,7 +79,9 @@ impl Tiled {
 
         let (mut pieces, mut groups) = (try_with_capacity(schedule.jobs.len())?, Vec::<(Range<usize>, usize)>::new());
         for job in 0..schedule.jobs.len() {
-            let most = (budget / floats(job, 1)).clamp(32, MAX_LINE) / 8 * 8;
+            // Streamed rows need no room in a cache, and whole blocks are read in order.
+            let most = if streams { total / cpu.threads() } else { budget };
+            let most = (most / floats(job, 1)).clamp(32, MAX_LINE) / 8 * 8;
             let rows = rows_of(job).div_ceil(rows_of(job).div_ceil(most).max(1)).max(1).next_multiple_of(8);
             for first in (0..rows_of(job)).step_by(rows) {
                 let end = rows_of(job).min(first + rows);
@@ -107,11 +113,16 @@ impl Kernel for Tiled {
         }
         let operands = &operands.oriented(self.swapped)?;
         let columns = operands.product.sides[1].extent;
-        let panels = Panels::new(operands, self.method.width(self.isa.lanes(), columns));
+        let streams =
+            stream::suits(self.method, &operands.product, self.isa.lanes()) && operands.factors[0].strides()[3] == 1;
+        let (lanes, width) = (self.isa.lanes(), self.method.width(&operands.product, self.isa.lanes()));
+        let panels = Panels::new(operands, if streams { width.min(columns.next_multiple_of(lanes)) } else { width });
         let (count, panel_floats) = (columns.div_ceil(panels.width), panels.lines() * panels.width);
         let band_panels = count.div_ceil(count.div_ceil((BAND_FLOATS / panel_floats.max(1)).max(8)));
-        let mut scratch = Scratch::try_new(band_panels * panel_floats * size_of::<f32>())?;
-        let packed = scratch.arena().take::<f32>(band_panels * panel_floats);
+        // A narrow panel's lines are read as if they were whole.
+        let floats = band_panels * panel_floats + width;
+        let mut scratch = Scratch::try_new(floats * size_of::<f32>())?;
+        let packed = scratch.arena().take::<f32>(floats);
         for batch in 0..operands.product.batches {
             for first in (0..count).step_by(band_panels) {
                 let band = Band { operands, panels, batch, range: first..count.min(first + band_panels) };
@@ -130,13 +141,12 @@ impl Kernel for Tiled {
                 self.cpu.for_each(self.groups.len() * shares, |task| {
                     let boundary = |share: usize| band.range.len() * share / shares;
                     let (pieces, share) = (&self.pieces[self.groups[task / shares].clone()], task % shares);
-                    self.isa.run(Multiply {
-                        kernel: self,
-                        band: &band,
-                        packed,
-                        pieces,
-                        panels: boundary(share)..boundary(share + 1),
-                    });
+                    let panels = boundary(share)..boundary(share + 1);
+                    let task = Task { schedule: &self.schedule, band: &band, packed, pieces, panels };
+                    match streams {
+                        true => self.isa.run(stream::Stream(task, self.method)),
+                        false => self.isa.run(Multiply(task, self.method)),
+                    }
                 });
             }
         }
@@ -145,11 +155,11 @@ impl Kernel for Tiled {
 }
 
 /// Some panels of one batch of operands in host memory.
-struct Band<'a> {
-    operands: &'a Operands<'a>,
-    panels: Panels,
-    batch: usize,
-    range: Range<usize>,
+pub(super) struct Band<'a> {
+    pub operands: &'a Operands<'a>,
+    pub panels: Panels,
+    pub batch: usize,
+    pub range: Range<usize>,
 }
 
 /// Widens some lines of each of a band's panels into the memory at `address`.
@@ -176,82 +186,11 @@ impl WithSimd for Pack<'_> {
     }
 }
 
-/// Computes a group of pieces against some of a band's panels.
-struct Multiply<'a> {
-    kernel: &'a Tiled,
-    band: &'a Band<'a>,
-    packed: &'a [f32],
-    pieces: &'a [Piece],
-    panels: Range<usize>,
-}
-
-impl WithSimd for Multiply<'_> {
-    type Output = ();
-
-    #[inline(always)]
-    fn with_simd<S: Simd>(self, simd: S) {
-        let (Band { operands, panels, batch, range }, Schedule { jobs, steps }) = (self.band, &self.kernel.schedule);
-        let product = &operands.product;
-        let room = |piece: &Piece| pitch(jobs[piece.job as usize].steps().len() * product.depth);
-        let (line_count, floats, longest) = self.pieces.iter().fold((0, 0, 0), |(lines, floats, longest), piece| {
-            (lines + room(piece), floats + piece.rows.len() * room(piece), room(piece).max(longest))
-        });
-        let words = floats + longest + MAX_LINE * (panels.width + BUFFERS) + 2 * (line_count + 2 * self.pieces.len());
-        let mut scratch = Scratch::new(words * size_of::<f32>());
-        let mut arena = scratch.arena();
-        let (values, lines, sizes) =
-            (arena.take::<f32>(floats), arena.take::<usize>(line_count), arena.take::<[usize; 2]>(self.pieces.len()));
-        let (sums, spare, buffers) =
-            (arena.take::<f32>(MAX_LINE * panels.width), arena.take::<f32>(longest), arena.take(BUFFERS));
-        buffers.fill([0.0; MAX_LINE]);
-
-        // A run may have fewer rows than its plan.
-        let rows_of = |piece: &Piece| {
-            piece.rows.start as usize..job_size(product, &jobs[piece.job as usize])[0].min(piece.rows.end as usize)
-        };
-        let streams = self.kernel.method == Method::Dots && Streamed::serves(operands, S::F32_LANES);
-        let (mut value_at, mut line_at) = (0, 0);
-        for (piece, size) in self.pieces.iter().zip(&mut *sizes) {
-            let (job, rows) = (&jobs[piece.job as usize], rows_of(piece));
-            *size = [rows.len(), panels.list_lines(product, job, &steps[job.steps()], &mut lines[line_at..])];
-            if !streams {
-                // SAFETY: the schedule was made from the patterns that the operands have.
-                unsafe {
-                    pack_left(operands, *batch, job, &steps[job.steps()], rows, &mut values[value_at..], room(piece))
-                };
-            }
-            (value_at, line_at) = (value_at + size[0] * room(piece), line_at + size[1]);
-        }
-        for at in self.panels {
-            let (panel_floats, first_column) = (panels.lines() * panels.width, (range.start + at) * panels.width);
-            let (panel, mut value_at, mut line_at) = (&self.packed[at * panel_floats..][..panel_floats], 0, 0);
-            for (index, (piece, &[rows, count])) in self.pieces.iter().zip(&*sizes).enumerate() {
-                let (job, pitch) = (&jobs[piece.job as usize], room(piece));
-                let next = match sizes.get(index + 1) {
-                    Some(size) => Upcoming { panel: panel.as_ptr(), lines: &lines[line_at + count..][..size[1]] },
-                    None => Upcoming { panel: panel.as_ptr_range().end, lines: &lines[..sizes[0][1]] },
-                };
-                let (values, lines) = (&values[value_at..], &lines[line_at..][..count]);
-                (value_at, line_at) = (value_at + rows * pitch, line_at + count);
-                let columns = job_size(product, job)[1].saturating_sub(first_column).min(panels.width);
-                if rows == 0 || columns == 0 {
-                    continue;
-                }
-                let corner = output_place(product, *batch, job, [piece.rows.start as usize, first_column]);
-                let out = Destination::new(&operands.out, corner, columns);
-                let terms = Terms { rows, values, pitch, lines, next, out };
-                // SAFETY: the lines were listed for these panels, and no other task has this part of the output.
-                unsafe {
-                    if streams {
-                        let left =
-                            Streamed { operands, batch: *batch, job, steps: &steps[job.steps()], rows: rows_of(piece) };
-                        left.dot(simd, panel, lines, sums);
-                    } else {
-                        self.kernel.method.run(simd, &terms, panel, [panels.width, columns], sums, spare);
-                    }
-                    store(simd, operands, corner, [rows, columns], sums, panels.width, buffers);
-                }
-            }
-        }
-    }
+/// A group of pieces, and the panels of a band that it meets.
+pub(super) struct Task<'a> {
+    pub schedule: &'a Schedule,
+    pub band: &'a Band<'a>,
+    pub packed: &'a [f32],
+    pub pieces: &'a [Piece],
+    pub panels: Range<usize>,
 }
