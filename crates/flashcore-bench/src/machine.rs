@@ -8,7 +8,7 @@ use cudarc::driver::sys::CUdevice_attribute::CU_DEVICE_ATTRIBUTE_CLOCK_RATE;
 use flashcore_api::{DType, Device, Stream, Tensor};
 use flashcore_runtime::Backend;
 use flashcore_runtime::compile::Nvrtc;
-use flashcore_runtime::cpu::{Cpu, fma_peak};
+use flashcore_runtime::cpu::{Cpu, Word, fma_peak};
 use flashcore_runtime::cuda::{Gpu, driver_version};
 use flashcore_runtime::timing::Stopwatch;
 
@@ -32,7 +32,10 @@ pub fn describe(device: &Device) -> Result<Machine> {
         (Machine { device: device.to_string(), commit, ..Machine::default() }, device.new_stream()?);
     machine.versions.insert("FlashCore".into(), env!("CARGO_PKG_VERSION").into());
     let (kind, roofline) = match Backend::of(device) {
-        Backend::Cpu(cpu) => ("cpu", Some((fma_peak(cpu), read_bandwidth(cpu, &stream)?))),
+        Backend::Cpu(cpu) => {
+            machine.bf16_peak_flops = fma_peak(cpu, Word::Pair);
+            ("cpu", fma_peak(cpu, Word::Single).zip(Some(read_bandwidth(cpu, &stream)?)))
+        }
         Backend::Cuda(gpu) if gpu.is_emulated() => ("emulator", None),
         Backend::Cuda(gpu) => {
             let (driver, nvrtc) = (driver_version()?, Nvrtc::get()?.version);

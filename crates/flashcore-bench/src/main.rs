@@ -13,6 +13,7 @@ use flashcore_bench::results::{Contender, OURS, Race, Results};
 use flashcore_bench::suites::{Scale, select};
 use flashcore_bench::workload::Workload;
 use flashcore_bench::{compare, machine, markdown, nsight, pack, plot};
+use flashcore_runtime::Backend;
 use flashcore_runtime::compile::Target;
 use flashcore_runtime::cuda::Specs;
 
@@ -27,14 +28,21 @@ struct Selection {
     /// CPU threads [default: one for each core]
     #[arg(long)]
     threads: Option<usize>,
+    /// Hold the CPU, and PyTorch on it, to this instruction set, such as avx2
+    #[arg(long)]
+    isa: Option<String>,
 }
 
 impl Selection {
     fn open(&self) -> Result<(Device, Vec<(String, Case)>)> {
         let device = match self.threads {
             Some(threads) => Device::cpu_with_threads(threads)?,
-            None if self.cpu => Device::cpu(),
+            None if self.cpu || self.isa.is_some() => Device::cpu(),
             None => Device::best()?,
+        };
+        let device = match (Backend::of(&device), &self.isa) {
+            (Backend::Cpu(cpu), Some(isa)) => cpu.limited_to(isa)?,
+            _ => device,
         };
         let cases = self.words.iter().map(|word| select(word, Scale::of(&device))).collect::<Result<Vec<_>>>()?;
         Ok((device, cases.concat()))

@@ -2,6 +2,8 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use flashcore_runtime::cpu::Word;
+
 use crate::results::{Contender, Machine, OURS, Race, Results, Times};
 
 /// Text that cannot break out of a table's cell or become markup.
@@ -40,8 +42,8 @@ fn all_three(times: Times) -> String {
 /// Time per sequence, TFLOPS, GB/s and the share of the roofline.
 fn rates(machine: &Machine, race: &Race, contender: &Contender) -> [String; 4] {
     let seconds = contender.device.map(|times| times.p50_us / 1e6);
-    let least = machine
-        .peak_flops
+    let in_bf16 = contender.detail.contains(Word::Pair.suffix()) || contender.detail == "bfloat16";
+    let least = (machine.bf16_peak_flops.filter(|_| in_bf16).or(machine.peak_flops))
         .zip(machine.bandwidth)
         .map(|(peak, bandwidth)| (race.useful_flops / peak).max(race.bytes / bandwidth));
     [
@@ -56,7 +58,8 @@ fn preamble(machine: &Machine) -> String {
     let versions: Vec<_> = machine.versions.iter().map(|(name, version)| format!("{name} {version}")).collect();
     let limits = match machine.peak_flops.zip(machine.bandwidth) {
         Some((peak, bandwidth)) => {
-            format!("Roofline: {} TFLOPS and {} GB/s.", figure(peak / 1e12), figure(bandwidth / 1e9))
+            let bf16 = cell(machine.bf16_peak_flops, |peak| format!(" ({} in bf16)", figure(peak / 1e12)));
+            format!("Roofline: {} TFLOPS{bf16} and {} GB/s.", figure(peak / 1e12), figure(bandwidth / 1e9))
         }
         None => "The emulator checks results and gives no times.".into(),
     };

@@ -16,6 +16,8 @@ use crate::inputs::POOL;
 use crate::workload::Workload;
 
 const SCRIPT: &str = include_str!("../python/peers.py");
+const ONLY_AVX2: [(&str, &str); 3] =
+    [("ATEN_CPU_CAPABILITY", "avx2"), ("ONEDNN_MAX_CPU_ISA", "AVX2"), ("MKL_ENABLE_INSTRUCTIONS", "AVX2")];
 
 pub struct Python {
     child: Child,
@@ -32,6 +34,9 @@ impl Python {
         std::fs::write(folder.path().join("peers.py"), SCRIPT)?;
         let mut command = Command::new(&program);
         command.arg(folder.path().join("peers.py")).stdin(Stdio::piped()).stdout(Stdio::piped());
+        if matches!(Backend::of(device), Backend::Cpu(cpu) if cpu.isas()[0].name() == "avx2") {
+            command.envs(ONLY_AVX2);
+        }
         let mut child = command.spawn().with_context(|| format!("{} does not start", program.display()))?;
         let replies = BufReader::new(child.stdout.take().context("it has no output")?);
         let mut python = Self { child, replies, folder, versions: BTreeMap::new() };

@@ -34,6 +34,8 @@ pub struct Machine {
     pub versions: BTreeMap<String, String>,
     /// FLOP/s: measured on a CPU, and from the SMs and their highest clock on a GPU.
     pub peak_flops: Option<f64>,
+    /// The same of a CPU's bf16 dot product, if it has one.
+    pub bf16_peak_flops: Option<f64>,
     /// Measured, in bytes a second.
     pub bandwidth: Option<f64>,
 }

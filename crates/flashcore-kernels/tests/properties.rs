@@ -15,6 +15,8 @@ struct Scenario {
     mask_block: [usize; 2],
 }
 
+const DTYPES: [DType; 6] = [DType::F16, DType::F16, DType::F16, DType::BF16, DType::BF16, DType::F32];
+
 fn one_of<T: Copy>(random: &mut Rng, items: &[T]) -> T {
     items[random.usize(..items.len())]
 }
@@ -28,8 +30,8 @@ fn starts(lengths: &[usize]) -> Strided {
 }
 
 impl Scenario {
-    fn draw(random: &mut Rng) -> Self {
-        let dtype = one_of(random, &[DType::F16, DType::F16, DType::F16, DType::BF16, DType::BF16, DType::F32]);
+    fn draw(random: &mut Rng, dtypes: &[DType]) -> Self {
+        let dtype = one_of(random, dtypes);
         let (head_dim, value_dim) = one_of(
             random,
             &[
@@ -180,9 +182,9 @@ impl Scenario {
     }
 }
 
-fn check(device: &Device, seed: u64) {
+fn check(device: &Device, seed: u64, dtypes: &[DType]) {
     let random = &mut Rng::with_seed(seed);
-    let (scenario, cpu, stream) = (Scenario::draw(random), Device::cpu(), device.new_stream().unwrap());
+    let (scenario, cpu, stream) = (Scenario::draw(random, dtypes), Device::cpu(), device.new_stream().unwrap());
     let (host_memory, memory) = (scenario.upload(&cpu), scenario.upload(device));
     let (host, call) = (scenario.call(&cpu, &host_memory), scenario.call(device, &memory));
     let (shape, scope) = (call.output_shape(), if device.is_cuda() { Scope::All } else { Scope::Defaults });
@@ -215,12 +217,18 @@ fn check(device: &Device, seed: u64) {
 #[test]
 fn every_cpu_kernel_at_every_width_matches_the_reference() {
     let devices = [1, 3].map(|threads| Device::cpu_with_threads(threads).unwrap());
-    seeds(40).for_each(|seed| check(&devices[seed as usize % 2], seed));
+    seeds(40).for_each(|seed| check(&devices[seed as usize % 2], seed, &DTYPES));
+}
+
+#[test]
+fn cpu_kernels_match_the_reference_in_pairs_of_bf16() {
+    let cpu = Device::cpu_with_threads(2).unwrap();
+    seeds(20).for_each(|seed| check(&cpu, 1000 + seed, &[DType::BF16]));
 }
 
 #[test]
 fn gpu_kernels_match_the_reference() {
     flashcore_emulator::install();
     let gpus = Device::all().split_off(1);
-    seeds(32).for_each(|seed| check(&gpus[seed as usize % gpus.len()], seed));
+    seeds(32).for_each(|seed| check(&gpus[seed as usize % gpus.len()], seed, &DTYPES));
 }

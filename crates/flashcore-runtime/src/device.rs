@@ -19,7 +19,7 @@ pub enum Backend {
 
 /// The CPU or one GPU. Clones are cheap and name the same device.
 #[derive(Clone)]
-pub struct Device(Backend);
+pub struct Device(pub(crate) Backend);
 
 impl Backend {
     /// The backend of `device`.

@@ -26,6 +26,8 @@ const BLOCKS: [[usize; 2]; 14] = [
 
 const SIZES: [usize; 7] = [1, 7, 16, 64, 136, 264, 520];
 
+const DTYPES: [DType; 6] = [DType::F16, DType::F16, DType::F16, DType::BF16, DType::BF16, DType::F32];
+
 fn one_of<T: Copy>(random: &mut Rng, items: &[T]) -> T {
     items[random.usize(..items.len())]
 }
@@ -40,8 +42,8 @@ struct Scenario {
 
 impl Scenario {
     /// A dense factor has one of `sizes` along the output.
-    fn draw(random: &mut Rng, sizes: &[usize]) -> Self {
-        let dtype = one_of(random, &[DType::F16, DType::F16, DType::F16, DType::BF16, DType::BF16, DType::F32]);
+    fn draw(random: &mut Rng, sizes: &[usize], dtypes: &[DType]) -> Self {
+        let dtype = one_of(random, dtypes);
         let sparse = one_of(
             random,
             &[[true, false], [true, false], [true, false], [false, true], [false, true], [true, true], [false, false]],
@@ -124,9 +126,9 @@ impl Scenario {
     }
 }
 
-fn check(device: &Device, seed: u64, sizes: &[usize]) {
+fn check(device: &Device, seed: u64, sizes: &[usize], dtypes: &[DType]) {
     let random = &mut Rng::with_seed(seed);
-    let (scenario, cpu, stream) = (Scenario::draw(random, sizes), Device::cpu(), device.new_stream().unwrap());
+    let (scenario, cpu, stream) = (Scenario::draw(random, sizes, dtypes), Device::cpu(), device.new_stream().unwrap());
     let (host_memory, memory) = (scenario.upload(&cpu), scenario.upload(device));
     let (host, call) = (scenario.call(&cpu, &host_memory), scenario.call(device, &memory));
     // Without beta the old output is NaN, which must never be read.
@@ -156,18 +158,24 @@ fn check(device: &Device, seed: u64, sizes: &[usize]) {
 #[test]
 fn every_cpu_kernel_at_every_width_matches_the_reference() {
     let devices = [1, 3].map(|threads| Device::cpu_with_threads(threads).unwrap());
-    seeds(40).for_each(|seed| check(&devices[seed as usize % 2], seed, &SIZES));
+    seeds(40).for_each(|seed| check(&devices[seed as usize % 2], seed, &SIZES, &DTYPES));
 }
 
 #[test]
 fn cpu_kernels_match_the_reference_with_few_columns() {
     let cpu = Device::cpu_with_threads(2).unwrap();
-    seeds(20).for_each(|seed| check(&cpu, seed, &[2, 3, 8, 9, 17, 25, 49]));
+    seeds(20).for_each(|seed| check(&cpu, seed, &[2, 3, 8, 9, 17, 25, 49], &DTYPES));
+}
+
+#[test]
+fn cpu_kernels_match_the_reference_in_pairs_of_bf16() {
+    let cpu = Device::cpu_with_threads(2).unwrap();
+    seeds(20).for_each(|seed| check(&cpu, 1000 + seed, &[3, 17, 49, 200], &[DType::BF16]));
 }
 
 #[test]
 fn gpu_kernels_match_the_reference() {
     flashcore_emulator::install();
     let gpus = Device::all().split_off(1);
-    seeds(32).for_each(|seed| check(&gpus[seed as usize % gpus.len()], seed, &SIZES));
+    seeds(32).for_each(|seed| check(&gpus[seed as usize % gpus.len()], seed, &SIZES, &DTYPES));
 }

@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use flashcore_runtime::View;
-use flashcore_runtime::cpu::{HostArray, prefetch};
+use flashcore_runtime::cpu::{HostArray, Word, prefetch};
 
 use super::tiled::{TILE_KEYS, Task};
 
@@ -85,6 +85,38 @@ impl<'a> CacheRows<'a> {
         for key in keys.start..keys.end.min(self.count) {
             prefetch(self.starts[key], self.row_bytes);
         }
+    }
+
+    /// Copies its rows to `memory` for a product that sums over their columns.
+    ///
+    /// # Safety
+    /// Pairs come from bf16.
+    #[inline(always)]
+    pub unsafe fn pack_along(&self, word: Word, memory: &mut [f32]) {
+        let (columns, stride) = (self.cache.shape()[3], self.cache.strides()[3]);
+        for (key, row) in memory.chunks_exact_mut(word.count(columns)).take(self.count).enumerate() {
+            // SAFETY: the caller's promise, and `locate` found this row in the cache, which is host memory.
+            unsafe { word.read_along(self.array(key), 0, stride, columns, row) };
+        }
+    }
+
+    /// Copies its rows to `memory` for a product that sums over its keys.
+    ///
+    /// # Safety
+    /// Pairs come from bf16.
+    #[inline(always)]
+    pub unsafe fn pack_across(&self, word: Word, memory: &mut [f32]) {
+        let keys = (0..self.count).step_by(word.terms());
+        for (key, row) in keys.zip(memory.chunks_exact_mut(self.cache.shape()[3])) {
+            let second = (key + 1 < self.count).then(|| self.array(key + 1));
+            // SAFETY: as in `pack_along`.
+            unsafe { word.read_across(self.array(key), second, self.cache.strides()[3], row) };
+        }
+    }
+
+    #[inline(always)]
+    fn array(&self, key: usize) -> HostArray {
+        HostArray::new(self.starts[key], self.cache.dtype())
     }
 
     /// Copies its rows to `memory` as f32, padded with zeros to `pitch`, and from then on stands for the copies.

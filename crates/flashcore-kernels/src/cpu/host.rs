@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use flashcore_runtime::cpu::HostArray;
+use flashcore_runtime::cpu::{HostArray, Word};
 use flashcore_runtime::{DType, Result, View};
 
 use crate::sequence::{HostBatch, Sequence, offset};
@@ -54,6 +54,15 @@ impl<'a> Host<'a> {
     #[inline(always)]
     pub fn read_query(&self, query: &Query, into: &mut [f32]) {
         Self::read(&self.call.q, query.offset(&self.call.q), 0, into);
+    }
+
+    /// # Safety
+    /// Pairs come from bf16.
+    #[inline(always)]
+    pub unsafe fn read_query_as(&self, word: Word, query: &Query, into: &mut [f32]) {
+        let q = &self.call.q;
+        // SAFETY: the caller's promise, and the row is that of a checked query in host memory.
+        unsafe { word.read_along(HostArray::of(q), query.offset(q), q.strides()[3], q.shape()[3], into) }
     }
 
     /// Fills `into` from a row of `cache`, which is K or V.

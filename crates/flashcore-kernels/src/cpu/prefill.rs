@@ -5,14 +5,15 @@ use std::ops::Range;
 
 use bytemuck::{Zeroable, cast_slice, cast_slice_mut};
 use flashcore_runtime::cpu::{
-    PANEL_VECTORS, Panel, Scalars, Scratch, Simd, WithSimd, multiply, panel_width, transpose,
+    PANEL_VECTORS, Panel, Scalars, Scratch, Simd, WithSimd, Word, multiply, pair_up, panel_width, transpose,
 };
 
 use super::cache_rows::{CacheRows, Side};
 use super::scores::biased;
 use super::tiled::{TILE_KEYS, Task};
 
-pub(super) struct Prefill<'a>(pub &'a Task<'a>);
+/// The word is one that the instruction set has for the task's type.
+pub(super) struct Prefill<'a>(pub &'a Task<'a>, pub Word);
 
 /// The rows of a panel's state.
 const PEAK: usize = 0;
@@ -31,8 +32,9 @@ impl WithSimd for Prefill<'_> {
 
     #[inline(always)]
     fn with_simd<S: Simd>(self, simd: S) {
-        let (task, width) = (self.0, panel_width(S::F32_LANES));
-        let (head_dim, value_dim) = (task.host.problem.storage.head_dim, task.host.problem.storage.value_dim);
+        let (Self(task, word), width) = (self, panel_width(S::F32_LANES));
+        let storage = &task.host.problem.storage;
+        let (head_dim, value_dim) = (word.count(storage.head_dim), storage.value_dim);
         // Each panel of queries has its state, its Qᵀ and its Oᵀ.
         let (panels, panel_rows) = (task.rows.div_ceil(width), STATE_ROWS + head_dim + value_dim);
         let floats = (panels * panel_rows + TILE_KEYS) * width + TILE_KEYS * (head_dim + value_dim);
@@ -51,8 +53,9 @@ impl WithSimd for Prefill<'_> {
                 lanes::<S, f32>(&mut memory[SLOPE])[lane] = task.host.slope(&query);
                 lanes::<S, i32>(&mut memory[DIAGONAL])[lane] = task.host.diagonal(&query);
                 let values = &mut k[lane * head_dim..][..head_dim];
-                task.host.read_query(&query, values);
-                values.iter_mut().for_each(|value| *value *= task.rules.query_factor);
+                // SAFETY: the word suits the type.
+                unsafe { task.host.read_query_as(word, &query, values) };
+                word.apply_sign(task.rules.query_factor, values);
             }
             let queries = cast_slice_mut(memory[STATE_ROWS..].as_flattened_mut());
             transpose(simd, [rows_of(panel).len(), head_dim], (k, head_dim), (queries, width));
@@ -63,8 +66,11 @@ impl WithSimd for Prefill<'_> {
         let mut tiles = task.key_tiles().peekable();
         let mut next = locate(tiles.peek().cloned().unwrap_or_default());
         while let Some(tile) = tiles.next() {
-            next[0].widen(k, head_dim);
-            next[1].widen(v, value_dim);
+            // SAFETY: the word suits the type.
+            unsafe {
+                next[0].pack_along(word, k);
+                next[1].pack_across(word, v);
+            }
             next = locate(tiles.peek().cloned().unwrap_or_default());
             for (panel, memory) in all.chunks_exact_mut(panel_rows).enumerate() {
                 let share = TILE_KEYS.div_ceil(panels);
@@ -74,34 +80,42 @@ impl WithSimd for Prefill<'_> {
                 if keys.is_empty() || !task.is_open(rows_of(panel), &keys) {
                     continue;
                 }
+                let keys = keys.start & !(word.terms() - 1)..keys.end;
                 let (state, rest) = memory.split_at_mut(STATE_ROWS);
                 let (queries, out) = rest.split_at_mut(head_dim);
                 let (scores, skipped) = (&mut scores[..keys.len()], keys.start - tile.start);
                 let vectors = rows_of(panel).len().div_ceil(S::F32_LANES);
 
-                let k = Scalars::<false> { values: &k[skipped * head_dim..], pitch: head_dim };
-                multiply(
-                    simd,
-                    scores,
-                    vectors,
-                    k,
-                    &*queries,
-                    #[inline(always)]
-                    |_, product, _| product,
-                );
+                let k = Scalars::<false> { values: &k[skipped * head_dim..], pitch: head_dim, word };
+                // SAFETY: the instruction set has the word.
+                unsafe {
+                    multiply(
+                        simd,
+                        scores,
+                        vectors,
+                        k,
+                        &*queries,
+                        #[inline(always)]
+                        |_, product, _| product,
+                    )
+                };
                 let crosses_an_edge = keys.start < clear.start || keys.end > clear.end;
                 modify(simd, task, rows_of(panel), keys, crosses_an_edge, state, scores);
                 let corrections = absorb(simd, task, vectors, state, scores);
-                let v = Scalars::<true> { values: &v[skipped * value_dim..], pitch: value_dim };
-                multiply(
-                    simd,
-                    out,
-                    vectors,
-                    v,
-                    &*scores,
-                    #[inline(always)]
-                    |old, product, vector| simd.mul_add_e_f32s(old, corrections[vector], product),
-                );
+                let weights = if word == Word::Pair { pair_weights(simd, scores) } else { scores };
+                let v = Scalars::<true> { values: &v[word.count(skipped) * value_dim..], pitch: value_dim, word };
+                // SAFETY: the instruction set has the word.
+                unsafe {
+                    multiply(
+                        simd,
+                        out,
+                        vectors,
+                        v,
+                        weights,
+                        #[inline(always)]
+                        |old, product, vector| simd.mul_add_e_f32s(old, corrections[vector], product),
+                    )
+                };
             }
         }
 
@@ -145,6 +159,18 @@ fn modify<S: Simd>(
             task.rules.position(lanes::<S, f32>(scores), places);
         }
     }
+}
+
+#[inline(always)]
+fn pair_weights<S: Simd>(simd: S, weights: &mut [Panel<S>]) -> &[Panel<S>] {
+    let pairs = weights.len().div_ceil(2);
+    for at in 0..pairs {
+        let (first, second) = (weights[2 * at], weights.get(2 * at + 1).copied().unwrap_or(Zeroable::zeroed()));
+        for vector in 0..PANEL_VECTORS {
+            weights[at][vector] = pair_up(simd, first[vector], second[vector]);
+        }
+    }
+    &weights[..pairs]
 }
 
 /// Turns scores into weights, and returns what the earlier output must be multiplied by.

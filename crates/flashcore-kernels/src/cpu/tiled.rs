@@ -2,8 +2,8 @@
 
 use std::ops::Range;
 
-use flashcore_runtime::cpu::{Cpu, Isa, Scratch, panel_width};
-use flashcore_runtime::{Result, Scope, Stream, View, ViewMut};
+use flashcore_runtime::cpu::{Cpu, Isa, Scratch, Word, panel_width};
+use flashcore_runtime::{DType, Result, Scope, Stream, View, ViewMut};
 
 use super::decode::{self, Decode};
 use super::host::{Host, Query, write_row};
@@ -21,13 +21,19 @@ const MIN_SPLIT_KEYS: usize = 4 * TILE_KEYS;
 const TASKS_PER_THREAD: usize = 4;
 
 pub(super) fn candidates<'a>(problem: &'a Problem, cpu: &'a Cpu, scope: Scope) -> impl Iterator<Item = Candidate<'a>> {
+    // Decode is bound by memory, and always widens.
+    let only_decodes =
+        !problem.storage.packed_queries && problem.sizes.query_rows * problem.group() <= decode::MAX_ROWS;
+    let dtype = if only_decodes { DType::F32 } else { problem.storage.dtype };
     cpu.isas().into_iter().enumerate().flat_map(move |(rank, isa)| {
         let heights = if scope == Scope::All && rank == 0 { &TASK_ROWS[..] } else { &TASK_ROWS[..1] };
-        heights.iter().map(move |&(suffix, most_rows)| Candidate {
-            name: format!("{}_attention{suffix}", isa.name()),
-            cost: rank as f64,
-            sources: Vec::new(),
-            build: Box::new(move || Ok(Box::new(Tiled::new(problem, cpu, isa, most_rows)))),
+        isa.words(dtype).iter().enumerate().flat_map(move |(place, &word)| {
+            heights.iter().map(move |&(suffix, most_rows)| Candidate {
+                name: format!("{}_attention{}{suffix}", isa.name(), word.suffix()),
+                cost: (2 * rank + place) as f64,
+                sources: Vec::new(),
+                build: Box::new(move || Ok(Box::new(Tiled::new(problem, cpu, isa, word, most_rows)))),
+            })
         })
     })
 }
@@ -35,6 +41,8 @@ pub(super) fn candidates<'a>(problem: &'a Problem, cpu: &'a Cpu, scope: Scope) -
 struct Tiled {
     cpu: Cpu,
     isa: Isa,
+    /// One of `isa`'s, for the problem's type.
+    word: Word,
     task_rows: usize,
     splits: usize,
     /// The KV heads that one task decodes.
@@ -42,7 +50,7 @@ struct Tiled {
 }
 
 impl Tiled {
-    fn new(problem: &Problem, cpu: &Cpu, isa: Isa, most_rows: usize) -> Self {
+    fn new(problem: &Problem, cpu: &Cpu, isa: Isa, word: Word, most_rows: usize) -> Self {
         let (panel, rows) = (panel_width(isa.lanes()), problem.sizes.query_rows * problem.group());
         let (heads, wanted) =
             (problem.query_batches().max(1) * problem.storage.kv_heads, TASKS_PER_THREAD * cpu.threads());
@@ -65,7 +73,7 @@ impl Tiled {
             .unwrap_or(1);
         let tasks = (heads * rows.div_ceil(task_rows) / decoded_heads).max(sequences);
         let splits = wanted.div_ceil(tasks).min(most_splits);
-        Self { cpu: cpu.clone(), isa, task_rows, splits, decoded_heads }
+        Self { cpu: cpu.clone(), isa, word, task_rows, splits, decoded_heads }
     }
 
     /// # Safety
@@ -94,7 +102,7 @@ impl Tiled {
             let rows = self.task_rows.min(all_rows - first_row);
             let task = Task { host, results, rules, sequence, kv_head, group, first_row, rows, split, splits };
             if all_rows > decode::MAX_ROWS {
-                self.isa.run(Prefill(&task));
+                self.isa.run(Prefill(&task, self.word));
             } else if kv_head % self.decoded_heads == 0 {
                 self.isa.run(Decode { first: &task, heads: self.decoded_heads });
             }

@@ -113,8 +113,14 @@ impl HostArray {
         }
     }
 
+    /// The elements from `offset` on.
     #[inline(always)]
-    fn at<T>(self, offset: usize) -> *mut T {
+    pub fn skip(self, offset: usize) -> Self {
+        Self { address: self.address.wrapping_add(offset.wrapping_mul(self.dtype.size())), ..self }
+    }
+
+    #[inline(always)]
+    pub(super) fn at<T>(self, offset: usize) -> *mut T {
         (self.address as *mut T).wrapping_add(offset)
     }
 }

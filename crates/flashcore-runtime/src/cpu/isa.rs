@@ -2,6 +2,9 @@
 
 use pulp::{Simd, WithSimd};
 
+use super::Word;
+use crate::DType;
+
 /// An instruction set that this CPU can run.
 #[derive(Clone, Copy, Debug)]
 pub struct Isa(Kind);
@@ -53,6 +56,25 @@ impl Isa {
             Kind::Software256 => "software256",
             #[cfg(feature = "testing")]
             Kind::Software512 => "software512",
+        }
+    }
+
+    /// The words that it can multiply `dtype` in, fastest first.
+    pub fn words(self, dtype: DType) -> &'static [Word] {
+        match self.0 {
+            _ if dtype != DType::BF16 => &[Word::Single],
+            #[cfg(target_arch = "x86_64")]
+            Kind::Avx512(_) if is_x86_feature_detected!("avx512bf16") => {
+                // Only AMD's cores issue the dot product as often as an FMA. They alone have SSE4a.
+                if is_x86_feature_detected!("sse4a") {
+                    &[Word::Pair, Word::Single]
+                } else {
+                    &[Word::Single, Word::Pair]
+                }
+            }
+            #[cfg(feature = "testing")]
+            Kind::Software512 => &[Word::Single, Word::Pair],
+            _ => &[Word::Single],
         }
     }
 

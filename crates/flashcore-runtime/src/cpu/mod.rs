@@ -9,6 +9,7 @@ mod pool;
 mod scratch;
 mod stored;
 mod transpose;
+mod word;
 
 use std::sync::{Arc, LazyLock};
 
@@ -21,10 +22,11 @@ pub use pulp::{Simd, WithSimd};
 pub use scratch::{Arena, Scratch};
 pub use stored::Stored;
 pub use transpose::transpose;
+pub use word::{Word, pair_up};
 
 use self::pool::Pool;
 use crate::check::invalid;
-use crate::{Mistake, Result};
+use crate::{Backend, Device, Mistake, Result};
 
 const MAX_THREADS: usize = 1024;
 
@@ -32,6 +34,8 @@ const MAX_THREADS: usize = 1024;
 #[derive(Clone)]
 pub struct Cpu {
     pool: Arc<Pool>,
+    /// How many of the best instruction sets it leaves unused.
+    unused_isas: usize,
 }
 
 impl Cpu {
@@ -51,7 +55,7 @@ impl Cpu {
         let pool = Pool::new(threads).map_err(|error| {
             invalid(Mistake::Value, "threads", "as many as can start", format!("{threads}: {error}"))
         })?;
-        Ok(Self { pool: Arc::new(pool) })
+        Ok(Self { pool: Arc::new(pool), unused_isas: 0 })
     }
 
     pub(crate) fn shares_threads_with(&self, other: &Self) -> bool {
@@ -75,7 +79,15 @@ impl Cpu {
 
     /// The instruction sets that it can run, best first.
     pub fn isas(&self) -> Vec<Isa> {
-        Isa::available()
+        Isa::available().split_off(self.unused_isas)
+    }
+
+    /// A device with as many threads that uses nothing better than this instruction set.
+    pub fn limited_to(&self, isa: &str) -> Result<Device> {
+        let names: Vec<_> = Isa::available().into_iter().map(Isa::name).collect();
+        let unused_isas = (names.iter().position(|&name| name == isa))
+            .ok_or_else(|| invalid(Mistake::Value, "isa", format!("one of {}", names.join(", ")), isa))?;
+        Ok(Device(Backend::Cpu(Self { unused_isas, ..Self::with_threads(self.threads())? })))
     }
 
     /// Calls `task` with each index below `count`. Threads take indices in order, so put long tasks first.

@@ -7,6 +7,8 @@ use std::ops::Range;
 
 use pulp::{Simd, WithSimd};
 
+use super::word::{Word, add_pairs};
+
 /// The vectors in a row of a panel.
 pub const PANEL_VECTORS: usize = 3;
 
@@ -33,6 +35,8 @@ pub struct Scalars<'a, const BY_STEP: bool> {
     pub values: &'a [f32],
     /// The distance between runs.
     pub pitch: usize,
+    /// What the values of both operands are.
+    pub word: Word,
 }
 
 impl<const BY_STEP: bool> Scalars<'_, BY_STEP> {
@@ -79,8 +83,11 @@ impl<S: Simd> Lines<S> for &[Panel<S>] {
 
 /// Sets `c[i] = finish(c[i], Σₖ a[i, k] · b[k])` in the first `vectors` vectors of each row. `finish` also gets the
 /// vector's index, and must be inlined.
+///
+/// # Safety
+/// `S` comes from an [`Isa`](super::Isa) that has `a`'s word among its own.
 #[inline(always)]
-pub fn multiply<S: Simd, const BY_STEP: bool>(
+pub unsafe fn multiply<S: Simd, const BY_STEP: bool>(
     simd: S,
     c: &mut [Panel<S>],
     vectors: usize,
@@ -103,21 +110,27 @@ pub fn multiply<S: Simd, const BY_STEP: bool>(
         simd.vectorize(job);
     }
     assert!(c.is_empty() || b.steps() == 0 || a.offset(c.len() - 1, b.steps() - 1) < a.values.len());
-    apart(
-        simd,
-        Job(
-            #[inline(always)]
-            move || match vectors {
-                1 => rows::<S, 1, _>(simd, c, a, b, finish),
-                2 => rows::<S, 2, _>(simd, c, a, b, finish),
-                _ => rows::<S, PANEL_VECTORS, _>(simd, c, a, b, finish),
-            },
-        ),
-    );
+    macro_rules! with_pairs {
+        ($pairs:literal) => {
+            apart(
+                simd,
+                Job(
+                    #[inline(always)]
+                    move || match vectors {
+                        1 => rows::<S, 1, _, $pairs>(simd, c, a, b, finish),
+                        2 => rows::<S, 2, _, $pairs>(simd, c, a, b, finish),
+                        _ => rows::<S, PANEL_VECTORS, _, $pairs>(simd, c, a, b, finish),
+                    },
+                ),
+            )
+        };
+    }
+    // Narrower vectors have no pairs, and are spared the code.
+    if const { S::F32_LANES == 16 } && a.word == Word::Pair { with_pairs!(true) } else { with_pairs!(false) }
 }
 
 #[inline(always)]
-fn rows<S: Simd, const VECTORS: usize, const BY_STEP: bool>(
+fn rows<S: Simd, const VECTORS: usize, const BY_STEP: bool, const PAIRS: bool>(
     simd: S,
     mut c: &mut [Panel<S>],
     a: Scalars<BY_STEP>,
@@ -131,8 +144,9 @@ fn rows<S: Simd, const VECTORS: usize, const BY_STEP: bool>(
             for (at, rows) in tiles.iter_mut().enumerate() {
                 b.start_rows(row..row + $rows);
                 row += $rows;
-                // SAFETY: `multiply` checked that `a` has a value for each row of `c` at each step of `b`.
-                let sums = unsafe { tile::<S, $rows, VECTORS, _, _>(simd, at, first, a, b) };
+                // SAFETY: `multiply` checked that `a` has a value for each row of `c` at each step of `b`, and its
+                // caller promised the word.
+                let sums = unsafe { tile::<S, $rows, VECTORS, _, PAIRS, _>(simd, at, first, a, b) };
                 for (row, sums) in rows.iter_mut().zip(sums) {
                     for vector in 0..VECTORS {
                         row[vector] = finish(row[vector], sums[vector], vector);
@@ -152,9 +166,16 @@ fn rows<S: Simd, const VECTORS: usize, const BY_STEP: bool>(
 }
 
 /// # Safety
-/// From `first` on, `a` has a value for each of `ROWS` rows at each of `b`'s steps.
+/// From `first` on, `a` has a value for each of `ROWS` rows at each of `b`'s steps. With `PAIRS`, `S` has them.
 #[inline(always)]
-unsafe fn tile<S: Simd, const ROWS: usize, const VECTORS: usize, const BY_STEP: bool, B: Lines<S>>(
+unsafe fn tile<
+    S: Simd,
+    const ROWS: usize,
+    const VECTORS: usize,
+    const BY_STEP: bool,
+    const PAIRS: bool,
+    B: Lines<S>,
+>(
     simd: S,
     index: usize,
     first: *const f32,
@@ -169,13 +190,13 @@ unsafe fn tile<S: Simd, const ROWS: usize, const VECTORS: usize, const BY_STEP: 
             b.fetch_ahead(index, start);
             let run = b.line(start);
             let line = |later: usize| if B::IN_RUNS { *run.add(later) } else { *b.line(start + later) };
-            add_step(simd, &mut sums, first, a, *run, start);
-            add_step(simd, &mut sums, first, a, line(1), start + 1);
-            add_step(simd, &mut sums, first, a, line(2), start + 2);
-            add_step(simd, &mut sums, first, a, line(3), start + 3);
+            add_step::<S, _, _, _, PAIRS>(simd, &mut sums, first, a, *run, start);
+            add_step::<S, _, _, _, PAIRS>(simd, &mut sums, first, a, line(1), start + 1);
+            add_step::<S, _, _, _, PAIRS>(simd, &mut sums, first, a, line(2), start + 2);
+            add_step::<S, _, _, _, PAIRS>(simd, &mut sums, first, a, line(3), start + 3);
         }
         for step in unrolled..b.steps() {
-            add_step(simd, &mut sums, first, a, *b.line(step), step);
+            add_step::<S, _, _, _, PAIRS>(simd, &mut sums, first, a, *b.line(step), step);
         }
     }
     sums
@@ -184,7 +205,7 @@ unsafe fn tile<S: Simd, const ROWS: usize, const VECTORS: usize, const BY_STEP: 
 /// # Safety
 /// As for `tile`, and `step` is one of its steps.
 #[inline(always)]
-unsafe fn add_step<S: Simd, const ROWS: usize, const VECTORS: usize, const BY_STEP: bool>(
+unsafe fn add_step<S: Simd, const ROWS: usize, const VECTORS: usize, const BY_STEP: bool, const PAIRS: bool>(
     simd: S,
     sums: &mut [[S::f32s; VECTORS]; ROWS],
     first: *const f32,
@@ -196,7 +217,11 @@ unsafe fn add_step<S: Simd, const ROWS: usize, const VECTORS: usize, const BY_ST
         // SAFETY: the caller's promise.
         let scalar = simd.splat_f32s(unsafe { *first.add(a.offset(row, step)) });
         for vector in 0..VECTORS {
-            sums[vector] = simd.mul_add_e_f32s(scalar, line[vector], sums[vector]);
+            sums[vector] = match PAIRS {
+                // SAFETY: the caller's promise.
+                true => unsafe { add_pairs(simd, scalar, line[vector], sums[vector]) },
+                false => simd.mul_add_e_f32s(scalar, line[vector], sums[vector]),
+            };
         }
         settle::<S>(sums);
     }

@@ -5,15 +5,17 @@ use std::time::Instant;
 
 use pulp::{Simd, WithSimd};
 
-use super::Cpu;
+use super::word::add_pairs;
+use super::{Cpu, Word};
+use crate::DType;
 
-/// Enough independent sums to hide the latency of two FMA units, and few enough for AVX2's registers.
+/// Enough independent sums to hide the latency of two units, and few enough for AVX2's registers.
 const CHAINS: usize = 12;
 const ROUNDS: usize = 4_000_000;
 
-struct Chains;
+struct Chains<const PAIRS: bool>;
 
-impl WithSimd for Chains {
+impl<const PAIRS: bool> WithSimd for Chains<PAIRS> {
     type Output = ();
 
     #[inline(always)]
@@ -23,7 +25,12 @@ impl WithSimd for Chains {
         let mut chains = sums;
         for _ in 0..ROUNDS {
             for sum in &mut chains {
-                *sum = simd.mul_add_e_f32s(*sum, factor, addend);
+                // SAFETY: `fma_peak` asks for pairs only where there are some.
+                *sum = if PAIRS {
+                    unsafe { add_pairs(simd, factor, addend, *sum) }
+                } else {
+                    simd.mul_add_e_f32s(*sum, factor, addend)
+                };
             }
         }
         sums = chains;
@@ -31,13 +38,14 @@ impl WithSimd for Chains {
     }
 }
 
-/// The f32 FLOP/s of all threads doing nothing but fused multiply-adds in registers: the best of 20 short runs.
-pub fn fma_peak(cpu: &Cpu) -> f64 {
+/// The FLOP/s of all threads doing nothing but multiply-adds of such words in registers, if the CPU has them: the best
+/// of 20 short runs.
+pub fn fma_peak(cpu: &Cpu, word: Word) -> Option<f64> {
     let (isa, threads) = (cpu.isas()[0], cpu.threads());
     let rate = |_| {
         let start = Instant::now();
-        cpu.for_each(threads, |_| isa.run(Chains));
-        (2 * CHAINS * ROUNDS * isa.lanes() * threads) as f64 / start.elapsed().as_secs_f64()
+        cpu.for_each(threads, |_| if word == Word::Pair { isa.run(Chains::<true>) } else { isa.run(Chains::<false>) });
+        (2 * word.terms() * CHAINS * ROUNDS * isa.lanes() * threads) as f64 / start.elapsed().as_secs_f64()
     };
-    (0..20).map(rate).fold(0.0, f64::max)
+    isa.words(DType::BF16).contains(&word).then(|| (0..20).map(rate).fold(0.0, f64::max))
 }

@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use bytemuck::{Zeroable, cast_slice, cast_slice_mut};
 use flashcore_runtime::cpu::{
-    Lines, PANEL_VECTORS, Panel, Scalars, Simd, UNROLLED_STEPS, multiply, panel_width, prefetch,
+    Lines, PANEL_VECTORS, Panel, Scalars, Simd, UNROLLED_STEPS, Word, multiply, panel_width, prefetch,
 };
 
 use super::epilogue::Destination;
@@ -18,8 +18,8 @@ const L1_BYTES: usize = 16 << 10;
 
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum Method {
-    /// Several rows share each line.
-    Tiles,
+    /// Several rows share each line. The word is one that the instruction set has for the product's type.
+    Tiles(Word),
     /// A row at a time, as for CSR.
     Rows,
     /// The terms lie along the lanes, for a right factor of a few columns.
@@ -46,10 +46,23 @@ pub(super) struct Upcoming<'a> {
 }
 
 impl Method {
-    pub const ALL: [Self; 3] = [Self::Tiles, Self::Rows, Self::Dots];
+    /// Those that can compute `product`. A pair cannot span two steps.
+    pub fn all(product: &Product, words: &[Word]) -> impl Iterator<Item = Self> {
+        let fits = |word: &&Word| product.depth.is_multiple_of(word.terms()) || !product.has_steps();
+        words.iter().filter(fits).map(|&word| Self::Tiles(word)).chain([Self::Rows, Self::Dots])
+    }
 
     pub fn suffix(self) -> &'static str {
-        ["", "_csr", "_thin"][self as usize]
+        match self {
+            Self::Tiles(word) => word.suffix(),
+            Self::Rows => "_csr",
+            Self::Dots => "_thin",
+        }
+    }
+
+    #[inline(always)]
+    pub fn word(self) -> Word {
+        if let Self::Tiles(word) = self { word } else { Word::Single }
     }
 
     /// The columns of a panel.
@@ -57,22 +70,30 @@ impl Method {
         // Scattered terms meet lines all over a panel, so more of a tall one stays in L2 if it is narrower.
         let most = if product.inner > 1024 { ROW_VECTORS / 2 } else { ROW_VECTORS };
         match self {
-            Self::Tiles => panel_width(lanes),
+            Self::Tiles(_) => panel_width(lanes),
             Self::Rows => lanes * product.sides[1].extent.div_ceil(lanes).next_power_of_two().min(most),
             Self::Dots => 1,
         }
     }
 
     /// About the cycles that one term of one row takes.
-    pub fn cost(self, product: &Product, lanes: usize) -> f64 {
+    pub fn cost(self, product: &Product, lanes: usize, fastest: Word) -> f64 {
         let [rows, columns] = product.sides.map(|side| side.extent.max(1) as f64);
         let vectors = (columns / lanes as f64).ceil();
-        match self {
-            Self::Tiles if stream::suits(self, product, lanes) => vectors * (0.5 + 1.0 / rows),
-            Self::Tiles => vectors.max(2.0) * if rows < 4.0 { 2.0 } else { 0.5 + 1.0 / rows },
-            Self::Rows => vectors.max(4.0),
-            Self::Dots => columns * (1.5 / lanes as f64 + 1.5 / rows),
-        }
+        let share = if self.word() == Word::Single {
+            1.0
+        } else if fastest == Word::Pair {
+            0.6
+        } else {
+            1.1
+        };
+        share
+            * match self {
+                Self::Tiles(_) if stream::suits(self, product, lanes) => vectors * (0.5 + 1.0 / rows),
+                Self::Tiles(_) => vectors.max(2.0) * if rows < 4.0 { 2.0 } else { 0.5 + 1.0 / rows },
+                Self::Rows => vectors.max(4.0),
+                Self::Dots => columns * (1.5 / lanes as f64 + 1.5 / rows),
+            }
     }
 
     /// Sets the first `columns` of a row of `sums`, `width` long, for each row of `terms`. `spare` has room for a value
@@ -93,8 +114,8 @@ impl Method {
         // SAFETY: the caller's promise.
         unsafe {
             match (self, width / S::F32_LANES) {
-                (Self::Tiles, _) if terms.in_runs => tiles::<S, true>(simd, terms, panel, columns, sums),
-                (Self::Tiles, _) => tiles::<S, false>(simd, terms, panel, columns, sums),
+                (Self::Tiles(word), _) if terms.in_runs => tiles::<S, true>(simd, word, terms, panel, columns, sums),
+                (Self::Tiles(word), _) => tiles::<S, false>(simd, word, terms, panel, columns, sums),
                 (Self::Rows, 1) => rows::<S, 1>(simd, terms, cast_slice(panel), cast_slice_mut(sums)),
                 (Self::Rows, 2) => rows::<S, 2>(simd, terms, cast_slice(panel), cast_slice_mut(sums)),
                 (Self::Rows, 4) => rows::<S, 4>(simd, terms, cast_slice(panel), cast_slice_mut(sums)),
@@ -145,7 +166,14 @@ impl<S: Simd, const IN_RUNS: bool> Lines<S> for Chunk<'_, S, IN_RUNS> {
 }
 
 #[inline(always)]
-unsafe fn tiles<S: Simd, const IN_RUNS: bool>(simd: S, terms: &Terms, panel: &[f32], columns: usize, sums: &mut [f32]) {
+unsafe fn tiles<S: Simd, const IN_RUNS: bool>(
+    simd: S,
+    word: Word,
+    terms: &Terms,
+    panel: &[f32],
+    columns: usize,
+    sums: &mut [f32],
+) {
     let (panel, sums): (&[Panel<S>], &mut [Panel<S>]) = (cast_slice(panel), cast_slice_mut(sums));
     let (sums, most) = (&mut sums[..terms.rows], L1_BYTES / size_of::<Panel<S>>() / 16 * 16);
     let length = match terms.lines.len() {
@@ -154,18 +182,21 @@ unsafe fn tiles<S: Simd, const IN_RUNS: bool>(simd: S, terms: &Terms, panel: &[f
     };
     sums.fill(Zeroable::zeroed());
     for (at, lines) in terms.lines.chunks(length).enumerate() {
-        let left = Scalars::<false> { values: &terms.values[at * length..], pitch: terms.pitch };
+        let left = Scalars::<false> { values: &terms.values[at * length..], pitch: terms.pitch, word };
         let rest = &terms.lines[at * length + lines.len()..];
         let next = if rest.is_empty() { terms.next } else { Upcoming { panel: panel.as_ptr().cast(), lines: rest } };
-        multiply(
-            simd,
-            sums,
-            columns.div_ceil(S::F32_LANES),
-            left,
-            Chunk::<S, IN_RUNS> { panel, lines, next, out: if at == 0 { terms.out } else { Destination::NONE } },
-            #[inline(always)]
-            move |old, product, _| simd.add_f32s(old, product),
-        );
+        // SAFETY: the instruction set has the word.
+        unsafe {
+            multiply(
+                simd,
+                sums,
+                columns.div_ceil(S::F32_LANES),
+                left,
+                Chunk::<S, IN_RUNS> { panel, lines, next, out: if at == 0 { terms.out } else { Destination::NONE } },
+                #[inline(always)]
+                move |old, product, _| simd.add_f32s(old, product),
+            )
+        };
     }
 }
 

@@ -30,13 +30,13 @@ pub(crate) fn candidates<'a>(problem: &'a Problem, cpu: &'a Cpu, scope: Scope) -
     let mut candidates = Vec::new();
     for (rank, isa) in cpu.isas().into_iter().enumerate() {
         let groups = if scope == Scope::All && rank == 0 { &GROUPS[..] } else { &GROUPS[..1] };
-        for (method, &(group, floats)) in
-            Method::ALL.into_iter().flat_map(|method| groups.iter().map(move |group| (method, group)))
-        {
+        let words = isa.words(product.dtype);
+        let methods = Method::all(&product, words);
+        for (method, &(group, floats)) in methods.flat_map(|method| groups.iter().map(move |group| (method, group))) {
             let schedule = schedule.clone();
             candidates.push(Candidate {
                 name: format!("{}_matmul{}{group}", isa.name(), method.suffix()),
-                cost: method.cost(&product, isa.lanes()) * 1e3_f64.powi(rank as i32),
+                cost: method.cost(&product, isa.lanes(), words[0]) * 1e3_f64.powi(rank as i32),
                 sources: Vec::new(),
                 build: Box::new(move || {
                     let schedule = Rc::unwrap_or_clone(schedule).oriented(product.swapped);

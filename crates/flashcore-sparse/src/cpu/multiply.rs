@@ -48,7 +48,8 @@ impl WithSimd for Multiply<'_> {
     fn with_simd<S: Simd>(self, simd: S) {
         let (Self(task, method), band) = (&self, self.0.band);
         let (operands, product, width) = (band.operands, &band.operands.product, band.panels.width);
-        let room = |piece: &Piece| pitch(task.schedule.jobs[piece.job as usize].steps().len() * product.depth);
+        let step_words = method.word().count(product.depth);
+        let room = |piece: &Piece| pitch(task.schedule.jobs[piece.job as usize].steps().len() * step_words);
         let (line_count, floats, longest) = task.pieces.iter().fold((0, 0, 0), |(lines, floats, longest), piece| {
             (lines + room(piece), floats + piece.rows.len() * room(piece), room(piece).max(longest))
         });
@@ -77,7 +78,7 @@ impl WithSimd for Multiply<'_> {
                 None => (stacks[stack_count], stack_count) = (alone, stack_count + 1),
             }
             // SAFETY: the schedule was made from the patterns that the operands have.
-            unsafe { pack_left(operands, band.batch, job, steps, rows, &mut values[value_at..], pitch) };
+            unsafe { pack_left(band, job, steps, rows, &mut values[value_at..], pitch) };
             (value_at, line_at) = (value_at + widened.rows * pitch, line_at + terms);
         }
 

@@ -1,9 +1,10 @@
-//! Where a job's values lie, and their copies in f32 that the tuned kernels read.
+//! Where a job's values lie, and their copies that the tuned kernels read.
 
 use std::ops::Range;
 
-use flashcore_runtime::cpu::{HostArray, Simd, UNROLLED_STEPS, panel_width, transpose};
+use flashcore_runtime::cpu::{HostArray, Simd, UNROLLED_STEPS, Word, panel_width, transpose};
 
+use super::tiled::Band;
 use crate::Operands;
 use crate::problem::Product;
 use crate::reference::offset;
@@ -55,22 +56,25 @@ pub(super) fn output_place(product: &Product, batch: usize, job: &Job, within: [
     [batch, job.plane as usize, corner(0) + within[0], corner(1) + within[1]]
 }
 
-/// The right factor in panels of `width` columns. A panel has a line for each k of each strip, and a strip is a stored
-/// block or a job's share of a dense factor's columns.
+/// The right factor in panels of `width` columns. A panel has a line for each word along k of each strip, and a strip is a
+/// stored block or a job's share of a dense factor's columns.
 #[derive(Clone, Copy)]
 pub(super) struct Panels {
+    /// One that suits the operands' type.
+    pub word: Word,
     pub width: usize,
     pub strips: usize,
     pub strip_lines: usize,
 }
 
 impl Panels {
-    pub fn new(operands: &Operands, width: usize) -> Self {
+    pub fn new(operands: &Operands, word: Word, width: usize) -> Self {
         let (side, shape) = (operands.product.sides[1], operands.factors[1].shape());
         Self {
+            word,
             width,
             strips: if side.blocked { shape[1] } else { side.outer.div_ceil(side.extent) },
-            strip_lines: shape[3],
+            strip_lines: word.count(shape[3]),
         }
     }
 
@@ -92,15 +96,16 @@ impl Panels {
         mut lines: Range<usize>,
         mut into: &mut [f32],
     ) {
-        let (side, view) = (operands.product.sides[1], &operands.factors[1]);
+        let (side, view, word) = (operands.product.sides[1], &operands.factors[1], self.word);
         let (array, [column_stride, k_stride]) = (HostArray::of(view), [view.strides()[2], view.strides()[3]]);
         while !lines.is_empty() {
-            let (strip, k) = (lines.start / self.strip_lines, lines.start % self.strip_lines);
+            let (strip, line) = (lines.start / self.strip_lines, lines.start % self.strip_lines);
+            let (k, count) = (line * word.terms(), lines.len().min(self.strip_lines - line).min(RUN));
             let (plane, start) = if side.blocked { (strip, 0) } else { (0, strip * side.extent) };
             let first = start + panel * self.width;
             let columns = (start + side.extent).min(view.shape()[2]).saturating_sub(first).min(self.width);
-            let (corner, count) =
-                (offset(view, [batch, plane, first, k]), lines.len().min(self.strip_lines - k).min(RUN));
+            let (corner, terms) =
+                (offset(view, [batch, plane, first, k]), (count * word.terms()).min(view.shape()[3] - k));
             let part = into.split_off_mut(..count * self.width).expect("there is room for each line");
             lines.start += count;
             // Stale values there could be subnormal, which some CPUs multiply slowly.
@@ -115,23 +120,24 @@ impl Panels {
                     let turned = &mut [[0.0; RUN]; 8];
                     for first in (0..columns).step_by(turned.len()) {
                         for (at, column) in (first..columns).zip(&mut *turned) {
-                            array.read(corner + at * column_stride, k_stride, &mut column[..count]);
-                            array.prefetch(corner + at * column_stride + count * k_stride, count);
+                            word.read_along(array, corner + at * column_stride, k_stride, terms, column);
+                            array.prefetch(corner + at * column_stride + terms * k_stride, terms);
                         }
                         let size = [turned.len().min(columns - first), count];
                         transpose(simd, size, (turned.as_flattened(), RUN), (&mut part[first..], self.width));
                     }
                 } else {
                     for (at, line) in part.chunks_exact_mut(self.width).enumerate() {
+                        let term = at * word.terms();
+                        let first = array.skip(corner + term * k_stride);
+                        let second = (term + 1 < terms).then(|| first.skip(k_stride));
                         // Going down the rows defeats the hardware's prefetching.
-                        array.prefetch(corner + (at + count) * k_stride, columns);
+                        (terms..terms + word.terms()).for_each(|ahead| first.prefetch(ahead * k_stride, columns));
                         match columns == panel_width(S::F32_LANES) {
-                            true => array.read(
-                                corner + at * k_stride,
-                                column_stride,
-                                &mut line[..panel_width(S::F32_LANES)],
-                            ),
-                            false => array.read(corner + at * k_stride, column_stride, &mut line[..columns]),
+                            true => {
+                                word.read_across(first, second, column_stride, &mut line[..panel_width(S::F32_LANES)])
+                            }
+                            false => word.read_across(first, second, column_stride, &mut line[..columns]),
                         }
                     }
                 }
@@ -144,13 +150,13 @@ impl Panels {
     pub fn first_line(&self, product: &Product, job: &Job, step: &Step) -> usize {
         match product.sides[1].blocked {
             true => step[1] as usize * self.strip_lines,
-            false => job.place[1] as usize * self.strip_lines + step[1] as usize * product.depth,
+            false => job.place[1] as usize * self.strip_lines + step[1] as usize * self.word.count(product.depth),
         }
     }
 
     /// Whether each [`UNROLLED_STEPS`] terms of a job meet neighbouring lines. Only its last step can be short.
     pub fn lines_come_in_runs(&self, product: &Product) -> bool {
-        product.depth.is_multiple_of(UNROLLED_STEPS) || !product.has_steps()
+        self.word.count(product.depth).is_multiple_of(UNROLLED_STEPS) || !product.has_steps()
     }
 
     /// Lists the line that each of a job's terms meets, and returns how many there are.
@@ -161,7 +167,7 @@ impl Panels {
             return steps.len();
         }
         steps.iter().fold(0, |terms, step| {
-            let (first, depth) = (self.first_line(product, job, step), step_depth(product, step));
+            let (first, depth) = (self.first_line(product, job, step), self.word.count(step_depth(product, step)));
             into[terms..terms + depth].iter_mut().zip(first..).for_each(|(to, line)| *to = line);
             terms + depth
         })
@@ -171,11 +177,10 @@ impl Panels {
 /// Fills a row of `into`, `pitch` apart, with the terms of each of these rows of a job's left factor.
 ///
 /// # Safety
-/// The operands are host memory, and `batch`, `job`, `steps` and `rows` are within them.
+/// The operands are host memory, and `job`, `steps` and `rows` are within them.
 #[inline(always)]
 pub(super) unsafe fn pack_left(
-    operands: &Operands,
-    batch: usize,
+    &Band { operands, batch, panels: Panels { word, .. }, .. }: &Band,
     job: &Job,
     steps: &[Step],
     rows: Range<usize>,
@@ -187,8 +192,9 @@ pub(super) unsafe fn pack_left(
     let corner = |step: &Step| offset(view, factor_place(product, 0, batch, job, step, [rows.start, 0]));
     let mut read = |corner: usize, stride: usize, terms: Range<usize>| {
         for row in 0..rows.len() {
+            let into = &mut into[row * pitch + word.count(terms.start)..];
             // SAFETY: the caller's promise, and the terms are those of the steps.
-            unsafe { array.read(corner + row * strides[2], stride, &mut into[row * pitch..][terms.clone()]) };
+            unsafe { word.read_along(array, corner + row * strides[2], stride, terms.len(), into) };
         }
     };
     match steps {

@@ -5,7 +5,7 @@ use std::ops::Range;
 
 use bytemuck::{Zeroable, cast_slice, cast_slice_mut};
 use flashcore_runtime::cpu::{
-    HostArray, Lines, PANEL_VECTORS, Panel, Scalars, Scratch, Simd, Stored, WithSimd, multiply, prefetch,
+    HostArray, Lines, PANEL_VECTORS, Panel, Scalars, Scratch, Simd, Stored, WithSimd, Word, multiply, prefetch,
 };
 use flashcore_runtime::{DType, View, bf16, f16};
 
@@ -27,7 +27,7 @@ pub(super) fn suits(method: Method, product: &Product, lanes: usize) -> bool {
     let [left, right] = product.sides;
     left.k_major
         && match method {
-            Method::Tiles => {
+            Method::Tiles(_) => {
                 left.extent * product.depth >= 256 && right.extent <= PANELS * method.width(product, lanes)
             }
             Method::Rows => false,
@@ -104,7 +104,7 @@ impl Stream<'_> {
         };
         // Small steps would leave too little time for what is fetched to arrive.
         let lead = (2 * SLICE_VALUES / (rows.len() * product.depth).max(1)).max(1);
-        let slice_rows = SLICE_VALUES / product.depth.clamp(1, SLICE_DEPTH) / 8 * 8;
+        let (slice_rows, word) = (SLICE_VALUES / product.depth.clamp(1, SLICE_DEPTH) / 8 * 8, self.1.word());
         for (index, step) in steps.iter().enumerate() {
             let ((corner, line), depth) = (places(step), step_depth(product, step));
             let (next_corner, next_line) = places(steps.get(index + lead).unwrap_or(step));
@@ -114,19 +114,25 @@ impl Stream<'_> {
                     let [first, next] = [corner, next_corner].map(|corner| corner + row * pitch + k);
                     let (height, depth) = (slice_rows.min(rows.len() - row), SLICE_DEPTH.min(depth - k));
                     let slice = Slice { view, first, next, pitch, depth };
-                    if self.1 == Method::Tiles {
-                        // SAFETY: the slice lies within the step.
-                        unsafe { slice.widen(&mut widened[..height * depth]) };
+                    let (words, skipped) = (word.count(depth), word.count(k));
+                    if self.1 != Method::Dots {
+                        // SAFETY: the slice lies within the step, and the word suits its type.
+                        unsafe { slice.pack(word, height, widened) };
                     }
                     for (panel, sums) in panels.clone().zip(sums.chunks_exact_mut(rows.len())) {
                         let lines = &self.0.packed[panel * band.panels.lines() * width..];
                         if row == 0 {
-                            prefetch(lines.as_ptr().wrapping_add((next_line + k) * width).cast(), 4 * depth * width);
+                            prefetch(
+                                lines.as_ptr().wrapping_add((next_line + skipped) * width).cast(),
+                                4 * words * width,
+                            );
                         }
-                        let (lines, sums) = (&lines[(line + k) * width..], &mut sums[row..][..height]);
-                        if self.1 == Method::Tiles {
+                        let (lines, sums) = (&lines[(line + skipped) * width..], &mut sums[row..][..height]);
+                        if self.1 != Method::Dots {
                             let columns = columns - (band.range.start + panel) * width;
-                            Narrow { values: lines, width, steps: depth }.add_to(simd, widened, columns, sums);
+                            let left = Scalars { values: widened, pitch: words, word };
+                            // SAFETY: the instruction set has the word.
+                            unsafe { Narrow { values: lines, width, steps: words }.add_to(simd, left, columns, sums) };
                         } else {
                             // SAFETY: the slice lies within the step.
                             unsafe { slice.dot(simd, &lines[..depth], sums) };
@@ -150,16 +156,18 @@ struct Slice<'a> {
 
 impl Slice<'_> {
     /// # Safety
-    /// It has as many rows as `into`.
+    /// It has this many rows, and the word suits its type.
     #[inline(always)]
-    unsafe fn widen(&self, into: &mut [f32]) {
+    unsafe fn pack(&self, word: Word, rows: usize, into: &mut [f32]) {
         // Neighbouring rows go together, but in runs short enough that the fetches are not dropped.
-        let (run, pitch) = if self.pitch == self.depth { (256, 256) } else { (self.depth, self.pitch) };
+        let together = self.pitch == self.depth && self.depth.is_multiple_of(word.terms());
+        let (run, pitch) = if together { (256, 256) } else { (self.depth, self.pitch) };
         let left = HostArray::of(self.view);
-        for (at, values) in into.chunks_mut(run).enumerate() {
-            left.prefetch(self.next + at * pitch, values.len());
+        for (at, words) in into[..rows * word.count(self.depth)].chunks_mut(word.count(run)).enumerate() {
+            let terms = run.min(words.len() * word.terms());
+            left.prefetch(self.next + at * pitch, terms);
             // SAFETY: the caller's promise.
-            unsafe { left.read(self.first + at * pitch, 1, values) };
+            unsafe { word.read_along(left, self.first + at * pitch, 1, terms, words) };
         }
     }
 
@@ -210,18 +218,24 @@ struct Narrow<'a> {
 
 impl Narrow<'_> {
     /// Adds the product of `left`'s rows and up to `columns` of these lines to `sums`.
+    ///
+    /// # Safety
+    /// As for [`multiply`].
     #[inline(always)]
-    fn add_to<S: Simd>(self, simd: S, left: &[f32], columns: usize, sums: &mut [Panel<S>]) {
+    unsafe fn add_to<S: Simd>(self, simd: S, left: Scalars<false>, columns: usize, sums: &mut [Panel<S>]) {
         assert!(self.values.len() >= (self.steps - 1) * self.width + PANEL_VECTORS * S::F32_LANES);
-        multiply(
-            simd,
-            sums,
-            columns.min(self.width).div_ceil(S::F32_LANES),
-            Scalars::<false> { values: left, pitch: self.steps },
-            self,
-            #[inline(always)]
-            move |old, product, _| simd.add_f32s(old, product),
-        );
+        // SAFETY: the caller's promise.
+        unsafe {
+            multiply(
+                simd,
+                sums,
+                columns.min(self.width).div_ceil(S::F32_LANES),
+                left,
+                self,
+                #[inline(always)]
+                move |old, product, _| simd.add_f32s(old, product),
+            )
+        };
     }
 }
 

@@ -59,7 +59,9 @@ impl Tiled {
         schedule: Schedule,
         group_floats: usize,
     ) -> Result<Self> {
-        let floats = |job: usize, rows: usize| rows * (schedule.jobs[job].steps().len() * product.depth + 16);
+        let floats = |job: usize, rows: usize| {
+            rows * (schedule.jobs[job].steps().len() * method.word().count(product.depth) + 16)
+        };
         let rows_of = |job: usize| job_size(product, &schedule.jobs[job])[0];
         let total: usize = (0..schedule.jobs.len()).map(|job| floats(job, rows_of(job))).sum();
         let streams = stream::suits(method, product, isa.lanes());
@@ -67,7 +69,7 @@ impl Tiled {
             streams || product.sides[1].extent <= 2 * method.width(product, isa.lanes()) || method == Method::Dots;
         // Rows that are used once or twice should not leave the nearest caches.
         // A tall piece hides the fetching of its lines, so it goes alone and writes its rows of the output in order.
-        let alone = !few_panels && method == Method::Tiles && product.sides[0].extent >= 16;
+        let alone = !few_panels && matches!(method, Method::Tiles(_)) && product.sides[0].extent >= 16;
         let share = if few_panels {
             16
         } else if alone {
@@ -116,7 +118,11 @@ impl Kernel for Tiled {
         let streams =
             stream::suits(self.method, &operands.product, self.isa.lanes()) && operands.factors[0].strides()[3] == 1;
         let (lanes, width) = (self.isa.lanes(), self.method.width(&operands.product, self.isa.lanes()));
-        let panels = Panels::new(operands, if streams { width.min(columns.next_multiple_of(lanes)) } else { width });
+        let panels = Panels::new(
+            operands,
+            self.method.word(),
+            if streams { width.min(columns.next_multiple_of(lanes)) } else { width },
+        );
         let (count, panel_floats) = (columns.div_ceil(panels.width), panels.lines() * panels.width);
         let band_panels = count.div_ceil(count.div_ceil((BAND_FLOATS / panel_floats.max(1)).max(8)));
         // A narrow panel's lines are read as if they were whole.
@@ -130,7 +136,8 @@ impl Kernel for Tiled {
                     (packed.as_mut_ptr() as usize, PACKED_LINES.max(4096 / (band_panels * panels.width)));
                 self.cpu.for_each(panels.lines().div_ceil(chunk), |task| {
                     let lines = task * chunk..panels.lines().min((task + 1) * chunk);
-                    let steps = lines.start / operands.product.depth..lines.end.div_ceil(operands.product.depth);
+                    let step_lines = panels.word.count(operands.product.depth);
+                    let steps = lines.start / step_lines..lines.end.div_ceil(step_lines);
                     if self.met.as_ref().filter(|_| panels.strips == 1).is_none_or(|met| met[steps].contains(&true)) {
                         self.isa.run(Pack { band: &band, address, lines });
                     }

@@ -1,0 +1,141 @@
+//! What the lanes of a product's operands hold.
+//!
+//! AVX-512's bf16 dot product multiplies two terms in each lane and sums in f32. Its operands are kept in the same
+//! slices of f32 as widened ones, so kernels share all their code but the packing.
+
+use bytemuck::cast_slice_mut;
+use pulp::Simd;
+
+use super::HostArray;
+
+const HIGH: u32 = 0xffff_0000;
+
+/// The meaning of 32 bits of an operand.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Word {
+    /// An f32.
+    Single,
+    /// The bf16 values of two neighbouring terms, the earlier in the low half. Subnormal numbers count as zero.
+    Pair,
+}
+
+impl Word {
+    /// The terms in each.
+    #[inline(always)]
+    pub fn terms(self) -> usize {
+        1 << self as usize
+    }
+
+    /// How many hold this many terms.
+    #[inline(always)]
+    pub fn count(self, terms: usize) -> usize {
+        (terms + self as usize) >> self as usize
+    }
+
+    /// Its part of a kernel's name.
+    pub fn suffix(self) -> &'static str {
+        ["", "_pairs"][self as usize]
+    }
+
+    /// Fills the start of `into` with the `terms` elements at `offset`, `offset + stride` and so on.
+    ///
+    /// # Safety
+    /// As for [`HostArray::read`], and pairs come from bf16.
+    #[inline(always)]
+    pub unsafe fn read_along(self, array: HostArray, offset: usize, stride: usize, terms: usize, into: &mut [f32]) {
+        let into = &mut into[..self.count(terms)];
+        // SAFETY: the caller's promise.
+        unsafe {
+            if self == Self::Single {
+                return array.read(offset, stride, into);
+            }
+            let (first, (halves, padding)) = (array.at::<u16>(offset), cast_slice_mut(into).split_at_mut(terms));
+            if stride == 1 {
+                let (chunks, rest) = halves.as_chunks_mut::<32>();
+                for (at, chunk) in chunks.iter_mut().enumerate() {
+                    *chunk = first.add(32 * at).cast::<[u16; 32]>().read_unaligned();
+                    // Keeps the loop from becoming a call to `memcpy`, which costs more than a short row.
+                    std::sync::atomic::compiler_fence(std::sync::atomic::Ordering::SeqCst);
+                }
+                (32 * chunks.len()..).zip(rest).for_each(|(at, half)| *half = first.add(at).read_unaligned());
+            } else {
+                halves.iter_mut().enumerate().for_each(|(at, half)| *half = first.add(at * stride).read_unaligned());
+            }
+            padding.first_mut().into_iter().for_each(|half| *half = 0);
+        }
+    }
+
+    /// Gives each word of `into` one term from `first`, whose elements are `stride` apart. A pair's other term is the
+    /// same element of `second`, or zero.
+    ///
+    /// # Safety
+    /// As for [`Self::read_along`], of both arrays.
+    #[inline(always)]
+    pub unsafe fn read_across(self, first: HostArray, second: Option<HostArray>, stride: usize, into: &mut [f32]) {
+        // SAFETY: the caller's promise.
+        unsafe {
+            if self == Self::Single {
+                return first.read(0, stride, into);
+            }
+            let (other, kept) = second.map_or((first, 0), |second| (second, HIGH));
+            let half = |array: HostArray, at: usize| u32::from(array.at::<u16>(at).read_unaligned());
+            let pair = |at: usize| f32::from_bits(half(first, at) | half(other, at) << 16 & kept);
+            match stride {
+                1 => into.iter_mut().enumerate().for_each(|(at, word)| *word = pair(at)),
+                _ => into.iter_mut().enumerate().for_each(|(at, word)| *word = pair(at * stride)),
+            }
+        }
+    }
+
+    /// Multiplies each term by `sign`, which is 1, -1 or 0.
+    #[inline(always)]
+    pub fn apply_sign(self, sign: f32, words: &mut [f32]) {
+        let signs = [0x8000_0000, 0x8000_8000][self as usize];
+        if sign != 1.0 {
+            cast_slice_mut(words).iter_mut().for_each(|word| *word = if sign == 0.0 { 0_u32 } else { *word ^ signs });
+        }
+    }
+}
+
+/// Rounds two vectors of weights to one of pairs. Ties go away from zero.
+#[inline(always)]
+pub fn pair_up<S: Simd>(simd: S, first: S::f32s, second: S::f32s) -> S::f32s {
+    let half_place = simd.splat_u32s(0x8000);
+    let first = simd.add_u32s(simd.transmute_u32s_f32s(first), half_place);
+    let second = simd.add_u32s(simd.transmute_u32s_f32s(second), half_place);
+    let low = simd.wrapping_dyn_shr_u32s(first, simd.splat_u32s(16));
+    simd.transmute_f32s_u32s(simd.or_u32s(low, simd.and_u32s(second, simd.splat_u32s(HIGH))))
+}
+
+/// Adds the two products of each lane's pairs to `sum`.
+///
+/// # Safety
+/// `S` comes from an [`Isa`](super::Isa) that has [`Word::Pair`] among its words.
+#[inline(always)]
+pub(super) unsafe fn add_pairs<S: Simd>(simd: S, a: S::f32s, b: S::f32s, sum: S::f32s) -> S::f32s {
+    #[cfg(target_arch = "x86_64")]
+    if super::isa::has_avx2::<S>() && S::F32_LANES == 16 {
+        use std::arch::x86_64::__m512;
+
+        /// The intrinsic would not be inlined into code that is compiled for plain AVX-512.
+        #[inline]
+        #[target_feature(enable = "avx512f")]
+        unsafe fn dot(a: __m512, b: __m512, mut sum: __m512) -> __m512 {
+            // SAFETY: as for `add_pairs`, and it touches only these registers.
+            unsafe {
+                std::arch::asm!(
+                    "vdpbf16ps {}, {}, {}", inout(zmm_reg) sum, in(zmm_reg) a, in(zmm_reg) b,
+                    options(pure, nomem, nostack, preserves_flags),
+                );
+            }
+            sum
+        }
+        // SAFETY: the caller's promise.
+        return bytemuck::cast(unsafe { dot(bytemuck::cast(a), bytemuck::cast(b), bytemuck::cast(sum)) });
+    }
+    let half = |pairs: S::f32s, shift: u32| {
+        let moved = simd.wrapping_dyn_shl_u32s(simd.transmute_u32s_f32s(pairs), simd.splat_u32s(shift));
+        simd.transmute_f32s_u32s(simd.and_u32s(moved, simd.splat_u32s(HIGH)))
+    };
+    simd.mul_add_e_f32s(half(a, 16), half(b, 16), simd.mul_add_e_f32s(half(a, 0), half(b, 0), sum))
+}
