@@ -195,10 +195,10 @@ def seconds_of(run: Callable[[], Any]) -> float:
 
 @functools.cache
 def usable_cpu_types() -> list[torch.dtype]:
-    """The types in which this CPU multiplies at least half as fast as in its fastest."""
+    """f32, and the types in which this CPU multiplies at least half as fast as in its fastest."""
     matrices = {dtype: torch.ones(256, 256, dtype=dtype) for dtype in (torch.float32, torch.bfloat16, torch.float16)}
     times = {dtype: min(seconds_of(functools.partial(x.mm, x)) for _ in range(5)) for dtype, x in matrices.items()}
-    return [dtype for dtype, seconds in times.items() if seconds < 2 * min(times.values())]
+    return [dtype for dtype, seconds in times.items() if dtype == torch.float32 or seconds < 2 * min(times.values())]
 
 
 @dataclass

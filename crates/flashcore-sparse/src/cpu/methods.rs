@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use bytemuck::{Zeroable, cast_slice, cast_slice_mut};
 use flashcore_runtime::cpu::{
-    Lines, PANEL_VECTORS, Panel, Scalars, Simd, UNROLLED_STEPS, Word, multiply, panel_width, prefetch,
+    Lines, Panel, Scalars, Simd, UNROLLED_STEPS, Word, multiply, panel_width, prefetch,
 };
 
 use super::epilogue::Destination;
@@ -157,10 +157,10 @@ impl<S: Simd, const IN_RUNS: bool> Lines<S> for Chunk<'_, S, IN_RUNS> {
     /// A block's lines are neighbours, and each tile fetches another part of each run of them.
     #[inline(always)]
     fn fetch_ahead(self, tile: usize, step: usize) {
-        const PARTS: usize = 2 * PANEL_VECTORS;
-        let part = tile % PARTS * (UNROLLED_STEPS * size_of::<Panel<S>>() / PARTS);
+        let bytes = if S::F32_LANES == 16 { 192 } else { 64 };
+        let part = tile % (UNROLLED_STEPS * size_of::<Panel<S>>() / bytes) * bytes;
         if let Some(line) = self.next.lines.get(step) {
-            prefetch(self.next.panel.cast::<u8>().wrapping_add(line * size_of::<Panel<S>>() + part), 1);
+            prefetch(self.next.panel.cast::<u8>().wrapping_add(line * size_of::<Panel<S>>() + part), bytes);
         }
     }
 }
