@@ -13,8 +13,8 @@ use crate::problem::Product;
 
 /// The vectors of sums that one row keeps in registers: enough to hide an FMA's latency.
 const ROW_VECTORS: usize = 8;
-/// The lines of a panel that stay in L1 while all rows use them, in bytes.
-const L1_BYTES: usize = 16 << 10;
+/// The lines of a panel that stay in L1 while all rows use them.
+const CHUNK_LINES: usize = 160;
 
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum Method {
@@ -175,10 +175,10 @@ unsafe fn tiles<S: Simd, const IN_RUNS: bool>(
     sums: &mut [f32],
 ) {
     let (panel, sums): (&[Panel<S>], &mut [Panel<S>]) = (cast_slice(panel), cast_slice_mut(sums));
-    let (sums, most) = (&mut sums[..terms.rows], L1_BYTES / size_of::<Panel<S>>() / 16 * 16);
+    let sums = &mut sums[..terms.rows];
     let length = match terms.lines.len() {
-        count if count <= most => most,
-        count => count.div_ceil(count.div_ceil(most)).next_multiple_of(16),
+        count if count <= CHUNK_LINES => CHUNK_LINES,
+        count => count.div_ceil(count.div_ceil(CHUNK_LINES)).next_multiple_of(16),
     };
     sums.fill(Zeroable::zeroed());
     for (at, lines) in terms.lines.chunks(length).enumerate() {
