@@ -87,12 +87,12 @@ fn names(suite: &str, scale: Scale) -> Option<Vec<String>> {
         ("flagship", Scale::Gpu) => {
             [spmm("m=8192,block=512x112,per_row=16"), spmm("m=32,n=64,k=64,block=32x64,per_row=1")].concat()
         }
-        ("flagship", Scale::Cpu) => spmm("m=8192,n=1024,block=512x112,per_row=16"),
+        ("flagship", Scale::Cpu) => spmm("m=8192,n=1024,block=512x112,per_row=16,f16|bf16"),
         ("flagship", Scale::Emulator) => spmm("m=512,n=256,k=240,block=512x112,per_row=2"),
         ("throughput", Scale::Gpu) => {
             throughput(16384, 2048, &[128, 64, 256], &[512, 1024, 2048, 4096, 8192, 16384], "f16|bf16,|causal")
         }
-        ("throughput", Scale::Cpu) => throughput(4096, 512, &[64, 128], &[128, 512, 2048, 4096], "f16,|causal"),
+        ("throughput", Scale::Cpu) => throughput(4096, 512, &[64, 128], &[128, 512, 2048, 4096], "f16|bf16,|causal"),
         ("throughput", Scale::Emulator) => attention("h=1,q=256,d=128,causal,bf16"),
         ("decode", Scale::Gpu) => decode(scale, &[1, 4, 16, 64, 128], &[1024, 8192, 32768, 131072]),
         ("decode", Scale::Cpu) => decode(scale, &[1, 8], &[1024, 8192, 32768]),
@@ -104,6 +104,7 @@ fn names(suite: &str, scale: Scale) -> Option<Vec<String>> {
         .concat(),
         ("sparse", Scale::Cpu) => [
             spmm("m=2048,n=1024,block=128|64|32|16,percent=1|10|30|50|70|100"),
+            spmm("m=2048,n=1024,bf16,block=128|32,percent=10|30|50|70|100"),
             spmm("m=2048,n=1024,block=32,percent=10|30,skewed"),
             spmm("n=1024,block=64,per_row=4|16,m=1024|2048|4096"),
         ]

@@ -56,6 +56,11 @@ impl<'a> Host<'a> {
         Self::read(&self.call.q, query.offset(&self.call.q), 0, into);
     }
 
+    #[inline(always)]
+    pub fn prefetch_query(&self, query: &Query) {
+        HostArray::of(&self.call.q).prefetch(query.offset(&self.call.q), self.problem.storage.head_dim);
+    }
+
     /// # Safety
     /// Pairs come from bf16.
     #[inline(always)]

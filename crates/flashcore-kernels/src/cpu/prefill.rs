@@ -22,6 +22,8 @@ const SLOPE: usize = 2;
 const DIAGONAL: usize = 3;
 const STATE_ROWS: usize = 4;
 
+const QUERIES_AHEAD: usize = 16;
+
 #[inline(always)]
 fn lanes<S: Simd, T: bytemuck::Pod>(row: &mut Panel<S>) -> &mut [T] {
     cast_slice_mut(row.as_mut_slice())
@@ -44,12 +46,19 @@ impl WithSimd for Prefill<'_> {
         let (k, v) = (arena.take::<f32>(TILE_KEYS * head_dim), arena.take::<f32>(TILE_KEYS * value_dim));
         let rows_of = |panel: usize| panel * width..task.rows.min((panel + 1) * width);
 
+        let locate =
+            |tile: Range<usize>| [Side::Keys, Side::Values].map(|side| CacheRows::locate(task, side, tile.clone()));
+        let mut tiles = task.key_tiles().peekable();
+        let mut next = locate(tiles.peek().cloned().unwrap_or_default());
+
         all.fill(Zeroable::zeroed());
         scores.fill(Zeroable::zeroed());
         for (panel, memory) in all.chunks_exact_mut(panel_rows).enumerate() {
             lanes::<S, f32>(&mut memory[PEAK]).fill(f32::NEG_INFINITY);
             for (lane, row) in rows_of(panel).enumerate() {
                 let query = task.query(row);
+                task.host.prefetch_query(&task.query((row + QUERIES_AHEAD).min(task.rows - 1)));
+                next.iter().for_each(|rows| rows.prefetch(row..row + 1));
                 lanes::<S, f32>(&mut memory[SLOPE])[lane] = task.host.slope(&query);
                 lanes::<S, i32>(&mut memory[DIAGONAL])[lane] = task.host.diagonal(&query);
                 let values = &mut k[lane * head_dim..][..head_dim];
@@ -61,10 +70,6 @@ impl WithSimd for Prefill<'_> {
             transpose(simd, [rows_of(panel).len(), head_dim], (k, head_dim), (queries, width));
         }
 
-        let locate =
-            |tile: Range<usize>| [Side::Keys, Side::Values].map(|side| CacheRows::locate(task, side, tile.clone()));
-        let mut tiles = task.key_tiles().peekable();
-        let mut next = locate(tiles.peek().cloned().unwrap_or_default());
         while let Some(tile) = tiles.next() {
             // SAFETY: the word suits the type.
             unsafe {

@@ -14,8 +14,8 @@ use crate::{Call, Candidate, Kernel, Layout, Merge, Problem, Results};
 
 /// The keys that are widened and scored together. With a panel of queries they stay in L1.
 pub(super) const TILE_KEYS: usize = 64;
-/// The most query rows in a task. Each task widens all its keys, so taller ones widen less. The first is the default.
-const TASK_ROWS: [(&str, usize); 4] = [("", 192), ("_rows96", 96), ("_rows384", 384), ("_rows768", 768)];
+/// The most query rows in a task. Each task widens all its keys, so taller ones widen less.
+const TASK_ROWS: [usize; 4] = [96, 192, 384, 768];
 const MIN_SPLIT_KEYS: usize = 4 * TILE_KEYS;
 /// Enough tasks for each thread that uneven ones even out.
 const TASKS_PER_THREAD: usize = 4;
@@ -26,9 +26,11 @@ pub(super) fn candidates<'a>(problem: &'a Problem, cpu: &'a Cpu, scope: Scope) -
         !problem.storage.packed_queries && problem.sizes.query_rows * problem.group() <= decode::MAX_ROWS;
     let dtype = if only_decodes { DType::F32 } else { problem.storage.dtype };
     cpu.isas().into_iter().enumerate().flat_map(move |(rank, isa)| {
-        let heights = if scope == Scope::All && rank == 0 { &TASK_ROWS[..] } else { &TASK_ROWS[..1] };
+        let usual = if isa.lanes() == 16 { 384 } else { 192 };
+        let others = TASK_ROWS.into_iter().filter(move |&rows| rows != usual && scope == Scope::All && rank == 0);
+        let heights = [(String::new(), usual)].into_iter().chain(others.map(|rows| (format!("_rows{rows}"), rows)));
         isa.words(dtype).iter().enumerate().flat_map(move |(place, &word)| {
-            heights.iter().map(move |&(suffix, most_rows)| Candidate {
+            heights.clone().map(move |(suffix, most_rows)| Candidate {
                 name: format!("{}_attention{}{suffix}", isa.name(), word.suffix()),
                 cost: (2 * rank + place) as f64,
                 sources: Vec::new(),

@@ -3,9 +3,7 @@
 use std::ops::Range;
 
 use bytemuck::{Zeroable, cast_slice, cast_slice_mut};
-use flashcore_runtime::cpu::{
-    Lines, Panel, Scalars, Simd, UNROLLED_STEPS, Word, multiply, panel_width, prefetch,
-};
+use flashcore_runtime::cpu::{Lines, Panel, Scalars, Simd, UNROLLED_STEPS, Word, multiply, panel_width, prefetch};
 
 use super::epilogue::Destination;
 use super::stream;
