@@ -53,6 +53,14 @@ pub fn describe(device: &Device) -> Result<Machine> {
     Ok(Machine { kind: kind.into(), ..machine })
 }
 
+/// Measures a CPU's peaks again and keeps the higher, since a shared machine can be slow for seconds at a time.
+pub fn raise_peaks(machine: &mut Machine, device: &Device) {
+    let Backend::Cpu(cpu) = Backend::of(device) else { return };
+    for (peak, word) in [(&mut machine.peak_flops, Word::Single), (&mut machine.bf16_peak_flops, Word::Pair)] {
+        *peak = peak.zip(fma_peak(cpu, word)).map(|(old, new)| old.max(new));
+    }
+}
+
 fn best_rate(stream: &Stream, bytes: usize, work: impl FnMut(usize) -> Result<()>) -> Result<f64> {
     let mut stopwatch = Stopwatch::new(stream, 4, work)?;
     (0..7).try_fold(0.0, |best, _| Ok((bytes as f64 / stopwatch.device_seconds()?).max(best)))

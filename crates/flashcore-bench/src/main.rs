@@ -117,6 +117,9 @@ fn bench(selection: &Selection, peers: bool, old: Option<Results>, out: PathBuf)
             let ours = Contender { name: OURS.into(), failure: Some(format!("{error:#}")), ..Contender::default() };
             Race { suite: suite.clone(), case: case.name.clone(), contenders: vec![ours], ..Race::default() }
         }));
+        if cases.get(at + 1).is_none_or(|next| next.0 != *suite) {
+            machine::raise_peaks(&mut results.machine, &device);
+        }
         results.write(&out.join("results.json"))?;
     }
     let summary = markdown::summary(&results) + &old.map(|old| compare::changes(&old, &results)).unwrap_or_default();

@@ -25,8 +25,8 @@ impl<const PAIRS: bool> WithSimd for Chains<PAIRS> {
         let mut chains = sums;
         for _ in 0..ROUNDS {
             for sum in &mut chains {
-                // SAFETY: `fma_peak` asks for pairs only where there are some.
                 *sum = if PAIRS {
+                    // SAFETY: `fma_peak` asks for pairs only where there are some.
                     unsafe { add_pairs(simd, factor, addend, *sum) }
                 } else {
                     simd.mul_add_e_f32s(*sum, factor, addend)
