@@ -11,6 +11,7 @@ const PARENTS: usize = 3;
 /// The search ends after this many generations without a new best.
 const PATIENCE: usize = 3;
 const SAMPLES: usize = 5;
+const FAR_BEHIND: f64 = 3.0;
 /// The final race alternates, so that a drifting clock slows both alike.
 const FINAL_ROUNDS: usize = 6;
 const LEAST_LEAD: f64 = 1.02;
@@ -30,6 +31,15 @@ pub(super) trait Bench {
 fn quartiles(mut seconds: Vec<f64>) -> [f64; 3] {
     seconds.sort_by(f64::total_cmp);
     [1, 2, 3].map(|quarter| seconds[(seconds.len() - 1) * quarter / 4])
+}
+
+/// One that is far behind those `timed` so far is not worth more than one sample.
+fn median_seconds(bench: &mut impl Bench, at: usize, timed: &[(usize, f64)]) -> Result<f64, String> {
+    let mut seconds = bench.time(at, 1)?;
+    if timed.iter().all(|&(_, other)| seconds[0] < FAR_BEHIND * other) {
+        seconds.extend(bench.time(at, SAMPLES - 1)?);
+    }
+    Ok(quartiles(seconds)[1])
 }
 
 /// A name's parts are its settings, and each side of a tile is one.
@@ -54,7 +64,7 @@ pub(super) fn search(
             if !timed.is_empty() && !has_time() {
                 break;
             }
-            let median = bench.admit(at).and_then(|()| bench.time(at, SAMPLES)).map(|seconds| quartiles(seconds)[1]);
+            let median = bench.admit(at).and_then(|()| median_seconds(bench, at, &timed));
             timed.extend(median.iter().map(|&median| (at, median)));
             report(Trial { kernel: names[at].clone(), outcome: median.map(Duration::from_secs_f64) });
         }
@@ -138,6 +148,14 @@ mod tests {
         assert_eq!(run(&plain(2), &[1.0, 0.99], 0.0, &[], true).0, Some((0, 1.0)));
         assert_eq!(run(&plain(2), &[1.0, 0.95], 0.5, &[], true).0, Some((0, 1.0)));
         assert_eq!(run(&plain(2), &[1.0, 0.95], 0.01, &[], true).0.unwrap().0, 1);
+    }
+
+    #[test]
+    fn a_kernel_far_behind_gets_one_sample() {
+        let mut bench = Made(vec![1.0, 100.0], 0.5, Vec::new(), fastrand::Rng::with_seed(1));
+        let mut draws = bench.3.clone();
+        assert_eq!(median_seconds(&mut bench, 1, &[(0, 1.0)]), Ok(100.0 * (1.0 + 0.5 * draws.f64())));
+        assert_eq!(bench.3, draws);
     }
 
     #[test]

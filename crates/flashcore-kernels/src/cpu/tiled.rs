@@ -32,7 +32,7 @@ pub(super) fn candidates<'a>(problem: &'a Problem, cpu: &'a Cpu, scope: Scope) -
         isa.words(dtype).iter().enumerate().flat_map(move |(place, &word)| {
             heights.clone().map(move |(suffix, most_rows)| Candidate {
                 name: format!("{}_attention{}{suffix}", isa.name(), word.suffix()),
-                cost: (2 * rank + place) as f64,
+                cost: (1 + place) as f64 * 1e3_f64.powi(rank as i32),
                 sources: Vec::new(),
                 build: Box::new(move || Ok(Box::new(Tiled::new(problem, cpu, isa, word, most_rows)))),
             })
