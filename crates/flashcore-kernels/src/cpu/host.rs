@@ -109,6 +109,10 @@ impl<'a> Host<'a> {
         self.call.sinks.map(|sinks| Self::scalar(&sinks, query, 0, 0))
     }
 
+    pub fn heads_share_blocks(&self) -> bool {
+        self.call.block_mask.is_none_or(|mask| mask.strides()[1] == 0)
+    }
+
     /// The parts of `keys` that the block mask gives one value, with whether they are open.
     pub fn blocks(&self, query: &Query, keys: Range<usize>) -> impl Iterator<Item = (Range<usize>, bool)> {
         let [rows, columns] = self.problem.scoring.block_mask.unwrap_or([usize::MAX; 2]);

@@ -146,13 +146,21 @@ fn modify<S: Simd>(
     scores: &mut [Panel<S>],
 ) {
     task.rules.scale_and_cap(simd, scores.as_flattened_mut());
-    if task.rules.has_masks {
+    if task.host.problem.scoring.mask.is_some() {
         let bias = &mut [0.0; TILE_KEYS][..keys.len()];
         for (lane, row) in rows.enumerate() {
             task.host.read_bias(&task.query(row), keys.start, bias);
             for (scores, &bias) in scores.iter_mut().zip(&*bias) {
                 let score = &mut lanes::<S, f32>(scores)[lane];
                 *score = biased(*score, bias);
+            }
+        }
+    } else if task.rules.has_masks {
+        for run in task.runs(rows.clone()) {
+            for (closed, _) in task.host.blocks(&task.query(run.start), keys.clone()).filter(|&(_, open)| !open) {
+                for scores in &mut scores[closed.start - keys.start..closed.end - keys.start] {
+                    lanes::<S, f32>(scores)[run.start - rows.start..run.end - rows.start].fill(f32::NEG_INFINITY);
+                }
             }
         }
     }

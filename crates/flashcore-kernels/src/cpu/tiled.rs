@@ -175,9 +175,22 @@ impl Task<'_> {
     }
 
     /// Whether the block mask lets any of `rows` see any of `keys`.
-    pub fn is_open(&self, mut rows: Range<usize>, keys: &Range<usize>) -> bool {
+    pub fn is_open(&self, rows: Range<usize>, keys: &Range<usize>) -> bool {
         self.host.problem.scoring.block_mask.is_none()
-            || rows.any(|row| self.host.blocks(&self.query(row), keys.clone()).any(|(_, open)| open))
+            || self.runs(rows).any(|run| self.host.blocks(&self.query(run.start), keys.clone()).any(|(_, open)| open))
+    }
+
+    /// Cuts `rows` into runs that read the same row of the block mask.
+    pub fn runs(&self, mut rows: Range<usize>) -> impl Iterator<Item = Range<usize>> {
+        let height = match self.host.problem.scoring.block_mask {
+            Some([height, _]) if self.group == 1 || self.host.heads_share_blocks() => height.saturating_mul(self.group),
+            _ => 1,
+        };
+        std::iter::from_fn(move || {
+            let length = rows.len().min(height - (self.first_row + rows.start) % height);
+            rows.start += length;
+            (length > 0).then(|| rows.start - length..rows.start)
+        })
     }
 
     /// The tiles of keys that it must visit. They start at fixed multiples, so a row's bits do not depend on the

@@ -130,6 +130,8 @@ struct Chunk<'a, S: Simd, const IN_RUNS: bool> {
     panel: &'a [Panel<S>],
     lines: &'a [usize],
     next: Upcoming<'a>,
+    /// Whether each tile must fetch two parts for all to be fetched.
+    has_few_tiles: bool,
     out: Destination,
 }
 
@@ -158,7 +160,11 @@ impl<S: Simd, const IN_RUNS: bool> Lines<S> for Chunk<'_, S, IN_RUNS> {
         let bytes = if S::F32_LANES == 16 { 192 } else { 64 };
         let part = tile % (UNROLLED_STEPS * size_of::<Panel<S>>() / bytes) * bytes;
         if let Some(line) = self.next.lines.get(step) {
-            prefetch(self.next.panel.cast::<u8>().wrapping_add(line * size_of::<Panel<S>>() + part), bytes);
+            let first = self.next.panel.cast::<u8>().wrapping_add(line * size_of::<Panel<S>>() + part);
+            prefetch(first, bytes);
+            if S::F32_LANES == 16 && self.has_few_tiles {
+                prefetch(first.wrapping_add(2 * bytes), bytes);
+            }
         }
     }
 }
@@ -190,7 +196,13 @@ unsafe fn tiles<S: Simd, const IN_RUNS: bool>(
                 sums,
                 columns.div_ceil(S::F32_LANES),
                 left,
-                Chunk::<S, IN_RUNS> { panel, lines, next, out: if at == 0 { terms.out } else { Destination::NONE } },
+                Chunk::<S, IN_RUNS> {
+                    panel,
+                    lines,
+                    next,
+                    has_few_tiles: (16..32).contains(&terms.rows),
+                    out: if at == 0 { terms.out } else { Destination::NONE },
+                },
                 #[inline(always)]
                 move |old, product, _| simd.add_f32s(old, product),
             )
