@@ -196,3 +196,18 @@ fn offsets_past_two_to_the_31_work() {
         assert_eq!(results[0], results[1]);
     }
 }
+
+#[test]
+fn no_cpu_kernel_loses_tiny_bf16_values() {
+    let (cpu, power) = (Device::cpu(), |exponent: i32| 2_f64.powi(exponent) as f32);
+    let tensor = |values: &[f32]| Tensor::from_f32(&cpu, DType::BF16, values, &[1, 1, values.len(), 1]).unwrap();
+    // The first key's score is 256, so the output is its value.
+    for (query, key) in [(-130, 120), (120, -130)] {
+        let (q, k, v) = (tensor(&[power(query); 20]), tensor(&[power(key), 0.0]), tensor(&[power(-130), 0.0]));
+        let attention = || Attention::new().scale(power(18));
+        for kernel in attention().kernels(&cpu, (&q, &k, &v)).unwrap() {
+            let out = attention().kernel(&kernel).run(&cpu, (&q, &k, &v)).unwrap().out.to_f32().unwrap();
+            assert_eq!(out, [power(-130); 20], "{kernel}");
+        }
+    }
+}

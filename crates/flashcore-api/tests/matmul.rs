@@ -98,3 +98,20 @@ fn wrong_arguments_give_typed_errors() {
     );
     assert_eq!(mistake(BsrView::new(a.pattern(), &b)), (Mistake::Shape, "values"));
 }
+
+#[test]
+fn no_cpu_kernel_loses_tiny_bf16_values() {
+    let (cpu, power) = (Device::cpu(), |exponent: i32| 2_f64.powi(exponent) as f32);
+    // A subnormal value on either side, and normal ones whose products are subnormal.
+    for (left, right) in [(-130, 100), (100, -130), (-70, -70)] {
+        for columns in [20, 200] {
+            let a = BsrMatrix::from_dense([32, 32], [32, 32], &[power(left); 32 * 32]).unwrap();
+            let a = a.to_device(&cpu, DType::BF16).unwrap();
+            let b = Tensor::from_f32(&cpu, DType::BF16, &vec![power(right); 32 * columns], &[32, columns]).unwrap();
+            for kernel in Matmul::new().kernels(&cpu, (&a, &b)).unwrap() {
+                let out = Matmul::new().kernel(&kernel).run(&cpu, (&a, &b)).unwrap().to_f32().unwrap();
+                assert_eq!(out, vec![power(left + right + 5); 32 * columns], "{kernel}");
+            }
+        }
+    }
+}

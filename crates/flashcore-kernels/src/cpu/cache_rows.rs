@@ -87,31 +87,33 @@ impl<'a> CacheRows<'a> {
         }
     }
 
-    /// Copies its rows to `memory` for a product that sums over their columns.
+    /// Copies its rows to `memory` for a product that sums over their columns, and returns their least term.
     ///
     /// # Safety
     /// Pairs come from bf16.
     #[inline(always)]
-    pub unsafe fn pack_along(&self, word: Word, memory: &mut [f32]) {
+    pub unsafe fn pack_along(&self, word: Word, memory: &mut [f32]) -> f32 {
         let (columns, stride) = (self.cache.shape()[3], self.cache.strides()[3]);
         for (key, row) in memory.chunks_exact_mut(word.count(columns)).take(self.count).enumerate() {
             // SAFETY: the caller's promise, and `locate` found this row in the cache, which is host memory.
             unsafe { word.read_along(self.array(key), 0, stride, columns, row) };
         }
+        word.least_term(&memory[..self.count * word.count(columns)])
     }
 
-    /// Copies its rows to `memory` for a product that sums over its keys.
+    /// Copies its rows to `memory` for a product that sums over its keys, and returns their least term.
     ///
     /// # Safety
     /// Pairs come from bf16.
     #[inline(always)]
-    pub unsafe fn pack_across(&self, word: Word, memory: &mut [f32]) {
+    pub unsafe fn pack_across(&self, word: Word, memory: &mut [f32]) -> f32 {
         let keys = (0..self.count).step_by(word.terms());
         for (key, row) in keys.zip(memory.chunks_exact_mut(self.cache.shape()[3])) {
             let second = (key + 1 < self.count).then(|| self.array(key + 1));
             // SAFETY: as in `pack_along`.
             unsafe { word.read_across(self.array(key), second, self.cache.strides()[3], row) };
         }
+        word.least_term(&memory[..word.count(self.count) * self.cache.shape()[3]])
     }
 
     #[inline(always)]

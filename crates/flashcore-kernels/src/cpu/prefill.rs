@@ -51,6 +51,7 @@ impl WithSimd for Prefill<'_> {
         let mut tiles = task.key_tiles().peekable();
         let mut next = locate(tiles.peek().cloned().unwrap_or_default());
 
+        let mut least_query = f32::MAX;
         all.fill(Zeroable::zeroed());
         scores.fill(Zeroable::zeroed());
         for (panel, memory) in all.chunks_exact_mut(panel_rows).enumerate() {
@@ -66,16 +67,14 @@ impl WithSimd for Prefill<'_> {
                 unsafe { task.host.read_query_as(word, &query, values) };
                 word.apply_sign(task.rules.query_factor, values);
             }
+            least_query = least_query.min(word.least_term(&k[..rows_of(panel).len() * head_dim]));
             let queries = cast_slice_mut(memory[STATE_ROWS..].as_flattened_mut());
             transpose(simd, [rows_of(panel).len(), head_dim], (k, head_dim), (queries, width));
         }
 
         while let Some(tile) = tiles.next() {
             // SAFETY: the word suits the type.
-            unsafe {
-                next[0].pack_along(word, k);
-                next[1].pack_across(word, v);
-            }
+            let (least_key, least_value) = unsafe { (next[0].pack_along(word, k), next[1].pack_across(word, v)) };
             next = locate(tiles.peek().cloned().unwrap_or_default());
             for (panel, memory) in all.chunks_exact_mut(panel_rows).enumerate() {
                 let share = TILE_KEYS.div_ceil(panels);
@@ -91,7 +90,12 @@ impl WithSimd for Prefill<'_> {
                 let (scores, skipped) = (&mut scores[..keys.len()], keys.start - tile.start);
                 let vectors = rows_of(panel).len().div_ceil(S::F32_LANES);
 
-                let k = Scalars::<false> { values: &k[skipped * head_dim..], pitch: head_dim, word };
+                let k = Scalars::<false> {
+                    values: &k[skipped * head_dim..],
+                    pitch: head_dim,
+                    word,
+                    least_product: least_query * least_key,
+                };
                 // SAFETY: the instruction set has the word.
                 unsafe {
                     multiply(
@@ -108,7 +112,9 @@ impl WithSimd for Prefill<'_> {
                 modify(simd, task, rows_of(panel), keys, crosses_an_edge, state, scores);
                 let corrections = absorb(simd, task, vectors, state, scores);
                 let weights = if word == Word::Pair { pair_weights(simd, scores) } else { scores };
-                let v = Scalars::<true> { values: &v[word.count(skipped) * value_dim..], pitch: value_dim, word };
+                // The largest weight is 1, and one that is too small to count beside it may be lost.
+                let values = &v[word.count(skipped) * value_dim..];
+                let v = Scalars::<true> { values, pitch: value_dim, word, least_product: least_value };
                 // SAFETY: the instruction set has the word.
                 unsafe {
                     multiply(

@@ -7,13 +7,18 @@ use std::ops::Range;
 
 use pulp::{Simd, WithSimd};
 
-use super::word::{Word, add_pairs};
+use super::word::{LEAST_SAFE_PRODUCT, Word, add_halves, add_pairs};
 
 /// The vectors in a row of a panel.
 pub const PANEL_VECTORS: usize = 3;
 
 /// The steps of the inner loop's body.
 pub const UNROLLED_STEPS: usize = 4;
+
+/// The ways to add a step's products to the sums.
+const SINGLES: u8 = 0;
+const PAIRS: u8 = 1;
+const HALVES: u8 = 2;
 
 /// A row of a panel.
 pub type Panel<S> = [<S as Simd>::f32s; PANEL_VECTORS];
@@ -37,6 +42,8 @@ pub struct Scalars<'a, const BY_STEP: bool> {
     pub pitch: usize,
     /// What the values of both operands are.
     pub word: Word,
+    /// The product of both operands' [`Word::least_term`].
+    pub least_product: f32,
 }
 
 impl<const BY_STEP: bool> Scalars<'_, BY_STEP> {
@@ -110,27 +117,31 @@ pub unsafe fn multiply<S: Simd, const BY_STEP: bool>(
         simd.vectorize(job);
     }
     assert!(c.is_empty() || b.steps() == 0 || a.offset(c.len() - 1, b.steps() - 1) < a.values.len());
-    macro_rules! with_pairs {
-        ($pairs:literal) => {
+    macro_rules! by {
+        ($sum:ident) => {
             apart(
                 simd,
                 Job(
                     #[inline(always)]
                     move || match vectors {
-                        1 => rows::<S, 1, _, $pairs>(simd, c, a, b, finish),
-                        2 => rows::<S, 2, _, $pairs>(simd, c, a, b, finish),
-                        _ => rows::<S, PANEL_VECTORS, _, $pairs>(simd, c, a, b, finish),
+                        1 => rows::<S, 1, _, $sum>(simd, c, a, b, finish),
+                        2 => rows::<S, 2, _, $sum>(simd, c, a, b, finish),
+                        _ => rows::<S, PANEL_VECTORS, _, $sum>(simd, c, a, b, finish),
                     },
                 ),
             )
         };
     }
     // Narrower vectors have no pairs, and are spared the code.
-    if const { S::F32_LANES == 16 } && a.word == Word::Pair { with_pairs!(true) } else { with_pairs!(false) }
+    if const { S::F32_LANES == 16 } && a.word == Word::Pair {
+        if a.least_product >= LEAST_SAFE_PRODUCT { by!(PAIRS) } else { by!(HALVES) }
+    } else {
+        by!(SINGLES)
+    }
 }
 
 #[inline(always)]
-fn rows<S: Simd, const VECTORS: usize, const BY_STEP: bool, const PAIRS: bool>(
+fn rows<S: Simd, const VECTORS: usize, const BY_STEP: bool, const SUM: u8>(
     simd: S,
     mut c: &mut [Panel<S>],
     a: Scalars<BY_STEP>,
@@ -146,7 +157,7 @@ fn rows<S: Simd, const VECTORS: usize, const BY_STEP: bool, const PAIRS: bool>(
                 row += $rows;
                 // SAFETY: `multiply` checked that `a` has a value for each row of `c` at each step of `b`, and its
                 // caller promised the word.
-                let sums = unsafe { tile::<S, $rows, VECTORS, _, PAIRS, _>(simd, at, first, a, b) };
+                let sums = unsafe { tile::<S, $rows, VECTORS, _, SUM, _>(simd, at, first, a, b) };
                 for (row, sums) in rows.iter_mut().zip(sums) {
                     for vector in 0..VECTORS {
                         row[vector] = finish(row[vector], sums[vector], vector);
@@ -166,16 +177,9 @@ fn rows<S: Simd, const VECTORS: usize, const BY_STEP: bool, const PAIRS: bool>(
 }
 
 /// # Safety
-/// From `first` on, `a` has a value for each of `ROWS` rows at each of `b`'s steps. With `PAIRS`, `S` has them.
+/// From `first` on, `a` has a value for each of `ROWS` rows at each of `b`'s steps. For `PAIRS`, `S` has them.
 #[inline(always)]
-unsafe fn tile<
-    S: Simd,
-    const ROWS: usize,
-    const VECTORS: usize,
-    const BY_STEP: bool,
-    const PAIRS: bool,
-    B: Lines<S>,
->(
+unsafe fn tile<S: Simd, const ROWS: usize, const VECTORS: usize, const BY_STEP: bool, const SUM: u8, B: Lines<S>>(
     simd: S,
     index: usize,
     first: *const f32,
@@ -183,20 +187,24 @@ unsafe fn tile<
     b: B,
 ) -> [[S::f32s; VECTORS]; ROWS] {
     let mut sums = [[simd.splat_f32s(0.0); VECTORS]; ROWS];
-    let unrolled = if VECTORS == PANEL_VECTORS && ROWS > 1 { b.steps() / UNROLLED_STEPS * UNROLLED_STEPS } else { 0 };
+    let unrolled = if const { VECTORS == PANEL_VECTORS && ROWS > 1 && SUM != HALVES } {
+        b.steps() / UNROLLED_STEPS * UNROLLED_STEPS
+    } else {
+        0
+    };
     // SAFETY: the caller's promise, and each step is one of `b`'s.
     unsafe {
         for start in (0..unrolled / UNROLLED_STEPS).map(|round| round * UNROLLED_STEPS) {
             b.fetch_ahead(index, start);
             let run = b.line(start);
             let line = |later: usize| if B::IN_RUNS { *run.add(later) } else { *b.line(start + later) };
-            add_step::<S, _, _, _, PAIRS>(simd, &mut sums, first, a, *run, start);
-            add_step::<S, _, _, _, PAIRS>(simd, &mut sums, first, a, line(1), start + 1);
-            add_step::<S, _, _, _, PAIRS>(simd, &mut sums, first, a, line(2), start + 2);
-            add_step::<S, _, _, _, PAIRS>(simd, &mut sums, first, a, line(3), start + 3);
+            add_step::<S, _, _, _, SUM>(simd, &mut sums, first, a, *run, start);
+            add_step::<S, _, _, _, SUM>(simd, &mut sums, first, a, line(1), start + 1);
+            add_step::<S, _, _, _, SUM>(simd, &mut sums, first, a, line(2), start + 2);
+            add_step::<S, _, _, _, SUM>(simd, &mut sums, first, a, line(3), start + 3);
         }
         for step in unrolled..b.steps() {
-            add_step::<S, _, _, _, PAIRS>(simd, &mut sums, first, a, *b.line(step), step);
+            add_step::<S, _, _, _, SUM>(simd, &mut sums, first, a, *b.line(step), step);
         }
     }
     sums
@@ -205,7 +213,7 @@ unsafe fn tile<
 /// # Safety
 /// As for `tile`, and `step` is one of its steps.
 #[inline(always)]
-unsafe fn add_step<S: Simd, const ROWS: usize, const VECTORS: usize, const BY_STEP: bool, const PAIRS: bool>(
+unsafe fn add_step<S: Simd, const ROWS: usize, const VECTORS: usize, const BY_STEP: bool, const SUM: u8>(
     simd: S,
     sums: &mut [[S::f32s; VECTORS]; ROWS],
     first: *const f32,
@@ -217,10 +225,11 @@ unsafe fn add_step<S: Simd, const ROWS: usize, const VECTORS: usize, const BY_ST
         // SAFETY: the caller's promise.
         let scalar = simd.splat_f32s(unsafe { *first.add(a.offset(row, step)) });
         for vector in 0..VECTORS {
-            sums[vector] = match PAIRS {
+            sums[vector] = match SUM {
                 // SAFETY: the caller's promise.
-                true => unsafe { add_pairs(simd, scalar, line[vector], sums[vector]) },
-                false => simd.mul_add_e_f32s(scalar, line[vector], sums[vector]),
+                PAIRS => unsafe { add_pairs(simd, scalar, line[vector], sums[vector]) },
+                HALVES => add_halves(simd, scalar, line[vector], sums[vector]),
+                _ => simd.mul_add_e_f32s(scalar, line[vector], sums[vector]),
             };
         }
         settle::<S>(sums);

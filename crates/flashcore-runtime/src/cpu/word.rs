@@ -3,19 +3,21 @@
 //! AVX-512's bf16 dot product multiplies two terms in each lane and sums in f32. Its operands are kept in the same
 //! slices of f32 as widened ones, so kernels share all their code but the packing.
 
-use bytemuck::cast_slice_mut;
+use bytemuck::{cast_slice, cast_slice_mut};
 use pulp::Simd;
 
 use super::HostArray;
 
 const HIGH: u32 = 0xffff_0000;
+/// The dot product flushes subnormal operands and sums to zero. Beside products of 2⁻¹⁰⁰ that is below f32's rounding.
+pub(super) const LEAST_SAFE_PRODUCT: f32 = f32::from_bits((127 - 100) << 23);
 
 /// The meaning of 32 bits of an operand.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Word {
     /// An f32.
     Single,
-    /// The bf16 values of two neighbouring terms, the earlier in the low half. Subnormal numbers count as zero.
+    /// The bf16 values of two neighbouring terms, the earlier in the low half.
     Pair,
 }
 
@@ -87,6 +89,14 @@ impl Word {
         }
     }
 
+    /// The least magnitude other than zero among the terms of pairs, or 0 if that is subnormal.
+    #[inline(always)]
+    pub fn least_term(self, words: &[f32]) -> f32 {
+        let halves: &[u16] = if self == Self::Pair { cast_slice(words) } else { &[] };
+        let below = halves.iter().fold(0x7f7e, |least, half| (half & 0x7fff).wrapping_sub(1).min(least));
+        if below < 0x7f { 0.0 } else { f32::from_bits(u32::from(below + 1) << 16) }
+    }
+
     /// Multiplies each term by `sign`, which is 1, -1 or 0.
     #[inline(always)]
     pub fn apply_sign(self, sign: f32, words: &mut [f32]) {
@@ -133,9 +143,61 @@ pub(super) unsafe fn add_pairs<S: Simd>(simd: S, a: S::f32s, b: S::f32s, sum: S:
         // SAFETY: the caller's promise.
         return bytemuck::cast(unsafe { dot(bytemuck::cast(a), bytemuck::cast(b), bytemuck::cast(sum)) });
     }
-    let half = |pairs: S::f32s, shift: u32| {
-        let moved = simd.wrapping_dyn_shl_u32s(simd.transmute_u32s_f32s(pairs), simd.splat_u32s(shift));
-        simd.transmute_f32s_u32s(simd.and_u32s(moved, simd.splat_u32s(HIGH)))
-    };
-    simd.mul_add_e_f32s(half(a, 16), half(b, 16), simd.mul_add_e_f32s(half(a, 0), half(b, 0), sum))
+    add_halves(simd, a, b, sum)
+}
+
+/// As [`add_pairs`], in the same order, but with FMAs, which keep subnormal numbers.
+#[inline(always)]
+pub(super) fn add_halves<S: Simd>(simd: S, a: S::f32s, b: S::f32s, sum: S::f32s) -> S::f32s {
+    let ([a_low, a_high], [b_low, b_high]) = (halves(simd, a), halves(simd, b));
+    simd.mul_add_e_f32s(a_low, b_low, simd.mul_add_e_f32s(a_high, b_high, sum))
+}
+
+#[inline(always)]
+fn halves<S: Simd>(simd: S, pairs: S::f32s) -> [S::f32s; 2] {
+    let bits = simd.transmute_u32s_f32s(pairs);
+    let (low, high) =
+        (simd.wrapping_dyn_shl_u32s(bits, simd.splat_u32s(16)), simd.and_u32s(bits, simd.splat_u32s(HIGH)));
+    [simd.transmute_f32s_u32s(low), simd.transmute_f32s_u32s(high)]
+}
+
+#[cfg(test)]
+mod tests {
+    use pulp::WithSimd;
+
+    use super::*;
+    use crate::DType;
+    use crate::cpu::Isa;
+
+    #[test]
+    fn the_least_term_ignores_zeros_and_signs() {
+        let least = |words: &[u32]| Word::Pair.least_term(cast_slice(words));
+        assert_eq!(least(&[0x4000_8000, 0xbf00_0000, 0x7fc0_7f80]), 0.5);
+        assert_eq!(least(&[0x4000_0080]), f32::MIN_POSITIVE);
+        assert_eq!(least(&[0x807f_4000]), 0.0);
+        assert!(least(&[0]) > 1e38);
+    }
+
+    /// Batch invariance needs this, since a tile's other values decide which of the two a row gets.
+    #[test]
+    fn the_dot_product_and_the_fmas_give_the_same_bits() {
+        struct Compare;
+        impl WithSimd for Compare {
+            type Output = ();
+
+            #[inline(always)]
+            fn with_simd<S: Simd>(self, simd: S) {
+                let mut random = fastrand::Rng::with_seed(0);
+                for _ in 0..10_000 {
+                    let [a, b, sum] = [(); 3].map(|()| f32::from_bits(random.u32(..) & 0x87ff_87ff | 0x3800_3800));
+                    let (a, b, sum) = (simd.splat_f32s(a), simd.splat_f32s(b), simd.splat_f32s(sum * sum));
+                    // SAFETY: it runs only on instruction sets that have pairs.
+                    let both = [unsafe { add_pairs(simd, a, b, sum) }, add_halves(simd, a, b, sum)];
+                    assert_eq!(bytemuck::bytes_of(&both[0]), bytemuck::bytes_of(&both[1]));
+                }
+            }
+        }
+        let paired = Isa::available().into_iter().filter(|isa| isa.words(DType::BF16).contains(&Word::Pair));
+        assert!(paired.map(|isa| isa.run(Compare)).count() > 0);
+    }
 }

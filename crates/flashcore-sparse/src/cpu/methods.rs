@@ -32,6 +32,8 @@ pub(super) struct Terms<'a> {
     pub lines: &'a [usize],
     /// Whether each [`UNROLLED_STEPS`] of them are neighbours.
     pub in_runs: bool,
+    /// As in [`Scalars`].
+    pub least_product: f32,
     pub next: Upcoming<'a>,
     pub out: Destination,
 }
@@ -186,7 +188,12 @@ unsafe fn tiles<S: Simd, const IN_RUNS: bool>(
     };
     sums.fill(Zeroable::zeroed());
     for (at, lines) in terms.lines.chunks(length).enumerate() {
-        let left = Scalars::<false> { values: &terms.values[at * length..], pitch: terms.pitch, word };
+        let left = Scalars::<false> {
+            values: &terms.values[at * length..],
+            pitch: terms.pitch,
+            word,
+            least_product: terms.least_product,
+        };
         let rest = &terms.lines[at * length + lines.len()..];
         let next = if rest.is_empty() { terms.next } else { Upcoming { panel: panel.as_ptr().cast(), lines: rest } };
         // SAFETY: the instruction set has the word.

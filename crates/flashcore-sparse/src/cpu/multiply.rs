@@ -1,7 +1,7 @@
 //! The task that widens a group of the left factor's rows, which stays in cache while it meets each panel.
 
 use bytemuck::{Pod, Zeroable};
-use flashcore_runtime::cpu::{Scratch, Simd, WithSimd};
+use flashcore_runtime::cpu::{Scratch, Simd, WithSimd, Word};
 
 use super::epilogue::{BUFFERS, Destination, MAX_LINE, store};
 use super::methods::{Method, Terms, Upcoming};
@@ -65,7 +65,7 @@ impl WithSimd for Multiply<'_> {
             (arena.take::<f32>(MAX_LINE * width), arena.take::<f32>(longest), arena.take(BUFFERS));
         buffers.fill([0.0; MAX_LINE]);
 
-        let (mut value_at, mut line_at, mut stack_count) = (0, 0, 0);
+        let (mut value_at, mut line_at, mut stack_count, mut least_term) = (0, 0, 0, f32::MAX);
         for (piece, widened) in task.pieces.iter().zip(&mut *pieces) {
             let job = &task.schedule.jobs[piece.job as usize];
             let (rows, steps, pitch) = (piece.rows_in(product, job), &task.schedule.steps[job.steps()], room(piece));
@@ -79,10 +79,15 @@ impl WithSimd for Multiply<'_> {
             }
             // SAFETY: the schedule was made from the patterns that the operands have.
             unsafe { pack_left(band, job, steps, rows, &mut values[value_at..], pitch) };
+            if method.word() == Word::Pair {
+                for row in 0..widened.rows {
+                    least_term = least_term.min(Word::Pair.least_term(&values[value_at + row * pitch..][..terms]));
+                }
+            }
             (value_at, line_at) = (value_at + widened.rows * pitch, line_at + terms);
         }
 
-        let in_runs = band.panels.lines_come_in_runs(product);
+        let (in_runs, least_product) = (band.panels.lines_come_in_runs(product), least_term * task.least_term);
         for at in task.panels.clone() {
             let (panel_floats, first_column) = (band.panels.lines() * width, (band.range.start + at) * width);
             let (panel, mut index, mut value_at, mut line_at) =
@@ -101,7 +106,8 @@ impl WithSimd for Multiply<'_> {
                     };
                     if rows > 0 && columns > 0 {
                         let (values, lines) = (&values[value_at..], &lines[line_at..][..terms]);
-                        let terms = Terms { rows, values, pitch, lines, in_runs, next, out: out.below(row) };
+                        let terms =
+                            Terms { rows, values, pitch, lines, in_runs, least_product, next, out: out.below(row) };
                         // SAFETY: the lines were listed for these panels.
                         unsafe { method.run(simd, &terms, panel, [width, columns], &mut sums[row * width..], spare) };
                     }

@@ -119,6 +119,7 @@ impl Stream<'_> {
                         // SAFETY: the slice lies within the step, and the word suits its type.
                         unsafe { slice.pack(word, height, widened) };
                     }
+                    let least_product = word.least_term(&widened[..height * words]) * self.0.least_term;
                     for (panel, sums) in panels.clone().zip(sums.chunks_exact_mut(rows.len())) {
                         let lines = &self.0.packed[panel * band.panels.lines() * width..];
                         if row == 0 {
@@ -130,7 +131,7 @@ impl Stream<'_> {
                         let (lines, sums) = (&lines[(line + skipped) * width..], &mut sums[row..][..height]);
                         if self.1 != Method::Dots {
                             let columns = columns - (band.range.start + panel) * width;
-                            let left = Scalars { values: widened, pitch: words, word };
+                            let left = Scalars { values: widened, pitch: words, word, least_product };
                             // SAFETY: the instruction set has the word.
                             unsafe { Narrow { values: lines, width, steps: words }.add_to(simd, left, columns, sums) };
                         } else {

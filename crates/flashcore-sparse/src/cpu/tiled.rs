@@ -3,6 +3,7 @@
 //! The right factor is widened once, a band of panels at a time, and all tasks share it.
 
 use std::ops::Range;
+use std::sync::atomic::{AtomicU32, Ordering};
 
 use flashcore_runtime::check::try_with_capacity;
 use flashcore_runtime::cpu::{Cpu, Isa, Scratch, Simd, WithSimd};
@@ -134,14 +135,18 @@ impl Kernel for Tiled {
                 let band = Band { operands, panels, batch, range: first..count.min(first + band_panels) };
                 let (address, chunk) =
                     (packed.as_mut_ptr() as usize, PACKED_LINES.max(4096 / (band_panels * panels.width)));
+                // Positive numbers are in the order of their bits.
+                let least_bits = AtomicU32::new(f32::MAX.to_bits());
                 self.cpu.for_each(panels.lines().div_ceil(chunk), |task| {
                     let lines = task * chunk..panels.lines().min((task + 1) * chunk);
                     let step_lines = panels.word.count(operands.product.depth);
                     let steps = lines.start / step_lines..lines.end.div_ceil(step_lines);
                     if self.met.as_ref().filter(|_| panels.strips == 1).is_none_or(|met| met[steps].contains(&true)) {
-                        self.isa.run(Pack { band: &band, address, lines });
+                        let least_term = self.isa.run(Pack { band: &band, address, lines });
+                        least_bits.fetch_min(least_term.to_bits(), Ordering::Relaxed);
                     }
                 });
+                let least_term = f32::from_bits(least_bits.into_inner());
                 // Each share of the panels widens the rows again, so there are only as many as the threads need.
                 let wanted = if self.cpu.threads() > 1 { TASKS_PER_THREAD * self.cpu.threads() } else { 1 };
                 let shares = wanted.div_ceil(self.groups.len().max(1)).min(band.range.len().div_ceil(8));
@@ -149,7 +154,7 @@ impl Kernel for Tiled {
                     let boundary = |share: usize| band.range.len() * share / shares;
                     let (pieces, share) = (&self.pieces[self.groups[task / shares].clone()], task % shares);
                     let panels = boundary(share)..boundary(share + 1);
-                    let task = Task { schedule: &self.schedule, band: &band, packed, pieces, panels };
+                    let task = Task { schedule: &self.schedule, band: &band, packed, least_term, pieces, panels };
                     match streams {
                         true => self.isa.run(stream::Stream(task, self.method)),
                         false => self.isa.run(Multiply(task, self.method)),
@@ -169,7 +174,7 @@ pub(super) struct Band<'a> {
     pub range: Range<usize>,
 }
 
-/// Widens some lines of each of a band's panels into the memory at `address`.
+/// Packs some lines of each of a band's panels into the memory at `address`, and returns their least term.
 struct Pack<'a> {
     band: &'a Band<'a>,
     address: usize,
@@ -177,19 +182,21 @@ struct Pack<'a> {
 }
 
 impl WithSimd for Pack<'_> {
-    type Output = ();
+    type Output = f32;
 
     #[inline(always)]
-    fn with_simd<S: Simd>(self, simd: S) {
-        let Band { operands, panels, batch, range } = self.band;
+    fn with_simd<S: Simd>(self, simd: S) -> f32 {
+        let (Band { operands, panels, batch, range }, mut least) = (self.band, f32::MAX);
         for (at, panel) in range.clone().enumerate() {
             // SAFETY: the memory holds the band, and no other task has these lines.
             unsafe {
                 let first = (self.address as *mut f32).add((at * panels.lines() + self.lines.start) * panels.width);
                 let into = std::slice::from_raw_parts_mut(first, self.lines.len() * panels.width);
                 panels.pack(simd, operands, *batch, panel, self.lines.clone(), into);
+                least = least.min(panels.word.least_term(into));
             }
         }
+        least
     }
 }
 
@@ -198,6 +205,7 @@ pub(super) struct Task<'a> {
     pub schedule: &'a Schedule,
     pub band: &'a Band<'a>,
     pub packed: &'a [f32],
+    pub least_term: f32,
     pub pieces: &'a [Piece],
     pub panels: Range<usize>,
 }
