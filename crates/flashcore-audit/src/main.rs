@@ -99,7 +99,7 @@ fn judge(
     let mut broken: Vec<String> =
         needed.iter().filter(|&&mnemonic| !code.has(&[mnemonic])).map(|mnemonic| format!("no {mnemonic}")).collect();
     broken.extend((code.local_bytes > 0).then(|| format!("{} bytes of local memory", code.local_bytes)));
-    let overlaps = name.starts_with("sm90_attention") && !name.contains("serial");
+    let overlaps = name.starts_with("sm90_attention") && !name.contains("serial") && !name.contains("single");
     broken.extend((overlaps && code.overlapped_exponentials() < 16).then(|| "the softmax does not overlap PV".into()));
     broken.extend(code.is_serialised.then(|| "serialised wgmma".into()));
     broken.extend((blocks < planned_blocks).then(|| format!("planned for {planned_blocks} blocks an SM")));
@@ -168,7 +168,7 @@ fn audit_case(
     rows: &mut Vec<Vec<String>>,
 ) -> Result<()> {
     let mut listed = configurations(&full.call()?, specs, if arguments.all { Scope::All } else { Scope::Defaults })?;
-    listed.truncate(if arguments.all { listed.len() - 1 } else { 1 });
+    listed.truncate(if arguments.all { listed.len() } else { 1 });
     in_parallel(listed.iter().flat_map(|(_, sources)| sources.clone()), |source| {
         compile(source, specs.target).map(drop)
     })?;

@@ -27,11 +27,12 @@ pub fn typical_specs(target: Target) -> Specs {
 pub type Configuration = (String, Vec<Source>);
 
 fn ranked<Kernel: ?Sized>(mut candidates: Vec<Candidate<Kernel>>) -> Vec<Configuration> {
+    Candidate::keep_tunable(&mut candidates);
     candidates.sort_by(|a, b| a.cost.total_cmp(&b.cost));
     candidates.into_iter().map(|candidate| (candidate.name, candidate.sources)).collect()
 }
 
-/// What serves `call` on such a GPU, in the cost model's order.
+/// What the tuner may pick for `call` on such a GPU, in the cost model's order.
 pub fn configurations(call: &Call, specs: Specs, scope: Scope) -> Result<Vec<Configuration>> {
     Ok(match call {
         Call::Attention(call) => ranked(flashcore_kernels::gpu_candidates(&call.problem, specs, None, scope)),

@@ -35,4 +35,12 @@ impl<'a, Kernel: ?Sized> Candidate<'a, Kernel> {
     pub fn portable(sources: Vec<Source>, build: Build<'a, Kernel>) -> Self {
         Self { name: Self::PORTABLE.into(), cost: f64::INFINITY, sources, build }
     }
+
+    /// Keeps those that the tuner may pick. A run cannot be cut short, so one that the model puts far behind could
+    /// take many times the tuner's budget.
+    pub fn keep_tunable(candidates: &mut Vec<Self>) {
+        const HOPELESS: f64 = 50.0;
+        let least = candidates.iter().map(|candidate| candidate.cost).fold(f64::INFINITY, f64::min);
+        candidates.retain(|candidate| candidate.cost <= HOPELESS * least);
+    }
 }

@@ -40,7 +40,9 @@ template <int Which> struct Factor : Side<Which> {
                 copy_elements<aligned>(to + swizzled(member, group()) + 128 * pass, corner + at * factor.row_stride,
                                        factor.column_stride, at < of.size[Which] ? depth : 0);
             } else {
-                const int piece = member % pieces, line = (member / pieces + pass / pieces) % 8, chunk = pass / 64;
+                // The short lines that eight threads write together are `pieces` apart, or their banks would clash.
+                const int turn = (member / pieces + pass / pieces) % 8, chunk = pass / 64;
+                const int piece = member % pieces, line = turn % (8 / pieces) * pieces + turn / (8 / pieces);
                 const int row = 64 * chunk + 8 * piece, count = line < depth ? max(0, min(8, of.size[Which] - row)) : 0;
                 copy_elements<aligned>(to + chunk * 64 * 128 + group() * 8 * 128 + swizzled(line, piece),
                                        corner + line * factor.column_stride + row * (aligned ? 1 : factor.row_stride),

@@ -17,8 +17,6 @@ use crate::dispatch::{Subject, compile_all};
 
 /// Runs in a graph, for a GPU's time.
 const LAUNCHES: usize = 4;
-/// A run cannot be cut short, so a kernel that the model puts this far behind could take many times the budget.
-const HOPELESS_COST: f64 = 50.0;
 
 /// The settings of a search for the fastest kernel: see [`Attention::tune`](crate::Attention::tune) and
 /// [`Matmul::tune`](crate::Matmul::tune).
@@ -114,8 +112,7 @@ impl<'a> Tuner<'a> {
         let (start, stream, mut candidates) =
             (Instant::now(), subject.device().new_stream()?, subject.ranked(Scope::All)?);
         let portable = candidates.pop().expect("the portable kernel is always there, and last");
-        let least = candidates.first().map_or(0.0, |best| best.cost);
-        candidates.retain(|candidate| candidate.cost <= HOPELESS_COST * least);
+        Candidate::keep_tunable(&mut candidates);
         let names: Vec<String> = candidates.iter().map(|candidate| candidate.name.clone()).collect();
         let mut bench = Measurements {
             subject,

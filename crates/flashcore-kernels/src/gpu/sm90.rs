@@ -113,7 +113,10 @@ fn variant(problem: &Problem, specs: &Specs, [consumers, keys]: [usize; 2], tuni
     // A cluster's blocks must walk the same keys.
     let share_keys = plain && problem.scoring.window == [None; 2] && problem.sizes.query_rows * problem.group() > rows;
     let fills_one_tile = (if keys > 64 { keys / 2 + 1 } else { 0 }..=keys).contains(&problem.sizes.max_keys);
-    if (cluster_blocks > 1 && !share_keys) || (single_pass && !fills_one_tile) {
+    let is_serial = !overlap_softmax && !single_pass;
+    // ptxas spills a serial loop that also walks a block mask.
+    let spills = is_serial && problem.scoring.block_mask.is_some();
+    if (cluster_blocks > 1 && !share_keys) || (single_pass && !fills_one_tile) || spills {
         return None;
     }
     let [producer_registers, consumer_registers] = match consumers {
@@ -167,7 +170,6 @@ fn variant(problem: &Problem, specs: &Specs, [consumers, keys]: [usize; 2], tuni
 
     let tiling = tiling.with_splits_scaled(problem, tuning.split_factor);
     // The model cannot tell tunings apart, so each tile's default comes just before its others.
-    let is_serial = !overlap_softmax && !single_pass;
     let cost = cost * if tuning.suffix.is_empty() { 1.0 } else { 1.05 } * if is_serial { 1.15 } else { 1.0 };
 
     let threads = 128 * consumers + if consumers == 1 { 32 } else { 128 };

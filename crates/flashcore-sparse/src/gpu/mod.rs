@@ -73,9 +73,11 @@ pub fn candidates<'a>(
     let others =
         [sm80::variants, csr::variants, portable::variants].into_iter().flat_map(|list| list(product, &load, &specs));
     variants.extend(others.map(|variant| Variant { cost: handicap * variant.cost, ..variant }));
+    variants.sort_by(|a, b| a.cost.total_cmp(&b.cost));
+    let least = variants[0].cost;
+    variants.retain(|variant| variant.cost == least || variant.cost.is_infinite() || !variant.tiling.is_wasteful());
     if scope == Scope::Defaults {
         // The model's last choices would only lengthen the list.
-        variants.sort_by(|a, b| a.cost.total_cmp(&b.cost));
         let mut kept = HashMap::new();
         variants.retain(|variant| {
             *kept.entry(variant.source.entry()).and_modify(|count| *count += 1).or_insert(1) <= DEFAULTS_PER_KERNEL

@@ -80,6 +80,18 @@ impl Tiling {
         format!("{}x{}{}", self.tile[0], self.tile[1], if self.product.swapped { "_swapped" } else { "" })
     }
 
+    /// Whether another tiling is bound to do better: its stores fill only parts of sectors, or it takes large blocks a
+    /// warp at a time, without tensor cores.
+    pub fn is_wasteful(&self) -> bool {
+        let (product, [rows, columns]) = (&self.product, self.product.sides.map(|side| side.extent));
+        let large_blocks = product.sides.iter().all(|side| !side.blocked || side.extent * product.depth >= 256);
+        match product.swapped {
+            _ if self.units_per_block > 1 => large_blocks && product.dtype.size() == 2,
+            true => rows < 8 || (self.tile[1] > columns && product.out_dtype.size() == 2),
+            false => self.tile[1] < columns && self.tile[1] * product.out_dtype.size() < 32,
+        }
+    }
+
     fn tiles(&self, product: &Product, side: usize) -> usize {
         product.sides[side].extent.div_ceil(self.tile[side]).max(1).next_multiple_of(self.together(side))
     }
