@@ -4,25 +4,32 @@
 //! use flashcore_api::{Attention, DType, Device, Tensor};
 //!
 //! let device = Device::best()?;
-//! let [q, k, v] = [0.1, 0.2, 0.3].map(|x| Tensor::from_f32(&device, DType::F16, &[x; 8 * 128 * 64], &[1, 8, 128, 64]));
-//! let result = Attention::new().causal().run(&device, (&q?, &k?, &v?))?;
+//! let filled = |value| Tensor::from_f32(&device, DType::F16, &[value; 8 * 128 * 64], &[1, 8, 128, 64]);
+//! let result = Attention::new().causal().run(&device, (&filled(0.1)?, &filled(0.2)?, &filled(0.3)?))?;
 //! assert!((result.out.to_f32()?[0] - 0.3).abs() < 1e-3);
 //! # Ok::<(), flashcore_api::Error>(())
 //! ```
 //!
 //! [`Attention`] and [`Matmul`] each have two forms. `run` allocates the output and keeps recent plans for you.
 //! `plan` chooses and compiles a kernel once; the plan's runs then take your stream and output, allocate nothing, and
-//! can be captured in a CUDA graph. A [`PlanCache`] makes and keeps such plans for shapes that are not known ahead.
+//! can be captured in a [`Graph`]. A [`PlanCache`] makes and keeps such plans for shapes that are not known ahead.
 
 mod attention;
-mod dispatch;
+mod attention_plan;
 mod matmul;
+mod plan;
 mod plan_cache;
+mod policy;
+mod recent;
+mod table;
 mod tuning;
 
-pub use attention::{Attention, AttentionOutput, AttentionPlan, merge};
+pub use attention::Attention;
+pub use attention_plan::{AttentionOutput, AttentionPlan, merge};
 pub use flashcore_kernels::{Alignment, AttentionInputs, CacheUpdate, Layout};
-pub use flashcore_runtime::{DType, Device, Element, Error, Mistake, Result, Stream, Tensor, View, ViewMut, bf16, f16};
+pub use flashcore_runtime::{
+    DType, Device, Element, Error, Graph, Mistake, Result, Stream, Tensor, View, ViewMut, bf16, f16,
+};
 pub use flashcore_sparse::{Activation, BsrMatrix, BsrTensor, BsrView, Factor, Index, Keep, MatmulInputs, Pattern};
 pub use matmul::{Matmul, MatmulPlan};
 pub use plan_cache::PlanCache;

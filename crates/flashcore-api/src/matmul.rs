@@ -1,16 +1,13 @@
 //! Matrix products: their options and their plans.
 
-use std::sync::{Arc, LazyLock};
 use std::time::Duration;
 
-use flashcore_runtime::compile::fingerprint;
-use flashcore_runtime::{Scope, sample};
-use flashcore_sparse::reference::Accuracy;
-use flashcore_sparse::{Call, Candidate, FILES, Kernel, Options, Problem, candidates};
+use flashcore_sparse::{Call, Options, Problem};
 
-use crate::dispatch::{Chosen, Policy, Subject, compile_all};
+use crate::plan::OwnedPlan;
 use crate::plan_cache::{OWN_PLANS, PlanCache};
-use crate::tuning::{Key, Tuner, TuningReport};
+use crate::policy::{Policy, kernel_names};
+use crate::tuning::{Tuner, TuningReport};
 use crate::{Activation, DType, Device, MatmulInputs, Result, Stream, Tensor, ViewMut};
 
 /// `activation(alpha · A B + beta · out + bias)`, summed in f32. Either factor may be block-sparse, or both, or the
@@ -78,75 +75,86 @@ impl Matmul {
 
     /// The names of the kernels that serve `inputs` on `device`, in the cost model's order.
     pub fn kernels<'a>(&self, device: &Device, inputs: impl Into<MatmulInputs<'a>>) -> Result<Vec<String>> {
-        Task { device, call: &Call::new(device, &self.options, &inputs.into())? }.kernel_names()
+        kernel_names(device, &self.call(device, inputs)?.problem)
     }
 
     /// Finds the fastest kernel for `inputs`, and saves it for all later plans of their class of shapes.
     pub fn tune<'a>(&self, device: &Device, inputs: impl Into<MatmulInputs<'a>>, tuner: Tuner) -> Result<TuningReport> {
-        tuner.tune(&Task { device, call: &Call::new(device, &self.options, &inputs.into())? })
+        tuner.tune::<Problem>(device, &self.call(device, inputs)?)
     }
 
     /// Compiles, on all cores, the kernels that plans will choose for `inputs` and for a range of smaller sizes, so that
     /// serving does not wait for the compiler. No tensor is read.
     pub fn warm_up<'a>(&self, device: &Device, inputs: impl Into<MatmulInputs<'a>>) -> Result<()> {
-        let (mut call, mut sources) = (Call::new(device, &self.options, &inputs.into())?, Vec::new());
-        for problem in call.problem.smaller() {
-            call.problem = problem;
-            sources.extend(self.policy.select(&Task { device, call: &call })?.0.sources);
-        }
-        compile_all(device, sources)
+        self.policy.warm_up(device, &self.call(device, inputs)?.problem)
     }
 
     /// Computes the product on the default stream, into a new tensor whose old values count as zeros.
     pub fn run<'a>(&self, device: &Device, inputs: impl Into<MatmulInputs<'a>>) -> Result<Tensor> {
+        let call = self.call(device, inputs)?;
+        let allocate = if call.problem.overwrites_all_output() { Tensor::on_default_stream } else { Tensor::zeros };
+        let mut out = allocate(device, call.out_dtype(), &call.output_shape())?;
+        let operands = call.with_output(device, out.view_mut())?;
         let stream = &device.default_stream();
-        let (plan, call) = OWN_PLANS.with(|plans| self.recent_plan(plans, stream, &inputs.into()))?;
-        let mut out = new_output(device, &call)?;
-        plan.run_call(stream, None, &call, out.view_mut()).map(|()| out)
-    }
-
-    /// The call that `inputs` make, and a plan that admits it.
-    #[inline]
-    pub(crate) fn recent_plan<'a>(
-        &self,
-        plans: &PlanCache,
-        stream: &Stream,
-        inputs: &MatmulInputs<'a>,
-    ) -> Result<(Arc<MatmulPlan>, Call<'a>)> {
-        let device = stream.device();
-        let call = Call::new(device, &self.options, inputs)?;
-        let fits = |plan: &MatmulPlan| plan.problem == call.problem && plan.chosen.still_suits(device, &self.policy);
-        Ok((plans.matmul.get_or_make(stream, fits, || self.plan_call(device, &call), |_| Ok(()))?, call))
+        // SAFETY: the call and its operands were checked against this device.
+        OWN_PLANS.with(|plans| unsafe { plans.matmul.tune_and_run(stream, &self.policy, &call, &operands) })?;
+        Ok(out)
     }
 
     /// Chooses and compiles a kernel, and works out which blocks meet. No value is read: `inputs` gives the patterns,
     /// the types, the memory order, and the largest batch and dense factor that runs will have.
     pub fn plan<'a>(&self, device: &Device, inputs: impl Into<MatmulInputs<'a>>) -> Result<MatmulPlan> {
-        self.plan_call(device, &Call::new(device, &self.options, &inputs.into())?)
+        let plan = OwnedPlan::for_call(device, &self.call(device, inputs)?, &self.policy)?;
+        Ok(MatmulPlan { options: self.options, plan })
     }
 
-    fn plan_call(&self, device: &Device, call: &Call) -> Result<MatmulPlan> {
-        let chosen = self.policy.choose(&Task { device, call })?;
-        Ok(MatmulPlan { options: self.options, problem: call.problem.clone(), chosen })
+    #[inline]
+    fn call<'a>(&self, device: &Device, inputs: impl Into<MatmulInputs<'a>>) -> Result<Call<'a>> {
+        Call::new(device, &self.options, &inputs.into())
     }
 }
 
-fn new_output(device: &Device, call: &Call) -> Result<Tensor> {
-    let make = if call.problem.overwrites_all_output() { Tensor::for_output } else { Tensor::zeros };
-    make(device, call.out_dtype(), &call.output_shape())
+impl PlanCache {
+    /// As [`MatmulPlan::run`].
+    pub fn matmul<'a, 'out>(
+        &self,
+        matmul: &Matmul,
+        stream: &Stream,
+        inputs: impl Into<MatmulInputs<'a>>,
+        out: impl Into<ViewMut<'out>>,
+    ) -> Result<()> {
+        let call = matmul.call(stream.device(), inputs)?;
+        let operands = call.with_output(stream.device(), out.into())?;
+        // SAFETY: the call and its operands were checked against the stream's device.
+        unsafe { self.matmul.tune_and_run(stream, &matmul.policy, &call, &operands) }
+    }
 }
 
 /// A product with its kernel chosen and compiled. The same plan and input give the same bits.
+///
+/// ```
+/// use flashcore_api::{BsrMatrix, DType, Device, Matmul, Tensor};
+///
+/// let device = Device::best()?;
+/// let a = BsrMatrix::from_dense([2, 2], [1, 1], &[2.0, 0.0, 0.0, 3.0])?.to_device(&device, DType::F16)?;
+/// let b = Tensor::from_f32(&device, DType::F16, &[1.0; 4], &[2, 2])?;
+/// let plan = Matmul::new().plan(&device, (&a, &b))?;
+/// let mut c = plan.new_output((&a, &b))?;
+/// plan.run(&device.default_stream(), (&a, &b), &mut c)?;
+/// assert_eq!(c.to_f32()?, [2.0, 2.0, 3.0, 3.0]);
+/// # Ok::<(), flashcore_api::Error>(())
+/// ```
 pub struct MatmulPlan {
     options: Options,
-    problem: Problem,
-    chosen: Chosen<dyn Kernel>,
+    plan: OwnedPlan<Problem>,
 }
 
 impl MatmulPlan {
     /// A new tensor of the right shape and type for a run on `inputs`.
     pub fn new_output<'a>(&self, inputs: impl Into<MatmulInputs<'a>>) -> Result<Tensor> {
-        new_output(&self.chosen.device, &self.call(inputs.into())?)
+        let call = self.admitted(&inputs.into())?;
+        let allocate = if call.problem.overwrites_all_output() { Tensor::for_output } else { Tensor::zeros };
+        allocate(&self.plan.device, call.out_dtype(), &call.output_shape())
     }
 
     /// Computes `out`; on a GPU it only queues the work. The inputs have the plan's patterns and any values, and may
@@ -157,13 +165,13 @@ impl MatmulPlan {
         inputs: impl Into<MatmulInputs<'a>>,
         out: impl Into<ViewMut<'out>>,
     ) -> Result<()> {
-        stream.expect_device(&self.chosen.device)?;
-        self.run_call(stream, None, &self.call(inputs.into())?, out.into())
+        self.queue(stream, None, &inputs.into(), out.into())
     }
 
-    /// The device memory that a run needs between its launches. The plan has its own, which runs take turns to use.
+    /// The device memory that a run needs between its launches: see
+    /// [`AttentionPlan::workspace_bytes`](crate::AttentionPlan::workspace_bytes).
     pub fn workspace_bytes(&self) -> usize {
-        self.chosen.kernel.workspace_bytes()
+        self.plan.workspace_bytes()
     }
 
     /// As [`Self::run`], in the caller's workspace: see [`AttentionPlan::run_in`](crate::AttentionPlan::run_in).
@@ -174,81 +182,36 @@ impl MatmulPlan {
         inputs: impl Into<MatmulInputs<'a>>,
         out: impl Into<ViewMut<'out>>,
     ) -> Result<()> {
-        stream.expect_device(&self.chosen.device)?;
-        self.run_call(stream, Some(&workspace.into()), &self.call(inputs.into())?, out.into())
+        self.queue(stream, Some(workspace.into()), &inputs.into(), out.into())
     }
 
-    fn call<'a>(&self, inputs: MatmulInputs<'a>) -> Result<Call<'a>> {
-        let call = Call::new(&self.chosen.device, &self.options, &inputs)?;
-        self.problem.admits(&call.problem).map(|()| call)
+    #[inline]
+    fn admitted<'a>(&self, inputs: &MatmulInputs<'a>) -> Result<Call<'a>> {
+        let call = Call::new(&self.plan.device, &self.options, inputs)?;
+        self.plan.admits(&call)?;
+        Ok(call)
     }
 
-    pub(crate) fn run_call(
-        &self,
-        stream: &Stream,
-        workspace: Option<&ViewMut>,
-        call: &Call,
-        mut out: ViewMut,
-    ) -> Result<()> {
-        let operands = call.with_output(&self.chosen.device, &mut out)?;
-        // SAFETY: each caller has checked the stream, and that the plan's problem admits the call's.
-        unsafe { self.chosen.kernel.run(stream, &operands, workspace) }
+    fn queue(&self, stream: &Stream, workspace: Option<ViewMut>, inputs: &MatmulInputs, out: ViewMut) -> Result<()> {
+        let call = self.admitted(inputs)?;
+        let operands = call.with_output(&self.plan.device, out)?;
+        // SAFETY: the call is admitted, and the operands are its own.
+        unsafe { self.plan.run(stream, workspace, &call, &operands) }
     }
 
     /// The name of its kernel.
     pub fn kernel(&self) -> &str {
-        &self.chosen.name
+        self.plan.name()
     }
 
     /// What was chosen and why, for people to read.
     pub fn explain(&self) -> &str {
-        &self.chosen.explanation
+        self.plan.explanation()
     }
 }
 
 impl std::fmt::Debug for MatmulPlan {
     fn fmt(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
-        write!(f, "MatmulPlan({} on {})", self.chosen.name, self.chosen.device)
-    }
-}
-
-struct Task<'a> {
-    device: &'a Device,
-    call: &'a Call<'a>,
-}
-
-impl Subject for Task<'_> {
-    type Kernel = dyn Kernel;
-    type Output = Tensor;
-
-    fn device(&self) -> &Device {
-        self.device
-    }
-
-    fn key(&self) -> Option<Key> {
-        static SOURCES: LazyLock<String> = LazyLock::new(|| fingerprint(FILES));
-        Some(Key::new(self.device, &SOURCES, self.call.problem.class()))
-    }
-
-    fn candidates(&self, scope: Scope) -> Result<Vec<Candidate<'_>>> {
-        candidates(&self.call.problem, self.device, scope)
-    }
-
-    fn new_output(&self) -> Result<Tensor> {
-        Tensor::zeros(self.device, self.call.out_dtype(), &self.call.output_shape())
-    }
-
-    unsafe fn run(&self, kernel: &Self::Kernel, stream: &Stream, output: &mut Tensor) -> Result<()> {
-        // SAFETY: the caller's promise.
-        unsafe { kernel.run(stream, &self.call.with_output(self.device, &mut output.view_mut())?, None) }
-    }
-
-    fn is_right(&self, output: &Tensor, portable: Option<&Tensor>) -> Result<bool> {
-        let out = output.to_f32()?;
-        Ok(match portable {
-            Some(wanted) => sample::agrees(&out, &wanted.to_f32()?, output.dtype()),
-            // The CPU's portable kernel is the reference, and too slow for more than a sample of the elements.
-            None => Accuracy::of(self.call, &out, None, sample::stride(out.len(), 512))?.is_within_bounds(),
-        })
+        write!(f, "MatmulPlan({} on {})", self.kernel(), self.plan.device)
     }
 }

@@ -4,9 +4,8 @@ mod common;
 
 use common::{assert_close, devices, mistake, normal, table};
 use flashcore_api::{
-    Alignment, Attention, AttentionInputs, CacheUpdate, DType, Device, Layout, Mistake, Tensor, View, merge,
+    Alignment, Attention, AttentionInputs, CacheUpdate, DType, Device, Graph, Layout, Mistake, Tensor, View, merge,
 };
-use flashcore_runtime::cuda::Graph;
 
 #[test]
 fn a_small_case_gives_what_is_worked_out_by_hand() {
@@ -83,8 +82,7 @@ fn one_plan_and_one_graph_serve_a_generation_into_a_paged_cache() {
         if device.is_cuda() {
             let graph = Graph::capture(&stream, generate).unwrap();
             assert_eq!(out.to_f32().unwrap()[0], 0.0, "capturing ran a kernel");
-            // SAFETY: every tensor that the graph uses is still there.
-            (0..2).for_each(|_| unsafe { graph.launch() }.unwrap());
+            (0..2).for_each(|_| graph.launch(&stream).unwrap());
         } else {
             generate().unwrap();
         }

@@ -8,6 +8,7 @@ use std::sync::atomic::{AtomicIsize, Ordering};
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use common::{assert_close, normal};
+use flashcore_api::{Alignment, AttentionInputs, Graph, PlanCache};
 use flashcore_api::{Attention, AttentionPlan, BsrTensor, DType, Device, Matmul, MatmulPlan, Stream, Tensor};
 use flashcore_emulator::{Conditions, set_conditions, take_outcome};
 use flashcore_sparse::sample;
@@ -49,7 +50,7 @@ fn weights(device: &Device, side: usize) -> BsrTensor {
 #[test]
 fn devices_and_plans_are_send_and_sync() {
     fn shareable<T: Send + Sync>() {}
-    shareable::<(Device, Stream, Tensor, BsrTensor, AttentionPlan, MatmulPlan, Attention, Matmul)>();
+    shareable::<(Device, Stream, Tensor, BsrTensor, AttentionPlan, MatmulPlan, Attention, Matmul, Graph, PlanCache)>();
 }
 
 #[test]
@@ -131,6 +132,39 @@ fn one_plan_on_two_streams_shares_its_workspace_safely() {
 }
 
 #[test]
+fn ten_thousand_steps_of_a_changing_batch_need_few_plans_and_never_wait() {
+    const MOST_SEQUENCES: usize = 256;
+    const MOST_TOKENS: usize = 8192;
+    let _alone = alone();
+    let device = Device::cuda(0).unwrap();
+    let stream = device.new_stream().unwrap();
+    let q = Tensor::zeros(&device, DType::F16, &[MOST_TOKENS, 4, 64]).unwrap();
+    let mut out = Tensor::zeros(&device, DType::F16, q.shape()).unwrap();
+    let cache = Tensor::zeros(&device, DType::F16, &[64, 16, 1, 64]).unwrap();
+    let tables = Tensor::zeros(&device, DType::I32, &[MOST_SEQUENCES + 1, 512]).unwrap();
+    let entries = |count: usize| tables.view().with_strides(&[count], &[1]).unwrap();
+    let attention = Attention::new().causal().align(Alignment::BottomRight);
+    let plans = PlanCache::new();
+    let mut random = fastrand::Rng::with_seed(1);
+    // Only the host's side is under test, and the lengths are on the device.
+    set_conditions(0, Conditions { idle: true, ..Conditions::default() });
+    let waits = take_outcome(0).device_waits;
+    for _ in 0..10_000 {
+        let sequences = 1 + (random.usize(..MOST_SEQUENCES) >> random.u32(..8));
+        let prompt = if random.bool() { random.usize(..MOST_TOKENS - sequences) >> random.u32(..8) } else { 0 };
+        let tokens = 0..sequences + prompt;
+        let inputs = AttentionInputs::new(q.view().narrow(0, tokens.clone()).unwrap(), &cache, &cache)
+            .cu_seqlens_q(entries(sequences + 1))
+            .kv_lens(entries(sequences))
+            .page_table(tables.view().narrow(0, 0..sequences).unwrap());
+        plans.attention(&attention, &stream, inputs, out.view_mut().narrow(0, tokens).unwrap(), None).unwrap();
+    }
+    assert_eq!(take_outcome(0).device_waits, waits);
+    set_conditions(0, Conditions::default());
+    assert!(plans.plan_count() <= 40, "{} plans", plans.plan_count());
+}
+
+#[test]
 fn a_hundred_thousand_mixed_calls_from_eight_threads_leave_memory_flat() {
     let (_alone, devices) = (alone(), Device::all());
     let work = |thread: usize, calls: usize| {
@@ -158,8 +192,6 @@ fn a_hundred_thousand_mixed_calls_from_eight_threads_leave_memory_flat() {
                 .into_iter()
                 .for_each(|thread| thread.join().unwrap())
         });
-        // A request that cannot be met makes a GPU give its spare allocations back.
-        devices[1..].iter().for_each(|gpu| drop(Tensor::zeros(gpu, DType::F32, &[1 << 40]).unwrap_err()));
         (
             LIVE_BYTES.load(Ordering::Relaxed),
             (0..devices.len() - 1).map(|ordinal| take_outcome(ordinal).allocations).sum::<usize>(),

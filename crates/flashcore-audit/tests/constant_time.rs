@@ -27,15 +27,9 @@ fn the_trace_is_the_same_for_random_zero_huge_and_nan_inputs() {
             let mut planned = workload.plan(Some(&kernel)).unwrap();
             let runs = fillings.map(|fill| {
                 for (name, seed) in ["q", "k", "v"].into_iter().zip(1..) {
-                    // Its replacement gets the memory that it leaves, so that the addresses can be compared.
-                    let old = workload.tensors.remove(name).unwrap();
-                    let (shape, dtype, address) = (old.shape().to_vec(), old.dtype(), old.view().as_ptr());
-                    drop(old);
-                    let values: Vec<f32> = normal(seed, shape.iter().product(), dtype).into_iter().map(fill).collect();
-                    workload
-                        .tensors
-                        .insert(name, flashcore_api::Tensor::from_f32(&device, dtype, &values, &shape).unwrap());
-                    assert_eq!(workload.tensors[name].view().as_ptr(), address);
+                    let tensor = workload.tensors.get_mut(name).unwrap();
+                    let values = normal(seed, tensor.shape().iter().product(), tensor.dtype());
+                    tensor.write_f32(&stream, &Vec::from_iter(values.into_iter().map(fill))).unwrap();
                 }
                 let profiles = profiled(&device, true, || workload.runner()(&mut planned, &stream)).unwrap();
                 (

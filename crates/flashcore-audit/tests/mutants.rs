@@ -31,7 +31,7 @@ fn excuse(mutation: &Mutation) -> Option<&'static str> {
     let text = |place: &str| {
         let (file, line) = place.split_once(':')?;
         let mut files = flashcore_kernels::FILES.iter().chain(flashcore_sparse::FILES);
-        files.find(|source| source.0 == file)?.1.lines().nth(line.parse::<usize>().ok()? - 1)
+        files.find(|source| source.0.rsplit('/').next() == Some(file))?.1.lines().nth(line.parse::<usize>().ok()? - 1)
     };
     let is_marked = mutation.origin.split(" < ").filter_map(text).any(|line| line.ends_with("// Already fenced."));
     match mutation.origin.split(' ').next()? {
@@ -69,7 +69,10 @@ fn every_mutant_is_caught() {
     mutants.truncate(if is_full() { usize::MAX } else { QUICK_MUTANTS });
 
     let is_caught = |mutation: &Mutation, at: usize, schedule| {
-        set_conditions(0, Conditions { schedule, mutation: Some(mutation.clone()), strict: true, profiled: false });
+        set_conditions(
+            0,
+            Conditions { schedule, mutation: Some(mutation.clone()), strict: true, ..Conditions::default() },
+        );
         let output = run(at);
         take_outcome(0).fault.is_some() || output.unwrap() != outputs[at]
     };

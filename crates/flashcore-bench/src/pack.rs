@@ -6,7 +6,7 @@ use std::path::Path;
 use anyhow::{Context, Result};
 use flashcore_runtime::compile::{Source, Target, add_to_pack, in_parallel};
 use flashcore_runtime::cuda::Specs;
-use flashcore_runtime::{Candidate, Scope};
+use flashcore_runtime::{Candidate, Hardware, Operation, Scope};
 
 use crate::workload::{Call, Workload};
 
@@ -26,40 +26,41 @@ pub fn typical_specs(target: Target) -> Specs {
 /// A configuration's name, and the sources that it compiles with its own first.
 pub type Configuration = (String, Vec<Source>);
 
-fn ranked<Kernel: ?Sized>(mut candidates: Vec<Candidate<Kernel>>) -> Vec<Configuration> {
+fn ranked(problem: &impl Operation, specs: Specs, scope: Scope) -> Result<Vec<Configuration>> {
+    let mut candidates = problem.ranked(Hardware::Gpu(specs), scope)?;
     Candidate::keep_tunable(&mut candidates);
-    candidates.sort_by(|a, b| a.cost.total_cmp(&b.cost));
-    candidates.into_iter().map(|candidate| (candidate.name, candidate.sources)).collect()
+    Ok(candidates.into_iter().map(|candidate| (candidate.name, candidate.sources)).collect())
 }
 
 /// What the tuner may pick for `call` on such a GPU, in the cost model's order.
 pub fn configurations(call: &Call, specs: Specs, scope: Scope) -> Result<Vec<Configuration>> {
-    Ok(match call {
-        Call::Attention(call) => ranked(flashcore_kernels::gpu_candidates(&call.problem, specs, None, scope)),
-        Call::Product(call) => ranked(flashcore_sparse::gpu_candidates(&call.problem, specs, None, scope)?),
-    })
+    match call {
+        Call::Attention(call) => ranked(&call.problem, specs, scope),
+        Call::Product(call) => ranked(&call.problem, specs, scope),
+    }
 }
 
-/// What the cost model picks for a case, and for a range of smaller sizes.
-fn sources_of_case(name: &str, specs: Specs) -> Result<Vec<Source>> {
-    let (workload, mut sources) = (Workload::generate(&name.parse()?)?, Vec::new());
-    match workload.call()? {
-        Call::Attention(call) => {
-            for problem in call.problem.smaller() {
-                sources.extend(
-                    ranked(flashcore_kernels::gpu_candidates(&problem, specs, None, Scope::Defaults)).remove(0).1,
-                );
-            }
-        }
-        Call::Product(call) => {
-            for problem in call.problem.smaller() {
-                sources.extend(
-                    ranked(flashcore_sparse::gpu_candidates(&problem, specs, None, Scope::Defaults)?).remove(0).1,
-                );
-            }
-        }
+/// What the cost model picks for a problem, and for a range of smaller sizes.
+fn default_sources(problem: &impl Operation, specs: Specs) -> Result<Vec<Source>> {
+    let mut sources = Vec::new();
+    for smaller in problem.smaller() {
+        sources.extend(ranked(&smaller, specs, Scope::Defaults)?.remove(0).1);
     }
     Ok(sources)
+}
+
+fn sources_of_case(name: &str, specs: Specs) -> Result<Vec<Source>> {
+    let workload = Workload::generate(&name.parse()?)?;
+    match workload.call()? {
+        Call::Attention(call) => {
+            let mut sources = default_sources(&call.problem, specs)?;
+            if let Some(append) = flashcore_kernels::Append::into_cache_of(&call.problem) {
+                sources.extend(default_sources(&append, specs)?);
+            }
+            Ok(sources)
+        }
+        Call::Product(call) => default_sources(&call.problem, specs),
+    }
 }
 
 /// Compiles a list's kernels into `folder`, and returns their number. A line is a case, or a kernel as a miss names it.

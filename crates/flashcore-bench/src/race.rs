@@ -5,7 +5,7 @@ use std::cell::RefCell;
 use anyhow::{Result, ensure};
 use flashcore_api::{Device, Stream};
 use flashcore_baselines::{BASELINES, Gemm};
-use flashcore_runtime::sample::agrees;
+use flashcore_runtime::compare::values_agree;
 use flashcore_runtime::timing::Stopwatch;
 
 use crate::case::{Case, Form, Operation};
@@ -233,7 +233,10 @@ pub fn check_kernel(device: &Device, case: &Case, kernel: &str) -> Result<()> {
         anyhow::Ok(planned.output().to_f32()?)
     };
     let out = result_of(kernel)?;
-    ensure!(agrees(&out, &result_of("portable")?, host.out_dtype()), "{kernel} disagrees with the portable kernel");
+    ensure!(
+        values_agree(&out, &result_of("portable")?, flashcore_runtime::Float::expect("out", host.out_dtype())?),
+        "{kernel} disagrees with the portable kernel"
+    );
     let verdict = host.check(&out)?;
     ensure!(verdict.is_accurate, "{kernel} is off by {:e}, which is beyond its bound", verdict.error);
     Ok(())

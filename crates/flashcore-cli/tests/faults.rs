@@ -36,6 +36,8 @@ fn a_gpu_that_cannot_work_is_an_error_and_not_a_move_to_the_cpu() {
     let folder = Folder::new();
     folder.refuses(NO_NVRTC, SPMM, 1, "cargo xtask setup");
     assert!(folder.succeeds(NO_NVRTC, "info").contains("flashcore setup"));
+    folder.refuses("FLASHCORE_EMULATOR_INJECT=broken-driver", SPMM, 1, "SYSTEM_DRIVER_MISMATCH");
+    assert!(folder.succeeds("FLASHCORE_EMULATOR_INJECT=broken-driver", "info").contains("SYSTEM_DRIVER_MISMATCH"));
     folder.refuses("FLASHCORE_EMULATOR_INJECT=no-memory", SPMM, 1, "out of memory");
     folder.refuses("FLASHCORE_EMULATOR_INJECT=refuse:matmul_csr", SPMM, 1, "cuLaunchKernel failed");
 }
@@ -73,6 +75,26 @@ fn a_damaged_or_untrusted_entry_is_never_run() {
         folder.succeeds(NO_NVRTC, &on_gpu());
     }
     folder.refuses(&format!("chmod o+w cache; {NO_NVRTC}"), &on_gpu(), 1, "NVRTC is needed");
+}
+
+#[test]
+fn a_stored_kernel_that_does_not_load_is_compiled_again() {
+    let folder = Folder::new();
+    folder.succeeds("", &on_gpu());
+    let machine = "FLASHCORE_EMULATOR_INJECT=bad-module,no-pools";
+    folder.refuses(&format!("{machine} {NO_NVRTC}"), &on_gpu(), 1, "NVRTC is needed");
+    folder.succeeds(machine, &on_gpu());
+    assert_eq!(folder.values("c.safetensors", "c"), PRODUCT);
+}
+
+#[test]
+fn an_edited_source_replaces_the_embedded_one() {
+    let folder = Folder::new();
+    folder.refuses("FLASHCORE_CUDA_SOURCES=edited", &on_gpu(), 1, "not a folder");
+    std::fs::create_dir_all(folder.path("edited/flashcore")).unwrap();
+    folder.succeeds("FLASHCORE_CUDA_SOURCES=edited", &on_gpu());
+    std::fs::write(folder.path("edited/flashcore/common.cuh"), "#error the edit is in use").unwrap();
+    folder.refuses("FLASHCORE_CUDA_SOURCES=edited", &on_gpu(), 1, "the edit is in use");
 }
 
 #[test]

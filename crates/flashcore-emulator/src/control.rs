@@ -19,6 +19,8 @@ pub struct Conditions {
     pub strict: bool,
     /// Whether each launch leaves a [`Profile`].
     pub profiled: bool,
+    /// Whether launches are checked and then do nothing, for tests of the host's side alone.
+    pub idle: bool,
     /// A fault to put into one kernel.
     pub mutation: Option<Mutation>,
 }
@@ -34,6 +36,8 @@ pub struct Outcome {
     pub allocations: usize,
     /// The modules that are loaded.
     pub modules: usize,
+    /// The calls that have made the host wait for all its streams.
+    pub device_waits: usize,
     /// The calls that the driver has had, on all GPUs.
     pub driver_calls: usize,
 }

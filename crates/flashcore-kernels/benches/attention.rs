@@ -1,25 +1,33 @@
 //! Each CPU kernel at S=512, as FLOPs a second.
 
 use criterion::{Criterion, Throughput};
-use flashcore_kernels::{Call, Options, candidates};
+use flashcore_kernels::{Call, Options};
 use flashcore_runtime::sample::normal;
-use flashcore_runtime::{DType, Device, Scope, Tensor};
+use flashcore_runtime::{DType, Device, Hardware, Operation, Place, Runner, Scope, Tensor};
+
+const SHAPE: [usize; 4] = [1, 8, 512, 64];
 
 fn main() {
-    let (mut criterion, device, shape) = (Criterion::default().configure_from_args(), Device::cpu(), [1, 8, 512, 64]);
-    let [q, k, v, mut out] = [1, 2, 3, 4]
-        .map(|seed| Tensor::from_f32(&device, DType::F16, &normal(seed, 8 * 512 * 64, DType::F16), &shape).unwrap());
-    let (call, mut out) = (Call::new(&device, &Options::default(), &(&q, &k, &v).into()).unwrap(), out.view_mut());
-    let (results, mut group) = (call.results(&device, &mut out, None).unwrap(), criterion.benchmark_group("attention"));
-    group.throughput(Throughput::Elements(4 * 8 * 512 * 512 * 64));
-    for candidate in candidates(&call.problem, &device, Scope::Defaults)
-        .into_iter()
-        .filter(|candidate| !candidate.name.starts_with(['s', 'p']))
-    {
-        let kernel = (candidate.build)().unwrap();
-        group.bench_function(candidate.name, |bencher| {
-            // SAFETY: the kernel was built for this call, on this device.
-            bencher.iter(|| unsafe { kernel.run(&device.default_stream(), &call, &results, None) }.unwrap())
-        });
+    let device = Device::cpu();
+    let stream = device.default_stream();
+    let runner = Runner::default();
+    let count = SHAPE.iter().product();
+    let tensor = |seed| Tensor::from_f32(&device, DType::F16, &normal(seed, count, DType::F16), &SHAPE).unwrap();
+    let [q, k, v, mut out] = [1, 2, 3, 4].map(tensor);
+    let call = Call::new(&device, &Options::default(), &(&q, &k, &v).into()).unwrap();
+    let results = call.results(&device, out.view_mut(), None).unwrap();
+
+    let mut criterion = Criterion::default().configure_from_args();
+    let mut group = criterion.benchmark_group("attention");
+    group.throughput(Throughput::Elements((4 * count * SHAPE[2]) as u64));
+    for candidate in call.problem.candidates(Hardware::of(&device), Scope::Defaults).unwrap() {
+        let name = candidate.name.clone();
+        if name.starts_with("software") || name == "portable" {
+            continue;
+        }
+        let kernel = candidate.build(&device).unwrap();
+        // SAFETY: the kernel was built for this call, on this device.
+        let run = || unsafe { runner.run(&*kernel, &Place::on(&stream), &call, &results) }.unwrap();
+        group.bench_function(name, |bencher| bencher.iter(run));
     }
 }

@@ -4,10 +4,10 @@ use std::collections::BTreeMap;
 
 use fastrand::Rng;
 use flashcore_kernels::reference::Accuracy;
-use flashcore_kernels::{Alignment, AttentionInputs, Call, Layout, Options, candidates};
+use flashcore_kernels::{Alignment, AttentionInputs, Call, Layout, Options};
 use flashcore_runtime::sample::normal;
-use flashcore_runtime::testing::{Strided, pick, seeds};
-use flashcore_runtime::{DType, Device, Scope, Tensor};
+use flashcore_runtime::testing::{Strided, pick, run, seeds};
+use flashcore_runtime::{DType, Device, Hardware, Operation, Scope, Tensor};
 
 struct Scenario {
     options: Options,
@@ -131,6 +131,15 @@ impl Scenario {
             (paged || (has_lengths && !packed)).then(|| ("kv_lens", table(&[sequences], keys.iter().copied()))),
         );
 
+        if !paged && random.u32(..5) == 0 {
+            let skipped: Vec<usize> = keys.iter().map(|&keys| random.usize(..=keys)).collect();
+            tensors.insert("kv_starts", table(&[sequences], skipped));
+        }
+        if random.u32(..6) == 0 {
+            let used: Vec<usize> = queries.iter().map(|&queries| random.usize(..=queries)).collect();
+            tensors.insert("q_lens", table(&[sequences], used));
+        }
+
         let mask_block = one_of(random, &[[16, 16], [64, 128], [1, 50]]);
         for (name, [rows, columns]) in [("mask", [1, 1]), ("block_mask", mask_block)]
             .into_iter()
@@ -172,6 +181,8 @@ impl Scenario {
                 "alibi_slopes" => inputs.alibi_slopes(view(name)),
                 "sinks" => inputs.sinks(view(name)),
                 "kv_lens" => inputs.kv_lens(view(name)),
+                "kv_starts" => inputs.kv_starts(view(name)),
+                "q_lens" => inputs.q_lens(view(name)),
                 "cu_seqlens_q" => inputs.cu_seqlens_q(view(name)),
                 "cu_seqlens_k" => inputs.cu_seqlens_k(view(name)),
                 "page_table" => inputs.page_table(view(name)),
@@ -184,7 +195,8 @@ impl Scenario {
 
 fn check(device: &Device, seed: u64, dtypes: &[DType]) {
     let random = &mut Rng::with_seed(seed);
-    let (scenario, cpu, stream) = (Scenario::draw(random, dtypes), Device::cpu(), device.new_stream().unwrap());
+    let scenario = Scenario::draw(random, dtypes);
+    let cpu = Device::cpu();
     let (host_memory, memory) = (scenario.upload(&cpu), scenario.upload(device));
     let (host, call) = (scenario.call(&cpu, &host_memory), scenario.call(device, &memory));
     let (shape, scope) = (call.output_shape(), if device.is_cuda() { Scope::All } else { Scope::Defaults });
@@ -192,17 +204,12 @@ fn check(device: &Device, seed: u64, dtypes: &[DType]) {
         Strided::random(random, call.dtype(), &shape, &[]),
         Strided::random(random, DType::F32, &shape[..shape.len() - 1], &[]),
     ];
-    for candidate in pick(random, device, candidates(&call.problem, device, scope)) {
+    for candidate in pick(random, device, call.problem.candidates(Hardware::of(device), scope).unwrap()) {
         let context = format!("seed {seed}, {} on {device}: {:?}", candidate.name, call.problem);
-        let (kernel, [mut out, mut lse]) =
-            ((candidate.build)().expect(&context), layouts.each_ref().map(|layout| layout.upload(device)));
-        let (mut out_view, mut lse_view) = (layouts[0].view_mut(&mut out), layouts[1].view_mut(&mut lse));
-        let results = call.results(device, &mut out_view, Some(&mut lse_view)).unwrap();
-        // SAFETY: the kernel was built for this call, on this device.
-        unsafe { kernel.run(&stream, &call, &results, None) }
-            .and_then(|()| device.synchronize())
-            .and_then(|()| kernel.check())
-            .expect(&context);
+        let [mut out, mut lse] = layouts.each_ref().map(|layout| layout.upload(device));
+        let results = call.results(device, layouts[0].view_mut(&mut out), Some(layouts[1].view_mut(&mut lse))).unwrap();
+        // SAFETY: the candidate and the results are this call's, on this device.
+        unsafe { run(candidate, device, &call, &results) }.expect(&context);
         let accuracy = Accuracy::of(
             &host,
             &layouts[0].read(&out),

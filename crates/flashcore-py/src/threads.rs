@@ -1,19 +1,25 @@
-//! The CPU's pools of threads, one for each count that was asked for.
+//! The CPU's pools of threads, for the counts that were asked for last.
 
 use std::sync::{Mutex, PoisonError};
 
 use flashcore_api::{Device, Result};
 use pyo3::prelude::*;
 
-/// It is locked only while the GIL is held, so never across a fork.
+/// A program may switch between two counts, such as all cores and one.
+const KEPT_POOLS: usize = 2;
+
+/// The most recent is last. It is locked only while the GIL is held, so never across a fork.
 static POOLS: Mutex<Vec<(usize, Device)>> = Mutex::new(Vec::new());
 
 pub fn cpu(threads: usize) -> Result<Device> {
     let mut pools = POOLS.lock().unwrap_or_else(PoisonError::into_inner);
-    if let Some((_, device)) = pools.iter().find(|(count, _)| *count == threads) {
-        return Ok(device.clone());
+    let device = match pools.iter().position(|(count, _)| *count == threads) {
+        Some(place) => pools.remove(place).1,
+        None => Device::cpu_with_threads(threads)?,
+    };
+    if pools.len() == KEPT_POOLS {
+        pools.remove(0);
     }
-    let device = Device::cpu_with_threads(threads)?;
     pools.push((threads, device.clone()));
     Ok(device)
 }

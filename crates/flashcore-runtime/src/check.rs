@@ -1,5 +1,6 @@
 //! Checks that every operation makes on its arguments.
 
+use crate::cuda::note_use;
 pub use crate::error::{invalid, try_with_capacity, try_zeroed};
 use crate::{DType, Device, Mistake, Result, View};
 
@@ -13,35 +14,34 @@ pub fn expect_rank<const N: usize>(name: &'static str, view: &View, axes: &str) 
 /// Checks the shape of `view`.
 #[inline]
 pub fn expect_shape(name: &'static str, view: &View, shape: &[usize]) -> Result<()> {
-    match view.shape() == shape {
-        true => Ok(()),
-        false => Err(invalid(Mistake::Shape, name, format!("shape {shape:?}"), format!("{:?}", view.shape()))),
+    if view.shape() == shape {
+        return Ok(());
     }
+    Err(invalid(Mistake::Shape, name, format!("shape {shape:?}"), format!("{:?}", view.shape())))
 }
 
 /// Checks the element type of `view`.
 #[inline]
 pub fn expect_dtype(name: &'static str, view: &View, dtype: DType) -> Result<()> {
-    match view.dtype() == dtype {
-        true => Ok(()),
-        false => Err(invalid(Mistake::DType, name, format!("type {dtype}"), view.dtype())),
+    if view.dtype() == dtype {
+        return Ok(());
     }
+    Err(invalid(Mistake::DType, name, format!("type {dtype}"), view.dtype()))
 }
 
-/// Checks that `dtype` is a floating-point type.
-#[inline]
-pub fn expect_float(name: &'static str, dtype: DType) -> Result<()> {
-    if dtype.is_float() { Ok(()) } else { Err(invalid(Mistake::DType, name, "type f16, bf16 or f32", dtype)) }
-}
-
-/// Checks that `view` is memory of `device`.
+/// Checks that `view` is memory of `device`. Every view that a kernel is given must pass here, which is also how a
+/// [`Graph`](crate::Graph) under capture learns what to keep alive.
 #[inline]
 pub fn expect_device(name: &'static str, view: &View, device: &Device) -> Result<()> {
-    let place = |gpu: Option<usize>| gpu.map_or("host memory".into(), |ordinal| format!("memory of cuda:{ordinal}"));
-    match view.cuda_ordinal() == device.cuda_ordinal() {
-        true => Ok(()),
-        false => Err(invalid(Mistake::Device, name, place(device.cuda_ordinal()), place(view.cuda_ordinal()))),
+    if view.cuda_ordinal() != device.cuda_ordinal() {
+        let place =
+            |gpu: Option<usize>| gpu.map_or("host memory".into(), |ordinal| format!("memory of cuda:{ordinal}"));
+        return Err(invalid(Mistake::Device, name, place(device.cuda_ordinal()), place(view.cuda_ordinal())));
     }
+    if let Some(owner) = view.owner() {
+        note_use(owner);
+    }
+    Ok(())
 }
 
 /// `values` as the last of four, after copies of `fill`.
@@ -66,12 +66,17 @@ pub fn broadcast<'a>(
         let names: Vec<_> = types.iter().map(DType::to_string).collect();
         return Err(invalid(Mistake::DType, name, format!("type {}", names.join(" or ")), view.dtype()));
     }
-    let (shape, strides) = (padded(view.shape(), 1), padded(view.strides(), 0));
-    if shape.iter().zip(to).any(|(&extent, full)| extent != 1 && extent != full) {
-        let expected = format!("a shape that broadcasts to {to:?}");
-        return Err(invalid(Mistake::Shape, name, expected, format!("{:?}", view.shape())));
+    let shape = padded(view.shape(), 1);
+    let mut strides = padded(view.strides(), 0);
+    for axis in 0..4 {
+        if shape[axis] == 1 {
+            strides[axis] = 0;
+        } else if shape[axis] != to[axis] {
+            let expected = format!("a shape that broadcasts to {to:?}");
+            return Err(invalid(Mistake::Shape, name, expected, format!("{:?}", view.shape())));
+        }
     }
-    view.with_strides(&shape, &std::array::from_fn::<_, 4, _>(|axis| if shape[axis] == 1 { 0 } else { strides[axis] }))
+    view.with_strides(&shape, &strides)
 }
 
 /// Checks that a run's argument has the property that its plan was made for.
@@ -83,8 +88,8 @@ pub fn expect_as_planned<T: PartialEq + std::fmt::Debug>(
     planned: T,
     got: T,
 ) -> Result<()> {
-    match planned == got {
-        true => Ok(()),
-        false => Err(invalid(mistake, argument, format!("the plan's {what} ({planned:?})"), format!("{got:?}"))),
+    if planned == got {
+        return Ok(());
     }
+    Err(invalid(mistake, argument, format!("the plan's {what} ({planned:?})"), format!("{got:?}")))
 }

@@ -1,12 +1,10 @@
-//! Where work runs, and in which order.
+//! Where work runs.
 
-use std::ffi::c_void;
 use std::sync::Arc;
 
 use crate::cpu::Cpu;
 use crate::cuda::{Gpu, gpu_count};
-use crate::error::invalid;
-use crate::{Error, Mistake, Result};
+use crate::{Error, Result};
 
 /// What stands behind a [`Device`].
 #[derive(Clone)]
@@ -18,6 +16,14 @@ pub enum Backend {
 }
 
 /// The CPU or one GPU. Clones are cheap and name the same device.
+///
+/// ```
+/// # use flashcore_runtime::Device;
+/// let device = Device::best()?;
+/// println!("running on {device}");
+/// assert!(!Device::cpu_with_threads(2)?.is_cuda());
+/// # Ok::<(), flashcore_runtime::Error>(())
+/// ```
 #[derive(Clone)]
 pub struct Device(pub(crate) Backend);
 
@@ -42,7 +48,16 @@ impl Device {
 
     /// The CPU, then each GPU that can be used.
     pub fn all() -> Vec<Self> {
-        [Self::cpu()].into_iter().chain((0..gpu_count().unwrap_or(0)).flat_map(Self::cuda)).collect()
+        let mut devices = vec![Self::cpu()];
+        // Where the driver does not start, opening the first GPU says why.
+        for ordinal in 0..gpu_count().unwrap_or(1) {
+            match Self::cuda(ordinal) {
+                Ok(gpu) => devices.push(gpu),
+                Err(Error::NoDevice { .. }) => {}
+                Err(error) => tracing::warn!(%error, ordinal, "a GPU does not start"),
+            }
+        }
+        devices
     }
 
     /// The CPU, with one thread for each core. A run works on its caller's thread too.
@@ -61,6 +76,7 @@ impl Device {
     }
 
     /// Its CUDA ordinal, or `None` for the CPU.
+    #[inline]
     pub fn cuda_ordinal(&self) -> Option<usize> {
         self.gpu().map(|gpu| gpu.ordinal)
     }
@@ -72,26 +88,19 @@ impl Device {
 
     #[doc(hidden)]
     pub fn is_emulated(&self) -> bool {
-        self.gpu().is_some_and(Gpu::is_emulated)
+        self.gpu().is_some_and(|gpu| gpu.is_emulated())
     }
 
-    /// CUDA's legacy default stream.
-    pub fn default_stream(&self) -> Stream {
-        Stream { device: self.clone(), handle: 0, owned: false }
-    }
-
-    /// A new stream, which does not synchronise with the default one.
-    pub fn new_stream(&self) -> Result<Stream> {
-        let handle = self.gpu().map(Gpu::create_stream).transpose()?;
-        Ok(Stream { device: self.clone(), handle: handle.unwrap_or(0), owned: handle.is_some() })
-    }
-
-    /// Waits for the work of all streams.
+    /// Waits for the work of all streams. One that is being captured is left alone.
     pub fn synchronize(&self) -> Result<()> {
-        self.gpu().map_or(Ok(()), Gpu::synchronize)
+        match self.gpu() {
+            Some(gpu) => gpu.synchronize(),
+            None => Ok(()),
+        }
     }
 
-    pub(crate) fn gpu(&self) -> Option<&Gpu> {
+    #[inline]
+    pub(crate) fn gpu(&self) -> Option<&Arc<Gpu>> {
         match &self.0 {
             Backend::Cpu(_) => None,
             Backend::Cuda(gpu) => Some(gpu),
@@ -123,64 +132,5 @@ impl std::fmt::Display for Device {
 impl std::fmt::Debug for Device {
     fn fmt(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
         std::fmt::Display::fmt(self, f)
-    }
-}
-
-/// A queue of work on a device. On a GPU a run returns once it is queued; on the CPU, once it is done.
-#[derive(Debug)]
-pub struct Stream {
-    device: Device,
-    handle: usize,
-    owned: bool,
-}
-
-impl Stream {
-    /// Borrows a `CUstream` that another library owns.
-    ///
-    /// # Safety
-    /// `stream` belongs to the primary context of `device`, and outlives the result.
-    pub unsafe fn from_raw(device: &Device, stream: *mut c_void) -> Self {
-        device.gpu().filter(|_| !stream.is_null()).into_iter().for_each(Gpu::expect_other_streams);
-        Self { device: device.clone(), handle: stream as usize, owned: false }
-    }
-
-    /// Its `CUstream`: null for the default stream, and on the CPU.
-    pub fn as_raw(&self) -> *mut c_void {
-        self.handle as *mut c_void
-    }
-
-    /// The device that it feeds.
-    pub fn device(&self) -> &Device {
-        &self.device
-    }
-
-    /// Waits for its work.
-    pub fn synchronize(&self) -> Result<()> {
-        self.device.gpu().map_or(Ok(()), |gpu| gpu.synchronize_stream(self))
-    }
-
-    #[doc(hidden)]
-    pub fn is_capturing(&self) -> Result<bool> {
-        // CUDA cannot capture the legacy default stream.
-        self.device.gpu().filter(|_| self.handle != 0).map_or(Ok(false), |gpu| gpu.is_capturing(self))
-    }
-
-    #[doc(hidden)]
-    pub fn expect_device(&self, device: &Device) -> Result<()> {
-        match self.device.cuda_ordinal() == device.cuda_ordinal() {
-            true => Ok(()),
-            false => {
-                Err(invalid(Mistake::Device, "stream", format!("one of {device}"), format!("one of {}", self.device)))
-            }
-        }
-    }
-}
-
-impl Drop for Stream {
-    fn drop(&mut self) {
-        if let Some(gpu) = self.device.gpu().filter(|_| self.owned) {
-            // SAFETY: `new_stream` made the handle on this GPU, and it is not used again.
-            unsafe { gpu.destroy_stream(self.handle) };
-        }
     }
 }

@@ -3,6 +3,12 @@
 use half::{bf16, f16};
 
 /// The type of a tensor's elements.
+///
+/// ```
+/// # use flashcore_runtime::DType;
+/// assert_eq!(DType::BF16.size(), 2);
+/// assert_eq!(DType::BF16.to_string(), "bf16");
+/// ```
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum DType {
@@ -30,7 +36,10 @@ impl DType {
 
     /// Whether it is a floating-point type.
     pub const fn is_float(self) -> bool {
-        matches!(self, Self::F16 | Self::BF16 | Self::F32)
+        match self {
+            Self::F16 | Self::BF16 | Self::F32 => true,
+            Self::I32 | Self::Bool => false,
+        }
     }
 }
 

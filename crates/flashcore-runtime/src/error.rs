@@ -25,6 +25,13 @@ pub enum Mistake {
 }
 
 /// Why a FlashCore call failed.
+///
+/// ```
+/// # use flashcore_runtime::{Device, Error, Mistake, Tensor};
+/// let error = Tensor::from_slice(&Device::cpu(), &[1, 2, 3], &[2, 2]).unwrap_err();
+/// assert!(matches!(error, Error::InvalidArgument { mistake: Mistake::Shape, argument: "data", .. }));
+/// assert_eq!(error.to_string(), "data: expected 4 elements for shape [2, 2], got 3");
+/// ```
 #[derive(Debug, thiserror::Error)]
 #[non_exhaustive]
 pub enum Error {

@@ -1,26 +1,36 @@
-//! Devices, streams, memory and kernel compilation for FlashCore. It knows no operation.
+//! Devices, streams, memory and kernel compilation for FlashCore. It knows no operation, only their common shape.
 //!
 //! Only what `flashcore-api` re-exports is stable.
 
-mod candidate;
 pub mod check;
+pub mod compare;
 pub mod compile;
+mod copy;
 pub mod cpu;
 pub mod cuda;
 mod device;
 mod dtype;
 mod error;
+mod float;
+mod graph;
+mod operation;
+mod runner;
 pub mod sample;
+mod stream;
 mod tensor;
 #[cfg(feature = "testing")]
 pub mod testing;
 pub mod timing;
 mod view;
 
-pub use candidate::{Build, Candidate, Scope};
-pub use device::{Backend, Device, Stream};
+pub use device::{Backend, Device};
 pub use dtype::{DType, Element};
 pub use error::{Error, Mistake, Result};
+pub use float::{Float, Half};
+pub use graph::Graph;
 pub use half::{bf16, f16};
+pub use operation::{Candidate, Hardware, Kernel, Operation, PORTABLE, Run, Scope, Tunable};
+pub use runner::{Place, Runner};
+pub use stream::Stream;
 pub use tensor::Tensor;
 pub use view::{View, ViewMut};

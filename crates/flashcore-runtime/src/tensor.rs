@@ -1,17 +1,30 @@
 //! Memory that FlashCore owns.
 
-use crate::check::{expect_dtype, invalid, try_zeroed};
-use crate::cuda::Allocation;
+use std::sync::Arc;
+
+use crate::check::{expect_device, expect_dtype, invalid, try_zeroed};
+use crate::cuda::{Allocation, RawStream};
 use crate::view::element_count;
-use crate::{Backend, DType, Device, Element, Mistake, Result, View, ViewMut, cpu};
+use crate::{Backend, DType, Device, Element, Mistake, Result, Stream, View, ViewMut, cpu};
 
 enum Storage {
     /// Wide items, for their alignment.
     Host(Vec<u128>),
-    Cuda(Allocation),
+    /// A graph may share it.
+    Cuda(Arc<Allocation>),
 }
 
-/// A row-major buffer of up to four axes on one device.
+/// A row-major buffer of up to four axes on one device. It may be dropped while work on it is in flight.
+///
+/// ```
+/// # use flashcore_runtime::{DType, Device, Tensor};
+/// let device = Device::best()?;
+/// let mut tensor = Tensor::from_f32(&device, DType::F16, &[0.5, 2049.0], &[1, 2])?;
+/// assert_eq!(tensor.to_f32()?, [0.5, 2048.0]);
+/// tensor.write_f32(&device.default_stream(), &[1.0, 2.0])?;
+/// assert_eq!(tensor.to_f32()?, [1.0, 2.0]);
+/// # Ok::<(), flashcore_runtime::Error>(())
+/// ```
 pub struct Tensor {
     device: Device,
     storage: Storage,
@@ -35,9 +48,17 @@ impl Tensor {
         let bytes = element_count(shape)? * dtype.size();
         let storage = match Backend::of(device) {
             Backend::Cpu(_) => Storage::Host(try_zeroed(&[bytes.div_ceil(size_of::<u128>())])?),
-            Backend::Cuda(gpu) => Storage::Cuda(Allocation::new(gpu, bytes)?),
+            Backend::Cuda(gpu) => Storage::Cuda(Arc::new(Allocation::pooled(gpu, bytes)?)),
         };
         Ok(Self { device: device.clone(), storage, dtype, shape: shape.to_vec() })
+    }
+
+    /// As [`Self::for_output`] with no wait, for work on the default stream and what follows that.
+    #[doc(hidden)]
+    pub fn on_default_stream(device: &Device, dtype: DType, shape: &[usize]) -> Result<Self> {
+        let Some(gpu) = device.gpu() else { return Self::for_output(device, dtype, shape) };
+        let allocation = Allocation::pooled_on(gpu, RawStream::DEFAULT, element_count(shape)? * dtype.size())?;
+        Ok(Self { device: device.clone(), storage: Storage::Cuda(Arc::new(allocation)), dtype, shape: shape.to_vec() })
     }
 
     /// A copy of `data` on `device`.
@@ -54,9 +75,8 @@ impl Tensor {
     pub fn from_bytes(device: &Device, dtype: DType, bytes: &[u8], shape: &[usize]) -> Result<Self> {
         let count = element_count(shape)?;
         if count * dtype.size() != bytes.len() {
-            let (expected, got) =
-                (format!("{count} elements for shape {shape:?}"), bytes.len() as f64 / dtype.size() as f64);
-            return Err(invalid(Mistake::Shape, "data", expected, got));
+            let expected = format!("{count} elements for shape {shape:?}");
+            return Err(invalid(Mistake::Shape, "data", expected, bytes.len() as f64 / dtype.size() as f64));
         }
         let mut tensor = Self::for_output(device, dtype, shape)?;
         match &mut tensor.storage {
@@ -64,6 +84,44 @@ impl Tensor {
             Storage::Cuda(allocation) => allocation.write(bytes)?,
         }
         Ok(tensor)
+    }
+
+    /// Replaces its elements, in the order of `stream`. `data` has been read when this returns. For a part of it, see
+    /// [`Stream::copy`].
+    pub fn write<T: Element>(&mut self, stream: &Stream, data: &[T]) -> Result<()> {
+        self.expect_length(data.len())?;
+        let data = View::from_slice(data, &self.shape)?;
+        expect_dtype("data", &data, self.dtype)?;
+        stream.copy(data, self)
+    }
+
+    /// As [`Self::write`], with `values` rounded to its type: to nearest, ties to even.
+    pub fn write_f32(&mut self, stream: &Stream, values: &[f32]) -> Result<()> {
+        self.expect_length(values.len())?;
+        let bytes = cpu::to_bytes(self.dtype, values)?;
+        // A copy moves bytes, so these need no alignment.
+        stream.copy(View::whole(bytes.as_ptr() as usize, values.len(), self.dtype, None, &self.shape)?, self)
+    }
+
+    /// Sets all its bytes to zero, in the order of `stream`.
+    pub fn clear(&mut self, stream: &Stream) -> Result<()> {
+        expect_device("tensor", &self.view(), stream.device())?;
+        match &mut self.storage {
+            Storage::Host(items) => items.fill(0),
+            Storage::Cuda(allocation) if allocation.bytes() == 0 => {}
+            Storage::Cuda(allocation) => {
+                // SAFETY: the range is this allocation, which is freed behind the stream's work.
+                unsafe { stream.expect_gpu()?.zero(stream.raw(), allocation.address(), allocation.bytes()) }?;
+            }
+        }
+        Ok(())
+    }
+
+    fn expect_length(&self, length: usize) -> Result<()> {
+        if length == self.length() {
+            return Ok(());
+        }
+        Err(invalid(Mistake::Shape, "data", format!("{} elements for shape {:?}", self.length(), self.shape), length))
     }
 
     /// Its elements, once all work on its device has finished.
@@ -135,8 +193,12 @@ impl Tensor {
     }
 
     fn view_at(&self, address: usize) -> View<'_> {
-        View::whole(address, self.length(), self.dtype, self.device.cuda_ordinal(), &self.shape)
-            .expect("the shape was checked when the tensor was made")
+        let view = View::whole(address, self.length(), self.dtype, self.device.cuda_ordinal(), &self.shape)
+            .expect("the shape was checked when the tensor was made");
+        match &self.storage {
+            Storage::Host(_) => view,
+            Storage::Cuda(allocation) => view.owned_by(allocation),
+        }
     }
 }
 

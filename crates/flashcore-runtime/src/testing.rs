@@ -2,7 +2,7 @@
 
 use fastrand::Rng;
 
-use crate::{Candidate, DType, Device, Tensor, View, ViewMut};
+use crate::{Candidate, DType, Device, Operation, Place, Result, Runner, Tensor, View, ViewMut};
 
 /// `quick` seeds, or ten times as many under `cargo xtask test --full`. `FLASHCORE_TEST_SEED` picks one.
 pub fn seeds(quick: u64) -> std::ops::Range<u64> {
@@ -18,16 +18,35 @@ pub fn is_full() -> bool {
 }
 
 /// All of a CPU's candidates. On a GPU each costs a compilation, so the model's choice or else a random one.
-pub fn pick<'a, Kernel: ?Sized>(
+pub fn pick<'a, O: Operation>(
     random: &mut Rng,
     device: &Device,
-    mut candidates: Vec<Candidate<'a, Kernel>>,
-) -> Vec<Candidate<'a, Kernel>> {
+    mut candidates: Vec<Candidate<'a, O>>,
+) -> Vec<Candidate<'a, O>> {
     if !device.is_cuda() {
         return candidates;
     }
     candidates.sort_by(|a, b| a.cost.total_cmp(&b.cost));
     vec![candidates.swap_remove(if random.bool() { 0 } else { random.usize(..candidates.len()) })]
+}
+
+/// Builds `candidate`, runs it on a new stream, waits for it, and reports any fault that it found.
+///
+/// # Safety
+/// The candidate is one of the call's problem, `outputs` came from the call, and both are on `device`.
+pub unsafe fn run<O: Operation>(
+    candidate: Candidate<O>,
+    device: &Device,
+    call: &O::Call<'_>,
+    outputs: &O::Outputs<'_>,
+) -> Result<()> {
+    let kernel = candidate.build(device)?;
+    let runner = Runner::default();
+    let stream = device.new_stream()?;
+    // SAFETY: the caller's promise.
+    unsafe { runner.run(&*kernel, &Place::on(&stream), call, outputs) }?;
+    stream.synchronize()?;
+    runner.check::<O>()
 }
 
 /// Values laid out with random strides. The gaps between them hold NaN.

@@ -3,8 +3,8 @@
 use std::time::Instant;
 
 use crate::check::invalid;
-use crate::cuda::{Event, Graph};
-use crate::{Error, Mistake, Stream};
+use crate::cuda::Event;
+use crate::{Error, Graph, Mistake, Stream};
 
 /// Times some work on a stream. The work is given a count of its runs, by which it can rotate its buffers.
 pub struct Stopwatch<'a, Work> {
@@ -12,7 +12,7 @@ pub struct Stopwatch<'a, Work> {
     work: Work,
     runs: usize,
     launches: usize,
-    graph: Option<(Graph<'a>, [Event<'a>; 2])>,
+    graph: Option<(Graph, [Event<'a>; 2])>,
 }
 
 impl<'a, Work: FnMut(usize) -> Result<(), E>, E: From<Error>> Stopwatch<'a, Work> {
@@ -46,8 +46,7 @@ impl<'a, Work: FnMut(usize) -> Result<(), E>, E: From<Error>> Stopwatch<'a, Work
     pub fn device_seconds(&mut self) -> Result<f64, E> {
         let Some((graph, [start, end])) = &self.graph else { return self.call_seconds() };
         start.record()?;
-        // SAFETY: the work still borrows or owns all that it launched on.
-        unsafe { graph.launch() }?;
+        graph.launch(self.stream)?;
         end.record()?;
         Ok(end.since(start)?.as_secs_f64() / self.launches as f64)
     }

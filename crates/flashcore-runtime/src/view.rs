@@ -3,20 +3,33 @@
 use std::ffi::c_void;
 use std::marker::PhantomData;
 use std::ops::Range;
+use std::sync::Arc;
 
+use crate::cuda::Allocation;
 use crate::error::invalid;
 use crate::{DType, Device, Element, Mistake, Result};
 
 const MAX_RANK: usize = 4;
 
 /// A read-only view of up to four axes, on the host or a GPU. Strides count elements and may be zero.
+///
+/// ```
+/// # use flashcore_runtime::View;
+/// let data = [0.0_f32; 12];
+/// let columns = View::from_slice(&data, &[3, 4])?.narrow(1, 1..3)?.transpose(0, 1)?;
+/// assert_eq!(columns.shape(), [2, 3]);
+/// assert_eq!(columns.strides(), [1, 4]);
+/// # Ok::<(), flashcore_runtime::Error>(())
+/// ```
 #[derive(Clone, Copy, Debug)]
 pub struct View<'a> {
     address: usize,
     /// The elements from `address` on that the view may reach.
     reach: usize,
     dtype: DType,
-    gpu: Option<usize>,
+    gpu: Option<u32>,
+    /// The memory of the tensor that it came from, on a GPU.
+    owner: Option<&'a Arc<Allocation>>,
     rank: usize,
     shape: [usize; MAX_RANK],
     strides: [usize; MAX_RANK],
@@ -33,7 +46,9 @@ impl<'a> View<'a> {
     ///
     /// # Safety
     /// Every element that `shape` and `strides` reach from `pointer` is initialised memory of `device`, and stays
-    /// allocated and unwritten for `'a` and until queued work that reads it has finished.
+    /// allocated and unwritten for `'a`, until queued work that reads it has finished, and while a graph that reads it
+    /// may be launched. [`Self::with_strides`] can reach the gaps between those elements, so the same holds for the gaps
+    /// if the result goes to code that does that. FlashCore's own calls never touch them.
     pub unsafe fn from_raw_parts(
         device: &Device,
         pointer: *const c_void,
@@ -56,7 +71,26 @@ impl<'a> View<'a> {
     }
 
     fn scalar(address: usize, reach: usize, dtype: DType, gpu: Option<usize>) -> Self {
-        Self { address, reach, dtype, gpu, rank: 0, shape: [1; MAX_RANK], strides: [0; MAX_RANK], memory: PhantomData }
+        Self {
+            address,
+            reach,
+            dtype,
+            gpu: gpu.map(|ordinal| ordinal as u32),
+            owner: None,
+            rank: 0,
+            shape: [1; MAX_RANK],
+            strides: [0; MAX_RANK],
+            memory: PhantomData,
+        }
+    }
+
+    pub(crate) fn owned_by(self, owner: &'a Arc<Allocation>) -> Self {
+        Self { owner: Some(owner), ..self }
+    }
+
+    #[inline]
+    pub(crate) fn owner(&self) -> Option<&'a Arc<Allocation>> {
+        self.owner
     }
 
     /// A row-major view of exactly `length` elements.
@@ -111,17 +145,18 @@ impl<'a> View<'a> {
     /// The view with two axes swapped.
     #[inline]
     pub fn transpose(mut self, first: usize, second: usize) -> Result<Self> {
-        let (first, second) = (self.axis(first)?, self.axis(second)?);
+        let first = self.axis(first)?;
+        let second = self.axis(second)?;
         self.shape.swap(first, second);
         self.strides.swap(first, second);
         Ok(self)
     }
 
     fn axis(&self, axis: usize) -> Result<usize> {
-        match axis < self.rank {
-            true => Ok(axis),
-            false => Err(invalid(Mistake::Index, "axis", format!("an axis below {}", self.rank), axis)),
+        if axis >= self.rank {
+            return Err(invalid(Mistake::Index, "axis", format!("an axis below {}", self.rank), axis));
         }
+        Ok(axis)
     }
 
     /// The extent of each axis.
@@ -142,8 +177,9 @@ impl<'a> View<'a> {
         self.dtype
     }
 
+    #[inline]
     pub(crate) fn cuda_ordinal(&self) -> Option<usize> {
-        self.gpu
+        self.gpu.map(|ordinal| ordinal as usize)
     }
 
     /// Whether it has no elements.
@@ -160,6 +196,14 @@ impl<'a> View<'a> {
 }
 
 /// A writable view. No two of its elements share memory.
+///
+/// ```
+/// # use flashcore_runtime::ViewMut;
+/// let mut data = [0.0_f32; 12];
+/// let left_half = ViewMut::from_slice(&mut data, &[3, 4])?.narrow(1, 0..2)?;
+/// assert_eq!(left_half.as_view().strides(), [4, 1]);
+/// # Ok::<(), flashcore_runtime::Error>(())
+/// ```
 #[derive(Debug)]
 pub struct ViewMut<'a>(pub(crate) View<'a>);
 
@@ -206,6 +250,13 @@ impl<'a> ViewMut<'a> {
 
     /// A read-only view of it.
     pub fn as_view(&self) -> View<'_> {
+        self.0
+    }
+
+    /// The view that a kernel writes through. The memory stays borrowed for `'a`.
+    #[doc(hidden)]
+    #[inline]
+    pub fn into_view(self) -> View<'a> {
         self.0
     }
 

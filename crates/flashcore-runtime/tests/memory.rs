@@ -1,8 +1,9 @@
 //! Tensors, views and streams, on every device.
 
+use flashcore_runtime::compare::tensors_agree;
 use flashcore_runtime::compile::{File, Source};
 use flashcore_runtime::cpu::{Simd, WithSimd, exp2};
-use flashcore_runtime::{Backend, DType, Device, Error, Mistake, Result, Tensor, View, ViewMut};
+use flashcore_runtime::{Backend, DType, Device, Error, Half, Mistake, Result, Tensor, View, ViewMut};
 
 fn devices() -> Vec<Device> {
     flashcore_emulator::install();
@@ -77,17 +78,66 @@ fn memory_dropped_with_work_in_flight_is_not_reused_under_it() {
         let first = Tensor::from_slice(device, &[0; 77], &[77]).unwrap();
         // SAFETY: the parameter has the kernel's layout, and a dropped tensor outlives the work that uses it.
         unsafe { store.launch(&stream, 1, &[first.view().as_ptr() as u64, 5]) }.unwrap();
-        drop((first, stream));
+        drop(first);
+        // A free that did not follow the other stream would come before the kernel now.
+        device.default_stream().synchronize().unwrap();
+        drop(stream);
         assert_eq!(Tensor::from_slice(device, &[9; 77], &[77]).unwrap().to_vec::<i32>().unwrap(), [9; 77]);
     }
 }
 
 #[test]
 fn a_source_reads_back_from_its_line_and_takes_no_code() {
-    let source = Source::new::<u64>("store", STORE, 32, 0).set_type("Element", DType::BF16).with_wgmma(DType::F16, 64);
+    let source = Source::new::<u64>("store", STORE, 32, 0).set_type("Element", DType::BF16).with_wgmma(Half::F16, 64);
     assert_eq!(Source::parse(&source.to_string(), &[STORE]).unwrap(), source);
     for line in ["other threads=1", "store threads=1;};", "store threads", ""] {
         assert_eq!(mistake(Source::parse(line, &[STORE])), (Mistake::Value, "entry"));
+    }
+}
+
+#[test]
+fn sources_with_other_text_are_not_equal() {
+    const OTHER: &[File] = &[File("store.cu", "// Another kernel of the same name.")];
+    assert_ne!(Source::new::<u64>("store", STORE, 32, 0), Source::new::<u64>("store", OTHER, 32, 0));
+}
+
+#[test]
+fn writes_and_copies_keep_the_order_of_their_stream() {
+    for device in devices() {
+        let stream = device.new_stream().unwrap();
+        let mut first = Tensor::zeros(&device, DType::I32, &[2, 3]).unwrap();
+        let mut second = Tensor::zeros(&device, DType::I32, &[3, 4]).unwrap();
+        first.write(&stream, &[1, 2, 3, 4, 5, 6]).unwrap();
+        stream.copy(first.view().transpose(0, 1).unwrap(), second.view_mut().narrow(1, 1..3).unwrap()).unwrap();
+        first.clear(&stream).unwrap();
+        let other = device.new_stream().unwrap();
+        other.wait_for(&stream).unwrap();
+        let mut back = [9; 12];
+        other.copy(&second, ViewMut::from_slice(&mut back, &[3, 4]).unwrap()).unwrap();
+        assert_eq!(back, [0, 1, 4, 0, 0, 2, 5, 0, 0, 3, 6, 0]);
+        assert_eq!(first.to_vec::<i32>().unwrap(), [0; 6]);
+
+        assert_eq!(mistake(first.write(&stream, &[1, 2])), (Mistake::Shape, "data"));
+        assert_eq!(mistake(first.write(&stream, &[1.0_f32; 6])), (Mistake::DType, "data"));
+        assert_eq!(mistake(stream.copy(&first, &mut second)), (Mistake::Shape, "to"));
+        let mut truth = [false; 2];
+        let bytes = Tensor::from_bytes(&device, DType::Bool, &[0, 7], &[2]).unwrap();
+        stream.copy(&bytes, ViewMut::from_slice(&mut truth, &[2]).unwrap()).unwrap();
+        assert_eq!(truth.map(u8::from), [0, 1]);
+    }
+}
+
+#[test]
+fn results_are_compared_where_they_lie() {
+    for device in devices().into_iter().take(2) {
+        let stream = device.default_stream();
+        let with_last = |last: f32| {
+            let values = [&[f32::NAN, f32::NEG_INFINITY][..], &[64.0; 9000], &[last]].concat();
+            Tensor::from_f32(&device, DType::F16, &values, &[values.len()]).unwrap()
+        };
+        for (last, agrees) in [(0.0, true), (1.5, true), (2.5, false), (f32::NAN, false), (f32::INFINITY, false)] {
+            assert_eq!(tensors_agree(&stream, &with_last(last), &with_last(0.0)).unwrap(), agrees, "{last}");
+        }
     }
 }
 

@@ -1,8 +1,8 @@
 //! Validates a call once, and puts its tensors in the one axis order that kernels see.
 
-use flashcore_runtime::check::{broadcast, expect_device, expect_dtype, expect_float, expect_shape, invalid, padded};
+use flashcore_runtime::check::{broadcast, expect_device, expect_dtype, expect_shape, invalid, padded};
 use flashcore_runtime::cuda::{rows_are_aligned, tma_can_address};
-use flashcore_runtime::{DType, Device, Mistake, Result, View, ViewMut};
+use flashcore_runtime::{DType, Device, Float, Mistake, Result, View, ViewMut};
 
 use crate::operand::Kind;
 use crate::pattern::MAX_EXTENT;
@@ -122,9 +122,9 @@ impl<'a> Call<'a> {
     pub fn new(device: &Device, options: &Options, inputs: &MatmulInputs<'a>) -> Result<Self> {
         let (a, b) = (Canonical::new(0, inputs.factors[0])?, Canonical::new(1, inputs.factors[1])?);
         let (dtype, outer) = (a.view.dtype(), [a.outer.unwrap_or(1), b.outer.unwrap_or(1)]);
-        expect_float("a", dtype)?;
+        let float = Float::expect("a", dtype)?;
         expect_dtype("b", &b.view, dtype)?;
-        expect_float("out_dtype", options.out_dtype)?;
+        Float::expect("out_dtype", options.out_dtype)?;
         for (name, factor) in [("a", &a), ("b", &b)] {
             expect_device(name, &factor.view, device)?;
             if let Some(long) =
@@ -184,6 +184,7 @@ impl<'a> Call<'a> {
             sampled: inputs.sampled.is_some(),
             swapped: false,
             dtype,
+            float,
             out_dtype: options.out_dtype,
             bias: inputs.bias.map(|bias| bias.dtype()),
             scaled: options.alpha != 1.0,
@@ -230,8 +231,8 @@ impl<'a> Call<'a> {
     }
 
     /// Checks the output, which stays borrowed as long as the result.
-    pub fn with_output<'b>(&'b self, device: &Device, out: &'b mut ViewMut) -> Result<Operands<'b>> {
-        let (out, (shape, rank)) = (out.as_view(), self.given_shape());
+    pub fn with_output<'b>(&'b self, device: &Device, out: ViewMut<'b>) -> Result<Operands<'b>> {
+        let (out, (shape, rank)) = (out.into_view(), self.given_shape());
         expect_device("out", &out, device)?;
         expect_dtype("out", &out, self.options.out_dtype)?;
         expect_shape("out", &out, &shape[..rank])?;

@@ -1,7 +1,7 @@
 //! A block-sparse matrix on the host, and the ways to build one.
 
-use flashcore_runtime::check::{expect_float, invalid, try_with_capacity, try_zeroed};
-use flashcore_runtime::sample::round;
+use flashcore_runtime::Float;
+use flashcore_runtime::check::{invalid, try_with_capacity, try_zeroed};
 use flashcore_runtime::{DType, Device, Mistake, Result, Tensor};
 
 use crate::pattern::{MAX_BLOCKS, checked_indices, checked_starts, grid, group_by_line};
@@ -198,7 +198,7 @@ fn offsets(pattern: &Pattern) -> impl Iterator<Item = ([usize; 2], usize)> {
 
 /// The nearest values of `dtype`, ties to even. A finite value that would become infinite is an error.
 pub fn round_all(name: &'static str, values: impl ExactSizeIterator<Item = f64>, dtype: DType) -> Result<Vec<f32>> {
-    expect_float("dtype", dtype)?;
+    let float = Float::expect("dtype", dtype)?;
     let mut rounded = try_with_capacity(values.len())?;
     for value in values {
         let mut single = value as f32;
@@ -206,7 +206,7 @@ pub fn round_all(name: &'static str, values: impl ExactSizeIterator<Item = f64>,
         if dtype != DType::F32 && f64::from(single) != value && single.is_finite() {
             single = f32::from_bits((single.to_bits() - u32::from(f64::from(single).abs() > value.abs())) | 1);
         }
-        let single = round(single, dtype);
+        let single = float.round(single);
         if single.is_infinite() && value.is_finite() {
             return Err(invalid(
                 Mistake::Value,

@@ -2,7 +2,7 @@
 
 use flashcore_runtime::check::{expect_as_planned as same, invalid};
 use flashcore_runtime::sample::sizes_up_to;
-use flashcore_runtime::{DType, Mistake, Result};
+use flashcore_runtime::{DType, Float, Mistake, Result};
 
 use crate::{Activation, Pattern};
 
@@ -42,6 +42,7 @@ pub(crate) struct Product {
     /// Whether the sides are the reverse of the caller's, so that a kernel computes the transposed product.
     pub swapped: bool,
     pub dtype: DType,
+    pub float: Float,
     pub out_dtype: DType,
     pub bias: Option<DType>,
     pub scaled: bool,
@@ -90,7 +91,7 @@ pub(crate) const FACTOR_NAMES: [&str; 2] = ["a", "b"];
 
 impl Problem {
     /// What problems that share a tuning have in common.
-    pub fn class(&self) -> String {
+    pub(crate) fn class(&self) -> String {
         let product = &self.product;
         let sparse = |pattern: &Pattern| {
             let longest = pattern.row_starts().windows(2).map(|pair| (pair[1] - pair[0]) as usize).max().unwrap_or(0);
@@ -109,7 +110,7 @@ impl Problem {
     }
 
     /// Itself, and a range of the problems with a smaller dense factor.
-    pub fn smaller(&self) -> Vec<Self> {
+    pub(crate) fn with_smaller_sizes(&self) -> Vec<Self> {
         let Some(side) = (0..2).find(|&side| !self.product.sides[side].blocked && !self.product.sampled) else {
             return vec![self.clone()];
         };
@@ -127,7 +128,7 @@ impl Problem {
     }
 
     /// Checks that a kernel built for this problem can run `other`: the same, but for a smaller batch or dense factor.
-    pub fn admits(&self, other: &Self) -> Result<()> {
+    pub(crate) fn expect_admitted(&self, other: &Self) -> Result<()> {
         let (planned, given) = (&self.product, &other.product);
         same(Mistake::DType, "a", "type", planned.dtype, given.dtype)?;
         same(Mistake::Shape, "a", "columns", planned.inner, given.inner)?;

@@ -1,8 +1,8 @@
 //! Products as their definition reads, in f64, and the accuracy that kernels are held to.
 
+use flashcore_runtime::Float;
 use flashcore_runtime::check::expect_device;
 use flashcore_runtime::cpu::HostArray;
-use flashcore_runtime::sample::ulp;
 use flashcore_runtime::{Device, Result, View};
 
 use crate::{Activation, Call};
@@ -89,7 +89,7 @@ impl Accuracy {
                 || options.activation != Activation::Identity;
             let epilogue = if fused { 8.0 * scaled.abs().max(kept.abs()).max(bias.abs()) } else { 0.0 };
             let bound = (count * f64::from(options.alpha.abs()) * magnitude + epilogue) * f64::from(f32::EPSILON)
-                + ulp(exact, options.out_dtype);
+                + Float::expect("out_dtype", options.out_dtype)?.ulp(exact);
             let got = f64::from(out[at]);
             if got != exact && !(got.is_nan() && exact.is_nan()) {
                 let or_infinite = |x: f64| if x.is_nan() { f64::INFINITY } else { x };

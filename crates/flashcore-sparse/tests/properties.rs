@@ -2,10 +2,10 @@
 
 use fastrand::Rng;
 use flashcore_runtime::sample::{normal, stride};
-use flashcore_runtime::testing::{Strided, pick, seeds};
-use flashcore_runtime::{DType, Device, Scope, Tensor};
+use flashcore_runtime::testing::{Strided, pick, run, seeds};
+use flashcore_runtime::{DType, Device, Hardware, Operation, Scope, Tensor};
 use flashcore_sparse::reference::Accuracy;
-use flashcore_sparse::{Activation, BsrView, Call, Factor, MatmulInputs, Options, Pattern, candidates, sample};
+use flashcore_sparse::{Activation, BsrView, Call, Factor, MatmulInputs, Options, Pattern, sample};
 
 const BLOCKS: [[usize; 2]; 14] = [
     [1, 1],
@@ -128,7 +128,8 @@ impl Scenario {
 
 fn check(device: &Device, seed: u64, sizes: &[usize], dtypes: &[DType]) {
     let random = &mut Rng::with_seed(seed);
-    let (scenario, cpu, stream) = (Scenario::draw(random, sizes, dtypes), Device::cpu(), device.new_stream().unwrap());
+    let scenario = Scenario::draw(random, sizes, dtypes);
+    let cpu = Device::cpu();
     let (host_memory, memory) = (scenario.upload(&cpu), scenario.upload(device));
     let (host, call) = (scenario.call(&cpu, &host_memory), scenario.call(device, &memory));
     // Without beta the old output is NaN, which must never be read.
@@ -136,13 +137,12 @@ fn check(device: &Device, seed: u64, sizes: &[usize], dtypes: &[DType]) {
     let old = normal(seed, if scenario.options.beta == 0.0 { 0 } else { shape.iter().product() }, dtype);
     let (layout, scope) =
         (Strided::random(random, dtype, &shape, &old), if device.is_cuda() { Scope::All } else { Scope::Defaults });
-    for candidate in pick(random, device, candidates(&call.problem, device, scope).unwrap()) {
+    for candidate in pick(random, device, call.problem.candidates(Hardware::of(device), scope).unwrap()) {
         let context = format!("seed {seed}, {} on {device}: {:?}", candidate.name, call.problem);
-        let (kernel, mut out) = ((candidate.build)().expect(&context), layout.upload(device));
-        // SAFETY: the kernel was built for this call, on this device.
-        unsafe { kernel.run(&stream, &call.with_output(device, &mut layout.view_mut(&mut out)).unwrap(), None) }
-            .and_then(|()| device.synchronize())
-            .expect(&context);
+        let mut out = layout.upload(device);
+        let operands = call.with_output(device, layout.view_mut(&mut out)).unwrap();
+        // SAFETY: the candidate and the operands are this call's, on this device.
+        unsafe { run(candidate, device, &call, &operands) }.expect(&context);
         let out = layout.read(&out);
         let accuracy =
             Accuracy::of(&host, &out, Some(&old), stride(out.len(), if device.is_cuda() { 8000 } else { 500 }))

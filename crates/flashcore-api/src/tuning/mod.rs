@@ -1,82 +1,47 @@
 //! Finds the fastest kernel by measuring, and remembers it.
 
+mod measure;
+mod report;
 mod search;
-pub(crate) mod table;
 
-use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
 use flashcore_runtime::check::invalid;
-use flashcore_runtime::timing::Stopwatch;
-use flashcore_runtime::{Candidate, Mistake, Result, Scope, Stream};
-pub(crate) use table::Key;
+use flashcore_runtime::{Candidate, Device, Hardware, Mistake, PORTABLE, Result, Scope, Tunable};
+pub(crate) use measure::compile_all;
+pub use report::{Trial, TuningReport};
 
-use self::search::{Bench, search};
-use crate::dispatch::{Subject, compile_all};
-
-/// Runs in a graph, for a GPU's time.
-const LAUNCHES: usize = 4;
+use self::measure::Measurements;
+use self::search::{Budget, Winner, search};
+use crate::table::{self, Key};
 
 /// The settings of a search for the fastest kernel: see [`Attention::tune`](crate::Attention::tune) and
 /// [`Matmul::tune`](crate::Matmul::tune).
 ///
 /// The cost model ranks all configurations, the top eight are timed, and an evolutionary search goes on from the best.
 /// One that disagrees with the portable kernel cannot win, nor one whose lead is within the noise.
+///
+/// ```
+/// use std::time::Duration;
+///
+/// use flashcore_api::{Attention, DType, Device, Tensor, Tuner};
+///
+/// let device = Device::cpu();
+/// let x = Tensor::zeros(&device, DType::F32, &[1, 3, 24, 40])?;
+/// let tuner = Tuner::within(Duration::from_millis(20)).on_trial(|trial| println!("{trial}"));
+/// let report = Attention::new().tune(&device, (&x, &x, &x), tuner)?;
+/// assert!(report.speedup >= 1.0 && !report.trials.is_empty());
+/// # Ok::<(), flashcore_api::Error>(())
+/// ```
 #[must_use]
 pub struct Tuner<'a> {
     budget: Duration,
     progress: Box<dyn FnMut(&Trial) + 'a>,
 }
 
-/// One configuration that the tuner has tried.
-#[derive(Clone, Debug)]
-#[non_exhaustive]
-pub struct Trial {
-    /// Its name.
-    pub kernel: String,
-    /// Its median time, or why it is out of the race.
-    pub outcome: Result<Duration, String>,
-}
-
-/// What a search found.
-#[derive(Clone, Debug)]
-#[non_exhaustive]
-pub struct TuningReport {
-    /// The kernel that plans of this shape class now get.
-    pub kernel: String,
-    /// Its speed over that of the cost model's choice: 1 if they are the same.
-    pub speedup: f64,
-    /// All that was tried, in order.
-    pub trials: Vec<Trial>,
-    /// Why the result could not be saved, if so. It then holds for this process alone.
-    pub unsaved: Option<String>,
-}
-
-impl std::fmt::Display for Trial {
-    fn fmt(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
-        match &self.outcome {
-            Ok(time) => write!(f, "{}: {time:.2?}", self.kernel),
-            Err(reason) => write!(f, "{}: {reason}", self.kernel),
-        }
-    }
-}
-
-impl std::fmt::Display for TuningReport {
-    fn fmt(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
-        write!(
-            f,
-            "{}, at {:.2} times the speed of the cost model's choice, of {} tried",
-            self.kernel,
-            self.speedup,
-            self.trials.len()
-        )?;
-        self.unsaved.iter().try_for_each(|cause| write!(f, "; not saved: {cause}"))
-    }
-}
-
 impl<'a> Tuner<'a> {
-    /// A search that starts no new trial after `budget`. A final race between the best two comes on top.
+    /// A search that starts no step which it expects to end after `budget`. The cost model's choice is always tried.
     pub fn within(budget: Duration) -> Self {
         Self { budget, progress: Box::new(|_| {}) }
     }
@@ -101,100 +66,52 @@ impl<'a> Tuner<'a> {
         table::import(path.as_ref())
     }
 
-    pub(crate) fn tune<S: Subject>(mut self, subject: &S) -> Result<TuningReport> {
-        let refusal = |argument, expected, got| invalid(Mistake::Value, argument, expected, got);
-        let key = subject
-            .key()
-            .ok_or_else(|| refusal("batch_invariant", "off, since a tuning depends on the sizes", "on"))?;
-        if subject.device().is_emulated() {
-            return Err(refusal("device", "a real one to tune on", "the emulator, which gives no times"));
+    pub(crate) fn tune<O: Tunable>(mut self, device: &Device, call: &O::Call<'_>) -> Result<TuningReport> {
+        let start = Instant::now();
+        let Some(key) = Key::of(device, O::of(call))? else {
+            return Err(invalid(Mistake::Value, "batch_invariant", "off, since a tuning depends on the sizes", "on"));
+        };
+        if device.is_emulated() {
+            return Err(invalid(
+                Mistake::Value,
+                "device",
+                "a real one to tune on",
+                "the emulator, which gives no times",
+            ));
         }
-        let (start, stream, mut candidates) =
-            (Instant::now(), subject.device().new_stream()?, subject.ranked(Scope::All)?);
+        let mut candidates = O::of(call).ranked(Hardware::of(device), Scope::All)?;
         let portable = candidates.pop().expect("the portable kernel is always there, and last");
         Candidate::keep_tunable(&mut candidates);
         let names: Vec<String> = candidates.iter().map(|candidate| candidate.name.clone()).collect();
-        let mut bench = Measurements {
-            subject,
-            stream,
-            candidates: candidates.into_iter().map(Some).collect(),
-            built: BTreeMap::new(),
-            portable: None,
-        };
-        if subject.device().is_cuda() {
-            let mut output = subject.new_output()?;
-            // SAFETY: the kernel is one of the subject's, and the stream its device's.
-            unsafe { subject.run(&*(portable.build)()?, &bench.stream, &mut output) }?;
-            bench.portable = Some(output);
-        }
+        let mut measurements = Measurements::<O>::new(device, call, candidates, portable)?;
+
+        let cores = std::thread::available_parallelism().map_or(1, usize::from);
+        let budget = Budget { seconds: self.budget.as_secs_f64(), clock: || start.elapsed().as_secs_f64(), cores };
         let mut trials = Vec::new();
-        let found = search(
-            &names,
-            &mut bench,
-            || start.elapsed() < self.budget,
-            |trial| {
-                tracing::info!(kernel = trial.kernel, outcome = ?trial.outcome, "tried a kernel");
-                (self.progress)(&trial);
-                trials.push(trial);
-            },
-        );
-        let (kernel, speedup) =
-            found.map_or((portable.name, 1.0), |(winner, speedup)| (names[winner].clone(), speedup));
-        let unsaved =
-            table::record(key, table::Entry { kernel: kernel.clone(), speedup }).err().map(|error| error.to_string());
-        unsaved.iter().for_each(|error| tracing::warn!(error, "could not save a tuning"));
-        Ok(TuningReport { kernel, speedup, trials, unsaved })
+        let winner = search(&names, &mut measurements, budget, &mut |trial| {
+            tracing::info!(kernel = trial.kernel, outcome = ?trial.outcome, "tried a kernel");
+            (self.progress)(&trial);
+            trials.push(trial);
+        })?;
+        let entry = match (winner, trials.first()) {
+            (Some(Winner { at, speedup }), _) => table::Entry { kernel: names[at].clone(), speedup },
+            (None, None) => table::Entry { kernel: PORTABLE.into(), speedup: 1.0 },
+            // Saving the portable kernel would hide the fault, and slow every later run.
+            (None, Some(first)) => {
+                let got = format!("{} that fail, such as {first}", trials.len());
+                return Err(invalid(Mistake::Value, "kernel", "a tuned one that works on these inputs", got));
+            }
+        };
+        let unsaved = table::record(key, entry.clone()).err().map(|error| error.to_string());
+        if let Some(error) = &unsaved {
+            tracing::warn!(error, "could not save a tuning");
+        }
+        Ok(TuningReport { kernel: entry.kernel, speedup: entry.speedup, trials, unsaved })
     }
 }
 
 impl std::fmt::Debug for Tuner<'_> {
     fn fmt(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
         write!(f, "Tuner(within {:?})", self.budget)
-    }
-}
-
-struct Measurements<'a, S: Subject> {
-    subject: &'a S,
-    stream: Stream,
-    candidates: Vec<Option<Candidate<'a, S::Kernel>>>,
-    /// Those that gave the right result.
-    built: BTreeMap<usize, Box<S::Kernel>>,
-    portable: Option<S::Output>,
-}
-
-impl<S: Subject> Measurements<'_, S> {
-    fn try_admit(&mut self, at: usize) -> Result<bool> {
-        let candidate = self.candidates[at].take().expect("the search tries each candidate once");
-        let (kernel, mut output) = ((candidate.build)()?, self.subject.new_output()?);
-        // SAFETY: the kernel is one of the subject's, and the stream its device's.
-        unsafe { self.subject.run(&kernel, &self.stream, &mut output) }?;
-        self.built.insert(at, kernel);
-        self.subject.is_right(&output, self.portable.as_ref())
-    }
-
-    fn try_time(&self, at: usize, samples: usize) -> Result<Vec<f64>> {
-        let mut output = self.subject.new_output()?;
-        // SAFETY: as above.
-        let run = |_| unsafe { self.subject.run(&self.built[&at], &self.stream, &mut output) };
-        let mut stopwatch = Stopwatch::new(&self.stream, LAUNCHES, run)?;
-        (0..samples).map(|_| stopwatch.device_seconds()).collect()
-    }
-}
-
-impl<S: Subject> Bench for Measurements<'_, S> {
-    fn prepare(&mut self, generation: &[usize]) {
-        let sources =
-            generation.iter().flat_map(|&at| &self.candidates[at]).flat_map(|candidate| candidate.sources.clone());
-        // One that fails is tried again when it is admitted, which reports why.
-        compile_all(self.subject.device(), sources).ok();
-    }
-
-    fn admit(&mut self, at: usize) -> Result<(), String> {
-        let is_right = self.try_admit(at).map_err(|error| error.to_string())?;
-        if is_right { Ok(()) } else { Err("it disagrees with the portable kernel".into()) }
-    }
-
-    fn time(&mut self, at: usize, samples: usize) -> Result<Vec<f64>, String> {
-        self.try_time(at, samples).map_err(|error| error.to_string())
     }
 }

@@ -32,6 +32,7 @@ fn answer(request: Request) -> Option<String> {
                 fault: gpu.failure.take(),
                 allocations: gpu.memory.allocation_count(),
                 modules: gpu.modules.len(),
+                device_waits: gpu.device_waits,
                 driver_calls: CALLS.load(Ordering::Relaxed),
             };
             serde_json::to_string(&outcome).ok()

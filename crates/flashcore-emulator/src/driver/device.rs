@@ -45,6 +45,7 @@ extern "C" fn cuDeviceGetAttribute(out: Out<u32>, attribute: i32, ordinal: i32) 
     const COMPUTE_CAPABILITY_MINOR: i32 = 76;
     const MAX_SHARED_MEMORY_PER_MULTIPROCESSOR: i32 = 81;
     const MAX_SHARED_MEMORY_PER_BLOCK_OPTIN: i32 = 97;
+    const MEMORY_POOLS_SUPPORTED: i32 = 115;
     with_device(ordinal, |gpu| {
         let value = match attribute {
             MAX_THREADS_PER_BLOCK => 1024,
@@ -57,6 +58,7 @@ extern "C" fn cuDeviceGetAttribute(out: Out<u32>, attribute: i32, ordinal: i32) 
             COMPUTE_CAPABILITY_MINOR => gpu.target.capability() % 10,
             MAX_SHARED_MEMORY_PER_MULTIPROCESSOR => gpu.target.max_shared_bytes() + 1024,
             MAX_SHARED_MEMORY_PER_BLOCK_OPTIN => gpu.target.max_shared_bytes(),
+            MEMORY_POOLS_SUPPORTED => (!injection::has("no-pools")).into(),
             _ => return Err(Status::NOT_SUPPORTED.because(format!("device attribute {attribute} is not implemented"))),
         };
         give(out, value)
@@ -90,7 +92,11 @@ extern "C" fn cuCtxGetCurrent(out: Out<Handle>) -> Status {
 
 #[unsafe(no_mangle)]
 extern "C" fn cuCtxSynchronize() -> Status {
-    with_context(|gpu| gpu.finish_all())
+    with_context(|gpu| {
+        gpu.allow_context_wait()?;
+        gpu.device_waits += 1;
+        gpu.finish_all()
+    })
 }
 
 /// NVRTC asks any driver that it finds for its private tables, and crashes unless this is there to refuse.

@@ -1,7 +1,12 @@
 //! Failures of the machine, for testing what sits on top of the driver.
 //!
-//! `FLASHCORE_EMULATOR_INJECT` lists any of: `old-driver`, `old-gpu`, `no-gpu`, `no-memory`, `refuse:KERNEL` (its launch
-//! fails), `skip:KERNEL` (it does nothing), `hang:KERNEL`, and `idle` (no launch does anything, at no cost).
+//! `FLASHCORE_EMULATOR_INJECT` lists any of:
+//!
+//! - `old-driver`, `broken-driver`, `old-gpu`, `no-gpu`, `no-memory`, `no-pools`;
+//! - `bad-module`: the first module does not load;
+//! - `few-registers`: each kernel has fewer than its bounds allow;
+//! - `refuse:KERNEL` (its launch fails), `skip:KERNEL` (it does nothing), `hang:KERNEL`;
+//! - `idle`: no launch does anything, at no cost.
 
 use std::sync::LazyLock;
 

@@ -5,12 +5,14 @@
 
 #![allow(non_snake_case)]
 
+mod capture;
 mod control;
 mod device;
 mod graph;
 mod injection;
 mod memory;
 mod module;
+mod pool;
 mod queue;
 mod status;
 mod stream;
@@ -21,7 +23,9 @@ use std::collections::HashMap;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex, PoisonError};
 
-use self::queue::{Queues, Work};
+use self::capture::Capture;
+use self::graph::{Graph, UserObject};
+use self::queue::Queues;
 use self::status::Status;
 use crate::{Conditions, Fault, GlobalMemory, Kernel, Module, Profile, Target};
 
@@ -42,7 +46,13 @@ struct Gpu {
     queues: Queues,
     modules: HashMap<Handle, Module>,
     functions: HashMap<Handle, Function>,
-    graphs: HashMap<Handle, Vec<Work>>,
+    graphs: HashMap<Handle, Graph>,
+    /// By the stream.
+    captures: HashMap<Handle, Capture>,
+    /// Those that no graph has taken over.
+    user_objects: HashMap<Handle, Arc<UserObject>>,
+    /// The calls that made the host wait for all streams.
+    device_waits: usize,
     /// A kernel's fault, which every later call returns, as on a GPU.
     failure: Option<Fault>,
 }
@@ -100,12 +110,27 @@ extern "C" fn cuInit(_flags: u32) -> Status {
     let gpu = |name: &str| {
         let (target, schedule) = name.split_once(':').unwrap_or((name, "late"));
         let conditions = Conditions { schedule: setting(schedule)?, ..Conditions::default() };
-        let (profiles, memory, queues, modules, functions, graphs, failure) = Default::default();
-        Ok(Gpu { target: setting(target)?, conditions, profiles, memory, queues, modules, functions, graphs, failure })
+        Ok(Gpu {
+            target: setting(target)?,
+            conditions,
+            profiles: Vec::new(),
+            memory: GlobalMemory::default(),
+            queues: Queues::default(),
+            modules: HashMap::new(),
+            functions: HashMap::new(),
+            graphs: HashMap::new(),
+            captures: HashMap::new(),
+            user_objects: HashMap::new(),
+            device_waits: 0,
+            failure: None,
+        })
     };
     with_gpus(|gpus| {
         if injection::has("no-gpu") {
             return Err(Status::NO_DEVICE);
+        }
+        if injection::has("broken-driver") {
+            return Err(Status::SYSTEM_DRIVER_MISMATCH);
         }
         if gpus.is_empty() {
             let names = std::env::var("FLASHCORE_EMULATOR_ARCH").unwrap_or_else(|_| "sm_90a".into());

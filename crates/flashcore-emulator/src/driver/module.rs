@@ -2,6 +2,7 @@
 
 use std::ffi::{CStr, c_char, c_void};
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use super::{Function, Gpu, Handle, Out, Status, give, injection, new_handle, with_context};
 use crate::{Fault, Launch, Module};
@@ -24,6 +25,11 @@ unsafe extern "C" fn cuModuleLoadData(out: Out<Handle>, image: *const c_char) ->
         let image = unsafe { text(image) }?;
         if image.to_bytes().starts_with(b"\x7fELF") {
             return Err(Status::NO_BINARY_FOR_GPU);
+        }
+        gpu.allow_unsafe_call("cuModuleLoadData")?;
+        static HAS_FAILED: AtomicBool = AtomicBool::new(false);
+        if injection::has("bad-module") && !HAS_FAILED.swap(true, Ordering::Relaxed) {
+            return Err(Status::INVALID_PTX);
         }
         let module = new_handle();
         gpu.modules.insert(module, Module::load(&image.to_string_lossy(), gpu.target)?);
@@ -49,6 +55,18 @@ unsafe extern "C" fn cuModuleGetFunction(out: Out<Handle>, module: Handle, name:
             (new_handle(), DEFAULT_SHARED_BYTES.saturating_sub(kernel.static_shared_bytes));
         gpu.functions.insert(function, Function { kernel: kernel.clone(), module, max_dynamic_shared });
         give(out, function)
+    })
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn cuFuncGetAttribute(out: Out<u32>, attribute: i32, function: Handle) -> Status {
+    const NUM_REGS: i32 = 4;
+    with_context(|gpu| {
+        let function = gpu.functions.get(&function).ok_or(Status::INVALID_HANDLE)?;
+        if attribute != NUM_REGS {
+            return Err(Status::NOT_SUPPORTED.because(format!("function attribute {attribute} is not implemented")));
+        }
+        give(out, function.kernel.registers_at_entry() - if injection::has("few-registers") { 8 } else { 0 })
     })
 }
 
@@ -155,7 +173,7 @@ impl Gpu {
             std::thread::park();
         }
         match self.conditions.profiled {
-            _ if injection::strikes("skip", &launch.kernel.name) => {}
+            _ if self.conditions.idle || injection::strikes("skip", &launch.kernel.name) => {}
             true => self.profiles.push(launch.profile(&mut self.memory, self.conditions.schedule)?),
             false => launch.run(&mut self.memory, self.conditions.schedule)?,
         }

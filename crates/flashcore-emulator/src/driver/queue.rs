@@ -34,19 +34,20 @@ pub(super) struct Queues {
     /// The queue of each stream. Blocking streams share the default stream's, which orders them with it.
     pub streams: HashMap<Handle, Handle>,
     pub events: HashMap<Handle, Option<Mark>>,
-    /// The work so far of each stream that is being captured into a graph.
-    pub captures: HashMap<Handle, Vec<Work>>,
 }
 
 impl Queues {
+    pub fn queue_of(&self, stream: Handle) -> Result<Handle, Status> {
+        // 1 and 2 are the legacy and the per-thread default stream.
+        if stream <= 2 {
+            return Ok(DEFAULT_STREAM);
+        }
+        self.streams.get(&stream).copied().ok_or(Status::INVALID_HANDLE)
+    }
+
     /// The end of a stream's queue.
     pub fn mark(&mut self, stream: Handle) -> Result<Mark, Status> {
-        if self.captures.contains_key(&stream) {
-            return Err(Status::STREAM_CAPTURE_UNSUPPORTED);
-        }
-        // 1 and 2 are the legacy and the per-thread default stream.
-        let queue =
-            if stream <= 2 { DEFAULT_STREAM } else { *self.streams.get(&stream).ok_or(Status::INVALID_HANDLE)? };
+        let queue = self.queue_of(stream)?;
         let state = self.queues.entry(queue).or_default();
         Ok(Mark { queue, position: state.done + state.items.len() })
     }
@@ -70,10 +71,14 @@ impl Queues {
 
 impl Gpu {
     pub(super) fn submit(&mut self, stream: Handle, work: Work) -> Result<(), Status> {
-        if let Some(captured) = self.queues.captures.get_mut(&stream) {
-            captured.push(work);
+        if let Some(capture) = self.captures.get(&stream) {
+            if capture.is_spoiled {
+                return Err(Status::STREAM_CAPTURE_INVALIDATED);
+            }
+            self.graphs.entry(capture.graph).or_default().works.push(work);
             return Ok(());
         }
+        self.allow_eager_use(stream)?;
         self.queues.push(stream, Item::Run(work))
     }
 
@@ -94,6 +99,8 @@ impl Gpu {
     }
 
     pub(super) fn finish(&mut self, stream: Handle) -> Result<(), Status> {
+        self.allow_unsafe_call("a wait for a stream")?;
+        self.allow_eager_use(stream)?;
         let end = self.queues.mark(stream)?;
         self.reach(end)
     }

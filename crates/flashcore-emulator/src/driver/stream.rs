@@ -26,13 +26,21 @@ extern "C" fn cuStreamDestroy_v2(stream: Handle) -> Status {
 }
 
 #[unsafe(no_mangle)]
+extern "C" fn cuStreamGetId(stream: Handle, out: Out<u64>) -> Status {
+    with_context(|gpu| gpu.queues.queue_of(stream).and(give(out, stream as u64)))
+}
+
+#[unsafe(no_mangle)]
 extern "C" fn cuStreamSynchronize(stream: Handle) -> Status {
     with_context(|gpu| gpu.finish(stream))
 }
 
 #[unsafe(no_mangle)]
 extern "C" fn cuStreamWaitEvent(stream: Handle, event: Handle, _flags: u32) -> Status {
-    with_context(|gpu| (*gpu.event(event)?).map_or(Ok(()), |mark| gpu.queues.wait_for(stream, mark)))
+    with_context(|gpu| {
+        gpu.allow_eager_use(stream)?;
+        (*gpu.event(event)?).map_or(Ok(()), |mark| gpu.queues.wait_for(stream, mark))
+    })
 }
 
 #[unsafe(no_mangle)]
@@ -52,6 +60,7 @@ extern "C" fn cuEventDestroy_v2(event: Handle) -> Status {
 #[unsafe(no_mangle)]
 extern "C" fn cuEventRecord(event: Handle, stream: Handle) -> Status {
     with_context(|gpu| {
+        gpu.allow_eager_use(stream)?;
         *gpu.event(event)? = Some(gpu.queues.mark(stream)?);
         Ok(())
     })
@@ -59,16 +68,14 @@ extern "C" fn cuEventRecord(event: Handle, stream: Handle) -> Status {
 
 #[unsafe(no_mangle)]
 extern "C" fn cuEventSynchronize(event: Handle) -> Status {
-    with_context(|gpu| (*gpu.event(event)?).map_or(Ok(()), |mark| gpu.reach(mark)))
+    with_context(|gpu| {
+        gpu.allow_unsafe_call("cuEventSynchronize")?;
+        (*gpu.event(event)?).map_or(Ok(()), |mark| gpu.reach(mark))
+    })
 }
 
-/// A GPU time comes from a GPU.
+/// A GPU time comes from a GPU. Drivers before CUDA 12.8 have no `_v2` of this, so neither has the emulator.
 #[unsafe(no_mangle)]
 extern "C" fn cuEventElapsedTime(_out: Out<f32>, _start: Handle, _end: Handle) -> Status {
     Status::NOT_SUPPORTED
-}
-
-#[unsafe(no_mangle)]
-extern "C" fn cuEventElapsedTime_v2(out: Out<f32>, start: Handle, end: Handle) -> Status {
-    cuEventElapsedTime(out, start, end)
 }

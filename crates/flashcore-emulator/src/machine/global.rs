@@ -4,7 +4,8 @@ use std::collections::BTreeMap;
 
 use crate::fault::{Result, ensure, fault};
 
-const FIRST_ADDRESS: u64 = 0x7000_0000_0000;
+/// Far from where a host's heap, stacks and mappings lie, so that an address says whose it is.
+const FIRST_ADDRESS: u64 = 0x2000_0000_0000;
 /// Unmapped space after each allocation, so that an overrun does not land in the next.
 const GAP: u64 = 1 << 24;
 /// A NaN in every floating-point format, and -1 as an index.
@@ -34,6 +35,10 @@ impl GlobalMemory {
         let freed = self.allocations.remove(&address);
         self.used -= freed.ok_or_else(|| fault!(InvalidValue, "{address:#x} is not an allocation"))?.len();
         Ok(())
+    }
+
+    pub(crate) fn is_device_address(&self, address: u64) -> bool {
+        (FIRST_ADDRESS..FIRST_ADDRESS + self.next).contains(&address)
     }
 
     pub(crate) fn allocation_count(&self) -> usize {

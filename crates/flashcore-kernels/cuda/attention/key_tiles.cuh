@@ -59,7 +59,7 @@ class KeyTiles {
         bool any_true = false, any_false = false;
         if (key_tile >= lowest) {
             const Divisor rows = params.block_mask_rows, columns = params.block_mask_columns;
-            const int last_key = min((key_tile + 1) * width, tile.sequence.keys) - 1;
+            const int last_key = min((key_tile + 1) * width, tile.sequence.keys) - 1 + tile.sequence.skipped_keys;
             const int heads = params.block_mask.plane_stride == 0 ? 1 : Config::packed_heads;
             NO_UNROLL
             for (int head = 0; head < heads; ++head) {
@@ -67,7 +67,7 @@ class KeyTiles {
                 for (int row = rows.divide(tile.first_position); row <= rows.divide(tile.last_position()); ++row) {
                     const u8* blocks = params.block_mask.row(tile.sequence.index, tile.first_head + head, row);
                     NO_UNROLL
-                    for (int column = columns.divide(key_tile * width); column <= columns.divide(last_key); ++column) {
+                    for (int column = columns.divide(key_tile * width + tile.sequence.skipped_keys); column <= columns.divide(last_key); ++column) {
                         const bool open = __ldg(blocks + column * params.block_mask.column_stride);
                         any_true |= open;
                         any_false |= !open;

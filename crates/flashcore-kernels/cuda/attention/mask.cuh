@@ -16,13 +16,13 @@ template <class T> inline float masked(float score, T bias) {
 // The rules for one query row.
 struct RowMask {
     const Params& params;
-    int sequence, head, position, diagonal;
+    int sequence, head, position, diagonal, skipped_keys;
     // The keys within its window and its sequence.
     int first, last;
 
     // A row past the tile's end is never stored, and copies the last so that its reads stay in bounds.
     INLINE RowMask(const Params& params, const Tile& tile, int row)
-        : params(params), sequence(tile.sequence.index), head(tile.head(row)) {
+        : params(params), sequence(tile.sequence.index), head(tile.head(row)), skipped_keys(tile.sequence.skipped_keys) {
         position = min(tile.position(row), tile.last_position());
         diagonal = position + tile.sequence.shift();
         first = Config::window_left ? max(0, diagonal - params.window_left) : 0;
@@ -34,11 +34,11 @@ struct RowMask {
 
     bool block_is_open(int key) const {
         const u8* blocks = params.block_mask.row(sequence, head, params.block_mask_rows.divide(position));
-        return __ldg(blocks + params.block_mask_columns.divide(key) * params.block_mask.column_stride);
+        return __ldg(blocks + params.block_mask_columns.divide(skipped_keys + key) * params.block_mask.column_stride);
     }
 
     float with_mask(float score, int key) const {
-        return masked(score, *params.mask.at(sequence, head, position, key));
+        return masked(score, *params.mask.at(sequence, head, position, skipped_keys + key));
     }
 };
 

@@ -4,10 +4,15 @@
 
 // Adds a row's sink to its log-sum-exp, and returns the share of the weight that its keys keep.
 inline float absorb_sink(float& lse, float sink) {
-    const float top = fmaxf(lse, sink), base = top == -infinity() ? 0.0f : top;
-    const float keys = fast_exp2((lse - base) * log2_e), total = keys + fast_exp2((sink - base) * log2_e);
-    lse = base + fast_log2(total) * ln_2;
-    return select(total == 0.0f, 0.0f, keys * fast_reciprocal(total));
+    const float top = fmaxf(lse, sink);
+    const float base = select(top == -infinity(), 0.0f, top);
+    const float keys = expf(lse - base);
+    const float lesser = expf(fminf(lse, sink) - base);
+    const float total = keys + expf(sink - base);
+    const float inverse = select(total == 0.0f, 0.0f, reciprocal(total));
+    // The last term restores what the lesser weight lost when it was added to 1.
+    lse = base + fmaf(lesser - (total - 1.0f), inverse, log_of_weights(total));
+    return keys * inverse;
 }
 
 // 2^x on the FMA pipe, which is idle while exponentials bound a narrow head. Its relative error is below 4e-6, far

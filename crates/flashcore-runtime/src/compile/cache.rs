@@ -48,7 +48,7 @@ pub(super) struct Entry(String);
 impl Entry {
     pub fn new(kernel: &str, options: &[String], files: &[(&str, Cow<str>)]) -> Self {
         let texts = options.iter().map(String::as_str).chain(files.iter().flat_map(|(name, text)| [*name, text]));
-        Self(format!("{kernel}-{}.kernel", super::source::digest(texts)))
+        Self(format!("{kernel}-{}.kernel", super::files::digest(texts)))
     }
 
     pub fn read(&self, folder: &Path) -> Option<Binary> {

@@ -1,17 +1,19 @@
 //! Turns embedded CUDA sources into machine code at run time, and keeps the result on disk.
 
 mod cache;
+mod files;
 mod nvrtc;
 mod source;
 mod wgmma;
 
 use std::collections::HashSet;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::sync::OnceLock;
 
 pub use cache::{cache_folder, create_private, replace_file};
+pub use files::{File, fingerprint};
 pub use nvrtc::{Nvrtc, installation_folder};
-pub use source::{File, Source, fingerprint};
+pub use source::Source;
 
 use crate::check::invalid;
 use crate::cpu::Cpu;
@@ -69,31 +71,40 @@ fn options(target: Target) -> Vec<String> {
         .collect()
 }
 
+fn pack_folder(target: Target) -> Option<PathBuf> {
+    let pack = std::env::var_os("FLASHCORE_PACK").filter(|folder| !folder.is_empty())?;
+    Some(Path::new(&pack).join(target.to_string()))
+}
+
+fn entry(source: &Source, target: Target) -> Result<cache::Entry> {
+    Ok(cache::Entry::new(source.entry(), &options(target), &source.files()?))
+}
+
 /// The binary of `source`: from the pack that `FLASHCORE_PACK` names, the disk cache or NVRTC, in that order.
 pub fn compile(source: &Source, target: Target) -> Result<Binary> {
-    let (options, files) = (options(target), source.files());
-    let entry = cache::Entry::new(source.entry(), &options, &files);
-    let pack = std::env::var_os("FLASHCORE_PACK")
-        .filter(|folder| !folder.is_empty())
-        .map(|folder| Path::new(&folder).join(target.to_string()));
+    let entry = entry(source, target)?;
+    let pack = pack_folder(target);
     if let Some(binary) = pack.iter().chain(&cache_folder()).find_map(|folder| entry.read(folder)) {
         return Ok(binary);
     }
-    let nvrtc = Nvrtc::get().map_err(|error| match (error, pack) {
-        (Error::NoNvrtc { cause }, Some(pack)) => {
+    match (recompile(source, target), pack) {
+        (Err(Error::NoNvrtc { cause }), Some(pack)) => {
+            let lack = format!("the pack {} lacks a kernel, or others can write it", pack.display());
             let remedy = format!("add this line to the list that `cargo xtask kernels --arch {target}` reads");
-            Error::NoNvrtc {
-                cause: format!(
-                    "the pack {} lacks a kernel, or others can write it; {remedy}:\n{source}\nAs for NVRTC, {cause}",
-                    pack.display()
-                ),
-            }
+            Err(Error::NoNvrtc { cause: format!("{lack}; {remedy}:\n{source}\nAs for NVRTC, {cause}") })
         }
-        (error, _) => error,
-    })?;
+        (outcome, _) => outcome,
+    }
+}
+
+/// The binary of `source` from NVRTC. It replaces the one in the disk cache.
+pub(crate) fn recompile(source: &Source, target: Target) -> Result<Binary> {
+    let nvrtc = Nvrtc::get()?;
     let _span = tracing::info_span!("compile", kernel = source.entry(), %target).entered();
-    let binary = nvrtc.compile(&files, &options)?;
-    if let Some(Err(error)) = cache_folder().map(|folder| entry.write(&folder, &binary)) {
+    let binary = nvrtc.compile(&source.files()?, &options(target))?;
+    if let Some(folder) = cache_folder()
+        && let Err(error) = entry(source, target)?.write(&folder, &binary)
+    {
         tracing::warn!(%error, "could not cache a kernel");
     }
     Ok(binary)
@@ -101,9 +112,8 @@ pub fn compile(source: &Source, target: Target) -> Result<Binary> {
 
 /// Compiles `source` into the ahead-of-time pack at `pack`.
 pub fn add_to_pack(pack: &Path, source: &Source, target: Target) -> Result<()> {
-    let (entry, folder) =
-        (cache::Entry::new(source.entry(), &options(target), &source.files()), pack.join(target.to_string()));
-    entry.write(&folder, &compile(source, target)?).map_err(|error| Error::file(folder, error))
+    let folder = pack.join(target.to_string());
+    entry(source, target)?.write(&folder, &compile(source, target)?).map_err(|error| Error::file(folder, error))
 }
 
 /// Calls `work` once for each distinct source, on all cores. Returns a failure once all have been tried.
@@ -111,7 +121,8 @@ pub fn in_parallel(
     sources: impl IntoIterator<Item = Source>,
     work: impl Fn(&Source) -> Result<()> + Sync,
 ) -> Result<()> {
-    let (distinct, failure) = (Vec::from_iter(sources.into_iter().collect::<HashSet<_>>()), OnceLock::new());
+    let distinct = Vec::from_iter(sources.into_iter().collect::<HashSet<_>>());
+    let failure = OnceLock::new();
     Cpu::shared().for_each(distinct.len(), |at| {
         if let Err(error) = work(&distinct[at]) {
             failure.get_or_init(|| error);

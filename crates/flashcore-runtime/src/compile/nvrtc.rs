@@ -137,7 +137,7 @@ impl Nvrtc {
 }
 
 fn c_strings<'a>(texts: impl Iterator<Item = &'a str>) -> Vec<CString> {
-    texts.map(|text| CString::new(text).expect("embedded sources hold no zero byte")).collect()
+    texts.map(|text| CString::new(text).expect("sources hold no zero byte")).collect()
 }
 
 /// Where `flashcore setup` has pip put NVIDIA's wheel.

@@ -4,43 +4,9 @@ use std::borrow::Cow;
 use std::fmt::Display;
 use std::hash::{Hash, Hasher};
 
-use sha2::{Digest, Sha256};
-
+use super::files::{File, SHARED_HEADERS};
 use crate::check::invalid;
-use crate::{DType, Mistake, Result};
-
-/// An embedded file: the name that `#include` knows it by, and its text.
-#[derive(Clone, Copy, Debug)]
-pub struct File(pub &'static str, pub &'static str);
-
-/// Embeds a file of the calling crate's `cuda` folder.
-#[macro_export]
-macro_rules! cuda_file {
-    ($name:literal) => {
-        $crate::compile::File($name, include_str!(concat!(env!("CARGO_MANIFEST_DIR"), "/cuda/", $name)))
-    };
-}
-
-const SHARED_HEADERS: &[File] = &[
-    cuda_file!("flashcore/common.cuh"),
-    cuda_file!("flashcore/mma.cuh"),
-    cuda_file!("flashcore/operand.cuh"),
-    cuda_file!("flashcore/pipeline.cuh"),
-    cuda_file!("flashcore/shared_memory.cuh"),
-    cuda_file!("flashcore/tma.cuh"),
-    cuda_file!("flashcore/wgmma.cuh"),
-];
-
-/// The start of the SHA-256 of some texts, in hexadecimal.
-pub(super) fn digest<'a>(texts: impl Iterator<Item = &'a str>) -> String {
-    let hash = texts.fold(Sha256::new(), |hash, text| hash.chain_update(text).chain_update([0]));
-    hash.finalize()[..16].iter().map(|byte| format!("{byte:02x}")).collect()
-}
-
-/// Tells one version of an operation's kernels from another.
-pub fn fingerprint(files: &[File]) -> String {
-    digest(files.iter().chain(SHARED_HEADERS).map(|file| file.1).chain([env!("CARGO_PKG_VERSION")]))[..12].into()
-}
+use crate::{DType, Half, Mistake, Result};
 
 /// One kernel in one configuration. It is named as its file, and reads its settings from `config.cuh`.
 ///
@@ -57,15 +23,17 @@ pub struct Source {
     pub shared_bytes: u32,
 }
 
-// Names are unique, and a plan should not have to hash kilobytes of text.
+/// Equal sources compile to the same kernel.
 impl PartialEq for Source {
     fn eq(&self, other: &Self) -> bool {
-        (self.entry, &self.settings) == (other.entry, &other.settings)
+        let same_files = || std::ptr::eq(self.files, other.files) || self.files == other.files;
+        self.entry == other.entry && self.settings == other.settings && same_files()
     }
 }
 
 impl Eq for Source {}
 
+/// It leaves out the files, so that a plan does not have to hash kilobytes of text.
 impl Hash for Source {
     fn hash<H: Hasher>(&self, state: &mut H) {
         (self.entry, &self.settings).hash(state);
@@ -90,24 +58,16 @@ impl Source {
     /// Reads back what a source printed, for compiling. Its kernel is among one of the lists of files.
     pub fn parse(line: &str, crates: &[&'static [File]]) -> Result<Self> {
         let mut words = line.split_whitespace();
-        let (name, settings) = (words.next().unwrap_or_default(), words.map(String::from).collect::<Vec<_>>());
-        let entry_in = |files: &'static [File]| {
-            Some((files.iter().filter_map(|file| file.0.strip_suffix(".cu")).find(|&entry| entry == name)?, files))
-        };
-        let is_plain =
-            |word: &str| !word.is_empty() && word.chars().all(|c| c.is_ascii_alphanumeric() || "_/".contains(c));
-        let well_formed = settings
-            .iter()
-            .all(|setting| setting.split_once('=').is_some_and(|(name, value)| is_plain(name) && is_plain(value)));
-        match crates.iter().copied().find_map(entry_in).filter(|_| well_formed) {
-            Some((entry, files)) => Ok(Self { entry, files, settings, threads: 0, shared_bytes: 0 }),
-            None => Err(invalid(
-                Mistake::Value,
-                "entry",
-                "a kernel's name and its name=value settings",
-                format!("{line:?}"),
-            )),
+        let name = words.next().unwrap_or_default();
+        let settings: Vec<String> = words.map(String::from).collect();
+        if settings.iter().all(|setting| is_well_formed(setting)) {
+            for &files in crates {
+                if let Some(entry) = files.iter().filter_map(File::kernel).find(|&entry| entry == name) {
+                    return Ok(Self { entry, files, settings, threads: 0, shared_bytes: 0 });
+                }
+            }
         }
+        Err(invalid(Mistake::Value, "entry", "a kernel's name and its name=value settings", format!("{line:?}")))
     }
 
     /// Adds an integer or boolean constant to `Config`.
@@ -136,12 +96,29 @@ impl Source {
     }
 
     pub(crate) fn starts_early(&self) -> bool {
-        self.settings.iter().any(|setting| setting == "early_start=true")
+        self.setting("early_start") == Some("true")
     }
 
-    /// Provides `Wgmma<dtype, columns>`.
-    pub fn with_wgmma(self, dtype: DType, columns: usize) -> Self {
-        self.set("wgmma", format_args!("{dtype}/{columns}"))
+    /// Gives the registers that `setmaxnreg` moves between its warps: `Config::producer_registers` for each thread of
+    /// one warpgroup, and `Config::consumer_registers` for all others. Loading it checks that there are that many.
+    pub fn with_register_split(self, producer: usize, consumer: usize) -> Self {
+        self.set("producer_registers", producer).set("consumer_registers", consumer)
+    }
+
+    /// The registers that each thread must start with, if it moves any. A block with no whole warpgroup for its
+    /// producer moves none.
+    pub fn needed_registers(&self) -> Option<usize> {
+        const WARPGROUP: usize = 128;
+        let number = |name| self.setting(name)?.parse::<usize>().ok();
+        let threads = number("threads").filter(|threads| threads.is_multiple_of(WARPGROUP))?;
+        let warpgroups = threads / WARPGROUP;
+        let total = number("producer_registers")? + (warpgroups - 1) * number("consumer_registers")?;
+        Some(total.div_ceil(warpgroups))
+    }
+
+    /// Provides `Wgmma<half, columns>`.
+    pub fn with_wgmma(self, half: Half, columns: usize) -> Self {
+        self.set("wgmma", format_args!("{half}/{columns}"))
     }
 
     /// The kernel's name.
@@ -149,26 +126,69 @@ impl Source {
         self.entry
     }
 
-    /// The name and text of every file, the main one first.
-    pub(super) fn files(&self) -> Vec<(&'static str, Cow<'static, str>)> {
-        let (mut members, mut shapes, mut cluster) = (String::new(), String::new(), String::new());
-        for (name, value) in self.settings.iter().filter_map(|setting| setting.split_once('=')) {
-            match value.split_once('/').and_then(|(dtype, columns)| Some((dtype, columns.parse::<u16>().ok()?))) {
-                Some((dtype, columns)) => shapes += &super::wgmma::wrapper(dtype, columns.into()),
-                None if name.starts_with(char::is_uppercase) => members += &format!("    using {name} = {value};\n"),
-                None => members += &format!("    static constexpr auto {name} = {value};\n"),
+    /// The value that `name` was set to.
+    pub fn setting(&self, name: &str) -> Option<&str> {
+        self.settings.iter().find_map(|setting| setting.strip_prefix(name)?.strip_prefix('='))
+    }
+
+    /// The name and text of every file that it is compiled from, the main one first.
+    pub(super) fn files(&self) -> Result<Vec<(&'static str, Cow<'static, str>)>> {
+        let mut files = Vec::new();
+        for main in self.files.iter().filter(|file| file.kernel() == Some(self.entry)) {
+            files.push((main.0, main.text()?));
+        }
+        files.push(("config.cuh", self.config().into()));
+        files.push(("flashcore/wgmma_shapes.cuh", self.wgmma_wrappers().into()));
+        // Only what is included goes in, so that an edit to another kernel's header does not cost a compilation.
+        let mut scanned = 0;
+        while let Some((_, text)) = files.get(scanned) {
+            let is_included = |header: &&File| text.contains(&format!("#include \"{}\"", header.0));
+            let is_new = |header: &&File| files.iter().all(|(name, _)| *name != header.0);
+            let headers: Vec<_> = self.files.iter().chain(SHARED_HEADERS).filter(is_included).filter(is_new).collect();
+            for header in headers {
+                files.push((header.0, header.text()?));
             }
-            if name == "cluster_blocks" && value != "1" {
-                cluster = format!("__cluster_dims__({value})");
+            scanned += 1;
+        }
+        Ok(files)
+    }
+
+    fn config(&self) -> String {
+        let mut members = String::new();
+        for (name, value) in self.settings.iter().filter_map(|setting| setting.split_once('=')) {
+            if name.starts_with(char::is_uppercase) {
+                members += &format!("    using {name} = {value};\n");
+            } else if name != "wgmma" {
+                members += &format!("    static constexpr auto {name} = {value};\n");
             }
         }
-        let config = format!(
-            "#pragma once\n#include \"flashcore/common.cuh\"\n#define CLUSTER_DIMS {cluster}\nstruct Config {{\n{members}}};\n"
-        );
-        let main = self.files.iter().filter(|file| file.0.strip_suffix(".cu") == Some(self.entry));
-        (main.chain(self.files.iter().filter(|file| file.0.ends_with(".cuh"))).chain(SHARED_HEADERS))
-            .map(|&File(name, text)| (name, text.into()))
-            .chain([("config.cuh", config.into()), ("flashcore/wgmma_shapes.cuh", shapes.into())])
-            .collect()
+        let cluster = match self.setting("cluster_blocks") {
+            None | Some("1") => String::new(),
+            Some(blocks) => format!("__cluster_dims__({blocks})"),
+        };
+        let start = format!("#pragma once\n#include \"flashcore/common.cuh\"\n#define CLUSTER_DIMS {cluster}");
+        format!("{start}\nstruct Config {{\n{members}}};\n")
+    }
+
+    fn wgmma_wrappers(&self) -> String {
+        let mut wrappers = String::new();
+        for shape in self.settings.iter().filter_map(|setting| setting.strip_prefix("wgmma=")) {
+            if let Some((dtype, columns)) = shape.split_once('/')
+                && let Ok(columns) = columns.parse::<u16>()
+            {
+                wrappers += &super::wgmma::wrapper(dtype, columns.into());
+            }
+        }
+        wrappers
+    }
+}
+
+/// Whether a user's `name=value` is free of anything that could be code.
+fn is_well_formed(setting: &str) -> bool {
+    let is_plain = |word: &str| !word.is_empty() && word.chars().all(|c| c.is_ascii_alphanumeric() || c == '_');
+    match setting.split_once('=') {
+        Some(("wgmma", shape)) => shape.split('/').all(is_plain),
+        Some((name, value)) => is_plain(name) && is_plain(value),
+        None => false,
     }
 }

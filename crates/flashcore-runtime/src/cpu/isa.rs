@@ -3,7 +3,7 @@
 use pulp::{Simd, WithSimd};
 
 use super::Word;
-use crate::DType;
+use crate::Float;
 
 /// An instruction set that this CPU can run.
 #[derive(Clone, Copy, Debug)]
@@ -59,10 +59,16 @@ impl Isa {
         }
     }
 
-    /// The words that it can multiply `dtype` in, fastest first.
-    pub fn words(self, dtype: DType) -> &'static [Word] {
+    /// The words that it can multiply `float` in, fastest first.
+    pub fn words(self, float: Float) -> &'static [Word] {
+        match float {
+            Float::F16 | Float::F32 => &[Word::Single],
+            Float::BF16 => self.words_for_bf16(),
+        }
+    }
+
+    fn words_for_bf16(self) -> &'static [Word] {
         match self.0 {
-            _ if dtype != DType::BF16 => &[Word::Single],
             #[cfg(target_arch = "x86_64")]
             Kind::Avx512(_) if is_x86_feature_detected!("avx512bf16") => {
                 // Only AMD's cores issue the dot product as often as an FMA. They alone have SSE4a.

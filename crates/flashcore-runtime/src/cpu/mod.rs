@@ -67,6 +67,11 @@ impl Cpu {
         self.pool.threads()
     }
 
+    /// What a kernel that is built for it may depend on. Unlike a clone, this keeps no thread alive.
+    pub fn identity(&self) -> [usize; 2] {
+        [self.threads(), self.unused_isas]
+    }
+
     /// Its model, as the system names it.
     pub fn name(&self) -> &'static str {
         static NAME: LazyLock<String> = LazyLock::new(|| {

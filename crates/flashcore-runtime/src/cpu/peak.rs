@@ -7,7 +7,7 @@ use pulp::{Simd, WithSimd};
 
 use super::word::add_pairs;
 use super::{Cpu, Word};
-use crate::DType;
+use crate::Float;
 
 /// Enough independent sums to hide the latency of two units, and few enough for AVX2's registers.
 const CHAINS: usize = 12;
@@ -47,5 +47,5 @@ pub fn fma_peak(cpu: &Cpu, word: Word) -> Option<f64> {
         cpu.for_each(threads, |_| if word == Word::Pair { isa.run(Chains::<true>) } else { isa.run(Chains::<false>) });
         (2 * word.terms() * CHAINS * ROUNDS * isa.lanes() * threads) as f64 / start.elapsed().as_secs_f64()
     };
-    isa.words(DType::BF16).contains(&word).then(|| (0..20).map(rate).fold(0.0, f64::max))
+    isa.words(Float::BF16).contains(&word).then(|| (0..20).map(rate).fold(0.0, f64::max))
 }

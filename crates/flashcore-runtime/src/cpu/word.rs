@@ -166,7 +166,7 @@ mod tests {
     use pulp::WithSimd;
 
     use super::*;
-    use crate::DType;
+    use crate::Float;
     use crate::cpu::Isa;
 
     #[test]
@@ -197,7 +197,7 @@ mod tests {
                 }
             }
         }
-        let paired = Isa::available().into_iter().filter(|isa| isa.words(DType::BF16).contains(&Word::Pair));
+        let paired = Isa::available().into_iter().filter(|isa| isa.words(Float::BF16).contains(&Word::Pair));
         assert!(paired.map(|isa| isa.run(Compare)).count() > 0);
     }
 }

@@ -6,9 +6,13 @@ use std::sync::{Arc, PoisonError};
 
 use cudarc::driver::sys::{self, CUfunction_attribute, CUresult};
 
-use super::{Gpu, driver, status};
-use crate::compile::{Binary, Source, compile};
-use crate::{Result, Stream};
+use super::driver::{driver, driver_version, status};
+use super::gpu::Gpu;
+use crate::compile::{Binary, Source, compile, recompile};
+use crate::{Error, Result, Stream};
+
+/// Before CUDA 12.3 a graph cannot hold a launch that starts early.
+const FIRST_DRIVER_TO_START_EARLY: u32 = 12_030;
 
 /// A loaded kernel, which takes one struct as its argument.
 #[derive(Clone)]
@@ -20,28 +24,86 @@ pub struct Function {
     starts_early: bool,
 }
 
-impl Function {
-    pub(super) fn load(gpu: &Arc<Gpu>, source: &Source) -> Result<Self> {
-        let kernels = || gpu.kernels.lock().unwrap_or_else(PoisonError::into_inner);
+impl Gpu {
+    /// The kernel of `source`: from memory, a pack, the disk cache or NVRTC, in that order.
+    pub fn function(self: &Arc<Self>, source: &Source) -> Result<Function> {
+        let kernels = || self.kernels.lock().unwrap_or_else(PoisonError::into_inner);
         // The lock is not held while compiling, so that different kernels compile in parallel.
         let loaded = kernels().get(source).copied();
         let handle = match loaded {
             Some(handle) => handle,
             None => {
-                let binary = compile(source, gpu.specs.target)?;
-                // SAFETY: the binary is NVRTC's, or a copy of it that matches its hash.
-                let function =
-                    unsafe { Self::from_binary(gpu, &binary, source.entry(), source.threads, source.shared_bytes) }?;
+                let function = Function::load(self, source)?;
                 *kernels().entry(source.clone()).or_insert(function.handle)
             }
         };
-        Ok(Self {
-            gpu: gpu.clone(),
+        Ok(Function {
+            gpu: self.clone(),
             handle,
             threads: source.threads,
             shared_bytes: source.shared_bytes,
-            starts_early: source.starts_early(),
+            starts_early: source.starts_early() && driver_version()? >= FIRST_DRIVER_TO_START_EARLY,
         })
+    }
+}
+
+impl Function {
+    fn load(gpu: &Arc<Gpu>, source: &Source) -> Result<Self> {
+        let load = |binary: Binary| {
+            // SAFETY: the binary is NVRTC's, or a copy of it that matches its hash.
+            let function =
+                unsafe { Self::from_binary(gpu, &binary, source.entry(), source.threads, source.shared_bytes) }?;
+            function.expect_registers(source)?;
+            Ok(function)
+        };
+        // A stored kernel may come from an NVRTC that is too new for this driver.
+        load(compile(source, gpu.specs.target)?).or_else(|error: Error| {
+            tracing::warn!(%error, kernel = source.entry(), "a compiled kernel does not load, so it is compiled again");
+            load(recompile(source, gpu.specs.target)?)
+        })
+    }
+
+    /// A kernel that moves registers between its warps would wait for ever if it were given fewer than it counts on.
+    fn expect_registers(&self, source: &Source) -> Result<()> {
+        let Some(needed) = source.needed_registers() else { return Ok(()) };
+        let _bound = self.gpu.bind()?;
+        let attribute = CUfunction_attribute::CU_FUNC_ATTRIBUTE_NUM_REGS;
+        let mut given = 0;
+        // SAFETY: the function is loaded, and `given` is writable.
+        unsafe { driver!(cuFuncGetAttribute(&mut given, attribute, self.handle as sys::CUfunction)) }?;
+        // The hardware hands out registers eight at a time.
+        if (given as usize).next_multiple_of(8) < needed {
+            let log = format!("it has {given} registers for each thread, and its setmaxnreg counts on {needed}");
+            return Err(Error::Compile { kernel: source.entry().into(), log });
+        }
+        Ok(())
+    }
+
+    /// Loads a kernel that was compiled elsewhere.
+    ///
+    /// # Safety
+    /// `binary` is a compiler's output.
+    pub unsafe fn from_binary(
+        gpu: &Arc<Gpu>,
+        binary: &Binary,
+        entry: &str,
+        threads: u32,
+        shared_bytes: u32,
+    ) -> Result<Self> {
+        let _bound = gpu.context.bind_beside_captures()?;
+        let shared_limit = CUfunction_attribute::CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES;
+        let mut module = null_mut();
+        let mut function = null_mut();
+        // SAFETY: the caller's promise; both texts end with a zero, and the results are written to locals.
+        unsafe {
+            // A driver that cannot run the machine code may still compile the PTX.
+            if driver!(cuModuleLoadData(&mut module, binary.cubin.as_ptr().cast())).is_err() {
+                driver!(cuModuleLoadData(&mut module, format!("{}\0", binary.ptx).as_ptr().cast()))?;
+            }
+            driver!(cuModuleGetFunction(&mut function, module, format!("{entry}\0").as_ptr().cast()))?;
+            driver!(cuFuncSetAttribute(function, shared_limit, shared_bytes as i32))?;
+        }
+        Ok(Self { gpu: gpu.clone(), handle: function as usize, threads, shared_bytes, starts_early: false })
     }
 
     /// The GPU that it is loaded on.
@@ -67,74 +129,40 @@ impl Function {
     /// # Safety
     /// As for [`Self::launch`].
     #[inline]
-    pub unsafe fn launch_grid<P>(&self, stream: &Stream, [x, y, z]: [u32; 3], params: &P) -> Result<()> {
-        let mut arguments = [std::ptr::from_ref(params).cast_mut().cast::<c_void>()];
-        let (function, stream, shared) = (self.handle as sys::CUfunction, stream.as_raw().cast(), self.shared_bytes);
-        // SAFETY: the caller's promise; the driver copies the argument before it returns.
-        let mut launch = || unsafe {
-            if self.starts_early {
-                let mut early: sys::CUlaunchAttribute = std::mem::zeroed();
-                early.id = sys::CUlaunchAttributeID::CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION;
-                early.value.programmaticStreamSerializationAllowed = 1;
-                let config = sys::CUlaunchConfig {
-                    gridDimX: x,
-                    gridDimY: y,
-                    gridDimZ: z,
-                    blockDimX: self.threads,
-                    blockDimY: 1,
-                    blockDimZ: 1,
-                    sharedMemBytes: shared,
-                    hStream: stream,
-                    attrs: &mut early,
-                    numAttrs: 1,
-                };
-                return sys::cuLaunchKernelEx(&config, function, arguments.as_mut_ptr(), null_mut());
-            }
-            sys::cuLaunchKernel(
-                function,
-                x,
-                y,
-                z,
-                self.threads,
-                1,
-                1,
-                shared,
-                stream,
-                arguments.as_mut_ptr(),
-                null_mut(),
-            )
-        };
+    pub unsafe fn launch_grid<P>(&self, stream: &Stream, grid: [u32; 3], params: &P) -> Result<()> {
+        let params = std::ptr::from_ref(params).cast();
+        // SAFETY: the caller's promise.
+        let mut outcome = unsafe { self.try_launch(stream, grid, params) };
         // The context is nearly always current already, and the driver says so if it is not.
-        let outcome = match launch() {
-            CUresult::CUDA_ERROR_INVALID_CONTEXT | CUresult::CUDA_ERROR_INVALID_HANDLE => {
-                self.gpu.bind().map(|_bound| launch())?
-            }
-            outcome => outcome,
-        };
+        if matches!(outcome, CUresult::CUDA_ERROR_INVALID_CONTEXT | CUresult::CUDA_ERROR_INVALID_HANDLE) {
+            let _bound = self.gpu.bind()?;
+            // SAFETY: the caller's promise.
+            outcome = unsafe { self.try_launch(stream, grid, params) };
+        }
         status("cuLaunchKernel", outcome)
     }
 
-    /// Loads a kernel that was compiled elsewhere.
-    ///
     /// # Safety
-    /// `binary` is a compiler's output.
-    pub unsafe fn from_binary(
-        gpu: &Arc<Gpu>,
-        binary: &Binary,
-        entry: &str,
-        threads: u32,
-        shared_bytes: u32,
-    ) -> Result<Self> {
-        let (_bound, mut module, mut function) = (gpu.bind()?, null_mut(), null_mut());
-        let shared_limit = CUfunction_attribute::CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES;
-        // SAFETY: the caller's promise; the PTX ends with a zero, and the results are written to locals.
-        unsafe {
-            // A driver that cannot run the machine code may still compile the PTX.
-            driver!(cuModuleLoadData(&mut module, binary.cubin.as_ptr().cast()))
-                .or_else(|_| driver!(cuModuleLoadData(&mut module, format!("{}\0", binary.ptx).as_ptr().cast())))?;
-            driver!(cuModuleGetFunction(&mut function, module, format!("{entry}\0").as_ptr().cast()))?;
-            driver!(cuFuncSetAttribute(function, shared_limit, shared_bytes as i32))?;
-        }
-        Ok(Self { gpu: gpu.clone(), handle: function as usize, threads, shared_bytes, starts_early: false })
+    /// As for [`Self::launch`].
+    unsafe fn try_launch(&self, stream: &Stream, grid: [u32; 3], params: *const c_void) -> CUresult {
+        // SAFETY: all zeros is the attribute that the driver ignores.
+        let mut early: sys::CUlaunchAttribute = unsafe { std::mem::zeroed() };
+        early.id = sys::CUlaunchAttributeID::CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION;
+        early.value.programmaticStreamSerializationAllowed = 1;
+        let config = sys::CUlaunchConfig {
+            gridDimX: grid[0],
+            gridDimY: grid[1],
+            gridDimZ: grid[2],
+            blockDimX: self.threads,
+            blockDimY: 1,
+            blockDimZ: 1,
+            sharedMemBytes: self.shared_bytes,
+            hStream: stream.raw().as_sys(),
+            attrs: &mut early,
+            numAttrs: self.starts_early.into(),
+        };
+        let mut arguments = [params.cast_mut()];
+        // SAFETY: the caller's promise; the driver copies the argument before it returns.
+        unsafe { sys::cuLaunchKernelEx(&config, self.handle as sys::CUfunction, arguments.as_mut_ptr(), null_mut()) }
     }
 }

@@ -4,47 +4,29 @@
 //! on every launch.
 
 mod allocation;
+mod capture;
+mod context;
 mod divisor;
+mod driver;
+mod event;
 mod function;
 mod gpu;
+mod memory;
 mod operand;
+mod streams;
 mod tensor_map;
-mod timing;
 mod workspace;
 
 pub use allocation::Allocation;
+pub use capture::Capture;
+pub(crate) use capture::{Executable, Recording, note_use};
+pub use context::Binding;
 pub use divisor::Divisor;
+pub use driver::{driver_version, gpu_count};
+pub use event::Event;
 pub use function::Function;
-pub use gpu::{Gpu, Specs, driver_version, gpu_count};
+pub use gpu::{Gpu, Specs};
 pub use operand::{Operand, rows_are_aligned};
+pub(crate) use streams::RawStream;
 pub use tensor_map::{TensorMap, tma_can_address};
-pub use timing::{Event, Graph};
-pub use workspace::Workspace;
-
-use cudarc::driver::sys;
-
-use crate::{Error, Result};
-
-/// Calls a driver function and turns its status into a `Result`.
-macro_rules! driver {
-    ($function:ident($($argument:expr),* $(,)?)) => {
-        $crate::cuda::status(stringify!($function), cudarc::driver::sys::$function($($argument),*))
-    };
-}
-
-use driver;
-
-#[inline]
-fn status(call: &'static str, status: sys::CUresult) -> Result<()> {
-    match status {
-        sys::CUresult::CUDA_SUCCESS => Ok(()),
-        _ => Err(Error::Driver { call, name: format!("{status:?}"), code: status as u32 }),
-    }
-}
-
-/// A destructor cannot return its error, and after a kernel's fault every call has one.
-fn log_failed_release(result: Result<()>) {
-    if let Err(error) = result {
-        tracing::debug!(%error, "could not release a GPU resource");
-    }
-}
+pub(crate) use workspace::Workspaces;

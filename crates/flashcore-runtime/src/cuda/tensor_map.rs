@@ -4,7 +4,9 @@ use std::cell::RefCell;
 
 use cudarc::driver::sys::{self, CUtensorMapDataType as DataType, CUtensorMapSwizzle as Swizzle};
 
-use super::{Gpu, driver, driver_version, rows_are_aligned};
+use super::driver::{driver, driver_version};
+use super::gpu::Gpu;
+use super::operand::rows_are_aligned;
 use crate::{DType, Result, View};
 
 /// A `CUtensorMap`, as a kernel takes it by value.

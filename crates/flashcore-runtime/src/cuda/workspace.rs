@@ -1,59 +1,116 @@
-//! Device memory that a plan's runs use between their launches.
+//! Device memory that runs use between their launches.
+//!
+//! A stream orders its own runs, so they can share a workspace. Each other stream, and each captured graph, gets its own.
 
-use std::sync::{Arc, Mutex, PoisonError};
-use std::thread::{self, ThreadId};
+use std::sync::{Arc, Mutex, PoisonError, Weak};
 
-use super::{Allocation, Gpu, rows_are_aligned};
-use crate::check::{expect_device, expect_rank, invalid};
-use crate::{Mistake, Result, Stream, ViewMut};
+use super::allocation::Allocation;
+use super::capture::Capture;
+use super::gpu::Gpu;
+use super::streams::RawStream;
+use crate::Result;
 
-/// `CU_STREAM_PER_THREAD`: one handle that stands for another stream in each thread.
-const PER_THREAD_STREAM: usize = 2;
+/// A program that makes a stream for each request should not gather a workspace for each.
+const MOST_STREAMS: usize = 64;
 
-/// Scratch memory that one run uses at a time.
-pub struct Workspace {
-    memory: Allocation,
-    bytes: usize,
-    last_stream: Mutex<Option<(usize, Option<ThreadId>)>>,
+#[derive(Clone, Copy, PartialEq)]
+enum User {
+    /// Made ahead, for whichever stream comes first.
+    Nobody,
+    DefaultStream,
+    Stream(u64),
 }
 
-impl Workspace {
-    /// A workspace with arbitrary contents.
-    pub fn new(gpu: &Arc<Gpu>, bytes: usize) -> Result<Self> {
-        Ok(Self { memory: Allocation::new(gpu, bytes)?, bytes, last_stream: Mutex::new(None) })
+struct Eager {
+    user: User,
+    memory: Allocation,
+    /// Its earlier, smaller memory. Freeing that would wait for the device, and all of it is less than `memory`.
+    outgrown: Vec<Allocation>,
+}
+
+struct Captured {
+    capture: u64,
+    stream: RawStream,
+    /// The graph owns it.
+    memory: Weak<Allocation>,
+}
+
+#[derive(Default)]
+struct State {
+    /// The most recently made is last.
+    eager: Vec<Eager>,
+    captured: Vec<Captured>,
+}
+
+/// The workspaces of one plan, or of all plans in one cache. Their contents are arbitrary.
+#[derive(Default)]
+pub(crate) struct Workspaces(Mutex<State>);
+
+impl Workspaces {
+    /// Allocates ahead, so that runs on one stream never have to.
+    pub fn reserve(&self, gpu: &Arc<Gpu>, bytes: usize) -> Result<()> {
+        let reserved = Eager { user: User::Nobody, memory: Allocation::new(gpu, bytes)?, outgrown: Vec::new() };
+        self.0.lock().unwrap_or_else(PoisonError::into_inner).eager.push(reserved);
+        Ok(())
     }
 
-    /// Its size.
-    pub fn bytes(&self) -> usize {
-        self.bytes
-    }
-
-    /// Lends its address to `queue`, which launches on `stream`, unless the caller has a `substitute`. A stream orders
-    /// its own runs; after a change of stream this first waits for the device, unless a graph is being captured.
+    /// Calls `queue`, which launches on `stream`, with the address of at least `bytes` bytes.
     pub fn lend(
         &self,
-        stream: &Stream,
-        substitute: Option<&ViewMut>,
+        gpu: &Arc<Gpu>,
+        stream: RawStream,
+        bytes: usize,
         queue: impl FnOnce(u64) -> Result<()>,
     ) -> Result<()> {
-        if let Some(view) = substitute.map(ViewMut::as_view) {
-            expect_device("workspace", &view, stream.device())?;
-            let [length] = expect_rank("workspace", &view, "of any type")?;
-            if length * view.dtype().size() < self.bytes || !rows_are_aligned(&view) {
-                let expected = format!("{} contiguous bytes at a multiple of 16", self.bytes);
-                let got =
-                    format!("{} with stride {:?} at {:p}", length * view.dtype().size(), view.strides(), view.as_ptr());
-                return Err(invalid(Mistake::Shape, "workspace", expected, got));
+        // The lock also keeps two threads' runs on one stream from interleaving their launches.
+        let mut state = self.0.lock().unwrap_or_else(PoisonError::into_inner);
+        let address = match Capture::of(gpu, stream)? {
+            Some(capture) => state.for_capture(gpu, &capture, stream, bytes)?,
+            None => state.for_stream(gpu, stream, bytes)?,
+        };
+        queue(address)
+    }
+}
+
+impl State {
+    fn for_stream(&mut self, gpu: &Arc<Gpu>, stream: RawStream, bytes: usize) -> Result<u64> {
+        let user = if stream == RawStream::DEFAULT {
+            User::DefaultStream
+        } else {
+            let _bound = gpu.bind()?;
+            User::Stream(stream.id()?)
+        };
+        let Some(own) = self.eager.iter_mut().find(|eager| eager.user == user || eager.user == User::Nobody) else {
+            if self.eager.len() == MOST_STREAMS {
+                self.eager.remove(0);
             }
-            return queue(view.as_ptr() as u64);
+            let memory = Allocation::new(gpu, bytes)?;
+            let address = memory.address();
+            self.eager.push(Eager { user, memory, outgrown: Vec::new() });
+            return Ok(address);
+        };
+        own.user = user;
+        if own.memory.bytes() < bytes {
+            let larger = Allocation::new(gpu, bytes.max(2 * own.memory.bytes()))?;
+            own.outgrown.push(std::mem::replace(&mut own.memory, larger));
         }
-        let mut last_stream = self.last_stream.lock().unwrap_or_else(PoisonError::into_inner);
-        let handle = stream.as_raw().addr();
-        let this_stream = (handle, (handle == PER_THREAD_STREAM).then(|| thread::current().id()));
-        if last_stream.is_some_and(|last| last != this_stream) && !stream.is_capturing()? {
-            self.memory.gpu.synchronize()?;
+        Ok(own.memory.address())
+    }
+
+    fn for_capture(&mut self, gpu: &Arc<Gpu>, capture: &Capture, stream: RawStream, bytes: usize) -> Result<u64> {
+        self.captured.retain(|captured| captured.memory.strong_count() > 0);
+        for captured in &self.captured {
+            if captured.capture == capture.id
+                && captured.stream == stream
+                && let Some(memory) = captured.memory.upgrade()
+                && memory.bytes() >= bytes
+            {
+                return Ok(memory.address());
+            }
         }
-        *last_stream = Some(this_stream);
-        queue(self.memory.address())
+        let memory = Arc::new(Allocation::new(gpu, bytes)?);
+        capture.keep(gpu, memory.clone())?;
+        self.captured.push(Captured { capture: capture.id, stream, memory: Arc::downgrade(&memory) });
+        Ok(memory.address())
     }
 }

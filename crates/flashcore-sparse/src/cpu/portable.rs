@@ -1,22 +1,21 @@
 //! The plain kernel: each output on its own, in f64.
 
-use flashcore_runtime::cpu::{Cpu, HostArray};
-use flashcore_runtime::{Result, Stream, ViewMut};
+use flashcore_runtime::cpu::HostArray;
+use flashcore_runtime::{Kernel, Result, Run};
 
 use super::pack::{factor_place, job_size, output_place, step_depth};
 use crate::reference::{activate, get, offset};
 use crate::schedule::Schedule;
-use crate::{Kernel, Operands};
+use crate::{Call, Operands, Problem};
 
 pub(super) struct Portable {
-    pub cpu: Cpu,
     pub schedule: Schedule,
 }
 
-impl Kernel for Portable {
-    unsafe fn run(&self, _stream: &Stream, operands: &Operands, _: Option<&ViewMut>) -> Result<()> {
+impl Kernel<Problem> for Portable {
+    unsafe fn run(&self, run: &Run, _: &Call, operands: &Operands) -> Result<()> {
         let (Operands { product, factors, bias, out, alpha, beta }, jobs) = (operands, &self.schedule.jobs);
-        self.cpu.for_each(product.batches * jobs.len(), |task| {
+        run.cpu().for_each(product.batches * jobs.len(), |task| {
             let (batch, job) = (task / jobs.len(), &jobs[task % jobs.len()]);
             let [rows, columns] = job_size(product, job);
             for within in (0..rows).flat_map(|row| (0..columns).map(move |column| [row, column])) {

@@ -7,7 +7,7 @@ use std::sync::atomic::{AtomicU32, Ordering};
 
 use flashcore_runtime::check::try_with_capacity;
 use flashcore_runtime::cpu::{Cpu, Isa, Scratch, Simd, WithSimd};
-use flashcore_runtime::{Result, Stream, ViewMut};
+use flashcore_runtime::{Kernel, Result, Run};
 
 use super::epilogue::MAX_LINE;
 use super::methods::Method;
@@ -16,7 +16,7 @@ use super::pack::{Panels, job_size};
 use super::stream;
 use crate::problem::Product;
 use crate::schedule::{Job, Schedule};
-use crate::{Kernel, Operands};
+use crate::{Call, Operands, Problem};
 
 /// The f32 values of a band of panels, which the last-level cache should hold.
 const BAND_FLOATS: usize = 4 << 20;
@@ -39,7 +39,6 @@ impl Piece {
 }
 
 pub(super) struct Tiled {
-    cpu: Cpu,
     isa: Isa,
     method: Method,
     swapped: bool,
@@ -105,12 +104,12 @@ impl Tiled {
             met.resize(product.inner.div_ceil(product.depth), false);
             schedule.steps.iter().for_each(|step| met[step[1] as usize] = true);
         }
-        Ok(Self { cpu: cpu.clone(), isa, method, swapped: product.swapped, schedule, pieces, groups, met })
+        Ok(Self { isa, method, swapped: product.swapped, schedule, pieces, groups, met })
     }
 }
 
-impl Kernel for Tiled {
-    unsafe fn run(&self, _stream: &Stream, operands: &Operands, _: Option<&ViewMut>) -> Result<()> {
+impl Kernel<Problem> for Tiled {
+    unsafe fn run(&self, run: &Run, _: &Call, operands: &Operands) -> Result<()> {
         if operands.out.is_empty() {
             return Ok(());
         }
@@ -137,7 +136,7 @@ impl Kernel for Tiled {
                     (packed.as_mut_ptr() as usize, PACKED_LINES.max(4096 / (band_panels * panels.width)));
                 // Positive numbers are in the order of their bits.
                 let least_bits = AtomicU32::new(f32::MAX.to_bits());
-                self.cpu.for_each(panels.lines().div_ceil(chunk), |task| {
+                run.cpu().for_each(panels.lines().div_ceil(chunk), |task| {
                     let lines = task * chunk..panels.lines().min((task + 1) * chunk);
                     let step_lines = panels.word.count(operands.product.depth);
                     let steps = lines.start / step_lines..lines.end.div_ceil(step_lines);
@@ -148,9 +147,9 @@ impl Kernel for Tiled {
                 });
                 let least_term = f32::from_bits(least_bits.into_inner());
                 // Each share of the panels widens the rows again, so there are only as many as the threads need.
-                let wanted = if self.cpu.threads() > 1 { TASKS_PER_THREAD * self.cpu.threads() } else { 1 };
+                let wanted = if run.cpu().threads() > 1 { TASKS_PER_THREAD * run.cpu().threads() } else { 1 };
                 let shares = wanted.div_ceil(self.groups.len().max(1)).min(band.range.len().div_ceil(8));
-                self.cpu.for_each(self.groups.len() * shares, |task| {
+                run.cpu().for_each(self.groups.len() * shares, |task| {
                     let boundary = |share: usize| band.range.len() * share / shares;
                     let (pieces, share) = (&self.pieces[self.groups[task / shares].clone()], task % shares);
                     let panels = boundary(share)..boundary(share + 1);

@@ -4,12 +4,12 @@ use std::sync::Arc;
 
 use flashcore_runtime::check::invalid;
 use flashcore_runtime::compile::Source;
-use flashcore_runtime::cuda::{Allocation, Function, Gpu, Operand, Workspace};
-use flashcore_runtime::{DType, Mistake, Result, Stream, View, ViewMut};
+use flashcore_runtime::cuda::{Allocation, Function, Gpu, Operand};
+use flashcore_runtime::{DType, Kernel, Mistake, Result, Run, Stream, View};
 
 use super::{LAUNCH_PLAIN, Launch, Params, Tiling, Variant, portable};
 use crate::schedule::{Job, Schedule};
-use crate::{Kernel, Operands};
+use crate::{Call, Operands, Problem};
 
 /// One launch over a list of jobs.
 struct Pass {
@@ -41,8 +41,8 @@ impl Pass {
 pub(super) struct Launcher {
     passes: Vec<Pass>,
     steps: Allocation,
-    /// The sums of split jobs, and how many parts those have.
-    parts: Option<(Workspace, usize)>,
+    /// The bytes of the sums of split jobs, and how many parts those have.
+    parts: Option<(usize, usize)>,
 }
 
 /// The kernel that adds up split jobs, if `tiling` has any.
@@ -59,7 +59,7 @@ impl Launcher {
             let count = last.end_step as usize;
             let bytes = product.batches * count * product.sides[0].extent * product.sides[1].extent * size_of::<f32>();
             passes.push(Pass::new(gpu, &source, LAUNCH_PLAIN, tiling, &cut)?);
-            parts = Some((Workspace::new(gpu, bytes)?, count));
+            parts = Some((bytes, count));
         }
         Ok(Self { passes, steps: Allocation::from_slice(gpu, &schedule.steps)?, parts })
     }
@@ -77,28 +77,26 @@ impl Launcher {
     }
 }
 
-impl Kernel for Launcher {
+impl Kernel<Problem> for Launcher {
     fn workspace_bytes(&self) -> usize {
-        self.parts.as_ref().map_or(0, |(workspace, _)| workspace.bytes())
+        self.parts.map_or(0, |(bytes, _)| bytes)
     }
 
-    unsafe fn run(&self, stream: &Stream, operands: &Operands, substitute: Option<&ViewMut>) -> Result<()> {
+    unsafe fn run(&self, run: &Run, _: &Call, operands: &Operands) -> Result<()> {
         if operands.out.is_empty() {
             return Ok(());
         }
         let operands = operands.oriented(self.passes[0].tiling.product.swapped)?;
         // SAFETY: the caller's promise. The workspace was sized for a problem that admits the operands'.
         unsafe {
-            let Some((workspace, count)) = &self.parts else {
-                return self.queue(stream, &operands, Operand::default());
+            let Some((_, count)) = self.parts else {
+                return self.queue(run.stream, &operands, Operand::default());
             };
-            workspace.lend(stream, substitute, |address| {
-                let [rows, columns] = operands.product.sides.map(|side| side.extent);
-                let shape = [operands.product.batches, *count, rows, columns];
-                let strides = [count * rows * columns, rows * columns, columns, 1];
-                let parts = View::from_raw_parts(stream.device(), address as *const _, DType::F32, &shape, &strides)?;
-                self.queue(stream, &operands, Operand::of(parts))
-            })
+            let [rows, columns] = operands.product.sides.map(|side| side.extent);
+            let shape = [operands.product.batches, count, rows, columns];
+            let strides = [count * rows * columns, rows * columns, columns, 1];
+            let parts = View::from_raw_parts(run.device, run.workspace as *const _, DType::F32, &shape, &strides)?;
+            self.queue(run.stream, &operands, Operand::of(parts))
         }
     }
 }

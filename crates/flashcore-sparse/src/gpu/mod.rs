@@ -10,18 +10,16 @@ mod tiling;
 
 use std::collections::HashMap;
 use std::rc::Rc;
-use std::sync::Arc;
 
-use flashcore_runtime::check::invalid;
 use flashcore_runtime::compile::{File, Source};
-use flashcore_runtime::cuda::{Function, Gpu, Specs};
-use flashcore_runtime::{Mistake, Result, Scope, Stream, cuda_file};
+use flashcore_runtime::cuda::{Function, Specs};
+use flashcore_runtime::{Candidate, Result, Scope, Stream, cuda_file};
 
 use self::launcher::Launcher;
 use self::params::Params;
 use self::tiling::{Load, Tiling};
 use crate::schedule::Schedule;
-use crate::{Candidate, Operands, Problem};
+use crate::{Operands, Problem};
 
 /// Every CUDA source of this crate.
 pub const FILES: &[File] = &[
@@ -58,13 +56,7 @@ const LAUNCH_PLAIN: Launch = |function, stream, blocks, _, _, params| {
     unsafe { function.launch(stream, blocks, &params) }
 };
 
-/// What would serve `problem` on a GPU of these specs. Without the GPU they can be compiled, but not built.
-pub fn candidates<'a>(
-    problem: &'a Problem,
-    specs: Specs,
-    gpu: Option<&'a Arc<Gpu>>,
-    scope: Scope,
-) -> Result<Vec<Candidate<'a>>> {
+pub(crate) fn candidates(problem: &Problem, specs: Specs, scope: Scope) -> Result<Vec<Candidate<'_, Problem>>> {
     let schedule = Rc::new(Schedule::new(problem)?);
     let (product, load) = (&problem.product, Load::of(&schedule));
     let mut variants = sm90::variants(product, &load, &specs);
@@ -85,18 +77,11 @@ pub fn candidates<'a>(
     }
     let candidate = |variant: Variant| {
         let schedule = schedule.clone();
-        Candidate {
-            name: variant.name.clone(),
-            cost: variant.cost,
-            sources: [Some(variant.source.clone()), launcher::summing(&variant.tiling).map(|(_, source)| source)]
-                .into_iter()
-                .flatten()
-                .collect(),
-            build: Box::new(move || {
-                let gpu = gpu.ok_or_else(|| invalid(Mistake::Device, "gpu", "a GPU to load the kernel on", "none"))?;
-                Ok(Box::new(Launcher::new(gpu, Rc::unwrap_or_clone(schedule), variant)?))
-            }),
-        }
+        let mut sources = vec![variant.source.clone()];
+        sources.extend(launcher::summing(&variant.tiling).map(|(_, source)| source));
+        Candidate::on_gpu(variant.name.clone(), variant.cost, sources, move |gpu| {
+            Launcher::new(gpu, Rc::unwrap_or_clone(schedule), variant)
+        })
     };
     Ok(variants.into_iter().map(candidate).collect())
 }

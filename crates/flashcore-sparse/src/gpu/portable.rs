@@ -4,7 +4,6 @@ use flashcore_runtime::compile::Source;
 use flashcore_runtime::cuda::Specs;
 
 use super::{FILES, LAUNCH_PLAIN, Load, Params, Tiling, Variant};
-use crate::Candidate;
 use crate::problem::Product;
 
 const TILE: [usize; 2] = [8, 32];
@@ -17,5 +16,11 @@ pub(super) fn elementwise(product: Product, kernel: &'static str) -> (Tiling, So
 
 pub(super) fn variants(product: &Product, _: &Load, _: &Specs) -> Vec<Variant> {
     let (tiling, source) = elementwise(*product, "matmul_portable");
-    vec![Variant { name: Candidate::PORTABLE.into(), cost: f64::INFINITY, tiling, source, launch: LAUNCH_PLAIN }]
+    vec![Variant {
+        name: flashcore_runtime::PORTABLE.into(),
+        cost: f64::INFINITY,
+        tiling,
+        source,
+        launch: LAUNCH_PLAIN,
+    }]
 }

@@ -107,7 +107,7 @@ fn variant(tiling: Tiling, load: &Load, specs: &Specs) -> Variant {
         .set("stores_by_tma", stores_by_tma(&tiling))
         .set("trades_registers", trades_registers)
         .with_cluster(tiling.cluster_blocks)
-        .with_wgmma(product.dtype, tile[1]);
+        .with_wgmma(product.float.half().expect("it serves only 16-bit types"), tile[1]);
     let cluster = if tiling.cluster_blocks > 1 { ["_pair_down", "_pair_across"][tiling.fast_side] } else { "" };
     let name = format!("sm90_matmul_{}{cluster}{}", tiling.name(), if tiling.persistent { "_persistent" } else { "" });
     Variant { name, cost, tiling, source, launch }

@@ -1,0 +1,38 @@
+//! Adds keys and values to a cache.
+
+mod call;
+mod cpu;
+mod gpu;
+
+pub use call::{Append, AppendCall, CacheUpdate};
+use flashcore_runtime::compile::File;
+use flashcore_runtime::{Candidate, Error, Hardware, Operation, Result, Scope};
+
+use crate::problem::Culprit;
+
+impl Operation for Append {
+    type Call<'a> = AppendCall<'a>;
+    /// The cache is part of the call.
+    type Outputs<'a> = ();
+
+    const FILES: &'static [File] = crate::device::FILES;
+
+    fn of<'c>(call: &'c AppendCall<'_>) -> &'c Self {
+        &call.problem
+    }
+
+    fn candidates(&self, hardware: Hardware, _: Scope) -> Result<Vec<Candidate<'_, Self>>> {
+        Ok(vec![match hardware {
+            Hardware::Cpu(_) => cpu::candidate(),
+            Hardware::Gpu(_) => gpu::candidate(self),
+        }])
+    }
+
+    fn admits(&self, other: &Self) -> Result<()> {
+        self.storage.admits(&other.storage)
+    }
+
+    fn fault(word: u32) -> Error {
+        Culprit::from_word(word)
+    }
+}

@@ -1,0 +1,31 @@
+//! The plain kernel: the reference's rows, rounded.
+
+use flashcore_runtime::{Candidate, Kernel, PORTABLE, Result, Run};
+
+use crate::forward::reference;
+use crate::host::{Host, Query, write_row};
+use crate::problem::{Call, Problem, Results};
+
+pub(super) fn candidate<'a>() -> Candidate<'a, Problem> {
+    Candidate::on_cpu(PORTABLE.into(), f64::INFINITY, |_| Ok(Portable))
+}
+
+struct Portable;
+
+impl Kernel<Problem> for Portable {
+    unsafe fn run(&self, run: &Run, call: &Call, results: &Results) -> Result<()> {
+        // SAFETY: this kernel's device is the host.
+        let host = unsafe { Host::new(call) }?;
+        let heads = call.problem.query_heads;
+        run.cpu().for_each(call.problem.sizes.sequences * heads, |task| {
+            let sequence = &host.batch.sequence(task / heads);
+            for query in (0..sequence.queries.len()).map(|position| Query { sequence, head: task % heads, position }) {
+                let row = reference::row(&host, &query, None);
+                let values: Vec<f32> = row.out.iter().map(|&value| value as f32).collect();
+                // SAFETY: checked sequences do not overlap, so no other task has this row.
+                unsafe { write_row(results, query.place(), &values, row.lse as f32) };
+            }
+        });
+        Ok(())
+    }
+}

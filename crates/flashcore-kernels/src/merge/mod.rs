@@ -1,0 +1,34 @@
+//! Merges partial attention results by their log-sum-exp.
+
+mod call;
+pub(crate) mod cpu;
+pub(crate) mod gpu;
+
+pub use call::{Merge, MergeCall};
+use flashcore_runtime::check::expect_as_planned;
+use flashcore_runtime::compile::File;
+use flashcore_runtime::{Candidate, Hardware, Mistake, Operation, Result, Scope};
+
+use crate::problem::Results;
+
+impl Operation for Merge {
+    type Call<'a> = MergeCall<'a>;
+    type Outputs<'a> = Results<'a>;
+
+    const FILES: &'static [File] = crate::device::FILES;
+
+    fn of<'c>(call: &'c MergeCall<'_>) -> &'c Self {
+        &call.problem
+    }
+
+    fn candidates(&self, hardware: Hardware, _: Scope) -> Result<Vec<Candidate<'_, Self>>> {
+        Ok(vec![match hardware {
+            Hardware::Cpu(_) => cpu::candidate(),
+            Hardware::Gpu(_) => gpu::candidate(self),
+        }])
+    }
+
+    fn admits(&self, other: &Self) -> Result<()> {
+        expect_as_planned(Mistake::DType, "first out", "type", self.float, other.float)
+    }
+}

@@ -1,0 +1,188 @@
+//! Validates a call once, and puts its tensors in the one axis order that kernels see.
+
+use flashcore_runtime::check::{broadcast, expect_device, expect_dtype, expect_shape, invalid, padded};
+use flashcore_runtime::cuda::{rows_are_aligned, tma_can_address};
+use flashcore_runtime::{DType, Device, Float, Mistake, Result, View, ViewMut};
+
+use super::axes::{canonical, with_column};
+use super::batch::Batch;
+use super::inputs::AttentionInputs;
+use super::options::{Alignment, Options};
+use super::value::{Access, MAX_LENGTH, MaskType, Problem, Scoring};
+
+/// Validated inputs. Every view is `[batch, head, row, column]`, with a stride of zero where it broadcasts.
+pub struct Call<'a> {
+    /// The problem that it poses.
+    pub problem: Problem,
+    pub(crate) q: View<'a>,
+    pub(crate) batch: Batch<'a>,
+    pub(crate) mask: Option<View<'a>>,
+    pub(crate) block_mask: Option<View<'a>>,
+    pub(crate) alibi_slopes: Option<View<'a>>,
+    pub(crate) sinks: Option<View<'a>>,
+    /// `q` as the caller shaped it.
+    given_q: View<'a>,
+}
+
+/// The writable outputs of a [`Call`], in its axis order. `lse` has one column.
+#[derive(Clone, Copy)]
+pub struct Results<'a> {
+    pub(crate) out: View<'a>,
+    pub(crate) lse: Option<View<'a>>,
+}
+
+impl<'a> Call<'a> {
+    /// Checks all that can be checked without reading a tensor.
+    pub fn new(device: &Device, options: &Options, inputs: &AttentionInputs<'a>) -> Result<Self> {
+        options.validate()?;
+        let q = canonical("q", inputs.q, options.layout, inputs.tables.cu_seqlens_q.is_some())?;
+        let mut batch = Batch::new(device, options.layout, ("q", &q), [inputs.k, inputs.v], inputs.tables)?;
+        let storage = batch.storage;
+        let query_heads = q.shape()[1];
+        if !query_heads.is_multiple_of(storage.kv_heads) || query_heads > MAX_LENGTH {
+            let expected = format!("a multiple of the {} heads of k, up to 2^29", storage.kv_heads);
+            return Err(invalid(Mistake::Shape, "q", expected, format!("{query_heads} heads")));
+        }
+        let mut scoring = scoring(options, inputs, storage.head_dim)?;
+        let blocks = inputs.block_mask.map(|(view, _)| view).zip(scoring.block_mask);
+        if let Some(mask) = &inputs.mask {
+            batch.limit_lengths_to(mask, [1, 1]);
+        }
+        if let Some((mask, block)) = &blocks {
+            batch.limit_lengths_to(mask, *block);
+        }
+
+        let sizes = batch.sizes;
+        let grid = |[rows, columns]: [usize; 2]| {
+            [sizes.sequences, query_heads, sizes.max_queries.div_ceil(rows), sizes.max_keys.div_ceil(columns)]
+        };
+        let mut mask = None;
+        if let Some(view) = inputs.mask {
+            let types = [DType::Bool, DType::F32, storage.float.dtype()];
+            mask = Some(broadcast("mask", view, &types, grid([1, 1]), device)?);
+            scoring.mask = Some(Float::of(view.dtype()).map_or(MaskType::Boolean, MaskType::Additive));
+        }
+        let mut block_mask = None;
+        if let Some((view, block)) = blocks {
+            block_mask = Some(broadcast("block_mask", view, &[DType::Bool], grid(block), device)?);
+        }
+        let mut alibi_slopes = None;
+        if let Some(view) = inputs.alibi_slopes {
+            alibi_slopes = Some(per_head("alibi_slopes", view, Some(sizes.sequences), query_heads, device)?);
+        }
+        let mut sinks = None;
+        if let Some(view) = inputs.sinks {
+            sinks = Some(per_head("sinks", view, None, query_heads, device)?);
+        }
+
+        let access = access(&q).min(access(&batch.k)).min(access(&batch.v));
+        let batch_invariant = options.batch_invariant;
+        let problem = Problem { storage, scoring, sizes, query_heads, access, batch_invariant };
+        expect_alignment(options, &problem)?;
+        Ok(Self { problem, q, batch, mask, block_mask, alibi_slopes, sinks, given_q: inputs.q })
+    }
+
+    /// The type of `out`.
+    pub fn dtype(&self) -> DType {
+        self.q.dtype()
+    }
+
+    /// The shape of `out`: `q`'s, with the head size of `v`. That of `lse` lacks the last axis.
+    pub fn output_shape(&self) -> Vec<usize> {
+        let rank = self.given_q.shape().len();
+        [&self.given_q.shape()[..rank - 1], &[self.problem.storage.value_dim]].concat()
+    }
+
+    /// Checks the outputs, which stay borrowed as long as the result.
+    pub fn results<'b>(&self, device: &Device, out: ViewMut<'b>, lse: Option<ViewMut<'b>>) -> Result<Results<'b>> {
+        let storage = &self.problem.storage;
+        let rank = self.given_q.shape().len();
+        let mut shape = padded(self.given_q.shape(), 1);
+        shape[3] = storage.value_dim;
+        let shape = &shape[4 - rank..];
+
+        let out = out.into_view();
+        expect_device("out", &out, device)?;
+        expect_dtype("out", &out, self.dtype())?;
+        expect_shape("out", &out, shape)?;
+        let mut results = Results { out: canonical("out", out, storage.layout, storage.packed_queries)?, lse: None };
+        if let Some(lse) = lse {
+            let column = with_column("lse", lse.into_view(), &shape[..rank - 1], device)?;
+            results.lse = Some(canonical("lse", column, storage.layout, storage.packed_queries)?);
+        }
+        Ok(results)
+    }
+}
+
+/// All of the scoring but the mask's type.
+fn scoring(options: &Options, inputs: &AttentionInputs, head_dim: usize) -> Result<Scoring> {
+    let block = inputs.block_mask.map(|(_, block)| block);
+    if let Some(block) = block.filter(|block| block.contains(&0)) {
+        return Err(invalid(Mistake::Shape, "block_mask", "a block shape of at least 1x1", format!("{block:?}")));
+    }
+    // No key is this far from any query, so such a side hides nothing.
+    let [before, after] = options.window.map(|side| side.filter(|&side| side < 2 * MAX_LENGTH));
+    Ok(Scoring {
+        scale_bits: options.scale.unwrap_or((head_dim as f64).sqrt().recip() as f32).to_bits(),
+        softcap_bits: options.softcap.abs().to_bits(),
+        window: [before, if options.causal { Some(0) } else { after }],
+        bottom_right: options.alignment == Some(Alignment::BottomRight),
+        mask: None,
+        block_mask: block.map(|block| block.map(|side| side.min(MAX_LENGTH))),
+        alibi: inputs.alibi_slopes.is_some(),
+        sinks: inputs.sinks.is_some(),
+    })
+}
+
+fn expect_alignment(options: &Options, problem: &Problem) -> Result<()> {
+    let is_positional = options.causal || options.window != [None; 2] || problem.scoring.alibi;
+    let lengths_may_differ = problem.is_ragged() || problem.sizes.max_queries != problem.sizes.max_keys;
+    if is_positional && lengths_may_differ && options.alignment.is_none() {
+        let expected = "top-left or bottom-right, as a causal mask, a window or ALiBi needs when a sequence's queries \
+                        and keys may differ in number";
+        return Err(invalid(Mistake::Value, "alignment", expected, "none"));
+    }
+    Ok(())
+}
+
+impl Batch<'_> {
+    /// In a packed batch a mask's own extents say how long a sequence may be.
+    fn limit_lengths_to(&mut self, mask: &View, [block_rows, block_columns]: [usize; 2]) {
+        let [_, _, rows, columns] = padded(mask.shape(), 1);
+        if self.storage.packed_queries && rows != 1 {
+            self.sizes.max_queries = self.sizes.max_queries.min(rows.saturating_mul(block_rows));
+        }
+        if self.storage.packed_keys && columns != 1 {
+            self.sizes.max_keys = self.sizes.max_keys.min(columns.saturating_mul(block_columns));
+        }
+    }
+}
+
+/// Checks f32 values for each head, or if `sequences` is given, for each head of each sequence.
+fn per_head<'a>(
+    name: &'static str,
+    view: View<'a>,
+    sequences: Option<usize>,
+    heads: usize,
+    device: &Device,
+) -> Result<View<'a>> {
+    expect_device(name, &view, device)?;
+    expect_dtype(name, &view, DType::F32)?;
+    if let Some(sequences) = sequences
+        && view.shape() == [sequences, heads]
+    {
+        return view.with_strides(&[sequences, heads, 1, 1], &[view.strides()[0], view.strides()[1], 0, 0]);
+    }
+    expect_shape(name, &view, &[heads])?;
+    view.with_strides(&[1, heads, 1, 1], &[0, view.strides()[0], 0, 0])
+}
+
+pub(crate) fn access(view: &View) -> Access {
+    if view.is_empty() || tma_can_address(view) {
+        Access::Tma
+    } else if rows_are_aligned(view) {
+        Access::Aligned
+    } else {
+        Access::Elements
+    }
+}

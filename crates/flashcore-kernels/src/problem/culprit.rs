@@ -1,0 +1,47 @@
+//! The errors for a length or a page that is out of range, which only a run can find.
+
+use std::fmt::Display;
+
+use flashcore_runtime::check::invalid;
+use flashcore_runtime::{Error, Mistake};
+
+/// A GPU reports `(sequence + 1) * CULPRITS + culprit`. Sequences past this one are reported as this one.
+const LAST_REPORTED_SEQUENCE: usize = (1 << 28) - 1;
+const CULPRITS: usize = 8;
+
+/// The arguments whose values can be at fault, numbered as in `sequence.cuh`.
+#[derive(Clone, Copy)]
+pub(crate) enum Culprit {
+    CuSeqlensQ,
+    CuSeqlensK,
+    KvLens,
+    PageTable,
+    KvStarts,
+    QLens,
+}
+
+impl Culprit {
+    const ALL: [Self; 6] =
+        [Self::CuSeqlensQ, Self::CuSeqlensK, Self::KvLens, Self::PageTable, Self::KvStarts, Self::QLens];
+
+    pub fn error(self, sequence: impl Display, got: impl Display) -> Error {
+        let offsets = "offsets that do not decrease, and stay within the tensor and any mask";
+        let (argument, expected) = match self {
+            Self::CuSeqlensQ => ("cu_seqlens_q", offsets),
+            Self::CuSeqlensK => ("cu_seqlens_k", offsets),
+            Self::KvLens => ("kv_lens", "a length that the cache has room for, and that counts any appended keys"),
+            Self::PageTable => ("page_table", "pages that are in the cache"),
+            Self::KvStarts => ("kv_starts", "a start that is not past the end of the sequence's keys"),
+            Self::QLens => ("q_lens", "a length that the queries have room for"),
+        };
+        invalid(Mistake::Index, argument, expected, format!("{got} for sequence {sequence}"))
+    }
+
+    /// The error that a GPU meant by its fault word.
+    pub fn from_word(word: u32) -> Error {
+        let culprit = Self::ALL[word as usize % CULPRITS % Self::ALL.len()];
+        let sequence = (word as usize / CULPRITS).saturating_sub(1);
+        let or_later = if sequence == LAST_REPORTED_SEQUENCE { " or a later one" } else { "" };
+        culprit.error(format_args!("{sequence}{or_later}"), "a value out of range")
+    }
+}

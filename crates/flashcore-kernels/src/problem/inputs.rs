@@ -1,0 +1,118 @@
+//! The tensors of an attention call, as the caller gives them.
+
+use flashcore_runtime::View;
+
+/// The tensors that attention reads. A `(q, k, v)` tuple converts into it.
+///
+/// `B` counts sequences, `Hq` and `Hkv` heads, `Sq` and `Sk` queries and keys. Any strides will do, zero included,
+/// except that lengths and the rows of a page table are contiguous.
+///
+/// ```
+/// # use flashcore_kernels::AttentionInputs;
+/// # use flashcore_runtime::{DType, Device, Tensor};
+/// let device = Device::best()?;
+/// let q = Tensor::zeros(&device, DType::F16, &[2, 8, 1, 64])?;
+/// let cache = Tensor::zeros(&device, DType::F16, &[2, 2, 512, 64])?;
+/// let lengths = Tensor::from_slice(&device, &[100, 37], &[2])?;
+/// let inputs = AttentionInputs::new(&q, &cache, &cache).kv_lens(&lengths);
+/// # Ok::<(), flashcore_runtime::Error>(())
+/// ```
+#[derive(Clone, Copy, Debug)]
+#[must_use]
+pub struct AttentionInputs<'a> {
+    pub(crate) q: View<'a>,
+    pub(crate) k: View<'a>,
+    pub(crate) v: View<'a>,
+    pub(crate) mask: Option<View<'a>>,
+    pub(crate) block_mask: Option<(View<'a>, [usize; 2])>,
+    pub(crate) alibi_slopes: Option<View<'a>>,
+    pub(crate) sinks: Option<View<'a>>,
+    pub(crate) tables: Tables<'a>,
+}
+
+/// The integer tensors that say where sequences lie.
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct Tables<'a> {
+    pub q_lens: Option<View<'a>>,
+    pub kv_lens: Option<View<'a>>,
+    pub kv_starts: Option<View<'a>>,
+    pub cu_seqlens_q: Option<View<'a>>,
+    pub cu_seqlens_k: Option<View<'a>>,
+    pub page_table: Option<View<'a>>,
+}
+
+impl<'a> AttentionInputs<'a> {
+    /// `q` is `[B, Hq, Sq, D]`, `k` is `[B, Hkv, Sk, D]` and `v` is `[B, Hkv, Sk, Dv]`, in the default layout. All are
+    /// f16, bf16 or f32. Query head `h` reads KV head `h / (Hq / Hkv)`.
+    pub fn new(q: impl Into<View<'a>>, k: impl Into<View<'a>>, v: impl Into<View<'a>>) -> Self {
+        Self {
+            q: q.into(),
+            k: k.into(),
+            v: v.into(),
+            mask: None,
+            block_mask: None,
+            alibi_slopes: None,
+            sinks: None,
+            tables: Tables::default(),
+        }
+    }
+
+    /// A mask that broadcasts to `[B, Hq, Sq, Sk]` in any layout: bool (true attends), or f32 or `q`'s type, which
+    /// is added to the scores.
+    pub fn mask(self, mask: impl Into<View<'a>>) -> Self {
+        Self { mask: Some(mask.into()), ..self }
+    }
+
+    /// A bool mask over blocks of `[queries, keys]`, which broadcasts to `[B, Hq, ⌈Sq / queries⌉, ⌈Sk / keys⌉]`.
+    pub fn block_mask(self, mask: impl Into<View<'a>>, block: [usize; 2]) -> Self {
+        Self { block_mask: Some((mask.into(), block)), ..self }
+    }
+
+    /// f32 slopes, `[Hq]` or `[B, Hq]`: each score loses its slope times the key's distance from the query.
+    pub fn alibi_slopes(self, slopes: impl Into<View<'a>>) -> Self {
+        Self { alibi_slopes: Some(slopes.into()), ..self }
+    }
+
+    /// f32, `[Hq]`: one more logit in each row's softmax, with no value. It is neither scaled nor capped.
+    pub fn sinks(self, sinks: impl Into<View<'a>>) -> Self {
+        Self { sinks: Some(sinks.into()), ..self }
+    }
+
+    /// i32, `[B]`: the valid keys of each sequence. What lies past them may be anything.
+    pub fn kv_lens(self, lengths: impl Into<View<'a>>) -> Self {
+        Self { tables: Tables { kv_lens: Some(lengths.into()), ..self.tables }, ..self }
+    }
+
+    /// i32, `[B]`: the first valid key of each sequence, as after left padding. What lies before it may be anything.
+    /// Lengths, masks and the queries' places still count from key 0. It does not go with a page table.
+    pub fn kv_starts(self, starts: impl Into<View<'a>>) -> Self {
+        Self { tables: Tables { kv_starts: Some(starts.into()), ..self.tables }, ..self }
+    }
+
+    /// i32, `[B]`: the valid queries of each sequence. The rows past them are neither read nor written.
+    pub fn q_lens(self, lengths: impl Into<View<'a>>) -> Self {
+        Self { tables: Tables { q_lens: Some(lengths.into()), ..self.tables }, ..self }
+    }
+
+    /// i32, `[B + 1]`: where each sequence starts in a packed `q` of `[tokens, Hq, D]`.
+    pub fn cu_seqlens_q(self, starts: impl Into<View<'a>>) -> Self {
+        Self { tables: Tables { cu_seqlens_q: Some(starts.into()), ..self.tables }, ..self }
+    }
+
+    /// i32, `[B + 1]`: where each sequence starts in packed `k` and `v` of `[tokens, Hkv, D]`.
+    pub fn cu_seqlens_k(self, starts: impl Into<View<'a>>) -> Self {
+        Self { tables: Tables { cu_seqlens_k: Some(starts.into()), ..self.tables }, ..self }
+    }
+
+    /// i32, `[B, P]`: each sequence's pages in `k` and `v` of `[pages, page size, Hkv, D]`. It needs `kv_lens`. For a
+    /// cache with the heads first, pass views with axes 1 and 2 transposed.
+    pub fn page_table(self, table: impl Into<View<'a>>) -> Self {
+        Self { tables: Tables { page_table: Some(table.into()), ..self.tables }, ..self }
+    }
+}
+
+impl<'a, Q: Into<View<'a>>, K: Into<View<'a>>, V: Into<View<'a>>> From<(Q, K, V)> for AttentionInputs<'a> {
+    fn from((q, k, v): (Q, K, V)) -> Self {
+        Self::new(q, k, v)
+    }
+}

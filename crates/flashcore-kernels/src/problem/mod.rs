@@ -1,0 +1,20 @@
+//! What an attention call is: the caller's tensors and options, their checks, and the plain value that kernels serve.
+
+mod axes;
+mod batch;
+mod call;
+mod culprit;
+mod inputs;
+mod options;
+mod value;
+
+pub(crate) use axes::{canonical, extents, offset, with_column};
+pub(crate) use batch::Batch;
+pub(crate) use call::access;
+pub use call::{Call, Results};
+pub(crate) use culprit::Culprit;
+pub use inputs::AttentionInputs;
+pub(crate) use inputs::Tables;
+pub use options::{Alignment, Layout, Options};
+pub use value::Problem;
+pub(crate) use value::{Access, MAX_HEAD_DIM, MaskType, Scoring, Sizes, Storage};
