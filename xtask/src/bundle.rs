@@ -1,59 +1,65 @@
 //! Packs the folder that goes to a GPU machine, and takes in what comes back.
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Result, ensure};
 use xshell::{Shell, cmd};
 
-use crate::{TOOLS, build_tools, built, commit, root, setup};
+use crate::files::{copy_folder, files_under};
+use crate::places::{built_program, root};
+use crate::{python, tools, yardsticks};
 
-const MAX_BYTES: u64 = 48 << 20;
-const CALIBRATION: &str = "../shared/calibration";
+/// A borrowed machine may take 64 MiB, which must also hold the checkout and an archive to resume from.
+const MAX_MIB: u64 = 48;
+const PROGRAMS: [&str; 2] = ["flashcore-bench", "flashcore"];
+/// The crates whose `cuda` folders hold FlashCore's kernels.
+const KERNEL_CRATES: [&str; 3] = ["flashcore-runtime", "flashcore-kernels", "flashcore-sparse"];
+/// Folders of `../shared`, which go along if they are there.
+const SHARED_CASES: [&str; 2] = ["calibration", "conformance"];
 
 pub fn pack(shell: &Shell) -> Result<()> {
-    setup::cutlass(shell)?;
-    build_tools(shell)?;
-    // With the tools' features, so that their dependencies are not built again.
-    cmd!(shell, "cargo build --release {TOOLS...} -p flashcore-py").quiet().run()?;
+    let cutlass = yardsticks::cutlass(shell)?;
+    tools::build(shell)?;
     let bundle = root().join("target/bundle");
     shell.remove_path(&bundle)?;
-    let mut groups = vec![
-        ("", vec![built("flashcore-bench")?, "crates/flashcore-bench/python/run.py".into()]),
-        ("python", vec!["crates/flashcore-py/examples/beside_pytorch.py".into()]),
-        ("python/flashcore", shell.read_dir("crates/flashcore-py/python/flashcore")?),
-        ("cutlass", shell.read_dir("target/cutlass")?),
-    ];
-    match shell.read_dir(CALIBRATION) {
-        Ok(files) => groups.push(("calibration", files)),
-        Err(_) => eprintln!("warning: there is no {CALIBRATION}, so the bundle has no calibration cases"),
+    copy_folder(shell, Path::new("crates/flashcore-bench/python/bundle"), &bundle)?;
+    copy_folder(shell, &cutlass, &bundle.join("cutlass"))?;
+    for name in PROGRAMS {
+        shell.copy_file(built_program(name)?, &bundle)?;
     }
-    let (native, mut bytes) = (built("libflashcore_py.so")?, 0);
-    for (name, files) in groups {
-        let folder = shell.create_dir(bundle.join(name))?;
-        for file in
-            files.iter().map(|file| root().join(file)).filter(|file| file.is_file() && !file.ends_with(".stamp"))
-        {
-            shell.copy_file(&file, &folder)?;
-            bytes += file.metadata()?.len();
+    for name in KERNEL_CRATES {
+        copy_folder(shell, &Path::new("crates").join(name).join("cuda"), &bundle.join("cuda"))?;
+    }
+    python::lay_out_package(shell, &bundle.join("python"))?;
+    shell.copy_file("crates/flashcore-py/examples/beside_pytorch.py", bundle.join("python"))?;
+    for name in SHARED_CASES {
+        let cases = Path::new("../shared").join(name);
+        if shell.path_exists(&cases) {
+            copy_folder(shell, &cases, &bundle.join(name))?;
+        } else {
+            eprintln!("warning: there is no {}, so the bundle lacks its cases", cases.display());
         }
     }
-    shell.copy_file(&native, bundle.join("python/flashcore/_native.abi3.so"))?;
-    bytes += native.metadata()?.len();
-    shell.write_file(bundle.join("commit"), commit(shell))?;
-    ensure!(bytes < MAX_BYTES, "the bundle takes {bytes} bytes, and must stay under 48 MiB");
-    println!(
-        "{} holds {} MiB. On the GPU's machine: python3 bundle/run.py --minutes 8",
-        bundle.display(),
-        bytes.div_ceil(1 << 20)
-    );
+    shell.write_file(bundle.join("commit"), tools::commit(shell))?;
+
+    let mut bytes = 0;
+    for file in files_under(shell, &bundle)? {
+        bytes += bundle.join(file).metadata()?.len();
+    }
+    let mib = bytes.div_ceil(1 << 20);
+    ensure!(mib <= MAX_MIB, "the bundle takes {mib} MiB, and must stay within {MAX_MIB}");
+    println!("{} holds {mib} MiB. On the GPU's machine: python3 bundle/run.py --minutes 8", bundle.display());
     Ok(())
 }
 
-pub fn import(shell: &Shell, archive: &Path) -> Result<()> {
-    build_tools(shell)?;
-    let (tool, shipped) = (built("flashcore-bench")?, root().join("crates/flashcore-api/tables/shipped.tsv"));
-    let imported =
-        cmd!(shell, "{tool} import {archive} docs/performance.md").env("FLASHCORE_TUNING", &shipped).quiet().run();
+pub fn import(shell: &Shell, archives: &[PathBuf]) -> Result<()> {
+    tools::build(shell)?;
+    // The shell's folder is the checkout, and the user's may be another.
+    let archives = archives.iter().map(std::path::absolute).collect::<Result<Vec<_>, _>>()?;
+    let program = built_program("flashcore-bench")?;
+    let shipped = root().join("crates/flashcore-api/tables/shipped.tsv");
+    let import = cmd!(shell, "{program} import {archives...} docs/performance.md").env("FLASHCORE_TUNING", &shipped);
+    let outcome = import.quiet().run();
     shell.remove_path(shipped.with_extension("lock"))?;
-    Ok(imported?)
+    Ok(outcome?)
 }

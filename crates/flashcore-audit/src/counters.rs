@@ -3,21 +3,31 @@
 use anyhow::{Context, Result, ensure};
 use flashcore_api::{Device, Tensor};
 use flashcore_bench::workload::Workload;
-use flashcore_emulator::{Conditions, Profile, set_conditions, take_outcome};
+use flashcore_emulator::{Conditions, Profile, Sectors, set_conditions, take_outcome};
+
+const SECTOR_BYTES: f64 = 32.0;
 
 /// Runs `work` on an emulated GPU, and returns the profile of each launch. See [`Conditions::strict`].
 pub fn profiled(device: &Device, strict: bool, work: impl FnOnce() -> Result<()>) -> Result<Vec<Profile>> {
     let ordinal = device.cuda_ordinal().context("counters need the emulator")?;
     set_conditions(ordinal, Conditions { profiled: true, strict, ..Conditions::default() });
-    let (worked, outcome) = (work(), take_outcome(ordinal));
+    let worked = work();
+    let outcome = take_outcome(ordinal);
     set_conditions(ordinal, Conditions::default());
-    outcome.fault.map_or(worked, |fault| Err(fault.into())).map(|()| outcome.profiles)
+    // The fault says more than the driver's error that it causes.
+    if let Some(fault) = outcome.fault {
+        return Err(fault.into());
+    }
+    worked?;
+    Ok(outcome.profiles)
 }
 
 /// The figures of one call.
 pub struct Counters {
-    /// Extra passes through shared memory, with the place that has most.
-    pub bank_conflicts: (u64, String),
+    /// Extra passes through shared memory.
+    pub bank_conflicts: u64,
+    /// The place in the source that has most of them.
+    pub worst_place: String,
     /// The sectors written over the output's own.
     pub output_sectors: f64,
     /// The sectors read over their own, for the operands that should be read once.
@@ -28,30 +38,34 @@ pub struct Counters {
     pub balance: f64,
 }
 
+/// The bytes of the sectors that were moved, over those of the tensors.
+fn traffic(profiles: &[Profile], tensors: &[&Tensor], count: fn(&Sectors) -> u64) -> f64 {
+    let mut sectors = 0;
+    let mut bytes = 0;
+    for tensor in tensors {
+        let address = tensor.view().as_ptr() as u64;
+        sectors += profiles.iter().filter_map(|profile| profile.sectors.get(&address)).map(count).sum::<u64>();
+        bytes += tensor.shape().iter().product::<usize>() * tensor.dtype().size();
+    }
+    SECTOR_BYTES * sectors as f64 / bytes as f64
+}
+
 impl Counters {
     /// Checks `output` against the reference, and sums up the launches that made it.
     pub fn of(host: &Workload, profiles: &[Profile], output: &Tensor, read_once: &[&Tensor]) -> Result<Self> {
         let verdict = host.check(&output.to_f32()?)?;
         ensure!(verdict.is_accurate, "its result is off by {:e}", verdict.error);
-        let ratio = |tensors: &[&Tensor], count: fn(&flashcore_emulator::Sectors) -> u64| {
-            let moved = tensors.iter().flat_map(|tensor| {
-                profiles.iter().filter_map(|profile| profile.sectors.get(&(tensor.view().as_ptr() as u64)))
-            });
-            let bytes: usize =
-                tensors.iter().map(|tensor| tensor.shape().iter().product::<usize>() * tensor.dtype().size()).sum();
-            32.0 * moved.map(count).sum::<u64>() as f64 / bytes as f64
-        };
-        let conflicts = || profiles.iter().flat_map(|profile| &profile.bank_conflicts);
-        let main =
-            profiles.iter().max_by_key(|profile| profile.flops.iter().sum::<u64>()).context("nothing was launched")?;
+        let conflicts = profiles.iter().flat_map(|profile| &profile.bank_conflicts);
+        let worst = conflicts.clone().max_by_key(|(_, count)| *count);
+        let flops = |profile: &&Profile| profile.flops.iter().sum::<u64>();
+        let main = profiles.iter().max_by_key(flops).context("nothing was launched")?;
+        let input_sectors = traffic(profiles, read_once, |sectors| sectors.read);
         Ok(Self {
-            bank_conflicts: (
-                conflicts().map(|(_, count)| count).sum(),
-                conflicts().max_by_key(|(_, count)| *count).map(|(place, _)| place.clone()).unwrap_or_default(),
-            ),
-            output_sectors: ratio(&[output], |sectors| sectors.written),
-            input_sectors: (!read_once.is_empty()).then(|| ratio(read_once, |sectors| sectors.read)),
-            issued_flops: main.flops.iter().sum::<u64>() as f64 / host.flops(),
+            bank_conflicts: conflicts.map(|(_, count)| count).sum(),
+            worst_place: worst.map(|(place, _)| place.clone()).unwrap_or_default(),
+            output_sectors: traffic(profiles, &[output], |sectors| sectors.written),
+            input_sectors: if read_once.is_empty() { None } else { Some(input_sectors) },
+            issued_flops: flops(&main) as f64 / host.work().useful_flops,
             balance: main.balance(),
         })
     }

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::ops::Range;
-use std::path::PathBuf;
+use std::path::Path;
 use std::process::Command;
 
 use anyhow::{Context, Result, ensure};
@@ -41,13 +41,52 @@ const PIPES: [(&str, &[&str]); 6] = [
     ("uniform", &["R2UR", "S2UR", "VOTEU"]),
 ];
 
+/// Each quarter of an SM has this many registers for each lane, and hands them out in eights.
+const REGISTERS_PER_LANE: usize = 512;
+/// The shared memory that the driver keeps for itself in each block.
+const RESERVED_SHARED_BYTES: usize = 1024;
+
 struct Instruction {
     address: usize,
-    mnemonic: String,
+    /// With its modifiers, such as `HGMMA.64x128x16.F32`.
+    opcode: String,
     is_guarded: bool,
-    /// For a wait for `wgmma`, the groups that it leaves unfinished.
-    pending: Option<usize>,
-    target: Option<usize>,
+    /// Its last operand, if that is a number.
+    immediate: Option<usize>,
+}
+
+impl Instruction {
+    fn parse(line: &str) -> Option<Self> {
+        let (address, text) = line.trim().strip_prefix("/*")?.split_once("*/")?;
+        let mut words = text.split(';').next()?.split_whitespace().peekable();
+        let is_guarded = words.next_if(|word| word.starts_with('@')).is_some();
+        let opcode = words.next()?.into();
+        let digits = words.last().and_then(|word| word.strip_prefix("0x"));
+        let immediate = digits.and_then(|digits| usize::from_str_radix(digits, 16).ok());
+        Some(Self { address: usize::from_str_radix(address, 16).ok()?, opcode, is_guarded, immediate })
+    }
+
+    fn mnemonic(&self) -> &str {
+        self.opcode.split('.').next().unwrap_or_default()
+    }
+
+    /// Where it goes, if it is a branch.
+    fn target(&self) -> Option<usize> {
+        if self.mnemonic() == "BRA" { self.immediate } else { None }
+    }
+
+    /// The groups that it leaves unfinished, if it is a wait for `wgmma`.
+    fn pending(&self) -> Option<usize> {
+        if self.opcode.starts_with("WARPGROUP.DEPBAR") { self.immediate } else { None }
+    }
+
+    fn pipe(&self) -> &'static str {
+        match PIPES.iter().find(|(_, mnemonics)| mnemonics.contains(&self.mnemonic())) {
+            Some((name, _)) => name,
+            None if self.opcode.starts_with('U') => "uniform",
+            None => "alu",
+        }
+    }
 }
 
 /// One kernel's figures.
@@ -61,116 +100,108 @@ pub struct MachineCode {
     instructions: Vec<Instruction>,
 }
 
-fn number_before(log: &str, suffix: &str) -> Result<usize> {
-    log.split_once(suffix)
-        .and_then(|(before, _)| before.rsplit(' ').next()?.parse().ok())
-        .with_context(|| format!("ptxas did not report{suffix}"))
-}
-
-fn parse_line(line: &str) -> Option<Instruction> {
-    let (address, text) = line.trim().strip_prefix("/*")?.split_once("*/")?;
-    let mut words = text.split(';').next()?.split_whitespace().peekable();
-    let is_guarded = words.next_if(|word| word.starts_with('@')).is_some();
-    let opcode = words.next()?;
-    let (mnemonic, number) = (
-        opcode.split('.').next()?,
-        words.last().and_then(|word| usize::from_str_radix(word.strip_prefix("0x")?, 16).ok()),
-    );
-    let (target, pending) =
-        (number.filter(|_| mnemonic == "BRA"), number.filter(|_| opcode.starts_with("WARPGROUP.DEPBAR")));
-    Some(Instruction {
-        address: usize::from_str_radix(address, 16).ok()?,
-        mnemonic: mnemonic.into(),
-        is_guarded,
-        pending,
-        target,
-    })
-}
-
-fn pipe(mnemonic: &str) -> &'static str {
-    let listed = PIPES.iter().find(|(_, mnemonics)| mnemonics.contains(&mnemonic));
-    listed.map_or(if mnemonic.starts_with('U') { "uniform" } else { "alu" }, |(name, _)| name)
+/// A figure of `cuobjdump -res-usage`, such as `REG:168`.
+fn resource(listing: &str, name: &str) -> Result<usize> {
+    let value = listing.split_whitespace().find_map(|word| word.strip_prefix(name)?.strip_prefix(':'));
+    Ok(value.with_context(|| format!("cuobjdump did not report {name}"))?.parse()?)
 }
 
 impl MachineCode {
-    /// Disassembles with the `cuobjdump` that `cargo xtask setup` puts beside NVRTC.
+    /// Of a kernel that was compiled here.
     pub fn of(binary: &Binary) -> Result<Self> {
-        let tools = PathBuf::from(std::env::var_os("FLASHCORE_NVRTC").context("run this as `cargo xtask audit`")?)
-            .with_file_name("bin");
         let cubin = tempfile::NamedTempFile::new()?;
         std::fs::write(&cubin, &binary.cubin)?;
-        let output =
-            Command::new(tools.join("cuobjdump")).env("NVDISASM_PATH", &tools).arg("-sass").arg(cubin.path()).output();
-        let output = output.context("cuobjdump did not start: run `cargo xtask setup`")?;
-        ensure!(output.status.success(), "cuobjdump failed: {}", String::from_utf8_lossy(&output.stderr));
-        Self::parse(&String::from_utf8_lossy(&output.stdout), &binary.log)
+        Self::of_file(cubin.path(), &binary.log)
     }
 
-    fn parse(sass: &str, log: &str) -> Result<Self> {
+    /// Disassembles with the `cuobjdump` that `cargo xtask setup` puts beside NVRTC. `log` is what ptxas said.
+    pub fn of_file(cubin: &Path, log: &str) -> Result<Self> {
+        let nvrtc = std::env::var_os("FLASHCORE_NVRTC").context("run this as `cargo xtask audit`")?;
+        let tools = Path::new(&nvrtc).with_file_name("bin");
+        let mut cuobjdump = Command::new(tools.join("cuobjdump"));
+        cuobjdump.env("NVDISASM_PATH", &tools).args(["-res-usage", "-sass"]).arg(cubin);
+        let output = cuobjdump.output().context("cuobjdump did not start: run `cargo xtask setup`")?;
+        ensure!(output.status.success(), "cuobjdump failed: {}", String::from_utf8_lossy(&output.stderr));
+        Self::parse(&String::from_utf8_lossy(&output.stdout), log)
+    }
+
+    fn parse(listing: &str, log: &str) -> Result<Self> {
         Ok(Self {
-            registers: number_before(log, " registers")?,
-            local_bytes: number_before(log, " bytes stack frame")?.max(number_before(log, " bytes spill stores")?),
+            registers: resource(listing, "REG")?,
+            local_bytes: resource(listing, "STACK")? + resource(listing, "LOCAL")?,
             is_serialised: log.contains("serialized"),
-            instructions: sass.lines().filter_map(parse_line).collect(),
+            instructions: listing.lines().filter_map(Instruction::parse).collect(),
         })
     }
 
-    /// Whether it has an instruction of any of these.
-    pub fn has(&self, mnemonics: &[&str]) -> bool {
-        self.instructions.iter().any(|instruction| mnemonics.contains(&instruction.mnemonic.as_str()))
+    /// Whether it has such an instruction.
+    pub fn has(&self, mnemonic: &str) -> bool {
+        self.instructions.iter().any(|instruction| instruction.mnemonic() == mnemonic)
     }
 
     /// The exponentials that run while a `wgmma` is in flight: after a wait that leaves one, and before the next wait.
     pub fn overlapped_exponentials(&self) -> usize {
-        let after_wait = self.instructions.iter().skip_while(|instruction| instruction.pending != Some(1)).skip(1);
-        after_wait
-            .take_while(|instruction| instruction.pending.is_none())
-            .filter(|instruction| instruction.mnemonic == "MUFU")
-            .count()
+        let after_wait = self.instructions.iter().skip_while(|instruction| instruction.pending() != Some(1)).skip(1);
+        let overlapped = after_wait.take_while(|instruction| instruction.pending().is_none());
+        overlapped.filter(|instruction| instruction.mnemonic() == "MUFU").count()
     }
 
-    /// The blocks that fit on an SM. Each quarter of it has 512 registers for each lane.
+    /// The blocks that fit on an SM.
     pub fn blocks_per_sm(&self, threads: usize, shared_bytes: usize, specs: &Specs) -> usize {
-        let warps = 4 * (512 / self.registers.next_multiple_of(8));
-        (warps.min(if specs.target.0 == 89 { 48 } else { 64 }) / threads.div_ceil(32))
-            .min((specs.shared_bytes + 1024) / (shared_bytes + 1024))
+        let most_warps = if specs.target.0 == 89 { 48 } else { 64 };
+        let warps = most_warps.min(4 * (REGISTERS_PER_LANE / self.registers.next_multiple_of(8)));
+        let by_registers = warps / threads.div_ceil(32);
+        let by_shared_memory = (specs.shared_bytes + RESERVED_SHARED_BYTES) / (shared_bytes + RESERVED_SHARED_BYTES);
+        by_registers.min(by_shared_memory)
     }
 
-    /// The instructions of each pipe in the tightest loop that holds tensor-core work, but for the parts that a branch
-    /// can skip, such as masking.
-    pub fn main_loop(&self) -> BTreeMap<&'static str, usize> {
-        let within = |span: Range<usize>| {
-            self.instructions.iter().filter(move |instruction| span.contains(&instruction.address))
-        };
-        let multiplies =
-            |span: &Range<usize>| within(span.clone()).any(|instruction| pipe(&instruction.mnemonic) == "tensor");
-        let branches = || {
-            self.instructions
-                .iter()
-                .filter(|instruction| instruction.is_guarded)
-                .filter_map(|branch| Some((branch.address, branch.target?)))
-        };
+    fn within(&self, span: Range<usize>) -> impl Iterator<Item = &Instruction> {
+        self.instructions.iter().filter(move |instruction| span.contains(&instruction.address))
+    }
+
+    fn multiplies(&self, span: &Range<usize>) -> bool {
+        self.within(span.clone()).any(|instruction| instruction.pipe() == "tensor")
+    }
+
+    /// The tightest loop that holds tensor-core work, but for the parts that a branch can skip, such as masking.
+    fn main_loop_instructions(&self) -> Vec<&Instruction> {
         // What follows the last exit are retries of waits, which jump back without being loops.
-        let end = self
-            .instructions
-            .iter()
-            .rposition(|instruction| instruction.mnemonic == "EXIT")
-            .unwrap_or(self.instructions.len());
-        let jumps = self.instructions[..end].iter().filter_map(|jump| Some(jump.target?..jump.address + 1));
+        let last_exit = self.instructions.iter().rposition(|instruction| instruction.mnemonic() == "EXIT");
+        let program = &self.instructions[..last_exit.unwrap_or(self.instructions.len())];
+        let loops = program.iter().filter_map(|jump| Some(jump.target()?..jump.address + 1));
+        let Some(body) = loops.filter(|span| self.multiplies(span)).min_by_key(Range::len) else { return Vec::new() };
+
+        let mut skipped = Vec::new();
+        for branch in self.within(body.clone()).filter(|instruction| instruction.is_guarded) {
+            let Some(target) = branch.target() else { continue };
+            let span = branch.address + 1..target;
+            // Skipping the next copies only ends the loop.
+            let copies = self.within(span.clone()).any(|instruction| instruction.mnemonic() == "LDGSTS");
+            if body.contains(&target) && !self.multiplies(&span) && !copies {
+                skipped.push(span);
+            }
+        }
+        self.within(body)
+            .filter(|instruction| !skipped.iter().any(|span| span.contains(&instruction.address)))
+            .collect()
+    }
+
+    /// The main loop's instructions of each pipe.
+    pub fn main_loop(&self) -> BTreeMap<&'static str, usize> {
         let mut counts = BTreeMap::new();
-        let Some(body) = jumps.filter(multiplies).min_by_key(Range::len) else { return counts };
-        let skips = branches()
-            .map(|(from, to)| from + 1..to)
-            .filter(|span| body.contains(&span.start) && body.contains(&span.end) && !multiplies(span));
-        // Skipping the next copies only ends the loop.
-        let skips: Vec<_> =
-            skips.filter(|span| within(span.clone()).all(|instruction| instruction.mnemonic != "LDGSTS")).collect();
-        for instruction in
-            within(body).filter(|instruction| !skips.iter().any(|span| span.contains(&instruction.address)))
-        {
-            *counts.entry(pipe(&instruction.mnemonic)).or_default() += 1;
+        for instruction in self.main_loop_instructions() {
+            *counts.entry(instruction.pipe()).or_default() += 1;
         }
         counts
+    }
+
+    /// For Hopper attention: the main loop's instructions over the keys of its tile, which is the width of its first
+    /// product. It compares kernels whose tiles differ.
+    pub fn instructions_per_key(&self) -> Option<f64> {
+        let instructions = self.main_loop_instructions();
+        let shape = instructions.iter().find_map(|instruction| instruction.opcode.strip_prefix("HGMMA."))?;
+        let keys: f64 = shape.split('x').nth(1)?.parse().ok()?;
+        Some(instructions.len() as f64 / keys)
     }
 }
 
@@ -178,7 +209,7 @@ impl MachineCode {
 mod tests {
     use super::*;
 
-    const LOG: &str = "    8 bytes stack frame, 12 bytes spill stores, 0 bytes spill loads\nptxas info    : Used 168 registers, used 1 barriers";
+    const RESOURCES: &str = "  REG:168 STACK:8 SHARED:0 LOCAL:4 CONSTANT[0]:528\n";
 
     #[test]
     fn the_main_loop_leaves_out_what_a_branch_skips() {
@@ -198,15 +229,16 @@ mod tests {
             .zip((0..).step_by(16))
             .map(|(line, address)| format!("  /*{address:04x}*/  {line} ;  /* 0x0 */\n"))
             .collect();
-        let code = MachineCode::parse(&sass, LOG).unwrap();
+        let code = MachineCode::parse(&format!("{RESOURCES}{sass}"), "").unwrap();
         assert_eq!(Vec::from_iter(code.main_loop()), [("control", 2), ("tensor", 1), ("uniform", 1), ("xu", 1)]);
         assert_eq!((code.registers, code.local_bytes, code.is_serialised), (168, 12, false));
-        assert!(code.has(&["HGMMA"]) && !code.has(&["UTMALDG"]));
+        assert!(code.has("HGMMA") && !code.has("UTMALDG"));
+        assert_eq!(code.instructions_per_key(), Some(5.0 / 64.0));
     }
 
     #[test]
     fn serialised_products_are_noticed() {
-        let log = format!("Potential Performance Loss: wgmma.mma_async instructions are serialized due to...\n{LOG}");
-        assert!(MachineCode::parse("", &log).unwrap().is_serialised);
+        let log = "Potential Performance Loss: wgmma.mma_async instructions are serialized due to...";
+        assert!(MachineCode::parse(RESOURCES, log).unwrap().is_serialised);
     }
 }

@@ -27,14 +27,14 @@ fn the_trace_is_the_same_for_random_zero_huge_and_nan_inputs() {
             let mut planned = workload.plan(Some(&kernel)).unwrap();
             let runs = fillings.map(|fill| {
                 for (name, seed) in ["q", "k", "v"].into_iter().zip(1..) {
-                    let tensor = workload.tensors.get_mut(name).unwrap();
+                    let tensor = workload.inputs.tensors.get_mut(name).unwrap();
                     let values = normal(seed, tensor.shape().iter().product(), tensor.dtype());
                     tensor.write_f32(&stream, &Vec::from_iter(values.into_iter().map(fill))).unwrap();
                 }
                 let profiles = profiled(&device, true, || workload.runner()(&mut planned, &stream)).unwrap();
                 (
                     Vec::from_iter(profiles.into_iter().map(|profile| (profile.kernel, profile.trace))),
-                    planned.output().to_bytes().unwrap(),
+                    planned.output.to_bytes().unwrap(),
                 )
             });
             assert_ne!(runs[0].1, runs[1].1, "the inputs did not change");

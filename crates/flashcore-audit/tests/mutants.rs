@@ -53,7 +53,7 @@ fn every_mutant_is_caught() {
     let run = |at: usize| {
         let mut planned = workloads[at].plan(Some(SCENARIOS[at].1))?;
         workloads[at].runner()(&mut planned, &device.default_stream())?;
-        anyhow::Ok(planned.output().to_bytes()?)
+        anyhow::Ok(planned.output.to_bytes()?)
     };
     let (mut reached_by, mut outputs) = (BTreeMap::<Mutation, Vec<usize>>::new(), Vec::new());
     for at in 0..SCENARIOS.len() {

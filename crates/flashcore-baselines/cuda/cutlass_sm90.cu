@@ -32,7 +32,7 @@ extern "C" __global__ void __launch_bounds__(Gemm::MaxThreadsPerBlock, 1) __clus
 }
 
 extern "C" bool prepare(const Request& request, Launch& launch) {
-    const auto [a, b, c, m, n, k, multiprocessors] = request;
+    const auto [a, b, c, m, n, k, multiprocessors, swizzle, along_m, every_sm] = request;
     Gemm::Arguments arguments{};
     arguments.mode = cutlass::gemm::GemmUniversalMode::kGemm;
     arguments.problem_shape = {m, n, k};
@@ -40,8 +40,10 @@ extern "C" bool prepare(const Request& request, Launch& launch) {
     arguments.mainloop.ptr_B = static_cast<half_t*>(b), cute::get<1>(arguments.mainloop.dB) = n;
     arguments.epilogue.ptr_D = static_cast<float*>(c), cute::get<0>(arguments.epilogue.dD) = n;
     arguments.hw_info.sm_count = std::max(multiprocessors, CLUSTER_M * CLUSTER_N);
-    // Tiles then go in an order that suits L2, which large problems need.
-    arguments.scheduler.max_swizzle_size = 8;
+    if (every_sm) arguments.hw_info.max_active_clusters = arguments.hw_info.sm_count / (CLUSTER_M * CLUSTER_N);
+    using Order = decltype(arguments.scheduler.raster_order);
+    arguments.scheduler.raster_order = along_m ? Order::AlongM : Order::AlongN;
+    arguments.scheduler.max_swizzle_size = swizzle;
     if (!Gemm::can_implement(arguments) || Gemm::get_workspace_size(arguments) > 0) return false;
     const auto params = Gemm::to_underlying_arguments(arguments, nullptr);
     launch.set(params, Gemm::get_grid_shape(params), Gemm::MaxThreadsPerBlock, Gemm::SharedStorageSize);

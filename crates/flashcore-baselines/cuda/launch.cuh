@@ -9,6 +9,9 @@
 struct Request {
     void *a, *b, *c;
     int m, n, k, multiprocessors;
+    // For Hopper's tile scheduler.
+    int swizzle;
+    bool along_m, every_sm;
 };
 
 struct alignas(128) Launch {

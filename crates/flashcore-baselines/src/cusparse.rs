@@ -2,200 +2,166 @@
 
 use std::rc::Rc;
 
-use anyhow::{Result, ensure};
+use anyhow::Result;
+use cudarc::cusparse::sys::cudaDataType::CUDA_R_32F as SUMS;
 use cudarc::cusparse::sys::cusparseIndexBase_t::CUSPARSE_INDEX_BASE_ZERO as FROM_ZERO;
 use cudarc::cusparse::sys::cusparseIndexType_t::CUSPARSE_INDEX_32I as INDEX;
 use cudarc::cusparse::sys::cusparseOperation_t::CUSPARSE_OPERATION_NON_TRANSPOSE as PLAIN;
 use cudarc::cusparse::sys::cusparseOrder_t::CUSPARSE_ORDER_ROW as ROW_MAJOR;
-use cudarc::cusparse::sys::{self, cudaDataType, cusparseSpMMAlg_t as Algorithm};
-use flashcore_runtime::DType;
-use flashcore_runtime::cuda::Allocation;
-use flashcore_sparse::BsrMatrix;
+use cudarc::cusparse::sys::{self, cusparseSpMMAlg_t as Algorithm};
+use flashcore_runtime::{DType, Tensor};
 
-use crate::formats::{BlockedEll, square_sides};
-use crate::{Gemm, Owned, Prepared, call, pointer};
+use crate::formats::{Blocks, square_sides};
+use crate::gemm::{Gemm, Prepared, Way};
+use crate::library::{Owned, alpha, beta, call, data_type, pointer, version};
 
-type Sparse = Owned<sys::cusparseSpMatDescr_t, sys::cusparseStatus_t>;
+type Object<T> = Owned<T, sys::cusparseStatus_t>;
+type Sparse = Object<sys::cusparseSpMatDescr_t>;
 
-pub(crate) fn version() -> Option<String> {
-    use sys::libraryPropertyType::{MAJOR_VERSION, MINOR_VERSION, PATCH_LEVEL};
-    // SAFETY: a library of this name is cuSPARSE, and `part` is writable.
-    unsafe {
-        sys::is_culib_present().then_some(())?;
-        let read = |kind| {
-            let mut part = 0;
-            call!(cusparseGetProperty(kind, &mut part)).ok().map(|()| part)
-        };
-        Some(format!("{}.{}.{}", read(MAJOR_VERSION)?, read(MINOR_VERSION)?, read(PATCH_LEVEL)?))
-    }
+pub(crate) fn version() -> Result<String> {
+    version!("libcusparse", cusparseGetProperty)
 }
 
-fn input_type(gemm: &Gemm) -> cudaDataType {
-    if gemm.b.dtype() == DType::BF16 { cudaDataType::CUDA_R_16BF } else { cudaDataType::CUDA_R_16F }
+pub(crate) fn blocked_ell<'a>(gemm: &'a Gemm<'a>) -> Result<Prepared<'a>> {
+    let sides = square_sides(gemm.a.pattern());
+    prepare(gemm, &sides, &[Algorithm::CUSPARSE_SPMM_BLOCKED_ELL_ALG1], describe_blocked_ell)
 }
 
-pub(crate) fn blocked_ell<'a>(gemm: &Gemm<'a>) -> Result<Prepared<'a>> {
-    let ways = square_sides(gemm.a.pattern()).map(|side| (side, Algorithm::CUSPARSE_SPMM_BLOCKED_ELL_ALG1));
-    prepare(gemm, ways, |matrix| {
-        let (ell, [rows, columns]) = (BlockedEll::of(matrix), matrix.pattern().shape().map(|extent| extent as i64));
-        let (indices, values) =
-            (Allocation::from_slice(gemm.gpu()?, &ell.columns)?, gemm.upload(ell.values.into_iter())?);
-        let (side, width, at) = (ell.side as i64, (ell.side * ell.blocks_per_row) as i64, indices.address() as *mut _);
-        // SAFETY: the call follows cusparse.h, and the descriptor keeps its arrays.
-        let sparse = unsafe {
-            Owned::new(
-                |raw| {
-                    call!(cusparseCreateBlockedEll(
-                        raw,
-                        rows,
-                        columns,
-                        side,
-                        width,
-                        at,
-                        pointer(&values),
-                        INDEX,
-                        FROM_ZERO,
-                        input_type(gemm)
-                    ))
-                },
-                destroy,
-            )
-        };
-        Ok(sparse?.keeping((indices, values)))
-    })
+pub(crate) fn bsr<'a>(gemm: &'a Gemm<'a>) -> Result<Prepared<'a>> {
+    prepare(gemm, &square_sides(gemm.a.pattern()), &[Algorithm::CUSPARSE_SPMM_ALG_DEFAULT], describe_compressed)
 }
 
-pub(crate) fn bsr<'a>(gemm: &Gemm<'a>) -> Result<Prepared<'a>> {
-    prepare(gemm, square_sides(gemm.a.pattern()).map(|side| (side, Algorithm::CUSPARSE_SPMM_ALG_DEFAULT)), |matrix| {
-        compressed(gemm, matrix)
-    })
-}
-
-pub(crate) fn csr<'a>(gemm: &Gemm<'a>) -> Result<Prepared<'a>> {
+pub(crate) fn csr<'a>(gemm: &'a Gemm<'a>) -> Result<Prepared<'a>> {
     let algorithms = [Algorithm::CUSPARSE_SPMM_CSR_ALG2, Algorithm::CUSPARSE_SPMM_CSR_ALG3];
-    prepare(gemm, algorithms.map(|algorithm| (1, algorithm)).into_iter(), |matrix| compressed(gemm, matrix))
+    prepare(gemm, &[1], &algorithms, describe_compressed)
 }
 
-unsafe fn destroy(sparse: sys::cusparseSpMatDescr_t) -> sys::cusparseStatus_t {
-    // SAFETY: as for `Owned`.
-    unsafe { sys::cusparseDestroySpMat(sparse) }
+fn describe_blocked_ell(gemm: &Gemm, matrix: &Blocks) -> Result<Sparse> {
+    let ell = matrix.blocked_ell();
+    let indices = gemm.upload(DType::I32, bytemuck::cast_slice(&ell.columns))?;
+    let values = gemm.upload(gemm.b.dtype(), &ell.values)?;
+    let kind = data_type!(values.dtype())?;
+    let [rows, columns] = matrix.shape.map(|extent| extent as i64);
+    let side = matrix.block[0] as i64;
+    let width = side * ell.blocks_per_row as i64;
+    // SAFETY: the calls follow cusparse.h, and the descriptor keeps its arrays.
+    let sparse = unsafe {
+        let [indices, values] = [&indices, &values].map(pointer);
+        let create = |raw| {
+            call!(cusparseCreateBlockedEll(raw, rows, columns, side, width, indices, values, INDEX, FROM_ZERO, kind))
+        };
+        Owned::new(create, |raw| sys::cusparseDestroySpMat(raw))
+    }?;
+    Ok(sparse.keeping([indices, values]))
 }
 
 /// BSR, or CSR for blocks of one element.
-fn compressed(gemm: &Gemm, matrix: &BsrMatrix) -> Result<Sparse> {
-    let (pattern, gpu, kind) = (matrix.pattern(), gemm.gpu()?, input_type(gemm));
-    let indices = [Allocation::from_slice(gpu, pattern.row_starts())?, Allocation::from_slice(gpu, pattern.columns())?];
-    let (values, side, count) = (
-        gemm.upload(matrix.values().iter().map(|&value| value as f32))?,
-        pattern.block()[0] as i64,
-        pattern.columns().len() as i64,
-    );
-    let ([starts, at], [rows, columns]) =
-        (indices.each_ref().map(|array| array.address() as *mut _), pattern.shape().map(|extent| extent as i64 / side));
+fn describe_compressed(gemm: &Gemm, matrix: &Blocks) -> Result<Sparse> {
+    let arrays = [
+        gemm.upload(DType::I32, bytemuck::cast_slice(&matrix.row_starts))?,
+        gemm.upload(DType::I32, bytemuck::cast_slice(&matrix.columns))?,
+        gemm.upload(gemm.b.dtype(), &matrix.values)?,
+    ];
+    let [starts, indices, values] = arrays.each_ref().map(pointer);
+    let kind = data_type!(gemm.b.dtype())?;
+    let side = matrix.block[0] as i64;
+    let [rows, columns] = matrix.shape.map(|extent| extent as i64 / side);
+    let count = matrix.columns.len() as i64;
     // SAFETY: the calls follow cusparse.h, and the descriptor keeps its arrays.
     let sparse = unsafe {
-        let create = |raw| match side {
-            1 => call!(cusparseCreateCsr(
-                raw,
-                rows,
-                columns,
-                count,
-                starts,
-                at,
-                pointer(&values),
-                INDEX,
-                INDEX,
-                FROM_ZERO,
-                kind
-            )),
-            _ => call!(cusparseCreateBsr(
-                raw,
-                rows,
-                columns,
-                count,
-                side,
-                side,
-                starts,
-                at,
-                pointer(&values),
-                INDEX,
-                INDEX,
-                FROM_ZERO,
-                kind,
-                ROW_MAJOR
-            )),
+        let create = |raw| {
+            if side == 1 {
+                call!(cusparseCreateCsr(
+                    raw, rows, columns, count, starts, indices, values, INDEX, INDEX, FROM_ZERO, kind
+                ))
+            } else {
+                call!(cusparseCreateBsr(
+                    raw, rows, columns, count, side, side, starts, indices, values, INDEX, INDEX, FROM_ZERO, kind,
+                    ROW_MAJOR
+                ))
+            }
         };
-        Owned::new(create, destroy)
-    };
-    Ok(sparse?.keeping((indices, values)))
+        Owned::new(create, |raw| sys::cusparseDestroySpMat(raw))
+    }?;
+    Ok(sparse.keeping(arrays))
 }
 
-/// Takes the fastest of `ways`, each the side of a square block and an algorithm.
-fn prepare<'a>(
-    gemm: &Gemm<'a>,
-    ways: impl Iterator<Item = (usize, Algorithm)>,
-    describe: impl Fn(&BsrMatrix) -> Result<Sparse>,
-) -> Result<Prepared<'a>> {
-    let gpu = gemm.real_gpu()?;
-    ensure!(version().is_some(), "libcusparse was not found: add a CUDA toolkit's lib64 to LD_LIBRARY_PATH");
-    let (_bound, [m, n, k], c, f32) =
-        (gpu.bind()?, gemm.sizes().map(|size| size as i64), gemm.new_c()?, cudaDataType::CUDA_R_32F);
-    let [alpha, beta] = [&1.0_f32, &0.0].map(|scalar| std::ptr::from_ref(scalar).cast());
-    // SAFETY: the calls follow cusparse.h. Each descriptor describes its tensor, and all of them live in the launch.
+fn describe_dense(tensor: &Tensor) -> Result<Object<sys::cusparseDnMatDescr_t>> {
+    let rows = tensor.shape()[0] as i64;
+    let columns = tensor.shape()[1] as i64;
+    let kind = data_type!(tensor.dtype())?;
+    // SAFETY: the calls follow cusparse.h.
     unsafe {
-        let dense = |rows, tensor, kind| {
-            Owned::new(
-                |raw| call!(cusparseCreateDnMat(raw, rows, n, n, pointer(tensor), kind, ROW_MAJOR)),
-                |raw| sys::cusparseDestroyDnMat(raw),
-            )
-        };
-        let owned = Rc::new((
-            Owned::new(|raw| call!(cusparseCreate(raw)), sys::cusparseDestroy)?,
-            dense(k, gemm.b, input_type(gemm))?,
-            dense(m, &c, f32)?,
-        ));
-        let (handle, b, out) = (owned.0.raw, owned.1.raw, owned.2.raw);
-        call!(cusparseSetStream(handle, gemm.stream.as_raw().cast()))?;
-        let set_up = |(side, algorithm): (usize, Algorithm)| {
-            let (a, mut bytes, owned) = (describe(&gemm.a.regroup([side; 2])?)?, 0, owned.clone());
-            call!(cusparseSpMM_bufferSize(
-                handle, PLAIN, PLAIN, alpha, a.raw, b, beta, out, f32, algorithm, &mut bytes
-            ))?;
-            let buffer = Allocation::new(gpu, bytes)?;
-            if side == 1 {
-                call!(cusparseSpMM_preprocess(
-                    handle,
-                    PLAIN,
-                    PLAIN,
-                    alpha,
-                    a.raw,
-                    b,
-                    beta,
-                    out,
-                    f32,
-                    algorithm,
-                    buffer.address() as *mut _
-                ))?;
-            }
-            let launch = move || {
-                let _owned = (&owned, &a);
-                call!(cusparseSpMM(
-                    handle,
-                    PLAIN,
-                    PLAIN,
-                    alpha,
-                    a.raw,
-                    b,
-                    beta,
-                    out,
-                    f32,
-                    algorithm,
-                    buffer.address() as *mut _
-                ))
-            };
-            Ok((format!("in {side}x{side} blocks, {algorithm:?}"), launch))
-        };
-        let (detail, launch) = gemm.fastest(ways.map(set_up), |(_, launch)| launch())?;
-        Ok(Prepared { detail, c, launch: Box::new(launch) })
+        let create = |raw| call!(cusparseCreateDnMat(raw, rows, columns, columns, pointer(tensor), kind, ROW_MAJOR));
+        Owned::new(create, |raw| sys::cusparseDestroyDnMat(raw))
     }
+}
+
+/// What every way of one baseline shares.
+struct Session {
+    b: Object<sys::cusparseDnMatDescr_t>,
+    c: Object<sys::cusparseDnMatDescr_t>,
+    handle: Object<sys::cusparseHandle_t>,
+}
+
+/// Calls one of the three SpMM functions, which differ only in their last argument.
+macro_rules! spmm {
+    ($function:ident, $session:expr, $a:expr, $algorithm:expr, $last:expr) => {
+        call!($function(
+            $session.handle.raw(),
+            PLAIN,
+            PLAIN,
+            alpha(),
+            $a.raw(),
+            $session.b.raw(),
+            beta(),
+            $session.c.raw(),
+            SUMS,
+            $algorithm,
+            $last,
+        ))
+    };
+}
+
+fn set_up<'a>(gemm: &Gemm, session: Rc<Session>, a: Sparse, side: usize, algorithm: Algorithm) -> Result<Way<'a>> {
+    let mut bytes = 0;
+    // SAFETY: the call follows cusparse.h, and each descriptor describes a live tensor.
+    unsafe { spmm!(cusparseSpMM_bufferSize, session, a, algorithm, &mut bytes) }?;
+    let buffer = Tensor::zeros(gemm.stream.device(), DType::Bool, &[bytes.max(1)])?;
+    gemm.stream.device().synchronize()?;
+    if side == 1 {
+        // SAFETY: as above, and the buffer has the size that was asked for.
+        unsafe { spmm!(cusparseSpMM_preprocess, session, a, algorithm, pointer(&buffer)) }?;
+    }
+    Ok(Way {
+        detail: format!("in {side}x{side} blocks, {algorithm:?}"),
+        // SAFETY: as above. `b` outlives the launch, and `c` is kept beside it.
+        launch: Box::new(move || unsafe { spmm!(cusparseSpMM, session, a, algorithm, pointer(&buffer)) }),
+    })
+}
+
+/// Takes the fastest pair of a square block's side and an algorithm.
+fn prepare<'a>(
+    gemm: &'a Gemm<'a>,
+    sides: &[usize],
+    algorithms: &[Algorithm],
+    describe: fn(&Gemm, &Blocks) -> Result<Sparse>,
+) -> Result<Prepared<'a>> {
+    let _bound = gemm.real_gpu()?.bind()?;
+    version()?;
+    let c = gemm.new_c()?;
+    // SAFETY: the calls follow cusparse.h.
+    let handle = unsafe { Owned::new(|raw| call!(cusparseCreate(raw)), sys::cusparseDestroy) }?;
+    // SAFETY: the stream outlives the handle.
+    unsafe { call!(cusparseSetStream(handle.raw(), gemm.stream.as_raw().cast())) }?;
+    let session = Rc::new(Session { b: describe_dense(gemm.b)?, c: describe_dense(&c)?, handle });
+    let mut ways = Vec::new();
+    for &side in sides {
+        let squares = gemm.rounded_a()?.squares(side);
+        for &algorithm in algorithms {
+            // Preprocessing ties a descriptor to one buffer, so each algorithm has its own.
+            ways.push(describe(gemm, &squares).and_then(|a| set_up(gemm, session.clone(), a, side, algorithm)));
+        }
+    }
+    gemm.fastest(c, ways)
 }

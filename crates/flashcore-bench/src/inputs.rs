@@ -1,76 +1,163 @@
-//! Seeded inputs for a case.
+//! A case's seeded inputs: how they are made, and a copy of them on one device.
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
 
-use anyhow::Result;
-use flashcore_api::{BsrMatrix, DType, Device, Tensor};
-use flashcore_runtime::cpu::to_bytes;
+use anyhow::{Context, Result};
+use flashcore_api::{BsrMatrix, BsrTensor, DType, Device, Pattern, Tensor};
 use flashcore_runtime::sample;
-
-use crate::case::{Attention, Form, MASK_BLOCK, Product};
+use sha2::{Digest, Sha256};
 
 /// A large tensor repeats this many seeded values. It is prime, so that no two rows or heads are alike.
-pub const POOL: usize = 1_048_573;
+pub(crate) const PERIOD: usize = 1_048_573;
 
-pub fn seeded(seed: u64, dtype: DType, shape: &[usize]) -> Result<Tensor> {
-    let count = shape.iter().fold(1, |count: usize, &extent| count.saturating_mul(extent));
-    let pool = to_bytes(dtype, &sample::normal(seed, count.min(POOL), dtype))?;
-    let mut bytes: Vec<u8> = flashcore_runtime::check::try_zeroed(&[count, dtype.size()])?;
-    bytes.chunks_mut(pool.len()).for_each(|chunk| chunk.copy_from_slice(&pool[..chunk.len()]));
-    Ok(Tensor::from_bytes(&Device::cpu(), dtype, &bytes, shape)?)
+/// `period`, repeated until there are `count` items.
+fn repeat<T: Copy>(period: &[T], count: usize) -> Result<Vec<T>> {
+    let mut items = Vec::new();
+    items.try_reserve_exact(count).context("the case does not fit in memory")?;
+    while items.len() < count {
+        items.extend_from_slice(&period[..period.len().min(count - items.len())]);
+    }
+    Ok(items)
 }
 
-pub fn attention_tensors(case: &Attention, dtype: DType) -> Result<BTreeMap<&'static str, Tensor>> {
-    let (cpu, pages) = (Device::cpu(), case.keys.div_ceil(case.page.unwrap_or(1)));
-    let cache = |columns| {
-        case.page.map_or([case.batch, case.kv_heads, case.keys, columns], |page| {
-            [case.batch * pages, page, case.kv_heads, columns]
-        })
-    };
-    let mut tensors = BTreeMap::from([
-        ("q", seeded(1, dtype, &[case.batch, case.heads, case.queries, case.head_dim])?),
-        ("k", seeded(2, dtype, &cache(case.head_dim))?),
-        ("v", seeded(3, dtype, &cache(case.value_dim))?),
-    ]);
-    if case.page.is_some() || case.length.is_some() {
-        tensors
-            .insert("kv_lens", Tensor::from_slice(&cpu, &vec![case.valid_keys() as i32; case.batch], &[case.batch])?);
-    }
-    if case.page.is_some() {
-        // A prime stride scatters each sequence's pages through the cache.
-        let table: Vec<i32> = (0..case.batch * pages).map(|at| (at * POOL % (case.batch * pages)) as i32).collect();
-        tensors.insert("page_table", Tensor::from_slice(&cpu, &table, &[case.batch, pages])?);
-    }
-    if case.block_period.is_some() {
-        let [rows, columns] = [case.queries, case.keys].map(|length| length.div_ceil(MASK_BLOCK));
-        let open: Vec<bool> = (0..rows * columns).map(|at| case.is_open(at / columns, at % columns)).collect();
-        tensors.insert("block_mask", Tensor::from_slice(&cpu, &open, &[rows, columns])?);
-    }
-    if case.biased {
-        let slopes: Vec<f32> = (1..=case.heads).map(|head| (-8.0 * head as f32 / case.heads as f32).exp2()).collect();
-        tensors.insert("alibi_slopes", Tensor::from_slice(&cpu, &slopes, &[case.heads])?);
-        tensors.insert("sinks", seeded(4, DType::F32, &[case.heads])?);
-    }
-    Ok(tensors)
+/// A tensor as one period of its elements. That is all that has to be drawn, hashed or sent to a peer.
+pub struct Periodic {
+    /// The whole tensor's shape.
+    pub shape: Vec<usize>,
+    /// Its type.
+    pub dtype: DType,
+    /// The period's native-endian bytes.
+    pub bytes: Vec<u8>,
+    /// The period's values, if they are floating-point.
+    values: Vec<f32>,
 }
 
-pub fn product_matrices(case: &Product, dtype: DType) -> Result<Vec<BsrMatrix>> {
-    let rows = case.m.div_ceil(case.block[0]);
-    let harmonic: f64 = (1..=rows).map(|rank| 1.0 / rank as f64).sum();
-    let mut owed = 0.5;
-    let count = |row: usize| {
-        // What rounding leaves over goes to the next row, and a prime stride scatters the long ones.
-        owed += case.per_row * if case.skewed { rows as f64 / harmonic / (1 + row * POOL % rows) as f64 } else { 1.0 };
-        let whole = f64::floor(owed);
-        owed -= whole;
-        whole as usize
-    };
-    let shape = [case.m, if case.form == Form::Sampled { case.n } else { case.k }];
-    let mut matrices = vec![flashcore_sparse::sample::matrix(1, shape, case.block, dtype, count)?];
-    if case.form == Form::Spgemm {
-        matrices.push(flashcore_sparse::sample::matrix(2, [case.k, case.n], [case.block[1], 128], dtype, |_| {
-            case.per_row as usize
-        })?);
+impl Periodic {
+    /// Draws from the standard normal distribution.
+    pub(crate) fn normal(seed: u64, dtype: DType, shape: &[usize]) -> Result<Self> {
+        Self::floats(sample::normal(seed, element_count(shape).min(PERIOD), dtype), dtype, shape)
     }
-    Ok(matrices)
+
+    pub(crate) fn floats(values: Vec<f32>, dtype: DType, shape: &[usize]) -> Result<Self> {
+        let bytes = Tensor::from_f32(&Device::cpu(), dtype, &values, &[values.len()])?.to_bytes()?;
+        Ok(Self { shape: shape.to_vec(), dtype, bytes, values })
+    }
+
+    pub(crate) fn integers(values: impl IntoIterator<Item = usize>, shape: &[usize]) -> Self {
+        let bytes = values.into_iter().flat_map(|value| (value as i32).to_ne_bytes()).collect();
+        Self { shape: shape.to_vec(), dtype: DType::I32, bytes, values: Vec::new() }
+    }
+
+    pub(crate) fn booleans(values: impl IntoIterator<Item = bool>, shape: &[usize]) -> Self {
+        let bytes = values.into_iter().map(u8::from).collect();
+        Self { shape: shape.to_vec(), dtype: DType::Bool, bytes, values: Vec::new() }
+    }
+
+    /// The floating-point element at a row-major place.
+    pub(crate) fn at(&self, place: usize) -> f64 {
+        self.values[place % PERIOD].into()
+    }
+
+    pub(crate) fn count(&self) -> usize {
+        element_count(&self.shape)
+    }
+
+    fn to_device(&self, device: &Device) -> Result<Tensor> {
+        let bytes = repeat(&self.bytes, self.count().saturating_mul(self.dtype.size()))?;
+        Ok(Tensor::from_bytes(device, self.dtype, &bytes, &self.shape)?)
+    }
+}
+
+fn element_count(shape: &[usize]) -> usize {
+    shape.iter().fold(1, |count, &extent| count.saturating_mul(extent))
+}
+
+/// A block-sparse matrix with seeded values.
+pub struct SeededMatrix {
+    /// All of it.
+    pub matrix: BsrMatrix,
+    /// Its values, as `[blocks, rows, columns]`. Unlike the matrix's, they are not zero where a block sticks out.
+    pub values: Periodic,
+}
+
+impl SeededMatrix {
+    /// Block row `i` stores `count(i)` blocks at random places.
+    pub(crate) fn new(
+        seed: u64,
+        shape: [usize; 2],
+        block: [usize; 2],
+        dtype: DType,
+        count: impl FnMut(usize) -> usize,
+    ) -> Result<Self> {
+        let grid = [shape[0].div_ceil(block[0]), shape[1].div_ceil(block[1])];
+        let places = flashcore_sparse::sample::matrix(seed, grid, [1, 1], dtype, count)?;
+        let places = places.pattern();
+        let values = Periodic::normal(seed, dtype, &[places.columns().len(), block[0], block[1]])?;
+        let all_values = repeat(&values.values, values.count())?;
+        let matrix = BsrMatrix::from_blocks(shape, block, places.row_starts(), places.columns(), &all_values)?;
+        Ok(Self { matrix, values })
+    }
+
+    /// Its stored blocks.
+    pub fn pattern(&self) -> &Pattern {
+        self.matrix.pattern()
+    }
+}
+
+/// All that a case's inputs are made from.
+#[derive(Default)]
+pub struct Recipe {
+    /// The dense ones, by name.
+    pub tensors: BTreeMap<&'static str, Periodic>,
+    /// The sparse ones, or the pattern of a sampled output.
+    pub matrices: Vec<SeededMatrix>,
+}
+
+impl Recipe {
+    /// The SHA-256 of each period and each pattern.
+    pub fn sha256(&self) -> String {
+        let mut parts: Vec<&[u8]> = self.tensors.values().map(|tensor| &tensor.bytes[..]).collect();
+        for matrix in &self.matrices {
+            parts.push(bytemuck::cast_slice(matrix.pattern().row_starts()));
+            parts.push(bytemuck::cast_slice(matrix.pattern().columns()));
+            parts.push(&matrix.values.bytes);
+        }
+        sha256(&parts)
+    }
+}
+
+/// The SHA-256 of some bytes, in hexadecimal.
+pub(crate) fn sha256(parts: &[&[u8]]) -> String {
+    let mut hash = Sha256::new();
+    for part in parts {
+        hash.update(part);
+    }
+    hash.finalize().iter().map(|byte| format!("{byte:02x}")).collect()
+}
+
+/// A case's inputs on one device.
+pub struct Inputs {
+    /// What they were made from.
+    pub recipe: Arc<Recipe>,
+    /// Where they are.
+    pub device: Device,
+    /// The dense ones, by name.
+    pub tensors: BTreeMap<&'static str, Tensor>,
+    /// The sparse ones.
+    pub sparse: Vec<BsrTensor>,
+}
+
+impl Inputs {
+    pub(crate) fn new(recipe: Arc<Recipe>, device: &Device) -> Result<Self> {
+        let mut tensors = BTreeMap::new();
+        for (&name, tensor) in &recipe.tensors {
+            tensors.insert(name, tensor.to_device(device)?);
+        }
+        let mut sparse = Vec::new();
+        for seeded in &recipe.matrices {
+            sparse.push(seeded.matrix.to_device(device, seeded.values.dtype)?);
+        }
+        Ok(Self { recipe, device: device.clone(), tensors, sparse })
+    }
 }

@@ -1,16 +1,16 @@
 //! Checks FlashCore's kernels and races them against their peers. `docs/performance.md` has the method.
 
 pub mod case;
-pub mod compare;
-mod inputs;
+pub mod device;
+pub mod inputs;
 pub mod machine;
-pub mod markdown;
 pub mod nsight;
+pub mod operation;
+mod operations;
 pub mod pack;
-pub mod plot;
-pub mod publish;
-mod python;
 pub mod race;
+pub mod report;
 pub mod results;
+mod settings;
 pub mod suites;
 pub mod workload;

@@ -8,7 +8,8 @@ use flashcore_runtime::compile::{Source, Target, add_to_pack, in_parallel};
 use flashcore_runtime::cuda::Specs;
 use flashcore_runtime::{Candidate, Hardware, Operation, Scope};
 
-use crate::workload::{Call, Workload};
+use crate::operation::Call;
+use crate::workload::Workload;
 
 /// The list that a pack is built from unless another is given.
 pub const DEFAULT_LIST: &str = include_str!("../default-pack.txt");

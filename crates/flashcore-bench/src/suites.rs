@@ -5,12 +5,6 @@ use flashcore_api::Device;
 
 use crate::case::Case;
 
-/// The suites that are timed, in order of value.
-pub const TIMED: [&str; 8] =
-    ["latency", "flagship", "throughput", "decode", "sparse", "products", "features", "scaling"];
-/// The most that a decode case's cache may take, which the host also holds for the check.
-const MAX_CACHE_BYTES: [usize; 2] = [4 << 30, 512 << 20];
-
 /// How large cases are.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Scale {
@@ -18,146 +12,259 @@ pub enum Scale {
     Gpu,
     /// About ten minutes in all, with peers.
     Cpu,
-    /// One small case of each suite, to rehearse.
+    /// A few small cases, to rehearse.
     Emulator,
 }
 
 impl Scale {
     /// The one that suits `device`.
     pub fn of(device: &Device) -> Self {
-        [Self::Cpu, Self::Gpu, Self::Emulator][usize::from(device.is_cuda()) + usize::from(device.is_emulated())]
-    }
-}
-
-/// Every combination of the `|` alternatives in each comma-separated setting. `+` joins settings that go together.
-fn expand(kind: &str, pattern: &str) -> Vec<String> {
-    let combine = |names: Vec<String>, setting: &str| {
-        let (prefix, options) = if setting.contains('+') {
-            ("", setting)
+        if device.is_emulated() {
+            Self::Emulator
+        } else if device.is_cuda() {
+            Self::Gpu
         } else {
-            setting.split_at(setting.find('=').map_or(0, |at| at + 1))
-        };
-        let with = |name: &String| {
-            options.split('|').map(|option| format!("{name},{prefix}{}", option.replace('+', ","))).collect::<Vec<_>>()
-        };
-        names.iter().flat_map(with).map(|name| name.trim_end_matches(',').to_owned()).collect()
-    };
-    pattern
-        .split(',')
-        .fold(vec![String::new()], combine)
-        .iter()
-        .map(|settings| format!("{kind}:{}", &settings[1..]))
-        .collect()
-}
-
-fn decode(scale: Scale, batches: &[usize], lengths: &[usize]) -> Vec<String> {
-    let cases = batches.iter().flat_map(|&batch| lengths.iter().map(move |&keys| (batch, keys)));
-    let fitting = cases.filter(|(batch, keys)| batch * keys * 8 * 128 * 4 <= MAX_CACHE_BYTES[scale as usize]);
-    fitting.map(|(batch, keys)| format!("attention:b={batch},h=32,kv=8,q=1,k={keys},d=128")).collect()
-}
-
-fn names(suite: &str, scale: Scale) -> Option<Vec<String>> {
-    let (attention, spmm) = (|pattern: &str| expand("attention", pattern), |pattern: &str| expand("spmm", pattern));
-    let throughput = |tokens: usize, width: usize, dims: &[usize], lengths: &[usize], rest: &str| -> Vec<String> {
-        let sizes = dims.iter().flat_map(|dim| {
-            lengths.iter().map(move |length| format!("b={}+h={}+q={length}+d={dim}", tokens / length, width / dim))
-        });
-        attention(&format!("{rest},{}", sizes.collect::<Vec<_>>().join("|")))
-    };
-    let others = |pattern: &str| ["linear", "sampled"].map(|kind| expand(kind, pattern)).concat();
-    Some(match (suite, scale) {
-        // Small cases that between them reach every kernel, for checking.
-        ("kernels", Scale::Emulator) => {
-            [attention("h=2,q=100,d=64,causal"), spmm("m=128,block=64,per_row=1,f16|f32")].concat()
+            Self::Cpu
         }
-        ("kernels", _) => [
-            attention("b=2,h=4,q=700,d=64|128,causal|bf16"),
-            attention("b=2,h=4,q=300,d=256|80,causal,window=100,biased"),
-            attention("b=3,h=8,kv=2,q=1,k=4096,length=4001,d=128,page=16|1"),
-            attention("h=16,kv=1,q=1,k=2048,d=576,dv=512"),
-            attention("h=2,q=1024,d=64,blocks=3"),
-            spmm("m=1024,k=1000,block=512x112|32|3x5,percent=40"),
-            spmm("m=1024,n=7,k=8192,block=64,percent=20,skewed,bf16|f32"),
-            others("m=512,block=64,percent=30,narrow"),
-            expand("spgemm", "m=1024,block=512x112,per_row=4"),
-        ]
-        .concat(),
-        ("latency", Scale::Emulator) => attention("h=2,q=128,d=64"),
-        ("latency", _) => attention("h=8,d=64,b=8|16|32|1|2|4,q=128|256|512"),
-        ("flagship", Scale::Gpu) => {
-            [spmm("m=8192,block=512x112,per_row=16"), spmm("m=32,n=64,k=64,block=32x64,per_row=1")].concat()
-        }
-        ("flagship", Scale::Cpu) => spmm("m=8192,n=1024,block=512x112,per_row=16,f16|bf16"),
-        ("flagship", Scale::Emulator) => spmm("m=512,n=256,k=240,block=512x112,per_row=2"),
-        ("throughput", Scale::Gpu) => {
-            throughput(16384, 2048, &[128, 64, 256], &[512, 1024, 2048, 4096, 8192, 16384], "f16|bf16,|causal")
-        }
-        ("throughput", Scale::Cpu) => throughput(4096, 512, &[64, 128], &[128, 512, 2048, 4096], "f16|bf16,|causal"),
-        ("throughput", Scale::Emulator) => attention("h=1,q=256,d=128,causal,bf16"),
-        ("decode", Scale::Gpu) => decode(scale, &[1, 4, 16, 64, 128], &[1024, 8192, 32768, 131072]),
-        ("decode", Scale::Cpu) => decode(scale, &[1, 8], &[1024, 8192, 32768]),
-        ("decode", Scale::Emulator) => attention("h=4,kv=1,q=1,k=4096,d=128"),
-        ("sparse", Scale::Gpu) => [
-            spmm("m=8192,|skewed,block=128|64|32|16,percent=1|5|10|20|40|60|80|100"),
-            spmm("block=128,per_row=4|8|16|32|64,m=1024|2048|4096|8192|16384"),
-        ]
-        .concat(),
-        ("sparse", Scale::Cpu) => [
-            spmm("m=2048,n=1024,block=128|64|32|16,percent=1|10|30|50|70|100"),
-            spmm("m=2048,n=1024,bf16,block=128|32,percent=10|30|50|70|100"),
-            spmm("m=2048,n=1024,block=32,percent=10|30,skewed"),
-            spmm("n=1024,block=64,per_row=4|16,m=1024|2048|4096"),
-        ]
-        .concat(),
-        ("sparse", Scale::Emulator) => spmm("m=128,block=32,percent=50,skewed"),
-        ("products", Scale::Gpu) => [
-            others("m=8192,block=128|32,percent=20,narrow"),
-            expand("spgemm", "m=8192,block=512x112,per_row=16"),
-            spmm("m=16384,n=1|8,block=64,percent=20"),
-            spmm("m=8192,n=256,block=1,percent=1,f16|f32"),
-        ]
-        .concat(),
-        ("products", Scale::Cpu) => [
-            others("m=2048,n=1024,block=64,percent=20"),
-            expand("spgemm", "m=4096,block=512x112,per_row=8"),
-            spmm("m=8192,n=1|8|32,block=64,percent=20"),
-            spmm("m=4096,n=256,block=1|4,percent=1,f32"),
-        ]
-        .concat(),
-        ("features", Scale::Gpu) => [
-            attention("b=16,h=32,kv=8,q=1,k=8192,d=128,length=8192+f16|page=16+f16"),
-            attention("b=2,h=16,q=8192,d=128,f16+|causal+window=1024|blocks=4+"),
-            attention("b=16,h=128,kv=1,q=1,k=8192,d=576,dv=512"),
-        ]
-        .concat(),
-        ("features", Scale::Cpu) => [
-            attention("b=2,h=32,kv=8,q=1,k=8192,d=128,length=8192+f16|page=16+f16"),
-            attention("h=4,q=4096,d=128,f16+|causal+window=512|blocks=4+"),
-        ]
-        .concat(),
-        // Ten times the stored blocks should take ten times as long.
-        ("scaling", Scale::Gpu) => spmm("n=1024,k=8192,block=64,per_row=16,m=8192|81920"),
-        ("scaling", Scale::Cpu) => spmm("n=256,k=2048,block=32,per_row=8,m=2048|20480|204800"),
-        ("products" | "features" | "scaling", Scale::Emulator) => expand("linear", "m=64,block=16,percent=50,narrow"),
-        _ => return None,
-    })
-}
-
-/// The cases that a word stands for, each with its suite: `headline`, `all`, a suite, or the name of a case.
-pub fn select(word: &str, scale: Scale) -> Result<Vec<(String, Case)>> {
-    let suites = match word {
-        "headline" => &TIMED[..2],
-        "all" => &TIMED,
-        _ => &[word],
-    };
-    let mut cases = Vec::new();
-    for &suite in suites {
-        // A case that is named alone may say which suite it belongs to, as `suite/case`.
-        let (group, name) = suite.split_once('/').unwrap_or(("cases", suite));
-        let (group, names) = names(suite, scale).map_or((group, vec![name.into()]), |names| (suite, names));
-        cases.extend(names.iter().map(|name| Ok((group.into(), name.parse()?))).collect::<Result<Vec<_>>>()?);
     }
-    Ok(cases)
+}
+
+/// Patterns of cases for each scale. `{a|b}` stands for each alternative in turn.
+struct Suite {
+    name: &'static str,
+    gpu: &'static [&'static str],
+    cpu: &'static [&'static str],
+    emulator: &'static [&'static str],
+}
+
+const LATENCY_GRID: &[&str] = &["attention:h=8,d=64,b={8|16|32|1|2|4},q={128|256|512}"];
+
+/// The suites that are timed, in order of value. The first two are the headline.
+const TIMED: [Suite; 9] = [
+    Suite { name: "latency", gpu: LATENCY_GRID, cpu: LATENCY_GRID, emulator: &["attention:h=2,q=128,d=64"] },
+    Suite {
+        name: "flagship",
+        gpu: &["spmm:m=8192,block=512x112,per_row=16", "spmm:m=32,n=64,k=64,block=32x64,per_row=1"],
+        cpu: &["spmm:m=8192,n=1024,block=512x112,per_row=16,{f16|bf16}"],
+        emulator: &["spmm:m=512,n=256,k=240,block=512x112,per_row=2"],
+    },
+    // Head layouts of Llama 3 8B and 70B, Qwen2 7B, SmolLM2 135M, Phi-3 mini, Phi-2 and Gemma 2 9B.
+    Suite {
+        name: "serving",
+        gpu: &[
+            // Prompts of odd lengths.
+            "attention:h=32,kv=8,d=128,q={1152|577|2311|5003},causal,bf16",
+            "attention:h=28,kv=4,d=128,q={801|3072},causal,bf16",
+            "attention:{h=64,kv=8,d=128|h=9,kv=3,d=64|h=32,d=96|h=32,d=80|h=16,kv=8,d=256},q=1777,causal,bf16",
+            // Ragged prefill: prompts of many lengths, and one long one among short ones.
+            "attention:{h=32,kv=8,d=128|h=9,kv=3,d=64},q={16x100..2000|8000+24x30..300},causal,bf16",
+            "attention:h=12,d=64,q=64x20..512",
+            // A prompt or a piece of one beside decoding steps, in one paged cache.
+            "attention:{h=32,kv=8,d=128|h=9,kv=3,d=64},q=2017+31x1,k=2017+31x200..8000,page=16,causal,bf16",
+            "attention:h=32,kv=8,d=128,q=449+63x1,k=6593+63x500..4000,page=16,causal,bf16",
+        ],
+        cpu: &[
+            "attention:{h=32,kv=8,d=128|h=28,kv=4,d=128|h=9,kv=3,d=64|h=32,d=96},q=577,causal,bf16",
+            "attention:h=9,kv=3,d=64,q=1777,causal,{f16|bf16}",
+            "attention:h=9,kv=3,d=64,q={8x100..1000|2000+12x30..300},causal,bf16",
+            "attention:h=12,d=64,q=16x20..512",
+            "attention:{h=32,kv=8,d=128|h=9,kv=3,d=64},q=241+15x1,k=1265+15x200..4000,page=16,causal,bf16",
+        ],
+        emulator: &["attention:h=3,kv=1,d=64,{q=150+2x9..70|q=70+2x1,k=90+2x100..400,page=16},causal,bf16"],
+    },
+    // A constant number of tokens and a constant width, as in FlashAttention's figures.
+    Suite {
+        name: "throughput",
+        gpu: &["attention:{f16|bf16},{|causal,}{b=32,h=16,q=512,d=128|b=16,h=16,q=1024,d=128|b=8,h=16,q=2048,d=128|\
+                b=4,h=16,q=4096,d=128|b=2,h=16,q=8192,d=128|b=1,h=16,q=16384,d=128|\
+                b=32,h=32,q=512,d=64|b=16,h=32,q=1024,d=64|b=8,h=32,q=2048,d=64|\
+                b=4,h=32,q=4096,d=64|b=2,h=32,q=8192,d=64|b=1,h=32,q=16384,d=64|\
+                b=32,h=8,q=512,d=256|b=16,h=8,q=1024,d=256|b=8,h=8,q=2048,d=256|\
+                b=4,h=8,q=4096,d=256|b=2,h=8,q=8192,d=256|b=1,h=8,q=16384,d=256}"],
+        cpu: &["attention:{f16|bf16},{|causal,}\
+                {b=32,h=8,q=128,d=64|b=8,h=8,q=512,d=64|b=2,h=8,q=2048,d=64|b=1,h=8,q=4096,d=64|\
+                b=32,h=4,q=128,d=128|b=8,h=4,q=512,d=128|b=2,h=4,q=2048,d=128|b=1,h=4,q=4096,d=128}"],
+        emulator: &["attention:h=1,q=256,d=128,causal,bf16"],
+    },
+    // Caches stop at 4 GiB, and on a CPU at 512 MiB, since the host holds a copy for the check.
+    Suite {
+        name: "decode",
+        gpu: &[
+            "attention:h=32,kv=8,q=1,k={32768+31x1024|64x100..8000},d=128,page=16",
+            "attention:b=1,h=32,kv=8,q=1,k=2048,d=128",
+            "attention:b={1|4},h=32,kv=8,q=1,k={1024|8192|32768|131072},d=128",
+            "attention:b=16,h=32,kv=8,q=1,k={1024|8192|32768},d=128",
+            "attention:b={64|128},h=32,kv=8,q=1,k={1024|8192},d=128",
+        ],
+        cpu: &[
+            "attention:h=32,kv=8,q=1,k=32768+31x1024,d=128,page=16",
+            "attention:b=1,h=32,kv=8,q=1,k={1024|2048|8192|32768},d=128",
+            "attention:b=8,h=32,kv=8,q=1,k={1024|8192},d=128",
+        ],
+        emulator: &["attention:h=4,kv=1,q=1,k=3000+3x100,d=128,page=16"],
+    },
+    Suite {
+        name: "sparse",
+        gpu: &[
+            "spmm:m=8192,{|skewed,}block={128|64|32|16},percent={1|5|10|20|40|60|80|100}",
+            "spmm:block=128,per_row={4|8|16|32|64},m={1024|2048|4096|8192|16384}",
+        ],
+        cpu: &[
+            "spmm:m=2048,n=1024,block={128|64|32|16},percent={1|10|30|50|70|100}",
+            "spmm:m=2048,n=1024,bf16,block={128|32},percent={10|30|50|70|100}",
+            "spmm:m=2048,n=1024,block={128|32|16},percent={10|30},skewed",
+            "spmm:n=1024,block=64,per_row={4|16},m={1024|2048|4096}",
+        ],
+        emulator: &["spmm:m=128,block=32,percent=50,skewed"],
+    },
+    Suite {
+        name: "products",
+        gpu: &[
+            "{linear|sampled}:m=8192,block={128|32},percent=20,narrow",
+            "spgemm:m=8192,block=512x112,per_row=16",
+            "spmm:m=16384,n={1|8},block=64,percent=20",
+            "spmm:m=8192,n=256,block=1,percent=1,{f16|f32}",
+        ],
+        cpu: &[
+            "{linear|sampled}:m=2048,n=1024,block=64,percent=20",
+            "spgemm:m=4096,block=512x112,per_row=8",
+            "spmm:m=8192,n={1|8|32},block=64,percent=20",
+            "spmm:m=4096,n=256,block={1|4},percent=1,f32",
+        ],
+        emulator: &["linear:m=64,block=16,percent=50,narrow"],
+    },
+    Suite {
+        name: "features",
+        gpu: &[
+            "attention:b=16,h=32,kv=8,q=1,k=8192,d=128,{length=8192|page=16},f16",
+            "attention:b=2,h=16,q=8192,d=128,{f16|causal,window=1024|blocks=4}",
+            "attention:b=16,h=128,kv=1,q=1,k=8192,d=576,dv=512",
+        ],
+        cpu: &[
+            "attention:b=2,h=32,kv=8,q=1,k=8192,d=128,{length=8192|page=16},f16",
+            "attention:h=4,q=4096,d=128,{f16|causal,window=512|blocks=4}",
+        ],
+        emulator: &["attention:h=1,q=200,d=64,causal,window=50"],
+    },
+    // Ten times the stored blocks should take ten times as long.
+    Suite {
+        name: "scaling",
+        gpu: &["spmm:n=1024,k=8192,block=64,per_row=16,m={8192|81920}"],
+        cpu: &["spmm:n=256,k=2048,block=32,per_row=8,m={2048|20480|204800}"],
+        emulator: &["linear:m=128,block=16,percent=50,narrow"],
+    },
+];
+const HEADLINE_SUITES: usize = 2;
+
+const SMALL_CASES: &[&str] = &[
+    "attention:b=2,h=4,q=700,d={64|128},{causal|bf16}",
+    "attention:b=2,h=4,q=300,d={256|80},causal,window=100,biased",
+    "attention:b=3,h=8,kv=2,q=1,k=4096,length=4001,d=128,page={16|1}",
+    "attention:h=9,kv=3,d=64,{q=5x1..700|q=300+4x1,k=500+4x1..3000,page=16},causal,bf16",
+    "attention:h=16,kv=1,q=1,k=2048,d=576,dv=512",
+    "attention:h=2,q=1024,d=64,blocks=3",
+    "spmm:m=1024,k=1000,block={512x112|32|3x5},percent=40",
+    "spmm:m=1024,n=7,k=8192,block=64,percent=20,skewed,{bf16|f32}",
+    "spmm:m=256,n=1001,block=64,percent=50,narrow",
+    "{linear|sampled}:m=512,block=64,percent=30,narrow",
+    "spgemm:m=1024,block=512x112,per_row=4",
+];
+
+const PROFILED_CASES: &[&str] = &[
+    "spmm:m=8192,block=512x112,per_row=16",
+    "attention:h=8,d=64,{b=8,q=128|b=32,q=512}",
+    "attention:b=2,h=16,q=8192,d=128,{f16|causal,bf16}",
+    "attention:h=32,kv=8,q=1,k=32768+31x1024,d=128,page=16",
+];
+
+/// The suites that the bundle checks or profiles.
+const UNTIMED: [Suite; 3] = [
+    // Between them these reach every kernel, and they are small enough for a sanitizer.
+    Suite {
+        name: "kernels",
+        gpu: SMALL_CASES,
+        cpu: SMALL_CASES,
+        emulator: &["attention:h=2,q=100,d=64,causal", "spmm:m=128,block=64,per_row=1,{f16|f32}"],
+    },
+    // Every block of a persistent grid gets several tiles.
+    Suite {
+        name: "full-size",
+        gpu: &[
+            "spmm:m=8192,block=512x112,per_row=16",
+            "attention:h=8,d=64,b=32,q=512",
+            "attention:b=2,h=32,kv=8,q=2100,d=128,{causal,bf16|f16}",
+            "attention:b=2,h=16,kv=8,q=2100,d={256|96},causal",
+            "attention:h=9,kv=3,d=64,q=24x100..2000,causal,bf16",
+            "attention:h=32,kv=8,d=128,q=2017+31x1,k=2017+31x200..8000,page=16,causal,bf16",
+            "attention:h=32,kv=8,q=1,k=32768+31x1024,d=128,page=16",
+            "attention:b=2,h=16,q=4096,d=128,{causal,window=1024,biased|blocks=4}",
+            "spmm:m=4096,skewed,block={128|32|16},percent=10",
+            "{linear|sampled}:m=4096,block=128,percent=20,narrow",
+        ],
+        cpu: &["attention:h=8,q=1100,d=64,causal", "spmm:m=1024,skewed,block=32,percent=10"],
+        emulator: &["attention:h=9,q=130,d=64,causal"],
+    },
+    // One case for each headline kernel.
+    Suite { name: "profiled", gpu: PROFILED_CASES, cpu: PROFILED_CASES, emulator: &["attention:h=2,q=128,d=64"] },
+];
+
+/// Every combination of a pattern's alternatives. The last varies fastest.
+fn expand(pattern: &str) -> Vec<String> {
+    let Some((before, rest)) = pattern.split_once('{') else { return vec![pattern.into()] };
+    let (alternatives, after) = rest.split_once('}').expect("a suite's braces are closed");
+    alternatives.split('|').flat_map(|alternative| expand(&format!("{before}{alternative}{after}"))).collect()
+}
+
+/// A case, and the suite that it is reported under.
+#[derive(Clone, Debug)]
+pub struct Entry {
+    /// The suite's name.
+    pub suite: String,
+    /// The case.
+    pub case: Case,
+}
+
+impl std::fmt::Display for Entry {
+    fn fmt(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
+        write!(f, "{}/{}", self.suite, self.case.name)
+    }
+}
+
+/// The cases that a word stands for: `headline`, `all`, a suite, a case's name, or `SUITE/CASE`.
+pub fn select(word: &str, scale: Scale) -> Result<Vec<Entry>> {
+    let suites: Vec<&Suite> = match word {
+        "headline" => TIMED[..HEADLINE_SUITES].iter().collect(),
+        "all" => TIMED.iter().collect(),
+        _ => TIMED.iter().chain(&UNTIMED).filter(|suite| suite.name == word).collect(),
+    };
+    if suites.is_empty() {
+        let (suite, name) = word.split_once('/').unwrap_or(("cases", word));
+        return Ok(vec![Entry { suite: suite.into(), case: name.parse()? }]);
+    }
+    let mut entries = Vec::new();
+    for suite in suites {
+        let patterns = match scale {
+            Scale::Gpu => suite.gpu,
+            Scale::Cpu => suite.cpu,
+            Scale::Emulator => suite.emulator,
+        };
+        for name in patterns.iter().flat_map(|pattern| expand(pattern)) {
+            entries.push(Entry { suite: suite.name.into(), case: name.parse()? });
+        }
+    }
+    Ok(entries)
+}
+
+/// Sorts races into the order of the suites. Cases that no suite lists come after those that one does.
+pub fn sort_as_listed<T>(races: &mut [T], scale: Scale, names: impl Fn(&T) -> (&str, &str)) -> Result<()> {
+    let listed = select("all", scale)?;
+    races.sort_by_cached_key(|race| {
+        let (suite, case) = names(race);
+        let suite_rank = TIMED.iter().position(|timed| timed.name == suite).unwrap_or(usize::MAX);
+        let case_rank = listed.iter().position(|entry| entry.suite == suite && entry.case.name == case);
+        (suite_rank, suite.to_owned(), case_rank.unwrap_or(usize::MAX))
+    });
+    Ok(())
 }
 
 #[cfg(test)]
@@ -166,25 +273,15 @@ mod tests {
 
     #[test]
     fn alternatives_multiply() {
-        assert_eq!(
-            expand("a", "x=1|2,|on,y=3+z=4|y=5+"),
-            [
-                "a:x=1,y=3,z=4",
-                "a:x=1,y=5",
-                "a:x=1,on,y=3,z=4",
-                "a:x=1,on,y=5",
-                "a:x=2,y=3,z=4",
-                "a:x=2,y=5",
-                "a:x=2,on,y=3,z=4",
-                "a:x=2,on,y=5"
-            ]
-        );
+        assert_eq!(expand("a:x={1|2},{|on,}y=3"), ["a:x=1,y=3", "a:x=1,on,y=3", "a:x=2,y=3", "a:x=2,on,y=3"]);
     }
 
     #[test]
     fn every_suite_parses_at_every_scale() {
         for scale in [Scale::Gpu, Scale::Cpu, Scale::Emulator] {
-            TIMED.iter().chain(&["kernels"]).for_each(|suite| assert!(!select(suite, scale).unwrap().is_empty()));
+            for suite in TIMED.iter().chain(&UNTIMED) {
+                assert!(!select(suite.name, scale).unwrap().is_empty());
+            }
         }
         assert_eq!(select("latency", Scale::Gpu).unwrap().len(), 18);
         assert_eq!(select("throughput", Scale::Gpu).unwrap().len(), 72);

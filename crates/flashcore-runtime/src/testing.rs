@@ -4,12 +4,15 @@ use fastrand::Rng;
 
 use crate::{Candidate, DType, Device, Operation, Place, Result, Runner, Tensor, View, ViewMut};
 
-/// `quick` seeds, or ten times as many under `cargo xtask test --full`. `FLASHCORE_TEST_SEED` picks one.
+/// `quick` seeds, or ten times as many under `cargo xtask test --full`. They start at `FLASHCORE_FIRST_SEED`, or at 0.
+/// `FLASHCORE_TEST_SEED` picks one.
 pub fn seeds(quick: u64) -> std::ops::Range<u64> {
-    match std::env::var("FLASHCORE_TEST_SEED") {
-        Ok(seed) => seed.parse().map(|seed| seed..seed + 1).expect("a seed is a number"),
-        Err(_) => 0..if is_full() { 10 * quick } else { quick },
+    let variable = |name| Some(std::env::var(name).ok()?.parse::<u64>().expect("a seed is a number"));
+    if let Some(seed) = variable("FLASHCORE_TEST_SEED") {
+        return seed..seed + 1;
     }
+    let first = variable("FLASHCORE_FIRST_SEED").unwrap_or(0);
+    first..first + if is_full() { 10 * quick } else { quick }
 }
 
 /// Whether this is `cargo xtask test --full`.

@@ -1,10 +1,13 @@
 //! How everything here is timed, and the summary of the times.
 
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use crate::check::invalid;
 use crate::cuda::Event;
 use crate::{Error, Graph, Mistake, Stream};
+
+/// Beside a graph that takes longer than this, the time to launch it does not count.
+const LONG_GRAPH: Duration = Duration::from_millis(5);
 
 /// Times some work on a stream. The work is given a count of its runs, by which it can rotate its buffers.
 pub struct Stopwatch<'a, Work> {
@@ -13,6 +16,7 @@ pub struct Stopwatch<'a, Work> {
     runs: usize,
     launches: usize,
     graph: Option<(Graph, [Event<'a>; 2])>,
+    last_graph_time: Duration,
 }
 
 impl<'a, Work: FnMut(usize) -> Result<(), E>, E: From<Error>> Stopwatch<'a, Work> {
@@ -23,7 +27,7 @@ impl<'a, Work: FnMut(usize) -> Result<(), E>, E: From<Error>> Stopwatch<'a, Work
                 invalid(Mistake::Device, "device", "a real one to time", "the emulator, which gives no times").into()
             );
         }
-        let mut stopwatch = Self { stream, work, runs: 0, launches, graph: None };
+        let mut stopwatch = Self { stream, work, runs: 0, launches, graph: None, last_graph_time: Duration::MAX };
         stopwatch.call_seconds()?;
         if stream.device().is_cuda() {
             let graph = Graph::capture(stream, || (0..launches).try_for_each(&mut stopwatch.work))?;
@@ -45,10 +49,15 @@ impl<'a, Work: FnMut(usize) -> Result<(), E>, E: From<Error>> Stopwatch<'a, Work
     /// The device's time for one run: on a GPU, between events around the graph.
     pub fn device_seconds(&mut self) -> Result<f64, E> {
         let Some((graph, [start, end])) = &self.graph else { return self.call_seconds() };
+        if self.last_graph_time < LONG_GRAPH {
+            // The GPU is then still busy when the timed graph is queued, and does not wait for its launch.
+            graph.launch(self.stream)?;
+        }
         start.record()?;
         graph.launch(self.stream)?;
         end.record()?;
-        Ok(end.since(start)?.as_secs_f64() / self.launches as f64)
+        self.last_graph_time = end.since(start)?;
+        Ok(self.last_graph_time.as_secs_f64() / self.launches as f64)
     }
 }
 

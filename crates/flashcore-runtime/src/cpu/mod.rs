@@ -8,6 +8,7 @@ mod peak;
 mod pool;
 mod scratch;
 mod stored;
+mod sync;
 mod transpose;
 mod word;
 

@@ -5,9 +5,11 @@
 
 use std::any::Any;
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
-use std::sync::atomic::{AtomicUsize, Ordering};
-use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
-use std::time::{Duration, Instant};
+use std::sync::PoisonError;
+use std::sync::atomic::Ordering;
+use std::time::Duration;
+
+use super::sync::{Arc, AtomicUsize, Builder, Condvar, Instant, Mutex, MutexGuard, yield_now};
 
 /// How long an idle helper stays awake: enough to bridge the steps of one run, or runs that follow each other.
 const LINGER: Duration = Duration::from_micros(200);
@@ -62,7 +64,7 @@ impl Pool {
         lock(&pool.board.state).loops.reserve(threads);
         for _ in 0..pool.helpers {
             let board = pool.board.clone();
-            std::thread::Builder::new().name("flashcore".into()).spawn(move || board.help())?;
+            Builder::new().name("flashcore".into()).spawn(move || board.help())?;
         }
         Ok(pool)
     }
@@ -90,7 +92,7 @@ impl Pool {
         own.work();
         lock(&self.board.state).loops.retain(|&posted| !std::ptr::addr_eq(posted, &own));
         while own.helpers.load(Ordering::Acquire) > 0 {
-            std::thread::yield_now();
+            yield_now();
         }
         if let Some(panic) = lock(&own.panic).take() {
             resume_unwind(panic);
@@ -121,7 +123,7 @@ impl Board {
             } else if idle_since.elapsed() < LINGER {
                 drop(state);
                 while self.posted.load(Ordering::Relaxed) == seen && idle_since.elapsed() < LINGER {
-                    std::thread::yield_now();
+                    yield_now();
                 }
             } else {
                 state.sleepers += 1;

@@ -1,0 +1,48 @@
+//! The cases whose kernels are audited.
+
+/// A case that a configuration is chosen for.
+pub struct AuditCase {
+    /// Its name.
+    pub full: &'static str,
+    /// One like it that is small enough for the emulator.
+    pub small: &'static str,
+    /// The operands that its kernel should read once.
+    pub read_once: &'static [&'static str],
+}
+
+const fn case(full: &'static str, small: &'static str, read_once: &'static [&'static str]) -> AuditCase {
+    AuditCase { full, small, read_once }
+}
+
+/// Between them they reach every default configuration.
+pub const CASES: &[AuditCase] = &[
+    case("attention:b=8,q=128,d=64", "attention:h=4,q=128,d=64", &["q"]),
+    case("attention:b=32,q=512,d=64", "attention:h=4,q=384,d=64", &["q"]),
+    case("attention:b=2,h=32,q=4096,d=64,causal", "attention:h=4,q=384,d=64,causal", &["q"]),
+    case("attention:b=2,h=16,q=8192,d=128", "attention:h=4,q=256,k=704,d=128", &["q"]),
+    case("attention:b=2,h=16,q=8192,d=128,causal,bf16", "attention:h=4,q=512,d=128,causal,bf16", &["q"]),
+    case("attention:b=2,h=8,q=4096,d=256,causal", "attention:h=2,q=256,d=256,causal", &["q"]),
+    case(
+        "attention:b=2,h=16,q=4096,d=128,causal,window=1024,biased",
+        "attention:h=4,q=256,d=128,causal,window=100,biased",
+        &["q"],
+    ),
+    case("attention:b=2,h=16,q=4096,d=128,blocks=4", "attention:h=2,q=512,d=128,blocks=4", &["q"]),
+    case("attention:b=4,h=32,kv=8,q=1,k=8192,d=128", "attention:h=4,kv=1,q=1,k=4096,d=128", &["k", "v"]),
+    case(
+        "attention:b=16,h=32,kv=8,q=1,k=2048,d=128,page=16",
+        "attention:b=2,h=8,kv=2,q=1,k=1024,d=128,page=16",
+        &["k", "v"],
+    ),
+    case("attention:b=4,h=16,kv=1,q=1,k=8192,d=576,dv=512", "attention:h=16,kv=1,q=1,k=256,d=576,dv=512", &[]),
+    case("spmm:m=8192,block=512x112,per_row=16", "spmm:m=512,n=512,k=448,block=512x112,per_row=3", &[]),
+    case("spmm:m=8192,block=128,percent=20,bf16", "spmm:m=256,n=512,block=128,per_row=2,bf16", &[]),
+    case("spmm:m=8192,block=64,percent=20", "spmm:m=256,n=512,block=64,per_row=2", &[]),
+    case("spmm:m=8192,block=32,percent=10,narrow", "spmm:m=256,n=512,block=32,per_row=4,narrow", &[]),
+    case("spmm:m=8192,block=16,percent=5", "spmm:m=256,n=256,block=16,per_row=8", &[]),
+    case("spmm:m=8192,n=1,block=64,percent=20", "spmm:m=256,n=1,k=512,block=64,per_row=4", &[]),
+    case("spmm:m=8192,n=256,block=1,percent=1,f32", "spmm:m=64,n=256,k=512,block=1,per_row=32,f32", &[]),
+    case("linear:m=4096,block=128,percent=20,narrow", "linear:m=256,n=512,block=128,per_row=2,narrow", &[]),
+    case("sampled:m=4096,block=128,percent=20,narrow", "sampled:m=256,block=128,per_row=2,narrow", &[]),
+    case("spgemm:m=8192,block=512x112,per_row=16", "spgemm:m=512,k=224,block=512x112,per_row=2", &[]),
+];

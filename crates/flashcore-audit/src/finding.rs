@@ -1,0 +1,108 @@
+//! What the audit knows of one kernel, the rules that it must keep, and its row of the table.
+
+use flashcore_bench::report::table::{Row, cell};
+use flashcore_runtime::compile::Target;
+
+use crate::counters::Counters;
+use crate::sass::MachineCode;
+
+/// The most global traffic, over the least that would do.
+const MAX_SECTOR_RATIO: f64 = 1.05;
+/// With fewer exponentials beside PV, ptxas has moved the softmax out from under it.
+const LEAST_OVERLAPPED_EXPONENTIALS: usize = 16;
+
+/// What a launch takes of an SM.
+#[derive(Clone, Copy)]
+pub struct Occupancy {
+    /// For each block.
+    pub shared_bytes: usize,
+    /// The blocks that fit.
+    pub blocks: usize,
+}
+
+/// One kernel on one case.
+pub struct Finding {
+    /// What it was compiled for.
+    pub target: Target,
+    /// The case's name.
+    pub case: String,
+    /// The kernel's.
+    pub kernel: String,
+    /// Its machine code.
+    pub code: MachineCode,
+    /// `None` if its launch is not known.
+    pub occupancy: Option<Occupancy>,
+    /// `None` if it was not run.
+    pub counters: Option<Counters>,
+    /// The rules that it breaks.
+    pub broken: Vec<String>,
+}
+
+impl Finding {
+    /// Holds one of FlashCore's kernels to the rules. It was planned for this many blocks on an SM.
+    pub fn judge(&mut self, planned_blocks: usize) {
+        let Self { kernel, code, broken, .. } = self;
+        let needed: &[&str] = if kernel.starts_with("sm90") {
+            &["HGMMA", "UTMALDG"]
+        } else if kernel.starts_with("sm80") && !kernel.contains("csr") {
+            &["HMMA", "LDGSTS"]
+        } else {
+            &[]
+        };
+        for mnemonic in needed.iter().filter(|mnemonic| !code.has(mnemonic)) {
+            broken.push(format!("no {mnemonic}"));
+        }
+        if code.local_bytes > 0 {
+            broken.push(format!("{} bytes of local memory", code.local_bytes));
+        }
+        let overlaps = kernel.starts_with("sm90_attention") && !kernel.contains("serial") && !kernel.contains("single");
+        if overlaps && code.overlapped_exponentials() < LEAST_OVERLAPPED_EXPONENTIALS {
+            broken.push("the softmax does not overlap PV".into());
+        }
+        if code.is_serialised {
+            broken.push("serialised wgmma".into());
+        }
+        if self.occupancy.is_some_and(|occupancy| occupancy.blocks < planned_blocks) {
+            broken.push(format!("planned for {planned_blocks} blocks an SM"));
+        }
+        let Some(counters) = &self.counters else { return };
+        if counters.bank_conflicts > 0 {
+            broken.push(format!("bank conflicts at {}", counters.worst_place));
+        }
+        if counters.output_sectors.max(counters.input_sectors.unwrap_or(1.0)) > MAX_SECTOR_RATIO {
+            broken.push("too many sectors".into());
+        }
+    }
+
+    /// Its row of the table.
+    pub fn row(&self) -> Row {
+        let ratio = |ratio: f64| format!("{ratio:.2}");
+        let mut main_loop = self.code.main_loop();
+        let tensor = main_loop.remove("tensor");
+        let others = cell(tensor, |tensor| {
+            let shares =
+                main_loop.iter().map(|(pipe, &count)| format!("{pipe} {}", ratio(count as f64 / tensor as f64)));
+            shares.collect::<Vec<_>>().join(", ")
+        });
+        let per_key = if self.case.starts_with("attention") { self.code.instructions_per_key() } else { None };
+        let counters = self.counters.as_ref();
+        let tensor_counters = if tensor.is_some() { counters } else { None };
+        vec![
+            ("target", self.target.to_string()),
+            ("case", self.case.clone()),
+            ("kernel", self.kernel.clone()),
+            ("registers", self.code.registers.to_string()),
+            ("shared KiB", cell(self.occupancy, |occupancy| occupancy.shared_bytes.div_ceil(1024).to_string())),
+            ("blocks an SM", cell(self.occupancy, |occupancy| occupancy.blocks.to_string())),
+            ("tensor instructions in the main loop", cell(tensor, |count| count.to_string())),
+            ("others for each of them", others),
+            ("instructions a key", cell(per_key, ratio)),
+            ("bank conflicts", cell(counters, |counters| counters.bank_conflicts.to_string())),
+            ("output sectors", cell(counters, |counters| ratio(counters.output_sectors))),
+            ("input sectors", cell(counters.and_then(|counters| counters.input_sectors), ratio)),
+            ("issued FLOPs", cell(tensor_counters, |counters| ratio(counters.issued_flops))),
+            ("balance", cell(tensor_counters, |counters| ratio(counters.balance))),
+            ("broken rules", self.broken.join("; ")),
+        ]
+    }
+}

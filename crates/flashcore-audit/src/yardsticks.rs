@@ -1,0 +1,71 @@
+//! Other people's kernels, to set FlashCore's figures against. No rule applies to them.
+
+use std::path::PathBuf;
+
+use anyhow::{Context, Result, ensure};
+use flashcore_api::DType;
+use flashcore_baselines::{Gemm, cutlass};
+use flashcore_bench::workload::Workload;
+use flashcore_runtime::compile::Target;
+
+use crate::cases::CASES;
+use crate::counters::{Counters, profiled};
+use crate::finding::{Finding, Occupancy};
+use crate::kernels::EmulatedGpu;
+use crate::sass::MachineCode;
+
+const CUTLASS_CASE: &str = "spmm:m=512,n=512,k=256,block=128,percent=100";
+const CUTLASS_BUILDS: [(&str, Target); 3] =
+    [("sm90_tuned", Target::HOPPER), ("sm90_example", Target::HOPPER), ("sm80", Target(80))];
+
+/// CUTLASS is also the emulator's second calibration, so a wrong result or a fault is an error.
+pub fn cutlass(gpu: &EmulatedGpu) -> Result<Vec<Finding>> {
+    let host = Workload::generate(&CUTLASS_CASE.parse()?)?;
+    let inputs = host.to(&gpu.device)?.inputs;
+    let stream = gpu.device.default_stream();
+    let gemm = Gemm::new(&stream, &inputs.recipe.matrices[0].matrix, &inputs.tensors["b"], DType::F32)?;
+    let mut findings = Vec::new();
+    for (build, target) in CUTLASS_BUILDS.into_iter().filter(|(_, target)| *target == gpu.specs.target) {
+        let kernel = format!("CUTLASS {build}");
+        let prepared = cutlass::prepare(&gemm, build).context(kernel.clone())?;
+        let profiles = profiled(&gpu.device, false, || prepared.run()).context(kernel.clone())?;
+        let counters = Counters::of(&host, &profiles, prepared.output(), &[]).context(kernel.clone())?;
+        let code = MachineCode::of(&cutlass::binary(build)?)?;
+        let shared_bytes = profiles[0].shared_bytes as usize;
+        let blocks = code.blocks_per_sm(profiles[0].threads as usize, shared_bytes, &gpu.specs);
+        findings.push(Finding {
+            target,
+            case: CUTLASS_CASE.into(),
+            kernel,
+            code,
+            occupancy: Some(Occupancy { shared_bytes, blocks }),
+            counters: Some(counters),
+            broken: Vec::new(),
+        });
+    }
+    Ok(findings)
+}
+
+/// The machine code that `python/flash_attention_4.py` has left in `FLASHCORE_FLASH_ATTENTION`, for some of the audit's
+/// cases. It is read, not run.
+pub fn flash_attention_4() -> Result<Vec<Finding>> {
+    let advice = "FlashAttention-4 has not been compiled: run `cargo xtask audit`, or give --no-yardsticks";
+    let folder = PathBuf::from(std::env::var_os("FLASHCORE_FLASH_ATTENTION").context(advice)?);
+    let index = std::fs::read_to_string(folder.join("cases.txt")).context(advice)?;
+    let mut findings = Vec::new();
+    for (number, case) in index.lines().enumerate() {
+        ensure!(CASES.iter().any(|own| own.full == case), "FlashAttention-4's case {case} is not one of the audit's");
+        let code = MachineCode::of_file(&folder.join(format!("{number}.cubin")), "")?;
+        ensure!(code.instructions_per_key().is_some(), "FlashAttention-4's main loop was not found for {case}");
+        findings.push(Finding {
+            target: Target::HOPPER,
+            case: case.into(),
+            kernel: "FlashAttention-4".into(),
+            code,
+            occupancy: None,
+            counters: None,
+            broken: Vec::new(),
+        });
+    }
+    Ok(findings)
+}

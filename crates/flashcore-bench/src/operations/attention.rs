@@ -1,0 +1,293 @@
+//! Attention, such as `attention:b=8,h=8,q=512,d=64,causal`.
+
+use std::ops::Range;
+
+use anyhow::{Context, Result, ensure};
+use flashcore_api::{Alignment, AttentionInputs, AttentionPlan, DType, Tuner, TuningReport};
+use flashcore_kernels::reference::Accuracy;
+use flashcore_runtime::sample;
+use serde::Serialize;
+
+use super::batch::{Batch, longest};
+use crate::inputs::{Inputs, PERIOD, Periodic, Recipe};
+use crate::operation::{Call, Curve, Operation, Planned, Runner, Sample, Verdict, Work};
+use crate::settings::Settings;
+
+/// The side of a block of a block mask.
+const MASK_BLOCK: usize = 128;
+/// A block mask is built on the host a block at a time.
+const MAX_MASK_BLOCKS: usize = 1 << 28;
+/// Gemma 2's cap on its final logits.
+const SOFTCAP: f32 = 30.0;
+/// The elements of K that the two references may read, which keeps each to a fraction of a second.
+const BOUNDS_BUDGET: usize = 1 << 25;
+const SAMPLE_BUDGET: usize = 1 << 24;
+
+/// One case's sizes and settings. Causal masks and windows are aligned bottom-right.
+#[derive(Clone, Debug, Serialize)]
+pub struct Attention {
+    #[serde(flatten)]
+    batch: Batch,
+    heads: usize,
+    kv_heads: usize,
+    head_dim: usize,
+    value_dim: usize,
+    causal: bool,
+    /// The keys that a query sees before its own.
+    window: Option<usize>,
+    /// One block of the block mask in this many is open.
+    block_period: Option<usize>,
+    /// With a soft cap, ALiBi and sinks.
+    biased: bool,
+    #[serde(skip)]
+    dtype: DType,
+}
+
+impl Attention {
+    pub fn parse(settings: &mut Settings) -> Result<Self> {
+        let batch = Batch::parse(settings)?;
+        let heads = settings.size("h")?.unwrap_or(8);
+        let head_dim = settings.required_size("d")?;
+        let case = Self {
+            batch,
+            heads,
+            kv_heads: settings.size("kv")?.unwrap_or(heads),
+            head_dim,
+            value_dim: settings.size("dv")?.unwrap_or(head_dim),
+            causal: settings.flag("causal"),
+            window: settings.size("window")?,
+            block_period: settings.size("blocks")?,
+            biased: settings.flag("biased"),
+            dtype: settings.dtype(),
+        };
+        ensure!(heads.is_multiple_of(case.kv_heads), "h: expected a multiple of kv");
+        if case.block_period.is_some() {
+            ensure!(case.batch.is_even(), "blocks: it needs sequences of one length");
+            let [rows, columns] = case.mask_grid();
+            ensure!(rows * columns <= MAX_MASK_BLOCKS, "blocks: the mask has more than 2^28 blocks");
+        }
+        Ok(case)
+    }
+
+    fn mask_grid(&self) -> [usize; 2] {
+        [self.batch.queries[0].div_ceil(MASK_BLOCK), self.batch.most_room().div_ceil(MASK_BLOCK)]
+    }
+
+    fn is_open(&self, block_row: usize, block_column: usize) -> bool {
+        self.block_period.is_none_or(|period| (block_row + block_column).is_multiple_of(period))
+    }
+
+    /// The runs of keys that one query sees.
+    fn visible_keys(&self, sequence: usize, position: usize) -> impl Iterator<Item = Range<usize>> {
+        let keys = self.batch.keys[sequence];
+        let after_own = (position + keys + 1).saturating_sub(self.batch.queries[sequence]);
+        let start = self.window.map_or(0, |window| after_own.saturating_sub(window + 1));
+        let end = if self.causal { after_own } else { keys };
+        (start / MASK_BLOCK..end.div_ceil(MASK_BLOCK))
+            .filter(move |&block| self.is_open(position / MASK_BLOCK, block))
+            .map(move |block| start.max(block * MASK_BLOCK)..end.min((block + 1) * MASK_BLOCK))
+    }
+
+    /// The pairs of a query and a key that it sees, in one head.
+    fn visible_pairs(&self) -> usize {
+        let mut pairs = 0;
+        for (sequence, &queries) in self.batch.queries.iter().enumerate() {
+            for position in 0..queries {
+                pairs += self.visible_keys(sequence, position).map(|run| run.len()).sum::<usize>();
+            }
+        }
+        pairs
+    }
+
+    /// How many rows a reference can compute if it may read `budget` elements of K.
+    fn affordable_rows(&self, budget: usize) -> usize {
+        budget / (self.batch.total_keys().div_ceil(self.batch.sequences()) * self.head_dim)
+    }
+
+    /// One row of the output, as the definition reads.
+    fn exact_row(&self, recipe: &Recipe, sequence: usize, head: usize, position: usize) -> Vec<f64> {
+        let [q, k, v] = ["q", "k", "v"].map(|name| &recipe.tensors[name]);
+        let query = self.batch.query_row(sequence, head, self.heads, position) * self.head_dim;
+        let key_rows = self.batch.key_rows(sequence, head / (self.heads / self.kv_heads), self.kv_heads);
+        let own_place = (position + key_rows.len()) as f64 - self.batch.queries[sequence] as f64;
+        // Scores of normal inputs are far too small to overflow an f64 exponential.
+        let mut total_weight = if self.biased { recipe.tensors["sinks"].at(head).exp() } else { 0.0 };
+        let mut sums = vec![0.0; self.value_dim];
+        for key in self.visible_keys(sequence, position).flatten() {
+            let row = key_rows[key];
+            let products = (0..self.head_dim).map(|column| q.at(query + column) * k.at(row * self.head_dim + column));
+            let mut score = products.sum::<f64>() / (self.head_dim as f64).sqrt();
+            if self.biased {
+                score = f64::from(SOFTCAP) * (score / f64::from(SOFTCAP)).tanh();
+                score -= recipe.tensors["alibi_slopes"].at(head) * (own_place - key as f64).abs();
+            }
+            let weight = score.exp();
+            total_weight += weight;
+            for (column, sum) in sums.iter_mut().enumerate() {
+                *sum += weight * v.at(row * self.value_dim + column);
+            }
+        }
+        sums.iter().map(|sum| if total_weight > 0.0 { sum / total_weight } else { 0.0 }).collect()
+    }
+
+    fn softcap(&self) -> f32 {
+        if self.biased { SOFTCAP } else { 0.0 }
+    }
+
+    fn builder(&self) -> flashcore_api::Attention {
+        let keys_after = if self.causal { Some(0) } else { None };
+        let attention = flashcore_api::Attention::new().window(self.window, keys_after);
+        attention.align(Alignment::BottomRight).softcap(self.softcap())
+    }
+
+    fn validate<'a>(&self, inputs: &'a Inputs) -> Result<flashcore_kernels::Call<'a>> {
+        let options = flashcore_kernels::Options {
+            causal: self.causal,
+            window: [self.window, None],
+            alignment: Some(Alignment::BottomRight),
+            softcap: self.softcap(),
+            ..Default::default()
+        };
+        Ok(flashcore_kernels::Call::new(&inputs.device, &options, &arguments(inputs))?)
+    }
+}
+
+fn arguments(inputs: &Inputs) -> AttentionInputs<'_> {
+    let tensors = &inputs.tensors;
+    let mut arguments = AttentionInputs::new(&tensors["q"], &tensors["k"], &tensors["v"]);
+    for (&name, tensor) in tensors {
+        arguments = match name {
+            "cu_seqlens_q" => arguments.cu_seqlens_q(tensor),
+            "cu_seqlens_k" => arguments.cu_seqlens_k(tensor),
+            "kv_lens" => arguments.kv_lens(tensor),
+            "page_table" => arguments.page_table(tensor),
+            "block_mask" => arguments.block_mask(tensor, [MASK_BLOCK; 2]),
+            "alibi_slopes" => arguments.alibi_slopes(tensor),
+            "sinks" => arguments.sinks(tensor),
+            _ => arguments,
+        };
+    }
+    arguments
+}
+
+impl Operation for Attention {
+    fn recipe(&self) -> Result<Recipe> {
+        let batch = &self.batch;
+        let mut tensors = batch.tables();
+        tensors.insert("q", Periodic::normal(1, self.dtype, &batch.query_shape(self.heads, self.head_dim))?);
+        tensors.insert("k", Periodic::normal(2, self.dtype, &batch.key_shape(self.kv_heads, self.head_dim))?);
+        tensors.insert("v", Periodic::normal(3, self.dtype, &batch.key_shape(self.kv_heads, self.value_dim))?);
+        if self.block_period.is_some() {
+            let [rows, columns] = self.mask_grid();
+            let open = (0..rows * columns).map(|place| self.is_open(place / columns, place % columns));
+            tensors.insert("block_mask", Periodic::booleans(open, &[rows, columns]));
+        }
+        if self.biased {
+            // ALiBi's own slopes, from 2^(-8 / heads) down to 2^-8.
+            let slopes = (1..=self.heads).map(|head| (-8.0 * head as f32 / self.heads as f32).exp2());
+            tensors.insert("alibi_slopes", Periodic::floats(slopes.collect(), DType::F32, &[self.heads])?);
+            tensors.insert("sinks", Periodic::normal(4, DType::F32, &[self.heads])?);
+        }
+        Ok(Recipe { tensors, matrices: Vec::new() })
+    }
+
+    fn work(&self, _: &Recipe) -> Work {
+        let columns = (self.head_dim + self.value_dim) as f64;
+        let rows = self.batch.total_queries() * self.heads + self.batch.total_keys() * self.kv_heads;
+        Work {
+            useful_flops: 2.0 * self.heads as f64 * self.visible_pairs() as f64 * columns,
+            bytes: rows as f64 * columns * self.dtype.size() as f64,
+            sequences: Some(self.batch.sequences()),
+            density: None,
+            is_cold: longest(&self.batch.queries) == 1,
+        }
+    }
+
+    /// Its rows go evenly through the sequences, so that short ones are seen beside long ones.
+    fn exact_sample(&self, recipe: &Recipe) -> Sample {
+        let rows = self.affordable_rows(SAMPLE_BUDGET).clamp(4, 64);
+        let mut sample = Sample::default();
+        for number in 0..rows {
+            let sequence = number * self.batch.sequences() / rows;
+            let head = number * PERIOD % self.heads;
+            let position = (number + 1) * PERIOD % self.batch.queries[sequence];
+            let start = self.batch.query_row(sequence, head, self.heads, position) * self.value_dim;
+            sample.places.extend(start..start + self.value_dim);
+            sample.values.extend(self.exact_row(recipe, sequence, head, position));
+        }
+        sample
+    }
+
+    fn check(&self, inputs: &Inputs, out: &[f32]) -> Result<Verdict> {
+        let stride = sample::stride(out.len() / self.value_dim, self.affordable_rows(BOUNDS_BUDGET).clamp(8, 512));
+        let accuracy = Accuracy::of(&self.validate(inputs)?, out, None, stride)?;
+        let has_f16_tolerance = self.dtype == DType::F16 && !self.biased;
+        let meets_tolerance = !has_f16_tolerance || accuracy.share_of_f16_tolerance <= 1.0;
+        Ok(Verdict { error: accuracy.out.error, is_accurate: accuracy.is_within_bounds() && meets_tolerance })
+    }
+
+    fn kernels(&self, inputs: &Inputs) -> Result<Vec<String>> {
+        Ok(self.builder().kernels(&inputs.device, arguments(inputs))?)
+    }
+
+    fn tune(&self, inputs: &Inputs, tuner: Tuner) -> Result<TuningReport> {
+        Ok(self.builder().tune(&inputs.device, arguments(inputs), tuner)?)
+    }
+
+    fn plan(&self, inputs: &Inputs, kernel: Option<&str>) -> Result<Planned> {
+        let mut builder = self.builder();
+        if let Some(kernel) = kernel {
+            builder = builder.kernel(kernel);
+        }
+        let plan = builder.plan(&inputs.device, arguments(inputs))?;
+        Ok(Planned {
+            kernel: plan.kernel().into(),
+            workspace_bytes: plan.workspace_bytes(),
+            output: plan.new_output(arguments(inputs))?.out,
+            plan: Box::new(plan),
+        })
+    }
+
+    fn runner<'a>(&self, inputs: &'a Inputs) -> Runner<'a> {
+        let arguments = arguments(inputs);
+        Box::new(move |planned, stream| {
+            let plan: &AttentionPlan = planned.plan.downcast_ref().context("the plan is for another operation")?;
+            Ok(plan.run(stream, arguments, &mut planned.output, None)?)
+        })
+    }
+
+    fn call<'a>(&self, inputs: &'a Inputs) -> Result<Call<'a>> {
+        Ok(Call::Attention(self.validate(inputs)?))
+    }
+
+    fn python_peers(&self) -> (&'static str, serde_json::Value) {
+        ("attention", serde_json::json!(self))
+    }
+
+    fn curve(&self) -> Option<Curve> {
+        if !self.batch.is_even() {
+            return None;
+        }
+        let queries = self.batch.queries[0];
+        Some(if queries == 1 { Curve::Keys(self.batch.most_room()) } else { Curve::Length(queries) })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn pairs(settings: &str) -> usize {
+        Attention::parse(&mut Settings::parse(settings).unwrap()).unwrap().visible_pairs()
+    }
+
+    #[test]
+    fn only_visible_pairs_count() {
+        assert_eq!(pairs("q=4,k=300,d=8"), 1200);
+        assert_eq!(pairs("q=4,d=8,causal"), 10);
+        assert_eq!(pairs("q=2,k=300,length=200,d=8,causal"), 399);
+        assert_eq!(pairs("q=4,d=8,causal,window=1"), 7);
+        assert_eq!(pairs("q=512,d=8,blocks=4"), 512 * 128);
+        assert_eq!(pairs("q=3+2x1,k=5+7+9,d=8,causal"), 12 + 7 + 9);
+    }
+}

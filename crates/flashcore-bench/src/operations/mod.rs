@@ -1,0 +1,5 @@
+//! Each operation that can be raced: its settings, inputs, work and reference.
+
+pub mod attention;
+mod batch;
+pub mod product;

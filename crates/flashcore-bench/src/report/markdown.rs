@@ -1,0 +1,148 @@
+//! Results as Markdown.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use flashcore_runtime::cpu::Word;
+
+use super::table::{Row, cell, escape, figure, table};
+use crate::results::{Comparison, Contender, Kind, Machine, OURS, Race, Results, Times};
+
+fn all_three(times: Times) -> String {
+    [times.p50_us, times.p95_us, times.p99_us].map(figure).join(" / ")
+}
+
+fn ratio(comparison: Comparison) -> String {
+    format!("{:.2}×", comparison.ratio())
+}
+
+fn error(contender: &Contender) -> String {
+    cell(contender.error, |error| format!("{error:.1e}"))
+}
+
+/// The least seconds that the machine's peak rate and bandwidth allow.
+fn roofline(machine: &Machine, race: &Race, contender: &Contender) -> Option<f64> {
+    let in_bf16 = contender.detail.contains(Word::Pair.suffix()) || contender.detail.ends_with("bfloat16");
+    let peak = match machine.bf16_peak_flops {
+        Some(peak) if in_bf16 => peak,
+        _ => machine.peak_flops?,
+    };
+    Some((race.useful_flops / peak).max(race.bytes / machine.bandwidth?))
+}
+
+fn rates(machine: &Machine, race: &Race, contender: &Contender) -> Row {
+    let seconds = contender.device.map(|times| times.p50_us / 1e6);
+    let least_seconds = roofline(machine, race, contender);
+    let decode_seconds = if race.suite == "decode" { seconds } else { None };
+    vec![
+        ("µs a sequence", cell(seconds.zip(race.sequences), |(seconds, count)| figure(1e6 * seconds / count as f64))),
+        ("TFLOPS", cell(seconds, |seconds| figure(race.useful_flops / seconds / 1e12))),
+        ("GB/s", cell(decode_seconds, |seconds| figure(race.bytes / seconds / 1e9))),
+        ("roofline", cell(seconds.zip(least_seconds), |(seconds, least)| format!("{:.0}%", 100.0 * least / seconds))),
+    ]
+}
+
+fn preamble(machine: &Machine) -> String {
+    let label = match machine.kind {
+        Kind::Cpu => "CPU figures",
+        Kind::Gpu => "GPU figures",
+        Kind::Emulator => "Emulated",
+    };
+    let versions: Vec<_> = machine.versions.iter().map(|(name, version)| format!("{name} {version}")).collect();
+    let origin = escape(&format!("{}, commit {}. {}.", machine.device, machine.commit, versions.join(", ")));
+    let mut text = format!("**{label}**: {origin}");
+    if machine.kind == Kind::Emulator {
+        text += " The emulator checks results and gives no times.";
+    }
+    if let (Some(peak), Some(bandwidth)) = (machine.peak_flops, machine.bandwidth) {
+        let bf16 = cell(machine.bf16_peak_flops, |peak| format!(" ({} in bf16)", figure(peak / 1e12)));
+        text += &format!(" Roofline: {} TFLOPS{bf16} and {} GB/s.", figure(peak / 1e12), figure(bandwidth / 1e9));
+    }
+    text + "\n"
+}
+
+/// FlashCore, and the best peer.
+fn summary_row(machine: &Machine, race: &Race) -> Row {
+    let ours = race.ours().cloned().unwrap_or_default();
+    let best = race.on_device();
+    let from_python = race.eagerly(true);
+    let mut row = vec![
+        ("case", race.case.clone()),
+        ("kernel", ours.failure.clone().unwrap_or(ours.detail.clone())),
+        ("µs a call", cell(ours.device, |times| figure(times.p50_us))),
+    ];
+    row.extend(rates(machine, race, &ours));
+    row.extend([
+        ("error", error(&ours)),
+        ("best peer", cell(best, |best| best.peer.name.clone())),
+        ("its µs a call", cell(best, |best| figure(best.peer_us))),
+        ("ratio", cell(best, ratio)),
+        ("eager µs in Rust", cell(ours.eager, |times| figure(times.p50_us))),
+        ("its ratio", cell(race.eagerly(false), ratio)),
+        ("eager µs in Python", cell(from_python, |python| figure(python.our_us))),
+        ("its ratio", cell(from_python, ratio)),
+    ]);
+    row
+}
+
+fn verdict(races: &[Race]) -> String {
+    let ratios: Vec<f64> = races.iter().filter_map(Race::on_device).map(|best| best.ratio()).collect();
+    let Some(worst) = ratios.iter().copied().reduce(f64::min) else { return String::new() };
+    let mean_logarithm = ratios.iter().map(|ratio| ratio.ln()).sum::<f64>() / ratios.len() as f64;
+    format!("\nAgainst the best peer: {:.2}× in the geometric mean, and {worst:.2}× at worst.\n", mean_logarithm.exp())
+}
+
+fn absentees(results: &Results) -> String {
+    let mut suites_by_reason: BTreeMap<(&str, &str), BTreeSet<&str>> = BTreeMap::new();
+    for race in &results.races {
+        for contender in &race.contenders {
+            if let Some(failure) = &contender.failure {
+                suites_by_reason.entry((&contender.name, failure)).or_default().insert(&race.suite);
+            }
+        }
+    }
+    let mut rows = Vec::new();
+    for ((name, reason), suites) in suites_by_reason {
+        let suites = Vec::from_iter(suites).join(", ");
+        rows.push(vec![("contender", name.into()), ("why", reason.into()), ("in cases of", suites)]);
+    }
+    if rows.is_empty() { String::new() } else { format!("\n### Not timed\n\n{}", table(&rows)) }
+}
+
+/// A table for each suite, with the peers that could not run. Times are medians.
+pub fn summary(results: &Results) -> String {
+    let mut text = preamble(&results.machine);
+    for races in results.suites() {
+        let rows: Vec<Row> = races.iter().map(|race| summary_row(&results.machine, race)).collect();
+        text += &format!("\n### {}\n\n{}{}", escape(&races[0].suite), table(&rows), verdict(races));
+    }
+    text + &absentees(results)
+}
+
+fn detail_row(machine: &Machine, race: &Race, contender: &Contender) -> Row {
+    let has_workspace = contender.name == OURS && race.workspace_bytes > 0;
+    let mut row = vec![
+        ("case", race.case.clone()),
+        ("contender", contender.name.clone()),
+        ("using", contender.detail.clone()),
+        ("µs a call: P50 / P95 / P99", cell(contender.device, all_three)),
+        ("eager µs", cell(contender.eager, all_three)),
+    ];
+    row.extend(rates(machine, race, contender));
+    row.extend([
+        ("error", error(contender)),
+        ("trials", cell(contender.device, |times| times.trials.to_string())),
+        ("workspace bytes", if has_workspace { race.workspace_bytes.to_string() } else { String::new() }),
+    ]);
+    row
+}
+
+/// Every contender of every case.
+pub fn details(results: &Results) -> String {
+    let mut rows = Vec::new();
+    for race in &results.races {
+        for contender in race.contenders.iter().filter(|contender| contender.failure.is_none()) {
+            rows.push(detail_row(&results.machine, race, contender));
+        }
+    }
+    format!("\n### Every contender\n\n{}", table(&rows))
+}

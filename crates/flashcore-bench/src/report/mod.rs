@@ -1,0 +1,7 @@
+//! Results for people to read: tables, curves, changes, and the figures of the manual.
+
+pub mod compare;
+pub mod markdown;
+pub mod plot;
+pub mod publish;
+pub mod table;

@@ -1,0 +1,116 @@
+//! Builds the release programs, and hands over to them.
+
+use std::ffi::OsString;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+use anyhow::{Context, Result, ensure};
+use xshell::{Cmd, Shell, cmd};
+
+use crate::places::{built, built_program, library_name, prepended, root};
+use crate::{nvidia, python, yardsticks};
+
+/// They are built together, so that they share their dependencies' features, and so one build of each.
+const PACKAGES: [&str; 4] = ["flashcore-audit", "flashcore-bench", "flashcore-cli", "flashcore-emulator"];
+/// Elsewhere only maturin knows how to link the Python module.
+const BUILDS_PYTHON_PACKAGE: bool = cfg!(target_os = "linux");
+/// The audit's flags with which it reads no yardstick.
+const WITHOUT_YARDSTICKS: [&str; 4] = ["--no-yardsticks", "--schedules", "--help", "-h"];
+
+pub fn build(shell: &Shell) -> Result<()> {
+    let mut cargo = cmd!(shell, "cargo build --release").args(PACKAGES.map(|name| format!("--package={name}")));
+    if BUILDS_PYTHON_PACKAGE {
+        // The module suits every Python. If PyO3 looked for one, each change of PATH would rebuild it.
+        cargo = cargo.arg("--package=flashcore-py").env("PYO3_NO_PYTHON", "1");
+    }
+    Ok(cargo.quiet().run()?)
+}
+
+pub fn commit(shell: &Shell) -> String {
+    cmd!(shell, "git describe --always --dirty").quiet().ignore_stderr().read().unwrap_or_else(|_| "unknown".into())
+}
+
+/// Replaces this process, so that the command's status and signals are its own. It runs in the user's folder.
+fn hand_over(command: Cmd) -> Result<()> {
+    let mut command = Command::from(command);
+    command.current_dir(std::env::current_dir()?);
+    let failure = format!("{} does not start", command.get_program().display());
+    #[cfg(unix)]
+    return Err(std::os::unix::process::CommandExt::exec(&mut command)).context(failure);
+    #[cfg(not(unix))]
+    std::process::exit(command.status().context(failure)?.code().unwrap_or(1));
+}
+
+/// Goes on without a part that could not be set up: the benchmark says what it then lacks.
+fn optional(what: &str, outcome: Result<()>) {
+    if let Err(error) = outcome {
+        eprintln!("warning: going on without {what}: {error:#}");
+    }
+}
+
+fn set_up_python_peers(shell: &Shell) -> Result<()> {
+    shell.set_var("FLASHCORE_PYTHON", python::for_peers(shell)?);
+    if BUILDS_PYTHON_PACKAGE {
+        let folder = root().join("target/python");
+        python::lay_out_package(shell, &folder)?;
+        shell.set_var("PYTHONPATH", prepended("PYTHONPATH", &folder)?);
+    }
+    Ok(())
+}
+
+/// Runs a subcommand of `flashcore-bench`.
+pub fn bench(shell: &Shell, subcommand: &str, arguments: &[OsString]) -> Result<()> {
+    optional("NVRTC", nvidia::nvrtc_for_driver(shell));
+    build(shell)?;
+    if arguments.iter().any(|argument| argument == "--peers") {
+        optional("PyTorch", set_up_python_peers(shell));
+        // An older driver would not load what the pinned nvcc builds.
+        if nvidia::driver_major() >= Some(13) {
+            optional("CUTLASS", yardsticks::cutlass(shell).map(drop));
+        }
+    }
+    let program = built_program("flashcore-bench")?;
+    hand_over(cmd!(shell, "{program} {subcommand} {arguments...}").env("FLASHCORE_COMMIT", commit(shell)))
+}
+
+pub fn audit(shell: &Shell, arguments: &[OsString]) -> Result<()> {
+    nvidia::toolkit(shell)?;
+    if !WITHOUT_YARDSTICKS.iter().any(|flag| arguments.contains(&flag.into())) {
+        yardsticks::cutlass(shell)?;
+        yardsticks::flash_attention_4(shell)?;
+    }
+    build(shell)?;
+    let program = built_program("flashcore-audit")?;
+    hand_over(cmd!(shell, "{program} {arguments...}").env("FLASHCORE_EMULATOR_ARCH", "sm_90a,sm_80,sm_89"))
+}
+
+/// A folder in which the loader finds `library`, a path within it, under the driver's names.
+fn driver_folder(shell: &Shell, folder: PathBuf, library: &Path) -> Result<PathBuf> {
+    ensure!(cfg!(target_os = "linux"), "the emulator stands in for the driver only on Linux");
+    shell.create_dir(&folder)?;
+    // Some loaders try the first name before the second, and a toolkit's stub has it.
+    #[cfg(unix)]
+    for name in ["libcuda.so", "libcuda.so.1"] {
+        if let Err(error) = std::os::unix::fs::symlink(library, folder.join(name)) {
+            ensure!(error.kind() == std::io::ErrorKind::AlreadyExists, error);
+        }
+    }
+    ensure!(folder.join(library).is_file(), "the emulator has not been built: run `cargo xtask build`");
+    Ok(folder)
+}
+
+/// Runs `command` on the emulator, which presents `gpus`.
+pub fn emulate(shell: &Shell, gpus: &str, is_built: bool, command: &[OsString]) -> Result<()> {
+    nvidia::toolkit(shell)?;
+    let library = library_name("flashcore_emulator");
+    let folder = if is_built {
+        driver_folder(shell, built("driver")?, &Path::new("..").join(library))?
+    } else {
+        // A folder of its own spares the tools' build, and keeps theirs from replacing the library while it is in use.
+        let folder = root().join("target/emulator");
+        cmd!(shell, "cargo build --quiet --release -p flashcore-emulator --target-dir {folder}").quiet().run()?;
+        driver_folder(shell, folder, &Path::new("release").join(library))?
+    };
+    let emulated = shell.cmd(&command[0]).args(&command[1..]).env("FLASHCORE_EMULATOR_ARCH", gpus);
+    hand_over(emulated.env("LD_LIBRARY_PATH", prepended("LD_LIBRARY_PATH", &folder)?))
+}
