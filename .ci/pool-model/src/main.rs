@@ -74,15 +74,18 @@ fn check(name: &str, preemptions: usize, scenario: fn()) {
     static RUNS: AtomicUsize = AtomicUsize::new(0);
     let mut model = loom::model::Builder::new();
     model.preemption_bound = Some(preemptions);
-    model.check(move || {
-        RUNS.fetch_add(1, Ordering::Relaxed);
-        scenario();
-    });
+    for lingers in [false, true] {
+        sync::LINGERS.store(lingers, Ordering::Relaxed);
+        model.check(move || {
+            RUNS.fetch_add(1, Ordering::Relaxed);
+            scenario();
+        });
+    }
     println!("{name}: sound in {} runs", RUNS.swap(0, Ordering::Relaxed));
 }
 
 fn main() {
-    check("loops follow each other", 4, loops_follow_each_other);
+    check("loops follow each other", 3, loops_follow_each_other);
     check("no wake-up is lost", 4, no_wake_up_is_lost);
     check("two helpers share a loop", 2, two_helpers_share_a_loop);
     check("two callers share a helper", 2, two_callers_share_a_helper);

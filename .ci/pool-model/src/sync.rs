@@ -1,14 +1,18 @@
 //! The model checker's versions of what the pool is made of.
 
 use std::cell::Cell;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 pub use loom::sync::atomic::AtomicUsize;
 pub use loom::sync::{Arc, Condvar, Mutex, MutexGuard};
 pub use loom::thread::{Builder, yield_now};
 
-/// A helper looks at the clock once before it lingers and once in each turn of that, so this lets it turn once.
-const LOOKS_BEFORE_LATE: usize = 2;
+/// Whether an idle helper lingers for a turn, or goes to sleep at once. The checker runs other threads at each turn, so
+/// a helper that lingers is seldom asleep when a loop comes.
+pub static LINGERS: AtomicBool = AtomicBool::new(false);
+/// A helper looks at the clock once before it lingers, and once in each turn.
+const LOOKS_OF_A_TURN: usize = 2;
 
 /// A model must repeat itself, so time passes as it is looked at.
 pub struct Instant {
@@ -22,6 +26,7 @@ impl Instant {
 
     pub fn elapsed(&self) -> Duration {
         self.looks.set(self.looks.get() + 1);
-        if self.looks.get() > LOOKS_BEFORE_LATE { Duration::MAX } else { Duration::ZERO }
+        let is_early = LINGERS.load(Ordering::Relaxed) && self.looks.get() <= LOOKS_OF_A_TURN;
+        if is_early { Duration::ZERO } else { Duration::MAX }
     }
 }
