@@ -14,6 +14,10 @@
 //! `plan` chooses and compiles a kernel once; the plan's runs then take your stream and output, allocate nothing, and
 //! can be captured in a [`Graph`]. A [`PlanCache`] makes and keeps such plans for shapes that are not known ahead.
 
+#[cfg(doctest)]
+#[doc = include_str!("../README.md")]
+struct Readme;
+
 mod attention;
 mod attention_plan;
 mod matmul;

@@ -18,11 +18,11 @@ fn each_of_the_tuners_options_gives_the_same_result() {
         attention.run(&devices[at], (q, k, v)).unwrap().out.to_f32().unwrap()
     };
     let wanted = run(Attention::new(), 0);
-    let options = ["stages3", "free", "serial", "plain", "poly2", "early_poly1", "hints", "pair"];
+    let options = ["stages3", "free", "serial", "plain", "poly2", "late", "hints", "pair"];
     let names = options
         .map(|option| format!("128x64_{option}"))
         .into_iter()
-        .chain(["64x256_single".into(), "128x256_single_early".into()]);
+        .chain(["64x256_single".into(), "128x256_single_late".into()]);
     for name in names {
         assert_close(&run(Attention::new().kernel(format!("sm90_attention_{name}")), 1), &wanted);
     }

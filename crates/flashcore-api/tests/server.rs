@@ -119,7 +119,7 @@ fn one_plan_on_two_streams_shares_its_workspace_safely() {
         (stream, out)
     });
     assert_eq!(
-        Vec::from_iter(take_outcome(0).profiles.iter().map(|launch| launch.kernel == "merge")),
+        Vec::from_iter(take_outcome(0).profiles.iter().map(|launch| launch.kernel == "merge_parts")),
         [false, true, false, true]
     );
     set_conditions(0, Conditions::default());

@@ -43,13 +43,6 @@ pub struct Subject<'a> {
     small: Workload,
 }
 
-/// The setting of that name, or 1.
-fn setting(source: &Source, name: &str) -> usize {
-    let text = source.to_string();
-    let value = text.split(' ').find_map(|setting| setting.strip_prefix(name)?.strip_prefix('='));
-    value.and_then(|value| value.parse().ok()).unwrap_or(1)
-}
-
 impl<'a> Subject<'a> {
     /// Generates its inputs.
     pub fn new(case: &'a AuditCase) -> Result<Self> {
@@ -88,7 +81,10 @@ impl<'a> Subject<'a> {
                     // A tuning may change nothing in the small case, and so not be offered for it. A default must be.
                     finding.broken.push("the small case does not reach it".into());
                 }
-                finding.judge(setting(source, "blocks_per_sm"));
+                finding.judge(source.setting("blocks_per_sm").map_or(Ok(1), str::parse)?);
+                if source.needed_registers().is_some_and(|needed| finding.code.registers.next_multiple_of(8) < needed) {
+                    finding.broken.push("fewer registers than its setmaxnreg counts on".into());
+                }
                 findings.push(finding);
             }
         }

@@ -5,4 +5,5 @@ pub mod counters;
 pub mod finding;
 pub mod kernels;
 pub mod sass;
+pub mod schedules;
 pub mod yardsticks;

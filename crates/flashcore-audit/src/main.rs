@@ -2,13 +2,14 @@
 
 use std::cmp::Reverse;
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 use clap::Parser;
 use flashcore_audit::cases::CASES;
 use flashcore_audit::finding::Finding;
 use flashcore_audit::kernels::{EmulatedGpu, Subject};
-use flashcore_audit::yardsticks;
+use flashcore_audit::{schedules, yardsticks};
 use flashcore_bench::report::table::table;
+use flashcore_runtime::compile::Target;
 use indicatif::ProgressIterator;
 
 /// Check the kernels' machine code and memory traffic, without a GPU
@@ -18,6 +19,9 @@ struct Arguments {
     /// Cover every configuration that the tuner may pick
     #[arg(long)]
     all: bool,
+    /// Instead, count each SM's work over a sweep of shapes on an H100
+    #[arg(long, conflicts_with = "all")]
+    schedules: bool,
     /// Leave out CUTLASS and FlashAttention-4, which take minutes to install
     #[arg(long)]
     no_yardsticks: bool,
@@ -47,13 +51,10 @@ fn add_yardsticks(findings: &mut Vec<Finding>, arguments: &Arguments, gpus: &[Em
     Ok(())
 }
 
-fn audit_kernels(arguments: &Arguments) -> Result<()> {
-    flashcore_emulator::install_always();
-    let gpus = EmulatedGpu::all();
-    ensure!(!gpus.is_empty(), "the audit needs the emulator: run `cargo xtask audit`");
-    let mut findings = audit_own_kernels(arguments, &gpus)?;
+fn audit_kernels(arguments: &Arguments, gpus: &[EmulatedGpu]) -> Result<()> {
+    let mut findings = audit_own_kernels(arguments, gpus)?;
     let audited = findings.len();
-    let yardsticks = if arguments.no_yardsticks { Ok(()) } else { add_yardsticks(&mut findings, arguments, &gpus) };
+    let yardsticks = if arguments.no_yardsticks { Ok(()) } else { add_yardsticks(&mut findings, arguments, gpus) };
 
     // The newest target first, and a yardstick under FlashCore's kernel for the same case.
     let case_order = |finding: &Finding| CASES.iter().position(|case| case.full == finding.case).unwrap_or(CASES.len());
@@ -67,5 +68,10 @@ fn audit_kernels(arguments: &Arguments) -> Result<()> {
 }
 
 fn main() -> Result<()> {
-    audit_kernels(&Arguments::parse())
+    let arguments = Arguments::parse();
+    flashcore_emulator::install_always();
+    let gpus = EmulatedGpu::all();
+    let hopper = gpus.iter().find(|gpu| gpu.specs.target == Target::HOPPER);
+    let hopper = hopper.context("the audit needs the emulator: run `cargo xtask audit`")?;
+    if arguments.schedules { schedules::audit(&hopper.device) } else { audit_kernels(&arguments, &gpus) }
 }

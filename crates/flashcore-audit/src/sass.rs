@@ -165,9 +165,9 @@ impl MachineCode {
 
     /// The tightest loop that holds tensor-core work, but for the parts that a branch can skip, such as masking.
     fn main_loop_instructions(&self) -> Vec<&Instruction> {
-        // What follows the last exit are retries of waits, which jump back without being loops.
+        // In a kernel that waits on mbarriers, what follows the last exit are retries, which jump back without being loops.
         let last_exit = self.instructions.iter().rposition(|instruction| instruction.mnemonic() == "EXIT");
-        let program = &self.instructions[..last_exit.unwrap_or(self.instructions.len())];
+        let program = &self.instructions[..last_exit.filter(|_| self.has("SYNCS")).unwrap_or(self.instructions.len())];
         let loops = program.iter().filter_map(|jump| Some(jump.target()?..jump.address + 1));
         let Some(body) = loops.filter(|span| self.multiplies(span)).min_by_key(Range::len) else { return Vec::new() };
 

@@ -9,9 +9,13 @@ use flashcore_emulator::{Conditions, Mutation, Schedule, set_conditions, take_ou
 use flashcore_runtime::testing::is_full;
 
 /// Between them these run every such instruction, with each ring going round more than once.
-const SCENARIOS: [(&str, &str); 12] = [
+const SCENARIOS: &[(&str, &str)] = &[
     ("attention:h=9,q=128,k=200,d=128", "sm90_attention_128x176"),
-    ("attention:h=9,q=128,k=200,d=64", "sm90_attention_128x64_early"),
+    ("attention:h=9,q=128,k=200,d=64", "sm90_attention_128x64"),
+    ("attention:h=2,kv=1,q=5x1+300,k=5x200+300,d=64,causal,page=16", "sm90_attention_128x64"),
+    ("attention:h=2,kv=1,q=40x1+300,k=40x16+300,d=128,causal,page=16", "sm80_attention_64x64"),
+    ("attention:h=5,q=256,d=64,blocks=2", "sm90_attention_128x64"),
+    ("attention:h=4,q=640,k=64,d=64,causal", "sm90_attention_128x64"),
     ("attention:h=9,q=64,k=200,d=128", "sm90_attention_64x64_serial"),
     ("attention:h=1,q=128,k=256,length=200,d=64,page=16", "sm90_attention_128x64"),
     ("attention:h=3,q=300,k=200,d=64", "sm90_attention_128x64_pair"),
@@ -49,7 +53,8 @@ fn excuse(mutation: &Mutation) -> Option<&'static str> {
 fn every_mutant_is_caught() {
     flashcore_emulator::install_always();
     let device = Device::cuda(0).unwrap();
-    let workloads = SCENARIOS.map(|(case, _)| Workload::generate(&case.parse().unwrap()).unwrap().to(&device).unwrap());
+    let workload = |(case, _): &(&str, &str)| Workload::generate(&case.parse().unwrap()).unwrap().to(&device).unwrap();
+    let workloads: Vec<Workload> = SCENARIOS.iter().map(workload).collect();
     let run = |at: usize| {
         let mut planned = workloads[at].plan(Some(SCENARIOS[at].1))?;
         workloads[at].runner()(&mut planned, &device.default_stream())?;

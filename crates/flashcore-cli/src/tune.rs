@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use anyhow::{Result, ensure};
 use flashcore_api::{Tuner, TuningReport};
+use indicatif::{ProgressBar, ProgressFinish};
 
 use crate::common::DeviceOptions;
 use crate::{attention, spmm};
@@ -34,7 +35,7 @@ pub enum Arguments {
 
 #[derive(clap::Args)]
 pub struct Search {
-    /// Start no new trial after this long
+    /// Search for about this long
     #[arg(long, default_value = "30")]
     seconds: u32,
     #[command(flatten)]
@@ -43,7 +44,11 @@ pub struct Search {
 
 impl Search {
     fn tuner(&self) -> Tuner<'static> {
-        Tuner::within(Duration::from_secs(self.seconds.into())).on_trial(|trial| eprintln!("{trial}"))
+        let bar = ProgressBar::new(self.seconds.into()).with_finish(ProgressFinish::AndClear);
+        Tuner::within(Duration::from_secs(self.seconds.into())).on_trial(move |trial| {
+            bar.suspend(|| eprintln!("{trial}"));
+            bar.set_position(bar.elapsed().as_secs());
+        })
     }
 }
 

@@ -2,7 +2,8 @@
 
 mod common;
 
-use common::{Folder, PRODUCT, SPMM};
+use common::{Folder, PRODUCT, SPMM, array};
+use flashcore_sparse::files::write_tensors;
 
 const NO_NVRTC: &str = "FLASHCORE_NVRTC=/nowhere";
 
@@ -85,6 +86,16 @@ fn a_stored_kernel_that_does_not_load_is_compiled_again() {
     folder.refuses(&format!("{machine} {NO_NVRTC}"), &on_gpu(), 1, "NVRTC is needed");
     folder.succeeds(machine, &on_gpu());
     assert_eq!(folder.values("c.safetensors", "c"), PRODUCT);
+}
+
+#[test]
+fn a_kernel_with_fewer_registers_than_it_moves_is_refused_before_it_can_hang() {
+    let folder = Folder::new();
+    let x = array(&[0.5; 128 * 64], &[1, 1, 128, 64]);
+    write_tensors(&folder.path("qkv.safetensors"), &[("q", &x), ("k", &x), ("v", &x)]).unwrap();
+    let command = "attention qkv.safetensors -o out.safetensors --kernel sm90_attention_128x128";
+    folder.refuses("FLASHCORE_EMULATOR_INJECT=few-registers", command, 1, "setmaxnreg counts on 168");
+    folder.succeeds("", command);
 }
 
 #[test]

@@ -168,3 +168,9 @@ fn the_trace_sees_branches_guards_and_addresses_but_not_selects() {
     assert!(differs("mad.lo.u32 %r2, %r1, 4, %smem; ld.shared.u32 %r3, [%r2];"));
     assert!(!differs("selp.u32 %r2, 5, 6, %p; st.global.u32 [%out], %r2;"));
 }
+
+#[test]
+fn a_kernel_that_starts_early_may_not_read_past_the_cache() {
+    let body = "griddepcontrol.wait; ld.global?.u32 %r1, [%out];";
+    expect(32, body, ["", ".nc"], FaultKind::InvalidValue, "ld.global.nc");
+}

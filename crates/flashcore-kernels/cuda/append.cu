@@ -30,7 +30,7 @@ extern "C" __global__ void __launch_bounds__(Config::threads) append(const __gri
     const int position = row - sequence.query_start, key = sequence.keys - sequence.queries + position;
     if (position < 0 || position >= sequence.queries) return;
     if (sequence.keys < sequence.queries) return batch.report(sequence.index, kv_lens);
-    if (Config::page_size > 0 && u32(batch.page(sequence, key)) >= u32(batch.page_count)) {
+    if (is_paged && !batch.has_page(batch.page(sequence, key))) {
         return batch.report(sequence.index, page_table);
     }
     copy_token<Config::head_dim>(params, params.new_k, params.k, sequence, row, key);

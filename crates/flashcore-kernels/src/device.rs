@@ -1,26 +1,40 @@
-//! How a GPU reads a call: the crate's CUDA sources, and the host's side of `sequence.cuh`.
+//! How a GPU reads a call: the crate's CUDA sources, and the host's side of `cuda/attention`.
 
 use flashcore_runtime::compile::{File, Source};
-use flashcore_runtime::{View, cuda_file};
+use flashcore_runtime::cuda::{Divisor, Operand};
+use flashcore_runtime::{DType, View, cuda_file};
 
-use crate::problem::{Batch, Storage};
+use crate::problem::{Batch, Call, MaskType, Scoring, Storage};
 
 /// Every CUDA source of this crate.
 pub const FILES: &[File] = &[
     cuda_file!("append.cu"),
-    cuda_file!("merge.cu"),
     cuda_file!("attention/branchless.cuh"),
-    cuda_file!("attention/epilogue.cuh"),
-    cuda_file!("attention/key_tiles.cuh"),
-    cuda_file!("attention/mask.cuh"),
-    cuda_file!("attention/params.cuh"),
-    cuda_file!("attention/scheduler.cuh"),
+    cuda_file!("attention/masks.cuh"),
+    cuda_file!("attention/rules.cuh"),
     cuda_file!("attention/sequence.cuh"),
-    cuda_file!("attention/softmax.cuh"),
+    cuda_file!("attention/window.cuh"),
     cuda_file!("forward/attention_portable.cu"),
     cuda_file!("forward/attention_sm80.cu"),
     cuda_file!("forward/attention_sm90.cu"),
-    cuda_file!("forward/check_pages.cu"),
+    cuda_file!("forward/epilogue.cuh"),
+    cuda_file!("forward/merge_parts.cu"),
+    cuda_file!("forward/params.cuh"),
+    cuda_file!("forward/results.cuh"),
+    cuda_file!("forward/scores.cuh"),
+    cuda_file!("forward/sm90/consumer.cuh"),
+    cuda_file!("forward/sm90/producer.cuh"),
+    cuda_file!("forward/sm90/shared.cuh"),
+    cuda_file!("forward/softmax.cuh"),
+    cuda_file!("merge.cu"),
+    cuda_file!("schedule/classify_tiles.cu"),
+    cuda_file!("schedule/key_tiles.cuh"),
+    cuda_file!("schedule/order_tiles.cu"),
+    cuda_file!("schedule/scheduler.cuh"),
+    cuda_file!("schedule/shares.cuh"),
+    cuda_file!("schedule/tile.cuh"),
+    cuda_file!("schedule/walk_schedule.cu"),
+    cuda_file!("schedule/work.cuh"),
 ];
 
 /// `Batch` in `sequence.cuh`.
@@ -30,7 +44,7 @@ pub(crate) struct DeviceBatch {
     query_starts: u64,
     key_starts: u64,
     query_counts: u64,
-    pub key_counts: u64,
+    key_counts: u64,
     key_skips: u64,
     pages: u64,
     fault_word: u64,
@@ -75,5 +89,76 @@ impl DeviceBatch {
             .set("key_skips", storage.key_skips)
             .set("page_size", storage.page_size.unwrap_or(0))
             .set("bottom_right", bottom_right)
+    }
+}
+
+/// `Masks` in `masks.cuh`.
+#[derive(Clone, Copy)]
+#[repr(C)]
+pub(crate) struct DeviceMasks {
+    dense: Operand,
+    blocks: Operand,
+    block_shape: [Divisor; 2],
+    has_pairs: u32,
+}
+
+impl DeviceMasks {
+    pub fn of(call: &Call) -> Self {
+        Self {
+            dense: Operand::of(call.mask),
+            blocks: Operand::of(call.block_mask),
+            block_shape: call.problem.scoring.block_mask.unwrap_or([1; 2]).map(Divisor::new),
+            has_pairs: (call.mask.as_ref().is_some_and(has_aligned_pairs) && !call.problem.storage.key_skips).into(),
+        }
+    }
+
+    /// Adds the settings that `masks.cuh` reads.
+    pub fn configure(source: Source, scoring: &Scoring) -> Source {
+        source
+            .set_type("MaskElement", scoring.mask.map_or(DType::Bool, MaskType::dtype))
+            .set("boolean_mask", scoring.mask == Some(MaskType::Boolean))
+            .set("additive_mask", matches!(scoring.mask, Some(MaskType::Additive(_))))
+            .set("block_mask", scoring.block_mask.is_some())
+    }
+}
+
+/// Whether each even column of `mask` lies, with the next, at a multiple of their size.
+fn has_aligned_pairs(mask: &View) -> bool {
+    let strides = mask.strides();
+    strides[3] == 1
+        && strides[..3].iter().all(|stride| stride.is_multiple_of(2))
+        && mask.as_ptr().addr().is_multiple_of(2 * mask.dtype().size())
+}
+
+/// `Scoring` in `rules.cuh`.
+#[derive(Clone, Copy)]
+#[repr(C)]
+pub(crate) struct DeviceScoring {
+    masks: DeviceMasks,
+    alibi_slopes: Operand,
+    sinks: Operand,
+    scale: f32,
+    softcap: f32,
+}
+
+impl DeviceScoring {
+    pub fn of(call: &Call) -> Self {
+        let scoring = &call.problem.scoring;
+        Self {
+            masks: DeviceMasks::of(call),
+            alibi_slopes: Operand::of(call.alibi_slopes),
+            sinks: Operand::of(call.sinks),
+            scale: scoring.scale().abs(),
+            softcap: scoring.softcap().unwrap_or(0.0),
+        }
+    }
+
+    /// Adds the settings that `rules.cuh` reads, but for the window's.
+    pub fn configure(source: Source, scoring: &Scoring) -> Source {
+        DeviceMasks::configure(source, scoring)
+            .set("negative_scale", scoring.scale() < 0.0)
+            .set("softcap", scoring.softcap().is_some())
+            .set("alibi", scoring.alibi)
+            .set("sinks", scoring.sinks)
     }
 }

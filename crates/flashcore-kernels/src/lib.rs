@@ -1,6 +1,7 @@
 //! Fused attention: the problem, its validation, and the kernels that can serve it. It never chooses among them.
 //!
-//! `problem` says what a call is, `host` and `device` say how the CPU and a GPU read it, and each operation has a folder.
+//! `problem` says what a call is, `host` and `device` say how the CPU and a GPU read it, `schedule` how a GPU's
+//! blocks share it, and each operation has a folder.
 //! Only what `flashcore-api` re-exports is stable.
 
 mod append;
@@ -9,9 +10,11 @@ mod forward;
 mod host;
 mod merge;
 mod problem;
+mod schedule;
 
 pub use append::{Append, AppendCall, CacheUpdate};
 pub use device::FILES;
-pub use forward::reference;
+pub use forward::{reference, walk_default_schedule};
 pub use merge::{Merge, MergeCall};
 pub use problem::{Alignment, AttentionInputs, Call, Layout, Options, Problem, Results};
+pub use schedule::{Unit, Walk};

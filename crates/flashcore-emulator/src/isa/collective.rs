@@ -3,6 +3,7 @@
 use super::decoder::Decoder;
 use super::{Action, action};
 use crate::fault::Result;
+use crate::machine::lanes_of;
 
 pub(super) fn shuffle(d: &mut Decoder) -> Result<Action> {
     // The lane to read, from the reader, the operand and the mask of bits that pick the segment.
@@ -47,6 +48,25 @@ pub(super) fn vote(d: &mut Decoder) -> Result<Action> {
         let ayes = step.warp.registers.ballot(predicate) ^ if negated { u32::MAX } else { 0 };
         let voters = step.read::<u32>(members).map(|members| members & step.lanes);
         step.write(to, voters.map(|voters| tally(ayes & voters, voters)));
+        Ok(())
+    })
+}
+
+pub(super) fn reduce(d: &mut Decoder) -> Result<Action> {
+    let combine: fn(u32, u32) -> u32 = match (d.require_one_of(&["add", "min", "max", "or"])?, d.kind()?.0) {
+        ("add", "u32" | "s32") => u32::wrapping_add,
+        ("min", "u32") => u32::min,
+        ("max", "u32") => u32::max,
+        ("or", "b32") => |a, b| a | b,
+        _ => return Err(d.unknown()),
+    };
+    let to = d.destination()?;
+    let value = d.source()?;
+    d.members()?;
+    action(move |step| {
+        let values = step.read::<u32>(value);
+        let result = lanes_of(step.lanes).map(|lane| values[lane]).reduce(combine).unwrap_or(0);
+        step.write(to, [result; 32]);
         Ok(())
     })
 }

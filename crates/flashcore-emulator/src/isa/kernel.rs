@@ -65,6 +65,7 @@ pub struct Kernel {
     pub(crate) dynamic_shared_start: u32,
     pub(crate) uses_wgmma: bool,
     pub(crate) starts_early: bool,
+    pub(crate) has_non_coherent_loads: bool,
     directives: HashMap<String, Vec<u32>>,
     strings: Vec<String>,
     sites: Vec<Site>,
@@ -106,6 +107,10 @@ impl Kernel {
             name: entry.name.clone(),
             uses_wgmma: instructions.iter().any(|instruction| instruction.register_use == RegisterUse::Wgmma),
             starts_early: entry.statements.iter().any(|statement| statement.opcode == "griddepcontrol.wait"),
+            has_non_coherent_loads: entry
+                .statements
+                .iter()
+                .any(|statement| statement.opcode.starts_with("ld.global.nc")),
             instructions,
             registers: symbols.registers,
             specials: symbols.specials,

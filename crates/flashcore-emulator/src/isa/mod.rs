@@ -101,6 +101,7 @@ fn decode(d: &mut Decoder) -> Result<Action> {
         "prefetch" if d.take("tensormap") => tma::prefetch_map(d),
         "shfl" => collective::shuffle(d),
         "vote" => collective::vote(d),
+        "redux" => collective::reduce(d),
         "elect" => collective::elect(d),
         "bar" | "barrier" => sync::barrier(d),
         "fence" | "membar" => sync::fence(d),

@@ -1,28 +1,38 @@
 // Where each sequence of a batch keeps its queries and keys. Lengths and tables come from device memory, so none is
-// trusted: a bad one empties its sequence and is reported through the fault word.
+// trusted: a bad length empties its sequence and is reported through the fault word.
+//
+// The launch before may have written them, and a kernel may start before that has ended. So nothing here or in the
+// kernels reads by `__ldg`, which the compiler may move above the wait for that launch.
 #pragma once
-#include "flashcore/operand.cuh"
 #include "config.cuh"
+#include "flashcore/operand.cuh"
 
 // The arguments that can be at fault, numbered as in `culprit.rs`.
 enum Culprit : u32 { cu_seqlens_q, cu_seqlens_k, kv_lens, page_table, kv_starts, q_lens };
 
+constexpr bool is_paged = Config::page_size > 0;
 // The page size as a divisor, which is 1 without pages.
-constexpr u32 page_keys = Config::page_size > 0 ? Config::page_size : 1;
+constexpr u32 page_keys = is_paged ? Config::page_size : 1;
+// Whether other values may lie right behind a sequence's last key.
+constexpr bool keys_are_ragged = Config::packed_keys || Config::key_counts;
+constexpr bool is_ragged = keys_are_ragged || Config::key_skips || Config::packed_queries || Config::query_counts;
 
 struct Sequence {
     int index;
     int query_start, queries;
     int key_start, keys;
-    // The keys before `key_start` that `kv_starts` leaves out. Masks and places still count them.
+    // The keys before `key_start` that `kv_starts` leaves out.
     int skipped_keys;
 
     int query_batch() const { return Config::packed_queries ? 0 : index; }
 
     int key_batch() const { return Config::packed_keys ? 0 : index; }
 
-    // Query i stands at key i + shift.
-    int shift() const { return Config::bottom_right ? keys - queries : -skipped_keys; }
+    // Masks and the queries' places count the skipped keys too.
+    int mask_column(int key) const { return Config::key_skips ? skipped_keys + key : key; }
+
+    // The key at which a query stands.
+    int diagonal(int position) const { return Config::bottom_right ? position + keys - queries : position - mask_column(0); }
 };
 
 struct Batch {
@@ -42,14 +52,26 @@ struct Batch {
 
     INLINE Sequence sequence(int index) const {
         Sequence found{index, 0, query_rows, 0, max_keys, 0};
+        // All loads come first, so that they share one wait.
+        const int2 query_span = Config::packed_queries ? span(query_starts, index) : int2{};
+        const int2 key_span = Config::packed_keys ? span(key_starts, index) : int2{};
+        const int query_count = Config::query_counts ? query_counts[index] : 0;
+        const int key_count = Config::key_counts ? key_counts[index] : 0;
+        const int key_skip = Config::key_skips ? key_skips[index] : 0;
         if (Config::packed_queries) {
-            span(query_starts, query_rows, max_queries, cu_seqlens_q, index, found.query_start, found.queries);
+            const bool fits = expect(span_fits(query_span, query_rows, max_queries), index, cu_seqlens_q);
+            found.query_start = fits ? query_span.x : 0;
+            found.queries = fits ? query_span.y - query_span.x : 0;
         }
-        if (Config::packed_keys) span(key_starts, key_rows, max_keys, cu_seqlens_k, index, found.key_start, found.keys);
-        if (Config::query_counts) found.queries = count(query_counts, found.queries, q_lens, index, 0);
-        if (Config::key_counts) found.keys = count(key_counts, found.keys, kv_lens, index, 0);
+        if (Config::packed_keys) {
+            const bool fits = expect(span_fits(key_span, key_rows, max_keys), index, cu_seqlens_k);
+            found.key_start = fits ? key_span.x : 0;
+            found.keys = fits ? key_span.y - key_span.x : 0;
+        }
+        if (Config::query_counts) found.queries = expect(u32(query_count) <= found.queries, index, q_lens) ? query_count : 0;
+        if (Config::key_counts) found.keys = expect(u32(key_count) <= found.keys, index, kv_lens) ? key_count : 0;
         if (Config::key_skips) {
-            found.skipped_keys = count(key_skips, found.keys, kv_starts, index, found.keys);
+            found.skipped_keys = expect(u32(key_skip) <= found.keys, index, kv_starts) ? key_skip : found.keys;
             found.key_start += found.skipped_keys;
             found.keys -= found.skipped_keys;
         }
@@ -61,7 +83,7 @@ struct Batch {
         int low = 0;
         for (int high = sequences - 1; low < high;) {
             const int middle = (low + high + 1) / 2;
-            if (first(middle, max(0, __ldg(query_starts + middle))) <= target) {
+            if (first(middle, max(0, query_starts[middle])) <= target) {
                 low = middle;
             } else {
                 high = middle - 1;
@@ -70,28 +92,38 @@ struct Batch {
         return low;
     }
 
-    int page(const Sequence& sequence, u32 key) const {
-        return __ldg(pages + sequence.index * pages_stride + key / page_keys);
+    // The table's entry, which may be out of range.
+    int page(const Sequence& sequence, u32 key) const { return pages[sequence.index * pages_stride + key / page_keys]; }
+
+    bool has_page(int page) const { return u32(page) < u32(page_count); }
+
+    // Whether the pages of the keys from `start` to `end` are all in the cache; it reports them if not. The whole warp
+    // takes part.
+    INLINE bool expect_pages(const Sequence& sequence, int start, int end) const {
+        if constexpr (!is_paged) return true;
+        bool fit = true;
+#pragma unroll 4
+        for (u32 entry = start / page_keys + lane_index(); start < end && entry <= (end - 1) / page_keys; entry += 32) {
+            fit &= has_page(page(sequence, entry * page_keys));
+        }
+        return expect(__all_sync(all_lanes, fit), sequence.index, page_table);
     }
 
+    // The key's page must have been checked.
     template <class T> T* key_row(const Operand<T>& cache, const Sequence& sequence, int head, u32 key) const {
-        if constexpr (Config::page_size > 0) return cache.row(page(sequence, key), head, key % page_keys);
+        if constexpr (is_paged) return cache.row(page(sequence, key), head, key % page_keys);
         return cache.row(sequence.key_batch(), head, sequence.key_start + key);
     }
 
-  private:
-    INLINE int count(const int* counts, int room, Culprit culprit, int index, int if_bad) const {
-        const int given = __ldg(counts + index);
-        const bool fits = u32(given) <= u32(room);
+    bool expect(bool fits, int index, Culprit culprit) const {
         if (!fits) report(index, culprit);
-        return fits ? given : if_bad;
+        return fits;
     }
 
-    INLINE void span(const int* starts, int rows, int most, Culprit culprit, int index, int& start, int& count) const {
-        const int first = __ldg(starts + index), end = __ldg(starts + index + 1);
-        const bool fits = 0 <= first && first <= end && end <= rows && end - first <= most;
-        if (!fits) report(index, culprit);
-        start = fits ? first : 0;
-        count = fits ? end - first : 0;
+  private:
+    static int2 span(const int* starts, int index) { return {starts[index], starts[index + 1]}; }
+
+    static bool span_fits(int2 span, int rows, int most) {
+        return 0 <= span.x && span.x <= span.y && span.y <= rows && span.y - span.x <= most;
     }
 };

@@ -1,54 +1,64 @@
 // Plain attention in f32 arithmetic: a warp for each query row, a key at a time.
-#include "attention/epilogue.cuh"
+#include "forward/params.cuh"
+#include "schedule/scheduler.cuh"
 
 static_assert(sizeof(Params) == Config::params_bytes);
 
-extern "C" __global__ void __launch_bounds__(Config::threads)
-    attention_portable(const __grid_constant__ Params params) {
-    const Tile tile = locate_tile(params, blockIdx.x);
-    const int lane = lane_index(), row = warp_index();
-    if (tile.is_empty() || !tile.has_row(row)) return;
-    const RowMask mask(params, tile, row);
+constexpr int columns_per_lane = ceil_div(Config::value_dim, 32);
+
+INLINE inline float dot(const Params& params, const Element* q, const Element* k) {
+    float sum = 0.0f;
+    for (int at = lane_index(); at < Config::head_dim; at += 32) {
+        sum += widen(q[at * params.q.column_stride]) * widen(k[at * params.k.column_stride]);
+    }
+    UNROLL
+    for (int distance = 16; distance > 0; distance /= 2) sum += __shfl_xor_sync(all_lanes, sum, distance);
+    return Config::negative_scale ? -sum : sum;
+}
+
+extern "C" __global__ void __launch_bounds__(Config::threads) attention_portable(const __grid_constant__ Params params) {
+    const Batch& batch = params.work.batch;
+    Tile tile;
+    if (!Scheduler().next(params.work, tile) || !tile.has_row(warp_index())) return;
     const Sequence& sequence = tile.sequence;
-    const Element* q = params.q.row(sequence.query_batch(), mask.head, sequence.query_start + mask.position);
+    const QueryRules rules = params.rules(tile, warp_index());
+    const int row = sequence.query_start + rules.position;
+    const Element* q = params.q.row(sequence.query_batch(), rules.head, row);
+    const bool has_pages = batch.expect_pages(sequence, rules.first_key, rules.end_key);
 
-    constexpr int columns_per_lane = ceil_div(Config::value_dim, 32);
-    float out[columns_per_lane] = {}, peak = -infinity(), sum = 0.0f;
+    float out[columns_per_lane] = {};
+    float peak = -infinity();
+    float sum = 0.0f;
     NO_UNROLL
-    for (int key = mask.first; key <= mask.last; ++key) {
-        if (Config::block_mask && !mask.block_is_open(key)) continue;
-        const Element* k = params.batch.key_row(params.k, sequence, tile.kv_head, key);
-        const Element* v = params.batch.key_row(params.v, sequence, tile.kv_head, key);
-        float score = 0.0f;
-        for (int at = lane; at < Config::head_dim; at += 32) {
-            score += widen(q[at * params.q.column_stride]) * widen(k[at * params.k.column_stride]);
-        }
-        UNROLL
-        for (int distance = 16; distance > 0; distance /= 2) score += __shfl_xor_sync(all_lanes, score, distance);
-        score = __fmul_rn(score, Config::negative_scale ? -params.scale : params.scale);
-        if (Config::softcap) score = __fmul_rn(params.softcap, exact_tanh(score * reciprocal(params.softcap)));
-        if (Config::alibi) score -= mask.slope() * fabsf(float(key - mask.diagonal));
-        if (Config::additive_mask || Config::boolean_mask) score = mask.with_mask(score, key);
+    for (int index = rules.first_key; has_pages && index < rules.end_key; ++index) {
+        const Key key{index, 0};
+        if (Config::block_mask && !rules.block_is_open(key)) continue;
+        const Element* k = batch.key_row(params.k, sequence, tile.kv_head, index);
+        const Element* v = batch.key_row(params.v, sequence, tile.kv_head, index);
+        float score = rules.score<Precision::exact>(dot(params, q, k), key);
+        if (has_dense_mask) score = rules.with_entry(score, *rules.mask_entry(key));
 
-        const float top = fmaxf(peak, score), base = top == -infinity() ? 0.0f : top;
-        const float correction = expf(peak - base), weight = expf(score - base);
+        const float top = fmaxf(peak, score);
+        const float base = top == -infinity() ? 0.0f : top;
+        const float correction = expf(peak - base);
+        const float weight = expf(score - base);
         peak = top;
         sum = sum * correction + weight;
         UNROLL
         for (int at = 0; at < columns_per_lane; ++at) {
-            const int column = min(32 * at + lane, Config::value_dim - 1);
+            const int column = min(32 * at + lane_index(), Config::value_dim - 1);
             out[at] = out[at] * correction + weight * widen(v[column * params.v.column_stride]);
         }
     }
 
+    const Results& results = params.results;
     float lse = peak + log_of_weights(sum);
-    const float share = Config::sinks ? absorb_sink(lse, *params.sinks.row(0, mask.head, 0)) : 1.0f;
-    if (params.lse.data && lane == 0) *output_row(params, params.lse, tile, row) = lse;
+    const float share = Config::sinks && has_pages ? params.scoring.absorb_sink(lse, rules.head) : 1.0f;
+    if (results.lse.data && lane_index() == 0) *results.lse.row(sequence.query_batch(), rules.head, row) = lse;
     UNROLL
     for (int at = 0; at < columns_per_lane; ++at) {
-        const int column = 32 * at + lane;
+        const int column = 32 * at + lane_index();
         const Element value = narrow<Element>(select(sum == 0.0f, 0.0f, out[at] * reciprocal(sum) * share));
-        if (column < Config::value_dim)
-            output_row(params, params.out, tile, row)[column * params.out.column_stride] = value;
+        if (column < Config::value_dim) *results.out.at(sequence.query_batch(), rules.head, row, column) = value;
     }
 }

@@ -7,6 +7,7 @@ pub mod reference;
 use flashcore_runtime::compile::File;
 use flashcore_runtime::{Candidate, DType, Device, Error, Hardware, Operation, Result, Scope, Tensor, Tunable, sample};
 
+pub use self::gpu::walk_default_schedule;
 use self::reference::Accuracy;
 use crate::problem::{Call, Culprit, Problem, Results};
 

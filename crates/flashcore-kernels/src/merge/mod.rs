@@ -2,7 +2,7 @@
 
 mod call;
 pub(crate) mod cpu;
-pub(crate) mod gpu;
+mod gpu;
 
 pub use call::{Merge, MergeCall};
 use flashcore_runtime::check::expect_as_planned;

@@ -4,6 +4,11 @@ use flashcore_runtime::check::invalid;
 use flashcore_runtime::{Mistake, Result};
 
 /// The axis order of batched `q`, `k`, `v` and `out`.
+///
+/// ```
+/// # use flashcore_kernels::Layout;
+/// assert_eq!(Layout::default(), Layout::Bhsd);
+/// ```
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum Layout {
@@ -15,6 +20,12 @@ pub enum Layout {
 }
 
 /// Where query `i` stands among the keys, for causal masks, windows and ALiBi.
+///
+/// ```
+/// # use flashcore_kernels::Alignment;
+/// // One new query over a cache of 100 keys stands at key 99, and sees them all.
+/// let generating = Alignment::BottomRight;
+/// ```
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum Alignment {

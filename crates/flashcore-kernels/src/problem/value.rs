@@ -81,9 +81,13 @@ impl Scoring {
         Some(f32::from_bits(self.softcap_bits)).filter(|&cap| cap != 0.0)
     }
 
+    pub fn has_masks(&self) -> bool {
+        self.mask.is_some() || self.block_mask.is_some()
+    }
+
     /// Whether anything but a window changes or hides scores.
     pub fn is_elaborate(&self) -> bool {
-        self.softcap().is_some() || self.mask.is_some() || self.block_mask.is_some() || self.alibi
+        self.softcap().is_some() || self.has_masks() || self.alibi
     }
 }
 
@@ -117,6 +121,25 @@ impl Problem {
     /// The extent of `q`'s batch axis.
     pub(crate) fn query_batches(&self) -> usize {
         if self.storage.packed_queries { 1 } else { self.sizes.sequences }
+    }
+
+    /// The queries of a sequence, if packed ones are all equally long.
+    pub(crate) fn typical_queries(&self) -> usize {
+        self.sizes.query_rows.div_ceil(if self.storage.packed_queries { self.sizes.sequences.max(1) } else { 1 })
+    }
+
+    /// The keys of a sequence, if packed ones are all equally long and caches are full.
+    pub(crate) fn typical_keys(&self) -> usize {
+        self.sizes.max_keys.div_ceil(if self.storage.packed_keys { self.sizes.sequences.max(1) } else { 1 })
+    }
+
+    /// The most keys that the queries of one sequence see between them.
+    pub(crate) fn most_keys_seen(&self) -> usize {
+        let Sizes { max_queries, max_keys, .. } = self.sizes;
+        let [before, after] = self.scoring.window.map(|side| side.unwrap_or(max_keys));
+        // The first query of a top-left alignment has no key before it.
+        let before = if self.scoring.bottom_right { before } else { 0 };
+        max_keys.min(before + max_queries + after)
     }
 
     pub(crate) fn output_rows(&self) -> usize {

@@ -50,7 +50,7 @@ template <bool Aligned, class T> inline void copy_elements(u32 to, const T* from
         u32 pairs[4] = {};
         UNROLL
         for (int at = 0; at < 8; ++at) {
-            if (at < count) pairs[at / 2] |= u32(__ldg(&from[at * stride].bits)) << at % 2 * 16;
+            if (at < count) pairs[at / 2] |= u32(from[at * stride].bits) << at % 2 * 16;
         }
         store_shared_piece(to, {pairs[0], pairs[1], pairs[2], pairs[3]});
     }

@@ -121,13 +121,15 @@ template <int Stages, int Blocks = 1> struct Ring {
     // Called by a whole warp. Once the stage is free, one lane calls `copy` with the stage and the barrier that
     // `bytes` of copies must complete. The cursor moves on.
     template <class Copy> INLINE void fill(Cursor<Stages>& at, u32 bytes, Copy copy) const {
-        empty(at).wait(at.parity ^ 1, name, "the stage is released");
+        wait_empty(at);
         if (elect_one()) {
             full(at).arrive_expecting(bytes);
             copy(at.stage, full(at));
         }
         at.advance();
     }
+
+    void wait_empty(Cursor<Stages> at) const { empty(at).wait(at.parity ^ 1, name, "the stage is released"); }
 
     void wait_full(Cursor<Stages> at) const { full(at).wait(at.parity, name, "the stage is filled"); }
 
@@ -144,9 +146,4 @@ template <int Stages, int Blocks = 1> struct Ring {
 inline void publish_barriers() {
     asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
     fence_async_proxy();
-}
-
-// Lets the next launch set itself up, and waits until the last one has ended. No global memory is touched before it.
-inline void overlap_with_neighbouring_launches() {
-    asm volatile("griddepcontrol.launch_dependents;\ngriddepcontrol.wait;" ::: "memory");
 }

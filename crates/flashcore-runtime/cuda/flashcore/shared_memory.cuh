@@ -3,10 +3,12 @@
 #include "flashcore/common.cuh"
 
 // Swizzled tiles repeat every 1024 bytes. A kernel with no static shared memory starts at such a multiple.
-inline u32 shared_base() {
-    extern __shared__ __align__(1024) u8 dynamic_shared[];
-    return u32(__cvta_generic_to_shared(dynamic_shared));
-}
+extern __shared__ __align__(1024) u8 dynamic_shared[];
+
+inline u32 shared_base() { return u32(__cvta_generic_to_shared(dynamic_shared)); }
+
+// For ordinary loads and stores, `offset` bytes from the base.
+template <class T> inline T* shared_array(u32 offset) { return reinterpret_cast<T*>(dynamic_shared + offset); }
 
 // The offset of a 16-byte piece in a tile of 128-byte rows, under the 128-byte swizzle.
 inline u32 swizzled(u32 row, u32 piece) { return row * 128 + (piece ^ row % 8) * 16; }

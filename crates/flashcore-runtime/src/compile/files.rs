@@ -21,11 +21,14 @@ macro_rules! cuda_file {
 
 pub(super) const SHARED_HEADERS: &[File] = &[
     cuda_file!("flashcore/common.cuh"),
+    cuda_file!("flashcore/early_start.cuh"),
+    cuda_file!("flashcore/fragment.cuh"),
     cuda_file!("flashcore/mma.cuh"),
     cuda_file!("flashcore/operand.cuh"),
     cuda_file!("flashcore/pipeline.cuh"),
     cuda_file!("flashcore/shared_memory.cuh"),
     cuda_file!("flashcore/tma.cuh"),
+    cuda_file!("flashcore/warp.cuh"),
     cuda_file!("flashcore/wgmma.cuh"),
 ];
 

@@ -29,6 +29,15 @@ pub struct Specs {
     pub l2_bytes: usize,
 }
 
+impl Specs {
+    /// How many blocks with this much shared memory an SM has room for.
+    pub fn blocks_that_fit(&self, shared_bytes: usize) -> usize {
+        // The driver keeps this much of an SM's shared memory for each block.
+        const RESERVED: usize = 1024;
+        (self.shared_bytes + RESERVED) / (shared_bytes + RESERVED)
+    }
+}
+
 /// A GPU. Its context and loaded kernels last as long as the process.
 pub struct Gpu {
     /// Its CUDA ordinal.

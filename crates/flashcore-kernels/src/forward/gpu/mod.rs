@@ -1,56 +1,44 @@
-//! The GPU's kernels. To add one: a CUDA file, a module that lists its [`Variant`]s, and a line in [`candidates`].
+//! The GPU's kernels. To add one: a CUDA file, a module that lists its variants, and a line in [`variants`].
 
+mod cost;
 mod launcher;
 mod params;
 mod portable;
 mod sm80;
 mod sm90;
-mod tiling;
+mod variant;
 
-use flashcore_runtime::compile::Source;
-use flashcore_runtime::cuda::{Function, Specs};
-use flashcore_runtime::{Candidate, Result, Scope, Stream};
+use flashcore_runtime::check::invalid;
+use flashcore_runtime::cuda::Specs;
+use flashcore_runtime::{Backend, Candidate, Device, Mistake, Operation, Result, Scope};
 
 use self::launcher::Launcher;
-use self::params::Params;
-use self::tiling::Tiling;
-use crate::device::FILES;
-use crate::{Call, Problem};
+use self::variant::Variant;
+use crate::problem::{Call, Problem};
+use crate::schedule::{Walk, walk};
 
-/// Launches a kernel's blocks, with whatever its parameter holds beyond [`Params`].
-///
-/// # Safety
-/// `params` was made from the call, for the tiling that the function was compiled with.
-type Launch = unsafe fn(&Function, &Stream, usize, &Call, &Tiling, Params) -> Result<()>;
-
-/// One kernel in one configuration.
-struct Variant {
-    name: String,
-    cost: f64,
-    tiling: Tiling,
-    source: Source,
-    launch: Launch,
-}
-
-/// The launch of a kernel that takes [`Params`] alone.
-unsafe fn launch_plain(
-    function: &Function,
-    stream: &Stream,
-    blocks: usize,
-    _: &Call,
-    _: &Tiling,
-    params: Params,
-) -> Result<()> {
-    // SAFETY: as for `Launch`.
-    unsafe { function.launch(stream, blocks, &params) }
+fn variants(problem: &Problem, specs: &Specs, scope: Scope) -> Vec<Variant> {
+    let mut variants = sm90::variants(problem, specs, scope);
+    variants.extend(sm80::variants(problem, specs, scope));
+    variants.push(portable::variant(problem, specs));
+    variants
 }
 
 pub(super) fn candidates(problem: &Problem, specs: Specs, scope: Scope) -> Vec<Candidate<'_, Problem>> {
-    let variants =
-        [sm90::variants, sm80::variants, portable::variants].into_iter().flat_map(|list| list(problem, &specs, scope));
     let candidate = |variant: Variant| {
-        let sources = Launcher::sources(problem, &variant).into_iter().flatten().collect();
+        let sources = Launcher::sources(problem, &variant);
         Candidate::on_gpu(variant.name.clone(), variant.cost, sources, move |gpu| Launcher::new(gpu, problem, variant))
     };
-    variants.map(candidate).collect()
+    variants(problem, &specs, scope).into_iter().map(candidate).collect()
+}
+
+/// How a GPU of `specs` would deal out `call`, with the kernel that the cost model gives its class of sizes. The call's
+/// tables are read on `device`, which may be any GPU; Q, K and V are not read.
+pub fn walk_default_schedule(device: &Device, specs: Specs, call: &Call) -> Result<Walk> {
+    let Backend::Cuda(gpu) = Backend::of(device) else {
+        return Err(invalid(Mistake::Device, "device", "a GPU", device));
+    };
+    let variants = variants(&call.problem.rounded_up(), &specs, Scope::Defaults);
+    let chosen = variants.into_iter().min_by(|a, b| a.cost.total_cmp(&b.cost)).expect("the portable kernel is there");
+    walk(device, gpu, specs, call, chosen.tiling, chosen.name)
 }

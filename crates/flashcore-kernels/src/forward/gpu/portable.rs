@@ -1,23 +1,22 @@
 //! The plain kernel, `attention_portable.cu`.
 
-use flashcore_runtime::Scope;
+use flashcore_runtime::PORTABLE;
 use flashcore_runtime::compile::Source;
 use flashcore_runtime::cuda::Specs;
 
-use super::{FILES, Params, Tiling, Variant, launch_plain};
-use crate::Problem;
+use super::params::Params;
+use super::variant::{LAUNCH_PLAIN, Variant};
+use crate::device::FILES;
+use crate::problem::Problem;
+use crate::schedule::Tiling;
 
+/// Each has one row.
 const WARPS: usize = 4;
 
-pub(super) fn variants(problem: &Problem, _: &Specs, _: Scope) -> Vec<Variant> {
-    let tiling = Tiling::new(WARPS, 1, problem.storage.value_dim, 1);
-    let source = Source::new::<Params>("attention_portable", FILES, 32 * WARPS, 0);
-    let source = Params::configure(source, problem, &tiling);
-    vec![Variant {
-        name: flashcore_runtime::PORTABLE.into(),
-        cost: f64::INFINITY,
-        tiling,
-        source,
-        launch: launch_plain,
-    }]
+pub(super) fn variant(problem: &Problem, specs: &Specs) -> Variant {
+    let plain = Tiling::new(problem, specs, [WARPS, 1], problem.storage.value_dim);
+    let tiling = Tiling { packed_heads: 1, sorts: false, streams: false, early_start: false, ..plain };
+    let source =
+        Params::configure(Source::new::<Params>("attention_portable", FILES, 32 * WARPS, 0), problem, &tiling, 0);
+    Variant { name: PORTABLE.into(), cost: f64::INFINITY, tiling, source, launch: LAUNCH_PLAIN }
 }

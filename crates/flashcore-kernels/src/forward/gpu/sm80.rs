@@ -4,50 +4,107 @@ use flashcore_runtime::Scope;
 use flashcore_runtime::compile::{Source, Target};
 use flashcore_runtime::cuda::Specs;
 
-use super::{FILES, Params, Tiling, Variant, launch_plain};
-use crate::Problem;
-use crate::problem::Access;
+use super::cost::{StepCycles, cycles};
+use super::params::Params;
+use super::variant::{LAUNCH_PLAIN, Variant};
+use crate::device::FILES;
+use crate::problem::{Access, Problem};
+use crate::schedule::Tiling;
 
-/// Warps, query rows and keys of a tile. Those with 32 rows a warp use each fragment of K and V twice.
-const SHAPES: [[usize; 3]; 7] =
-    [[4, 128, 64], [4, 128, 32], [4, 64, 128], [4, 64, 64], [4, 64, 32], [4, 64, 16], [2, 32, 16]];
+#[derive(Clone, Copy)]
+struct Shape {
+    warps: usize,
+    rows: usize,
+    keys: usize,
+}
+
+const fn shape(warps: usize, rows: usize, keys: usize) -> Shape {
+    Shape { warps, rows, keys }
+}
+
+/// Widest first. Those with 32 rows a warp use each fragment of K and V twice.
+const SHAPES: [Shape; 7] = [
+    shape(4, 128, 64),
+    shape(4, 128, 32),
+    shape(4, 64, 128),
+    shape(4, 64, 64),
+    shape(4, 64, 32),
+    shape(4, 64, 16),
+    shape(2, 32, 16),
+];
+/// The narrow tiles are there for wide heads, and only slow others down, so a problem gets the first few that fit.
+const DEFAULT_SHAPES: usize = 4;
+const TUNABLE_SHAPES: usize = 5;
+
 /// Wider values are cut into slices, each of which computes the scores again.
 const MAX_VALUE_COLUMNS: usize = 256;
 /// The registers of a thread that accumulators may take without spills.
 const ACCUMULATOR_REGISTERS: usize = 176;
+/// What masks or copies by element take from those, and what pages alone do.
+const ADDRESS_REGISTERS: usize = 48;
+const PAGE_REGISTERS: usize = 32;
+/// More blocks would leave each too few registers.
+const MOST_BLOCKS_PER_SM: usize = 2;
+/// `Walk` in the kernel.
+const WALK_BYTES: usize = 128;
+
+/// An SM's tensor cores do this many multiply-adds a cycle through `mma.sync`.
+const MULTIPLY_ADDS_PER_CYCLE: f64 = 1024.0;
+/// `ldmatrix` takes this share of the products' issue slots again, if each fragment is used once.
+const FRAGMENT_LOADS: f64 = 0.5;
+const SCORES_PER_CYCLE: f64 = 12.0;
+/// A step's two barriers and its waits for copies.
+const STEP_LATENCY: f64 = 300.0;
+/// A second block on the SM hides this much of the first one's stalls.
+const OVERLAP_OF_BLOCKS: f64 = 0.25;
+/// Until both are measured, Hopper prefers its own kernel wherever that serves.
+const HANDICAP_ON_HOPPER: f64 = 1e3;
 
 pub(super) fn variants(problem: &Problem, specs: &Specs, scope: Scope) -> Vec<Variant> {
-    let storage = problem.storage;
-    if storage.float.half().is_none() {
+    if problem.storage.float.half().is_none() {
         return Vec::new();
     }
-    let value_columns = storage.value_dim.div_ceil(storage.value_dim.div_ceil(MAX_VALUE_COLUMNS)).next_multiple_of(16);
-    let (head_chunks, value_chunks) = (storage.head_dim.div_ceil(64), value_columns.div_ceil(64));
-    let aligned = problem.access >= Access::Aligned;
-    let spare = if problem.scoring.is_elaborate() || storage.page_size.is_some() || !aligned { 48 } else { 0 };
-    let variant = |&[warps, rows, keys]: &[usize; 3]| {
-        let (row_groups, shared_bytes) = (rows / warps / 16, 128 * (head_chunks * (rows + keys) + value_chunks * keys));
-        if shared_bytes > specs.shared_bytes || row_groups * (keys + value_columns) / 2 + spare > ACCUMULATOR_REGISTERS
-        {
-            return None;
-        }
-        let blocks_per_sm = ((specs.shared_bytes + 1024) / (shared_bytes + 1024)).min(2);
-        // An SM does 2,048 FLOPs a cycle at best; ldmatrix and the softmax take their share of the issue slots.
-        let products = (rows * keys * (storage.head_dim.next_multiple_of(16) + value_columns)) as f64 / 1024.0;
-        let alone =
-            products * (1.0 + 0.5 / row_groups as f64) * (4 / warps) as f64 + (rows * keys) as f64 / 12.0 + 300.0;
-        let cycles = [alone, if blocks_per_sm > 1 { 0.75 * alone } else { alone }];
-        let (tiling, cost) = Tiling::new(rows, keys, value_columns, blocks_per_sm).fit(problem, specs, cycles);
-        let source = Source::new::<Params>("attention_sm80", FILES, 32 * warps, shared_bytes);
-        Some(Variant {
-            name: format!("sm80_attention_{rows}x{keys}"),
-            // Until both are measured, Hopper prefers its own kernel wherever that serves.
-            cost: if specs.target == Target::HOPPER { 1e3 * cost } else { cost },
-            tiling,
-            source: Params::configure(source, problem, &tiling).set("aligned", aligned),
-            launch: launch_plain,
-        })
-    };
-    // The narrow tiles are there for wide heads, and only slow others down.
-    SHAPES.iter().filter_map(variant).take(if scope == Scope::All { 5 } else { 4 }).collect()
+    let wanted = if scope == Scope::All { TUNABLE_SHAPES } else { DEFAULT_SHAPES };
+    SHAPES.iter().filter_map(|&shape| variant(problem, specs, shape)).take(wanted).collect()
+}
+
+fn variant(problem: &Problem, specs: &Specs, Shape { warps, rows, keys }: Shape) -> Option<Variant> {
+    let storage = &problem.storage;
+    let is_aligned = problem.access >= Access::Aligned;
+    let row_groups = rows / warps / 16;
+    let slices = storage.value_dim.div_ceil(MAX_VALUE_COLUMNS);
+    let value_columns = storage.value_dim.div_ceil(slices).next_multiple_of(16);
+    let mut tiling = Tiling::new(problem, specs, [rows, keys], value_columns);
+
+    let mut registers = row_groups * (keys + value_columns) / 2;
+    if problem.scoring.is_elaborate() || !is_aligned {
+        registers += ADDRESS_REGISTERS;
+    } else if storage.page_size.is_some() {
+        registers += PAGE_REGISTERS;
+    }
+    // The narrowest tiles have fragments to spare, and are all that is left for the widest values.
+    let has_registers = registers <= ACCUMULATOR_REGISTERS || keys <= 16;
+    let chunk_rows = storage.head_dim.div_ceil(64) * (rows + keys) + value_columns.div_ceil(64) * keys;
+    let shared_bytes = 128 * chunk_rows + if tiling.streams { WALK_BYTES } else { 0 };
+    if !has_registers || shared_bytes > specs.shared_bytes {
+        return None;
+    }
+    tiling.blocks_per_sm = specs.blocks_that_fit(shared_bytes).min(MOST_BLOCKS_PER_SM);
+
+    let scores = (rows * keys) as f64;
+    let products = scores * (storage.head_dim.next_multiple_of(16) + value_columns) as f64 / MULTIPLY_ADDS_PER_CYCLE;
+    // Each warp issues to one of the SM's four tensor cores.
+    let issue = products * (1.0 + FRAGMENT_LOADS / row_groups as f64) * (4 / warps) as f64;
+    let alone = issue + scores / SCORES_PER_CYCLE + STEP_LATENCY;
+    let among_others = if tiling.blocks_per_sm > 1 { (1.0 - OVERLAP_OF_BLOCKS) * alone } else { alone };
+    let handicap = if specs.target == Target::HOPPER { HANDICAP_ON_HOPPER } else { 1.0 };
+
+    let source = Source::new::<Params>("attention_sm80", FILES, 32 * warps, shared_bytes);
+    Some(Variant {
+        name: format!("sm80_attention_{rows}x{keys}"),
+        cost: handicap * cycles(problem, &tiling, specs, &StepCycles { alone, among_others }),
+        tiling,
+        source: Params::configure(source, problem, &tiling, 0).set("aligned", is_aligned),
+        launch: LAUNCH_PLAIN,
+    })
 }

@@ -1,0 +1,164 @@
+//! Walks attention's schedule for a shape, and weighs it.
+
+use std::collections::HashSet;
+
+use anyhow::Result;
+use flashcore_api::{Alignment, AttentionInputs, DType, Device, Tensor, View};
+use flashcore_kernels::{Call, Options, Unit, Walk, walk_default_schedule};
+use flashcore_runtime::cuda::Specs;
+use flashcore_runtime::{Hardware, Operation, Scope};
+
+use super::balance::{Balance, busiest_in_order, busiest_longest_first};
+use super::shapes::{Form, MASK_BLOCK, MODELS, Shape};
+
+/// From this many waves of full tiles on, none may be cut.
+const ENOUGH_WAVES: f64 = 0.8;
+/// For prompts of every length and for decoding.
+const MOST_KERNELS_OF_A_MODEL: usize = 4;
+const PAGE_SIZE: usize = 16;
+/// Q, K and V are never read, so their rows overlap at the least distance that TMA can address.
+const ROW_STRIDE: usize = 8;
+
+/// A shape's tensors on the device.
+struct Tensors {
+    values: Tensor,
+    query_starts: Tensor,
+    key_starts: Tensor,
+    key_counts: Tensor,
+    block_mask: Option<Tensor>,
+    /// The scheduler follows no page, so every sequence has this one row of them.
+    pages: Tensor,
+}
+
+impl Tensors {
+    fn new(device: &Device, shape: &Shape) -> Result<Self> {
+        let table = |entries: Vec<usize>| {
+            let entries: Vec<i32> = entries.into_iter().map(|entry| entry as i32).collect();
+            Tensor::from_slice(device, &entries, &[entries.len()])
+        };
+        let starts = |side: usize| {
+            let before = |count| shape.lengths[..count].iter().map(|lengths: &[usize; 2]| lengths[side]).sum();
+            table((0..=shape.lengths.len()).map(before).collect())
+        };
+        let rows = if shape.form == Form::Packed { shape.total(1) } else { shape.longest(1).max(shape.total(0)) };
+        let side = shape.longest(0).div_ceil(MASK_BLOCK);
+        let mut block_mask = None;
+        if let Some(mask) = &shape.block_mask {
+            block_mask = Some(Tensor::from_slice(device, mask, &[mask.len() / side / side, side, side])?);
+        }
+        Ok(Self {
+            values: Tensor::for_output(device, DType::BF16, &[ROW_STRIDE * (rows + 1024)])?,
+            query_starts: starts(0)?,
+            key_starts: starts(1)?,
+            key_counts: table(shape.lengths.iter().map(|[_, keys]| *keys).collect())?,
+            block_mask,
+            pages: table(vec![0; shape.longest(1).div_ceil(PAGE_SIZE)])?,
+        })
+    }
+
+    fn view(&self, shape: &[usize]) -> Result<View<'_>> {
+        let mut strides = vec![ROW_STRIDE; shape.len()];
+        strides[shape.len() - 1] = 1;
+        Ok(self.values.view().with_strides(shape, &strides)?)
+    }
+
+    fn call(&self, device: &Device, shape: &Shape) -> Result<Call<'_>> {
+        let model = shape.model;
+        let sequences = shape.lengths.len();
+        let q = match shape.form {
+            Form::Batched | Form::Decoding => self.view(&[sequences, model.heads, shape.longest(0), model.head_dim])?,
+            Form::Packed | Form::Serving => self.view(&[shape.total(0), model.heads, model.head_dim])?,
+        };
+        let cache = match shape.form {
+            Form::Batched => self.view(&[sequences, model.kv_heads, shape.longest(1), model.head_dim])?,
+            Form::Packed => self.view(&[shape.total(1), model.kv_heads, model.head_dim])?,
+            Form::Decoding | Form::Serving => self.view(&[1, PAGE_SIZE, model.kv_heads, model.head_dim])?,
+        };
+        let pages = self.pages.view().with_strides(&[sequences, self.pages.shape()[0]], &[0, 1])?;
+        let plain = AttentionInputs::new(q, cache, cache);
+        let mut inputs = match shape.form {
+            Form::Batched => plain,
+            Form::Packed => plain.cu_seqlens_q(&self.query_starts).cu_seqlens_k(&self.key_starts),
+            Form::Decoding => plain.kv_lens(&self.key_counts).page_table(pages),
+            Form::Serving => plain.cu_seqlens_q(&self.query_starts).kv_lens(&self.key_counts).page_table(pages),
+        };
+        if let Some(mask) = &self.block_mask {
+            inputs = inputs.block_mask(mask, [MASK_BLOCK; 2]);
+        }
+        let options =
+            Options { causal: shape.is_causal, alignment: Some(Alignment::BottomRight), ..Options::default() };
+        Ok(Call::new(device, &options, &inputs)?)
+    }
+}
+
+/// A whole tile counts one step more, for its first QKᵀ, its last PV and its store, which overlap nothing. The stream
+/// is bound by memory, and its loads go on meanwhile.
+fn work(unit: &Unit) -> u64 {
+    u64::from(unit.steps + if unit.streamed_steps == 0 { unit.tiles } else { 0 })
+}
+
+fn busiest(walk: &Walk) -> u64 {
+    if !walk.is_fixed {
+        return busiest_in_order(walk.units.iter().map(work), walk.resident_blocks);
+    }
+    let mut loads = vec![0; walk.resident_blocks];
+    for unit in &walk.units {
+        loads[unit.block as usize] += work(unit);
+    }
+    loads.into_iter().max().unwrap_or(0)
+}
+
+/// Longest first for whole tiles. A stream that is cut at all is held to a perfect cut, which fills every gap.
+fn ideal(walk: &Walk) -> u64 {
+    let is_cut = walk.units.iter().any(|unit| unit.streamed_steps > 0 && unit.tiles != unit.streamed_tiles);
+    let whole = walk.units.iter().filter(|unit| !is_cut || unit.streamed_steps == 0).map(work);
+    let total: u64 = walk.units.iter().map(work).sum();
+    busiest_longest_first(whole.collect(), walk.resident_blocks).max(total.div_ceil(walk.resident_blocks as u64))
+}
+
+pub(super) fn balance(device: &Device, specs: Specs, shape: &Shape) -> Result<Balance> {
+    let tensors = Tensors::new(device, shape)?;
+    let walk = walk_default_schedule(device, specs, &tensors.call(device, shape)?)?;
+    let group = shape.model.heads / shape.model.kv_heads;
+    let full_tiles_of = |[queries, _]: &[usize; 2]| shape.model.kv_heads * (queries * group / walk.tile[0]);
+    let waves = shape.lengths.iter().map(full_tiles_of).sum::<usize>() as f64 / walk.resident_blocks as f64;
+    let mut broken_rule = None;
+    if waves >= ENOUGH_WAVES && walk.units.iter().any(|unit| unit.full_parts > 0) {
+        broken_rule = Some(format!("it has {waves:.2} waves of full tiles, and cuts some"));
+    }
+    if !walk.kernel.starts_with("sm90_") {
+        broken_rule = Some(format!("it gets {}", walk.kernel));
+    }
+    Ok(Balance {
+        name: shape.to_string(),
+        busiest: busiest(&walk),
+        ideal: ideal(&walk),
+        kernel: walk.kernel,
+        broken_rule,
+    })
+}
+
+/// Each kernel costs a compilation, so prompts of every length and the decoding after them should need few.
+pub(super) fn models_with_too_many_kernels(device: &Device, specs: Specs) -> Result<Vec<String>> {
+    let mut faults = Vec::new();
+    for model in MODELS {
+        for form in [Form::Batched, Form::Serving] {
+            let mut kernels = HashSet::new();
+            let lengths = (4..=15).map(|power| (1 << power) - 3);
+            let prompts = lengths.clone().map(|length| vec![[length; 2]]);
+            let steps = lengths.flat_map(|length| [1, 8, 100].map(|sequences| vec![[1, length]; sequences]));
+            for lengths in prompts.chain(steps) {
+                let shape = Shape::causal(model, form, lengths);
+                let tensors = Tensors::new(device, &shape)?;
+                let class = tensors.call(device, &shape)?.problem.rounded_up();
+                let mut chosen = class.ranked(Hardware::Gpu(specs), Scope::Defaults)?.remove(0);
+                kernels.insert((chosen.name, chosen.sources.remove(0)));
+            }
+            if kernels.len() > MOST_KERNELS_OF_A_MODEL {
+                let names: Vec<&str> = kernels.iter().map(|(name, _)| name.as_str()).collect();
+                faults.push(format!("{} needs {} kernels: {}", model.name, names.len(), names.join(", ")));
+            }
+        }
+    }
+    Ok(faults)
+}

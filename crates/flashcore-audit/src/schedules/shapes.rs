@@ -1,0 +1,149 @@
+//! The attention shapes that the schedule audit sweeps: what models and servers bring.
+
+use fastrand::Rng;
+
+#[derive(Clone, Copy)]
+pub(super) struct Model {
+    pub name: &'static str,
+    pub heads: usize,
+    pub kv_heads: usize,
+    pub head_dim: usize,
+}
+
+const fn model(name: &'static str, heads: usize, kv_heads: usize, head_dim: usize) -> Model {
+    Model { name, heads, kv_heads, head_dim }
+}
+
+pub(super) const MODELS: [Model; 8] = [
+    model("Llama 3 8B", 32, 8, 128),
+    model("Llama 2 7B", 32, 32, 128),
+    model("Llama 3 70B", 64, 8, 128),
+    model("Qwen2 7B", 28, 4, 128),
+    model("Gemma 2 9B", 16, 8, 256),
+    model("Phi-3 mini", 32, 32, 96),
+    model("SmolLM2 135M", 9, 3, 64),
+    model("GPT-2", 12, 12, 64),
+];
+
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Form {
+    /// Equal sequences, whose lengths the host knows.
+    Batched,
+    /// Packed queries and keys.
+    Packed,
+    /// Batched queries over a paged cache.
+    Decoding,
+    /// Packed queries over a paged cache.
+    Serving,
+}
+
+pub(super) struct Shape {
+    pub model: Model,
+    pub form: Form,
+    pub is_causal: bool,
+    /// The queries and the keys of each sequence.
+    pub lengths: Vec<[usize; 2]>,
+    /// Whether each block of [`MASK_BLOCK`] queries and keys is open, for one head or for all in turn.
+    pub block_mask: Option<Vec<bool>>,
+}
+
+pub(super) const MASK_BLOCK: usize = 128;
+
+impl Shape {
+    pub fn causal(model: Model, form: Form, lengths: Vec<[usize; 2]>) -> Self {
+        Self { model, form, is_causal: true, lengths, block_mask: None }
+    }
+
+    pub fn total(&self, side: usize) -> usize {
+        self.lengths.iter().map(|lengths| lengths[side]).sum()
+    }
+
+    pub fn longest(&self, side: usize) -> usize {
+        self.lengths.iter().map(|lengths| lengths[side]).max().unwrap_or(0)
+    }
+}
+
+impl std::fmt::Display for Shape {
+    fn fmt(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
+        let [queries, keys] = [0, 1].map(|side| self.total(side));
+        write!(f, "{}, {} sequences, {queries} queries, {keys} keys", self.model.name, self.lengths.len())
+    }
+}
+
+/// Spread evenly over the octaves between the two, as real lengths are.
+fn length_between(random: &mut Rng, least: usize, most: usize) -> usize {
+    (least as f64 * (most as f64 / least as f64).powf(random.f64())) as usize
+}
+
+fn for_each_model(count: usize, seed: u64, draw: impl Fn(&mut Rng, Model) -> Shape) -> Vec<Shape> {
+    let mut random = Rng::with_seed(seed);
+    MODELS.into_iter().flat_map(|model| vec![model; count]).map(|model| draw(&mut random, model)).collect()
+}
+
+fn prompts(random: &mut Rng, most_sequences: usize, longest: usize) -> Vec<[usize; 2]> {
+    (0..length_between(random, 2, most_sequences)).map(|_| [length_between(random, 16, longest); 2]).collect()
+}
+
+fn decoding(random: &mut Rng) -> Vec<[usize; 2]> {
+    (0..length_between(random, 1, 200)).map(|_| [1, length_between(random, 100, 32_768)]).collect()
+}
+
+fn one_prompt() -> Vec<Shape> {
+    // The step is prime, so the lengths fall anywhere in a tile. Pairs of tiles do worst at the first.
+    let lengths = || [1152].into_iter().chain((131..8192).step_by(139));
+    let of_model = |model| lengths().map(move |length| Shape::causal(model, Form::Batched, vec![[length; 2]]));
+    MODELS.into_iter().flat_map(of_model).collect()
+}
+
+fn equal_sequences(random: &mut Rng, model: Model) -> Shape {
+    let lengths = vec![[length_between(random, 200, 4096); 2]; length_between(random, 2, 12)];
+    Shape { is_causal: random.u32(..3) > 0, ..Shape::causal(model, Form::Batched, lengths) }
+}
+
+fn chunk_of_prompt(random: &mut Rng, model: Model) -> Shape {
+    let queries = length_between(random, 32, 2048);
+    let form = if random.bool() { Form::Batched } else { Form::Serving };
+    Shape::causal(model, form, vec![[queries, queries + length_between(random, 2048, 32_768)]])
+}
+
+fn ragged_prompts(random: &mut Rng, model: Model) -> Shape {
+    Shape { is_causal: random.u32(..3) > 0, ..Shape::causal(model, Form::Packed, prompts(random, 40, 4096)) }
+}
+
+/// A band, a first column that all see, a few rows that see all, and random blocks.
+fn block_masked(random: &mut Rng, model: Model) -> Shape {
+    let length = length_between(random, 1500, 6000);
+    let side = length.div_ceil(MASK_BLOCK);
+    let heads = if random.bool() { 1 } else { model.heads };
+    let mut is_open =
+        |row: usize, column: usize| row.abs_diff(column) < 2 || column == 0 || row % 11 == 3 || random.u32(..12) == 0;
+    let mask = (0..heads * side * side).map(|at| is_open(at / side % side, at % side)).collect();
+    Shape { is_causal: false, block_mask: Some(mask), ..Shape::causal(model, Form::Batched, vec![[length; 2]]) }
+}
+
+fn uneven_decoding() -> Vec<Shape> {
+    let one_long = |model| Shape::causal(model, Form::Decoding, [vec![[1, 1024]; 31], vec![[1, 32_768]]].concat());
+    let drawn = |random: &mut Rng, model| {
+        let form = if random.bool() { Form::Decoding } else { Form::Serving };
+        Shape::causal(model, form, decoding(random))
+    };
+    MODELS.into_iter().map(one_long).chain(for_each_model(14, 5, drawn)).collect()
+}
+
+fn mixed(random: &mut Rng, model: Model) -> Shape {
+    let mut lengths = [decoding(random), prompts(random, 5, 4096)].concat();
+    random.shuffle(&mut lengths);
+    Shape::causal(model, Form::Serving, lengths)
+}
+
+pub(super) fn sweeps() -> Vec<(&'static str, Vec<Shape>)> {
+    vec![
+        ("one causal prompt of any length", one_prompt()),
+        ("a batch of equal sequences", for_each_model(10, 1, equal_sequences)),
+        ("a chunk of a long prompt", for_each_model(8, 2, chunk_of_prompt)),
+        ("ragged prompts", for_each_model(15, 3, ragged_prompts)),
+        ("block masks", for_each_model(3, 4, block_masked)),
+        ("uneven decoding", uneven_decoding()),
+        ("prompts and decoding in one batch", for_each_model(15, 6, mixed)),
+    ]
+}

@@ -1,0 +1,96 @@
+// Merges the parts of the tiles that the stream has cut. There is a block for each place, and the blocks of a tile's
+// parts each merge as much of it, so no block reads more than about one part's worth.
+#include "attention/branchless.cuh"
+#include "flashcore/early_start.cuh"
+#include "forward/results.cuh"
+#include "schedule/work.cuh"
+
+struct MergePartsParams {
+    Stream stream;
+    Results results;
+};
+static_assert(sizeof(MergePartsParams) == Config::params_bytes);
+
+// A piece is four neighbouring values of a row.
+constexpr u32 pieces_in_row = Config::value_columns / 4;
+// Up to this many lanes share the parts of a piece. The warp's other lanes then still write a whole sector together.
+constexpr u32 most_lanes_for_piece = 8;
+
+// The weighted sum of some parts of one piece.
+struct Sum {
+    float peak = -infinity();
+    float weight = 0.0f;
+    float values[4] = {};
+    u32 is_spoiled = 0;
+
+    INLINE void add(const Sum& other) {
+        const float top = fmaxf(peak, other.peak);
+        const float base = select(top == -infinity(), 0.0f, top);
+        const float own_factor = expf(peak - base);
+        const float other_factor = expf(other.peak - base);
+        peak = top;
+        weight = weight * own_factor + other.weight * other_factor;
+        UNROLL
+        for (int at = 0; at < 4; ++at) values[at] = values[at] * own_factor + other.values[at] * other_factor;
+        is_spoiled |= other.is_spoiled;
+    }
+
+    INLINE Sum of_lane(u32 distance) const {
+        const auto swap = [&](auto value) { return __shfl_xor_sync(all_lanes, value, distance); };
+        return {swap(peak), swap(weight), {swap(values[0]), swap(values[1]), swap(values[2]), swap(values[3])}, swap(is_spoiled)};
+    }
+};
+
+INLINE inline Sum read_part(const Stream& stream, u32 place, u32 piece) {
+    const float lse = stream.lse[place * stream.part_rows + piece / pieces_in_row];
+    const float4 values = reinterpret_cast<const float4*>(stream.values)[place * stream.part_rows * pieces_in_row + piece];
+    return {lse, 1.0f, {values.x, values.y, values.z, values.w}, __float_as_uint(lse) == stray_page_mark};
+}
+
+INLINE inline void write_piece(const Results& results, const Part& part, u32 piece, const Sum& sum) {
+    const u32 row = piece / pieces_in_row;
+    const int head = part.first_head + row % Config::packed_heads;
+    const int position = part.first_row + row / Config::packed_heads;
+    const int column = part.slice * Config::value_columns + 4 * (piece % pieces_in_row);
+    const bool is_empty = (sum.weight == 0.0f) | sum.is_spoiled;
+    const float inverse = reciprocal(sum.weight);
+    float values[4];
+    UNROLL
+    for (int at = 0; at < 4; ++at) values[at] = select(is_empty, 0.0f, sum.values[at] * inverse);
+    const float lse = select(is_empty, -infinity(), sum.peak + log_of_weights(sum.weight));
+    if (results.lse.data && column == 0) *results.lse.row(part.batch, head, position) = lse;
+    Element* first = results.out.at(part.batch, head, position, column);
+    if (results.out_is_aligned && column + 4 <= Config::value_dim) {
+        return store_global(first, pack<Element>(values[0], values[1]), pack<Element>(values[2], values[3]));
+    }
+    UNROLL
+    for (int at = 0; at < 4; ++at) {
+        if (column + at < Config::value_dim) first[at * results.out.column_stride] = narrow<Element>(values[at]);
+    }
+}
+
+extern "C" __global__ void __launch_bounds__(Config::threads) merge_parts(const __grid_constant__ MergePartsParams params) {
+    start_early();
+    const Part part = params.stream.parts[blockIdx.x];
+    if (part.count == 0) return;
+    const u32 first_share = blockIdx.x / 2 - part.rank;
+    const u32 pieces = part.rows * pieces_in_row;
+    const u32 own_pieces = 4 * ceil_div(pieces, 4 * part.count);
+    const u32 end = min(pieces, (part.rank + 1) * own_pieces);
+    // The more parts there are, the fewer pieces this block has, and the more lanes it can give to each.
+    u32 lanes_for_piece = 1;
+    while (lanes_for_piece < most_lanes_for_piece && 2 * lanes_for_piece * own_pieces <= Config::threads) lanes_for_piece *= 2;
+    const u32 pieces_in_warp = 32 / lanes_for_piece;
+
+    NO_UNROLL
+    for (u32 first = part.rank * own_pieces + warp_index() * pieces_in_warp; first < end; first += Config::threads / lanes_for_piece) {
+        const u32 piece = first + lane_index() % pieces_in_warp;
+        Sum sum;
+#pragma unroll 4
+        for (u32 rank = lane_index() / pieces_in_warp; rank < part.count; rank += lanes_for_piece) {
+            sum.add(read_part(params.stream, 2 * (first_share + rank) + (rank == 0), min(piece, end - 1)));
+        }
+        for (u32 distance = pieces_in_warp; distance < 32; distance *= 2) sum.add(sum.of_lane(distance));
+        if (lane_index() < pieces_in_warp && piece < end) write_piece(params.results, part, piece, sum);
+    }
+}

@@ -1,0 +1,79 @@
+// Applies the rules to a warp's 16 rows of one step's dot products. Each rule is paid for only in steps that need it.
+#pragma once
+#include "flashcore/fragment.cuh"
+#include "forward/params.cuh"
+#include "schedule/key_tiles.cuh"
+
+using Scores = Fragment<Config::tile_keys>;
+
+// For a step that lies within its sequence. Each load gives two entries, at an offset that the compiler knows.
+INLINE inline void apply_mask_in_pairs(Scores& scores, int half, const QueryRules& rules, int first_key) {
+    struct alignas(2 * sizeof(MaskElement)) Pair {
+        MaskElement entries[2];
+    };
+    const Pair* pairs = reinterpret_cast<const Pair*>(rules.mask_entry({first_key, 0}));
+    UNROLL
+    for (int at = 0; at < Scores::values_in_row; at += 2) {
+        const Pair pair = pairs[Scores::offset(at) / 2];
+        scores.in_row(half, at) = rules.with_entry(scores.in_row(half, at), pair.entries[0]);
+        scores.in_row(half, at + 1) = rules.with_entry(scores.in_row(half, at + 1), pair.entries[1]);
+    }
+}
+
+// One pointer walks the row. With an address for each entry, ptxas works them all out first, and spills.
+INLINE inline void apply_mask_singly(Scores& scores, int half, const QueryRules& rules, int first_key) {
+    const i64 stride = rules.scoring.masks.dense.column_stride;
+    const int keys_left = rules.sequence.keys - first_key;
+    const MaskElement* entry = rules.mask_entry({first_key, 0});
+    UNROLL
+    for (int at = 0; at < Scores::values_in_row; ++at) {
+        // A key past the sequence's end is hidden later.
+        if (Scores::offset(at) < keys_left) scores.in_row(half, at) = rules.with_entry(scores.in_row(half, at), *entry);
+        entry += stride * (Scores::offset(at + 1) - Scores::offset(at));
+    }
+}
+
+// Blocks are mostly as large as tiles, so this is rare, and a short loop costs the main one no registers.
+INLINE inline void apply_block_mask(Scores& scores, int half, const QueryRules& rules, int first_key) {
+    u64 open = 0;
+#pragma unroll 4
+    for (int at = 0; at < Scores::values_in_row; ++at) open |= u64(rules.block_is_open({first_key, Scores::offset(at)})) << at;
+    UNROLL
+    for (int at = 0; at < Scores::values_in_row; ++at) {
+        if (!(open >> at & 1)) scores.in_row(half, at) = -infinity();
+    }
+}
+
+// The rows start at `first_row` of the tile.
+INLINE inline void apply_rules(Scores& scores, const Params& params, const Tile& tile, const KeyTiles& keys, int first_row) {
+    const int first_key = keys.first_key() + Scores::first_column();
+    const auto rules_of = [&](int half) INLINE { return params.rules(tile, first_row + Scores::row(half)); };
+    const auto change_each = [&](auto change) INLINE {
+        UNROLL
+        for (int half = 0; half < 2; ++half) {
+            const QueryRules rules = rules_of(half);
+            scores.change_row(half, [&](float score, int offset) INLINE { return change(rules, score, Key{first_key, offset}); });
+        }
+    };
+    if constexpr (scores_are_scaled) {
+        change_each([](const QueryRules& rules, float dot, Key key) INLINE { return rules.score<Precision::approximate>(dot, key); });
+    }
+    if (has_dense_mask && keys.needs_dense()) {
+        const bool is_in_pairs = params.scoring.masks.has_pairs && keys.first_key() + Config::tile_keys <= tile.sequence.keys;
+        UNROLL
+        for (int half = 0; half < 2; ++half) {
+            if (is_in_pairs) {
+                apply_mask_in_pairs(scores, half, rules_of(half), first_key);
+            } else {
+                apply_mask_singly(scores, half, rules_of(half), first_key);
+            }
+        }
+    }
+    if (Config::block_mask && keys.needs_blocks()) {
+        UNROLL
+        for (int half = 0; half < 2; ++half) apply_block_mask(scores, half, rules_of(half), first_key);
+    }
+    if (keys.crosses_an_edge()) {
+        change_each([](const QueryRules& rules, float score, Key key) INLINE { return rules.is_in_window(key) ? score : -infinity(); });
+    }
+}

@@ -1,0 +1,108 @@
+// The one warp that finds a block's tiles and feeds their Q, K and V by TMA.
+#pragma once
+#include "forward/sm90/shared.cuh"
+#include "schedule/key_tiles.cuh"
+#include "schedule/scheduler.cuh"
+
+// Q is read once. K and V are read by each tile of their head, or once if there is only one.
+constexpr Eviction query_eviction = Config::cache_hints ? Eviction::first : Eviction::normal;
+constexpr Eviction key_eviction = Config::cache_hints && Config::keys_are_reused ? Eviction::last : query_eviction;
+
+// The two blocks of a cluster have neighbouring tiles of one head, and each loads half of K and V for both.
+constexpr int own_keys = tile_keys / Config::cluster_blocks;
+constexpr int boxes = own_keys / Config::box_keys;
+static_assert(boxes <= 32);
+
+// Where one step's keys lie.
+struct KeyPlaces {
+    int first_key;
+    // In a paged cache, each lane has the page of one box. They are read together, and before any wait for a stage.
+    int page;
+
+    INLINE KeyPlaces(const Batch& batch, const Sequence& sequence, int first_key) : first_key(first_key), page(0) {
+        const int key = first_key + min(lane_index(), boxes - 1) * Config::box_keys;
+        if (is_paged) page = batch.page(sequence, min(key, sequence.keys - 1));
+    }
+};
+
+template <int Chunks, class KeyRing, class KeyCursor>
+INLINE inline void load_keys(const TensorMap& map, const KeyRing& ring, KeyCursor& at, u32 first_stage, const Tile& tile,
+                             const KeyPlaces& places) {
+    constexpr u32 box_bytes = Chunks * Config::box_keys * 128;
+    const Sequence& sequence = tile.sequence;
+    // Pages past the sequence's end are not loaded. Consumers mask what is left of K there, and clear V.
+    const int used_boxes = is_paged ? min(boxes, int(ceil_div(sequence.keys - places.first_key, Config::box_keys))) : boxes;
+    const u32 stage = first_stage + at.stage * Chunks * key_chunk_bytes;
+    const MBarrier done = ring.full(at);
+    ring.fill(at, Config::cluster_blocks * used_boxes * box_bytes, [](u32, MBarrier) {});
+#pragma unroll(is_paged ? 1 : boxes)
+    for (int box = 0; box < used_boxes; ++box) {
+        const int offset = box * Config::box_keys + (Config::cluster_blocks > 1 ? cluster_rank() * own_keys : 0);
+        const int key = places.first_key + offset;
+        // A page outside the cache reads as zeros.
+        const int outer = is_paged ? __shfl_sync(all_lanes, places.page, box) : sequence.key_batch();
+        const int row = is_paged ? key % page_keys : sequence.key_start + key;
+        if (!elect_one()) continue;
+        UNROLL
+        for (int chunk = 0; chunk < Chunks; ++chunk) {
+            const u32 to = stage + chunk * key_chunk_bytes + offset * 128;
+            map.load<Config::cluster_blocks>(to, done, 64 * chunk, row, tile.kv_head, outer, key_eviction);
+        }
+    }
+}
+
+INLINE inline void load_queries(const Sm90Params& all, Shared& shared, const Tile& tile) {
+    shared.queries.fill(shared.query_at, head_chunks * all.query_box_rows * 128, [&](u32 stage, MBarrier done) INLINE {
+        UNROLL
+        for (int chunk = 0; chunk < head_chunks; ++chunk) {
+            all.q.load(shared.query(stage) + chunk * query_chunk_bytes, done, 64 * chunk, tile.first_head,
+                       tile.sequence.query_start + tile.first_position, tile.sequence.query_batch(), query_eviction);
+        }
+    });
+}
+
+INLINE inline void load_tile(const Sm90Params& all, Shared& shared, const Tile& tile) {
+    const Work& work = all.common.work;
+    KeyTiles keys(work, tile);
+    if (!keys.advance(work, tile)) return;
+    KeyPlaces next(work.batch, tile.sequence, keys.first_key());
+    load_queries(all, shared, tile);
+    load_keys<head_chunks>(all.k, shared.keys, shared.key_at, shared.key(0), tile, next);
+    // K runs one step ahead of V, as the consumers do.
+    NO_UNROLL
+    for (bool more = true; more;) {
+        const KeyPlaces current = next;
+        more = !Config::single_pass && keys.advance(work, tile);
+        if (more) {
+            next = KeyPlaces(work.batch, tile.sequence, keys.first_key());
+            load_keys<head_chunks>(all.k, shared.keys, shared.key_at, shared.key(0), tile, next);
+        }
+        if (is_paged && !__all_sync(all_lanes, work.batch.has_page(current.page)) && elect_one()) {
+            work.batch.report(tile.sequence.index, page_table);
+            shared.handover().has_stray_page = true;
+        }
+        load_keys<value_chunks>(all.v, shared.values, shared.value_at, shared.value(0), tile, current);
+    }
+}
+
+INLINE inline void hand_over(Shared& shared, const Tile& tile) {
+    shared.tiles.wait_empty(shared.tile_at);
+    if (elect_one()) {
+        shared.handover() = {tile, false};
+        shared.tiles.full(shared.tile_at).arrive();
+    }
+}
+
+INLINE inline void produce(const Sm90Params& all, Shared& shared) {
+    Scheduler scheduler;
+    Tile tile;
+    NO_UNROLL
+    while (scheduler.next(all.common.work, tile)) {
+        hand_over(shared, tile);
+        load_tile(all, shared, tile);
+        shared.tile_at.advance();
+    }
+    Tile end = {};
+    end.sequence.index = -1;
+    hand_over(shared, end);
+}

@@ -1,0 +1,106 @@
+// Sorts the slots by their real lengths, longest first, and sizes their sections: a block for each chunk, and a thread
+// for each of its slots. Slots that are empty or in the stream are left out.
+#include "flashcore/early_start.cuh"
+#include "flashcore/warp.cuh"
+#include "schedule/work.cuh"
+
+struct OrderParams {
+    Work work;
+    u32 slots;
+    // The blocks that attention has resident, and the keys of one KV head that L2 holds.
+    u32 blocks, l2_keys;
+    u32 members_per_kv_head;
+};
+static_assert(sizeof(OrderParams) == Config::params_bytes);
+
+// A sort key is a tile's length above these bits, and below them its place from the chunk's end, which keeps the order
+// of equals.
+constexpr u32 place_bits = 10, last_place = (1 << place_bits) - 1;
+static_assert(Config::threads == 1 << place_bits);
+// Lengths are clamped so that a chunk's sum cannot overflow.
+constexpr u32 most_steps = (1 << 21) - 1;
+// A section holds at least this many times its longest tile for each block, or that tile could start too late.
+constexpr float least_section_depth = 3.0f;
+
+// The steps that a tile takes, and one more for its start and its end.
+INLINE inline u32 length_of(const Work& work, const Tile& tile) {
+    if (tile.is_empty() || work.is_streamed(tile.sequence)) return 0;
+    u32 steps = tile.steps.count();
+    if (Config::has_masks && work.classes) {
+        constexpr u32 visible_bits = visible * 0x01010101;
+        const uint4* classes = reinterpret_cast<const uint4*>(work.classes + u64(tile.slot) * work.class_stride);
+        steps = 0;
+#pragma unroll 4
+        for (int piece = tile.steps.first / 16; 16 * piece < tile.steps.end; ++piece) {
+            const auto [x, y, z, w] = classes[piece];
+            steps += __popc(x & visible_bits) + __popc(y & visible_bits) + __popc(z & visible_bits) + __popc(w & visible_bits);
+        }
+    }
+    return min(steps + 1, most_steps);
+}
+
+// A bitonic sort of one key from each thread, largest first. Threads from `count` on must give zero.
+INLINE inline u32 sort_across_block(u32 key, u32 count) {
+    __shared__ u32 keys[2][Config::threads];
+    int side = 0;
+    for (u32 run = 2; run < 2 * count; run *= 2) {
+        for (u32 distance = run / 2; distance > 0; distance /= 2) {
+            u32 other;
+            if (distance < 32) {
+                other = __shfl_xor_sync(all_lanes, key, distance);
+            } else {
+                // The two sides take turns, so one barrier is enough.
+                keys[side][threadIdx.x] = key;
+                __syncthreads();
+                other = keys[side][threadIdx.x ^ distance];
+                side ^= 1;
+            }
+            const bool keeps_larger = !(threadIdx.x & run) == !(threadIdx.x & distance);
+            key = keeps_larger ? max(key, other) : min(key, other);
+        }
+    }
+    return key;
+}
+
+extern "C" __global__ void __launch_bounds__(Config::threads) order_tiles(const __grid_constant__ OrderParams params) {
+    start_early();
+    const Work& work = params.work;
+    const Order& order = work.order;
+    // Later rows see more keys, so the last slots are in the first chunk.
+    const u32 first_slot = (order.chunk_count - 1 - blockIdx.x) * order.chunk_slots;
+    const u32 count = min(order.chunk_slots, params.slots - min(first_slot, params.slots));
+    u32 length = 0;
+    u32 new_steps = 0;
+    if (threadIdx.x < count) {
+        const Tile tile = work.first_tile_in_slot(first_slot + threadIdx.x);
+        length = length_of(work, tile);
+        const bool starts_sequence = tile.first_position == 0 || threadIdx.x == 0;
+        if (length > 0 && starts_sequence) new_steps = min(ceil_div(tile.sequence.keys, Config::tile_keys), most_steps);
+    }
+
+    // For each warp: its tiles, their lengths, and the steps of their sequences' keys.
+    __shared__ u32 sums[3][32];
+    const u32 own_sums[3] = {warp_sum(length > 0), warp_sum(length), warp_sum(new_steps)};
+    UNROLL
+    for (int kind = 0; kind < 3; ++kind) {
+        if (lane_index() == 0) sums[kind][threadIdx.x / 32] = own_sums[kind];
+    }
+    __syncthreads();
+
+    const u32 key = sort_across_block(length ? length << place_bits | (last_place - threadIdx.x) : 0, count);
+    if (key > 0) {
+        const Tile tile = work.first_tile_in_slot(first_slot + last_place - (key & last_place));
+        order.entries[blockIdx.x * order.chunk_slots + threadIdx.x] = {
+            tile.sequence.index, tile.first_position / tile_positions, tile.first_head / Config::packed_heads};
+    }
+    if (threadIdx.x >= 32) return;
+    const u32 tiles = warp_sum(sums[0][threadIdx.x]);
+    const float total_length = max(1u, warp_sum(sums[1][threadIdx.x]));
+    const u32 key_steps = max(1u, warp_sum(sums[2][threadIdx.x]));
+    if (threadIdx.x > 0) return;
+    const u32 members = work.heads_have_slots ? Config::value_slices : work.members();
+    const float fit_l2 = float(params.l2_keys / Config::tile_keys / key_steps) * params.members_per_kv_head;
+    const float deep_enough = 1.0f + __fdividef(least_section_depth * params.blocks * (key >> place_bits), total_length);
+    order.chunks[blockIdx.x] = {tiles, u32(fminf(fmaxf(fit_l2, deep_enough), members))};
+    if (blockIdx.x == 0) *order.tickets = 0;
+}

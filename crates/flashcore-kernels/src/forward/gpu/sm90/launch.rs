@@ -1,0 +1,51 @@
+//! The tensor maps of `attention_sm90.cu`, and its launch.
+
+use flashcore_runtime::cuda::{Function, TensorMap};
+use flashcore_runtime::{Result, Stream, View};
+
+use crate::forward::gpu::params::Params;
+use crate::problem::{Call, Problem};
+use crate::schedule::Tiling;
+
+/// The columns of a box: one swizzled row.
+const BOX_COLUMNS: usize = 64;
+/// A box must cover whole repeats of the swizzle.
+const SWIZZLE_ROWS: usize = 8;
+
+#[repr(C)]
+pub(super) struct Sm90Params {
+    maps: [TensorMap; 3],
+    common: Params,
+    query_box_rows: u32,
+}
+
+/// The keys of one TMA copy: a block's whole share of a step, or as many as never cross a page's end.
+pub(super) fn box_keys(problem: &Problem, tiling: &Tiling) -> Option<usize> {
+    let own_keys = tiling.keys / tiling.cluster_blocks;
+    let page_size = problem.storage.page_size.unwrap_or(own_keys);
+    let sizes = (1..=own_keys / SWIZZLE_ROWS).map(|repeats| repeats * SWIZZLE_ROWS);
+    sizes.rev().find(|&keys| own_keys.is_multiple_of(keys) && page_size.is_multiple_of(keys))
+}
+
+/// # Safety
+/// As for `Launch`.
+pub(super) unsafe fn launch(
+    function: &Function,
+    stream: &Stream,
+    blocks: usize,
+    call: &Call,
+    tiling: &Tiling,
+    common: Params,
+) -> Result<()> {
+    let gpu = function.gpu();
+    let positions = tiling.positions().min(call.problem.sizes.query_rows);
+    // With the heads inside the positions, one box holds a tile's interleaved rows.
+    let q = TensorMap::new(gpu, &call.q.transpose(1, 2)?, &[BOX_COLUMNS, tiling.packed_heads, positions])?;
+    let key_box = [BOX_COLUMNS, box_keys(&call.problem, tiling).expect("the kernel was compiled with a box")];
+    // An empty cache has no map of its own. None is read through, but each is prefetched.
+    let map = |cache: &View| if cache.is_empty() { Ok(q) } else { TensorMap::new(gpu, cache, &key_box) };
+    let maps = [q, map(&call.batch.k)?, map(&call.batch.v)?];
+    let params = Sm90Params { maps, common, query_box_rows: (positions * tiling.packed_heads) as u32 };
+    // SAFETY: the caller's promise; the maps describe the call's own tensors.
+    unsafe { function.launch(stream, blocks, &params) }
+}

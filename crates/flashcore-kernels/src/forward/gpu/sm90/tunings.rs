@@ -1,0 +1,105 @@
+//! The tile shapes and the settings that `attention_sm90.cu` is offered in.
+
+#[derive(Clone, Copy, PartialEq)]
+pub(super) struct Shape {
+    /// Warpgroups of 64 query rows.
+    pub consumers: usize,
+    pub keys: usize,
+}
+
+impl Shape {
+    pub fn rows(self) -> usize {
+        64 * self.consumers
+    }
+}
+
+const fn shape(consumers: usize, keys: usize) -> Shape {
+    Shape { consumers, keys }
+}
+
+const LOOPING_SHAPES: &[Shape] = &[
+    shape(3, 192),
+    shape(3, 128),
+    shape(2, 176),
+    shape(2, 128),
+    shape(2, 96),
+    shape(2, 80),
+    shape(2, 64),
+    shape(1, 128),
+    shape(1, 64),
+];
+const SINGLE_PASS_SHAPES: &[Shape] = &[shape(2, 256), shape(2, 128), shape(1, 256), shape(1, 128), shape(1, 64)];
+
+#[derive(Clone, Copy)]
+pub(super) struct Tuning {
+    /// The end of the kernel's name.
+    pub suffix: &'static str,
+    /// Whether the cost model may choose it. Only a measurement can tell the others from the default.
+    pub is_modelled: bool,
+    pub stages: usize,
+    pub take_turns: bool,
+    pub overlap_softmax: bool,
+    pub persistent: bool,
+    /// Of each eight pairs of exponentials, those that a polynomial computes.
+    pub polynomial_pairs: usize,
+    pub early_start: bool,
+    pub cache_hints: bool,
+    pub shares_per_block: f64,
+    pub cluster_blocks: usize,
+    /// What the columns of PV are padded to. With 64 no product ends inside a swizzled row.
+    pub value_multiple: usize,
+    /// Whether one step holds all the keys. With no loop and one stage, more blocks fit on an SM.
+    pub single_pass: bool,
+}
+
+impl Tuning {
+    pub fn shapes(&self) -> &'static [Shape] {
+        if self.single_pass { SINGLE_PASS_SHAPES } else { LOOPING_SHAPES }
+    }
+}
+
+pub(super) const DEFAULT: Tuning = Tuning {
+    suffix: "",
+    is_modelled: true,
+    stages: 2,
+    take_turns: true,
+    overlap_softmax: true,
+    persistent: true,
+    polynomial_pairs: 0,
+    early_start: true,
+    cache_hints: false,
+    shares_per_block: 1.0,
+    cluster_blocks: 1,
+    value_multiple: 16,
+    single_pass: false,
+};
+
+const SINGLE_PASS: Tuning = Tuning {
+    suffix: "_single",
+    stages: 1,
+    take_turns: false,
+    overlap_softmax: false,
+    persistent: false,
+    single_pass: true,
+    ..DEFAULT
+};
+
+const MEASURED: Tuning = Tuning { is_modelled: false, ..DEFAULT };
+
+pub(super) const TUNINGS: &[Tuning] = &[
+    DEFAULT,
+    SINGLE_PASS,
+    Tuning { suffix: "_stages3", stages: 3, ..MEASURED },
+    Tuning { suffix: "_free", take_turns: false, ..MEASURED },
+    Tuning { suffix: "_serial", overlap_softmax: false, ..MEASURED },
+    Tuning { suffix: "_plain", persistent: false, ..MEASURED },
+    Tuning { suffix: "_poly1", polynomial_pairs: 1, ..MEASURED },
+    Tuning { suffix: "_poly2", polynomial_pairs: 2, ..MEASURED },
+    Tuning { suffix: "_late", early_start: false, ..MEASURED },
+    Tuning { suffix: "_hints", cache_hints: true, ..MEASURED },
+    Tuning { suffix: "_fewer", shares_per_block: 0.5, ..MEASURED },
+    Tuning { suffix: "_more", shares_per_block: 2.0, ..MEASURED },
+    Tuning { suffix: "_pair", cluster_blocks: 2, ..MEASURED },
+    Tuning { suffix: "_padded", value_multiple: 64, ..MEASURED },
+    Tuning { suffix: "_single_late", is_modelled: false, early_start: false, ..SINGLE_PASS },
+];
