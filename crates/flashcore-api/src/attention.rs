@@ -160,4 +160,10 @@ impl PlanCache {
         // SAFETY: the call and its results were checked against the stream's device.
         unsafe { self.attention.tune_and_run(stream, &attention.policy, &call, &results) }
     }
+
+    /// As [`AttentionPlan::explain`], for the plan that [`Self::attention`] runs on `inputs`.
+    #[doc(hidden)]
+    pub fn explain_attention(&self, attention: &Attention, device: &Device, inputs: AttentionInputs) -> Result<String> {
+        self.attention.explain(device, &attention.policy, &attention.call(device, inputs)?.problem)
+    }
 }

@@ -107,6 +107,11 @@ impl<O: Operation> Recent<O> {
         unsafe { self.run(stream, policy, call, outputs) }
     }
 
+    /// What a run of `problem` gets, and why.
+    pub fn explain(&self, device: &Device, policy: &Policy, problem: &O) -> Result<String> {
+        Ok(self.entry(device, policy, problem)?.plan.explanation.clone())
+    }
+
     /// Reports, once, a fault that any of its runs found.
     pub fn check(&self) -> Result<()> {
         let Some(snapshot) = self.snapshot.load_full() else { return Ok(()) };

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use crate::cpu::Cpu;
+use crate::cpu::{Broadcast, Cpu};
 use crate::cuda::{Gpu, gpu_count};
 use crate::{Error, Result};
 
@@ -68,6 +68,12 @@ impl Device {
     /// The CPU, with a pool of its own of 1 to 1,024 threads.
     pub fn cpu_with_threads(threads: usize) -> Result<Self> {
         Cpu::with_threads(threads).map(|cpu| Self(Backend::Cpu(cpu)))
+    }
+
+    /// The CPU, on the threads of a host framework.
+    #[doc(hidden)]
+    pub fn cpu_on_lent_threads(threads: usize, broadcast: Broadcast) -> Result<Self> {
+        Cpu::on_lent_threads(threads, broadcast).map(|cpu| Self(Backend::Cpu(cpu)))
     }
 
     /// The GPU with this CUDA ordinal, through its primary context.

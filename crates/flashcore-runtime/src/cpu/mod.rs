@@ -3,6 +3,7 @@
 mod convert;
 mod exp;
 mod isa;
+mod lent;
 mod panel;
 mod peak;
 mod pool;
@@ -17,6 +18,7 @@ use std::sync::{Arc, LazyLock};
 pub use convert::{HostArray, from_bytes, prefetch, to_bytes};
 pub use exp::{exp2, exp2_each};
 pub use isa::Isa;
+pub use lent::Broadcast;
 pub use panel::{Lines, PANEL_VECTORS, Panel, Scalars, UNROLLED_STEPS, multiply, panel_width, tile_rows};
 pub use peak::fma_peak;
 pub use pulp::{Simd, WithSimd};
@@ -35,6 +37,8 @@ const MAX_THREADS: usize = 1024;
 #[derive(Clone)]
 pub struct Cpu {
     pool: Arc<Pool>,
+    /// A host's threads and their number, which then work in place of the pool.
+    lent: Option<(Broadcast, usize)>,
     /// How many of the best instruction sets it leaves unused.
     unused_isas: usize,
 }
@@ -56,7 +60,11 @@ impl Cpu {
         let pool = Pool::new(threads).map_err(|error| {
             invalid(Mistake::Value, "threads", "as many as can start", format!("{threads}: {error}"))
         })?;
-        Ok(Self { pool: Arc::new(pool), unused_isas: 0 })
+        Ok(Self { pool: Arc::new(pool), lent: None, unused_isas: 0 })
+    }
+
+    pub(crate) fn on_lent_threads(threads: usize, broadcast: Broadcast) -> Result<Self> {
+        Ok(Self { lent: Some((broadcast, threads.clamp(1, MAX_THREADS))), ..Self::with_threads(1)? })
     }
 
     pub(crate) fn shares_threads_with(&self, other: &Self) -> bool {
@@ -65,7 +73,7 @@ impl Cpu {
 
     /// The threads that share its work, the caller among them.
     pub fn threads(&self) -> usize {
-        self.pool.threads()
+        self.lent.map_or(self.pool.threads(), |(_, threads)| threads)
     }
 
     /// What a kernel that is built for it may depend on. Unlike a clone, this keeps no thread alive.
@@ -98,6 +106,9 @@ impl Cpu {
 
     /// Calls `task` with each index below `count`. Threads take indices in order, so put long tasks first.
     pub fn for_each(&self, count: usize, task: impl Fn(usize) + Sync) {
-        self.pool.for_each(count, &task);
+        match self.lent {
+            Some((broadcast, threads)) => lent::for_each(broadcast, threads, count, &task),
+            None => self.pool.for_each(count, &task),
+        }
     }
 }
