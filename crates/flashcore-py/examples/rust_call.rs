@@ -10,12 +10,15 @@ const BATCHES: usize = 200;
 fn main() -> Result<()> {
     let device = if std::env::args().any(|argument| argument == "cuda") { Device::cuda(0)? } else { Device::cpu() };
     let x = Tensor::from_f32(&device, DType::F16, &[1.0; 64], &[1, 1, 1, 64])?;
-    let (plan, stream) = (Attention::new().plan(&device, (&x, &x, &x))?, device.default_stream());
+    let plan = Attention::new().plan(&device, (&x, &x, &x))?;
+    let stream = device.default_stream();
     let mut out = plan.new_output((&x, &x, &x))?.out;
     let mut best = f64::INFINITY;
     for _ in 0..BATCHES {
         let start = Instant::now();
-        (0..CALLS).try_for_each(|_| plan.run(&stream, (&x, &x, &x), out.view_mut(), None))?;
+        for _ in 0..CALLS {
+            plan.run(&stream, (&x, &x, &x), out.view_mut(), None)?;
+        }
         best = best.min(start.elapsed().as_secs_f64() * 1e6 / f64::from(CALLS));
     }
     println!("{best}");

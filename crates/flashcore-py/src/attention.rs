@@ -1,81 +1,78 @@
-//! Attention, cache updates and merges.
+//! Attention, cache updates and merges. Errors use the names of `flashcore-api`, which `_spelling.py` translates.
 #![allow(clippy::too_many_arguments, reason = "positional arguments are the cheapest way in from Python")]
 
-use flashcore_api::{Alignment, Attention, AttentionInputs, CacheUpdate, Layout, PlanCache};
-use pyo3::prelude::*;
+use std::time::Duration;
 
+use flashcore_api::{CacheUpdate, Layout, PlanCache, Result, Stream};
+use pyo3::exceptions::PyValueError;
+use pyo3::prelude::*;
+use pyo3::types::PyTuple;
+
+use crate::call::Call;
 use crate::error::{Names, to_python};
 use crate::tensors::{Site, Tensor};
 
-const PYTORCH: Names = &[("q", "query"), ("k", "key"), ("v", "value"), ("mask", "attn_mask")];
-const FLASH: Names = &[("scale", "softmax_scale"), ("page_table", "block_table"), ("kv_lens", "cache_seqlens")];
-const APPEND: Names = &[
-    ("q", "k"),
-    ("new_k", "k"),
-    ("new_v", "v"),
-    ("k", "k_cache"),
-    ("v", "v_cache"),
-    ("page_table", "block_table"),
-    ("kv_lens", "cache_seqlens"),
-];
+thread_local! {
+    /// Each thread has its own, so that `check_lengths` hears only of that thread's faults.
+    static PLANS: PlanCache = const { PlanCache::new() };
+}
 
-thread_local!(static PLANS: PlanCache = const { PlanCache::new() });
-
-/// Fills `out` and `lse`. A negative side of the window is unbounded.
+/// Fills `out` and `lse`.
 #[pyfunction]
-#[pyo3(signature = (
-    threads, out, lse, q, k, v, heads_first, bottom_right, scale, before, after, mask, softcap = 0.0,
-    alibi_slopes = None, sinks = None, kv_lens = None, cu_seqlens_q = None, cu_seqlens_k = None, page_table = None, /
-))]
-pub fn attention(
+#[pyo3(signature = (threads, call, out, lse, /))]
+pub fn attention(py: Python, threads: usize, call: &Bound<PyTuple>, out: Tensor, lse: Option<Tensor>) -> PyResult<()> {
+    let fields = Vec::from_iter(call);
+    let Call { site, attention, inputs } = Call::read(threads, &fields)?;
+    let out = site.write("out", out)?;
+    let lse = match lse {
+        Some(lse) => Some(site.write("lse", lse)?),
+        None => None,
+    };
+    site.run(py, |stream| PLANS.with(|plans| plans.attention(&attention, stream, inputs, out, lse)))
+}
+
+/// Which kernel the call gets, and why.
+#[pyfunction]
+#[pyo3(signature = (threads, call, /))]
+pub fn explain(threads: usize, call: &Bound<PyTuple>) -> PyResult<String> {
+    with_call(threads, call, |call, stream| {
+        PLANS.with(|plans| plans.explain_attention(&call.attention, stream.device(), call.inputs))
+    })
+}
+
+/// Compiles the kernels for the call and for smaller ones.
+#[pyfunction]
+#[pyo3(signature = (threads, call, /))]
+pub fn warm_up(threads: usize, call: &Bound<PyTuple>) -> PyResult<()> {
+    with_call(threads, call, |call, stream| call.attention.warm_up(stream.device(), call.inputs))
+}
+
+/// Tunes the call's class of shapes, unless that has a tuning.
+#[pyfunction]
+#[pyo3(signature = (threads, call, seconds, /))]
+pub fn tune(threads: usize, call: &Bound<PyTuple>, seconds: f64) -> PyResult<()> {
+    let budget =
+        Duration::try_from_secs_f64(seconds).map_err(|error| PyValueError::new_err(format!("seconds: {error}")))?;
+    with_call(threads, call, |call, stream| {
+        // The tuner reads the inputs on a stream of its own.
+        stream.synchronize()?;
+        call.attention.clone().tuned(budget).plan(stream.device(), call.inputs).map(drop)
+    })
+}
+
+fn with_call<R: Send>(
     threads: usize,
-    out: Tensor,
-    lse: Option<Tensor>,
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    heads_first: bool,
-    bottom_right: bool,
-    scale: Option<f32>,
-    before: i64,
-    after: i64,
-    mask: Option<Tensor>,
-    softcap: f32,
-    alibi_slopes: Option<Tensor>,
-    sinks: Option<Tensor>,
-    kv_lens: Option<Tensor>,
-    cu_seqlens_q: Option<Tensor>,
-    cu_seqlens_k: Option<Tensor>,
-    page_table: Option<Tensor>,
-) -> PyResult<()> {
-    let (layout, names) = if heads_first { (Layout::Bhsd, PYTORCH) } else { (Layout::Bshd, FLASH) };
-    let alignment = if bottom_right { Alignment::BottomRight } else { Alignment::TopLeft };
-    let attention = Attention::new().layout(layout).align(alignment).softcap(softcap);
-    let attention = attention.window(before.try_into().ok(), after.try_into().ok());
-    let attention = scale.into_iter().fold(attention, Attention::scale);
-    let site = Site::of("q", q, threads, names)?;
-    let mut inputs = AttentionInputs::new(site.read("q", q)?, site.read("k", k)?, site.read("v", v)?);
-    let optional: [(_, _, fn(_, _) -> _); 7] = [
-        ("mask", mask, AttentionInputs::mask),
-        ("alibi_slopes", alibi_slopes, AttentionInputs::alibi_slopes),
-        ("sinks", sinks, AttentionInputs::sinks),
-        ("kv_lens", kv_lens, AttentionInputs::kv_lens),
-        ("cu_seqlens_q", cu_seqlens_q, AttentionInputs::cu_seqlens_q),
-        ("cu_seqlens_k", cu_seqlens_k, AttentionInputs::cu_seqlens_k),
-        ("page_table", page_table, AttentionInputs::page_table),
-    ];
-    for (name, tensor, set) in optional {
-        if let Some(tensor) = tensor {
-            inputs = set(inputs, site.read(name, tensor)?);
-        }
-    }
-    let (out, lse) = (site.write("out", out)?, lse.map(|lse| site.write("lse", lse)).transpose()?);
-    site.run(q.py(), |stream| PLANS.with(|plans| plans.attention(&attention, stream, inputs, out, lse)))
+    packed: &Bound<PyTuple>,
+    work: impl FnOnce(&Call, &Stream) -> Result<R> + Send,
+) -> PyResult<R> {
+    let fields = Vec::from_iter(packed);
+    let call = Call::read(threads, &fields)?;
+    call.site.run(packed.py(), |stream| work(&call, stream))
 }
 
 /// Copies `k` and `v` into the caches. `kv_lens` already counts them.
 #[pyfunction]
-#[pyo3(signature = (threads, k_cache, v_cache, k, v, kv_lens, page_table, /))]
+#[pyo3(signature = (threads, k_cache, v_cache, k, v, kv_lens, page_table, cu_seqlens_new, /))]
 pub fn append(
     threads: usize,
     k_cache: Tensor,
@@ -84,11 +81,18 @@ pub fn append(
     v: Tensor,
     kv_lens: Tensor,
     page_table: Option<Tensor>,
+    cu_seqlens_new: Option<Tensor>,
 ) -> PyResult<()> {
-    let site = Site::of("k", k_cache, threads, APPEND)?;
-    let (new, kv_lens) = ((site.read("new_k", k)?, site.read("new_v", v)?), site.read("kv_lens", kv_lens)?);
-    let update = CacheUpdate::new(new, (site.write("k", k_cache)?, site.write("v", v_cache)?), kv_lens);
-    let update = site.read_optional("page_table", page_table)?.into_iter().fold(update, CacheUpdate::page_table);
+    let site = Site::of("k", k_cache, threads, &[])?;
+    let new = (site.read("new_k", k)?, site.read("new_v", v)?);
+    let cache = (site.write("k", k_cache)?, site.write("v", v_cache)?);
+    let mut update = CacheUpdate::new(new, cache, site.read("kv_lens", kv_lens)?);
+    if let Some(table) = page_table {
+        update = update.page_table(site.read("page_table", table)?);
+    }
+    if let Some(starts) = cu_seqlens_new {
+        update = update.cu_seqlens_q(site.read("cu_seqlens_q", starts)?);
+    }
     site.run(k.py(), |stream| PLANS.with(|plans| plans.append(Layout::Bshd, stream, update)))
 }
 
@@ -104,7 +108,13 @@ pub fn merge(
     second_out: Tensor,
     second_lse: Tensor,
 ) -> PyResult<()> {
-    let site = Site::of("first out", first_out, threads, &[])?;
+    const NAMES: Names = &[
+        ("first out", "first_out"),
+        ("first lse", "first_lse"),
+        ("second out", "second_out"),
+        ("second lse", "second_lse"),
+    ];
+    let site = Site::of("first out", first_out, threads, NAMES)?;
     let first = (site.read("first out", first_out)?, site.read("first lse", first_lse)?);
     let second = (site.read("second out", second_out)?, site.read("second lse", second_lse)?);
     let merged = (site.write("out", out)?, site.write("lse", lse)?);
@@ -112,9 +122,7 @@ pub fn merge(
 }
 
 /// Waits for the GPU, and raises ValueError for a length or page out of range that this thread's calls found there.
-///
-/// That sequence's output was zeros. On the CPU the call itself raises the error.
 #[pyfunction]
 pub fn check_lengths(py: Python) -> PyResult<()> {
-    py.detach(|| PLANS.with(PlanCache::check)).map_err(|error| to_python(FLASH, error))
+    py.detach(|| PLANS.with(PlanCache::check)).map_err(|error| to_python(&[], error))
 }

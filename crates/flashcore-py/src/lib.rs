@@ -1,6 +1,7 @@
 //! `flashcore._native`: FlashCore's operations on DLPack tensors. The caller allocates every output.
 
 mod attention;
+mod call;
 mod dlpack;
 mod error;
 mod sparse;
@@ -10,11 +11,11 @@ mod threads;
 #[pyo3::pymodule(name = "_native")]
 mod native {
     #[pymodule_export]
-    use crate::attention::{append, attention, check_lengths, merge};
+    use crate::attention::{append, attention, check_lengths, explain, merge, tune, warm_up};
     #[pymodule_export]
     use crate::sparse::Pattern;
     #[pymodule_export]
-    use crate::threads::forget_threads;
+    use crate::threads::{forget_threads, use_pytorchs_threads};
 
     #[pymodule_export]
     const VERSION: &str = env!("CARGO_PKG_VERSION");

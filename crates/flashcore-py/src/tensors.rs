@@ -4,7 +4,7 @@ use flashcore_api::{DType, Device, Stream, View, ViewMut};
 use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
 
-use crate::dlpack::{Description, Exchange};
+use crate::dlpack::Description;
 use crate::error::{Names, python_name, to_python};
 use crate::threads::cpu;
 
@@ -18,16 +18,15 @@ pub struct Site {
 }
 
 impl Site {
-    /// Where `tensor`'s library is working. On the CPU that is a pool of `threads`.
+    /// Where `tensor`'s library is working. On the CPU that is so many `threads`.
     pub fn of(name: &'static str, tensor: Tensor, threads: usize, names: Names) -> PyResult<Self> {
-        let name = python_name(names, name);
-        let stream = match Exchange::describe(name, tensor)?.cuda_ordinal {
+        let description = Description::of(python_name(names, name), tensor)?;
+        let stream = match description.cuda_ordinal {
             None => cpu(threads).map_err(|error| to_python(names, error))?.default_stream(),
             Some(ordinal) => {
                 let gpu = Device::cuda(ordinal).map_err(|error| to_python(names, error))?;
-                let handle = Exchange::of(name, tensor)?.current_stream(tensor.py(), ordinal)?;
                 // SAFETY: DLPack's producers work in the primary context, and a current stream outlives the call.
-                unsafe { Stream::from_raw(&gpu, handle) }
+                unsafe { Stream::from_raw(&gpu, description.stream) }
             }
         };
         Ok(Self { stream, names })
@@ -42,7 +41,10 @@ impl Site {
     }
 
     pub fn read_optional<'a>(&self, name: &'static str, tensor: Option<Tensor<'a, '_>>) -> PyResult<Option<View<'a>>> {
-        tensor.map(|tensor| self.read(name, tensor)).transpose()
+        match tensor {
+            Some(tensor) => self.read(name, tensor).map(Some),
+            None => Ok(None),
+        }
     }
 
     pub fn read_indices<'a>(&self, name: &'static str, tensor: Tensor<'a, '_>) -> PyResult<&'a [i32]> {
@@ -74,18 +76,31 @@ impl Site {
         tensor: Tensor,
         make: impl FnOnce(&Device, Description) -> flashcore_api::Result<V>,
     ) -> PyResult<V> {
-        let (name, device) = (python_name(self.names, name), self.stream.device());
-        let description = Exchange::describe(name, tensor)?;
+        let name = python_name(self.names, name);
+        let device = self.stream.device();
+        let description = Description::of(name, tensor)?;
         if description.cuda_ordinal != device.cuda_ordinal() {
-            let [expected, got] = [device.cuda_ordinal(), description.cuda_ordinal]
-                .map(|ordinal| ordinal.map_or("cpu".into(), |ordinal| format!("cuda:{ordinal}")));
+            let expected = device_name(device.cuda_ordinal());
+            let got = device_name(description.cuda_ordinal);
             return Err(PyValueError::new_err(format!("{name}: expected a tensor on {expected}, got one on {got}")));
         }
         make(device, description).map_err(|error| PyValueError::new_err(format!("{name}: {error}")))
     }
 
     /// Runs `work` while other Python threads run.
-    pub fn run(&self, py: Python, work: impl FnOnce(&Stream) -> flashcore_api::Result<()> + Send) -> PyResult<()> {
+    pub fn run<R: Send>(
+        &self,
+        py: Python,
+        work: impl FnOnce(&Stream) -> flashcore_api::Result<R> + Send,
+    ) -> PyResult<R> {
         py.detach(|| work(&self.stream)).map_err(|error| to_python(self.names, error))
+    }
+}
+
+/// As PyTorch writes it.
+fn device_name(cuda_ordinal: Option<usize>) -> String {
+    match cuda_ordinal {
+        Some(ordinal) => format!("cuda:{ordinal}"),
+        None => "cpu".into(),
     }
 }

@@ -6,7 +6,8 @@ import os
 import pytest
 import torch
 from driver_tensors import DriverTensor, call, create, stream
-from flashcore import _native
+from flashcore import _native, check_lengths
+from flashcore._call import Call
 from reference import assert_rounded, flash_reference
 
 
@@ -19,9 +20,7 @@ def int32(values):
 
 
 def attend(out, q, k, v, kv_lens=None, table=None):
-    _native.attention(
-        1, out, None, q, k, v, False, True, None, -1, 0, None, 0.0, None, None, kv_lens, None, None, table
-    )
+    _native.attention(1, Call(q, k, v, after=0, kv_lens=kv_lens, page_table=table), out, None)
 
 
 def test_nvrtc_is_that_of_a_wheel():
@@ -42,7 +41,7 @@ def test_a_graph_of_the_current_stream_outlives_the_cache_of_plans():
     q, new = random(1, 1, 2, 64), random(1, 1, 2, 64)
 
     def decode(out, new):
-        _native.append(1, k_cache, v_cache, new, new, lengths, table)
+        _native.append(1, k_cache, v_cache, new, new, lengths, table, None)
         attend(out, q, k_cache, v_cache, lengths, table)
 
     decode(random(1, 1, 2, 64), q)
@@ -61,8 +60,19 @@ def test_a_graph_of_the_current_stream_outlives_the_cache_of_plans():
 
     attend(out, q, k_cache, v_cache, lengths, int32([[3, 4]]))
     with pytest.raises(ValueError, match="block_table"):
-        _native.check_lengths()
-    _native.check_lengths()
+        check_lengths()
+    check_lengths()
+
+
+def test_padding_as_lengths_is_warmed_up_explained_and_run():
+    q, k, v = random(2, 70, 2, 64), random(2, 70, 2, 64), random(2, 70, 2, 64)
+    out = random(2, 70, 2, 64)
+    call = Call(q, k, v, kv_starts=int32([9, 0]), kv_lens=int32([70, 33]))
+    _native.warm_up(1, call)
+    assert _native.explain(1, call).startswith("sm90_attention")
+    _native.attention(1, call, out, None)
+    for row, keys in enumerate([slice(9, 70), slice(33)]):
+        assert_rounded(out.read()[row], flash_reference(q.host[row], k.host[row, keys], v.host[row, keys])[0])
 
 
 def test_a_layers_products():

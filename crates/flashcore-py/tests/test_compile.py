@@ -37,6 +37,21 @@ def test_packed_attention_and_a_written_cache(compile_whole, device):
     torch.testing.assert_close(caches, copies)
 
 
+def test_other_forms_are_one_graph(compile_whole, device):
+    def attend(qkv, starts, used):
+        q, k, v = qkv.unbind(1)
+        return (
+            flashcore.flash_attn_varlen_qkvpacked_func(qkv, starts, 5, causal=True),
+            flashcore.flash_attn_3.flash_attn_varlen_func(q, k, v, starts, starts, 5, 5, used, used, attention_chunk=2),
+            flashcore.varlen_attn(q, k, v, starts, starts, 5, 5, window_size=(-1, 0)),
+            flashcore.attention(q, k, v, cu_seqlens_q=starts, cu_seqlens_k=starts, sinks=q[0, :, 0], return_lse=True),
+        )
+
+    tables = [torch.tensor(values, dtype=torch.int32, device=device) for values in ([0, 3, 8], [2, 4])]
+    qkv = torch.randn(8, 3, 2, 8, device=device)
+    torch.testing.assert_close(compile_whole(attend)(qkv, *tables), attend(qkv, *tables))
+
+
 def test_a_layer_trains(compile_whole, device):
     weight, x = torch.randn(20, 24, device=device), torch.randn(5, 24, device=device, requires_grad=True)
     layer = flashcore.BlockSparseLinear.from_dense(weight, weight[:, 0], block=(8, 8), density=0.5)

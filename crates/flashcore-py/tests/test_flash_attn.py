@@ -104,6 +104,15 @@ def test_a_page_out_of_range_is_reported(device):
         flashcore.check_lengths()
 
 
+def test_a_page_table_that_the_append_overwrites_cannot_lead_outside_the_cache():
+    memory = torch.zeros(2, 4, 2, 1, 8)
+    table = memory[0].view(torch.int32).flatten()[None, :4]
+    table.copy_(torch.arange(4))
+    wild_pages = torch.full((1, 8, 1, 8), 2**30, dtype=torch.int32).view(torch.float32)
+    with pytest.raises(ValueError, match="block_table"):
+        flash_attn_with_kvcache(wild_pages, *memory, wild_pages, wild_pages, cache_seqlens=0, block_table=table)
+
+
 X = torch.ones(1, 2, 1, 8)
 STARTS = int32([0, 2])
 CALLS = {
@@ -131,8 +140,21 @@ CALLS = {
         (flash_attn_varlen_func, {"cu_seqlens_q": STARTS.long()}, TypeError, "cu_seqlens_q: .* got int64"),
         (flash_attn_varlen_func, {"cu_seqlens_k": int32([0, 3])}, ValueError, "cu_seqlens_k"),
         (flash_attn_with_kvcache, {"rotary_cos": X, "rotary_sin": X}, NotImplementedError, "rotary_cos, rotary_sin"),
-        (flash_attn_with_kvcache, {"cache_leftpad": STARTS}, NotImplementedError, "cache_leftpad"),
-        (flash_attn_with_kvcache, {"num_splits": 4}, NotImplementedError, "num_splits"),
+        (flash_attn_with_kvcache, {"cache_leftpad": STARTS}, ValueError, "^cache_leftpad: expected shape"),
+        (flash_attn_with_kvcache, {"cache_leftpad": int32([3])}, ValueError, "^cache_leftpad: expected a start"),
+        (flash_attn_with_kvcache, {"k_descale": X}, NotImplementedError, "^k_descale"),
+        (flash_attn_with_kvcache, {"v_cache": X.half()}, TypeError, "^v_cache: expected type"),
+        (flash_attn_with_kvcache, {"v_cache": X[:, :1]}, ValueError, "^v_cache: expected the shape of k_cache"),
+        (flash_attn_with_kvcache, {"cache_batch_idx": int32([1])}, ValueError, "^cache_batch_idx: expected pages"),
+        (flash_attn_with_kvcache, {"page_table": int32([[1]])}, ValueError, "^page_table: expected pages"),
+        (flash_attn_with_kvcache, {"cache_seqlens": [1]}, TypeError, "^cache_seqlens: expected an int"),
+        (flash_attn_with_kvcache, {"k": X, "v": X.half(), "cache_seqlens": 0}, TypeError, "^v: expected type"),
+        (flash_attn_varlen_func, {"seqused_k": int32([3])}, ValueError, "^seqused_k: expected a length"),
+        (flash_attn_varlen_func, {"seqused_q": int32([3])}, ValueError, "^seqused_q: expected a length"),
+        (flash_attn_func, {"softmax_scale": "1"}, TypeError, "^softmax_scale"),
+        (flash_attn_func, {"softmax_scale": float("nan"), "q": X.clone().requires_grad_()}, ValueError, "^softmax_s"),
+        (flash_attn_func, {"window_size": 3}, ValueError, "^window_size"),
+        (flash_attn_func, {"is_causal": True}, TypeError, "^is_causal"),
         (flash_attn_with_kvcache, {"k": X, "v": X}, ValueError, "cache_seqlens"),
         (flash_attn_with_kvcache, {"k": X, "cache_seqlens": 0}, TypeError, "k and v"),
         (flash_attn_with_kvcache, {"k": X, "v": X, "cache_seqlens": 1}, ValueError, "cache_seqlens: .* room"),

@@ -1,7 +1,10 @@
 import multiprocessing
+import sys
 import threading
 import time
+from pathlib import Path
 
+import flashcore
 import pytest
 import torch
 from flashcore import scaled_dot_product_attention as sdpa
@@ -28,6 +31,12 @@ SHAPES = {
     "no queries": [(2, 3, 0, 8), (2, 3, 4, 8), (2, 3, 4, 8)],
     "no keys": [(2, 3, 4, 8), (2, 3, 0, 8), (2, 3, 0, 8)],
     "no batch": [(0, 3, 4, 8)] * 3,
+    "no heads": [(2, 0, 4, 8)] * 3,
+    "no query heads": [(2, 0, 4, 8), (2, 1, 4, 8), (2, 1, 4, 8)],
+    "no batch of three axes": [(0, 4, 8)] * 3,
+    "no columns": [(2, 3, 4, 0), (2, 3, 5, 0), (2, 3, 5, 6)],
+    "no value columns": [(2, 3, 4, 8), (2, 3, 5, 8), (2, 3, 5, 0)],
+    "more sequences than a grid has rows": [(70_000, 1, 2, 2)] * 3,
 }
 
 
@@ -62,6 +71,42 @@ def test_causal_bias_objects(device):
     for bias, diagonal in ((causal_upper_left(3, 7), 0), (causal_lower_right(3, 7), 4)):
         mask = torch.ones(3, 7, dtype=torch.bool, device=device).tril(diagonal)
         assert_rounded(sdpa(q, k, k, bias), pytorch(q, k, k, mask))
+
+
+@pytest.mark.parametrize("is_causal", [False, True])
+@pytest.mark.parametrize("form", ["jagged", "jagged with gaps", "jagged of three axes", "strided"])
+def test_nested_tensors(form, is_causal, device):
+    def nested(lengths, heads):
+        if form == "jagged with gaps":
+            whole, starts = torch.randn(3, 12, heads, 8, device=device), torch.tensor([2, 0, 1], device=device)
+            return torch.nested.narrow(whole, 1, starts, starts.new_tensor(lengths), torch.jagged).transpose(1, 2)
+        if form == "jagged of three axes":
+            return torch.nested.nested_tensor([torch.randn(n, 8) for n in lengths], layout=torch.jagged, device=device)
+        layout = torch.jagged if form == "jagged" else torch.strided
+        parts = [torch.randn(length, heads, 8) for length in lengths]
+        return torch.nested.nested_tensor(parts, layout=layout, device=device).transpose(1, 2)
+
+    q, k = nested([3, 1, 9], 4), nested([5, 2, 9], 2)
+    out = sdpa(q, k, k, is_causal=is_causal, enable_gqa=True)
+    assert out.layout == q.layout
+    for got, query, key in zip(out.unbind(), q.unbind(), k.unbind(), strict=True):
+        assert_rounded(got, pytorch(query, key, key, is_causal=is_causal, enable_gqa=query.dim() > 2))
+    if q.layout == torch.jagged:
+        assert out.shape == q.shape, "a residual connection needs the same ragged axis"
+
+
+@pytest.mark.parametrize("axes", [(0, 0, 0, 0), (1, None, None, None), (None, 3, 0, None), (None, None, None, 2)])
+def test_vmap_is_one_call(axes, device):
+    shapes = [(2, 2, 5, 8), (2, 2, 7, 8), (2, 2, 7, 4), (5, 7)]
+    stacks = [
+        torch.randn(1 if axis is None else 3, *shape, device=device) for shape, axis in zip(shapes, axes, strict=True)
+    ]
+    given = [stack[0] if axis is None else stack.movedim(0, axis) for stack, axis in zip(stacks, axes, strict=True)]
+    with flashcore.explain() as lines:
+        out = torch.vmap(sdpa, axes)(*given)
+    assert lines[0].startswith("q [6, 2, 5, 8]")
+    *tensors, mask = [stack.expand(3, *stack.shape[1:]) for stack in stacks]
+    assert_rounded(out, pytorch(*tensors, mask[:, None, None]))
 
 
 def test_views_are_read_in_place(device, dtype):
@@ -108,7 +153,8 @@ X = torch.ones(2, 4, 3, 8)
         ({"query": X[0, 0, 0]}, ValueError, "query: expected at least 2 axes"),
         ({"key": X.to_sparse()}, TypeError, "key: expected a dense tensor"),
         ({"key": X.to("meta")}, ValueError, "one device, got them on cpu, meta"),
-        ({"query": torch.nested.as_nested_tensor(X)}, NotImplementedError, "query: .*nested"),
+        ({"query": torch.nested.as_nested_tensor(X)}, TypeError, "key: expected a nested tensor"),
+        ({"value": X[:, :, :2]}, ValueError, "value: expected the shape of key"),
         ({"scale": float("inf")}, ValueError, "scale: expected a finite number"),
     ],
 )
@@ -135,6 +181,12 @@ def test_other_threads_run_meanwhile():
         time.sleep(0.001)
         ticks += 1
     assert ticks > 5
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")
+def test_no_thread_is_started_beside_pytorchs():
+    attend_to_ones()
+    assert "flashcore" not in [(task / "comm").read_text().strip() for task in Path("/proc/self/task").iterdir()]
 
 
 def attend_to_ones():

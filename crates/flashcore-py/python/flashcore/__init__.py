@@ -1,31 +1,54 @@
 """Fused attention and block-sparse matrix products for PyTorch, on NVIDIA GPUs and CPUs."""
 
-import os
-
-from . import _native, _nvrtc
-from ._flash_attn import flash_attn_func, flash_attn_varlen_func, flash_attn_with_kvcache
+from . import _native, _nvrtc, _threads, bert_padding, flash_attn_3, flash_attn_interface, varlen
+from ._general import attention
+from ._kv_cache import check_lengths
 from ._linear import BlockSparseLinear
 from ._matmul import bsr_matmul
 from ._merge import merge_attention
-from ._native import check_lengths
+from ._modes import batch_invariant, explain, tune, warm_up
 from ._ring import ring_attention
 from ._sdpa import scaled_dot_product_attention
 from ._transformers import register_with_transformers
+from .flash_attn_interface import (
+    flash_attn_func,
+    flash_attn_kvpacked_func,
+    flash_attn_qkvpacked_func,
+    flash_attn_varlen_func,
+    flash_attn_varlen_kvpacked_func,
+    flash_attn_varlen_qkvpacked_func,
+    flash_attn_with_kvcache,
+)
+from .varlen import varlen_attn, varlen_attn_out
 
 __version__: str = _native.VERSION
 __all__ = [
     "BlockSparseLinear",
+    "attention",
+    "batch_invariant",
+    "bert_padding",
     "bsr_matmul",
     "check_lengths",
+    "explain",
+    "flash_attn_3",
     "flash_attn_func",
+    "flash_attn_interface",
+    "flash_attn_kvpacked_func",
+    "flash_attn_qkvpacked_func",
     "flash_attn_varlen_func",
+    "flash_attn_varlen_kvpacked_func",
+    "flash_attn_varlen_qkvpacked_func",
     "flash_attn_with_kvcache",
     "merge_attention",
     "register_with_transformers",
     "ring_attention",
     "scaled_dot_product_attention",
+    "tune",
+    "varlen",
+    "varlen_attn",
+    "varlen_attn_out",
+    "warm_up",
 ]
 
 _nvrtc.point_at_installed_wheel()
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_native.forget_threads)
+_threads.share_pytorchs_threads()

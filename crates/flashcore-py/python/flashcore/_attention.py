@@ -1,105 +1,126 @@
-"""The attention operator that every public form of attention calls."""
+"""The one call, and the one operator, behind every form of attention."""
+
+import inspect
+from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor, empty_like, get_num_threads
 
 from . import _native
+from ._call import OPTIONAL_TENSORS, Call
 from ._no_gradient import refuse_gradients
 from ._routing import autocast, expect_tensors, is_direct
+from ._spelling import respelled
+from ._vmap import map_attention
+
+# Each sees every call just before it runs, also from a compiled graph, and may change it. `_modes.py` fills this.
+hooks: list[Callable[[Call], Call]] = []
 
 
-def new_out(q: Tensor, v: Tensor) -> Tensor:
-    """An output in the memory order of `q`. Shapes that make no sense are left for the kernel's checks to name."""
-    rows, values = q.shape, v.shape
-    if not rows or not values or rows[-1] == values[-1]:
-        return empty_like(q)
-    return q.new_empty((*rows[:-1], values[-1]))
+def attend(call: Call, follows_autocast: bool = False) -> Tensor:
+    if is_direct(call.q, call.k, call.v, call.mask, call.alibi_slopes, call.sinks):
+        return attend_directly(call)
+    return _dispatch(call, follows_autocast)[0]
 
 
-def _new_results(q: Tensor, v: Tensor, heads_first: bool, packed: bool) -> tuple[Tensor, Tensor]:
-    """`lse` is `[batch, heads, queries]` or `[heads, tokens]` in every layout."""
-    rows = list(q.shape[:-1])
-    if not heads_first:
-        rows[-2:] = reversed(rows[-2:])
-    out, lse = new_out(q, v), q.new_empty(rows, dtype=torch.float32)
-    # Rows outside every packed sequence are never written, and have seen no key.
-    return (out.zero_(), lse.fill_(-torch.inf)) if packed else (out, lse)
+def attend_with_lse(call: Call, follows_autocast: bool = False) -> tuple[Tensor, Tensor]:
+    """`lse` is `[batch, heads, queries]` in every layout, or `[heads, tokens]` for packed queries."""
+    if is_direct(call.q, call.k, call.v, call.mask, call.alibi_slopes, call.sinks):
+        return _compute(*call)
+    return _dispatch(call, follows_autocast)
 
 
-def _compute(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    heads_first: bool,
-    bottom_right: bool,
-    scale: float | None,
-    before: int,
-    after: int,
-    mask: Tensor | None,
-    softcap: float,
-    alibi_slopes: Tensor | None,
-    sinks: Tensor | None,
-    kv_lens: Tensor | None,
-    cu_seqlens_q: Tensor | None,
-    cu_seqlens_k: Tensor | None,
-    page_table: Tensor | None,
-) -> tuple[Tensor, Tensor]:
-    out, lse = _new_results(q, v, heads_first, cu_seqlens_q is not None)
-    lse_as_out = lse if heads_first or lse.dim() < 2 else lse.mT
-    settings = (heads_first, bottom_right, scale, before, after, mask, softcap, alibi_slopes, sinks)
-    tables = (kv_lens, cu_seqlens_q, cu_seqlens_k, page_table)
-    _native.attention(get_num_threads(), out, lse_as_out, q, k, v, *settings, *tables)
+def attend_directly(call: Call) -> Tensor:
+    """`attend`, for a caller that has asked `is_direct`."""
+    out = _new_out(call)
+    _run(call, out, None)
+    return out
+
+
+def _dispatch(call: Call, follows_autocast: bool) -> tuple[Tensor, Tensor]:
+    _expect_types(call)
+    if follows_autocast:
+        mask = call.mask
+        if mask is not None and mask.dtype != torch.float32:
+            mask = autocast(mask)
+        call = call._replace(q=autocast(call.q), k=autocast(call.k), v=autocast(call.v), mask=mask)
+    return operator(*call)
+
+
+def _expect_types(call: Call) -> None:
+    """The dispatcher's own complaints would use the operator's names."""
+    try:
+        expect_tensors(q=call.q, k=call.k, v=call.v)
+        expect_tensors(**{name: getattr(call, name) for name in OPTIONAL_TENSORS if getattr(call, name) is not None})
+        if isinstance(call.scale, (str, tuple, list)):
+            raise TypeError(f"scale: expected a number, got {type(call.scale).__name__}")
+    except (TypeError, NotImplementedError) as error:
+        raise respelled(error, call.spelling) from None
+
+
+def _new_out(call: Call) -> Tensor:
+    """Shapes that make no sense are left for the kernel's checks to name."""
+    q = call.q
+    if q is None or call.v is None:
+        _expect_types(call)
+    q_shape = q.shape
+    v_shape = call.v.shape
+    if q_shape and v_shape and q_shape[-1] != v_shape[-1]:
+        out = q.new_empty((*q_shape[:-1], v_shape[-1]))
+    elif call.heads_first or q.is_contiguous():
+        # In the memory order of `q`, which spares a model the copy when it joins the heads again.
+        out = empty_like(q)
+    else:
+        out = q.new_empty(q_shape)
+    # Rows outside every sequence are never written.
+    return out if call.cu_seqlens_q is None and call.q_lens is None else out.zero_()
+
+
+def _has_rows_first(call: Call) -> bool:
+    return call.q.dim() > 2 and (call.cu_seqlens_q is not None or not call.heads_first)
+
+
+def _new_lse(call: Call) -> Tensor:
+    shape = list(call.q.shape[:-1])
+    if _has_rows_first(call):
+        shape[-2], shape[-1] = shape[-1], shape[-2]
+    lse = call.q.new_empty(shape, dtype=torch.float32)
+    return lse if call.cu_seqlens_q is None and call.q_lens is None else lse.fill_(-torch.inf)
+
+
+def _run(call: Call, out: Tensor, lse: Tensor | None) -> None:
+    try:
+        if call.dropout:
+            raise NotImplementedError(f"dropout: FlashCore does not serve dropout; expected 0, got {call.dropout}")
+        for hook in hooks:
+            call = hook(call)
+        _native.attention(get_num_threads(), call, out, lse)
+    except (TypeError, ValueError, NotImplementedError) as error:
+        raise respelled(error, call.spelling) from error.__cause__
+
+
+def _compute(*fields: Any) -> tuple[Tensor, Tensor]:
+    call = Call(*fields)
+    out = _new_out(call)
+    lse = _new_lse(call)
+    _run(call, out, lse.mT if _has_rows_first(call) else lse)
     return out, lse
 
 
-_operator = torch.library.custom_op("flashcore::attention", _compute, mutates_args=())
-refuse_gradients(_operator)
+def _fake(*fields: Any) -> tuple[Tensor, Tensor]:
+    call = Call(*fields)
+    return _new_out(call), _new_lse(call)
 
 
-@_operator.register_fake
-def _(q: Tensor, k: Tensor, v: Tensor, heads_first: bool, *others: object) -> tuple[Tensor, Tensor]:
-    return _new_results(q, v, heads_first, packed=False)
+def _vmap(info: Any, axes: tuple[int | None, ...], *fields: Any) -> tuple[tuple[Tensor, Tensor], tuple[int, int]]:
+    mapped = {name: axis for name, axis in zip(Call._fields, axes, strict=False) if axis is not None}
+    return map_attention(operator, Call(*fields), mapped, info.batch_size), (0, 0)
 
 
-def attend(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    *,
-    heads_first: bool,
-    bottom_right: bool,
-    scale: float | None,
-    before: int = -1,
-    after: int = -1,
-    mask: Tensor | None = None,
-    softcap: float = 0.0,
-    alibi_slopes: Tensor | None = None,
-    sinks: Tensor | None = None,
-    kv_lens: Tensor | None = None,
-    cu_seqlens_q: Tensor | None = None,
-    cu_seqlens_k: Tensor | None = None,
-    page_table: Tensor | None = None,
-    with_lse: bool = False,
-) -> tuple[Tensor, Tensor | None]:
-    """`out`, and `lse` if it is asked for. A causal mask is a window of 0 `after`; -1 is unbounded."""
-    rest = (softcap, alibi_slopes, sinks, kv_lens, cu_seqlens_q, cu_seqlens_k, page_table)
-    if q is not None and v is not None and is_direct(q, k, v, mask, alibi_slopes, sinks):
-        if with_lse:
-            return _compute(q, k, v, heads_first, bottom_right, scale, before, after, mask, *rest)
-        out = new_out(q, v) if cu_seqlens_q is None else new_out(q, v).zero_()
-        _native.attention(
-            get_num_threads(), out, None, q, k, v, heads_first, bottom_right, scale, before, after, mask, *rest
-        )
-        return out, None
-    expect_tensors(q=q, k=k, v=v)
-    if alibi_slopes is not None:
-        expect_tensors(alibi_slopes=alibi_slopes)
-    if heads_first:  # PyTorch's attention follows autocast, and FlashAttention does not.
-        q, k, v = autocast(q), autocast(k), autocast(v)
-        mask = mask if mask is None or mask.dtype == torch.float32 else autocast(mask)
-    return _operator(q, k, v, heads_first, bottom_right, scale, before, after, mask, *rest)
-
-
-def refuse_dropout(name: str, probability: float) -> None:
-    if probability != 0:
-        raise NotImplementedError(f"{name}: FlashCore does not serve dropout; expected 0, got {probability}")
+# PyTorch infers the operator's schema from this.
+_compute.__signature__ = inspect.signature(Call).replace(return_annotation=tuple[Tensor, Tensor])  # type: ignore[attr-defined]
+operator = torch.library.custom_op("flashcore::attention", _compute, mutates_args=())
+operator.register_fake(_fake)
+operator.register_vmap(_vmap)
+refuse_gradients(operator)

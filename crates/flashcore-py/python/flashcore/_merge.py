@@ -1,11 +1,14 @@
 """Joins attention over two sets of keys."""
 
+from typing import Any
+
 import torch
 from torch import Tensor, get_num_threads
 
 from . import _native
 from ._no_gradient import refuse_gradients
 from ._routing import expect_tensors, is_direct
+from ._vmap import mapped_first
 
 
 def _new_results(first_out: Tensor, first_lse: Tensor, *second: Tensor) -> tuple[Tensor, Tensor]:
@@ -21,6 +24,16 @@ def _compute(first_out: Tensor, first_lse: Tensor, second_out: Tensor, second_ls
 _operator = torch.library.custom_op("flashcore::merge", _compute, mutates_args=())
 _operator.register_fake(_new_results)
 refuse_gradients(_operator)
+
+
+@_operator.register_vmap
+def _(info: Any, axes: tuple[int | None, ...], *parts: Tensor) -> tuple[tuple[Tensor, Tensor], tuple[int, int]]:
+    stacks = [mapped_first(part, axis) for part, axis in zip(parts, axes, strict=True)]
+    stacks = [stack.expand(info.batch_size, *stack.shape[1:]) for stack in stacks]
+    # The mapped axis joins the batch axis, if there is one.
+    last_batch_axis = stacks[0].dim() - 4
+    out, lse = _operator(*[stack.flatten(0, last_batch_axis) for stack in stacks])
+    return (out.view(stacks[0].shape), lse.view(stacks[1].shape)), (0, 0)
 
 
 def merge_attention(

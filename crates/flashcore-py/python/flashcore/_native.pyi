@@ -2,34 +2,38 @@ from typing import final
 
 from torch import Tensor
 
-__all__ = ["VERSION", "Pattern", "append", "attention", "check_lengths", "forget_threads", "merge"]
+from ._call import Call
+
+__all__ = [
+    "VERSION",
+    "Pattern",
+    "append",
+    "attention",
+    "check_lengths",
+    "explain",
+    "forget_threads",
+    "merge",
+    "tune",
+    "use_pytorchs_threads",
+    "warm_up",
+]
 
 VERSION: str
 
-def attention(
+def attention(threads: int, call: Call, out: Tensor, lse: Tensor | None, /) -> None: ...
+def explain(threads: int, call: Call, /) -> str: ...
+def warm_up(threads: int, call: Call, /) -> None: ...
+def tune(threads: int, call: Call, seconds: float, /) -> None: ...
+def append(
     threads: int,
-    out: Tensor,
-    lse: Tensor | None,
-    q: Tensor,
+    k_cache: Tensor,
+    v_cache: Tensor,
     k: Tensor,
     v: Tensor,
-    heads_first: bool,
-    bottom_right: bool,
-    scale: float | None,
-    before: int,
-    after: int,
-    mask: Tensor | None,
-    softcap: float = 0.0,
-    alibi_slopes: Tensor | None = None,
-    sinks: Tensor | None = None,
-    kv_lens: Tensor | None = None,
-    cu_seqlens_q: Tensor | None = None,
-    cu_seqlens_k: Tensor | None = None,
-    page_table: Tensor | None = None,
+    kv_lens: Tensor,
+    page_table: Tensor | None,
+    cu_seqlens_new: Tensor | None,
     /,
-) -> None: ...
-def append(
-    threads: int, k_cache: Tensor, v_cache: Tensor, k: Tensor, v: Tensor, kv_lens: Tensor, page_table: Tensor | None, /
 ) -> None: ...
 def merge(
     threads: int,
@@ -42,6 +46,7 @@ def merge(
     /,
 ) -> None: ...
 def check_lengths() -> None: ...
+def use_pytorchs_threads(address: int) -> None: ...
 def forget_threads() -> None: ...
 
 @final

@@ -4,9 +4,9 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from ._flash_attn import flash_attn_func
 from ._merge import merge_attention
 from ._routing import FLOAT_TYPES, expect_tensors
+from .flash_attn_interface import flash_attn_func
 
 
 def ring_attention(
@@ -24,14 +24,18 @@ def ring_attention(
     differ in length. Keys and values pass round the ring while attention is computed on those that have arrived.
     """
     expect_tensors(q=q, k=k, v=v)
-    rank, size = dist.get_rank(group), dist.get_world_size(group)
+    rank = dist.get_rank(group)
+    size = dist.get_world_size(group)
     if rank < 0:
         raise ValueError("group: expected one that this process belongs to")
     lengths = _agreed_lengths(q, k, v, causal, group)
-    held, merged = [k.contiguous(), v.contiguous()], None
+    held = [k.contiguous(), v.contiguous()]
+    merged = None
     for step in range(size):
-        owner, previous = (rank - step) % size, (rank - step - 1) % size
-        arriving, transfers = held, []
+        owner = (rank - step) % size
+        previous = (owner - 1) % size
+        arriving = held
+        transfers = []
         if step + 1 < size:
             arriving = [x.new_empty((x.shape[0], lengths[previous], *x.shape[2:])) for x in held]
             transfers = _pass_on(held, arriving, group)
@@ -51,7 +55,8 @@ def ring_attention(
 
 
 def _pass_on(held: list[Tensor], arriving: list[Tensor], group: "dist.ProcessGroup | None") -> "list[dist.Work]":
-    rank, size = dist.get_rank(group), dist.get_world_size(group)
+    rank = dist.get_rank(group)
+    size = dist.get_world_size(group)
     operations = [
         dist.P2POp(operation, tensor.detach(), group=group, group_peer=(rank + offset) % size)
         for operation, tensors, offset in ((dist.isend, held, 1), (dist.irecv, arriving, -1))

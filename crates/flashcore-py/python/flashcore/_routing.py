@@ -2,16 +2,11 @@
 
 import torch
 from torch import Tensor, is_grad_enabled
-from torch._C import (
-    _are_functorch_transforms_active,
-    _is_any_autocast_enabled,
-    _is_torch_function_mode_enabled,
-    _is_tracing,
-    _len_torch_dispatch_stack,
-)
 from torch.autograd import forward_ad
 from torch.compiler import is_compiling
 from torch.nn import Parameter
+
+from ._private import may_intercept
 
 FLOAT_TYPES = (torch.float16, torch.bfloat16, torch.float32)
 
@@ -20,8 +15,10 @@ def is_direct(*tensors: Tensor | None) -> bool:
     """Whether these are plain tensors, and nothing in PyTorch would record or change a call on them."""
     if is_compiling():
         return False
-    if forward_ad._current_level >= 0:
+    if may_intercept():
         _refuse_tangents(tensors)
+        _refuse_some_meta(tensors)
+        return False
     for tensor in tensors:
         if tensor is not None and (
             (type(tensor) is not Tensor and type(tensor) is not Parameter)
@@ -31,18 +28,13 @@ def is_direct(*tensors: Tensor | None) -> bool:
         ):
             _refuse_some_meta(tensors)
             return False
-    return not (
-        _len_torch_dispatch_stack()
-        or _is_torch_function_mode_enabled()
-        or _is_any_autocast_enabled()
-        or _are_functorch_transforms_active()
-        or _is_tracing()
-    )
+    return True
 
 
 def _refuse_tangents(tensors: tuple[Tensor | None, ...]) -> None:
-    if any(isinstance(tensor, Tensor) and forward_ad.unpack_dual(tensor).tangent is not None for tensor in tensors):
-        raise NotImplementedError("FlashCore does not serve forward-mode gradients")
+    for tensor in tensors:
+        if isinstance(tensor, Tensor) and forward_ad.unpack_dual(tensor).tangent is not None:
+            raise NotImplementedError("FlashCore does not serve forward-mode gradients")
 
 
 def _refuse_some_meta(tensors: tuple[Tensor | None, ...]) -> None:

@@ -1,13 +1,17 @@
 """PyTorch's form of attention."""
 
 import math
+from typing import Any
 
 import torch
-from torch import Tensor, empty_like, get_num_threads
+from torch import Tensor
 
-from . import _native
-from ._attention import attend, new_out, refuse_dropout
-from ._routing import expect_tensors, is_direct
+from . import _nested
+from ._attention import attend, attend_directly
+from ._call import Call
+from ._routing import autocast, expect_tensors, is_direct
+
+_SPELLING = "q=query k=key v=value mask=attn_mask dropout=dropout_p"
 
 
 def scaled_dot_product_attention(
@@ -25,44 +29,92 @@ def scaled_dot_product_attention(
     Tensors are `[..., heads, sequence, head size]`, and their leading axes broadcast. With `is_causal` the first query
     stands at the first key. A row that sees no key gives zeros.
     """
-    if dropout_p:
-        refuse_dropout("dropout_p", dropout_p)
-    after = 0 if is_causal else -1
-    if (
-        type(query) is type(key) is type(value) is Tensor
-        and not query.is_nested
-        and is_direct(query, key, value, attn_mask)
-    ):
-        q, k, v = query.shape, key.shape, value.shape
-        if len(q) == len(k) == len(v) == 4 and q[0] == k[0] == v[0] and k[1] == v[1] and (enable_gqa or q[1] == k[1]):
-            out = empty_like(query) if q[3] == v[3] else new_out(query, value)
-            _native.attention(get_num_threads(), out, None, query, key, value, True, False, scale, -1, after, attn_mask)
-            return out
-
-    expect_tensors(query=query, key=key, value=value)
-    bottom_right = False
-    # A CausalBias is a tensor with meaningless contents. Importing its class would import the whole compiler.
-    if type(attn_mask).__name__ == "CausalBias":
-        if is_causal:
-            raise ValueError("is_causal: expected False beside an attn_mask that is a CausalBias")
-        bottom_right = attn_mask.variant.name == "LOWER_RIGHT"  # type: ignore[union-attr]
-        attn_mask, after = None, 0
-    batch, heads, kv_heads = _leading_axes(query, key, value, enable_gqa)
-    q, k, v = query.shape, key.shape, value.shape
-    if attn_mask is not None:
-        expect_tensors(attn_mask=attn_mask)
-        attn_mask = _four_axes("attn_mask", attn_mask, batch, None)
-    out, _ = attend(
-        _four_axes("query", query, batch, heads),
-        _four_axes("key", key, batch, kv_heads),
-        _four_axes("value", value, batch, kv_heads),
+    call = Call(
+        query,
+        key,
+        value,
         heads_first=True,
-        bottom_right=bottom_right,
+        bottom_right=False,
         scale=scale,
-        after=after,
+        after=0 if is_causal else -1,
         mask=attn_mask,
+        spelling=_SPELLING,
+        dropout=dropout_p,
     )
-    return out.reshape((*batch, heads, q[-2], v[-1])[-max(len(q), len(k), len(v)) :])
+    if is_direct(query, key, value, attn_mask) and _needs_no_reshaping(query, key, value, attn_mask, enable_gqa):
+        return attend_directly(call)
+    if any(isinstance(tensor, Tensor) and tensor.is_nested for tensor in (query, key, value)):
+        return _attend_nested(call, enable_gqa)
+    return _attend_broadcast(call, enable_gqa)
+
+
+def _needs_no_reshaping(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, enable_gqa: bool) -> bool:
+    if query is None or key is None or value is None or query.is_nested or key.is_nested or value.is_nested:
+        return False
+    q = query.shape
+    k = key.shape
+    v = value.shape
+    return (
+        len(q) == len(k) == len(v) == 4
+        and q[0] == k[0] == v[0]
+        and k[1] == v[1]
+        and (enable_gqa or q[1] == k[1])
+        and 0 not in (q[1], k[1], q[3], v[3])
+        and (mask is None or mask.dim() <= 4)
+    )
+
+
+def _attend_broadcast(call: Call, enable_gqa: bool) -> Tensor:
+    query, key, value = call[:3]
+    expect_tensors(query=query, key=key, value=value)
+    batch, heads, kv_heads = _leading_axes(query, key, value, enable_gqa)
+    rank = max(query.dim(), key.dim(), value.dim())
+    shape = (*batch, heads, query.shape[-2], value.shape[-1])[-rank:]
+    if heads == 0 or value.shape[-1] == 0:
+        return autocast(query).new_zeros(shape)
+    if query.shape[-1] == key.shape[-1] == 0:
+        # A dot product over no columns is 0, as one of zeros is.
+        query = torch.nn.functional.pad(query, (0, 1))
+        key = torch.nn.functional.pad(key, (0, 1))
+
+    # A CausalBias is a tensor with meaningless contents. Importing its class would import the whole compiler.
+    if type(call.mask).__name__ == "CausalBias":
+        call = _with_causal_bias(call, call.mask)
+    elif call.mask is not None:
+        expect_tensors(attn_mask=call.mask)
+        call = call._replace(mask=_four_axes("attn_mask", call.mask, batch, None))
+    call = call._replace(
+        q=_four_axes("query", query, batch, heads),
+        k=_four_axes("key", key, batch, kv_heads),
+        v=_four_axes("value", value, batch, kv_heads),
+    )
+    return attend(call, follows_autocast=True).reshape(shape)
+
+
+def _with_causal_bias(call: Call, bias: Any) -> Call:
+    if call.after == 0:
+        raise ValueError("is_causal: expected False beside an attn_mask that is a CausalBias")
+    return call._replace(mask=None, after=0, bottom_right=bias.variant.name == "LOWER_RIGHT")
+
+
+def _attend_nested(call: Call, enable_gqa: bool) -> Tensor:
+    query, key, value = call[:3]
+    for name, tensor in {"query": query, "key": key, "value": value}.items():
+        if not isinstance(tensor, Tensor) or not tensor.is_nested:
+            raise TypeError(f"{name}: expected a nested tensor, as another of query, key and value is")
+        if tensor.size(0) != query.size(0):
+            raise ValueError(f"{name}: expected {query.size(0)} sequences, as for query, got {tensor.size(0)}")
+    if call.mask is not None:
+        raise ValueError("attn_mask: expected None beside nested tensors")
+    if (
+        all(_nested.is_packed(tensor) for tensor in (query, key, value))
+        and key.shape[1:3] == value.shape[1:3]
+        and (enable_gqa or key.shape[1] in (1, query.shape[1]))
+    ):
+        return _nested.attend_packed(call)
+    sequences = zip(query.unbind(), key.unbind(), value.unbind(), strict=True)
+    outs = [_attend_broadcast(call._replace(q=q, k=k, v=v), enable_gqa) for q, k, v in sequences]
+    return _nested.nested_like(query, outs)
 
 
 def _leading_axes(query: Tensor, key: Tensor, value: Tensor, enable_gqa: bool) -> tuple[tuple[int, ...], int, int]:
@@ -76,13 +128,16 @@ def _leading_axes(query: Tensor, key: Tensor, value: Tensor, enable_gqa: bool) -
     except RuntimeError:
         shapes = [list(tensor.shape) for tensor in tensors.values()]
         raise ValueError(f"query, key and value: expected batch axes that broadcast, got shapes {shapes}") from None
-    counts = [tensor.shape[-3] if tensor.dim() > 2 else 1 for tensor in tensors.values()]
-    heads = max(counts) if counts[0] == 1 and not enable_gqa else counts[0]
-    for name, count in (("key", counts[1]), ("value", counts[2])):
+
+    heads, key_heads, value_heads = [tensor.shape[-3] if tensor.dim() > 2 else 1 for tensor in tensors.values()]
+    if heads == 1 and not enable_gqa:
+        heads = value_heads if key_heads == 1 else key_heads
+    for name, count in (("key", key_heads), ("value", value_heads)):
         if count != 1 and count != heads and not (enable_gqa and count > 0 and heads % count == 0):
             raise ValueError(f"{name}: expected 1 or {heads} heads, or with enable_gqa a divisor of that, got {count}")
-    fewer, more = min(counts[1], counts[2]), max(counts[1], counts[2])
-    return tuple(batch), heads, more if fewer == more or fewer == 1 else heads
+    if key_heads == value_heads or key_heads == 1 or value_heads == 1:
+        return tuple(batch), heads, max(key_heads, value_heads)
+    return tuple(batch), heads, heads
 
 
 def _four_axes(name: str, tensor: Tensor, batch: tuple[int, ...], heads: int | None) -> Tensor:

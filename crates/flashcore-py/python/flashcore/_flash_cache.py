@@ -1,0 +1,151 @@
+"""FlashAttention's call on a cache of keys and values."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from typing_extensions import Unpack
+
+from ._attention import attend, attend_with_lse
+from ._call import Call
+from ._flash_call import SPELLING, CacheExtras, check_extras, flash_call, int32_table, room_for_keys, with_extras
+from ._kv_cache import append
+from ._routing import expect_tensors
+
+_SPELLING = f"{SPELLING} k=k_cache v=v_cache kv_lens=cache_seqlens"
+
+
+def flash_attn_with_kvcache(
+    q: Tensor,
+    k_cache: Tensor,
+    v_cache: Tensor,
+    k: Tensor | None = None,
+    v: Tensor | None = None,
+    rotary_cos: Tensor | None = None,
+    rotary_sin: Tensor | None = None,
+    cache_seqlens: int | Tensor | None = None,
+    cache_batch_idx: Tensor | None = None,
+    cache_leftpad: Tensor | None = None,
+    block_table: Tensor | None = None,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    window_size: tuple[int, int] = (-1, -1),
+    softcap: float = 0.0,
+    rotary_interleaved: bool = True,
+    alibi_slopes: Tensor | None = None,
+    num_splits: int = 0,
+    return_softmax_lse: bool = False,
+    *,
+    page_table: Tensor | None = None,
+    cu_seqlens_q: Tensor | None = None,
+    cu_seqlens_k_new: Tensor | None = None,
+    max_seqlen_q: int | None = None,
+    rotary_seqlens: Tensor | None = None,
+    **extras: Unpack[CacheExtras],
+) -> Any:
+    """Writes `k` and `v` into the caches after their first `cache_seqlens` keys, then attends to the caches.
+
+    These are `[batch, room, heads, head size]`, or with `block_table` `[pages, page size, heads, head size]`, for any
+    page size. `cache_seqlens` counts the keys that `cache_leftpad` leaves out. Rotary embeddings are not served.
+    """
+    if rotary_cos is not None or rotary_sin is not None:
+        raise NotImplementedError("rotary_cos, rotary_sin: FlashCore does not serve rotary embeddings")
+    if extras:
+        # Before the cache is written.
+        check_extras(extras)
+
+    batch, cache_rows = _batch_sizes(q, k_cache, cu_seqlens_q)
+    spelling = _SPELLING
+    if cache_batch_idx is not None or block_table is not None or page_table is not None:
+        name, page_table = _one_table(cache_batch_idx, block_table, page_table)
+        spelling = f"{_SPELLING} page_table={name}"
+        if cache_seqlens is None and k is None:
+            cache_seqlens = page_table.shape[1] * k_cache.shape[1]
+    elif cache_rows > batch:
+        expect_tensors(v_cache=v_cache)
+        k_cache = k_cache[:batch]
+        v_cache = v_cache[:batch]
+
+    kv_lens = _lengths(cache_seqlens, batch, q)
+    if k is not None or v is not None:
+        if not isinstance(k, Tensor) or not isinstance(v, Tensor):
+            raise TypeError(f"k and v: expected two tensors or none, got {type(k).__name__} and {type(v).__name__}")
+        kv_lens = _lengths_after_append(kv_lens, k, cu_seqlens_k_new)
+        append(k_cache, v_cache, k, v, kv_lens, page_table, cu_seqlens_k_new, spelling)
+
+    scoring = (0.0, softmax_scale, causal, window_size, softcap, alibi_slopes, spelling)
+    call = flash_call(
+        q,
+        k_cache,
+        v_cache,
+        *scoring,
+        kv_lens=kv_lens,
+        kv_starts=cache_leftpad,
+        cu_seqlens_q=cu_seqlens_q,
+        page_table=page_table,
+    )
+    if extras or num_splits:
+        call = with_extras(call, {**extras, "num_splits": num_splits}, max_seqlen_q)
+    if cache_leftpad is not None and page_table is not None:
+        call = _with_padding_as_mask(call)
+    return attend_with_lse(call) if return_softmax_lse else attend(call)
+
+
+def _batch_sizes(q: Tensor, k_cache: Tensor, cu_seqlens_q: Tensor | None) -> tuple[int, int]:
+    """The sequences of the call, and the rows or pages of the cache."""
+    if not isinstance(q, Tensor) or not isinstance(k_cache, Tensor) or q.is_nested or k_cache.is_nested:
+        expect_tensors(q=q, k_cache=k_cache)
+    cache_shape = k_cache.shape
+    if len(cache_shape) != 4:
+        raise ValueError(f"k_cache: expected 4 axes, got shape {list(cache_shape)}")
+    if cu_seqlens_q is not None:
+        return int32_table("cu_seqlens_q", cu_seqlens_q, 1).shape[0] - 1, cache_shape[0]
+    q_shape = q.shape
+    if len(q_shape) != 4:
+        raise ValueError(f"q: expected 4 axes, got shape {list(q_shape)}")
+    return q_shape[0], cache_shape[0]
+
+
+def _one_table(
+    cache_batch_idx: Tensor | None, block_table: Tensor | None, page_table: Tensor | None
+) -> tuple[str, Tensor]:
+    """The one that is given, as a page table, after its name."""
+    tables = {"cache_batch_idx": cache_batch_idx, "block_table": block_table, "page_table": page_table}
+    name, *others = [name for name, table in tables.items() if table is not None]
+    if others:
+        raise ValueError(f"{name}: expected None beside {others[0]}")
+    if cache_batch_idx is not None:
+        # Each sequence's one page is a whole row of the cache.
+        return name, int32_table(name, cache_batch_idx, 1).unsqueeze(1)
+    return name, int32_table(name, tables[name], 2).contiguous()
+
+
+def _lengths(cache_seqlens: int | Tensor | None, batch: int, q: Tensor) -> Tensor | None:
+    if cache_seqlens is None:
+        return None
+    if isinstance(cache_seqlens, Tensor):
+        return cache_seqlens.contiguous()
+    if not hasattr(type(cache_seqlens), "__index__"):
+        raise TypeError(f"cache_seqlens: expected an int or a torch.Tensor, got {type(cache_seqlens).__name__}")
+    return torch.full((batch,), cache_seqlens, dtype=torch.int32, device=q.device)
+
+
+def _lengths_after_append(kv_lens: Tensor | None, k: Tensor, cu_seqlens_k_new: Tensor | None) -> Tensor:
+    if kv_lens is None:
+        raise ValueError("cache_seqlens: expected the lengths after which k and v go, got None")
+    if cu_seqlens_k_new is None:
+        if k.dim() != 4:
+            raise ValueError(f"k: expected 4 axes, got shape {list(k.shape)}")
+        return kv_lens + k.shape[1]
+    added = int32_table("cu_seqlens_k_new", cu_seqlens_k_new, 1).diff()
+    if added.shape != kv_lens.shape:
+        raise ValueError(f"cu_seqlens_k_new: expected {kv_lens.numel() + 1} offsets, got {cu_seqlens_k_new.numel()}")
+    return kv_lens + added
+
+
+def _with_padding_as_mask(call: Call) -> Call:
+    """The kernels take no starts beside a page table."""
+    starts = int32_table("cache_leftpad", call.kv_starts, 1)
+    mask = torch.arange(room_for_keys(call), device=starts.device) >= starts.view(-1, 1, 1, 1)
+    mask = mask if call.mask is None else mask & call.mask
+    return call._replace(mask=mask, kv_starts=None, spelling=f"{call.spelling} mask=cache_leftpad")

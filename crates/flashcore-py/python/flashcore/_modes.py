@@ -1,0 +1,68 @@
+"""Blocks that watch or change the choice of kernels, for every attention call that the process makes inside them."""
+
+import math
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+
+from torch import get_num_threads
+
+from . import _native
+from ._attention import hooks
+from ._call import Call
+
+
+@contextmanager
+def batch_invariant() -> Iterator[None]:
+    """Makes a sequence's bits independent of the rest of its batch. Small batches of long sequences get slower."""
+
+    def change(call: Call) -> Call:
+        return call._replace(batch_invariant=True)
+
+    # First, so that the other blocks see the call that runs.
+    hooks.insert(0, change)
+    try:
+        yield
+    finally:
+        hooks.remove(change)
+
+
+def explain() -> AbstractContextManager[list[str]]:
+    """Gives a list, to which each call adds which kernel it got and why, unless the list says so already.
+
+    >>> x = torch.ones(1, 8, 128, 64)
+    >>> with flashcore.explain() as lines:
+    ...     out = flashcore.scaled_dot_product_attention(x, x, x)
+    >>> len(lines)
+    1
+    """
+    return _explaining_after(lambda call: None)
+
+
+def warm_up() -> AbstractContextManager[list[str]]:
+    """As `explain`. Each call first compiles the kernels for its sizes and for smaller ones, on all cores."""
+    return _explaining_after(lambda call: _native.warm_up(get_num_threads(), call))
+
+
+def tune(seconds: float = 1.0) -> AbstractContextManager[list[str]]:
+    """As `explain`. A call whose class of shapes has no tuning first searches for about `seconds`, and saves it."""
+    if not 0 <= seconds < math.inf:
+        raise ValueError(f"seconds: expected a finite time that is not negative, got {seconds}")
+    return _explaining_after(lambda call: _native.tune(get_num_threads(), call, seconds))
+
+
+@contextmanager
+def _explaining_after(prepare: Callable[[Call], None]) -> Iterator[list[str]]:
+    lines: list[str] = []
+
+    def watch(call: Call) -> Call:
+        prepare(call)
+        line = f"q {list(call.q.shape)}, k {list(call.k.shape)}: {_native.explain(get_num_threads(), call)}"
+        if line not in lines:
+            lines.append(line)
+        return call
+
+    hooks.append(watch)
+    try:
+        yield lines
+    finally:
+        hooks.remove(watch)

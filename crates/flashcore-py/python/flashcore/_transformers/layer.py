@@ -1,0 +1,112 @@
+"""What a model's attention layer calls."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._attention import attend, attend_with_lse
+from .._call import Call
+from .batching import is_batching_step, with_batching_cache
+from .lazy_mask import LazyMask
+from .loading import unknown_keywords
+from .name import SPELLING
+
+# Keywords that would change the result, or ask for more of it. MiniMax M3 passes its blocks in place of any mask.
+_NOT_SERVED = ("output_attentions", "head_mask", "block_indices")
+
+
+def attend_for_layer(
+    module: torch.nn.Module,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: Tensor | None,
+    dropout: float = 0.0,
+    scaling: float | None = None,
+    softcap: float | None = None,
+    position_bias: Tensor | None = None,
+    s_aux: Tensor | None = None,
+    sinks: Tensor | None = None,
+    **others: Any,
+) -> tuple[Tensor, None]:
+    """Takes `[batch, heads, tokens, head size]`, and returns `[batch, tokens, heads, head size]`."""
+    _refuse_what_is_not_served(module, attention_mask, others)
+    if s_aux is not None:
+        sinks = s_aux
+    if query.dtype != value.dtype or key.dtype != value.dtype:
+        # Rotary embeddings and norms may leave some in float32, in a 16-bit model or under autocast.
+        rest = (attention_mask, dropout, scaling, softcap, position_bias, sinks)
+        out, _ = attend_for_layer(module, query.float(), key.float(), value.float(), *rest, **others)
+        return out.to(value.dtype), None
+    if query.shape[0] != key.shape[0]:
+        query, key, value = _with_one_batch_size(query, key, value)
+
+    has_sink_for_each_token = sinks is not None and sinks.dim() > 1
+    call = Call(
+        query.transpose(1, 2),
+        key.transpose(1, 2),
+        value.transpose(1, 2),
+        scale=scaling,
+        softcap=softcap or 0.0,
+        sinks=None if sinks is None or has_sink_for_each_token else sinks.float(),
+        spelling=SPELLING,
+        dropout=dropout,
+    )
+    if is_batching_step(others):
+        call = with_batching_cache(call, module, attention_mask, position_bias, others)
+    else:
+        call = _with_mask(call, attention_mask, position_bias)
+
+    if sinks is not None and has_sink_for_each_token:
+        out = _attend_with_token_sinks(call, sinks)
+    else:
+        out = attend(call, follows_autocast=True)
+    if call.cu_seqlens_q is not None:
+        out = out.unflatten(0, (query.shape[0], query.shape[2]))
+    return out, None
+
+
+def _refuse_what_is_not_served(module: torch.nn.Module, mask: Tensor | None, others: dict[str, Any]) -> None:
+    for name in _NOT_SERVED + unknown_keywords.get(type(module).__module__, ()):
+        value = others.get(name)
+        if value is not None and value is not False:
+            raise NotImplementedError(f"{name}: FlashCore's attention does not serve it")
+    # Models that select keys, as DeepSeek V3.2 does, put the selection into the mask too.
+    if mask is None and others.get("indices") is not None:
+        raise NotImplementedError("indices: FlashCore's attention serves selected keys only beside their mask")
+
+
+def _with_one_batch_size(*tensors: Tensor) -> list[Tensor]:
+    """Learned queries, or keys, may serve the whole batch."""
+    (batch,) = torch.broadcast_shapes(*[tensor.shape[:1] for tensor in tensors])
+    return [tensor.expand(batch, -1, -1, -1) for tensor in tensors]
+
+
+def _with_mask(call: Call, mask: Tensor | None, bias: Tensor | None) -> Call:
+    if bias is not None:
+        call = call._replace(mask=_additive(bias, call.q.dtype))
+    if mask is None:
+        return call
+    if isinstance(mask, LazyMask) and not torch.compiler.is_compiling():
+        # A bias is indexed by the place in the row, not in the document.
+        if mask.describes(call) and (bias is None or mask.documents is None):
+            return mask.structure.restrict(call)
+        mask = mask.write()
+    if mask.dtype == torch.bool:
+        return call._replace(mask=mask if call.mask is None else torch.where(mask, call.mask, -torch.inf))
+    return call._replace(mask=_additive(mask if call.mask is None else call.mask + mask, call.q.dtype))
+
+
+def _additive(mask: Tensor, dtype: torch.dtype) -> Tensor:
+    """In a type that the kernels add to scores of `dtype`."""
+    if mask.dtype == dtype or mask.dtype == torch.float32:
+        return mask
+    return mask.float()
+
+
+def _attend_with_token_sinks(call: Call, sinks: Tensor) -> Tensor:
+    """`sinks` is `[batch, heads, tokens, 1]`. Each takes its share of a row's weight from the keys."""
+    out, lse = attend_with_lse(call, follows_autocast=True)
+    sinks = sinks.transpose(1, 2).reshape(*out.shape[:-1], 1)
+    return (out * torch.sigmoid(lse.mT.unsqueeze(-1) - sinks)).to(out.dtype)
