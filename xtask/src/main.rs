@@ -70,7 +70,7 @@ enum Task {
         #[arg(required = true, last = true)]
         command: Vec<OsString>,
     },
-    /// Check and time both operations on the best device, with --peers beside the alternatives
+    /// Check and time both operations on the best device, with --peers beside the alternatives; or `bench models`
     Bench(Passed),
     /// Find and save the fastest kernel of each case
     Tune(Passed),
@@ -131,6 +131,9 @@ fn main() -> Result<()> {
         Task::Emulate { arch, seed: None, built, command } => tools::emulate(shell, &arch, built, &command),
         Task::Emulate { arch, seed: Some(seed), built, command } => {
             tools::emulate(shell, &format!("{arch}:{seed}"), built, &command)
+        }
+        Task::Bench(passed) if passed.arguments.first().is_some_and(|suite| suite == "models") => {
+            tools::bench_models(shell, &passed.arguments[1..])
         }
         Task::Bench(passed) => tools::bench(shell, "bench", &passed.arguments),
         Task::Tune(passed) => tools::bench(shell, "tune", &passed.arguments),

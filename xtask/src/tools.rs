@@ -73,6 +73,16 @@ pub fn bench(shell: &Shell, subcommand: &str, arguments: &[OsString]) -> Result<
     hand_over(cmd!(shell, "{program} {subcommand} {arguments...}").env("FLASHCORE_COMMIT", commit(shell)))
 }
 
+/// Races whole models, which needs the Python package and the pinned Transformers.
+pub fn bench_models(shell: &Shell, arguments: &[OsString]) -> Result<()> {
+    optional("NVRTC", nvidia::nvrtc_for_driver(shell));
+    build(shell)?;
+    let python = python::venv(shell)?;
+    python::install_package(shell, &python)?;
+    let program = root().join("crates/flashcore-bench/python/models/race_models.py");
+    hand_over(cmd!(shell, "{python} {program} {arguments...}"))
+}
+
 pub fn audit(shell: &Shell, arguments: &[OsString]) -> Result<()> {
     nvidia::toolkit(shell)?;
     if !WITHOUT_YARDSTICKS.iter().any(|flag| arguments.contains(&flag.into())) {
