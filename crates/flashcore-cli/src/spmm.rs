@@ -50,8 +50,11 @@ impl Problem {
             "{b_name}: expected a matrix or a vector, found shape {:?}",
             dense.shape
         );
-        let dtype =
-            self.dtype.map(DType::from).or(dense.scalar.dtype().filter(|dtype| dtype.is_float())).unwrap_or(DType::F32);
+        let dtype = self
+            .dtype
+            .map(DType::from)
+            .or(dense.scalar.dtype().filter(|dtype| dtype.is_float() && dtype.size() > 1))
+            .unwrap_or(DType::F32);
         Ok(Loaded {
             matmul: Matmul::new().out_dtype(self.out_dtype.into()),
             a: matrix.to_device(device, dtype).context(a_name)?,

@@ -22,6 +22,10 @@ pub enum DType {
     I32,
     /// A byte that is true unless it is zero, for masks.
     Bool,
+    /// 8 bits, up to 448, for attention's caches and queries: PyTorch's `float8_e4m3fn`. Rounding to it saturates.
+    E4M3,
+    /// 8 bits with a wider range, up to 57,344: PyTorch's `float8_e5m2`. Rounding to it saturates.
+    E5M2,
 }
 
 impl DType {
@@ -30,14 +34,14 @@ impl DType {
         match self {
             Self::F16 | Self::BF16 => 2,
             Self::F32 | Self::I32 => 4,
-            Self::Bool => 1,
+            Self::Bool | Self::E4M3 | Self::E5M2 => 1,
         }
     }
 
     /// Whether it is a floating-point type.
     pub const fn is_float(self) -> bool {
         match self {
-            Self::F16 | Self::BF16 | Self::F32 => true,
+            Self::F16 | Self::BF16 | Self::F32 | Self::E4M3 | Self::E5M2 => true,
             Self::I32 | Self::Bool => false,
         }
     }
@@ -51,6 +55,8 @@ impl std::fmt::Display for DType {
             Self::F32 => "f32",
             Self::I32 => "i32",
             Self::Bool => "bool",
+            Self::E4M3 => "e4m3",
+            Self::E5M2 => "e5m2",
         })
     }
 }

@@ -1,6 +1,6 @@
 //! Seeded inputs and samples of sizes, for tests and benchmarks.
 
-use crate::{DType, Float};
+use crate::{DType, Float, Format};
 
 /// `count` values from the standard normal distribution, each exact in `dtype` if that is a floating-point type.
 pub fn normal(seed: u64, count: usize, dtype: DType) -> Vec<f32> {
@@ -8,8 +8,8 @@ pub fn normal(seed: u64, count: usize, dtype: DType) -> Vec<f32> {
     // The sum of four uniform draws is close enough to normal, and the same on every platform.
     let mut draw =
         || (bytemuck::cast::<u64, [i16; 4]>(random.u64(..)).iter().map(|&x| f32::from(x)).sum::<f32>()) / 37_837.2;
-    let float = Float::of(dtype).unwrap_or(Float::F32);
-    (0..count).map(|_| float.round(draw())).collect()
+    let format = Format::of(dtype).unwrap_or(Float::F32.into());
+    (0..count).map(|_| format.round(draw())).collect()
 }
 
 /// A step that visits about `wanted` of `count` items. It is prime, so it does not keep to a few rows or columns.

@@ -4,6 +4,7 @@ use half::{bf16, f16};
 
 use super::Action;
 use super::decoder::{Decoder, with_integer};
+use super::float8::Float8;
 use crate::fault::Result;
 
 // One body serves every width, so some of its casts change nothing at some widths.
@@ -14,6 +15,16 @@ pub(super) fn cvt(d: &mut Decoder) -> Result<Action> {
     let is_integer = |kind: &str| kind.starts_with(['s', 'u']);
     let pair = |high: u16, low: u16| u32::from(high) << 16 | u32::from(low);
     match (rounding, to, from) {
+        (Some("rn"), "e4m3x2" | "e5m2x2", "f32") if d.take("satfinite") => {
+            let float = Float8::named(to).ok_or_else(|| d.unknown())?;
+            d.binary(move |high, low| u16::from_le_bytes([float.nearest(low), float.nearest(high)]))
+        }
+        (Some("rn"), "f16x2", "e4m3x2" | "e5m2x2") => {
+            let values = Float8::named(from).ok_or_else(|| d.unknown())?.values();
+            let widen = move |byte: u16| f16::from_f32(values[usize::from(byte)]).to_bits();
+            d.unary(move |bytes: u16| pair(widen(bytes >> 8), widen(bytes & 0xff)))
+        }
+        (None, "bf16", "f16") => d.unary(|x| bf16::from_f32(f16::from_bits(x).to_f32()).to_bits()),
         (None, "f32", "f32") if d.take("sat") => d.unary(|x: f32| if x > 0.0 { x.min(1.0) } else { 0.0 }),
         (Some("rn"), "f16", "f32") => d.unary(|x| f16::from_f32(x).to_bits()),
         (Some("rn"), "bf16", "f32") => d.unary(|x| bf16::from_f32(x).to_bits()),

@@ -1,4 +1,6 @@
-//! Single-precision arithmetic.
+//! Floating-point arithmetic.
+
+use half::{bf16, f16};
 
 use super::Action;
 use super::decoder::Decoder;
@@ -43,6 +45,21 @@ pub(super) fn arithmetic(d: &mut Decoder) -> Result<Action> {
         "tanh" => lanewise!(unary, |a| a.tanh()),
         _ => Err(d.unknown()),
     }
+}
+
+/// `fma` on pairs of 16-bit values.
+pub(super) fn fused_pairs(d: &mut Decoder) -> Result<Action> {
+    d.require(&["rn"])?;
+    let is_f16 = d.require_one_of(&["f16x2", "bf16x2"])? == "f16x2";
+    let value = move |bits: u16| if is_f16 { f16::from_bits(bits).to_f64() } else { bf16::from_bits(bits).to_f64() };
+    let round = move |exact: f64| if is_f16 { f16::from_f64(exact).to_bits() } else { bf16::from_f64(exact).to_bits() };
+    d.ternary(move |a: u32, b: u32, c: u32| {
+        let half_at = |shift: u32| {
+            let [a, b, c] = [a, b, c].map(|pair| value((pair >> shift) as u16));
+            u32::from(round(a * b + c)) << shift
+        };
+        half_at(0) | half_at(16)
+    })
 }
 
 fn round_down(exact: f64) -> f32 {

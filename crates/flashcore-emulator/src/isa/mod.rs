@@ -7,12 +7,14 @@ mod collective;
 mod convert;
 mod decoder;
 mod float;
+mod float8;
 mod integer;
 mod kernel;
 mod matrix;
 mod mbarrier;
 mod memory;
 mod mutant;
+mod product;
 mod select;
 mod symbols;
 mod sync;
@@ -82,6 +84,7 @@ fn decode(d: &mut Decoder) -> Result<Action> {
         {
             float::arithmetic(d)
         }
+        "fma" => float::fused_pairs(d),
         "add" | "sub" | "mul" | "mad" | "div" | "rem" | "min" | "max" | "neg" | "abs" => integer::arithmetic(d),
         "and" | "or" | "xor" | "not" | "shl" | "shr" => integer::logic(d),
         "shf" | "bfe" | "bfi" | "prmt" | "popc" | "clz" | "brev" => integer::bits(d),

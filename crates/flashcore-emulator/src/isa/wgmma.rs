@@ -2,7 +2,8 @@
 //! memory and registers involved count as in use until a wait finishes the group.
 
 use super::decoder::Decoder;
-use super::matrix::{Format, Fragment, format, fragment, multiply_add, require_whole_warp};
+use super::matrix::require_whole_warp;
+use super::product::{Format, Fragment};
 use super::{Action, Flow, RegisterUse, action, flow};
 use crate::fault::{Result, ensure};
 use crate::machine::{Access, Actor, Queue, RANK_SHIFT, Step};
@@ -44,32 +45,37 @@ fn wait(pending: u32) -> Result<Action> {
 
 fn product(d: &mut Decoder) -> Result<Action> {
     d.register_use = RegisterUse::Wgmma;
-    let columns = d.take_with(|shape| shape.strip_prefix("m64n")?.strip_suffix("k16")?.parse::<usize>().ok());
+    let [a_format, b_format] = Format::of_operands(d)?;
+    let depth = format!("k{}", a_format.steps());
+    let columns = d.take_with(|shape| shape.strip_prefix("m64n")?.strip_suffix(&depth)?.parse::<usize>().ok());
     let columns = columns.filter(|n| (8..=256).contains(n) && n % 8 == 0).ok_or_else(|| d.unknown())?;
-    let format = format(d)?;
     let accumulators = d.destinations(columns / 2)?;
     let a_in_registers = matches!(d.peek(0), Some(Operand::Vector(_)));
     let (a, b, accumulates) = (d.sources(if a_in_registers { 4 } else { 1 })?, d.source()?, d.source()?);
     let sign = d.literal()? * d.literal()?;
     ensure!(sign.abs() == 1, InvalidPtx, "the scale of a wgmma operand is 1 or -1");
-    let (a_transposed, b_transposed) = (!a_in_registers && d.literal()? != 0, d.literal()? != 0);
+    // Operands of 8 bits are always K-major.
+    let may_transpose = a_format.size() == 2;
+    let a_transposed = may_transpose && !a_in_registers && d.literal()? != 0;
+    let b_transposed = may_transpose && d.literal()? != 0;
     action(move |step| {
         require_whole_warp(step)?;
-        step.observe(|probe| probe.flops(2 * 16 * columns * 16));
+        step.observe(|probe| probe.flops(2 * 16 * columns * a_format.steps()));
         let group = step.warp.timeline.enqueue(Queue::Wgmma);
         let finished = step.warp.timeline.finished(Queue::Wgmma);
         step.warp.hazards.issue(&accumulators, if a_in_registers { &a } else { &[] }, group.epoch, finished)?;
-        let mut rows: Fragment<16> = match a_in_registers {
-            true => fragment(step, &a, format),
-            false => SharedOperand::new(step.uniform(a[0])?, a_transposed, format, group)?
-                .read(step, step.warp.index % 4 * 16)?,
+        let mut rows: Fragment<16> = if a_in_registers {
+            a_format.fragment(step, &a)
+        } else {
+            let first_row = step.warp.index % 4 * 16;
+            SharedOperand::new(step.uniform(a[0])?, a_transposed, a_format, group)?.read(step, first_row)?
         };
-        rows.as_flattened_mut().iter_mut().for_each(|value| *value *= sign as f64);
-        let b = SharedOperand::new(step.uniform(b)?, b_transposed, format, group)?;
+        rows.as_flattened_mut().iter_mut().for_each(|value| *value *= sign as f32);
+        let b = SharedOperand::new(step.uniform(b)?, b_transposed, b_format, group)?;
         let accumulates: bool = step.uniform(accumulates)?;
         for (tile, slots) in accumulators.chunks(4).enumerate() {
             let c = std::array::from_fn(|index| if accumulates { step.read(slots[index]) } else { [0.0; 32] });
-            let sums = multiply_add(&rows, &b.read(step, 8 * tile)?, c);
+            let sums = a_format.multiply_add(&rows, &b.read(step, 8 * tile)?, c);
             slots.iter().zip(sums).for_each(|(&slot, sums)| step.write(slot, sums));
         }
         Ok(())
@@ -99,24 +105,29 @@ impl SharedOperand {
     /// The offset of the element in row `i` of A, or column `i` of B, at step `k`.
     fn offset(&self, i: u32, k: u32) -> u32 {
         let Self { leading_bytes: leading, stride_bytes: stride, span, .. } = *self;
+        let k_bytes = k * self.format.size() as u32;
         match (self.transposed, span) {
-            (false, 16) => i % 8 * 16 + i / 8 * stride + 2 * (k % 8) + k / 8 * leading,
-            (false, _) => i % 8 * span + i / 8 * stride + 2 * k,
+            (false, 16) => i % 8 * 16 + i / 8 * stride + k_bytes % 16 + k_bytes / 16 * leading,
+            (false, _) => i % 8 * span + i / 8 * stride + k_bytes,
             (true, 16) => 2 * (i % 8) + i / 8 * stride + k % 8 * 16 + k / 8 * leading,
             (true, _) => (2 * i) % span + 2 * i / span * leading + k % 8 * span + k / 8 * stride,
         }
     }
 
     fn read<const ROWS: usize>(&self, step: &mut Step, first: usize) -> Result<Fragment<ROWS>> {
-        let mut fragment = [[0.0; ROWS]; 16];
-        // Eight elements lie together: along the rows if the operand is transposed, else along k.
-        let (row_step, k_step) = if self.transposed { (8, 1) } else { (1, 8) };
-        for (row, k) in (0..ROWS).step_by(row_step).flat_map(|row| (0..16).step_by(k_step).map(move |k| (row, k))) {
-            let address = swizzle(self.start + self.offset((first + row) as u32, k as u32), self.span);
-            let address = (step.warp.rank as u32) << RANK_SHIFT | address;
-            for (at, bytes) in step.shared(address, 16, Access::ProxyRead, self.group, 0)?.chunks_exact(2).enumerate() {
-                let value = self.format[usize::from(u16::from_le_bytes([bytes[0], bytes[1]]))].into();
-                if self.transposed { fragment[k][row + at] = value } else { fragment[k + at][row] = value }
+        let mut fragment: Fragment<ROWS> = [[0.0; ROWS]; _];
+        // The values of 16 bytes lie along the rows if the operand is transposed, else along k.
+        let together = 16 / self.format.size();
+        let [row_step, k_step] = if self.transposed { [together, 1] } else { [1, together] };
+        for row in (0..ROWS).step_by(row_step) {
+            for k in (0..self.format.steps()).step_by(k_step) {
+                let address = swizzle(self.start + self.offset((first + row) as u32, k as u32), self.span);
+                let address = (step.warp.rank as u32) << RANK_SHIFT | address;
+                let bytes = step.shared(address, 16, Access::ProxyRead, self.group, 0)?;
+                for at in 0..together {
+                    let value = self.format.value(bytes, at);
+                    if self.transposed { fragment[k][row + at] = value } else { fragment[k + at][row] = value }
+                }
             }
         }
         Ok(fragment)

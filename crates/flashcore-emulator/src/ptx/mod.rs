@@ -72,8 +72,8 @@ pub(crate) enum Operand {
 
 pub(crate) fn type_bytes(name: &str) -> Option<u32> {
     match name {
-        "pred" | "b8" | "u8" | "s8" => Some(1),
-        "b16" | "u16" | "s16" | "f16" | "bf16" => Some(2),
+        "pred" | "b8" | "u8" | "s8" | "e4m3" | "e5m2" => Some(1),
+        "b16" | "u16" | "s16" | "f16" | "bf16" | "e4m3x2" | "e5m2x2" => Some(2),
         "b32" | "u32" | "s32" | "f32" | "f16x2" | "bf16x2" => Some(4),
         "b64" | "u64" | "s64" | "f64" => Some(8),
         _ => None,

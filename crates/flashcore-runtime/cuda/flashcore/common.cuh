@@ -17,6 +17,15 @@ struct bf16 {
     u16 bits;
 };
 
+// `float8.cuh` converts these two.
+struct e4m3 {
+    u8 bits;
+};
+
+struct e5m2 {
+    u8 bits;
+};
+
 template <class A, class B> constexpr bool is_same = false;
 template <class A> constexpr bool is_same<A, A> = true;
 

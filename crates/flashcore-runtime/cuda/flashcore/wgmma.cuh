@@ -27,7 +27,7 @@ template <Major Axis, int RowBytes = 128> inline Descriptor<Axis> describe(u32 a
     return {swizzle << 62 | eight_rows / 16 << 32 | (tile_bytes / 16 << 16 | (address & 0x3ffff) / 16)};
 }
 
-// `Wgmma<T, N>::issue<Sign>(d, a, b, accumulate)` starts d = Sign * a * b + (accumulate ? d : 0) for 16 steps of k.
+// `Wgmma<T, N>::issue<Sign>(d, a, b, accumulate)` starts d = Sign * a * b + (accumulate ? d : 0) for 32 bytes of k.
 template <class T, int Columns> struct Wgmma;
 #include "flashcore/wgmma_shapes.cuh"
 

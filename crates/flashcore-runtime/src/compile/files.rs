@@ -22,6 +22,7 @@ macro_rules! cuda_file {
 pub(super) const SHARED_HEADERS: &[File] = &[
     cuda_file!("flashcore/common.cuh"),
     cuda_file!("flashcore/early_start.cuh"),
+    cuda_file!("flashcore/float8.cuh"),
     cuda_file!("flashcore/fragment.cuh"),
     cuda_file!("flashcore/mma.cuh"),
     cuda_file!("flashcore/operand.cuh"),

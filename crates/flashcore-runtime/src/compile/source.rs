@@ -6,7 +6,7 @@ use std::hash::{Hash, Hasher};
 
 use super::files::{File, SHARED_HEADERS};
 use crate::check::invalid;
-use crate::{DType, Half, Mistake, Result};
+use crate::{DType, Format, Mistake, Result};
 
 /// One kernel in one configuration. It is named as its file, and reads its settings from `config.cuh`.
 ///
@@ -116,9 +116,9 @@ impl Source {
         Some(total.div_ceil(warpgroups))
     }
 
-    /// Provides `Wgmma<half, columns>`.
-    pub fn with_wgmma(self, half: Half, columns: usize) -> Self {
-        self.set("wgmma", format_args!("{half}/{columns}"))
+    /// Provides `Wgmma<format, columns>`, for a type of 8 or 16 bits.
+    pub fn with_wgmma(self, format: impl Into<Format>, columns: usize) -> Self {
+        self.set("wgmma", format_args!("{}/{columns}", format.into()))
     }
 
     /// The kernel's name.

@@ -1,7 +1,7 @@
 //! A tensor as a file holds it.
 
 use flashcore_runtime::check::{invalid, try_with_capacity};
-use flashcore_runtime::{DType, Device, Mistake, Result, Tensor, bf16, cpu, f16};
+use flashcore_runtime::{DType, Device, Float8, Mistake, Result, Tensor, bf16, cpu, f16};
 
 use super::{Parsed, refuse};
 use crate::round_all;
@@ -14,6 +14,8 @@ pub enum Scalar {
     /// With its size in bytes.
     Signed(usize),
     Unsigned(usize),
+    E4M3,
+    E5M2,
     F16,
     BF16,
     F32,
@@ -24,7 +26,7 @@ impl Scalar {
     pub(super) fn size(self) -> usize {
         match self {
             Self::Signed(size) | Self::Unsigned(size) => size,
-            Self::Bool => 1,
+            Self::Bool | Self::E4M3 | Self::E5M2 => 1,
             Self::F16 | Self::BF16 => 2,
             Self::F32 => 4,
             Self::F64 => 8,
@@ -33,7 +35,7 @@ impl Scalar {
 
     /// The tensor type that is the same, if there is one.
     pub fn dtype(self) -> Option<DType> {
-        [DType::F16, DType::BF16, DType::F32, DType::I32, DType::Bool]
+        [DType::F16, DType::BF16, DType::F32, DType::I32, DType::Bool, DType::E4M3, DType::E5M2]
             .into_iter()
             .find(|&dtype| Self::from(dtype) == self)
     }
@@ -41,7 +43,7 @@ impl Scalar {
     /// Itself if it is a floating-point type, else the one that holds its values.
     pub fn as_float(self) -> Self {
         match self {
-            Self::Bool | Self::Signed(..=2) | Self::Unsigned(..=2) => Self::F32,
+            Self::Bool | Self::Signed(..=2) | Self::Unsigned(..=2) | Self::E4M3 | Self::E5M2 => Self::F32,
             Self::Signed(_) | Self::Unsigned(_) => Self::F64,
             float => float,
         }
@@ -55,6 +57,8 @@ impl From<DType> for Scalar {
             DType::BF16 => Self::BF16,
             DType::I32 => Self::Signed(4),
             DType::Bool => Self::Bool,
+            DType::E4M3 => Self::E4M3,
+            DType::E5M2 => Self::E5M2,
             _ => Self::F32,
         }
     }
@@ -129,6 +133,8 @@ impl Array {
             Scalar::Bool => (self.bits(at) != 0).into(),
             Scalar::Signed(_) => self.signed(at) as f64,
             Scalar::Unsigned(_) => self.bits(at) as f64,
+            Scalar::E4M3 => Float8::E4M3.widen(self.bytes[at]).into(),
+            Scalar::E5M2 => Float8::E5M2.widen(self.bytes[at]).into(),
             Scalar::F16 => f16::from_bits(self.bits(at) as u16).into(),
             Scalar::BF16 => bf16::from_bits(self.bits(at) as u16).into(),
             Scalar::F32 => f32::from_bits(self.bits(at) as u32).into(),

@@ -121,7 +121,9 @@ pub(super) fn from_column_major(array: Array) -> Parsed<Array> {
 
 pub(super) fn descriptor(scalar: Scalar) -> Parsed<String> {
     let kind = match scalar {
-        Scalar::BF16 => refuse!(".npy cannot hold bf16: write .safetensors"),
+        scalar @ (Scalar::BF16 | Scalar::E4M3 | Scalar::E5M2) => {
+            refuse!(".npy cannot hold {scalar}: write .safetensors")
+        }
         Scalar::Bool => 'b',
         Scalar::Signed(_) => 'i',
         Scalar::Unsigned(_) => 'u',

@@ -8,7 +8,7 @@ use safetensors::{Dtype, SafeTensors};
 
 use super::{Array, Parsed, Scalar, refuse};
 
-const TYPES: [(Dtype, Scalar); 13] = [
+const TYPES: [(Dtype, Scalar); 15] = [
     (Dtype::BOOL, Scalar::Bool),
     (Dtype::I8, Scalar::Signed(1)),
     (Dtype::I16, Scalar::Signed(2)),
@@ -18,6 +18,8 @@ const TYPES: [(Dtype, Scalar); 13] = [
     (Dtype::U16, Scalar::Unsigned(2)),
     (Dtype::U32, Scalar::Unsigned(4)),
     (Dtype::U64, Scalar::Unsigned(8)),
+    (Dtype::F8_E4M3, Scalar::E4M3),
+    (Dtype::F8_E5M2, Scalar::E5M2),
     (Dtype::F16, Scalar::F16),
     (Dtype::BF16, Scalar::BF16),
     (Dtype::F32, Scalar::F32),
