@@ -30,7 +30,7 @@ pub struct Profile {
     pub bank_conflicts: BTreeMap<String, u64>,
     /// By the address of the allocation.
     pub sectors: BTreeMap<u64, Sectors>,
-    /// The tensor-core FLOPs of each cluster, in launch order under [`Schedule::Late`](crate::Schedule::Late).
+    /// The tensor-core FLOPs of each cluster, in the order of their indices.
     pub flops: Vec<u64>,
     /// The threads in a block.
     pub threads: u32,
@@ -60,6 +60,8 @@ impl Profile {
 #[derive(Default)]
 pub(crate) struct Probe {
     profile: Profile,
+    /// The index of the running cluster.
+    cluster: usize,
     trace: DefaultHasher,
     sites: BTreeSet<usize>,
     /// Of the running instruction: each shared word with its pass, and each global sector with whether it is written.
@@ -68,8 +70,12 @@ pub(crate) struct Probe {
 }
 
 impl Probe {
-    pub fn start_cluster(&mut self) {
-        self.profile.flops.push(0);
+    pub fn new(clusters: usize) -> Self {
+        Self { profile: Profile { flops: vec![0; clusters], ..Profile::default() }, ..Self::default() }
+    }
+
+    pub fn enter_cluster(&mut self, index: usize) {
+        self.cluster = index;
     }
 
     pub fn address(&mut self, address: u64) {
@@ -90,7 +96,7 @@ impl Probe {
     }
 
     pub fn flops(&mut self, count: usize) {
-        *self.profile.flops.last_mut().expect("a cluster has started") += count as u64;
+        self.profile.flops[self.cluster] += count as u64;
     }
 
     pub fn finish_instruction(&mut self, kernel: &Kernel, memory: &GlobalMemory, site: usize, lanes: u32) {

@@ -16,6 +16,7 @@ pub enum Target {
 impl Target {
     /// Few, so that the loops of persistent kernels go round on small problems.
     pub(crate) const MULTIPROCESSORS: u32 = 4;
+    pub(crate) const REGISTERS_PER_MULTIPROCESSOR: u32 = 65_536;
 
     pub(crate) fn capability(self) -> u32 {
         match self {
@@ -31,6 +32,19 @@ impl Target {
             Self::Sm89 => 99 << 10,
             Self::Sm90a => 227 << 10,
         }
+    }
+
+    /// The hardware keeps a kibibyte for each block.
+    pub(crate) fn shared_bytes_per_multiprocessor(self) -> u32 {
+        self.max_shared_bytes() + 1024
+    }
+
+    pub(crate) fn threads_per_multiprocessor(self) -> u32 {
+        if self == Self::Sm89 { 1536 } else { 2048 }
+    }
+
+    pub(crate) fn blocks_per_multiprocessor(self) -> u32 {
+        if self == Self::Sm89 { 24 } else { 32 }
     }
 }
 

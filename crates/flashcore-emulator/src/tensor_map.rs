@@ -3,6 +3,10 @@
 use crate::fault::{Result, ensure};
 
 const MAGIC: u32 = u32::from_le_bytes(*b"TMAP");
+/// Bulk copies move, swizzle and align in units of this size.
+pub(crate) const PIECE_BYTES: usize = 16;
+/// The PTX type of each `CUtensorMapDataType`, up to `BFLOAT16`.
+const KINDS: [&str; 10] = ["u8", "u16", "u32", "s32", "u64", "s64", "f16", "f32", "f64", "bf16"];
 
 /// A tiled tensor map. Axes are innermost first, and those past `rank` are ignored.
 #[derive(Clone, Copy, Debug, Default)]
@@ -11,6 +15,8 @@ pub struct TensorMap {
     pub base: u64,
     /// The number of axes.
     pub rank: usize,
+    /// The `CUtensorMapDataType` of an element, which only a reduction looks at.
+    pub data_type: u32,
     /// The size of an element.
     pub element_bytes: u64,
     /// The swizzle span in bytes, or 16 for none.
@@ -39,7 +45,8 @@ impl TensorMap {
         let wide = [self.base].into_iter().chain(self.dims).chain(self.strides);
         let fields = (head.into_iter().flat_map(u32::to_le_bytes))
             .chain(wide.flat_map(u64::to_le_bytes))
-            .chain(self.tile.into_iter().flat_map(|side| (side as u32).to_le_bytes()));
+            .chain(self.tile.into_iter().flat_map(|side| (side as u32).to_le_bytes()))
+            .chain(self.data_type.to_le_bytes());
         let mut bytes = [0; 128];
         bytes.iter_mut().zip(fields).for_each(|(byte, field)| *byte = field);
         Ok(bytes)
@@ -57,7 +64,12 @@ impl TensorMap {
             dims: std::array::from_fn(|axis| field(24 + 8 * axis, 8)),
             strides: std::array::from_fn(|axis| field(64 + 8 * axis, 8)),
             tile: std::array::from_fn(|axis| field(96 + 4 * axis, 4)),
+            data_type: field(116, 4) as u32,
         })
+    }
+
+    pub(crate) fn kind(&self) -> &'static str {
+        KINDS.get(self.data_type as usize).unwrap_or(&"unknown")
     }
 
     fn validate(&self) -> Result<()> {

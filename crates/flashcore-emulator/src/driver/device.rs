@@ -56,7 +56,7 @@ extern "C" fn cuDeviceGetAttribute(out: Out<u32>, attribute: i32, ordinal: i32) 
             COMPUTE_CAPABILITY_MAJOR if injection::has("old-gpu") => 7,
             COMPUTE_CAPABILITY_MAJOR => gpu.target.capability() / 10,
             COMPUTE_CAPABILITY_MINOR => gpu.target.capability() % 10,
-            MAX_SHARED_MEMORY_PER_MULTIPROCESSOR => gpu.target.max_shared_bytes() + 1024,
+            MAX_SHARED_MEMORY_PER_MULTIPROCESSOR => gpu.target.shared_bytes_per_multiprocessor(),
             MAX_SHARED_MEMORY_PER_BLOCK_OPTIN => gpu.target.max_shared_bytes(),
             MEMORY_POOLS_SUPPORTED => (!injection::has("no-pools")).into(),
             _ => return Err(Status::NOT_SUPPORTED.because(format!("device attribute {attribute} is not implemented"))),

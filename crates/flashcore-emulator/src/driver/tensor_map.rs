@@ -34,6 +34,7 @@ unsafe extern "C" fn cuTensorMapEncodeTiled(
         let mut map = TensorMap {
             base,
             rank: rank as usize,
+            data_type,
             element_bytes: *ELEMENT_BYTES.get(data_type as usize).ok_or_else(|| unimplemented("data type"))?,
             swizzle_bytes: *SWIZZLE_BYTES.get(swizzle as usize).ok_or_else(|| unimplemented("swizzle"))?,
             ..TensorMap::default()

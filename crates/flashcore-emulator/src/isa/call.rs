@@ -11,9 +11,8 @@ pub(super) fn call(d: &mut Decoder) -> Result<Action> {
     }
     let arguments = d.sources(5)?;
     flow(move |step| {
-        let text = |at: usize| {
-            step.cluster.launch.kernel.string(step.read(arguments[at])[step.lanes.trailing_zeros() as usize])
-        };
+        let text =
+            |at: usize| step.grid.launch.kernel.string(step.read(arguments[at])[step.lanes.trailing_zeros() as usize]);
         Err(fault!(Trap, "{}: assertion `{}` failed", text(3), text(0)))
     })
 }

@@ -2,10 +2,10 @@
 
 use super::symbols::Symbols;
 use super::{Action, Gathering, Instruction, RegisterUse, action};
-use crate::Fault;
 use crate::fault::{Result, ensure, fault};
-use crate::machine::{Slot, Space, Step, Value};
+use crate::machine::{Ordering, Scope, Slot, Space, Step, Value};
 use crate::ptx::{Operand, Statement, type_bytes};
+use crate::{Fault, Target};
 
 #[derive(Clone, Copy)]
 pub(super) struct Address {
@@ -25,6 +25,7 @@ pub(super) struct Decoder<'a, 'entry> {
     pub mnemonic: &'a str,
     pub gathering: Gathering,
     pub register_use: RegisterUse,
+    pub ordering: Ordering,
     statement: &'a Statement,
     symbols: &'a mut Symbols<'entry>,
     modifiers: Vec<&'a str>,
@@ -45,6 +46,7 @@ impl<'a, 'entry> Decoder<'a, 'entry> {
             mnemonic: words.next().unwrap_or_default(),
             gathering: Gathering::None,
             register_use: RegisterUse::Ordinary,
+            ordering: Ordering::default(),
             statement,
             symbols,
             modifiers: words.collect(),
@@ -56,8 +58,12 @@ impl<'a, 'entry> Decoder<'a, 'entry> {
         if !decoder.modifiers.is_empty() || decoder.has_operand() {
             return Err(decoder.unknown());
         }
-        let Self { gathering, register_use, reads, writes, .. } = decoder;
-        Ok(Instruction { action, guard, gathering, register_use, reads, writes })
+        let Self { gathering, register_use, ordering, reads, writes, .. } = decoder;
+        Ok(Instruction { action, guard, gathering, register_use, ordering, listens: false, reads, writes })
+    }
+
+    pub fn target(&self) -> Target {
+        self.symbols.target
     }
 
     pub fn unknown(&self) -> Fault {
@@ -111,9 +117,20 @@ impl<'a, 'entry> Decoder<'a, 'entry> {
         if self.space() == space { Ok(()) } else { Err(self.unknown()) }
     }
 
-    /// Scopes and cache hints change no result when one thread runs at a time.
-    pub fn ignore_scope_and_hints(&mut self) {
-        self.take_one_of(&["cta", "cluster", "gpu", "sys"]);
+    /// Takes the semantics and the scope of an access or a fence.
+    pub fn take_ordering(&mut self) {
+        let semantics = self.take_one_of(&["weak", "volatile", "relaxed", "acquire", "release", "acq_rel", "sc"]);
+        self.ordering.acquires = matches!(semantics, Some("acquire" | "acq_rel" | "sc"));
+        self.ordering.releases = matches!(semantics, Some("release" | "acq_rel" | "sc"));
+        self.ordering.scope = match self.take_one_of(&["cta", "cluster", "gpu", "gl", "sys"]) {
+            Some("cta") => Some(Scope::Block),
+            Some("cluster") => Some(Scope::Cluster),
+            None if matches!(semantics, None | Some("weak")) => None,
+            _ => Some(Scope::Gpu),
+        };
+    }
+
+    pub fn ignore_cache_hints(&mut self) {
         self.take_one_of(&["nc", "ca", "cg", "cs", "lu", "cv", "wb", "wt"]);
         self.modifiers
             .retain(|word| *word == "L2::cache_hint" || !(word.starts_with("L1::") || word.starts_with("L2::")));

@@ -29,6 +29,7 @@ pub(super) fn arithmetic(d: &mut Decoder) -> Result<Action> {
         "sub" => lanewise!(binary, |a, b| a - b),
         "mul" => lanewise!(binary, |a, b| a * b),
         "div" => lanewise!(binary, |a, b| a / b),
+        "min" if d.take("NaN") => lanewise!(binary, |a, b| if a.is_nan() || b.is_nan() { f32::NAN } else { a.min(b) }),
         "min" => lanewise!(binary, |a, b| a.min(b)),
         "max" if d.take("NaN") => lanewise!(binary, |a, b| if a.is_nan() || b.is_nan() { f32::NAN } else { a.max(b) }),
         "max" => lanewise!(binary, |a, b| a.max(b)),

@@ -1,6 +1,6 @@
 //! A module's kernels, decoded and ready to run.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::ops::Range;
 use std::sync::Arc;
 
@@ -18,6 +18,7 @@ const MAX_ARGUMENT_BYTES: usize = 32_764;
 pub struct Module {
     kernels: Vec<Arc<Kernel>>,
     ptx: String,
+    target: Target,
 }
 
 impl Module {
@@ -30,19 +31,16 @@ impl Module {
             None => built_for.parse().is_ok_and(|least: u32| least <= target.capability()),
         };
         ensure!(runs, InvalidPtx, "PTX for `{}` does not run on {target:?}", source.target);
-        let kernels = source.entries.iter().map(|entry| Kernel::decode(entry, &source, None).map(Arc::new));
-        Ok(Self { kernels: kernels.collect::<Result<_>>()?, ptx: ptx.into() })
+        let kernels = source.entries.iter().map(|entry| Kernel::decode(entry, &source, target, None).map(Arc::new));
+        Ok(Self { kernels: kernels.collect::<Result<_>>()?, ptx: ptx.into(), target })
     }
 
     /// One of its kernels, with a fault put in.
     pub fn mutant(&self, mutation: &Mutation) -> Result<Kernel> {
         let source = ptx::parse(&self.ptx)?;
         let entry = source.entries.iter().find(|entry| entry.name == mutation.kernel);
-        Kernel::decode(
-            entry.ok_or_else(|| fault!(InvalidValue, "no kernel {}", mutation.kernel))?,
-            &source,
-            Some(mutation),
-        )
+        let entry = entry.ok_or_else(|| fault!(InvalidValue, "no kernel {}", mutation.kernel))?;
+        Kernel::decode(entry, &source, self.target, Some(mutation))
     }
 
     /// The kernel of this name.
@@ -54,6 +52,7 @@ impl Module {
 /// One entry point of a [`Module`].
 pub struct Kernel {
     pub(crate) name: String,
+    pub(crate) target: Target,
     pub(crate) instructions: Vec<Instruction>,
     /// The registers at entry: literals set, all else poisoned.
     pub(crate) registers: Registers,
@@ -66,6 +65,8 @@ pub struct Kernel {
     pub(crate) uses_wgmma: bool,
     pub(crate) starts_early: bool,
     pub(crate) has_non_coherent_loads: bool,
+    /// Whether any instruction does: see [`Instruction::listens`].
+    pub(crate) listens: bool,
     directives: HashMap<String, Vec<u32>>,
     strings: Vec<String>,
     sites: Vec<Site>,
@@ -79,8 +80,8 @@ struct Site {
 }
 
 impl Kernel {
-    fn decode(entry: &Entry, source: &Source, mutation: Option<&Mutation>) -> Result<Self> {
-        let mut symbols = Symbols::new(entry);
+    fn decode(entry: &Entry, source: &Source, target: Target, mutation: Option<&Mutation>) -> Result<Self> {
+        let mut symbols = Symbols::new(entry, target);
         symbols.number(&source.globals);
         let parameters = symbols.lay_out(&entry.parameters);
         let local_bytes = symbols.lay_out(&entry.local).last().map_or(0, |last| last.end);
@@ -89,7 +90,8 @@ impl Kernel {
         ensure!(argument_bytes <= MAX_ARGUMENT_BYTES, InvalidPtx, "{argument_bytes} bytes of parameters");
 
         let end = Statement { guard: None, opcode: "ret".into(), operands: vec![], scope: 0, line: 0, origin: vec![] };
-        let (mut instructions, mut sites) = (Vec::new(), Vec::new());
+        let mut instructions = Vec::new();
+        let mut sites = Vec::new();
         for statement in entry.statements.iter().chain([&end]) {
             let site = Site::of(statement, source);
             let decoded = match mutation.filter(|mutation| mutation.origin == site.origin) {
@@ -99,12 +101,15 @@ impl Kernel {
             instructions.push(decoded.map_err(|fault| fault.at(&site))?);
             sites.push(site);
         }
+        mark_listeners(&mut instructions);
         let known = [".maxntid", ".reqntid", ".minnctapersm", ".maxnreg", ".explicitcluster", ".reqnctapercluster"];
         if let Some(other) = entry.directives.keys().find(|name| !known.contains(&name.as_str())) {
             return Err(fault!(InvalidPtx, "the directive `{other}` is not implemented"));
         }
         Ok(Self {
             name: entry.name.clone(),
+            target,
+            listens: instructions.iter().any(|instruction| instruction.listens),
             uses_wgmma: instructions.iter().any(|instruction| instruction.register_use == RegisterUse::Wgmma),
             starts_early: entry.statements.iter().any(|statement| statement.opcode == "griddepcontrol.wait"),
             has_non_coherent_loads: entry
@@ -135,7 +140,8 @@ impl Kernel {
     pub(crate) fn registers_at_entry(&self) -> u32 {
         let threads: u32 = self.shape(".maxntid").or(self.shape(".reqntid")).unwrap_or([1024, 1, 1]).iter().product();
         let resident = threads.next_multiple_of(128) * self.shape(".minnctapersm").map_or(1, |blocks| blocks[0]);
-        self.shape(".maxnreg").map_or((65_536 / resident.max(1)).min(255) / 8 * 8, |most| most[0])
+        self.shape(".maxnreg")
+            .map_or((Target::REGISTERS_PER_MULTIPROCESSOR / resident.max(1)).min(255) / 8 * 8, |most| most[0])
     }
 
     pub(crate) fn string(&self, address: u64) -> &str {
@@ -153,6 +159,14 @@ impl Kernel {
 
     pub(crate) fn is_synchronising(&self, site: usize) -> bool {
         self.sites[site].is_synchronising
+    }
+}
+
+fn mark_listeners(instructions: &mut [Instruction]) {
+    let read_rows: HashSet<u32> = instructions.iter().flat_map(|one| &one.reads).map(|slot| slot.row).collect();
+    for instruction in instructions {
+        let is_used = instruction.writes.iter().any(|slot| read_rows.contains(&slot.row));
+        instruction.listens = instruction.ordering.scope.is_some() && is_used;
     }
 }
 

@@ -2,35 +2,33 @@
 
 use super::decoder::Decoder;
 use super::{Action, Flow, action, flow};
-use crate::fault::{Result, ensure};
+use crate::fault::Result;
 use crate::machine::{Access, Space, lanes_of};
-use crate::ptx::Operand;
 
 pub(super) fn decode(d: &mut Decoder) -> Result<Action> {
     d.require(&["b64"])?;
     d.require_space(Space::Shared)?;
-    d.ignore_scope_and_hints();
+    d.take_one_of(&["cta", "cluster"]);
     match d.require_one_of(&["init", "inval", "arrive", "expect_tx", "try_wait", "test_wait"])? {
-        "init" => {
-            let (address, count) = (d.address()?, d.source()?);
-            action(move |step| {
-                let (addresses, counts) = (address.in_lanes(step), step.read(count));
-                lanes_of(step.lanes).try_for_each(|lane| step.init_mbarrier(addresses[lane], lane, counts[lane]))
-            })
-        }
+        "init" => initialise(d),
         "inval" => invalidate(d),
         "arrive" => arrive(d),
-        "expect_tx" => {
-            d.take("relaxed");
-            let (address, bytes) = (d.address()?, d.source()?);
-            action(move |step| {
-                let (addresses, bytes) = (address.in_lanes(step), step.read::<u32>(bytes));
-                lanes_of(step.lanes)
-                    .try_for_each(|lane| step.mbarrier(addresses[lane], lane)?.0.update(bytes[lane].into(), 0))
-            })
-        }
+        "expect_tx" => expect_bytes(d),
         _ => wait(d),
     }
+}
+
+fn initialise(d: &mut Decoder) -> Result<Action> {
+    let address = d.address()?;
+    let count = d.source()?;
+    action(move |step| {
+        let addresses = address.in_lanes(step);
+        let counts = step.read(count);
+        for lane in lanes_of(step.lanes) {
+            step.init_mbarrier(addresses[lane], lane, counts[lane])?;
+        }
+        Ok(())
+    })
 }
 
 fn invalidate(d: &mut Decoder) -> Result<Action> {
@@ -47,39 +45,69 @@ fn invalidate(d: &mut Decoder) -> Result<Action> {
     })
 }
 
-fn arrive(d: &mut Decoder) -> Result<Action> {
-    d.take("release");
-    let expects_bytes = d.take("expect_tx");
-    let discards_state = matches!(d.peek(0), Some(Operand::Name(name)) if name == "_");
-    ensure!(discards_state, InvalidPtx, "the state that mbarrier.arrive returns is not implemented");
-    let (_, address, amount) = (d.destination()?, d.address()?, d.source_or(1)?);
+fn expect_bytes(d: &mut Decoder) -> Result<Action> {
+    d.take("relaxed");
+    let address = d.address()?;
+    let bytes = d.source()?;
     action(move |step| {
-        let (addresses, amounts) = (address.in_lanes(step), step.read::<u32>(amount));
+        let addresses = address.in_lanes(step);
+        let bytes = step.read::<u32>(bytes);
         for lane in lanes_of(step.lanes) {
-            let (barrier, warp) = step.mbarrier(addresses[lane], lane)?;
-            warp.timeline.release(1 << lane, &mut barrier.gathered);
-            if expects_bytes { barrier.update(amounts[lane].into(), 1)? } else { barrier.update(0, amounts[lane])? }
+            let (barrier, _) = step.mbarrier(addresses[lane], lane)?;
+            barrier.update(bytes[lane].into(), 0)?;
         }
-        step.cluster.timeouts = 0;
         Ok(())
     })
 }
 
-/// Blocks until the phase is over, and gives false only when nothing else in the cluster can advance.
-fn wait(d: &mut Decoder) -> Result<Action> {
-    d.require(&["parity"])?;
-    d.take("acquire");
-    let (to, address, parity, _time_limit) = (d.destination()?, d.address()?, d.source()?, d.source_or(0)?);
-    flow(move |step| {
-        let (addresses, parities, mut over) = (address.in_lanes(step), step.read::<u32>(parity), [false; 32]);
+/// The state that it gives is opaque on a chip. Here it is the number of the phase that was arrived at.
+fn arrive(d: &mut Decoder) -> Result<Action> {
+    d.take("release");
+    let expects_bytes = d.take("expect_tx");
+    let state = d.destination()?;
+    let address = d.address()?;
+    let amount = d.source_or(1)?;
+    action(move |step| {
+        let addresses = address.in_lanes(step);
+        let amounts = step.read::<u32>(amount);
+        let mut phases = [0; 32];
         for lane in lanes_of(step.lanes) {
             let (barrier, warp) = step.mbarrier(addresses[lane], lane)?;
-            over[lane] = barrier.try_wait(parities[lane], &mut warp.timeline.clock);
-            if !over[lane] && !step.cluster.timing_out {
+            phases[lane] = barrier.phase();
+            warp.timeline.release(1 << lane, &mut barrier.gathered);
+            if expects_bytes {
+                barrier.update(amounts[lane].into(), 1)?;
+            } else {
+                barrier.update(0, amounts[lane])?;
+            }
+        }
+        step.write(state, phases);
+        step.grid.patience.note_barrier_change();
+        Ok(())
+    })
+}
+
+/// Blocks until the phase is over, and gives false only when nothing else can advance.
+fn wait(d: &mut Decoder) -> Result<Action> {
+    // Without this the operand is an arrival's state, whose low bit is its phase's parity.
+    d.take("parity");
+    d.take("acquire");
+    let result = d.destination()?;
+    let address = d.address()?;
+    let parity = d.source()?;
+    let _time_limit = d.source_or(0)?;
+    flow(move |step| {
+        let addresses = address.in_lanes(step);
+        let parities = step.read::<u32>(parity);
+        let mut is_over = [false; 32];
+        for lane in lanes_of(step.lanes) {
+            let (barrier, warp) = step.mbarrier(addresses[lane], lane)?;
+            is_over[lane] = barrier.try_wait(parities[lane], &mut warp.timeline.clock);
+            if !is_over[lane] && !step.grid.patience.is_timing_out {
                 return Ok(Flow::Stall);
             }
         }
-        step.write(to, over);
-        Ok(if lanes_of(step.lanes).all(|lane| over[lane]) { Flow::Next } else { Flow::Yield })
+        step.write(result, is_over);
+        Ok(if lanes_of(step.lanes).all(|lane| is_over[lane]) { Flow::Next } else { Flow::Yield })
     })
 }

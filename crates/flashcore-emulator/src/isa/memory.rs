@@ -1,20 +1,66 @@
-//! Loads, stores, atomics, address conversion and `cp.async`.
+//! Loads, stores, address conversion and `cp.async`.
 
 use super::convert::extend;
 use super::decoder::Decoder;
 use super::sync::{commit_group, wait_group};
-use super::{Action, action};
+use super::{Action, Flow, action, flow};
 use crate::fault::{Result, ensure};
-use crate::machine::{Access, Queue, RANK_SHIFT, Space, lanes_of};
+use crate::machine::{Access, Queue, RANK_SHIFT, Slot, Space, Step, lanes_of};
 
-/// The space, the elements in the vector, their type and their size.
-fn transfer<'a>(d: &mut Decoder<'a, '_>) -> Result<(Space, usize, &'a str, usize)> {
-    d.ignore_scope_and_hints();
-    d.take_one_of(&["volatile", "weak"]);
-    let count = [("v2", 2), ("v4", 4)].into_iter().find(|(word, _)| d.take(word)).map_or(1, |(_, count)| count);
-    let (kind, size) = d.kind()?;
-    ensure!(count * size <= 16, InvalidPtx, "a vector of more than 16 bytes");
-    Ok((d.space(), count, kind, size))
+/// The most that one lane moves in one instruction.
+const MAX_BYTES: usize = 16;
+
+/// What one lane of a load, a store or an atomic moves.
+#[derive(Clone, Copy)]
+pub(super) struct Transfer {
+    pub space: Space,
+    pub elements: usize,
+    element_bytes: usize,
+    is_signed: bool,
+}
+
+impl Transfer {
+    /// Also returns the elements' type, and leaves the access's ordering in the decoder.
+    pub fn decode<'a>(d: &mut Decoder<'a, '_>) -> Result<(Self, &'a str)> {
+        d.take_ordering();
+        d.ignore_cache_hints();
+        let elements = match d.take_one_of(&["v2", "v4"]) {
+            Some("v2") => 2,
+            Some(_) => 4,
+            None => 1,
+        };
+        let (kind, element_bytes) = d.kind()?;
+        let transfer = Self { space: d.space(), elements, element_bytes, is_signed: kind.starts_with('s') };
+        ensure!(transfer.bytes() <= MAX_BYTES, InvalidPtx, "a vector of more than {MAX_BYTES} bytes");
+        let synchronises = d.ordering.acquires || d.ordering.releases;
+        if synchronises && !matches!(transfer.space, Space::Global | Space::Generic) {
+            return Err(d.unknown());
+        }
+        Ok((transfer, kind))
+    }
+
+    pub fn bytes(self) -> usize {
+        self.elements * self.element_bytes
+    }
+
+    /// Each lane's registers, as they lie in memory.
+    pub fn pack(self, step: &Step, registers: &[Slot]) -> [u128; 32] {
+        let mut vectors = [0; 32];
+        for (at, &slot) in registers.iter().enumerate() {
+            for (vector, bits) in vectors.iter_mut().zip(step.read(slot)) {
+                *vector |= u128::from(extend(bits, self.element_bytes, false)) << (8 * self.element_bytes * at);
+            }
+        }
+        vectors
+    }
+
+    pub fn unpack(self, step: &mut Step, registers: &[Slot], vectors: &[u128; 32]) {
+        for (at, &slot) in registers.iter().enumerate() {
+            let shift = 8 * self.element_bytes * at;
+            let element = |lane: usize| extend((vectors[lane] >> shift) as u64, self.element_bytes, self.is_signed);
+            step.write(slot, std::array::from_fn(element));
+        }
+    }
 }
 
 /// Takes the cache policy that ends an instruction with `.L2::cache_hint`.
@@ -25,74 +71,39 @@ pub(super) fn ignore_cache_policy(d: &mut Decoder) -> Result<()> {
     Ok(())
 }
 
-fn little_endian(bytes: &[u8]) -> u64 {
-    bytes.iter().rev().fold(0, |sum, &byte| sum << 8 | u64::from(byte))
-}
-
 pub(super) fn load(d: &mut Decoder) -> Result<Action> {
-    let (space, count, kind, size) = transfer(d)?;
-    let (to, address, signed) = (d.destinations(count)?, d.address()?, kind.starts_with('s'));
+    let (transfer, _) = Transfer::decode(d)?;
+    ensure!(!d.ordering.releases, InvalidPtx, "a load cannot release");
+    let registers = d.destinations(transfer.elements)?;
+    let address = d.address()?;
     ignore_cache_policy(d)?;
-    action(move |step| {
-        let (addresses, mut loaded) = (address.in_lanes(step), [[0; 16]; 32]);
+    flow(move |step| {
+        let addresses = address.in_lanes(step);
+        let next = step.poll(transfer.space, &addresses, transfer.bytes(), |_, unchanged| unchanged)?;
+        if next == Flow::Stall {
+            return Ok(Flow::Stall);
+        }
+        let mut loaded = [[0; MAX_BYTES]; 32];
         for lane in lanes_of(step.lanes) {
-            step.load(space, addresses[lane], lane, &mut loaded[lane][..count * size])?;
+            step.load(transfer.space, addresses[lane], lane, &mut loaded[lane][..transfer.bytes()])?;
         }
-        for (at, &slot) in to.iter().enumerate() {
-            step.write(
-                slot,
-                loaded.map(|bytes| extend((u128::from_le_bytes(bytes) >> (8 * size * at)) as u64, size, signed)),
-            );
-        }
-        Ok(())
+        transfer.unpack(step, &registers, &loaded.map(u128::from_le_bytes));
+        Ok(next)
     })
 }
 
 pub(super) fn store(d: &mut Decoder) -> Result<Action> {
-    let (space, count, _, size) = transfer(d)?;
-    let (address, from) = (d.address()?, d.sources(count)?);
+    let (transfer, _) = Transfer::decode(d)?;
+    ensure!(!d.ordering.acquires, InvalidPtx, "a store cannot acquire");
+    let address = d.address()?;
+    let registers = d.sources(transfer.elements)?;
     ignore_cache_policy(d)?;
     action(move |step| {
-        let (addresses, mut vectors) = (address.in_lanes(step), [0_u128; 32]);
-        for (at, &slot) in from.iter().enumerate() {
-            for (vector, bits) in vectors.iter_mut().zip(step.read(slot)) {
-                *vector |= u128::from(extend(bits, size, false)) << (8 * size * at);
-            }
-        }
+        let addresses = address.in_lanes(step);
+        let vectors = transfer.pack(step, &registers);
         for lane in lanes_of(step.lanes) {
-            let bytes = step.bytes(space, addresses[lane], count * size, lane, Access::Write)?;
-            bytes.copy_from_slice(&vectors[lane].to_le_bytes()[..count * size]);
-        }
-        Ok(())
-    })
-}
-
-pub(super) fn atomic(d: &mut Decoder) -> Result<Action> {
-    d.take("relaxed");
-    let operation = d.require_one_of(&["add", "and", "or", "xor", "exch", "min", "max"])?;
-    let (space, _, kind, size) = transfer(d)?;
-    let update: fn(u64, u64) -> u64 = match (operation, kind) {
-        ("add", "f32") => |a, b| (f32::from_bits(a as u32) + f32::from_bits(b as u32)).to_bits().into(),
-        ("add", "u32" | "s32" | "u64") => u64::wrapping_add,
-        ("and", _) => |a, b| a & b,
-        ("or", _) => |a, b| a | b,
-        ("xor", _) => |a, b| a ^ b,
-        ("exch", _) => |_, b| b,
-        ("min", "u32" | "s32" | "s64") => |a, b| (a as i64).min(b as i64) as u64,
-        ("max", "u32" | "s32" | "s64") => |a, b| (a as i64).max(b as i64) as u64,
-        _ => return Err(d.unknown()),
-    };
-    let to = if d.mnemonic == "atom" { Some(d.destination()?) } else { None };
-    let (address, operand, signed) = (d.address()?, d.source()?, kind.starts_with('s'));
-    action(move |step| {
-        let (addresses, operands, mut old) = (address.in_lanes(step), step.read(operand), [0; 32]);
-        for lane in lanes_of(step.lanes) {
-            let bytes = step.bytes(space, addresses[lane], size, lane, Access::Atomic)?;
-            old[lane] = extend(little_endian(bytes), size, signed);
-            bytes.copy_from_slice(&update(old[lane], extend(operands[lane], size, signed)).to_le_bytes()[..size]);
-        }
-        if let Some(to) = to {
-            step.write(to, old);
+            let bytes = step.bytes(transfer.space, addresses[lane], transfer.bytes(), lane, Access::Write)?;
+            bytes.copy_from_slice(&vectors[lane].to_le_bytes()[..transfer.bytes()]);
         }
         Ok(())
     })
@@ -111,40 +122,47 @@ pub(super) fn mapa(d: &mut Decoder) -> Result<Action> {
     d.binary(|address: u64, rank: u32| address & !(0xff << RANK_SHIFT) | u64::from(rank) << RANK_SHIFT)
 }
 
-/// The bytes move at once, but count as being written until a wait finishes their group.
 pub(super) fn copy_async(d: &mut Decoder) -> Result<Action> {
-    if d.take("commit_group") {
-        return commit_group(Queue::Copy);
-    }
-    if d.take("wait_group") {
-        return wait_group(d, Queue::Copy);
-    }
-    if d.take("wait_all") {
-        return action(|step| {
+    match d.take_one_of(&["commit_group", "wait_group", "wait_all"]) {
+        Some("commit_group") => commit_group(Queue::Copy),
+        Some("wait_group") => wait_group(d, Queue::Copy),
+        Some(_) => action(|step| {
             step.warp.timeline.commit(Queue::Copy);
             step.warp.timeline.wait(Queue::Copy, 0);
             Ok(())
-        });
+        }),
+        None => start_copy(d),
     }
-    d.ignore_scope_and_hints();
+}
+
+/// The bytes move at once, but count as being written until a wait finishes their group.
+fn start_copy(d: &mut Decoder) -> Result<Action> {
+    d.ignore_cache_hints();
     d.require_space(Space::Shared)?;
     d.require_space(Space::Global)?;
-    let (to, from, size) = (d.address()?, d.address()?, d.literal()?);
+    let destination = d.address()?;
+    let source = d.address()?;
+    let size = d.literal()?;
     ensure!([4, 8, 16].contains(&size), InvalidPtx, "cp.async of {size} bytes");
-    let (present, size) = (d.source_or(size)?, size as usize);
+    let source_size = d.source_or(size)?;
+    let size = size as usize;
     action(move |step| {
-        let (to, from, present) = (to.in_lanes(step), from.in_lanes(step), step.read::<u32>(present));
+        let destinations = destination.in_lanes(step);
+        let sources = source.in_lanes(step);
+        let source_sizes = step.read::<u32>(source_size);
         let group = step.warp.timeline.enqueue(Queue::Copy);
         for lane in lanes_of(step.lanes) {
-            let (present, mut bytes) = (present[lane] as usize, [0; 16]);
+            let to = destinations[lane];
+            let from = sources[lane];
+            let present = source_sizes[lane] as usize;
             ensure!(present <= size, Undefined, "cp.async reads {present} of {size} bytes");
-            let aligned =
-                to[lane].is_multiple_of(size as u64) && (present == 0 || from[lane].is_multiple_of(size as u64));
-            ensure!(aligned, Misaligned, "{size} bytes from {:#x} to {:#x} in lane {lane}", from[lane], to[lane]);
+            let is_aligned = to.is_multiple_of(size as u64) && (present == 0 || from.is_multiple_of(size as u64));
+            ensure!(is_aligned, Misaligned, "{size} bytes from {from:#x} to {to:#x} in lane {lane}");
+            let mut bytes = [0; MAX_BYTES];
             if present > 0 {
-                bytes[..present].copy_from_slice(step.global(from[lane], present, false)?);
+                bytes[..present].copy_from_slice(step.global(from, present, false)?);
             }
-            step.shared(to[lane] as u32, size, Access::Write, group, 1 << lane)?.copy_from_slice(&bytes[..size]);
+            step.shared(to as u32, size, Access::Write, group, 1 << lane)?.copy_from_slice(&bytes[..size]);
         }
         Ok(())
     })

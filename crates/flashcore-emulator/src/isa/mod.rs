@@ -2,6 +2,7 @@
 //!
 //! A decoder must consume every modifier and operand, so a form that is not implemented is an error, never a no-op.
 
+mod atomic;
 mod call;
 mod collective;
 mod convert;
@@ -26,8 +27,9 @@ pub(crate) use symbols::Special;
 
 use self::decoder::Decoder;
 use crate::fault::{Result, fault};
-use crate::machine::{Slot, Step};
+use crate::machine::{Ordering, Slot, Step};
 
+#[derive(PartialEq)]
 pub(crate) enum Flow {
     Next,
     Jump(usize),
@@ -61,6 +63,9 @@ pub(crate) struct Instruction {
     pub guard: Option<(Slot, bool)>,
     pub gathering: Gathering,
     pub register_use: RegisterUse,
+    pub ordering: Ordering,
+    /// Whether the kernel learns from it what other blocks do: it is a strong access whose result is used.
+    pub listens: bool,
     pub reads: Vec<Slot>,
     pub writes: Vec<Slot>,
 }
@@ -98,7 +103,7 @@ fn decode(d: &mut Decoder) -> Result<Action> {
         "st" if d.take("param") => call::pass_argument(d),
         "call" => call::call(d),
         "st" => memory::store(d),
-        "atom" | "red" => memory::atomic(d),
+        "atom" | "red" => atomic::decode(d),
         "cp" if d.take_all(&["async", "bulk"]) => tma::decode(d),
         "cp" if d.take("async") => memory::copy_async(d),
         "prefetch" if d.take("tensormap") => tma::prefetch_map(d),
@@ -108,6 +113,7 @@ fn decode(d: &mut Decoder) -> Result<Action> {
         "elect" => collective::elect(d),
         "bar" | "barrier" => sync::barrier(d),
         "fence" | "membar" => sync::fence(d),
+        "nanosleep" => sync::sleep(d),
         "griddepcontrol" => sync::grid_dependency(d),
         "setmaxnreg" => sync::set_max_registers(d),
         "mbarrier" => mbarrier::decode(d),

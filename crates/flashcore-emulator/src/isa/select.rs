@@ -35,11 +35,10 @@ pub(super) fn mov(d: &mut Decoder) -> Result<Action> {
                 Ok(())
             })
         }
-        // The only time here is that which passes, a second a round, while no thread can go on.
         (_, Some(Operand::Name(name))) if name == "%globaltimer" => {
             let (to, _) = (d.destination()?, d.name()?);
             action(move |step| {
-                step.write(to, [u64::from(step.cluster.timeouts) * 1_000_000_000; 32]);
+                step.write(to, [step.grid.patience.nanoseconds(); 32]);
                 Ok(())
             })
         }

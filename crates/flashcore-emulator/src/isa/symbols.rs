@@ -3,6 +3,7 @@
 use std::collections::HashMap;
 use std::ops::Range;
 
+use crate::Target;
 use crate::fault::{Result, fault};
 use crate::machine::{Registers, SHARED_START, Slot};
 use crate::ptx::{Entry, Operand, Variable};
@@ -48,6 +49,7 @@ impl Special {
 
 pub(super) struct Symbols<'a> {
     entry: &'a Entry,
+    pub target: Target,
     pub registers: Registers,
     pub specials: Vec<(Special, Slot)>,
     declared: HashMap<(usize, &'a str), Slot>,
@@ -57,9 +59,17 @@ pub(super) struct Symbols<'a> {
 }
 
 impl<'a> Symbols<'a> {
-    pub fn new(entry: &'a Entry) -> Self {
-        let (registers, specials, declared, literals, offsets, shared_offsets) = Default::default();
-        Self { entry, registers, specials, declared, literals, offsets, shared_offsets }
+    pub fn new(entry: &'a Entry, target: Target) -> Self {
+        Self {
+            entry,
+            target,
+            registers: Registers::default(),
+            specials: Vec::new(),
+            declared: HashMap::new(),
+            literals: HashMap::new(),
+            offsets: HashMap::new(),
+            shared_offsets: HashMap::new(),
+        }
     }
 
     /// Places parameters or local variables from offset 0.

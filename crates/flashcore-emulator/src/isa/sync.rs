@@ -37,7 +37,7 @@ pub(super) fn barrier(d: &mut Decoder) -> Result<Action> {
                 let round = barrier.arrive(warp.index, threads.map(|count| count as usize / 32), waits)?;
                 warp.timeline.release(step.lanes, &mut barrier.gathered);
                 barrier.settle(block.running_warps);
-                step.cluster.timeouts = 0;
+                step.grid.patience.note_barrier_change();
                 round
             }
         };
@@ -70,16 +70,19 @@ fn cluster_barrier(d: &mut Decoder) -> Result<Action> {
         warp.cluster_round = Some(barrier.arrive(32 * warp.rank + warp.index, None, true)?);
         warp.timeline.release(step.lanes, &mut barrier.gathered);
         barrier.settle(running);
-        step.cluster.timeouts = 0;
+        step.grid.patience.note_barrier_change();
         Ok(())
     })
 }
 
 pub(super) fn fence(d: &mut Decoder) -> Result<Action> {
     if d.take_all(&["proxy", "async"]) {
-        d.take_one_of(&["shared::cta", "shared::cluster"]);
+        ensure!(d.target().capability() >= 90, InvalidPtx, "fence.proxy.async needs sm_90");
+        if d.take_one_of(&["shared::cta", "shared::cluster", "global"]) == Some("global") {
+            return action(|_| Ok(()));
+        }
         return action(|step| {
-            step.warp.timeline.fence_proxy(step.lanes, step.cluster.warps);
+            step.warp.timeline.fence_proxy(step.lanes, step.cluster.warps_at_start);
             Ok(())
         });
     }
@@ -88,6 +91,13 @@ pub(super) fn fence(d: &mut Decoder) -> Result<Action> {
     d.take_one_of(&["sc", "acq_rel", "release", "acquire"]);
     d.require_one_of(&["cta", "cluster", "gpu", "gl", "sys"])?;
     action(|_| Ok(()))
+}
+
+/// Time does not pass here, so a sleep only lets others go first.
+pub(super) fn sleep(d: &mut Decoder) -> Result<Action> {
+    d.require(&["u32"])?;
+    d.source()?;
+    flow(|_| Ok(Flow::Yield))
 }
 
 pub(super) fn commit_group(queue: Queue) -> Result<Action> {

@@ -1,14 +1,17 @@
-//! Bulk tensor copies. A load lands when the scheduler chooses; a store counts as reading until its group is waited for.
+//! Bulk copies and reductions, of a tensor's box or of a run of bytes. A load lands when the scheduler chooses; a store
+//! counts as under way until its group is waited for.
 
+use super::atomic::Reduction;
 use super::decoder::{Address, Decoder};
 use super::memory::ignore_cache_policy;
 use super::sync::{commit_group, wait_group};
 use super::{Action, action};
-use crate::fault::{Result, ensure};
+use crate::fault::{Result, ensure, fault};
 use crate::machine::{Access, PendingLoad, Queue, RANK_SHIFT, Slot, Space, Step, lanes_of};
-use crate::tensor_map::TensorMap;
+use crate::tensor_map::{PIECE_BYTES, Piece, TensorMap};
 
 pub(super) fn decode(d: &mut Decoder) -> Result<Action> {
+    ensure!(d.target().capability() >= 90, InvalidPtx, "bulk copies need sm_90");
     if d.take("commit_group") {
         return commit_group(Queue::BulkStore);
     }
@@ -16,9 +19,7 @@ pub(super) fn decode(d: &mut Decoder) -> Result<Action> {
         d.take("read");
         return wait_group(d, Queue::BulkStore);
     }
-    d.require(&["tensor"])?;
-    d.take("tile");
-    let rank = d.take_with(|word| word.strip_suffix('d')?.parse().ok()).ok_or_else(|| d.unknown())?;
+    let rank = tensor_rank(d)?;
     let decoded = match (d.space(), d.space()) {
         (Space::Shared, Space::Global) => load(d, rank),
         (Space::Global, Space::Shared) => store(d, rank),
@@ -28,72 +29,173 @@ pub(super) fn decode(d: &mut Decoder) -> Result<Action> {
     Ok(decoded)
 }
 
+/// 0 for a linear copy.
+fn tensor_rank(d: &mut Decoder) -> Result<usize> {
+    if !d.take("tensor") {
+        return Ok(0);
+    }
+    d.take("tile");
+    d.take_with(|word| word.strip_suffix('d')?.parse().ok()).ok_or_else(|| d.unknown())
+}
+
 pub(super) fn prefetch_map(d: &mut Decoder) -> Result<Action> {
-    let (space, address) = (d.space(), d.address()?);
+    let space = d.space();
+    let address = d.address()?;
     action(move |step| {
         let addresses = address.in_lanes(step);
-        lanes_of(step.lanes).try_for_each(|lane| read_map(step, space, addresses[lane], lane).map(drop))
+        for lane in lanes_of(step.lanes) {
+            read_map(step, space, addresses[lane], lane)?;
+        }
+        Ok(())
     })
 }
 
 fn read_map(step: &mut Step, space: Space, address: u64, lane: usize) -> Result<TensorMap> {
     ensure!(address.is_multiple_of(64), Misaligned, "a tensor map at {address:#x}, not a multiple of 64");
     let mut bytes = [0; 128];
-    for (piece, offset) in bytes.chunks_mut(16).zip((0..).step_by(16)) {
-        step.load(space, address + offset, lane, piece)?;
+    for (index, piece) in bytes.chunks_mut(PIECE_BYTES).enumerate() {
+        step.load(space, address + (index * PIECE_BYTES) as u64, lane, piece)?;
     }
     TensorMap::decode(&bytes)
 }
 
-fn read_box(step: &mut Step, (map, corner): &(Address, Vec<Slot>), lane: usize) -> Result<(TensorMap, Vec<i32>)> {
-    let corner = corner.iter().map(|&slot| step.read(slot)[lane]).collect();
-    Ok((read_map(step, Space::Generic, map.in_lanes(step)[lane], lane)?, corner))
+/// The operands that give a copy's side in global memory.
+enum Region {
+    Box { map: Address, corner: Vec<Slot> },
+    Run { start: Address, bytes: Slot },
+}
+
+/// What one lane copies.
+struct Copied {
+    pieces: Vec<Piece>,
+    /// The map and the corner of a box.
+    tensor: Option<(TensorMap, Vec<i32>)>,
+}
+
+impl Region {
+    /// A run's size is the operand after both addresses.
+    fn decode(d: &mut Decoder, (address, corner): (Address, Vec<Slot>)) -> Result<Self> {
+        if corner.is_empty() {
+            return Ok(Self::Run { start: address, bytes: d.source()? });
+        }
+        Ok(Self::Box { map: address, corner })
+    }
+
+    fn of_lane(&self, step: &mut Step, lane: usize, shared: u32) -> Result<Copied> {
+        match self {
+            Self::Box { map, corner } => {
+                let corner: Vec<i32> = corner.iter().map(|&slot| step.read(slot)[lane]).collect();
+                let map = read_map(step, Space::Generic, map.in_lanes(step)[lane], lane)?;
+                Ok(Copied { pieces: map.pieces(&corner, shared)?, tensor: Some((map, corner)) })
+            }
+            Self::Run { start, bytes } => {
+                let pieces = pieces_of_run(start.in_lanes(step)[lane], shared, step.read(*bytes)[lane])?;
+                Ok(Copied { pieces, tensor: None })
+            }
+        }
+    }
+}
+
+fn pieces_of_run(global: u64, shared: u32, bytes: u32) -> Result<Vec<Piece>> {
+    let unit = PIECE_BYTES as u32;
+    ensure!(bytes.is_multiple_of(unit), Undefined, "a bulk copy of {bytes} bytes, not a multiple of {unit}");
+    ensure!(bytes < 1 << RANK_SHIFT, OutOfBounds, "a bulk copy of {bytes} bytes exceeds shared memory");
+    for (space, address) in [("global", global), ("shared", shared.into())] {
+        let is_aligned = address.is_multiple_of(unit.into());
+        ensure!(is_aligned, Misaligned, "a bulk copy at {space} address {address:#x}, not a multiple of {unit}");
+    }
+    let piece = |at: u32| Piece { shared: shared + at, global: global + u64::from(at), inside: PIECE_BYTES };
+    Ok((0..bytes).step_by(PIECE_BYTES).map(piece).collect())
 }
 
 fn load(d: &mut Decoder, rank: usize) -> Result<Action> {
     d.require(&["mbarrier::complete_tx::bytes"])?;
-    let (to, tensor, barrier) = (d.address()?, d.tensor_address(rank)?, d.address()?);
+    let destination = d.address()?;
+    let source = d.tensor_address(rank)?;
+    let region = Region::decode(d, source)?;
+    let barrier = d.address()?;
     let multicast = if d.take("multicast::cluster") { Some(d.source()?) } else { None };
     action(move |step| {
+        step.expect_last_launch_over()?;
         for lane in lanes_of(step.lanes) {
-            let (map, corner) = read_box(step, &tensor, lane)?;
-            step.expect_last_launch_over()?;
-            let (rank, start) = step.locate(to.in_lanes(step)[lane] as u32)?;
+            let (rank, start) = step.locate(destination.in_lanes(step)[lane] as u32)?;
             let (barrier_rank, barrier) = step.locate(barrier.in_lanes(step)[lane] as u32)?;
             ensure!(rank == barrier_rank, Undefined, "a copy's mbarrier is in another block than its destination");
-            for rank in lanes_of(multicast.map_or(1 << rank, |mask| step.read::<u16>(mask)[lane].into())) {
-                step.check_mbarrier((rank as u32) << RANK_SHIFT | barrier, lane)?;
-                let mut clock = Default::default();
-                step.warp.timeline.release(1 << lane, &mut clock);
-                let pieces = map.pieces(&corner, start)?;
-                let inside = pieces.iter().filter(|piece| piece.inside > 0);
-                step.observe(|probe| inside.for_each(|piece| probe.global(piece.global, piece.inside, false)));
-                step.cluster.loads.push_back(PendingLoad { rank, barrier, pieces, site: step.site, clock });
+            let ranks = match multicast {
+                Some(mask) => step.read::<u16>(mask)[lane].into(),
+                None => 1 << rank,
+            };
+            for rank in lanes_of(ranks) {
+                let pieces = region.of_lane(step, lane, start)?.pieces;
+                issue_load(step, lane, rank, barrier, pieces)?;
             }
         }
         Ok(())
     })
 }
 
+fn issue_load(step: &mut Step, lane: usize, rank: usize, barrier: u32, pieces: Vec<Piece>) -> Result<()> {
+    step.check_mbarrier((rank as u32) << RANK_SHIFT | barrier, lane)?;
+    let mut clock = Default::default();
+    step.warp.timeline.release(1 << lane, &mut clock);
+    step.observe(|probe| {
+        for piece in pieces.iter().filter(|piece| piece.inside > 0) {
+            probe.global(piece.global, piece.inside, false);
+        }
+    });
+    step.cluster.loads.push_back(PendingLoad { rank, barrier, pieces, site: step.site, clock });
+    Ok(())
+}
+
 fn store(d: &mut Decoder, rank: usize) -> Result<Action> {
     d.require(&["bulk_group"])?;
-    let (tensor, from) = (d.tensor_address(rank)?, d.address()?);
+    let operation = if d.take("reduce") { Some(d.require_one_of(Reduction::NAMES)?.to_string()) } else { None };
+    // A box has its map's type.
+    let own_kind = if operation.is_some() && rank == 0 { d.kind()?.0.to_string() } else { String::new() };
+    let destination = d.tensor_address(rank)?;
+    let source = d.address()?;
+    let region = Region::decode(d, destination)?;
     action(move |step| {
         for lane in lanes_of(step.lanes) {
-            let (map, corner) = read_box(step, &tensor, lane)?;
-            ensure!(corner.iter().all(|&at| at >= 0), Undefined, "a store at the negative coordinates {corner:?}");
-            let same = std::mem::replace(&mut step.warp.timeline.storing_lanes, step.lanes) == step.lanes;
-            let apart = same || step.warp.timeline.is_idle(Queue::BulkStore);
-            ensure!(apart, InvalidPtx, "bulk stores in flight from different lanes of a warp are not implemented");
-            let group = step.warp.timeline.enqueue(Queue::BulkStore);
-            for piece in map.pieces(&corner, from.in_lanes(step)[lane] as u32)? {
-                let mut bytes = [0; 16];
-                bytes.copy_from_slice(step.shared(piece.shared, 16, Access::ProxyRead, group, 1 << lane)?);
-                if piece.inside > 0 {
-                    step.global(piece.global, piece.inside, true)?.copy_from_slice(&bytes[..piece.inside]);
-                }
+            let copied = region.of_lane(step, lane, source.in_lanes(step)[lane] as u32)?;
+            let mut kind = own_kind.as_str();
+            if let Some((map, corner)) = &copied.tensor {
+                ensure!(corner.iter().all(|&at| at >= 0), Undefined, "a store at the negative coordinates {corner:?}");
+                kind = map.kind();
             }
+            let reduction = match &operation {
+                Some(operation) => Some(bulk_reduction(operation, kind)?),
+                None => None,
+            };
+            issue_store(step, lane, &copied.pieces, reduction)?;
         }
         Ok(())
     })
+}
+
+fn bulk_reduction(operation: &str, kind: &str) -> Result<Reduction> {
+    Reduction::new(operation, kind, Space::Global)
+        .ok_or_else(|| fault!(InvalidPtx, "a bulk reduction by {operation}.{kind} is not implemented"))
+}
+
+fn issue_store(step: &mut Step, lane: usize, pieces: &[Piece], reduction: Option<Reduction>) -> Result<()> {
+    let timeline = &mut step.warp.timeline;
+    let is_alone = timeline.storing_lanes == step.lanes || timeline.is_idle(Queue::BulkStore);
+    ensure!(is_alone, InvalidPtx, "bulk stores in flight from different lanes of a warp are not implemented");
+    timeline.storing_lanes = step.lanes;
+    let group = timeline.enqueue(Queue::BulkStore);
+    for piece in pieces {
+        let mut bytes = [0; PIECE_BYTES];
+        bytes.copy_from_slice(step.shared(piece.shared, PIECE_BYTES, Access::ProxyRead, group, 1 << lane)?);
+        if piece.inside == 0 {
+            continue;
+        }
+        let bytes = &bytes[..piece.inside];
+        let memory = step.global(piece.global, bytes.len(), true)?;
+        match reduction {
+            Some(reduction) => reduction.apply(memory, bytes),
+            None => memory.copy_from_slice(bytes),
+        }
+    }
+    Ok(())
 }

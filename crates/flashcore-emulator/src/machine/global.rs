@@ -64,3 +64,8 @@ impl GlobalMemory {
         Ok(&mut data[offset..offset + length])
     }
 }
+
+/// The value of at most 16 bytes.
+pub(crate) fn little_endian(bytes: &[u8]) -> u128 {
+    bytes.iter().rev().fold(0, |sum, &byte| sum << 8 | u128::from(byte))
+}

@@ -1,94 +1,110 @@
-//! Runs a launch's grid, a cluster at a time.
+//! Runs a launch's grid: as many clusters as the GPU holds at once, in turns.
 
 use fastrand::Rng;
 
 use super::GlobalMemory;
-use super::block::Block;
 use super::cluster::Cluster;
 use super::launch::{Launch, volume};
-use super::warp::Warp;
-use crate::fault::Result;
-use crate::isa::Special;
+use super::waiting::Patience;
+use crate::fault::{Result, fault};
 use crate::profile::Probe;
-use crate::{Profile, Schedule};
+use crate::{Fault, Profile, Schedule};
+
+/// A deadlock's report describes at most this many clusters.
+const DESCRIBED_CLUSTERS: usize = 8;
+
+/// What the clusters of a launch share.
+pub(crate) struct Grid<'a> {
+    pub launch: &'a Launch<'a>,
+    pub memory: &'a mut GlobalMemory,
+    pub probe: Option<Probe>,
+    pub patience: Patience,
+    /// `None` on the late schedule.
+    pub random: Option<Rng>,
+}
 
 impl Launch<'_> {
-    /// Runs the grid to its end, a cluster at a time.
+    /// Runs the grid to its end.
     pub fn run(&self, memory: &mut GlobalMemory, schedule: Schedule) -> Result<()> {
-        self.run_grid(memory, schedule, None)
+        self.run_grid(memory, schedule, None)?;
+        Ok(())
     }
 
     /// Runs the grid, and counts what it does.
     pub fn profile(&self, memory: &mut GlobalMemory, schedule: Schedule) -> Result<Profile> {
-        let mut probe = Probe::default();
-        self.run_grid(memory, schedule, Some(&mut probe))?;
-        let (threads, cluster_blocks) = (volume(self.block), volume(self.cluster));
-        Ok(Profile { threads, shared_bytes: self.shared_bytes, cluster_blocks, ..probe.into_profile(self.kernel) })
+        let probe = self.run_grid(memory, schedule, Some(Probe::new(self.clusters())))?;
+        Ok(Profile {
+            threads: volume(self.block),
+            shared_bytes: self.shared_bytes,
+            cluster_blocks: volume(self.cluster),
+            ..probe.expect("a probe was given").into_profile(self.kernel)
+        })
     }
 
-    fn run_grid(&self, memory: &mut GlobalMemory, schedule: Schedule, mut probe: Option<&mut Probe>) -> Result<()> {
-        let clusters = std::array::from_fn(|axis| self.grid[axis] / self.cluster[axis]);
-        let mut order: Vec<u64> = (0..clusters.iter().map(|&count| u64::from(count)).product()).collect();
-        let mut random = match schedule {
+    fn run_grid(&self, memory: &mut GlobalMemory, schedule: Schedule, probe: Option<Probe>) -> Result<Option<Probe>> {
+        let random = match schedule {
             Schedule::Late => None,
             Schedule::Seeded(seed) => Some(Rng::with_seed(seed)),
         };
-        if let Some(random) = &mut random {
-            random.shuffle(&mut order);
-        }
-        for index in order {
-            self.run_cluster(coordinates(index, clusters), memory, random.as_mut(), probe.as_deref_mut())
-                .map_err(|fault| fault.at(format!("kernel {}", self.kernel.name)))?;
-        }
-        Ok(())
-    }
-
-    fn run_cluster(
-        &self,
-        id: [u32; 3],
-        memory: &mut GlobalMemory,
-        random: Option<&mut Rng>,
-        mut probe: Option<&mut Probe>,
-    ) -> Result<()> {
-        probe.iter_mut().for_each(|probe| probe.start_cluster());
-        let threads = volume(self.block) as usize;
-        let shared_end = (self.kernel.dynamic_shared_start + self.shared_bytes) as usize;
-        let (mut blocks, mut warps) = (Vec::new(), Vec::new());
-        for rank in 0..volume(self.cluster) {
-            let within = coordinates(rank.into(), self.cluster);
-            let block = std::array::from_fn(|axis| id[axis] * self.cluster[axis] + within[axis]);
-            blocks.push(Block::new(block, threads.div_ceil(32), shared_end));
-            for index in 0..threads.div_ceil(32) {
-                let mut warp = Warp::new(self.kernel, rank as usize, index, threads);
-                for &(special, slot) in &self.kernel.specials {
-                    let value = |lane| self.special(special, block, rank, (32 * index + lane) as u32);
-                    warp.registers.write(slot, u32::MAX, std::array::from_fn(value));
-                }
-                warps.push(warp);
-            }
-        }
-        Cluster::new(self, memory, blocks, probe).run(warps, random)
-    }
-
-    fn special(&self, special: Special, block: [u32; 3], rank: u32, thread: u32) -> u32 {
-        match special {
-            Special::Thread(axis) => coordinates(thread.into(), self.block)[axis],
-            Special::BlockSize(axis) => self.block[axis],
-            Special::Block(axis) => block[axis],
-            Special::GridSize(axis) => self.grid[axis],
-            Special::Cluster(axis) => block[axis] / self.cluster[axis],
-            Special::Clusters(axis) => self.grid[axis] / self.cluster[axis],
-            Special::BlockInCluster(axis) => block[axis] % self.cluster[axis],
-            Special::ClusterSize(axis) => self.cluster[axis],
-            Special::Rank => rank,
-            Special::Ranks => volume(self.cluster),
-            Special::Lane => thread % 32,
-            Special::SharedAddress(offset) => rank << super::RANK_SHIFT | offset,
-        }
+        let mut grid = Grid { launch: self, memory, probe, patience: Patience::default(), random };
+        grid.run().map_err(|fault| fault.at(format!("kernel {}", self.kernel.name)))?;
+        Ok(grid.probe)
     }
 }
 
-fn coordinates(index: u64, size: [u32; 3]) -> [u32; 3] {
-    let [x, y, _] = size.map(u64::from);
-    [index % x, index / x % y, index / x / y].map(|coordinate| coordinate as u32)
+impl Grid<'_> {
+    fn run(&mut self) -> Result<()> {
+        // Clusters that cannot hear from each other do the same in any interleaving, and one at a time is faster.
+        let room = if self.launch.kernel.listens { self.launch.resident_clusters() } else { 1 };
+        let mut unstarted = self.start_order().into_iter();
+        let mut resident: Vec<Cluster> = Vec::new();
+        loop {
+            for index in unstarted.by_ref().take(room - resident.len()) {
+                resident.push(Cluster::new(self.launch, index));
+            }
+            if resident.is_empty() {
+                return Ok(());
+            }
+            if let Some(random) = &mut self.random {
+                random.shuffle(&mut resident);
+            }
+            let mut advanced = false;
+            for cluster in &mut resident {
+                advanced |= cluster.take_turn(self)?;
+            }
+            resident.retain(|cluster| !cluster.warps.is_empty());
+            self.patience.end_round(advanced);
+            if self.patience.is_exhausted() {
+                return Err(self.deadlock(&mut resident, unstarted.len()));
+            }
+        }
+    }
+
+    /// CUDA promises no order. Chips start low indices first, and other people's kernels count on that.
+    fn start_order(&mut self) -> Vec<usize> {
+        let mut order: Vec<usize> = (0..self.launch.clusters()).collect();
+        if let Some(random) = &mut self.random {
+            random.shuffle(&mut order);
+        } else if self.launch.strict && self.launch.kernel.listens {
+            order.reverse();
+        }
+        order
+    }
+
+    fn deadlock(&self, resident: &mut [Cluster], unstarted: usize) -> Fault {
+        let mut lines = vec!["no thread can go on".to_string()];
+        if unstarted > 0 && self.launch.kernel.listens {
+            let blocks = volume(self.launch.cluster) as usize;
+            lines.push(format!(
+                "{} blocks fill the GPU, so {} cannot start",
+                resident.len() * blocks,
+                unstarted * blocks
+            ));
+        }
+        resident.sort_by_key(|cluster| cluster.index);
+        for cluster in resident.iter_mut().take(DESCRIBED_CLUSTERS) {
+            lines.extend(cluster.describe(self.launch.kernel));
+        }
+        fault!(Deadlock, "{}", lines.join("\n    "))
+    }
 }

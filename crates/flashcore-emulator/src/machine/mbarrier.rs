@@ -21,8 +21,15 @@ impl MBarrier {
     pub fn new(count: u32, entry: usize) -> Result<Self> {
         let expected = count.into();
         ensure!((1..=MAX_COUNT).contains(&expected), Undefined, "an mbarrier for {count} arrivals");
-        let (gathered, released) = Default::default();
-        Ok(Self { expected, arrivals_due: expected, bytes_due: 0, phases_done: 0, entry, gathered, released })
+        Ok(Self {
+            expected,
+            arrivals_due: expected,
+            bytes_due: 0,
+            phases_done: 0,
+            entry,
+            gathered: Clock::default(),
+            released: Clock::default(),
+        })
     }
 
     /// Expects `bytes` more (or counts them as landed, if negative), then makes `arrivals`.
@@ -38,6 +45,10 @@ impl MBarrier {
             self.released.clone_from(&self.gathered);
         }
         Ok(())
+    }
+
+    pub fn phase(&self) -> u32 {
+        self.phases_done
     }
 
     pub fn is_between_phases(&self) -> bool {

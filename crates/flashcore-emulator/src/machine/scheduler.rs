@@ -1,87 +1,118 @@
-//! Runs the warps of one cluster in turns, until they exit or deadlock.
-
-use fastrand::Rng;
+//! Runs the warps and copies of one cluster in turns, and checks what they leave behind.
 
 use super::barrier::Barrier;
 use super::clock::Queue;
 use super::cluster::Cluster;
+use super::grid::Grid;
 use super::warp::Warp;
-use crate::Fault;
-use crate::fault::{Result, ensure, fault};
+use crate::fault::{Result, ensure};
+use crate::isa::Kernel;
 
-/// How often waits may time out, with nothing changing, before that counts as a deadlock.
-const MAX_TIMEOUTS: u32 = 16;
+/// The instructions of a warp's turn on the late schedule: enough to reach its next wait.
+const LATE_TURN: u32 = 1 << 16;
+/// A seeded turn has a power of two of instructions, below this one.
+const SEEDED_TURN_BITS: u32 = 12;
 
-impl Cluster<'_> {
-    pub fn run(&mut self, mut warps: Vec<Warp>, mut random: Option<&mut Rng>) -> Result<()> {
-        while !warps.is_empty() {
-            let mut advanced = false;
-            if let Some(random) = &mut random {
-                random.shuffle(&mut warps);
-            }
-            for warp in &mut warps {
-                let budget = random.as_mut().map_or(1 << 16, |random| 1 << random.u32(0..12));
-                advanced |= warp.run(self, budget)?;
-                if warp.running_lanes == 0 {
-                    self.retire(warp)?;
-                }
-            }
-            warps.retain(|warp| warp.running_lanes != 0);
-            self.timing_out = !advanced && self.loads.is_empty();
-            self.timeouts += u32::from(self.timing_out);
-            if self.timeouts > MAX_TIMEOUTS {
-                return Err(self.deadlock(&mut warps));
-            }
-            if !self.loads.is_empty() && (!advanced || random.as_mut().is_some_and(|random| random.bool())) {
-                let which = random.as_mut().map_or(0, |random| random.usize(..self.loads.len()));
-                let load = self.loads.remove(which).expect("the index is in range");
-                self.land(&load).map_err(|fault| fault.at(self.launch.kernel.describe(load.site)))?;
-            }
+impl Cluster {
+    /// Gives each warp a turn, and may land one copy. Returns whether anything advanced.
+    pub fn take_turn(&mut self, grid: &mut Grid) -> Result<bool> {
+        if let Some(probe) = &mut grid.probe {
+            probe.enter_cluster(self.index);
         }
-        Ok(())
+        let advanced = self.run_warps(grid)?;
+        let Some(load) = self.load_to_land(grid, advanced).and_then(|which| self.loads.remove(which)) else {
+            return Ok(advanced);
+        };
+        let kernel = grid.launch.kernel;
+        self.land(&load, grid).map_err(|fault| fault.at(kernel.describe(load.site)))?;
+        Ok(true)
     }
 
-    fn retire(&mut self, warp: &mut Warp) -> Result<()> {
+    fn run_warps(&mut self, grid: &mut Grid) -> Result<bool> {
+        let mut warps = std::mem::take(&mut self.warps);
+        if let Some(random) = &mut grid.random {
+            random.shuffle(&mut warps);
+        }
+        let mut advanced = false;
+        for warp in &mut warps {
+            let budget = match &mut grid.random {
+                Some(random) => 1 << random.u32(0..SEEDED_TURN_BITS),
+                None => LATE_TURN,
+            };
+            advanced |= warp.run(self, grid, budget)?;
+            if warp.running_lanes == 0 {
+                self.retire(warp, grid.launch.strict)?;
+                grid.patience.note_news();
+            }
+        }
+        warps.retain(|warp| warp.running_lanes != 0);
+        self.warps = warps;
+        Ok(advanced)
+    }
+
+    fn load_to_land(&self, grid: &mut Grid, warps_advanced: bool) -> Option<usize> {
+        if self.loads.is_empty() {
+            return None;
+        }
+        let Some(random) = &mut grid.random else {
+            return if warps_advanced { None } else { Some(0) };
+        };
+        if warps_advanced && !random.bool() {
+            return None;
+        }
+        Some(random.usize(..self.loads.len()))
+    }
+
+    fn retire(&mut self, warp: &mut Warp, strict: bool) -> Result<()> {
         let block = &mut self.blocks[warp.rank];
-        let id = block.id;
         for (queue, work) in [(Queue::Wgmma, "wgmma"), (Queue::BulkStore, "bulk store")] {
-            let idle = warp.timeline.is_idle(queue);
-            ensure!(idle, Undefined, "warp {} of block {id:?} exits with a {work} in flight", warp.index);
+            let is_idle = warp.timeline.is_idle(queue);
+            ensure!(is_idle, Undefined, "warp {} of block {:?} exits with a {work} in flight", warp.index, block.id);
         }
         warp.timeline.release(u32::MAX, &mut block.departed);
         block.running_warps -= 1;
-        block.barriers.iter_mut().for_each(|barrier| barrier.settle(block.running_warps));
+        for barrier in &mut block.barriers {
+            barrier.settle(block.running_warps);
+        }
         if block.running_warps == 0 {
-            let quiet =
-                self.loads.iter().all(|load| load.rank != warp.rank) && block.departed.dominates(&block.visitors);
-            ensure!(
-                quiet,
-                Race,
-                "block {id:?} exits while a copy or a cluster peer may still address its shared memory"
-            );
-            ensure!(
-                block.barriers.iter().all(Barrier::is_idle),
-                Undefined,
-                "block {id:?} exits inside a barrier's round"
-            );
-            if let Some((offset, state)) =
-                block.mbarriers.iter().find(|(_, state)| self.launch.strict && !state.is_between_phases())
-            {
-                return Err(fault!(Undefined, "block {id:?} exits with mbarrier {offset:#x} under way: {state}"));
-            }
+            self.check_exit(warp.rank, strict)?;
         }
         self.barrier.settle(self.running_warps());
-        self.timeouts = 0;
         Ok(())
     }
 
-    fn deadlock(&self, warps: &mut [Warp]) -> Fault {
-        warps.sort_by_key(|warp| (warp.rank, warp.index));
-        let mut lines: Vec<String> = warps.iter().flat_map(|warp| warp.places(self)).collect();
-        for block in &self.blocks {
-            let states = block.mbarriers.iter();
-            lines.extend(states.map(|(offset, state)| format!("block {:?} mbarrier {offset:#x}: {state}", block.id)));
+    fn check_exit(&self, rank: usize, strict: bool) -> Result<()> {
+        let block = &self.blocks[rank];
+        let id = block.id;
+        let is_quiet = self.loads.iter().all(|load| load.rank != rank) && block.departed.dominates(&block.visitors);
+        ensure!(
+            is_quiet,
+            Race,
+            "block {id:?} exits while a copy or a cluster peer may still address its shared memory"
+        );
+        ensure!(block.barriers.iter().all(Barrier::is_idle), Undefined, "block {id:?} exits inside a barrier's round");
+        if !strict {
+            return Ok(());
         }
-        fault!(Deadlock, "no thread can go on\n    {}", lines.join("\n    "))
+        for (offset, state) in &block.mbarriers {
+            let is_idle = state.is_between_phases();
+            ensure!(is_idle, Undefined, "block {id:?} exits with mbarrier {offset:#x} under way: {state}");
+        }
+        Ok(())
+    }
+
+    /// Where each warp stands, and the state of each mbarrier.
+    pub fn describe(&mut self, kernel: &Kernel) -> Vec<String> {
+        self.warps.sort_by_key(|warp| (warp.rank, warp.index));
+        let mut lines = Vec::new();
+        for warp in &self.warps {
+            lines.extend(warp.places(self, kernel));
+        }
+        for block in &self.blocks {
+            for (offset, state) in &block.mbarriers {
+                lines.push(format!("block {:?} mbarrier {offset:#x}: {state}", block.id));
+            }
+        }
+        lines
     }
 }

@@ -2,11 +2,13 @@
 
 use super::block::Block;
 use super::cluster::Cluster;
+use super::grid::Grid;
 use super::mbarrier::MBarrier;
 use super::shared::{Access, RANK_SHIFT, Visit};
 use super::warp::Warp;
-use super::{Actor, Queue, Slot, Value};
+use super::{Actor, Queue, Slot, Value, lanes_of, little_endian};
 use crate::fault::{Result, ensure, fault};
+use crate::isa::Flow;
 use crate::profile::Probe;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -41,7 +43,8 @@ impl Space {
 
 pub(crate) struct Step<'a, 'launch> {
     pub warp: &'a mut Warp,
-    pub cluster: &'a mut Cluster<'launch>,
+    pub cluster: &'a mut Cluster,
+    pub grid: &'a mut Grid<'launch>,
     /// The lanes that run the instruction.
     pub lanes: u32,
     pub site: usize,
@@ -62,7 +65,7 @@ impl Step<'_, '_> {
     pub fn uniform<T: Value + PartialEq>(&self, slot: Slot) -> Result<T> {
         let values = self.read::<T>(slot);
         let first = values[self.lanes.trailing_zeros() as usize];
-        let same = super::lanes_of(self.lanes).all(|lane| values[lane] == first);
+        let same = lanes_of(self.lanes).all(|lane| values[lane] == first);
         ensure!(same, Undefined, "an operand that must be uniform differs between lanes");
         Ok(first)
     }
@@ -79,7 +82,7 @@ impl Step<'_, '_> {
     pub fn load(&mut self, space: Space, address: u64, lane: usize, into: &mut [u8]) -> Result<()> {
         let bytes = match space.resolve(address) {
             (Space::Param, offset) => {
-                (self.cluster.launch.arguments.get(offset as usize..offset as usize + into.len()))
+                (self.grid.launch.arguments.get(offset as usize..offset as usize + into.len()))
                     .ok_or_else(|| fault!(OutOfBounds, "offset {offset} is past the kernel's parameters"))?
             }
             _ => self.bytes(space, address, into.len(), lane, Access::Read)?,
@@ -105,7 +108,7 @@ impl Step<'_, '_> {
             }
             (Space::Local, offset) => {
                 self.observe(|probe| probe.address(offset));
-                let (offset, size) = (offset as usize, self.cluster.launch.kernel.local_bytes);
+                let (offset, size) = (offset as usize, self.grid.launch.kernel.local_bytes);
                 ensure!(offset + length <= size, OutOfBounds, "offset {offset} of {size} bytes of local memory");
                 Ok(&mut self.warp.local[lane * size + offset..][..length])
             }
@@ -117,7 +120,37 @@ impl Step<'_, '_> {
     pub fn global(&mut self, address: u64, length: usize, written: bool) -> Result<&mut [u8]> {
         self.expect_last_launch_over()?;
         self.observe(|probe| probe.global(address, length, written));
-        self.cluster.memory.bytes(address, length)
+        self.grid.memory.bytes(address, length)
+    }
+
+    /// Where a load or an atomic goes next. A poll that would neither see nor change anything stalls, and yields once it
+    /// has timed out. `updated` gives what a lane leaves in memory.
+    #[inline]
+    pub fn poll(
+        &mut self,
+        space: Space,
+        addresses: &[u64; 32],
+        length: usize,
+        updated: impl Fn(usize, u128) -> u128,
+    ) -> Result<Flow> {
+        if !self.grid.launch.kernel.instructions[self.site].listens {
+            return Ok(Flow::Next);
+        }
+        let mut has_news = false;
+        for lane in lanes_of(self.lanes) {
+            let (Space::Global, address) = space.resolve(addresses[lane]) else {
+                return Ok(Flow::Next);
+            };
+            let value = little_endian(self.grid.memory.bytes(address, length)?);
+            has_news |= self.warp.polls.see(self.site, address, value) || updated(lane, value) != value;
+        }
+        let patience = &mut self.grid.patience;
+        if has_news {
+            patience.note_news();
+            return Ok(Flow::Next);
+        }
+        patience.has_blocked_poll = true;
+        Ok(if patience.is_timing_out { Flow::Yield } else { Flow::Stall })
     }
 
     pub fn expect_last_launch_over(&self) -> Result<()> {
@@ -127,7 +160,7 @@ impl Step<'_, '_> {
 
     #[inline]
     pub fn observe(&mut self, note: impl FnOnce(&mut Probe)) {
-        if let Some(probe) = &mut self.cluster.probe {
+        if let Some(probe) = &mut self.grid.probe {
             note(probe);
         }
     }
@@ -151,7 +184,7 @@ impl Step<'_, '_> {
         if self.lanes & !self.warp.timeline.storing_lanes == 0 {
             self.warp.timeline.learn_of_stores(self.lanes);
         }
-        let (kernel, timeline) = (self.cluster.launch.kernel, &self.warp.timeline);
+        let (kernel, timeline) = (self.grid.launch.kernel, &self.warp.timeline);
         let visit =
             Visit { kernel, site: self.site, access, actor, issuer: timeline.threads(issuing), clock: &timeline.clock };
         let block = &mut self.cluster.blocks[rank];
@@ -179,7 +212,7 @@ impl Step<'_, '_> {
 
     /// Checks that a copy may signal the mbarrier at `address`. The copy, not its issuer, is that block's visitor.
     pub fn check_mbarrier(&mut self, address: u32, lane: usize) -> Result<()> {
-        let access = if self.cluster.launch.strict { Access::BarrierSignal } else { Access::BarrierUse };
+        let access = if self.grid.launch.strict { Access::BarrierSignal } else { Access::BarrierUse };
         self.shared(address, 8, access, self.warp.timeline.threads(0), 1 << lane)?;
         let (rank, offset) = self.locate(address)?;
         self.cluster.blocks[rank].mbarrier(offset).map(drop)

@@ -6,8 +6,10 @@
 use super::clock::{Queue, Timeline};
 use super::cluster::Cluster;
 use super::global::POISON;
+use super::grid::Grid;
 use super::hazards::Hazards;
-use super::{Registers, Step};
+use super::waiting::Polls;
+use super::{Registers, Step, lanes_of};
 use crate::fault::{Result, ensure};
 use crate::isa::{Flow, Gathering, Instruction, Kernel};
 
@@ -28,6 +30,7 @@ pub(crate) struct Warp {
     pub local: Vec<u8>,
     pub timeline: Timeline,
     pub hazards: Hazards,
+    pub polls: Polls,
     pub register_budget: u32,
     /// The round of the named barrier that it waits at.
     pub barrier_round: Option<u32>,
@@ -49,6 +52,7 @@ impl Warp {
             local: vec![POISON; 32 * kernel.local_bytes],
             timeline: Timeline::new(rank * threads_in_block.div_ceil(32) + index),
             hazards: Hazards::new(if kernel.uses_wgmma { kernel.registers.rows() } else { 0 }),
+            polls: Polls::default(),
             register_budget: kernel.registers_at_entry(),
             barrier_round: None,
             cluster_round: None,
@@ -59,15 +63,18 @@ impl Warp {
     }
 
     /// Runs at most `budget` instructions, and returns whether any finished.
-    pub fn run(&mut self, cluster: &mut Cluster, budget: u32) -> Result<bool> {
-        let kernel = cluster.launch.kernel;
-        self.paths.iter_mut().for_each(|path| path.stalled = false);
+    pub fn run(&mut self, cluster: &mut Cluster, grid: &mut Grid, budget: u32) -> Result<bool> {
+        let kernel = grid.launch.kernel;
+        for path in &mut self.paths {
+            path.stalled = false;
+        }
         let mut finished = 0;
-        while let Some(at) = self.paths.iter().position(|path| !path.stalled).filter(|_| finished < budget) {
+        while finished < budget {
+            let Some(at) = self.paths.iter().position(|path| !path.stalled) else { break };
             let path = self.paths[at];
             let (flow, active) = self
-                .execute(&kernel.instructions[path.site], path, cluster)
-                .map_err(|fault| fault.at(self.place(path, cluster)))?;
+                .execute(&kernel.instructions[path.site], path, cluster, grid)
+                .map_err(|fault| fault.at(self.place(path, cluster, kernel)))?;
             match flow {
                 Flow::Stall => {
                     self.paths[at].stalled = true;
@@ -78,8 +85,8 @@ impl Warp {
                 Flow::Jump(target) => self.branch(at, active, Some(target)),
                 Flow::Exit => self.branch(at, active, None),
             }
-            if let Some(probe) = &mut cluster.probe {
-                probe.finish_instruction(kernel, cluster.memory, path.site, active);
+            if let Some(probe) = &mut grid.probe {
+                probe.finish_instruction(kernel, grid.memory, path.site, active);
             }
             if self.paths.len() > 1 {
                 self.merge_paths();
@@ -89,7 +96,14 @@ impl Warp {
         Ok(finished > 0)
     }
 
-    fn execute(&mut self, instruction: &Instruction, path: Path, cluster: &mut Cluster) -> Result<(Flow, u32)> {
+    /// Returns where the path goes, and the lanes that ran the instruction.
+    fn execute(
+        &mut self,
+        instruction: &Instruction,
+        path: Path,
+        cluster: &mut Cluster,
+        grid: &mut Grid,
+    ) -> Result<(Flow, u32)> {
         let lanes = match instruction.guard {
             Some((slot, true)) => path.lanes & self.registers.ballot(slot),
             Some((slot, false)) => path.lanes & !self.registers.ballot(slot),
@@ -98,23 +112,30 @@ impl Warp {
         if lanes == 0 {
             return Ok((Flow::Next, 0));
         }
-        let members = match instruction.gathering {
-            Gathering::None => lanes,
-            Gathering::Warp => self.running_lanes,
-            Gathering::Members(mask) => {
-                let masks = self.registers.read::<u32>(mask);
-                let named = super::lanes_of(lanes).all(|lane| masks[lane] >> lane & 1 == 1);
-                ensure!(named, Undefined, "a lane runs a collective instruction whose mask leaves it out");
-                super::lanes_of(lanes).fold(0, |members, lane| members | masks[lane]) & self.running_lanes
-            }
-        };
+        let members = self.members(instruction.gathering, lanes)?;
         if members & !path.lanes != 0 {
             return Ok((Flow::Stall, 0));
         }
         ensure!(members == lanes, Undefined, "only lanes {lanes:#010x} run a collective instruction: it is divergent");
         self.hazards.check(instruction, self.timeline.finished(Queue::Wgmma))?;
-        let flow = (instruction.action)(&mut Step { warp: self, cluster, lanes, site: path.site })?;
+        let flow = (instruction.action)(&mut Step { warp: self, cluster, grid, lanes, site: path.site })?;
         Ok((flow, lanes))
+    }
+
+    /// The lanes that must be at an instruction for `lanes` to run it.
+    fn members(&self, gathering: Gathering, lanes: u32) -> Result<u32> {
+        let masks = match gathering {
+            Gathering::None => return Ok(lanes),
+            Gathering::Warp => return Ok(self.running_lanes),
+            Gathering::Members(mask) => self.registers.read::<u32>(mask),
+        };
+        let mut members = 0;
+        for lane in lanes_of(lanes) {
+            let is_named = masks[lane] >> lane & 1 == 1;
+            ensure!(is_named, Undefined, "a lane runs a collective instruction whose mask leaves it out");
+            members |= masks[lane];
+        }
+        Ok(members & self.running_lanes)
     }
 
     /// Sends the `taken` lanes of a path to `target`, or out of the kernel, and the rest to the next instruction.
@@ -140,17 +161,22 @@ impl Warp {
         });
     }
 
-    fn place(&self, path: Path, cluster: &Cluster) -> String {
-        let (block, thread) = (cluster.blocks[self.rank].id, 32 * self.index + path.lanes.trailing_zeros() as usize);
-        format!(
-            "block {block:?} thread {thread} (lanes {:#010x}): {}",
-            path.lanes,
-            cluster.launch.kernel.describe(path.site)
-        )
+    fn place(&self, path: Path, cluster: &Cluster, kernel: &Kernel) -> String {
+        let block = cluster.blocks[self.rank].id;
+        let thread = 32 * self.index + path.lanes.trailing_zeros() as usize;
+        format!("block {block:?} thread {thread} (lanes {:#010x}): {}", path.lanes, kernel.describe(path.site))
     }
 
     /// Where each of its paths stands.
-    pub fn places(&self, cluster: &Cluster) -> Vec<String> {
-        self.paths.iter().map(|&path| self.place(path, cluster)).collect()
+    pub fn places(&self, cluster: &Cluster, kernel: &Kernel) -> Vec<String> {
+        let mut lines = Vec::new();
+        for &path in &self.paths {
+            let place = self.place(path, cluster, kernel);
+            match self.polls.describe(path.site) {
+                Some(poll) => lines.push(format!("{place}: {poll}")),
+                None => lines.push(place),
+            }
+        }
+        lines
     }
 }
