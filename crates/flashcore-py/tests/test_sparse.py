@@ -13,7 +13,9 @@ def pruned(shape, block, **where):
     """A matrix with about half of its blocks zero, and its mask."""
     kept = torch.rand(-(-shape[0] // block[0]), -(-shape[1] // block[1])) < 0.5
     mask = kept.repeat_interleave(block[0], 0).repeat_interleave(block[1], 1)[: shape[0], : shape[1]].to(**where)
-    return torch.randn(shape, **where) * mask, mask
+    # A value that happened to be zero would prune a block of one element.
+    values = torch.randn(shape, **where)
+    return values.masked_fill(values == 0, 1) * mask, mask
 
 
 @pytest.mark.parametrize("layout", [torch.sparse_bsr, torch.sparse_bsc, torch.sparse_csr, torch.sparse_csc], ids=str)

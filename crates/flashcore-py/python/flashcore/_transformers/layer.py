@@ -12,8 +12,10 @@ from .lazy_mask import LazyMask
 from .loading import unknown_keywords
 from .name import SPELLING
 
-# Keywords that would change the result, or ask for more of it. MiniMax M3 passes its blocks in place of any mask.
-_NOT_SERVED = ("output_attentions", "head_mask", "block_indices")
+# Keywords that would change the result, or ask for more of it.
+_NOT_SERVED = ("output_attentions", "head_mask")
+# Models that select keys, as DeepSeek V3.2 does, pass these and put the same selection into the mask.
+_SELECTIONS = ("indices", "block_indices")
 
 
 def attend_for_layer(
@@ -72,9 +74,10 @@ def _refuse_what_is_not_served(module: torch.nn.Module, mask: Tensor | None, oth
         value = others.get(name)
         if value is not None and value is not False:
             raise NotImplementedError(f"{name}: FlashCore's attention does not serve it")
-    # Models that select keys, as DeepSeek V3.2 does, put the selection into the mask too.
-    if mask is None and others.get("indices") is not None:
-        raise NotImplementedError("indices: FlashCore's attention serves selected keys only beside their mask")
+    if mask is None:
+        for name in _SELECTIONS:
+            if others.get(name) is not None:
+                raise NotImplementedError(f"{name}: FlashCore's attention serves selected keys only beside their mask")
 
 
 def _with_one_batch_size(*tensors: Tensor) -> list[Tensor]:

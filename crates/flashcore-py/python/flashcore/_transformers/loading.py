@@ -1,5 +1,6 @@
 """Looks at each model as it is built, which also holds if it is compiled later."""
 
+import copy
 import functools
 import inspect
 import sys
@@ -10,6 +11,7 @@ from typing import Any
 
 import torch
 from transformers import AttentionInterface, PreTrainedModel, masking_utils
+from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from .name import NAME
 
@@ -18,6 +20,8 @@ _KNOWN_KEYWORDS = {"attention_mask", "dropout", "scaling", "softcap", "position_
 _KNOWN_KEYWORDS |= {"sliding_window", "is_causal"}
 # The layer, its queries, keys and values.
 _POSITIONAL_ARGUMENTS = 4
+# These put their selection of keys into a mask only for implementations that they know by name.
+_INDEXERS_THAT_ASK_FOR_EAGER = ("MiniMaxM3VLIndexer",)
 
 # For each source file of a loaded model, the other keywords of its eager attention. They may change the result.
 unknown_keywords: dict[str, tuple[str, ...]] = {}
@@ -36,12 +40,15 @@ def check_models_at_load() -> None:
             for source in _sources(type(model)):
                 _keep_own_attention_eager(source)
                 _note_unknown_keywords(source)
+            # A model that is switched after its load already has layers.
+            _tell_indexers_eager(model)
         return chosen
 
     @functools.wraps(post_init)
     def after_layers(model: Any) -> None:
         post_init(model)
         if _asks_for_flashcore(model) and not _is_being_built_into_another(model):
+            _tell_indexers_eager(model)
             _expect_a_call(model)
 
     PreTrainedModel.get_correct_attn_implementation = before_layers
@@ -72,6 +79,14 @@ def _keep_own_attention_eager(source: ModuleType) -> None:
             _kept_eager.add(table["eager"])
 
 
+def _tell_indexers_eager(model: torch.nn.Module) -> None:
+    for layer in model.modules():
+        if type(layer).__name__ in _INDEXERS_THAT_ASK_FOR_EAGER:
+            config: Any = copy.copy(layer.config)
+            config._attn_implementation = "eager"
+            layer.config = config
+
+
 def _note_unknown_keywords(source: ModuleType) -> None:
     names = []
     for name, function in list(vars(source).items()):
@@ -95,12 +110,15 @@ def _is_being_built_into_another(model: Any) -> bool:
 
 
 def _expect_a_call(model: torch.nn.Module) -> None:
-    layer_classes = {type(layer) for layer in model.modules()}
     name = type(model).__name__
-    if any(_calls_the_interface(layer_class) for layer_class in layer_classes):
+    layer_classes = {type(layer) for layer in model.modules()}
+    used = _globals_used_by(layer_classes)
+    mask_makers = (masking_utils.create_causal_mask, masking_utils.create_bidirectional_mask)
+    if any(isinstance(value, AttentionInterface) for value in used):
         if kept := sorted(layer_class.__name__ for layer_class in layer_classes & _kept_eager):
             warnings.warn(f"In {name}, {' and '.join(kept)} never calls FlashCore: it stays eager", stacklevel=4)
-    elif any(_masks_its_own_attention(source) for source in _sources(type(model))):
+    elif any(value is maker for value in used for maker in mask_makers):
+        # It would ask FlashCore for masks, and use them in attention that no setting can replace.
         raise NotImplementedError(
             f"attn_implementation: {name} does not let its attention be replaced; load it without {NAME!r}"
         )
@@ -108,30 +126,21 @@ def _expect_a_call(model: torch.nn.Module) -> None:
         warnings.warn(f"{name} never calls FlashCore: none of its layers lets its attention be replaced", stacklevel=4)
 
 
-def _calls_the_interface(layer_class: type) -> bool:
-    methods = [method for base in _own_classes(layer_class) for method in vars(base).values()]
-    functions = [inspect.unwrap(method) for method in methods if inspect.isfunction(method)]
-    return any(_reaches_the_interface(function, set()) for function in functions)
-
-
-def _reaches_the_interface(function: Any, visited: set[Any]) -> bool:
-    """Whether it names the interface, or a function of its own file that does."""
-    if not inspect.isfunction(function) or function in visited:
-        return False
-    visited.add(function)
-    for name in function.__code__.co_names:
-        value = function.__globals__.get(name)
-        if name == "ALL_ATTENTION_FUNCTIONS" or isinstance(value, AttentionInterface):
-            return True
-        if getattr(value, "__globals__", None) is function.__globals__ and _reaches_the_interface(value, visited):
-            return True
-    return False
-
-
-def _masks_its_own_attention(source: ModuleType) -> bool:
-    """Whether it would ask FlashCore for masks, and use them in attention that no setting can replace."""
-    values = list(vars(source).values())
-    if any(isinstance(value, AttentionInterface) for value in values):
-        return False
-    makers = (masking_utils.create_causal_mask, masking_utils.create_bidirectional_mask)
-    return any(value is maker for value in values for maker in makers)
+def _globals_used_by(layer_classes: set[type]) -> list[Any]:
+    """What their methods name, and in turn the functions that those name."""
+    bases = {base for layer_class in layer_classes for base in _own_classes(layer_class)}
+    pending = [method for base in bases for method in vars(base).values() if inspect.isfunction(method)]
+    visited = set()
+    used = []
+    while pending:
+        function = inspect.unwrap(pending.pop())
+        if not inspect.isfunction(function) or function in visited:
+            continue
+        visited.add(function)
+        for name in function.__code__.co_names:
+            # The interface may also be imported inside the function, or be named as an attribute of its module.
+            value = ALL_ATTENTION_FUNCTIONS if name == "ALL_ATTENTION_FUNCTIONS" else function.__globals__.get(name)
+            used.append(value)
+            if inspect.isfunction(value):
+                pending.append(value)
+    return used
