@@ -1,21 +1,26 @@
 //! Where a tensor's elements are, by DLPack's C exchange interface, which needs no call into Python.
+//!
+//! The interface's types are dlpark's. Its own way to borrow a tensor asks for the stream and sizes up the whole tensor
+//! each time, which makes a small call a third slower, so the two functions are called from here.
 
-use std::ffi::c_void;
+use std::ffi::{CStr, c_void};
 
-use dlpark::TensorRef;
-use dlpark::ffi::{DLDataType, DLDataTypeCode, DLDevice, DLDeviceType};
-use dlpark::python::consumer::exchange::ExchangeApi;
+use dlpark::ffi::{
+    DLDataType, DLDataTypeCode, DLDevice, DLDeviceType, DLPACK_MAJOR_VERSION, DLPackExchangeAPI,
+    DLPackExchangeAPIHeader, DLTensor,
+};
 use flashcore_api::DType;
 use pyo3::exceptions::{PyTypeError, PyValueError};
+use pyo3::intern;
 use pyo3::prelude::*;
+use pyo3::types::PyCapsule;
 
+const CAPSULE_NAME: &CStr = c"dlpack_exchange_api";
 const MAX_RANK: usize = 4;
 
 pub struct Description {
     pub first: *mut c_void,
     pub cuda_ordinal: Option<usize>,
-    /// The `CUstream` on which the tensor's library is queueing work for its GPU.
-    pub stream: *mut c_void,
     pub dtype: DType,
     pub rank: usize,
     pub shape: [usize; MAX_RANK],
@@ -24,37 +29,63 @@ pub struct Description {
 
 impl Description {
     pub fn of(name: &str, tensor: &Bound<PyAny>) -> PyResult<Self> {
-        let Some(exchange) = ExchangeApi::from_object(tensor.as_borrowed())? else {
-            let kind = tensor.get_type().name()?;
-            return Err(PyTypeError::new_err(format!("{name}: expected a torch.Tensor, got {kind}")));
-        };
-        let described = exchange.with_tensor_view_no_sync(tensor.as_borrowed(), |raw, stream| {
-            // SAFETY: the library keeps the shape and the strides alive until this closure returns.
-            let lent = unsafe { TensorRef::from_raw(raw) }.map_err(|error| invalid(name, "a valid tensor", error))?;
-            Self::new(name, &lent, stream)
-        });
-        described.unwrap_or_else(|cause| {
+        let describe = exchange(tensor).and_then(|table| table.dltensor_from_py_object_no_sync);
+        let Some(describe) = describe else { return Err(not_a_tensor(name, tensor)) };
+        let mut lent = DLTensor::default();
+        // SAFETY: the function is that of the tensor's own type, and `lent` is writable.
+        if unsafe { describe(tensor.as_ptr().cast(), &mut lent) } != 0 {
             let error = PyTypeError::new_err(format!("{name}: expected a dense tensor in the memory of a device"));
-            error.set_cause(tensor.py(), Some(cause));
-            Err(error)
-        })
-    }
-
-    fn new(name: &str, tensor: &TensorRef, stream: *mut c_void) -> PyResult<Self> {
-        let rank = tensor.ndim();
-        if rank > MAX_RANK {
-            return Err(invalid(name, "at most 4 axes", rank));
+            error.set_cause(tensor.py(), Some(PyErr::fetch(tensor.py())));
+            return Err(error);
         }
-        let strides = tensor.strides_or_compact().map_err(|error| invalid(name, "valid strides", error))?;
+        // SAFETY: the library filled `lent`, and its arrays last until Python runs again.
+        let shape = unsafe { lent.shape() }.map_err(|error| invalid(name, "a valid shape", error))?;
+        if shape.len() > MAX_RANK {
+            return Err(invalid(name, "at most 4 axes", shape.len()));
+        }
+        // SAFETY: as for the shape.
+        let strides = unsafe { lent.strides_or_compact() }.map_err(|error| invalid(name, "valid strides", error))?;
         Ok(Self {
-            first: tensor.data_ptr().cast_mut().wrapping_byte_add(tensor.byte_offset() as usize),
-            cuda_ordinal: cuda_ordinal(name, tensor.device())?,
-            stream,
-            dtype: dtype(name, tensor.dtype())?,
-            rank,
-            shape: unsigned(name, tensor.shape())?,
+            first: lent.data.wrapping_byte_add(lent.byte_offset as usize),
+            cuda_ordinal: cuda_ordinal(name, lent.device)?,
+            dtype: dtype(name, lent.dtype)?,
+            rank: shape.len(),
+            shape: unsigned(name, shape)?,
             strides: unsigned(name, &strides)?,
         })
+    }
+}
+
+/// The `CUstream` on which the tensor's library is queueing work for this GPU.
+pub fn current_stream(name: &str, tensor: &Bound<PyAny>, cuda_ordinal: usize) -> PyResult<*mut c_void> {
+    let Some(current_stream) = exchange(tensor).and_then(|table| table.current_work_stream) else {
+        return Err(not_a_tensor(name, tensor));
+    };
+    let mut stream = std::ptr::null_mut();
+    // SAFETY: the function is that of the tensor's own type, and `stream` is writable.
+    if unsafe { current_stream(DLDeviceType::CUDA, cuda_ordinal as i32, &mut stream) } != 0 {
+        return Err(PyErr::fetch(tensor.py()));
+    }
+    Ok(stream)
+}
+
+/// The table of functions of the tensor's type, if it has one in the version that we know.
+fn exchange(tensor: &Bound<PyAny>) -> Option<&'static DLPackExchangeAPI> {
+    let attribute = tensor.get_type().getattr(intern!(tensor.py(), "__dlpack_c_exchange_api__")).ok()?;
+    let table = attribute.cast::<PyCapsule>().ok()?.pointer_checked(Some(CAPSULE_NAME)).ok()?;
+    // SAFETY: a capsule of this name holds a table that is never freed, and starts with this header in every version.
+    let header = unsafe { table.cast::<DLPackExchangeAPIHeader>().as_ref() };
+    if header.version.major != DLPACK_MAJOR_VERSION {
+        return None;
+    }
+    // SAFETY: in this version the table has this layout.
+    Some(unsafe { table.cast().as_ref() })
+}
+
+fn not_a_tensor(name: &str, value: &Bound<PyAny>) -> PyErr {
+    match value.get_type().name() {
+        Ok(kind) => PyTypeError::new_err(format!("{name}: expected a torch.Tensor, got {kind}")),
+        Err(error) => error,
     }
 }
 

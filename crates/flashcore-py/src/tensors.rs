@@ -4,7 +4,7 @@ use flashcore_api::{DType, Device, Stream, View, ViewMut};
 use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
 
-use crate::dlpack::Description;
+use crate::dlpack::{Description, current_stream};
 use crate::error::{Names, python_name, to_python};
 use crate::threads::cpu;
 
@@ -20,13 +20,14 @@ pub struct Site {
 impl Site {
     /// Where `tensor`'s library is working. On the CPU that is so many `threads`.
     pub fn of(name: &'static str, tensor: Tensor, threads: usize, names: Names) -> PyResult<Self> {
-        let description = Description::of(python_name(names, name), tensor)?;
-        let stream = match description.cuda_ordinal {
+        let name = python_name(names, name);
+        let stream = match Description::of(name, tensor)?.cuda_ordinal {
             None => cpu(threads).map_err(|error| to_python(names, error))?.default_stream(),
             Some(ordinal) => {
                 let gpu = Device::cuda(ordinal).map_err(|error| to_python(names, error))?;
+                let handle = current_stream(name, tensor, ordinal)?;
                 // SAFETY: DLPack's producers work in the primary context, and a current stream outlives the call.
-                unsafe { Stream::from_raw(&gpu, description.stream) }
+                unsafe { Stream::from_raw(&gpu, handle) }
             }
         };
         Ok(Self { stream, names })

@@ -20,7 +20,9 @@ hooks: list[Callable[[Call], Call]] = []
 
 def attend(call: Call, follows_autocast: bool = False) -> Tensor:
     if is_direct(call.q, call.k, call.v, call.mask, call.alibi_slopes, call.sinks):
-        return attend_directly(call)
+        out = _new_out(call)
+        run(call, out, None)
+        return out
     return _dispatch(call, follows_autocast)[0]
 
 
@@ -29,13 +31,6 @@ def attend_with_lse(call: Call, follows_autocast: bool = False) -> tuple[Tensor,
     if is_direct(call.q, call.k, call.v, call.mask, call.alibi_slopes, call.sinks):
         return _compute(*call)
     return _dispatch(call, follows_autocast)
-
-
-def attend_directly(call: Call) -> Tensor:
-    """`attend`, for a caller that has asked `is_direct`."""
-    out = _new_out(call)
-    _run(call, out, None)
-    return out
 
 
 def _dispatch(call: Call, follows_autocast: bool) -> tuple[Tensor, Tensor]:
@@ -89,7 +84,8 @@ def _new_lse(call: Call) -> Tensor:
     return lse if call.cu_seqlens_q is None and call.q_lens is None else lse.fill_(-torch.inf)
 
 
-def _run(call: Call, out: Tensor, lse: Tensor | None) -> None:
+def run(call: Call, out: Tensor, lse: Tensor | None) -> None:
+    """Fills the outputs, behind the back of PyTorch: the caller is the operator, or has asked `is_direct`."""
     try:
         if call.dropout:
             raise NotImplementedError(f"dropout: FlashCore does not serve dropout; expected 0, got {call.dropout}")
@@ -104,7 +100,7 @@ def _compute(*fields: Any) -> tuple[Tensor, Tensor]:
     call = Call(*fields)
     out = _new_out(call)
     lse = _new_lse(call)
-    _run(call, out, lse.mT if _has_rows_first(call) else lse)
+    run(call, out, lse.mT if _has_rows_first(call) else lse)
     return out, lse
 
 

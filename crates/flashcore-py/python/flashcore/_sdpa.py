@@ -4,10 +4,10 @@ import math
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, empty_like
 
 from . import _nested
-from ._attention import attend, attend_directly
+from ._attention import attend, run
 from ._call import Call
 from ._routing import autocast, expect_tensors, is_direct
 
@@ -41,20 +41,24 @@ def scaled_dot_product_attention(
         spelling=_SPELLING,
         dropout=dropout_p,
     )
-    if is_direct(query, key, value, attn_mask) and _needs_no_reshaping(query, key, value, attn_mask, enable_gqa):
-        return attend_directly(call)
+    if is_direct(query, key, value, attn_mask):
+        out = _out_if_plain(query, key, value, attn_mask, enable_gqa)
+        if out is not None:
+            run(call, out, None)
+            return out
     if any(isinstance(tensor, Tensor) and tensor.is_nested for tensor in (query, key, value)):
         return _attend_nested(call, enable_gqa)
     return _attend_broadcast(call, enable_gqa)
 
 
-def _needs_no_reshaping(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, enable_gqa: bool) -> bool:
+def _out_if_plain(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, enable_gqa: bool) -> Tensor | None:
+    """A new output, unless the tensors need reshaping. Each look at a shape is a visible part of a small call."""
     if query is None or key is None or value is None or query.is_nested or key.is_nested or value.is_nested:
-        return False
+        return None
     q = query.shape
     k = key.shape
     v = value.shape
-    return (
+    is_plain = (
         len(q) == len(k) == len(v) == 4
         and q[0] == k[0] == v[0]
         and k[1] == v[1]
@@ -62,6 +66,9 @@ def _needs_no_reshaping(query: Tensor, key: Tensor, value: Tensor, mask: Tensor 
         and 0 not in (q[1], k[1], q[3], v[3])
         and (mask is None or mask.dim() <= 4)
     )
+    if not is_plain:
+        return None
+    return empty_like(query) if q[3] == v[3] else query.new_empty((*q[:3], v[3]))
 
 
 def _attend_broadcast(call: Call, enable_gqa: bool) -> Tensor:
