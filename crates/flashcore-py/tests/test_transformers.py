@@ -34,6 +34,8 @@ SETTINGS = {
     "minimax_m3_vl_text": GROUPED
     | {"layer_types": ["indexed_attention"] * 2, "mlp_layer_types": ["dense"] * 2, "dense_intermediate_size": 32}
     | {"index_n_heads": 2, "index_head_dim": 8, "index_block_size": 2, "index_topk_blocks": 2, "rotary_dim": 4},
+    # Its recurrent layer reads the padded rows.
+    "recurrent_gemma": SIZES | {"block_types": ["attention", "recurrent"], "lru_width": 32, "num_key_value_heads": 2},
     # It drops queries before its last layers, and slices the mask to match.
     "gemma4_text": GROUPED
     | {"num_hidden_layers": 4, "num_kv_shared_layers": 2, "layer_types": ["sliding_attention", "full_attention"] * 2}
@@ -120,6 +122,12 @@ def test_encoders_and_cross_attention_agree_at_padded_tokens_too(kind, padding, 
     if kind in ("t5", "pegasus_x"):
         inputs["decoder_input_ids"] = inputs["input_ids"]
     assert_agree(*(model(**inputs).last_hidden_state for model in pair(AutoModel, kind, device)))
+
+
+def test_padded_rows_are_eagers_where_a_model_reads_them(device):
+    inputs = batch("left", device)
+    models = pair(AutoModel, "recurrent_gemma", device)
+    assert_agree(*(model(**inputs, use_cache=False).last_hidden_state for model in models))
 
 
 def test_layers_share_one_set_of_lengths(calls):

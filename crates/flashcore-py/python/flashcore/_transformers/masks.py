@@ -12,6 +12,10 @@ from .lazy_mask import LazyMask
 from .rules import Rule, recognise
 from .structure import Structure
 
+# A padded row that sees no key gives zeros here, and the mean of all values with eager's mask. No valid token can tell,
+# except in these models, whose recurrent layers carry padded rows on.
+_READ_PADDED_ROWS = ("recurrent_gemma",)
+
 
 def make_mask(
     batch_size: int,
@@ -32,6 +36,8 @@ def make_mask(
         return masking_utils.eager_mask(*arguments, dtype=dtype, device=device, **options)
 
     valid = _valid_keys(attention_mask, batch_size, kv_length, kv_offset)
+    if valid is not None and getattr(options.get("config"), "model_type", None) in _READ_PADDED_ROWS:
+        return masking_utils.eager_mask(*arguments, dtype=dtype, device=device, **options)
     local_size = options.get("local_size")
     if options.get("allow_is_bidirectional_skip") and valid is None and (local_size is None or kv_length < local_size):
         return None
