@@ -3,15 +3,43 @@
 
 use candle_core::{DType, Result, Tensor, bail};
 
-use crate::Attention;
+use crate::attention::{Attention, Spelling};
+
+const SPELLING: Spelling = &[
+    ("scale", "softmax_scale"),
+    ("cu_seqlens_q", "seqlens_q"),
+    ("cu_seqlens_k", "seqlens_k"),
+    ("kv_lens", "seqlens_k"),
+    ("page_table", "block_table"),
+];
 
 /// Attention over `[batch, sequence, heads, head size]`. `k` and `v` may have fewer heads than `q`. With `causal`, the
 /// last query stands at the last key.
+///
+/// ```
+/// # use candle_core::{Device::Cpu, Tensor, test_utils::to_vec1_round};
+/// # use flashcore_candle::flash_attn;
+/// let kv = Tensor::new(&[1_f32, 3.0, 8.0], &Cpu)?.reshape((1, 3, 1, 1))?;
+/// let q = kv.zeros_like()?;
+/// let out = flash_attn(&q, &kv, &kv, 1.0, true)?;
+/// assert_eq!(to_vec1_round(&out.flatten_all()?, 3)?, [1.0, 2.0, 4.0]);
+/// # Ok::<(), candle_core::Error>(())
+/// ```
 pub fn flash_attn(q: &Tensor, k: &Tensor, v: &Tensor, softmax_scale: f32, causal: bool) -> Result<Tensor> {
     flash_attn_windowed(q, k, v, softmax_scale, None, causal.then_some(0))
 }
 
 /// [`flash_attn`] where each query sees only so many keys before and after its own place. `None` is unbounded.
+///
+/// ```
+/// # use candle_core::{Device::Cpu, Tensor, test_utils::to_vec1_round};
+/// # use flashcore_candle::flash_attn_windowed;
+/// let kv = Tensor::new(&[1_f32, 3.0, 8.0], &Cpu)?.reshape((1, 3, 1, 1))?;
+/// let q = kv.zeros_like()?;
+/// let out = flash_attn_windowed(&q, &kv, &kv, 1.0, Some(1), Some(0))?;
+/// assert_eq!(to_vec1_round(&out.flatten_all()?, 3)?, [1.0, 2.0, 5.5]);
+/// # Ok::<(), candle_core::Error>(())
+/// ```
 pub fn flash_attn_windowed(
     q: &Tensor,
     k: &Tensor,
@@ -24,6 +52,17 @@ pub fn flash_attn_windowed(
 }
 
 /// [`flash_attn`] with ALiBi: an f32 slope for each head.
+///
+/// ```
+/// # use candle_core::{Device::Cpu, Tensor, test_utils::to_vec1_round};
+/// # use flashcore_candle::flash_attn_alibi;
+/// let kv = Tensor::new(&[1_f32, 3.0, 8.0], &Cpu)?.reshape((1, 3, 1, 1))?;
+/// let q = kv.zeros_like()?;
+/// let slopes = Tensor::new(&[100_f32], &Cpu)?;
+/// let out = flash_attn_alibi(&q, &kv, &kv, &slopes, 1.0, true)?;
+/// assert_eq!(to_vec1_round(&out.flatten_all()?, 3)?, [1.0, 3.0, 8.0]);
+/// # Ok::<(), candle_core::Error>(())
+/// ```
 pub fn flash_attn_alibi(
     q: &Tensor,
     k: &Tensor,
@@ -36,6 +75,17 @@ pub fn flash_attn_alibi(
 }
 
 /// [`flash_attn_windowed`] with ALiBi.
+///
+/// ```
+/// # use candle_core::{Device::Cpu, Tensor, test_utils::to_vec1_round};
+/// # use flashcore_candle::flash_attn_alibi_windowed;
+/// let kv = Tensor::new(&[1_f32, 3.0, 8.0], &Cpu)?.reshape((1, 3, 1, 1))?;
+/// let q = kv.zeros_like()?;
+/// let slopes = Tensor::new(&[100_f32], &Cpu)?;
+/// let out = flash_attn_alibi_windowed(&q, &kv, &kv, &slopes, 1.0, Some(1), None)?;
+/// assert_eq!(to_vec1_round(&out.flatten_all()?, 3)?, [1.0, 3.0, 8.0]);
+/// # Ok::<(), candle_core::Error>(())
+/// ```
 pub fn flash_attn_alibi_windowed(
     q: &Tensor,
     k: &Tensor,
@@ -58,6 +108,16 @@ pub fn flash_attn_alibi_windowed(
 }
 
 /// [`flash_attn_alibi_windowed`] with each scaled score `s` turned into `softcap · tanh(s / softcap)`. 0 is off.
+///
+/// ```
+/// # use candle_core::{Device::Cpu, Tensor, test_utils::to_vec1_round};
+/// # use flashcore_candle::flash_attn_alibi_windowed_softcap;
+/// let kv = Tensor::new(&[1_f32, 3.0, 8.0], &Cpu)?.reshape((1, 3, 1, 1))?;
+/// let q = kv.zeros_like()?;
+/// let out = flash_attn_alibi_windowed_softcap(&q, &kv, &kv, None, 1.0, Some(0), None, 30.0)?;
+/// assert_eq!(to_vec1_round(&out.flatten_all()?, 3)?, [4.0, 5.5, 8.0]);
+/// # Ok::<(), candle_core::Error>(())
+/// ```
 pub fn flash_attn_alibi_windowed_softcap(
     q: &Tensor,
     k: &Tensor,
@@ -73,6 +133,17 @@ pub fn flash_attn_alibi_windowed_softcap(
 
 /// Attention over packed `[tokens, heads, head size]`. `seqlens_q` and `seqlens_k` are the `batch + 1` offsets of the
 /// sequences, in u32 or i32. Lengths are read from those, so the result does not depend on the two maximums.
+///
+/// ```
+/// # use candle_core::{Device::Cpu, Tensor, test_utils::to_vec1_round};
+/// # use flashcore_candle::flash_attn_varlen;
+/// let kv = Tensor::new(&[1_f32, 3.0, 8.0], &Cpu)?.reshape((3, 1, 1))?;
+/// let q = kv.zeros_like()?;
+/// let starts = Tensor::new(&[0_u32, 2, 3], &Cpu)?;
+/// let out = flash_attn_varlen(&q, &kv, &kv, &starts, &starts, 2, 2, 1.0, false)?;
+/// assert_eq!(to_vec1_round(&out.flatten_all()?, 3)?, [2.0, 2.0, 8.0]);
+/// # Ok::<(), candle_core::Error>(())
+/// ```
 pub fn flash_attn_varlen(
     q: &Tensor,
     k: &Tensor,
@@ -99,6 +170,17 @@ pub fn flash_attn_varlen(
 }
 
 /// [`flash_attn_varlen`] with a window.
+///
+/// ```
+/// # use candle_core::{Device::Cpu, Tensor, test_utils::to_vec1_round};
+/// # use flashcore_candle::flash_attn_varlen_windowed;
+/// let kv = Tensor::new(&[1_f32, 3.0, 8.0], &Cpu)?.reshape((3, 1, 1))?;
+/// let q = kv.zeros_like()?;
+/// let starts = Tensor::new(&[0_u32, 2, 3], &Cpu)?;
+/// let out = flash_attn_varlen_windowed(&q, &kv, &kv, &starts, &starts, 2, 2, 1.0, Some(0), None)?;
+/// assert_eq!(to_vec1_round(&out.flatten_all()?, 3)?, [2.0, 3.0, 8.0]);
+/// # Ok::<(), candle_core::Error>(())
+/// ```
 pub fn flash_attn_varlen_windowed(
     q: &Tensor,
     k: &Tensor,
@@ -128,6 +210,18 @@ pub fn flash_attn_varlen_windowed(
 }
 
 /// [`flash_attn_varlen`] with ALiBi.
+///
+/// ```
+/// # use candle_core::{Device::Cpu, Tensor, test_utils::to_vec1_round};
+/// # use flashcore_candle::flash_attn_varlen_alibi;
+/// let kv = Tensor::new(&[1_f32, 3.0, 8.0], &Cpu)?.reshape((3, 1, 1))?;
+/// let q = kv.zeros_like()?;
+/// let slopes = Tensor::new(&[100_f32], &Cpu)?;
+/// let starts = Tensor::new(&[0_u32, 2, 3], &Cpu)?;
+/// let out = flash_attn_varlen_alibi(&q, &kv, &kv, &slopes, &starts, &starts, 2, 2, 1.0, true)?;
+/// assert_eq!(to_vec1_round(&out.flatten_all()?, 3)?, [1.0, 3.0, 8.0]);
+/// # Ok::<(), candle_core::Error>(())
+/// ```
 pub fn flash_attn_varlen_alibi(
     q: &Tensor,
     k: &Tensor,
@@ -156,6 +250,18 @@ pub fn flash_attn_varlen_alibi(
 }
 
 /// [`flash_attn_varlen`] with ALiBi and a window.
+///
+/// ```
+/// # use candle_core::{Device::Cpu, Tensor, test_utils::to_vec1_round};
+/// # use flashcore_candle::flash_attn_varlen_alibi_windowed;
+/// let kv = Tensor::new(&[1_f32, 3.0, 8.0], &Cpu)?.reshape((3, 1, 1))?;
+/// let q = kv.zeros_like()?;
+/// let slopes = Tensor::new(&[100_f32], &Cpu)?;
+/// let starts = Tensor::new(&[0_u32, 2, 3], &Cpu)?;
+/// let out = flash_attn_varlen_alibi_windowed(&q, &kv, &kv, &slopes, &starts, &starts, 2, 2, 1.0, Some(1), None)?;
+/// assert_eq!(to_vec1_round(&out.flatten_all()?, 3)?, [1.0, 3.0, 8.0]);
+/// # Ok::<(), candle_core::Error>(())
+/// ```
 pub fn flash_attn_varlen_alibi_windowed(
     q: &Tensor,
     k: &Tensor,
@@ -186,6 +292,18 @@ pub fn flash_attn_varlen_alibi_windowed(
 }
 
 /// [`flash_attn_varlen_alibi_windowed`] with a cap on the scores.
+///
+/// ```
+/// # use candle_core::{Device::Cpu, Tensor, test_utils::to_vec1_round};
+/// # use flashcore_candle::flash_attn_varlen_alibi_windowed_softcap;
+/// let kv = Tensor::new(&[1_f32, 3.0, 8.0], &Cpu)?.reshape((3, 1, 1))?;
+/// let q = kv.zeros_like()?;
+/// let starts = Tensor::new(&[0_u32, 2, 3], &Cpu)?;
+/// let out =
+///     flash_attn_varlen_alibi_windowed_softcap(&q, &kv, &kv, None, &starts, &starts, 2, 2, 1.0, None, Some(0), 30.0)?;
+/// assert_eq!(to_vec1_round(&out.flatten_all()?, 3)?, [1.0, 2.0, 8.0]);
+/// # Ok::<(), candle_core::Error>(())
+/// ```
 pub fn flash_attn_varlen_alibi_windowed_softcap(
     q: &Tensor,
     k: &Tensor,
@@ -200,13 +318,27 @@ pub fn flash_attn_varlen_alibi_windowed_softcap(
     window_size_right: Option<usize>,
     softcap: f32,
 ) -> Result<Tensor> {
-    let mut attention = scored(alibi_slopes, softmax_scale, [window_size_left, window_size_right], softcap);
-    (attention.seqlens_q, attention.seqlens_k) = (Some(seqlens_q), Some(seqlens_k));
-    attention.forward(q, k, v)
+    let attention = scored(alibi_slopes, softmax_scale, [window_size_left, window_size_right], softcap);
+    attention.cu_seqlens_q(seqlens_q).cu_seqlens_k(seqlens_k).forward(q, k, v)
 }
 
 /// Packed queries over `k` and `v` of `[pages, page_block_size, heads, head size]`. `block_table` lists each sequence's
 /// pages, and the steps of `seqlens_k` are their lengths. `mm_prefix_ranges` is not served, and must be `None`.
+///
+/// ```
+/// # use candle_core::{Device::Cpu, Tensor, test_utils::to_vec1_round};
+/// # use flashcore_candle::flash_attn_varlen_paged_windowed;
+/// let pages = Tensor::new(&[1_f32, 3.0, 8.0], &Cpu)?.reshape((3, 1, 1, 1))?;
+/// let q = Tensor::new(&[[[0_f32]]], &Cpu)?;
+/// let seqlens_q = Tensor::new(&[0_u32, 1], &Cpu)?;
+/// let seqlens_k = Tensor::new(&[0_u32, 2], &Cpu)?;
+/// let table = Tensor::new(&[[2_u32, 0]], &Cpu)?;
+/// let out = flash_attn_varlen_paged_windowed(
+///     &q, &pages, &pages, &seqlens_q, &seqlens_k, &table, None, 1, 2, 1.0, None, Some(0), 1, None,
+/// )?;
+/// assert_eq!(to_vec1_round(&out.flatten_all()?, 3)?, [4.5]);
+/// # Ok::<(), candle_core::Error>(())
+/// ```
 pub fn flash_attn_varlen_paged_windowed(
     q: &Tensor,
     k: &Tensor,
@@ -230,26 +362,30 @@ pub fn flash_attn_varlen_paged_windowed(
         bail!("flashcore: page_block_size: expected axis 1 of k, which is {:?}, got {page_block_size}", k.dims());
     }
     let kv_lens = steps(seqlens_k)?;
-    let mut attention = scored(None, softmax_scale, [window_size_left, window_size_right], softcap.unwrap_or(0.0));
-    attention.seqlens_q = Some(seqlens_q);
-    attention.kv_lens(&kv_lens).page_table(block_table).forward(q, k, v)
+    let attention = scored(None, softmax_scale, [window_size_left, window_size_right], softcap.unwrap_or(0.0));
+    attention.cu_seqlens_q(seqlens_q).kv_lens(&kv_lens).page_table(block_table).forward(q, k, v)
 }
 
-fn scored(alibi_slopes: Option<&Tensor>, scale: f32, [before, after]: [Option<usize>; 2], cap: f32) -> Attention<'_> {
-    alibi_slopes
-        .into_iter()
-        .fold(Attention::new().scale(scale).window(before, after).softcap(cap), Attention::alibi_slopes)
+pub(crate) fn scored(
+    slopes: Option<&Tensor>,
+    scale: f32,
+    [before, after]: [Option<usize>; 2],
+    cap: f32,
+) -> Attention<'_> {
+    let attention = Attention::new().spelled(SPELLING).scale(scale).window(before, after).softcap(cap);
+    match slopes {
+        Some(slopes) => attention.alibi_slopes(slopes),
+        None => attention,
+    }
 }
 
 /// The differences of `seqlens_k`. In i64 a falling offset cannot overflow: it gives a length that is refused.
 fn steps(offsets: &Tensor) -> Result<Tensor> {
-    let (&[count @ (1..)], DType::U32) = (offsets.dims(), offsets.dtype()) else {
-        bail!(
-            "flashcore: seqlens_k: expected batch + 1 offsets of u32, got {:?} of {:?}",
-            offsets.dims(),
-            offsets.dtype()
-        );
-    };
+    let count = offsets.elem_count();
+    let dtype = offsets.dtype();
+    if offsets.rank() != 1 || count == 0 || dtype != DType::U32 {
+        bail!("flashcore: seqlens_k: expected batch + 1 offsets of u32, got {:?} of {dtype:?}", offsets.dims());
+    }
     let offsets = offsets.to_dtype(DType::I64)?;
     (offsets.narrow(0, 1, count - 1)? - offsets.narrow(0, 0, count - 1)?)?.to_dtype(DType::U32)
 }

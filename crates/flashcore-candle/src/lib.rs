@@ -18,6 +18,7 @@
 //! no gradients: `backward` through a result is an error.
 
 mod attention;
+mod custom_op;
 mod flash_attn;
 mod kv_cache;
 mod linear;
@@ -26,9 +27,8 @@ mod output;
 mod place;
 
 pub use attention::Attention;
+pub use custom_op::FlashAttn;
 pub use flash_attn::*;
 pub use flashcore_api::{BsrMatrix, Keep};
 pub use kv_cache::{append_kv, check_lengths};
 pub use linear::BlockSparseLinear;
-
-thread_local!(static ATTENTION_PLANS: flashcore_api::PlanCache = const { flashcore_api::PlanCache::new() });

@@ -63,14 +63,24 @@ impl<'a> Buffer<'a> {
     }
 
     fn readable(name: &str, storage: &'a Storage, place: &'a Place) -> Result<Self> {
-        #[cfg(feature = "cuda")]
-        if let (Storage::Cuda(storage), Some(stream)) = (storage, &place.cuda_stream) {
-            use candle_core::cuda::CudaStorageSlice as Slice;
-            use cudarc::driver::DevicePtr;
-            return Ok(Self::cuda(with_buffer!(&storage.slice, Slice, name, |slice| slice.device_ptr(stream))));
+        match storage {
+            Storage::Cpu(storage) => Self::readable_on_host(name, storage),
+            #[cfg(feature = "cuda")]
+            Storage::Cuda(storage) => Self::readable_on_gpu(name, storage, place),
+            _ => bail!("flashcore: {name}: expected {:?}", place.device.location()),
         }
-        let Storage::Cpu(storage) = storage else { bail!("flashcore: {name}: expected {:?}", place.device.location()) };
+    }
+
+    pub fn readable_on_host(name: &str, storage: &'a CpuStorage) -> Result<Self> {
         Ok(Self::host(with_buffer!(storage, CpuStorage, name, |slice| slice.as_ptr().cast_mut().cast())))
+    }
+
+    #[cfg(feature = "cuda")]
+    pub fn readable_on_gpu(name: &str, storage: &'a candle_core::CudaStorage, place: &'a Place) -> Result<Self> {
+        use candle_core::cuda::CudaStorageSlice as Slice;
+        use cudarc::driver::DevicePtr;
+        let Some(stream) = &place.cuda_stream else { bail!("flashcore: {name}: expected the CPU") };
+        Ok(Self::cuda(with_buffer!(&storage.slice, Slice, name, |slice| slice.device_ptr(stream))))
     }
 
     pub fn writable_on_host(name: &str, storage: &'a mut CpuStorage) -> Result<Self> {
@@ -90,9 +100,21 @@ impl<'a> Buffer<'a> {
     }
 
     /// # Safety
+    /// The buffer is on `place`, and `dtype` and `layout` are its own.
+    pub unsafe fn view(&self, name: &str, place: &Place, dtype: DType, layout: &Layout) -> Result<View<'_>> {
+        let first = self.first_element(dtype, layout);
+        let dtype = dtype_of(name, dtype)?;
+        // SAFETY: the caller's promise. The storage is borrowed, so nothing writes it until the work is queued, and it
+        // is written and freed in the stream's order after that.
+        unsafe { View::from_raw_parts(place.stream.device(), first, dtype, layout.dims(), layout.stride()) }
+            .map_err(|error| named(name, error))
+    }
+
+    /// # Safety
     /// The buffer is writable and on `place`, and `dtype` and `layout` are its own.
     pub unsafe fn view_mut(&mut self, name: &str, place: &Place, dtype: DType, layout: &Layout) -> Result<ViewMut<'_>> {
-        let (first, dtype) = (self.first_element(dtype, layout), dtype_of(name, dtype)?);
+        let first = self.first_element(dtype, layout);
+        let dtype = dtype_of(name, dtype)?;
         // SAFETY: the caller's promise; the storage is borrowed uniquely, and is freed in the stream's order.
         unsafe { ViewMut::from_raw_parts(place.stream.device(), first, dtype, layout.dims(), layout.stride()) }
             .map_err(|error| named(name, error))
@@ -123,19 +145,19 @@ pub(crate) fn read<const N: usize, const M: usize, R>(
     let given = optional.iter().filter_map(|&(name, tensor)| Some((name, tensor?)));
     let tensors: Vec<Named> = required.into_iter().chain(given).collect();
     let locks: Vec<StorageRef> = tensors.iter().map(|(_, tensor)| tensor.storage_and_layout().0).collect();
-    let (mut buffers, mut views) = (Vec::new(), Vec::new());
+    let mut buffers = Vec::new();
     for (&(name, tensor), storage) in tensors.iter().zip(&locks) {
         expect_usable(name, tensor, place)?;
-        let buffer = Buffer::readable(name, storage, place)?;
-        let (first, dtype) = (buffer.first_element(tensor.dtype(), tensor.layout()), dtype_of(name, tensor.dtype())?);
-        // SAFETY: a tensor's layout lies within its storage, which is on this device, is locked against writers until
-        // the work is queued, and is written and freed in the stream's order after that.
-        let view = unsafe { View::from_raw_parts(place.stream.device(), first, dtype, tensor.dims(), tensor.stride()) };
-        views.push(view.map_err(|error| named(name, error))?);
-        buffers.push(buffer);
+        buffers.push(Buffer::readable(name, storage, place)?);
     }
-    let mut rest = views[N..].iter().copied();
-    work(std::array::from_fn(|at| views[at]), optional.map(|(_, tensor)| tensor.and_then(|_| rest.next())))
+    let mut views = Vec::new();
+    for (&(name, tensor), buffer) in tensors.iter().zip(&buffers) {
+        // SAFETY: the buffer is this tensor's, whose device has been checked.
+        views.push(unsafe { buffer.view(name, place, tensor.dtype(), tensor.layout()) }?);
+    }
+    let mut given_views = views[N..].iter().copied();
+    let optional_views = optional.map(|(_, tensor)| if tensor.is_some() { given_views.next() } else { None });
+    work(std::array::from_fn(|at| views[at]), optional_views)
 }
 
 /// Lends a writable view of a tensor to `work`, which must not touch that tensor's storage in any other way.

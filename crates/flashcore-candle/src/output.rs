@@ -69,6 +69,16 @@ impl Output {
         let storage = self.storage.lock().unwrap_or_else(PoisonError::into_inner).take();
         storage.ok_or_else(|| candle_core::Error::msg("flashcore: an output was taken twice"))
     }
+
+    pub fn take_on_host(&self) -> Result<(CpuStorage, Shape)> {
+        let Storage::Cpu(storage) = self.take()? else { bail!("flashcore: the output is not on the CPU") };
+        Ok((storage, self.shape.clone()))
+    }
+
+    pub fn take_on_gpu(&self) -> Result<(CudaStorage, Shape)> {
+        let Storage::Cuda(storage) = self.take()? else { bail!("flashcore: the output is not on a GPU") };
+        Ok((storage, self.shape.clone()))
+    }
 }
 
 impl CustomOp1 for Output {
@@ -77,12 +87,10 @@ impl CustomOp1 for Output {
     }
 
     fn cpu_fwd(&self, _: &CpuStorage, _: &Layout) -> Result<(CpuStorage, Shape)> {
-        let Storage::Cpu(storage) = self.take()? else { bail!("flashcore: the output is not on the CPU") };
-        Ok((storage, self.shape.clone()))
+        self.take_on_host()
     }
 
     fn cuda_fwd(&self, _: &CudaStorage, _: &Layout) -> Result<(CudaStorage, Shape)> {
-        let Storage::Cuda(storage) = self.take()? else { bail!("flashcore: the output is not on a GPU") };
-        Ok((storage, self.shape.clone()))
+        self.take_on_gpu()
     }
 }

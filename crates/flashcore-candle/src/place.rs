@@ -1,7 +1,12 @@
 //! FlashCore's device and stream for a candle device.
 
 use candle_core::{Error, Result, bail};
-use flashcore_api::{Device, Stream};
+use flashcore_api::{Device, PlanCache, Stream};
+
+thread_local! {
+    /// Each thread has its own, so that `check_lengths` hears only of that thread's faults.
+    pub(crate) static ATTENTION_PLANS: PlanCache = const { PlanCache::new() };
+}
 
 /// Where candle runs the work of one device.
 pub(crate) struct Place {

@@ -31,6 +31,21 @@ fn attention_reads_views() -> Result<()> {
 }
 
 #[test]
+fn the_custom_operation_reads_views() -> Result<()> {
+    assert_same_as_on_the_cpu(|device| {
+        let x = values(&[2, 2, 40, 64], device)?.transpose(1, 2)?.narrow(1, 3, 37)?;
+        let causal = FlashAttn {
+            softmax_scale: 0.125,
+            alibi_slopes: None,
+            window_size_left: None,
+            window_size_right: Some(0),
+            softcap: None,
+        };
+        x.apply_op3(&x, &x, causal)
+    })
+}
+
+#[test]
 fn rows_outside_a_packed_batch_are_zero() -> Result<()> {
     assert_same_as_on_the_cpu(|device| {
         let (x, starts) = (values(&[30, 2, 64], device)?, Tensor::new(&[0_u32, 7, 25], device)?);

@@ -1,3 +1,5 @@
+use std::ops::Range;
+
 use candle_core::{DType, Device, Result, Tensor, Var};
 use flashcore_candle::*;
 
@@ -33,6 +35,14 @@ fn batched_functions_match_the_reference_in_each_type() -> Result<()> {
             flash_attn_alibi_windowed(q, k, v, slopes, SCALE, LEFT, RIGHT)?,
             flash_attn_alibi_windowed_softcap(q, k, v, Some(slopes), SCALE, LEFT, RIGHT, 0.5)?,
         ];
+        let operation = FlashAttn {
+            softmax_scale: SCALE,
+            alibi_slopes: Some(slopes.clone()),
+            window_size_left: LEFT,
+            window_size_right: RIGHT,
+            softcap: Some(0.5),
+        };
+        assert_close(&q.apply_op3(k, v, operation)?, &results[4]);
         for (got, reference) in results.iter().zip(variants(slopes)) {
             assert_eq!(got.dtype(), dtype);
             assert_close(got, &reference.attend(q, k, v)?);
@@ -91,6 +101,26 @@ fn masks_and_sinks_change_the_scores() -> Result<()> {
 }
 
 #[test]
+fn padding_on_both_sides_is_left_out() -> Result<()> {
+    let device = &device();
+    let [q, k, v] = &inputs(device);
+    let q_lens = Tensor::new(&[7_u32, 4], device)?;
+    let kv_starts = Tensor::new(&[5_u32, 0], device)?;
+    let kv_lens = Tensor::new(&[19_u32, 11], device)?;
+    let attention = Attention::new().scale(SCALE).causal().q_lens(&q_lens).kv_starts(&kv_starts).kv_lens(&kv_lens);
+    let got = attention.forward(q, k, v)?;
+    for (row, queries, keys) in [(0, 0..7, 5..19), (1, 0..4, 0..11)] {
+        let part = |x: &Tensor, tokens: &Range<usize>| x.narrow(0, row, 1)?.narrow(1, tokens.start, tokens.len());
+        let causal = Reference { window: CAUSAL, ..Default::default() };
+        let wanted = causal.attend(&part(q, &queries)?, &part(k, &keys)?, &part(v, &keys)?)?;
+        assert_close(&part(&got, &queries)?, &wanted);
+    }
+    let past_the_queries = got.get(1)?.narrow(0, 4, 3)?;
+    assert_close(&past_the_queries, &past_the_queries.zeros_like()?);
+    Ok(())
+}
+
+#[test]
 fn mistakes_are_errors_that_name_the_argument() -> Result<()> {
     let [q, k, v] = &inputs(&device());
     assert_refused(flash_attn(&q.to_dtype(DType::F64)?, k, v, SCALE, false), "q: expected f16, bf16 or f32");
@@ -99,7 +129,11 @@ fn mistakes_are_errors_that_name_the_argument() -> Result<()> {
     assert_refused(flash_attn(&q.unsqueeze(0)?, k, v, SCALE, false), "q: shape: expected at most 4 axes");
     assert_refused(flash_attn(q, k, &v.narrow(1, 0, 5)?, SCALE, false), "v: expected the shape of k");
     assert_refused(flash_attn(q, k, &v.sum_all()?, SCALE, false), "v: expected 4 axes");
-    assert_refused(flash_attn(q, k, v, f32::NAN, false), "scale: expected a finite number");
+    assert_refused(flash_attn(q, k, v, f32::NAN, false), "softmax_scale: expected a finite number");
+    let packed = &q.get(0)?;
+    let past_the_end = &Tensor::new(&[0_u32, 8], q.device())?;
+    let out = flash_attn_varlen(packed, packed, packed, past_the_end, past_the_end, 8, 8, SCALE, false);
+    assert_refused(out.and_then(|_| check_lengths()), "seqlens_q: expected offsets");
     Ok(())
 }
 
