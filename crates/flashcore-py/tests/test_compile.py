@@ -52,6 +52,15 @@ def test_other_forms_are_one_graph(compile_whole, device):
     torch.testing.assert_close(compile_whole(attend)(qkv, *tables), attend(qkv, *tables))
 
 
+def test_jagged_tensors_are_one_graph(compile_whole, device):
+    def attend(x):
+        heads_first = x.transpose(1, 2)
+        return x + flashcore.scaled_dot_product_attention(*[heads_first] * 3, is_causal=True).transpose(1, 2)
+
+    x = torch.nested.nested_tensor([torch.randn(3, 2, 8), torch.randn(5, 2, 8)], layout=torch.jagged, device=device)
+    torch.testing.assert_close(compile_whole(attend)(x).values(), attend(x).values())
+
+
 def test_a_layer_trains(compile_whole, device):
     weight, x = torch.randn(20, 24, device=device), torch.randn(5, 24, device=device, requires_grad=True)
     layer = flashcore.BlockSparseLinear.from_dense(weight, weight[:, 0], block=(8, 8), density=0.5)

@@ -1,5 +1,6 @@
 """`flashcore.attention`, and the blocks that choose and explain kernels."""
 
+import doctest
 import os
 import subprocess
 import sys
@@ -83,6 +84,12 @@ def test_a_block_explains_each_kind_of_call_once_and_only_inside():
     assert lines == warmed and len(lines) == 2
     assert lines[0].startswith("q [1, 2, 4, 8], k [1, 2, 4, 8]: ")
     assert "portable on cpu" in lines[1] and "asked for by name" in lines[1]
+
+
+@pytest.mark.parametrize("module", [flashcore._general, flashcore._modes])
+def test_the_examples_in_docstrings_run(module):
+    failed, attempted = doctest.testmod(module, extraglobs={"flashcore": flashcore, "torch": torch})
+    assert attempted and not failed
 
 
 def test_a_tuning_is_saved_and_used(tmp_path):

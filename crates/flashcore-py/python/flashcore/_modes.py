@@ -27,7 +27,7 @@ def batch_invariant() -> Iterator[None]:
 
 
 def explain() -> AbstractContextManager[list[str]]:
-    """Gives a list, to which each call adds which kernel it got and why, unless the list says so already.
+    """Gives a list, with a line for each choice of kernel: the first call that got it, and why.
 
     >>> x = torch.ones(1, 8, 128, 64)
     >>> with flashcore.explain() as lines:
@@ -53,12 +53,14 @@ def tune(seconds: float = 1.0) -> AbstractContextManager[list[str]]:
 @contextmanager
 def _explaining_after(prepare: Callable[[Call], None]) -> Iterator[list[str]]:
     lines: list[str] = []
+    explanations = set()
 
     def watch(call: Call) -> Call:
         prepare(call)
-        line = f"q {list(call.q.shape)}, k {list(call.k.shape)}: {_native.explain(get_num_threads(), call)}"
-        if line not in lines:
-            lines.append(line)
+        explanation = _native.explain(get_num_threads(), call)
+        if explanation not in explanations:
+            explanations.add(explanation)
+            lines.append(f"q {list(call.q.shape)}, k {list(call.k.shape)}: {explanation}")
         return call
 
     hooks.append(watch)
