@@ -37,7 +37,8 @@ class Call(NamedTuple):
     block_columns: int = 1
     block_mask: Tensor | None = None
     batch_invariant: bool = False
-    kernel: str | None = None
+    # Inductor passes fields by name, beside a `kernel` of its own.
+    kernel_name: str | None = None
 
 
 OPTIONAL_TENSORS = tuple(name for name, kind in Call.__annotations__.items() if kind == Tensor | None)

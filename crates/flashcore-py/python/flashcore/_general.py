@@ -73,7 +73,7 @@ def attention(
         block_columns=block_columns,
         block_mask=block_mask,
         batch_invariant=batch_invariant,
-        kernel=kernel,
+        kernel_name=kernel,
     )
     if align not in ("top-left", "bottom-right") and (align is not None or _alignment_matters(call)):
         raise ValueError(
