@@ -156,12 +156,13 @@ def test_compiled_models_keep_their_structure(backend, device, calls):
     assert [call.before for call in calls] == [2 if torch.__version__ >= "2.16" else -1, -1]
 
     # With a static cache the masks are made outside the graph, and each step has other lengths.
+    calls.clear()
     ours, eager = pair(AutoModelForCausalLM, "llama", device)
     ours.forward = torch.compile(ours.forward, backend=backend, fullgraph=True, dynamic=False)
     torch.compiler.reset()
     with torch._dynamo.config.patch(recompile_limit=2):
         assert_agree(*(generate(model, inputs, "static") for model in (ours, eager)))
-    assert all(call.mask is None or call.mask.shape[2] == 1 for call in calls)
+    assert len(calls) == 10 and all(call.mask is None or call.mask.shape[2] == 1 for call in calls)
 
 
 @pytest.mark.parametrize("kind", ["llama", "mistral", "gpt_oss"])

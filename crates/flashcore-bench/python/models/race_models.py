@@ -72,12 +72,12 @@ def decode(model: Any, tokens: torch.Tensor, mask: torch.Tensor) -> Run:
     """The steps after `prefill`. Both contenders get the same tokens, so that a near tie cannot part them."""
     mask = mask.flip(1)
     cache = transformers.DynamicCache(config=model.config)
-    model(tokens, attention_mask=mask, past_key_values=cache, logits_to_keep=1)
+    model(tokens, attention_mask=mask, cache=cache, logits_to_keep=1)
 
     def run() -> torch.Tensor:
         for step in range(DECODED_TOKENS):
             grown = torch.nn.functional.pad(mask, (0, step + 1), value=1)
-            logits = model(tokens[:, step : step + 1], attention_mask=grown, past_key_values=cache).logits
+            logits = model(tokens[:, step : step + 1], attention_mask=grown, cache=cache).logits
         cache.crop(-DECODED_TOKENS)
         return logits
 
