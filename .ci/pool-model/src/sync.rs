@@ -6,7 +6,17 @@ use std::time::Duration;
 
 pub use loom::sync::atomic::AtomicUsize;
 pub use loom::sync::{Arc, Condvar, Mutex, MutexGuard};
-pub use loom::thread::{Builder, yield_now};
+pub use loom::thread::Builder;
+
+/// The checker must be told of every turn of a wait.
+#[derive(Default)]
+pub struct Backoff {}
+
+impl Backoff {
+    pub fn pause(&mut self) {
+        loom::thread::yield_now();
+    }
+}
 
 /// Whether an idle helper lingers for a turn, or goes to sleep at once. The checker runs other threads at each turn, so
 /// a helper that lingers is seldom asleep when a loop comes.

@@ -4,7 +4,11 @@ use flashcore_runtime::check::expect_device;
 use flashcore_runtime::{Device, Float, Result, View};
 
 use crate::host::{Host, Query};
-use crate::problem::{Call, canonical};
+use crate::problem::{Call, Problem, canonical};
+
+/// What f16 results are also held to on the latency grid.
+const F16_ABSOLUTE_TOLERANCE: f64 = 2e-3;
+const F16_RELATIVE_TOLERANCE: f64 = 1e-3;
 
 /// One row of `out`, and its log-sum-exp.
 pub(crate) struct Row {
@@ -12,42 +16,92 @@ pub(crate) struct Row {
     pub lse: f64,
 }
 
-/// Computes a row in f64; or, given a type, as a naive implementation would: sums in f32, and each matrix that it
-/// would store rounded to that type.
-pub(crate) fn row(host: &Host, query: &Query, naive: Option<Float>) -> Row {
-    let summed = |x: f64| if naive.is_some() { f64::from(x as f32) } else { x };
-    let stored = |x: f64| naive.map(|float| f64::from(float.round(x as f32))).filter(|x| x.is_finite()).unwrap_or(x);
-    let (storage, scoring) = (host.problem.storage, host.problem.scoring);
-    let (mut q, mut k, mut v) =
-        (vec![0.0; storage.head_dim], vec![0.0; storage.head_dim], vec![0.0; storage.value_dim]);
+/// How a row is computed.
+#[derive(Clone, Copy)]
+pub(crate) enum Precision {
+    /// In f64.
+    Exact,
+    /// As a naive implementation would: sums in f32, and each matrix that it would store rounded to this type.
+    Naive(Float),
+}
+
+impl Precision {
+    /// `value` as a running sum holds it.
+    fn summed(self, value: f64) -> f64 {
+        match self {
+            Self::Exact => value,
+            Self::Naive(_) => f64::from(value as f32),
+        }
+    }
+
+    /// `value` as a matrix holds it. One that would overflow is kept, so that a bound stays finite.
+    fn stored(self, value: f64) -> f64 {
+        let Self::Naive(float) = self else { return value };
+        let rounded = f64::from(float.round(value as f32));
+        if rounded.is_finite() { rounded } else { value }
+    }
+}
+
+/// Each key that a query sees, with its logit: the scale, the soft cap, ALiBi and the masks, in that order.
+fn logits(host: &Host, query: &Query, precision: Precision) -> Vec<(usize, f64)> {
+    let Problem { storage, scoring, .. } = host.problem;
+    let sequence = query.sequence;
+    let slope = f64::from(host.slope(query));
+    let diagonal = host.diagonal(sequence, query.position) as f64;
+    let mut q = vec![0.0; storage.head_dim];
+    let mut k = vec![0.0; storage.head_dim];
     host.read_query(query, &mut q);
-    let (kv_head, mut scores) = (query.head / host.problem.group(), Vec::new());
-    for key in host.window(query) {
-        let mut bias = [0.0];
-        host.read_bias(query, key, &mut bias);
-        if bias[0] == f32::NEG_INFINITY {
+
+    let mut logits = Vec::new();
+    for key in host.window(sequence, query.position, &(0..sequence.keys.len())) {
+        let bias = f64::from(host.bias(query, key));
+        if bias == f64::NEG_INFINITY {
             continue;
         }
-        host.read_cache(host.caches()[0], query.sequence, kv_head, key, &mut k);
-        let dot = q.iter().zip(&k).fold(0.0, |sum, (&q, &k)| summed(sum + f64::from(q) * f64::from(k)));
-        let mut score = stored(dot * f64::from(scoring.scale()));
+        host.read_cache(host.k(), sequence, query.head / host.problem.group(), key, &mut k);
+        let dot = q.iter().zip(&k).fold(0.0, |sum, (&q, &k)| precision.summed(sum + f64::from(q) * f64::from(k)));
+        let mut logit = precision.stored(dot * f64::from(scoring.scale()));
         if let Some(cap) = scoring.softcap().map(f64::from) {
-            score = stored(cap * (score / cap).tanh());
+            logit = precision.stored(cap * (logit / cap).tanh());
         }
-        score = stored(score - f64::from(host.slope(query)) * (key as f64 - f64::from(host.diagonal(query))).abs());
-        scores.push((key, stored(score + f64::from(bias[0]))));
+        logit = precision.stored(logit - slope * (key as f64 - diagonal).abs());
+        logits.push((key, precision.stored(logit + bias)));
     }
-    let logits = || scores.iter().map(|&(_, score)| score).chain(host.sink(query).map(f64::from));
-    let peak =
-        Some(logits().fold(f64::NEG_INFINITY, f64::max)).filter(|&peak| peak != f64::NEG_INFINITY).unwrap_or(0.0);
-    let sum = logits().fold(0.0, |sum, logit| summed(sum + summed((logit - peak).exp())));
-    let mut out = vec![0.0; storage.value_dim];
-    for &(key, score) in scores.iter().filter(|_| sum != 0.0) {
-        host.read_cache(host.caches()[1], query.sequence, kv_head, key, &mut v);
-        let weight = stored((score - peak).exp() / sum);
-        out.iter_mut().zip(&v).for_each(|(out, &v)| *out = summed(*out + weight * f64::from(v)));
+    logits
+}
+
+pub(crate) fn row(host: &Host, query: &Query, precision: Precision) -> Row {
+    let logits = logits(host, query, precision);
+    let sink = host.sink(query).map(f64::from);
+    let with_sink = logits.iter().map(|&(_, logit)| logit).chain(sink);
+    let peak = with_sink.clone().fold(f64::NEG_INFINITY, f64::max);
+    let base = if peak == f64::NEG_INFINITY { 0.0 } else { peak };
+    let sum = with_sink.fold(0.0, |sum, logit| precision.summed(sum + precision.summed((logit - base).exp())));
+
+    let mut out = vec![0.0; host.problem.storage.value_dim];
+    let mut v = vec![0.0; out.len()];
+    if sum != 0.0 {
+        for (key, logit) in logits {
+            host.read_cache(host.v(), query.sequence, query.head / host.problem.group(), key, &mut v);
+            let weight = precision.stored((logit - base).exp() / sum);
+            for (out, &v) in out.iter_mut().zip(&v) {
+                *out = precision.summed(*out + weight * f64::from(v));
+            }
+        }
     }
-    Row { out: out.into_iter().map(stored).collect(), lse: summed(peak + summed(sum.ln())) }
+    let out = out.into_iter().map(|value| precision.stored(value)).collect();
+    Row { out, lse: precision.summed(base + precision.summed(sum.ln())) }
+}
+
+/// How far `value` is from `exact`. A NaN is infinitely far from anything but another.
+fn distance(value: f64, exact: f64) -> f64 {
+    if value == exact || (value.is_nan() && exact.is_nan()) {
+        0.0
+    } else if value.is_nan() || exact.is_nan() {
+        f64::INFINITY
+    } else {
+        (value - exact).abs()
+    }
 }
 
 /// The largest error against f64, and the largest allowed: twice that of a naive implementation in the same
@@ -62,13 +116,9 @@ pub struct Deviation {
 
 impl Deviation {
     fn add(&mut self, got: f32, naive: f64, exact: f64, dtype: Float) {
-        let distance = |value: f64| match value == exact || (value.is_nan() && exact.is_nan()) {
-            true => 0.0,
-            false => Some((value - exact).abs()).filter(|distance| !distance.is_nan()).unwrap_or(f64::INFINITY),
-        };
-        self.error = self.error.max(distance(got.into()));
+        self.error = self.error.max(distance(got.into(), exact));
         if exact.is_finite() && naive.is_finite() {
-            self.naive_error = self.naive_error.max(distance(naive));
+            self.naive_error = self.naive_error.max(distance(naive, exact));
             self.ulp = self.ulp.max(dtype.ulp(exact));
         }
     }
@@ -93,36 +143,40 @@ pub struct Accuracy {
 impl Accuracy {
     /// Compares row-major results with the reference for `call`, which is on the host, in every `stride`th row.
     pub fn of(call: &Call, out: &[f32], lse: Option<&[f32]>, stride: usize) -> Result<Self> {
-        let (cpu, shape, dtype) = (Device::cpu(), call.output_shape(), call.problem.storage.float);
-        expect_device("q", &call.q, &cpu)?;
+        expect_device("q", &call.q, &Device::cpu())?;
         // SAFETY: the call's tensors are all on one device, which is the host.
         let host = unsafe { Host::new(call) }?;
-        let (storage, mut accuracy) = (call.problem.storage, Self::default());
+        let storage = call.problem.storage;
+        let shape = call.output_shape();
         let order = canonical("out", View::from_slice(out, &shape)?, storage.layout, storage.packed_queries)?;
-        let mut visited = 0;
+        let mut accuracy = Self::default();
+        let mut passed_rows = 0_usize;
         for index in 0..call.problem.sizes.sequences {
             let sequence = &host.batch.sequence(index);
-            for (head, position) in
-                (0..call.problem.query_heads).flat_map(|head| (0..sequence.queries.len()).map(move |at| (head, at)))
-            {
-                visited += 1;
-                if (visited - 1) % stride != 0 {
-                    continue;
-                }
-                let query = Query { sequence, head, position };
-                let (exact, naive, start) =
-                    (row(&host, &query, None), row(&host, &query, Some(dtype)), query.offset(&order));
-                for ((&got, naive), exact) in out[start..].iter().zip(naive.out).zip(exact.out) {
-                    accuracy.out.add(got, naive, exact, dtype);
-                    let share = (f64::from(got) - exact).abs() / (2e-3 + 1e-3 * exact.abs());
-                    accuracy.share_of_f16_tolerance = accuracy.share_of_f16_tolerance.max(share);
-                }
-                if let Some(lse) = lse {
-                    accuracy.lse.add(lse[start / storage.value_dim], naive.lse, exact.lse, Float::F32);
-                }
+            let queries = sequence.queries.len();
+            let rows = call.problem.query_heads * queries;
+            for row in (passed_rows.next_multiple_of(stride) - passed_rows..rows).step_by(stride) {
+                let query = Query { sequence, head: row / queries, position: row % queries };
+                let start = query.offset(&order);
+                accuracy.add_row(&host, &query, &out[start..], lse.map(|lse| lse[start / storage.value_dim]));
             }
+            passed_rows += rows;
         }
         Ok(accuracy)
+    }
+
+    fn add_row(&mut self, host: &Host, query: &Query, out: &[f32], lse: Option<f32>) {
+        let float = host.problem.storage.float;
+        let exact = row(host, query, Precision::Exact);
+        let naive = row(host, query, Precision::Naive(float));
+        for ((&got, naive), exact) in out.iter().zip(naive.out).zip(exact.out) {
+            self.out.add(got, naive, exact, float);
+            let tolerance = F16_ABSOLUTE_TOLERANCE + F16_RELATIVE_TOLERANCE * exact.abs();
+            self.share_of_f16_tolerance = self.share_of_f16_tolerance.max((f64::from(got) - exact).abs() / tolerance);
+        }
+        if let Some(lse) = lse {
+            self.lse.add(lse, naive.lse, exact.lse, Float::F32);
+        }
     }
 
     /// Whether both errors are within their bounds.

@@ -22,7 +22,11 @@ pub(crate) struct Sequence {
 
 /// A batch whose tables are in host memory, and held nothing out of range when it was made.
 #[derive(Clone, Copy)]
-pub(crate) struct HostBatch<'a>(&'a Batch<'a>);
+pub(crate) struct HostBatch<'a> {
+    batch: &'a Batch<'a>,
+    /// The keys of its longest sequence, when it was made.
+    pub most_keys: usize,
+}
 
 fn entry(table: &View, offset: usize) -> i32 {
     // SAFETY: the table is i32 host memory, and callers keep within the shape that `Batch::new` checked.
@@ -30,10 +34,10 @@ fn entry(table: &View, offset: usize) -> i32 {
 }
 
 /// The rows of one sequence in a tensor of `rows` rows, of which it may have `most`.
-fn span(starts: Option<View>, index: usize, rows: usize, most: usize, culprit: Culprit) -> Result<Range<usize>> {
+fn span(starts: &Option<View>, index: usize, rows: usize, most: usize, culprit: Culprit) -> Result<Range<usize>> {
     let Some(starts) = starts else { return Ok(0..most) };
-    let start = entry(&starts, index);
-    let end = entry(&starts, index + 1);
+    let start = entry(starts, index);
+    let end = entry(starts, index + 1);
     if start < 0 || end < start || end as usize > rows || (end - start) as usize > most {
         return Err(culprit.error(index, format!("{start}..{end} of {rows} rows")));
     }
@@ -41,9 +45,9 @@ fn span(starts: Option<View>, index: usize, rows: usize, most: usize, culprit: C
 }
 
 /// A sequence's entry in a table of counts, which is at most `room`.
-fn count(counts: Option<View>, index: usize, room: usize, culprit: Culprit) -> Result<Option<usize>> {
+fn count(counts: &Option<View>, index: usize, room: usize, culprit: Culprit) -> Result<Option<usize>> {
     let Some(counts) = counts else { return Ok(None) };
-    let count = entry(&counts, index);
+    let count = entry(counts, index);
     if count < 0 || count as usize > room {
         return Err(culprit.error(index, format!("{count} with room for {room}")));
     }
@@ -56,13 +60,14 @@ impl<'a> HostBatch<'a> {
     /// # Safety
     /// The tables are in host memory.
     pub unsafe fn new(batch: &'a Batch) -> Result<Self> {
-        let host = Self(batch);
+        let mut host = Self { batch, most_keys: 0 };
         let page_count = batch.k.shape()[0];
         for index in 0..batch.sizes.sequences {
             let keys = host.try_sequence(index)?.keys;
+            host.most_keys = host.most_keys.max(keys.len());
             let Some(page_size) = batch.storage.page_size else { continue };
-            for key in keys.step_by(page_size) {
-                let page = host.page(index, key);
+            for slot in 0..keys.end.div_ceil(page_size) {
+                let page = host.page(index, slot);
                 if page < 0 || page as usize >= page_count {
                     return Err(Culprit::PageTable.error(index, format!("page {page} of {page_count}")));
                 }
@@ -72,17 +77,17 @@ impl<'a> HostBatch<'a> {
     }
 
     fn try_sequence(&self, index: usize) -> Result<Sequence> {
-        let Batch { tables, sizes, k, storage, .. } = self.0;
+        let Batch { tables, sizes, k, storage, .. } = self.batch;
         assert!(index < sizes.sequences);
-        let mut queries = span(tables.cu_seqlens_q, index, sizes.query_rows, sizes.max_queries, Culprit::CuSeqlensQ)?;
-        if let Some(count) = count(tables.q_lens, index, queries.len(), Culprit::QLens)? {
+        let mut queries = span(&tables.cu_seqlens_q, index, sizes.query_rows, sizes.max_queries, Culprit::CuSeqlensQ)?;
+        if let Some(count) = count(&tables.q_lens, index, queries.len(), Culprit::QLens)? {
             queries.end = queries.start + count;
         }
-        let mut keys = span(tables.cu_seqlens_k, index, k.shape()[2], sizes.max_keys, Culprit::CuSeqlensK)?;
-        if let Some(count) = count(tables.kv_lens, index, keys.len(), Culprit::KvLens)? {
+        let mut keys = span(&tables.cu_seqlens_k, index, k.shape()[2], sizes.max_keys, Culprit::CuSeqlensK)?;
+        if let Some(count) = count(&tables.kv_lens, index, keys.len(), Culprit::KvLens)? {
             keys.end = keys.start + count;
         }
-        let skipped_keys = count(tables.kv_starts, index, keys.len(), Culprit::KvStarts)?.unwrap_or(0);
+        let skipped_keys = count(&tables.kv_starts, index, keys.len(), Culprit::KvStarts)?.unwrap_or(0);
         keys.start += skipped_keys;
         let query_batch = if storage.packed_queries { 0 } else { index };
         Ok(Sequence { index, query_batch, queries, keys, skipped_keys })
@@ -102,7 +107,7 @@ impl<'a> HostBatch<'a> {
     /// The last sequence whose `first(index, its first query)` is at most `target`.
     pub fn search(&self, target: usize, first: impl Fn(usize, usize) -> usize) -> Sequence {
         let mut low = 0;
-        let mut high = self.0.sizes.sequences - 1;
+        let mut high = self.batch.sizes.sequences - 1;
         while low < high {
             let middle = (low + high).div_ceil(2);
             if first(middle, self.sequence(middle).queries.start) <= target {
@@ -115,21 +120,20 @@ impl<'a> HostBatch<'a> {
     }
 
     #[inline]
-    fn page(&self, sequence: usize, key: usize) -> i32 {
-        let (Some(table), Some(page_size)) = (&self.0.tables.page_table, self.0.storage.page_size) else { return 0 };
-        entry(table, sequence * table.strides()[0] + key / page_size)
+    fn page(&self, sequence: usize, slot: usize) -> i32 {
+        self.batch.tables.page_table.as_ref().map_or(0, |table| entry(table, sequence * table.strides()[0] + slot))
     }
 
     /// Where `key` of a sequence starts in `cache`, which is `k` or `v`.
     #[inline]
     pub fn key_offset(&self, cache: &View, sequence: &Sequence, head: usize, key: usize) -> usize {
         assert!(key < sequence.keys.len());
-        if let Some(page_size) = self.0.storage.page_size {
+        if let Some(page_size) = self.batch.storage.page_size {
             let last_page = cache.shape()[0].checked_sub(1).expect("a sequence with a key has a page");
-            let page = (self.page(sequence.index, key) as usize).min(last_page);
+            let page = (self.page(sequence.index, key / page_size) as usize).min(last_page);
             return offset(cache, page, head, key % page_size);
         }
-        let batch = if self.0.storage.packed_keys { 0 } else { sequence.index };
+        let batch = if self.batch.storage.packed_keys { 0 } else { sequence.index };
         offset(cache, batch, head, sequence.keys.start + key)
     }
 }

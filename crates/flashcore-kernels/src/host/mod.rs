@@ -1,7 +1,29 @@
-//! How the CPU reads a call: its lengths and pages, then its rows.
+//! How the CPU reads a call, in parts that any pass over its scores can share. Each imports only those before it:
+//!
+//! - `batch` and `call`: its lengths and pages, and its values one at a time.
+//! - `rows`, `fetcher` and `block`: rows of a tensor, their way into cache, and the queries that are taken together.
+//! - `survey` and `visibility`: which tiles of scores are empty, full or partial, and what a partial one hides.
+//! - `fragment` and `rules`: scores in vectors, and how dot products become logits.
+//! - `total`: the parts of a row's softmax, put together.
 
 mod batch;
+mod block;
 mod call;
+mod fetcher;
+mod fragment;
+mod rows;
+mod rules;
+mod survey;
+mod total;
+mod visibility;
 
 pub(crate) use batch::{HostBatch, Sequence};
+pub(crate) use block::Block;
 pub(crate) use call::{Host, Query, write_row};
+pub(crate) use fetcher::Fetcher;
+pub(crate) use fragment::{AcrossQueries, AlongKeys, Fragment};
+pub(crate) use rows::{MAX_ROWS, Rows, TILE_KEYS};
+pub(crate) use rules::{Rules, Weigher};
+pub(crate) use survey::Survey;
+pub(crate) use total::{Mass, Total};
+pub(crate) use visibility::{Class, Tile, Visibility};

@@ -1,12 +1,10 @@
-//! Merges partial results in host memory.
-
-use std::ops::Range;
+//! Merges a caller's two results in host memory. The CPU's own splits never come here.
 
 use flashcore_runtime::cpu::{Cpu, HostArray, Scratch};
 use flashcore_runtime::{Candidate, Kernel, PORTABLE, Result, Run};
 
 use super::call::{Merge, MergeCall};
-use crate::host::write_row;
+use crate::host::{Mass, Total};
 use crate::problem::{Results, extents, offset};
 
 /// Enough work to be worth handing to another thread.
@@ -28,59 +26,34 @@ impl Kernel<Merge> for MergeRows {
 
 /// # Safety
 /// All of `call` is host memory, and `merged` is its writable result.
-pub(crate) unsafe fn merge(cpu: &Cpu, call: &MergeCall, merged: &Results) {
+unsafe fn merge(cpu: &Cpu, call: &MergeCall, merged: &Results) {
     let [batches, heads, rows, columns] = extents(&merged.out);
-    // SAFETY: the caller's promise.
-    let covered = unsafe { covered_rows(call, rows) };
-    let total = batches * heads * rows;
-    cpu.for_each(total.div_ceil(ROWS_PER_TASK), |task| {
-        let mut scratch = Scratch::new(2 * columns * size_of::<f32>());
+    let all_rows = batches * heads * rows;
+    cpu.for_each(all_rows.div_ceil(ROWS_PER_TASK), |task| {
+        let mut scratch = Scratch::new(Total::words(columns) * size_of::<f64>() + columns * size_of::<f32>());
         let mut arena = scratch.arena();
-        let buffers = &mut [arena.take::<f32>(columns), arena.take::<f32>(columns)];
-        for index in (task * ROWS_PER_TASK..total).take(ROWS_PER_TASK) {
-            if covered.contains(&(index % rows)) {
-                // SAFETY: the caller's promise, and no other task has this row.
-                unsafe { merge_row(call, merged, [index / rows / heads, index / rows % heads, index % rows], buffers) };
+        let mut total = Total(arena.take(Total::words(columns)));
+        let values = arena.take::<f32>(columns);
+        for index in (task * ROWS_PER_TASK..all_rows).take(ROWS_PER_TASK) {
+            let place = [index / rows / heads, index / rows % heads, index % rows];
+            total.0.fill(0.0);
+            // SAFETY: the caller's promise. Both parts have the result's shape, and no other task has this row.
+            unsafe {
+                add_row(&call.first, place, &mut total, values);
+                add_row(&call.second, place, &mut total, values);
+                total.finish(None, merged, place, values);
             }
         }
     });
 }
 
 /// # Safety
-/// All of `call` is host memory.
-unsafe fn covered_rows(call: &MergeCall, rows: usize) -> Range<usize> {
-    let Some(starts) = call.row_starts else { return 0..rows };
-    // SAFETY: `cu_seqlens_q` is contiguous i32 with at least one entry.
-    let entry = |at: usize| unsafe { *starts.as_ptr().cast::<i32>().add(at) } as usize;
-    entry(0)..entry(starts.shape()[0] - 1)
-}
-
-/// # Safety
-/// As for [`merge`], and no other thread is writing this row.
-unsafe fn merge_row(call: &MergeCall, merged: &Results, place: [usize; 3], [sum, values]: &mut [&mut [f32]; 2]) {
-    let [batch, head, row] = place;
-    let batches = merged.out.shape()[0];
-    let part =
-        |index: usize| if index == 0 { (&call.first, batch) } else { (&call.rest, (index - 1) * batches + batch) };
-    let lse_of = |index: usize| {
-        let (results, batch) = part(index);
-        // SAFETY: every part has the result's shape.
-        results.lse.map_or(f32::NEG_INFINITY, |lse| unsafe { HostArray::of(&lse).get(offset(&lse, batch, head, row)) })
-    };
-    let peak = (0..call.parts).map(lse_of).fold(f32::NEG_INFINITY, f32::max);
-    let base = if peak == f32::NEG_INFINITY { 0.0 } else { peak };
-    let total_weight: f32 = (0..call.parts).map(|index| (lse_of(index) - base).exp()).sum();
-    sum.fill(0.0);
-    // An empty part may hold anything.
-    for index in (0..call.parts).filter(|&index| lse_of(index) != f32::NEG_INFINITY) {
-        let (Results { out, .. }, batch) = part(index);
-        let share = (lse_of(index) - base).exp() / total_weight;
-        // SAFETY: as above.
-        unsafe { HostArray::of(out).read(offset(out, batch, head, row), out.strides()[3], values) };
-        for (sum, value) in sum.iter_mut().zip(&**values) {
-            *sum += share * value;
-        }
-    }
+/// `part` is host memory that has this row, of as many columns as `spare`.
+unsafe fn add_row(part: &Results, [batch, head, row]: [usize; 3], total: &mut Total, spare: &mut [f32]) {
+    let Results { out, lse: Some(lse) } = part else { return };
     // SAFETY: the caller's promise.
-    unsafe { write_row(merged, place, sum, base + total_weight.ln()) };
+    unsafe {
+        HostArray::of(out).read(offset(out, batch, head, row), out.strides()[3], spare);
+        total.add(Mass::of_logit(HostArray::of(lse).get(offset(lse, batch, head, row))), spare);
+    }
 }

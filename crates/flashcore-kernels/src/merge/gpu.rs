@@ -41,7 +41,7 @@ impl Kernel<Merge> for Launcher {
             return Err(invalid(Mistake::Shape, "out", "1 to 2^31 pieces of 32 columns", shape));
         }
         let params = MergeParams {
-            results: [&call.first, &call.rest, merged].map(|part| [Operand::of(part.out), Operand::of(part.lse)]),
+            results: [&call.first, &call.second, merged].map(|part| [Operand::of(part.out), Operand::of(part.lse)]),
             chunks_rows_heads: [chunks, rows, heads].map(Divisor::new),
             warps: warps as u32,
             columns: columns as u32,

@@ -1,7 +1,7 @@
 //! Merges partial attention results by their log-sum-exp.
 
 mod call;
-pub(crate) mod cpu;
+mod cpu;
 mod gpu;
 
 pub use call::{Merge, MergeCall};

@@ -6,6 +6,9 @@ use super::Stored;
 use crate::check::try_zeroed;
 use crate::{DType, Float8, Result, View};
 
+/// The bytes that caches move at a time.
+pub const CACHE_LINE: usize = 64;
+
 /// The address and type of a view's elements, for threads to share.
 #[derive(Clone, Copy)]
 pub struct HostArray {
@@ -37,6 +40,8 @@ impl HostArray {
             match (self.dtype, stride) {
                 #[cfg(target_arch = "x86_64")]
                 (DType::F16, 1) if is_x86_feature_detected!("f16c") => f16c::widen(self.at(offset), into),
+                #[cfg(target_arch = "aarch64")]
+                (DType::F16, 1) => neon::widen(self.at(offset), into),
                 (DType::BF16, 1) => gather(self.at(offset), 1, into, bf16::widen),
                 (DType::F32, 1) => {
                     self.at::<u8>(4 * offset).copy_to_nonoverlapping(into.as_mut_ptr().cast(), size_of_val(into))
@@ -92,7 +97,9 @@ impl HostArray {
             match (self.dtype, stride) {
                 #[cfg(target_arch = "x86_64")]
                 (DType::F16, 1) if is_x86_feature_detected!("f16c") => f16c::narrow(self.at(offset), from),
-                (DType::BF16, 1) => scatter(self.at(offset), 1, from, narrow_bf16),
+                #[cfg(target_arch = "aarch64")]
+                (DType::F16, 1) => neon::narrow(self.at(offset), from),
+                (DType::BF16, 1) => scatter(self.at(offset), 1, from, bf16::narrow),
                 (DType::F32, 1) => {
                     self.at::<u8>(4 * offset).copy_from_nonoverlapping(from.as_ptr().cast(), size_of_val(from))
                 }
@@ -106,8 +113,8 @@ impl HostArray {
         // SAFETY: as for `write`.
         unsafe {
             match self.dtype {
-                DType::F16 => scatter(self.at(offset), stride, from, f16::from_f32),
-                DType::BF16 => scatter(self.at(offset), stride, from, narrow_bf16),
+                DType::F16 => scatter(self.at(offset), stride, from, f16::narrow),
+                DType::BF16 => scatter(self.at(offset), stride, from, bf16::narrow),
                 DType::F32 => scatter(self.at(offset), stride, from, |value| value),
                 DType::I32 => scatter(self.at(offset), stride, from, |value| value.round_ties_even() as i32),
                 DType::Bool => scatter(self.at(offset), stride, from, |value| value != 0.0),
@@ -132,20 +139,24 @@ impl HostArray {
 /// Asks for these bytes to be brought into cache. They need not exist.
 #[inline(always)]
 pub fn prefetch(first: *const u8, bytes: usize) {
-    for _line in (0..bytes.div_ceil(64)).map(|line| first.wrapping_add(64 * line)) {
-        #[cfg(target_arch = "x86_64")]
-        // SAFETY: a prefetch never faults.
-        unsafe {
-            std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T1 }>(_line.cast());
-        }
+    for line in 0..bytes.div_ceil(CACHE_LINE) {
+        prefetch_line(first.wrapping_add(line * CACHE_LINE));
     }
 }
 
-/// Rounds to nearest even, by steps that a compiler vectorises.
+/// Asks for the line to be brought as near as L2. Intel's cores can wait for many more lines there than in L1.
 #[inline(always)]
-fn narrow_bf16(value: f32) -> u16 {
-    let bits = value.to_bits();
-    (if value.is_nan() { bits | 0x40_0000 } else { bits + 0x7fff + (bits >> 16 & 1) } >> 16) as u16
+fn prefetch_line(_address: *const u8) {
+    // SAFETY: a prefetch never faults, and changes nothing that a program can see.
+    #[cfg(target_arch = "x86_64")]
+    unsafe {
+        std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T1 }>(_address.cast());
+    }
+    // SAFETY: as above.
+    #[cfg(all(target_arch = "aarch64", not(miri)))]
+    unsafe {
+        std::arch::asm!("prfm pldl2keep, [{}]", in(reg) _address.addr(), options(nomem, nostack, preserves_flags));
+    }
 }
 
 #[inline(always)]
@@ -177,6 +188,8 @@ mod f16c {
 
     use half::f16;
 
+    use super::Stored;
+
     #[inline]
     #[target_feature(enable = "avx,f16c")]
     pub unsafe fn widen(first: *const f16, into: &mut [f32]) {
@@ -204,7 +217,39 @@ mod f16c {
                     _mm256_cvtps_ph::<_MM_FROUND_TO_NEAREST_INT>(bytemuck::cast(chunk)),
                 );
             }
-            super::scatter(first.add(8 * chunks.len()), 1, rest, f16::from_f32);
+            super::scatter(first.add(8 * chunks.len()), 1, rest, f16::narrow);
+        }
+    }
+}
+
+#[cfg(target_arch = "aarch64")]
+mod neon {
+    use half::f16;
+
+    use super::Stored;
+    use crate::cpu::stored::neon as four;
+
+    #[inline(always)]
+    pub unsafe fn widen(first: *const f16, into: &mut [f32]) {
+        let (chunks, rest) = into.as_chunks_mut::<4>();
+        // SAFETY: as for `HostArray::read`, with stride 1.
+        unsafe {
+            for (at, chunk) in chunks.iter_mut().enumerate() {
+                *chunk = four::widen(first.cast::<[f16; 4]>().add(at).read_unaligned());
+            }
+            super::gather(first.add(4 * chunks.len()), 1, rest, f16::widen);
+        }
+    }
+
+    #[inline(always)]
+    pub unsafe fn narrow(first: *mut f16, from: &[f32]) {
+        let (chunks, rest) = from.as_chunks::<4>();
+        // SAFETY: as for `HostArray::write`, with stride 1.
+        unsafe {
+            for (at, &chunk) in chunks.iter().enumerate() {
+                first.cast::<[f16; 4]>().add(at).write_unaligned(four::narrow(chunk));
+            }
+            super::scatter(first.add(4 * chunks.len()), 1, rest, f16::narrow);
         }
     }
 }

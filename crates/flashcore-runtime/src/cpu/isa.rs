@@ -17,6 +17,7 @@ enum Kind {
     Avx2(pulp::x86::V3),
     #[cfg(target_arch = "aarch64")]
     Neon(pulp::aarch64::Neon),
+    /// Plain loops, which the compiler vectorises with what every processor of its target has, such as SSE2.
     Software128,
     #[cfg(feature = "testing")]
     Software256,
@@ -51,12 +52,18 @@ impl Isa {
             Kind::Avx2(_) => "avx2",
             #[cfg(target_arch = "aarch64")]
             Kind::Neon(_) => "neon",
+            Kind::Software128 if cfg!(target_arch = "x86_64") => "sse2",
             Kind::Software128 => "software128",
             #[cfg(feature = "testing")]
             Kind::Software256 => "software256",
             #[cfg(feature = "testing")]
             Kind::Software512 => "software512",
         }
+    }
+
+    /// Whether it goes by this name. The plain loops have one that is the same on every target.
+    pub(super) fn is_named(self, name: &str) -> bool {
+        name == self.name() || (name == "software128" && matches!(self.0, Kind::Software128))
     }
 
     /// The words that it can multiply `float` in, fastest first.
@@ -92,7 +99,7 @@ impl Isa {
             Kind::Avx512(simd) => Simd::vectorize(simd, job),
             #[cfg(target_arch = "x86_64")]
             // SAFETY: `available` found these features.
-            Kind::Avx2(simd) => unsafe { with_avx2(simd, job) },
+            Kind::Avx2(simd) => unsafe { super::vector::with_avx2(simd, job) },
             #[cfg(target_arch = "aarch64")]
             Kind::Neon(simd) => Simd::vectorize(simd, job),
             Kind::Software128 => pulp::Scalar128b.vectorize(job),
@@ -115,19 +122,4 @@ impl Isa {
         }
         self.run(Lanes)
     }
-}
-
-/// pulp's AVX2 leaves F16C out, which would make each conversion from f16 a call.
-#[cfg(target_arch = "x86_64")]
-#[target_feature(enable = "avx2,bmi1,bmi2,f16c,fma,lzcnt,popcnt")]
-fn with_avx2<Job: WithSimd>(simd: pulp::x86::V3, job: Job) -> Job::Output {
-    job.with_simd(simd)
-}
-
-/// Whether `S` is AVX2 or AVX-512 in hardware.
-#[cfg(target_arch = "x86_64")]
-#[inline(always)]
-pub(super) fn has_avx2<S: Simd>() -> bool {
-    use std::any::TypeId;
-    TypeId::of::<S>() == TypeId::of::<pulp::x86::V3>() || TypeId::of::<S>() == TypeId::of::<pulp::x86::V4>()
 }

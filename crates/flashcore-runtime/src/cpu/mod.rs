@@ -8,15 +8,17 @@ mod panel;
 mod peak;
 mod pool;
 mod scratch;
+mod shares;
 mod stored;
 mod sync;
 mod transpose;
+mod vector;
 mod word;
 
 use std::sync::{Arc, LazyLock};
 
-pub use convert::{HostArray, from_bytes, prefetch, to_bytes};
-pub use exp::{exp2, exp2_each};
+pub use convert::{CACHE_LINE, HostArray, from_bytes, prefetch, to_bytes};
+pub use exp::{Exponential, exp2};
 pub use isa::Isa;
 pub use lent::Broadcast;
 pub use panel::{Lines, PANEL_VECTORS, Panel, Scalars, UNROLLED_STEPS, multiply, panel_width, tile_rows};
@@ -24,8 +26,9 @@ pub use peak::fma_peak;
 pub use pulp::{Simd, WithSimd};
 pub use scratch::{Arena, Scratch};
 pub use stored::Stored;
-pub use transpose::transpose;
-pub use word::{Word, pair_up};
+pub use transpose::{Square, columns_of_square, transpose};
+pub use vector::{MAX_LANES, mul_add, nonzero_bits, outlined, sum_each};
+pub use word::{Word, join, pair_up};
 
 use self::pool::Pool;
 use crate::check::invalid;
@@ -98,9 +101,11 @@ impl Cpu {
 
     /// A device with as many threads that uses nothing better than this instruction set.
     pub fn limited_to(&self, isa: &str) -> Result<Device> {
-        let names: Vec<_> = Isa::available().into_iter().map(Isa::name).collect();
-        let unused_isas = (names.iter().position(|&name| name == isa))
-            .ok_or_else(|| invalid(Mistake::Value, "isa", format!("one of {}", names.join(", ")), isa))?;
+        let available = Isa::available();
+        let Some(unused_isas) = available.iter().position(|available| available.is_named(isa)) else {
+            let names: Vec<_> = available.into_iter().map(Isa::name).collect();
+            return Err(invalid(Mistake::Value, "isa", format!("one of {}", names.join(", ")), isa));
+        };
         Ok(Device(Backend::Cpu(Self { unused_isas, ..Self::with_threads(self.threads())? })))
     }
 

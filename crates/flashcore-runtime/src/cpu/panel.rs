@@ -5,8 +5,9 @@
 
 use std::ops::Range;
 
-use pulp::{Simd, WithSimd};
+use pulp::Simd;
 
+use super::vector::{mul_add, outlined};
 use super::word::{LEAST_SAFE_PRODUCT, Word, add_halves, add_pairs};
 
 /// The vectors in a row of a panel.
@@ -28,9 +29,15 @@ pub const fn panel_width(lanes: usize) -> usize {
     PANEL_VECTORS * lanes
 }
 
-/// The rows of the result that stay in registers. AVX2 has 16 registers; AVX-512 and NEON have 32.
+/// The rows of the result that stay in registers. SSE and AVX2 have 16 registers; AVX-512 and NEON have 32.
 pub const fn tile_rows(lanes: usize) -> usize {
-    if lanes == 8 { 4 } else { 8 }
+    if lanes == 16 || (lanes == 4 && cfg!(target_arch = "aarch64")) { 8 } else { 4 }
+}
+
+/// The widest vectors in software, which only tests have, get no large or unrolled tiles. Those would take longer to
+/// compile than all other instruction sets together.
+const fn is_tuned<S: Simd>() -> bool {
+    S::REGISTER_COUNT >= 16
 }
 
 /// The broadcast operand. `values` has a run for each row, `pitch` apart, or with `BY_STEP` one for each step.
@@ -62,6 +69,19 @@ pub trait Lines<S: Simd>: Copy {
     /// The lines that the product sums over.
     fn steps(self) -> usize;
 
+    /// The first vector of each line, and of each row of the result, that the product takes.
+    #[inline(always)]
+    fn first_vector(self) -> usize {
+        0
+    }
+
+    /// The step from which this vector of the lines counts as zero, and is not used. No vector ends before an earlier
+    /// one, and the last ends with the steps.
+    #[inline(always)]
+    fn end_of(self, _vector: usize) -> usize {
+        self.steps()
+    }
+
     /// # Safety
     /// `step` is below [`Self::steps`].
     unsafe fn line(self, step: usize) -> *const Panel<S>;
@@ -88,7 +108,7 @@ impl<S: Simd> Lines<S> for &[Panel<S>] {
     }
 }
 
-/// Sets `c[i] = finish(c[i], Σₖ a[i, k] · b[k])` in the first `vectors` vectors of each row. `finish` also gets the
+/// Sets `c[i] = finish(c[i], Σₖ a[i, k] · b[k])` in `vectors` vectors of each row. `finish` also gets the
 /// vector's index, and must be inlined.
 ///
 /// # Safety
@@ -102,39 +122,24 @@ pub unsafe fn multiply<S: Simd, const BY_STEP: bool>(
     b: impl Lines<S>,
     finish: impl FnMut(S::f32s, S::f32s, usize) -> S::f32s,
 ) {
-    struct Job<F>(F);
-    impl<F: FnOnce()> WithSimd for Job<F> {
-        type Output = ();
-
-        #[inline(always)]
-        fn with_simd<S: Simd>(self, _: S) {
-            self.0();
-        }
-    }
-    /// A function of its own keeps the caller's values from crowding the sums out of the registers.
-    #[inline(never)]
-    fn apart<S: Simd>(simd: S, job: impl WithSimd) {
-        simd.vectorize(job);
-    }
+    assert!(b.first_vector() + vectors.clamp(1, PANEL_VECTORS) <= PANEL_VECTORS);
     assert!(c.is_empty() || b.steps() == 0 || a.offset(c.len() - 1, b.steps() - 1) < a.values.len());
     macro_rules! by {
         ($sum:ident) => {
-            apart(
+            outlined(
                 simd,
-                Job(
-                    #[inline(always)]
-                    move || match vectors {
-                        1 => rows::<S, 1, _, $sum>(simd, c, a, b, finish),
-                        2 => rows::<S, 2, _, $sum>(simd, c, a, b, finish),
-                        _ => rows::<S, PANEL_VECTORS, _, $sum>(simd, c, a, b, finish),
-                    },
-                ),
+                #[inline(always)]
+                move || match vectors {
+                    0 | 1 => rows::<S, 1, _, $sum>(simd, c, a, b, finish),
+                    2 => rows::<S, 2, _, $sum>(simd, c, a, b, finish),
+                    _ => rows::<S, PANEL_VECTORS, _, $sum>(simd, c, a, b, finish),
+                },
             )
         };
     }
     // Narrower vectors have no pairs, and are spared the code.
     if const { S::F32_LANES == 16 } && a.word == Word::Pair {
-        if a.least_product >= LEAST_SAFE_PRODUCT { by!(PAIRS) } else { by!(HALVES) }
+        if const { is_tuned::<S>() } && a.least_product >= LEAST_SAFE_PRODUCT { by!(PAIRS) } else { by!(HALVES) }
     } else {
         by!(SINGLES)
     }
@@ -148,7 +153,10 @@ fn rows<S: Simd, const VECTORS: usize, const BY_STEP: bool, const SUM: u8>(
     b: impl Lines<S>,
     mut finish: impl FnMut(S::f32s, S::f32s, usize) -> S::f32s,
 ) {
-    let (mut first, mut row) = (a.values.as_ptr(), 0);
+    let mut first = a.values.as_ptr();
+    let mut row = 0;
+    // `multiply` checked this, and saying it again spares a check for each row.
+    let first_vector = b.first_vector().min(PANEL_VECTORS - VECTORS);
     macro_rules! tiles_of {
         ($rows:literal) => {
             let (tiles, rest) = c.as_chunks_mut::<$rows>();
@@ -159,8 +167,9 @@ fn rows<S: Simd, const VECTORS: usize, const BY_STEP: bool, const SUM: u8>(
                 // caller promised the word.
                 let sums = unsafe { tile::<S, $rows, VECTORS, _, SUM, _>(simd, at, first, a, b) };
                 for (row, sums) in rows.iter_mut().zip(sums) {
-                    for vector in 0..VECTORS {
-                        row[vector] = finish(row[vector], sums[vector], vector);
+                    for at in 0..VECTORS {
+                        let vector = first_vector + at;
+                        row[vector] = finish(row[vector], sums[at], vector);
                     }
                 }
                 first = first.wrapping_add(a.offset($rows, 0));
@@ -168,7 +177,7 @@ fn rows<S: Simd, const VECTORS: usize, const BY_STEP: bool, const SUM: u8>(
             c = rest;
         };
     }
-    if tile_rows(S::F32_LANES) == 8 || VECTORS == 1 {
+    if const { is_tuned::<S>() && (tile_rows(S::F32_LANES) == 8 || VECTORS == 1) } {
         tiles_of!(8);
     }
     tiles_of!(4);
@@ -187,49 +196,72 @@ unsafe fn tile<S: Simd, const ROWS: usize, const VECTORS: usize, const BY_STEP: 
     b: B,
 ) -> [[S::f32s; VECTORS]; ROWS] {
     let mut sums = [[simd.splat_f32s(0.0); VECTORS]; ROWS];
-    let unrolled = if const { VECTORS == PANEL_VECTORS && ROWS > 1 && SUM != HALVES } {
-        b.steps() / UNROLLED_STEPS * UNROLLED_STEPS
-    } else {
-        0
-    };
-    // SAFETY: the caller's promise, and each step is one of `b`'s.
+    let end_of = |vector: usize| b.end_of(b.first_vector() + vector).min(b.steps());
+    let mut done = 0;
+    // SAFETY: the caller's promise, each step is one of `b`'s, and `multiply` checked that a line has these vectors.
     unsafe {
-        for start in (0..unrolled / UNROLLED_STEPS).map(|round| round * UNROLLED_STEPS) {
-            b.fetch_ahead(index, start);
-            let run = b.line(start);
-            let line = |later: usize| if B::IN_RUNS { *run.add(later) } else { *b.line(start + later) };
-            add_step::<S, _, _, _, SUM>(simd, &mut sums, first, a, *run, start);
-            add_step::<S, _, _, _, SUM>(simd, &mut sums, first, a, line(1), start + 1);
-            add_step::<S, _, _, _, SUM>(simd, &mut sums, first, a, line(2), start + 2);
-            add_step::<S, _, _, _, SUM>(simd, &mut sums, first, a, line(3), start + 3);
+        let line = |step: usize| b.line(step).cast::<S::f32s>().add(b.first_vector());
+        if const { is_tuned::<S>() && VECTORS == PANEL_VECTORS && ROWS > 1 && SUM != HALVES } {
+            let rounds = end_of(0) / UNROLLED_STEPS;
+            done = rounds * UNROLLED_STEPS;
+            for start in (0..rounds).map(|round| round * UNROLLED_STEPS) {
+                b.fetch_ahead(index, start);
+                let run = line(start);
+                let later = |by: usize| if B::IN_RUNS { run.add(by * PANEL_VECTORS) } else { line(start + by) };
+                add_step::<S, _, _, _, SUM, 0>(simd, &mut sums, first, a, run, start);
+                add_step::<S, _, _, _, SUM, 0>(simd, &mut sums, first, a, later(1), start + 1);
+                add_step::<S, _, _, _, SUM, 0>(simd, &mut sums, first, a, later(2), start + 2);
+                add_step::<S, _, _, _, SUM, 0>(simd, &mut sums, first, a, later(3), start + 3);
+            }
         }
-        for step in unrolled..b.steps() {
-            add_step::<S, _, _, _, SUM>(simd, &mut sums, first, a, *b.line(step), step);
+        for step in done..end_of(0) {
+            add_step::<S, _, _, _, SUM, 0>(simd, &mut sums, first, a, line(step), step);
+        }
+        if const { VECTORS > 1 } {
+            for step in end_of(0)..end_of(1) {
+                add_step::<S, _, _, _, SUM, 1>(simd, &mut sums, first, a, line(step), step);
+            }
+        }
+        if const { VECTORS > 2 } {
+            for step in end_of(1)..end_of(2) {
+                add_step::<S, _, _, _, SUM, 2>(simd, &mut sums, first, a, line(step), step);
+            }
         }
     }
     sums
 }
 
+/// Adds one step's products to the sums of all but the first `ENDED` vectors.
+///
 /// # Safety
-/// As for `tile`, and `step` is one of its steps.
+/// As for `tile`. `step` is one of its steps, and `line` has `VECTORS` vectors.
 #[inline(always)]
-unsafe fn add_step<S: Simd, const ROWS: usize, const VECTORS: usize, const BY_STEP: bool, const SUM: u8>(
+unsafe fn add_step<
+    S: Simd,
+    const ROWS: usize,
+    const VECTORS: usize,
+    const BY_STEP: bool,
+    const SUM: u8,
+    const ENDED: usize,
+>(
     simd: S,
     sums: &mut [[S::f32s; VECTORS]; ROWS],
     first: *const f32,
     a: Scalars<BY_STEP>,
-    line: Panel<S>,
+    line: *const S::f32s,
     step: usize,
 ) {
+    // SAFETY: the caller's promise.
+    let line = unsafe { *line.cast::<[S::f32s; VECTORS]>() };
     for (row, sums) in sums.iter_mut().enumerate() {
         // SAFETY: the caller's promise.
         let scalar = simd.splat_f32s(unsafe { *first.add(a.offset(row, step)) });
-        for vector in 0..VECTORS {
+        for vector in ENDED..VECTORS {
             sums[vector] = match SUM {
                 // SAFETY: the caller's promise.
                 PAIRS => unsafe { add_pairs(simd, scalar, line[vector], sums[vector]) },
                 HALVES => add_halves(simd, scalar, line[vector], sums[vector]),
-                _ => simd.mul_add_e_f32s(scalar, line[vector], sums[vector]),
+                _ => mul_add(simd, scalar, line[vector], sums[vector]),
             };
         }
         settle::<S>(sums);
@@ -241,7 +273,7 @@ unsafe fn add_step<S: Simd, const ROWS: usize, const VECTORS: usize, const BY_ST
 #[inline(always)]
 fn settle<S: Simd>(_sums: &[S::f32s]) {
     #[cfg(target_arch = "x86_64")]
-    if super::isa::has_avx2::<S>() && S::F32_LANES == 8 {
+    if super::vector::is_avx2::<S>() {
         #[inline]
         #[target_feature(enable = "avx")]
         fn observe(sum: std::arch::x86_64::__m256) {

@@ -9,7 +9,7 @@ use std::sync::PoisonError;
 use std::sync::atomic::Ordering;
 use std::time::Duration;
 
-use super::sync::{Arc, AtomicUsize, Builder, Condvar, Instant, Mutex, MutexGuard, yield_now};
+use super::sync::{Arc, AtomicUsize, Backoff, Builder, Condvar, Instant, Mutex, MutexGuard};
 
 /// How long an idle helper stays awake: enough to bridge the steps of one run, or runs that follow each other.
 const LINGER: Duration = Duration::from_micros(200);
@@ -91,8 +91,9 @@ impl Pool {
         }
         own.work();
         lock(&self.board.state).loops.retain(|&posted| !std::ptr::addr_eq(posted, &own));
+        let mut backoff = Backoff::default();
         while own.helpers.load(Ordering::Acquire) > 0 {
-            yield_now();
+            backoff.pause();
         }
         if let Some(panic) = lock(&own.panic).take() {
             resume_unwind(panic);
@@ -122,8 +123,9 @@ impl Board {
                 return;
             } else if idle_since.elapsed() < LINGER {
                 drop(state);
+                let mut backoff = Backoff::default();
                 while self.posted.load(Ordering::Relaxed) == seen && idle_since.elapsed() < LINGER {
-                    yield_now();
+                    backoff.pause();
                 }
             } else {
                 state.sleepers += 1;

@@ -2,10 +2,9 @@
 
 use std::cell::RefCell;
 
+use super::CACHE_LINE;
 use crate::Result;
 use crate::check::try_zeroed;
-
-const LINE: usize = 64;
 
 thread_local! {
     static SPARE: RefCell<Vec<Vec<u8>>> = const { RefCell::new(Vec::new()) };
@@ -27,7 +26,7 @@ impl Scratch {
 
     /// The buffer that was returned last if it is large enough, else the size to allocate.
     fn spare(bytes: usize) -> Result<Self, usize> {
-        let (spare, bytes) = (SPARE.with_borrow_mut(Vec::pop), bytes.saturating_add(16 * LINE));
+        let (spare, bytes) = (SPARE.with_borrow_mut(Vec::pop), bytes.saturating_add(16 * CACHE_LINE));
         spare.filter(|spare| spare.len() >= bytes).map(Self).ok_or(bytes)
     }
 
@@ -50,7 +49,7 @@ impl<'a> Arena<'a> {
     /// The next `count` items, starting on a cache line.
     #[inline]
     pub fn take<T: bytemuck::Pod>(&mut self, count: usize) -> &'a mut [T] {
-        let padding = self.0.as_ptr().addr().wrapping_neg() % LINE;
+        let padding = self.0.as_ptr().addr().wrapping_neg() % CACHE_LINE;
         let part =
             self.0.split_off_mut(..padding + count * size_of::<T>()).expect("the scratch was sized for its parts");
         bytemuck::cast_slice_mut(&mut part[padding..])

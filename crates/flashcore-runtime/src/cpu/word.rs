@@ -6,7 +6,7 @@
 use bytemuck::{cast_slice, cast_slice_mut};
 use pulp::Simd;
 
-use super::HostArray;
+use super::{HostArray, mul_add};
 
 const HIGH: u32 = 0xffff_0000;
 /// The dot product flushes subnormal operands and sums to zero. Beside products of 2⁻¹⁰⁰ that is below f32's rounding.
@@ -36,7 +36,10 @@ impl Word {
 
     /// Its part of a kernel's name.
     pub fn suffix(self) -> &'static str {
-        ["", "_pairs"][self as usize]
+        match self {
+            Self::Single => "",
+            Self::Pair => "_pairs",
+        }
     }
 
     /// Fills the start of `into` with the `terms` elements at `offset`, `offset + stride` and so on.
@@ -51,7 +54,8 @@ impl Word {
             if self == Self::Single {
                 return array.read(offset, stride, into);
             }
-            let (first, (halves, padding)) = (array.at::<u16>(offset), cast_slice_mut(into).split_at_mut(terms));
+            let first = array.at::<u16>(offset);
+            let (halves, padding) = cast_slice_mut(into).split_at_mut(terms);
             if stride == 1 {
                 let (chunks, rest) = halves.as_chunks_mut::<32>();
                 for (at, chunk) in chunks.iter_mut().enumerate() {
@@ -59,11 +63,17 @@ impl Word {
                     // Keeps the loop from becoming a call to `memcpy`, which costs more than a short row.
                     std::sync::atomic::compiler_fence(std::sync::atomic::Ordering::SeqCst);
                 }
-                (32 * chunks.len()..).zip(rest).for_each(|(at, half)| *half = first.add(at).read_unaligned());
+                for (at, half) in (32 * chunks.len()..).zip(rest) {
+                    *half = first.add(at).read_unaligned();
+                }
             } else {
-                halves.iter_mut().enumerate().for_each(|(at, half)| *half = first.add(at * stride).read_unaligned());
+                for (at, half) in halves.iter_mut().enumerate() {
+                    *half = first.add(at * stride).read_unaligned();
+                }
             }
-            padding.first_mut().into_iter().for_each(|half| *half = 0);
+            if let Some(half) = padding.first_mut() {
+                *half = 0;
+            }
         }
     }
 
@@ -92,19 +102,51 @@ impl Word {
     /// The least magnitude other than zero among the terms of pairs, or 0 if that is subnormal.
     #[inline(always)]
     pub fn least_term(self, words: &[f32]) -> f32 {
+        // The bits of bf16's largest finite value, and of its least normal one.
+        const LARGEST: u16 = 0x7f7f;
+        const LEAST_NORMAL: u16 = 0x80;
         let halves: &[u16] = if self == Self::Pair { cast_slice(words) } else { &[] };
-        let below = halves.iter().fold(0x7f7e, |least, half| (half & 0x7fff).wrapping_sub(1).min(least));
-        if below < 0x7f { 0.0 } else { f32::from_bits(u32::from(below + 1) << 16) }
+        // Taking 1 away turns a zero into the largest number, so that it does not count.
+        let least = 1 + halves.iter().fold(LARGEST - 1, |least, half| (half & 0x7fff).wrapping_sub(1).min(least));
+        if least < LEAST_NORMAL { 0.0 } else { f32::from_bits(u32::from(least) << 16) }
+    }
+
+    /// The largest magnitude among the terms, or a NaN if there is one.
+    #[inline(always)]
+    pub fn largest_term(self, words: &[f32]) -> f32 {
+        // Magnitudes are ordered as their bits are, with the NaNs last.
+        f32::from_bits(match self {
+            Self::Single => words.iter().fold(0, |largest, word| word.abs().to_bits().max(largest)),
+            Self::Pair => {
+                let halves: &[u16] = cast_slice(words);
+                u32::from(halves.iter().fold(0, |largest, half| (half & 0x7fff).max(largest))) << 16
+            }
+        })
     }
 
     /// Multiplies each term by `sign`, which is 1, -1 or 0.
     #[inline(always)]
     pub fn apply_sign(self, sign: f32, words: &mut [f32]) {
-        let signs = [0x8000_0000, 0x8000_8000][self as usize];
-        if sign != 1.0 {
-            cast_slice_mut(words).iter_mut().for_each(|word| *word = if sign == 0.0 { 0_u32 } else { *word ^ signs });
+        let sign_bits: u32 = match self {
+            Self::Single => 0x8000_0000,
+            Self::Pair => 0x8000_8000,
+        };
+        if sign == 0.0 {
+            words.fill(0.0);
+        } else if sign < 0.0 {
+            for word in cast_slice_mut::<_, u32>(words) {
+                *word ^= sign_bits;
+            }
         }
     }
+}
+
+/// Two vectors of values that were bf16, as one of pairs.
+#[inline(always)]
+pub fn join<S: Simd>(simd: S, first: S::f32s, second: S::f32s) -> S::f32s {
+    let low = simd.wrapping_dyn_shr_u32s(simd.transmute_u32s_f32s(first), simd.splat_u32s(16));
+    let high = simd.and_u32s(simd.transmute_u32s_f32s(second), simd.splat_u32s(HIGH));
+    simd.transmute_f32s_u32s(simd.or_u32s(low, high))
 }
 
 /// Rounds two vectors of weights to one of pairs. Ties go away from zero.
@@ -113,8 +155,7 @@ pub fn pair_up<S: Simd>(simd: S, first: S::f32s, second: S::f32s) -> S::f32s {
     let half_place = simd.splat_u32s(0x8000);
     let first = simd.add_u32s(simd.transmute_u32s_f32s(first), half_place);
     let second = simd.add_u32s(simd.transmute_u32s_f32s(second), half_place);
-    let low = simd.wrapping_dyn_shr_u32s(first, simd.splat_u32s(16));
-    simd.transmute_f32s_u32s(simd.or_u32s(low, simd.and_u32s(second, simd.splat_u32s(HIGH))))
+    join(simd, simd.transmute_f32s_u32s(first), simd.transmute_f32s_u32s(second))
 }
 
 /// Adds the two products of each lane's pairs to `sum`.
@@ -124,7 +165,7 @@ pub fn pair_up<S: Simd>(simd: S, first: S::f32s, second: S::f32s) -> S::f32s {
 #[inline(always)]
 pub(super) unsafe fn add_pairs<S: Simd>(simd: S, a: S::f32s, b: S::f32s, sum: S::f32s) -> S::f32s {
     #[cfg(target_arch = "x86_64")]
-    if super::isa::has_avx2::<S>() && S::F32_LANES == 16 {
+    if super::vector::is_avx512::<S>() {
         use std::arch::x86_64::__m512;
 
         /// The intrinsic would not be inlined into code that is compiled for plain AVX-512.
@@ -149,15 +190,16 @@ pub(super) unsafe fn add_pairs<S: Simd>(simd: S, a: S::f32s, b: S::f32s, sum: S:
 /// As [`add_pairs`], in the same order, but with FMAs, which keep subnormal numbers.
 #[inline(always)]
 pub(super) fn add_halves<S: Simd>(simd: S, a: S::f32s, b: S::f32s, sum: S::f32s) -> S::f32s {
-    let ([a_low, a_high], [b_low, b_high]) = (halves(simd, a), halves(simd, b));
-    simd.mul_add_e_f32s(a_low, b_low, simd.mul_add_e_f32s(a_high, b_high, sum))
+    let [a_low, a_high] = halves(simd, a);
+    let [b_low, b_high] = halves(simd, b);
+    mul_add(simd, a_low, b_low, mul_add(simd, a_high, b_high, sum))
 }
 
 #[inline(always)]
 fn halves<S: Simd>(simd: S, pairs: S::f32s) -> [S::f32s; 2] {
     let bits = simd.transmute_u32s_f32s(pairs);
-    let (low, high) =
-        (simd.wrapping_dyn_shl_u32s(bits, simd.splat_u32s(16)), simd.and_u32s(bits, simd.splat_u32s(HIGH)));
+    let low = simd.wrapping_dyn_shl_u32s(bits, simd.splat_u32s(16));
+    let high = simd.and_u32s(bits, simd.splat_u32s(HIGH));
     [simd.transmute_f32s_u32s(low), simd.transmute_f32s_u32s(high)]
 }
 

@@ -4,7 +4,7 @@ use std::f32::consts::LOG2_E;
 use std::ops::Range;
 
 use flashcore_runtime::View;
-use flashcore_runtime::cpu::{HostArray, Simd, exp2, panel_width, prefetch, transpose};
+use flashcore_runtime::cpu::{HostArray, Simd, exp2, mul_add, panel_width, prefetch, transpose};
 
 use crate::reference::offset;
 use crate::{Activation, Operands};
@@ -139,7 +139,7 @@ fn activate<S: Simd>(simd: S, activation: Activation, x: S::f32s) -> S::f32s {
             simd.div_f32s(decay, simd.add_f32s(one, decay))
         }
         Activation::Gelu => {
-            let t = simd.div_f32s(one, simd.mul_add_e_f32s(magnitude, simd.splat_f32s(0.231_641_9), one));
+            let t = simd.div_f32s(one, mul_add(simd, magnitude, simd.splat_f32s(0.231_641_9), one));
             let mut series = zero;
             for coefficient in SERIES {
                 series = simd.mul_f32s(simd.add_f32s(series, simd.splat_f32s(coefficient)), t);

@@ -3,7 +3,9 @@
 use std::ops::Range;
 
 use bytemuck::{Zeroable, cast_slice, cast_slice_mut};
-use flashcore_runtime::cpu::{Lines, Panel, Scalars, Simd, UNROLLED_STEPS, Word, multiply, panel_width, prefetch};
+use flashcore_runtime::cpu::{
+    Lines, Panel, Scalars, Simd, UNROLLED_STEPS, Word, mul_add, multiply, panel_width, prefetch,
+};
 
 use super::epilogue::Destination;
 use super::stream;
@@ -236,7 +238,7 @@ unsafe fn rows<S: Simd, const VECTORS: usize>(
             // SAFETY: as for `Method::run`.
             let (value, line) = (simd.splat_f32s(value), unsafe { panel.get_unchecked(line) });
             for vector in 0..VECTORS {
-                running[vector] = simd.mul_add_e_f32s(value, line[vector], running[vector]);
+                running[vector] = mul_add(simd, value, line[vector], running[vector]);
             }
         }
         *sums = running;
@@ -253,12 +255,12 @@ fn dots<S: Simd>(simd: S, terms: &Terms, column: &[f32], sums: &mut [f32], met: 
         let mut running = [simd.splat_f32s(0.0); 4];
         for (left, right) in left_fours.iter().zip(right_fours) {
             for at in 0..4 {
-                running[at] = simd.mul_add_e_f32s(left[at], right[at], running[at]);
+                running[at] = mul_add(simd, left[at], right[at], running[at]);
             }
         }
         let mut total = simd.add_f32s(simd.add_f32s(running[0], running[1]), simd.add_f32s(running[2], running[3]));
         for (&left, &right) in left.iter().zip(right) {
-            total = simd.mul_add_e_f32s(left, right, total);
+            total = mul_add(simd, left, right, total);
         }
         *sum =
             left_rest.iter().zip(right_rest).fold(simd.reduce_sum_f32s(total), |sum, (left, right)| sum + left * right);

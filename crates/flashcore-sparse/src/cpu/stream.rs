@@ -5,7 +5,7 @@ use std::ops::Range;
 
 use bytemuck::{Zeroable, cast_slice, cast_slice_mut};
 use flashcore_runtime::cpu::{
-    HostArray, Lines, PANEL_VECTORS, Panel, Scalars, Scratch, Simd, Stored, WithSimd, Word, multiply, prefetch,
+    HostArray, Lines, PANEL_VECTORS, Panel, Scalars, Scratch, Simd, Stored, WithSimd, Word, mul_add, multiply, prefetch,
 };
 use flashcore_runtime::{DType, View, bf16, f16};
 
@@ -197,7 +197,7 @@ impl Slice<'_> {
             // SAFETY: as for `dot`.
             unsafe {
                 for &right in vectors {
-                    total = simd.mul_add_e_f32s(T::load::<S>(left), right, total);
+                    total = mul_add(simd, T::load::<S>(left), right, total);
                     left = left.add(S::F32_LANES);
                 }
                 sums[0] = total;

@@ -1,250 +1,382 @@
-//! The path for a few queries, which would leave most of `prefill`'s lanes idle. The head's columns lie along the
-//! lanes, and K and V stream through once, from the cache straight into registers.
+//! The path for a few queries, which would leave most of `prefill`'s lanes idle. A head's columns lie along the lanes,
+//! and K and V stream through once, from the cache straight into registers.
+//!
+//! Where a token's heads lie together, a task takes several KV heads, and goes through them in the order of memory.
 
 use std::ops::Range;
 
 use bytemuck::{Zeroable, cast_slice, cast_slice_mut};
-use flashcore_runtime::cpu::{Scratch, Simd, Stored, WithSimd};
-use flashcore_runtime::{Float, bf16, f16};
+use flashcore_runtime::cpu::{CACHE_LINE, Scratch, Simd, Stored, Word, mul_add, outlined, prefetch, sum_each};
+use flashcore_runtime::{View, with_stored};
 
-use super::cache_rows::{CacheRows, Side};
-use super::scores::{biased, finite_or_zero};
-use super::tiled::{TILE_KEYS, Task};
+use super::softmax::Softmax;
+use super::task::{Destination, KeyTile, Sums, Task};
+use crate::host::{AlongKeys, Host, MAX_ROWS, Rows, TILE_KEYS, Tile};
 
 /// The most rows that a sequence has in one KV head for this path to take it.
-pub(super) const MAX_ROWS: usize = 8;
-pub(super) const MAX_HEADS: usize = 8;
-/// The query rows that share each load, if there are more than two. With two keys or two vectors of V they have eight
-/// sums, which hide an FMA's latency.
+pub(super) const MAX_ROWS_PER_HEAD: usize = 8;
+/// The most rows that share each load.
 const ROW_GROUP: usize = 4;
+/// The sums that [`sum_each`] takes. As many running ones hide an FMA's latency.
+const SUMS: usize = 8;
 /// The rows of V that are gone through together: few enough to stay in L1 at any stride.
 const VALUE_GROUP: usize = 16;
+/// How far ahead of its reads a task fetches: more than memory delivers during its latency.
+const BYTES_AHEAD: usize = 8192;
+/// Scattered pages miss the TLB. Touching the next tile's rows this far apart lets those misses overlap.
+const KEYS_PER_TOUCH: usize = 4;
 
-type Scores = [f32; TILE_KEYS];
-
-/// The task of one KV head, and the same of the next few.
-pub(super) struct Decode<'a> {
-    pub first: &'a Task<'a>,
-    pub heads: usize,
+/// Whether the rows of both K and V are whole vectors of neighbouring elements. If not, a task has one KV head.
+pub(super) fn reads_in_place(host: &Host, lanes: usize) -> bool {
+    let is_whole = |cache: &View| cache.strides()[3] == 1 && cache.shape()[3].is_multiple_of(lanes);
+    is_whole(host.k()) && is_whole(host.v())
 }
 
-impl WithSimd for Decode<'_> {
-    type Output = ();
+#[inline(always)]
+pub(super) fn attend<S: Simd>(simd: S, task: &Task, destination: &mut Destination) {
+    let host = task.context.host;
+    let rows = task.block.len();
+    let key_pitch = host.problem.storage.head_dim.div_ceil(S::F32_LANES);
+    let value_pitch = host.problem.storage.value_dim.div_ceil(S::F32_LANES);
+    let score_pitch = TILE_KEYS / S::F32_LANES;
+    let is_in_place = reads_in_place(host, S::F32_LANES);
+    assert!(is_in_place || task.block.kv_heads().len() == 1);
+
+    let widened_vectors = if is_in_place { 0 } else { TILE_KEYS * key_pitch.max(value_pitch) };
+    let vectors = rows * (key_pitch + 2 * value_pitch + score_pitch + 3) + score_pitch + widened_vectors;
+    let mut scratch = Scratch::new(vectors * size_of::<S::f32s>());
+    let mut memory = scratch.arena().take::<S::f32s>(vectors);
+    memory[..vectors - widened_vectors].fill(Zeroable::zeroed());
+    let mut take = |count: usize| memory.split_off_mut(..count).expect("the scratch was sized for its parts");
+    let mut decode = Decode {
+        simd,
+        task,
+        key_pitch,
+        value_pitch,
+        queries: take(rows * key_pitch),
+        scores: take(rows * score_pitch),
+        tile_out: take(rows * value_pitch),
+        out: take(rows * value_pitch),
+        peaks: take(rows),
+        sums: take(rows),
+        corrections: take(rows),
+        biases: take(score_pitch),
+        widened: take(widened_vectors),
+    };
+
+    decode.start();
+    let mut current = task.tile_from(simd, task.keys.start);
+    while let Some(tile) = &current {
+        let next = task.tile_from(simd, tile.keys.end);
+        let of_next_task = if next.is_none() { task.tile_of_next(simd) } else { None };
+        decode.visit(tile, next.as_ref().or(of_next_task.as_ref()).unwrap_or(tile));
+        current = next;
+    }
+    decode.finish(destination);
+}
+
+/// A task's working memory. All but the last two parts have a run of vectors for each row.
+struct Decode<'a, S: Simd> {
+    simd: S,
+    task: &'a Task<'a>,
+    /// The vectors of a query or a key, and of a value.
+    key_pitch: usize,
+    value_pitch: usize,
+    queries: &'a mut [S::f32s],
+    /// A tile's scores, and then its weights.
+    scores: &'a mut [S::f32s],
+    /// A tile's weighted values are summed apart, so that a long row's sum is rounded less often.
+    tile_out: &'a mut [S::f32s],
+    out: &'a mut [S::f32s],
+    peaks: &'a mut [S::f32s],
+    sums: &'a mut [S::f32s],
+    corrections: &'a mut [S::f32s],
+    biases: &'a mut [S::f32s],
+    /// A tile of K or V, if those cannot be read in place.
+    widened: &'a mut [S::f32s],
+}
+
+#[derive(Clone, Copy)]
+enum Product {
+    Scores,
+    Values,
+}
+
+impl<S: Simd> Decode<'_, S> {
+    #[inline(always)]
+    fn start(&mut self) {
+        let task = self.task;
+        task.queries(task.block).pack_along(self.simd, Word::Single, 0..task.block.len(), self.queries, self.key_pitch);
+        Word::Single.apply_sign(task.context.rules.query_sign, cast_slice_mut(self.queries));
+        self.peaks.fill(self.simd.splat_f32s(f32::NEG_INFINITY));
+    }
 
     #[inline(always)]
-    fn with_simd<S: Simd>(self, simd: S) {
-        let (Self { first: task, heads }, lanes) = (self, S::F32_LANES);
-        let storage = &task.host.problem.storage;
-        let (head_vectors, value_vectors) = (storage.head_dim.div_ceil(lanes), storage.value_dim.div_ceil(lanes));
-        let rows = if task.rows > 2 { task.rows.next_multiple_of(ROW_GROUP) } else { task.rows };
-        let in_place = CacheRows::can_be_read_in_place(task, lanes);
-        let widened = if in_place { 0 } else { TILE_KEYS * head_vectors.max(value_vectors) };
-        let vectors = heads * rows * (head_vectors + value_vectors + TILE_KEYS / lanes) + widened;
-        let mut scratch = Scratch::new(vectors * size_of::<S::f32s>());
-        let all = scratch.arena().take::<S::f32s>(vectors);
-        all.fill(Zeroable::zeroed());
-        let (queries, rest) = all.split_at_mut(heads * rows * head_vectors);
-        let (outs, rest) = rest.split_at_mut(heads * rows * value_vectors);
-        let (widened, scores) = rest.split_at_mut(widened);
-        let (widened, scores) = (cast_slice_mut(widened), cast_slice_mut::<_, f32>(scores).as_chunks_mut().0);
-        let (mut peaks, mut sums) = ([[f32::NEG_INFINITY; MAX_ROWS]; MAX_HEADS], [[0.0; MAX_ROWS]; MAX_HEADS]);
+    fn visit(&mut self, current: &KeyTile, next: &KeyTile) {
+        let simd = self.simd;
+        let Task { context, block, .. } = *self.task;
+        let mask = context.visibility.mask(block, &current.keys, current.class);
+        let visible = context.visibility.visible(simd, block, &current.keys, current.class, mask.as_ref(), TILE_KEYS);
+        let bias = mask.as_ref().filter(|_| current.class.has_bias());
+        let alibi = context.rules.alibi(block, current.keys.start);
+        let tile = Tile { visible: visible.as_ref(), bias, alibi: alibi.as_ref() };
+        let seen = tile.visible.map_or(u64::MAX, |visible| visible[..block.len()].iter().fold(0, |any, row| any | row));
+        if seen == 0 {
+            return;
+        }
+        let keys = seen.trailing_zeros() as usize..TILE_KEYS - seen.leading_zeros() as usize;
 
-        for (head, row) in (0..heads).flat_map(|head| (0..task.rows).map(move |row| (head, row))) {
-            let query =
-                &mut cast_slice_mut::<_, f32>(&mut queries[(head * rows + row) * head_vectors..])[..storage.head_dim];
-            task.host.read_query(&task.of_later_head(head).query(row), query);
-            query.iter_mut().for_each(|value| *value *= task.rules.query_factor);
+        self.multiply(Product::Scores, context.host.k(), [&current.k, &next.k], keys.clone());
+        for (row, scores) in self.scores.chunks_exact_mut(TILE_KEYS / S::F32_LANES).enumerate() {
+            let mut scores = AlongKeys { scores, row };
+            context.rules.apply(simd, &tile, &mut scores, self.biases);
+            let softmax = Softmax { peak: &mut self.peaks[row], sum: &mut self.sums[row] };
+            self.corrections[row] = softmax.absorb(simd, context.rules.weigher, Word::Single, &mut scores);
         }
-        macro_rules! for_stored_type {
-            ($function:ident::<$($size:tt),*>$arguments:tt) => {
-                // SAFETY: the cache's rows have this type, and as many vectors as a row of the queries or the output.
-                unsafe {
-                    match if in_place { storage.float } else { Float::F32 } {
-                        Float::F16 => $function::<S, f16, $($size),*>$arguments,
-                        Float::BF16 => $function::<S, bf16, $($size),*>$arguments,
-                        Float::F32 => $function::<S, f32, $($size),*>$arguments,
-                    }
-                }
-            };
-        }
-        let mut tiles = task.key_tiles().peekable();
-        let mut all_keys = CacheRows::locate(task, Side::Keys, tiles.peek().cloned().unwrap_or_default());
-        while let Some(tile) = tiles.next() {
-            let all_values = CacheRows::locate(task, Side::Values, tile.clone());
-            for (head, scores) in scores.chunks_exact_mut(rows).enumerate() {
-                let (mut keys, next) = (all_keys.of_later_head(head), &all_values.part(head, heads));
-                let (task, queries) =
-                    (&task.of_later_head(head), &queries[head * rows * head_vectors..][..rows * head_vectors]);
-                if !in_place {
-                    keys.widen(widened, head_vectors * lanes);
-                }
-                match rows > 2 {
-                    true => for_stored_type!(score::<ROW_GROUP, 2>(simd, queries, &keys, scores, next)),
-                    false => for_stored_type!(score::<1, 8>(simd, queries, &keys, scores, next)),
-                }
-                for (row, out) in outs.chunks_exact_mut(value_vectors).skip(head * rows).take(task.rows).enumerate() {
-                    let scores = cast_slice_mut(&mut scores[row]);
-                    modify(simd, task, row, tile.start, tile.len(), scores);
-                    let correction = absorb(simd, task, &mut peaks[head][row], &mut sums[head][row], scores);
-                    for out in out {
-                        *out = simd.mul_f32s(*out, correction);
-                    }
-                }
-            }
-            all_keys = CacheRows::locate(task, Side::Keys, tiles.peek().cloned().unwrap_or_default());
-            for (head, (outs, weights)) in
-                outs.chunks_exact_mut(rows * value_vectors).zip(scores.chunks_exact(rows)).enumerate()
-            {
-                let (mut values, next) = (all_values.of_later_head(head), &all_keys.part(head, heads));
-                if !in_place {
-                    values.widen(widened, value_vectors * lanes);
-                }
-                match rows > 2 {
-                    true => for_stored_type!(add_weighted::<ROW_GROUP, 2>(simd, outs, &values, weights, next)),
-                    false => for_stored_type!(add_weighted::<1, 8>(simd, outs, &values, weights, next)),
-                }
+        self.multiply(Product::Values, context.host.v(), [&current.v, &next.v], keys);
+        for (row, &correction) in self.corrections.iter().enumerate() {
+            let columns = row * self.value_pitch..(row + 1) * self.value_pitch;
+            for (out, part) in self.out[columns.clone()].iter_mut().zip(&mut self.tile_out[columns]) {
+                *out = mul_add(simd, *out, correction, std::mem::replace(part, Zeroable::zeroed()));
             }
         }
-        for (head, row) in (0..heads).flat_map(|head| (0..task.rows).map(move |row| (head, row))) {
-            let out = &mut cast_slice_mut(&mut outs[(head * rows + row) * value_vectors..])[..storage.value_dim];
-            task.of_later_head(head).finish(row, out, peaks[head][row], sums[head][row]);
+    }
+
+    /// Sets the scores at `keys` of a tile, or adds their weighted values to `tile_out`.
+    #[inline(always)]
+    fn multiply(&mut self, product: Product, view: &View, [current, next]: [&Rows; 2], keys: Range<usize>) {
+        let simd = self.simd;
+        let block = self.task.block;
+        let pitch = match product {
+            Product::Scores => self.key_pitch,
+            Product::Values => self.value_pitch,
+        };
+        let widened;
+        let mut rows = current;
+        if !self.widened.is_empty() {
+            // SAFETY: the copies are used only in this call, which does not write them again.
+            widened = unsafe { current.widened(simd, self.widened, pitch) };
+            rows = &widened;
         }
+        let kv_heads = block.kv_heads().len();
+        let keys_ahead = (BYTES_AHEAD / (kv_heads * current.contiguous_bytes()).max(1)).clamp(SUMS, TILE_KEYS);
+        let both = [*current.starts(), *next.starts()];
+        if self.task.context.host.problem.storage.page_size.is_some() {
+            for &start in next.starts().iter().step_by(KEYS_PER_TOUCH) {
+                prefetch(start, 1);
+            }
+        }
+        let cache = Cache {
+            rows,
+            keys,
+            pitch,
+            kv_heads,
+            head_bytes: view.strides()[1] * view.dtype().size(),
+            rows_per_head: block.rows_per_kv_head(),
+            ahead: both.as_flattened()[keys_ahead..].first_chunk().expect("it is at most a tile ahead"),
+        };
+        let mut first_row = 0;
+        while first_row < cache.rows_per_head {
+            let count = ROW_GROUP.min(cache.rows_per_head - first_row);
+            // SAFETY: the rows of each KV head were checked, or made, to be `pitch` whole vectors of their type.
+            unsafe {
+                with_stored!(rows.float(), T => match count {
+                    1 => self.multiply_rows::<T, 1, 8>(product, &cache, first_row),
+                    2 => self.multiply_rows::<T, 2, 4>(product, &cache, first_row),
+                    3 => self.multiply_rows::<T, 3, 2>(product, &cache, first_row),
+                    _ => self.multiply_rows::<T, ROW_GROUP, 2>(product, &cache, first_row),
+                });
+            }
+            first_row += count;
+        }
+    }
+
+    /// Multiplies `ROWS` rows of each KV head from `first_row` on. They score `KEYS` keys at once.
+    ///
+    /// # Safety
+    /// The cache's rows are `T`.
+    #[inline(always)]
+    unsafe fn multiply_rows<T: Stored, const ROWS: usize, const KEYS: usize>(
+        &mut self,
+        product: Product,
+        cache: &Cache,
+        first_row: usize,
+    ) {
+        let simd = self.simd;
+        let scores = &mut cast_slice_mut::<_, f32>(self.scores).as_chunks_mut::<TILE_KEYS>().0[first_row..];
+        let first = first_row * cache.pitch;
+        // SAFETY: the caller's promise.
+        unsafe {
+            match product {
+                Product::Scores => outlined(
+                    simd,
+                    #[inline(always)]
+                    || score::<S, T, ROWS, KEYS>(simd, cache, &self.queries[first..], scores),
+                ),
+                Product::Values => outlined(
+                    simd,
+                    #[inline(always)]
+                    || add_values::<S, T, ROWS>(simd, cache, scores, &mut self.tile_out[first..]),
+                ),
+            }
+        }
+    }
+
+    #[inline(always)]
+    fn finish(&mut self, destination: &mut Destination) {
+        let mut peaks = [0.0; MAX_ROWS];
+        let mut sums = [0.0; MAX_ROWS];
+        for row in 0..self.task.block.len() {
+            peaks[row] = cast_slice(&self.peaks[row..])[0];
+            sums[row] = cast_slice(&self.sums[row..])[0];
+        }
+        let sums = Sums { values: self.out, pitch: self.value_pitch, peaks: &peaks, sums: &sums };
+        destination.take(self.simd, self.task.context, self.task.block, 0, sums);
     }
 }
 
-/// Sets each query's scores, and meanwhile fetches `next`.
-///
+/// A tile of K or V for all of a task's KV heads.
+struct Cache<'a> {
+    /// Those of the first head. Each is `pitch` vectors.
+    rows: &'a Rows,
+    /// The ones that any query sees.
+    keys: Range<usize>,
+    pitch: usize,
+    kv_heads: usize,
+    head_bytes: usize,
+    /// The queries of each head.
+    rows_per_head: usize,
+    /// For each key, the row of the first head that is fetched while it is read.
+    ahead: &'a [*const u8; TILE_KEYS],
+}
+
+impl Cache<'_> {
+    #[inline(always)]
+    fn row<T>(&self, head: usize, key: usize) -> *const T {
+        self.rows.starts()[key % TILE_KEYS].wrapping_add(head * self.head_bytes).cast()
+    }
+
+    #[inline(always)]
+    fn row_ahead<T>(&self, head: usize, key: usize) -> *const T {
+        self.ahead[key % TILE_KEYS].wrapping_add(head * self.head_bytes).cast()
+    }
+}
+
 /// # Safety
-/// `keys` holds `T`, as many in a row as a row of `queries` has lanes.
+/// The cache's rows are `T`.
 #[inline(always)]
 unsafe fn score<S: Simd, T: Stored, const ROWS: usize, const KEYS: usize>(
     simd: S,
+    cache: &Cache,
     queries: &[S::f32s],
-    keys: &CacheRows,
-    scores: &mut [Scores],
-    next: &CacheRows,
+    scores: &mut [[f32; TILE_KEYS]],
 ) {
-    let vectors = queries.len() / scores.len();
-    for first in (0..keys.len()).step_by(KEYS) {
-        next.prefetch(first..first + KEYS);
-        let keys: [*const T; KEYS] = std::array::from_fn(|key| keys.row(first + key));
-        for (queries, scores) in queries.chunks_exact(ROWS * vectors).zip(scores.as_chunks_mut::<ROWS>().0) {
-            let queries: [_; ROWS] = std::array::from_fn(|row| &queries[row * vectors..][..vectors]);
-            let mut sums = [[simd.splat_f32s(0.0); KEYS]; ROWS];
-            #[allow(clippy::needless_range_loop, reason = "it indexes each of the queries")]
-            for at in 0..vectors {
-                for key in 0..KEYS {
-                    // SAFETY: the caller's promise.
-                    let part = unsafe { T::load::<S>(keys[key].add(at * S::F32_LANES)) };
-                    for row in 0..ROWS {
-                        sums[row][key] = simd.mul_add_e_f32s(queries[row][at], part, sums[row][key]);
+    for group in cache.keys.start / SUMS..cache.keys.end.div_ceil(SUMS) {
+        for head in 0..cache.kv_heads {
+            let first_row = head * cache.rows_per_head;
+            let queries: [_; ROWS] =
+                std::array::from_fn(|row| &queries[(first_row + row) * cache.pitch..][..cache.pitch]);
+            let scores = &mut scores[first_row..][..ROWS];
+            for first_key in (0..SUMS / KEYS).map(|part| group % (TILE_KEYS / SUMS) * SUMS + part * KEYS) {
+                let keys: [*const T; KEYS] = std::array::from_fn(|key| cache.row(head, first_key + key));
+                let ahead: [*const T; KEYS] = std::array::from_fn(|key| cache.row_ahead(head, first_key + key));
+                let mut sums = [simd.splat_f32s(0.0); SUMS];
+                #[allow(clippy::needless_range_loop, reason = "it indexes each of the queries")]
+                for at in 0..cache.pitch {
+                    if (at * S::F32_LANES * size_of::<T>()).is_multiple_of(CACHE_LINE) {
+                        for row in ahead {
+                            prefetch(row.wrapping_add(at * S::F32_LANES).cast(), 1);
+                        }
+                    }
+                    for key in 0..KEYS {
+                        // SAFETY: the caller's promise, and a row has `pitch` vectors.
+                        let part = unsafe { T::load::<S>(keys[key].add(at * S::F32_LANES)) };
+                        for row in 0..ROWS {
+                            sums[row * KEYS + key] = mul_add(simd, queries[row][at], part, sums[row * KEYS + key]);
+                        }
                     }
                 }
-            }
-            for (scores, sums) in scores.iter_mut().zip(sums) {
-                for (score, sum) in scores[first..first + KEYS].iter_mut().zip(sums) {
-                    *score = simd.reduce_sum_f32s(sum);
+                let sums = sum_each(simd, sums);
+                for row in 0..ROWS {
+                    scores[row][first_key..first_key + KEYS].copy_from_slice(&sums[row * KEYS..(row + 1) * KEYS]);
                 }
             }
         }
     }
 }
 
-/// Adds the weighted values to each row of `outs`, and meanwhile fetches `next`.
-///
 /// # Safety
-/// `values` holds `T`, as many in a row as a row of `outs` has lanes.
+/// The cache's rows are `T`.
 #[inline(always)]
-unsafe fn add_weighted<S: Simd, T: Stored, const ROWS: usize, const VECTORS: usize>(
+unsafe fn add_values<S: Simd, T: Stored, const ROWS: usize>(
     simd: S,
-    outs: &mut [S::f32s],
-    values: &CacheRows,
-    weights: &[Scores],
-    next: &CacheRows,
+    cache: &Cache,
+    weights: &[[f32; TILE_KEYS]],
+    out: &mut [S::f32s],
 ) {
-    let vectors = outs.len() / weights.len();
-    let (whole, share) = (vectors - vectors % VECTORS, VALUE_GROUP.div_ceil((vectors / VECTORS).max(1)));
-    for first in (0..values.len()).step_by(VALUE_GROUP) {
-        let (keys, mut fetched) = (first..values.len().min(first + VALUE_GROUP), first);
-        for (outs, weights) in outs.chunks_exact_mut(ROWS * vectors).zip(weights.as_chunks::<ROWS>().0) {
-            // SAFETY: the caller's promise, and these vectors are within a row.
+    for group in cache.keys.start / VALUE_GROUP..cache.keys.end.div_ceil(VALUE_GROUP) {
+        let keys = cache.keys.start.max(group * VALUE_GROUP)..cache.keys.end.min((group + 1) * VALUE_GROUP);
+        for head in 0..cache.kv_heads {
+            let first_row = head * cache.rows_per_head;
+            let weights = weights[first_row..].first_chunk::<ROWS>().expect("each head has these rows");
+            let out = &mut out[first_row * cache.pitch..][..ROWS * cache.pitch];
+            let part = Values { cache, head, keys: keys.clone(), weights };
+            let mut at = 0;
+            // SAFETY: the caller's promise, and each call keeps within a row's vectors.
             unsafe {
-                for at in (0..whole).step_by(VECTORS) {
-                    next.prefetch(fetched..keys.end.min(fetched + share));
-                    fetched += share;
-                    add_columns::<S, T, ROWS, VECTORS>(simd, outs, at, values, keys.clone(), weights);
+                // Four vectors of each row's sums must leave registers for the values and a weight.
+                while const { 4 * ROWS <= S::REGISTER_COUNT / 2 } && at + 4 <= cache.pitch {
+                    at = part.add_to::<S, T, 4>(simd, out, at);
                 }
-                for at in whole..vectors {
-                    add_columns::<S, T, ROWS, 1>(simd, outs, at, values, keys.clone(), weights);
+                while at + 2 <= cache.pitch {
+                    at = part.add_to::<S, T, 2>(simd, out, at);
+                }
+                if at < cache.pitch {
+                    part.add_to::<S, T, 1>(simd, out, at);
                 }
             }
         }
     }
 }
 
-/// # Safety
-/// `values` holds `T`, and its rows have `VECTORS` vectors from vector `at` on.
-#[inline(always)]
-unsafe fn add_columns<S: Simd, T: Stored, const ROWS: usize, const VECTORS: usize>(
-    simd: S,
-    outs: &mut [S::f32s],
-    at: usize,
-    values: &CacheRows,
+/// Some rows of V of one KV head, and their weights for `ROWS` queries.
+struct Values<'a, const ROWS: usize> {
+    cache: &'a Cache<'a>,
+    head: usize,
     keys: Range<usize>,
-    weights: &[Scores; ROWS],
-) {
-    let mut sums = [[simd.splat_f32s(0.0); VECTORS]; ROWS];
-    for key in keys.start..keys.end.min(TILE_KEYS) {
-        for vector in 0..VECTORS {
-            // SAFETY: the caller's promise.
-            let part = unsafe { T::load::<S>(values.row::<T>(key).add((at + vector) * S::F32_LANES)) };
-            for (sums, weights) in sums.iter_mut().zip(weights) {
-                sums[vector] = simd.mul_add_e_f32s(simd.splat_f32s(weights[key]), part, sums[vector]);
+    weights: &'a [[f32; TILE_KEYS]; ROWS],
+}
+
+impl<const ROWS: usize> Values<'_, ROWS> {
+    /// Adds to `VECTORS` vectors of each row of `out` from `first` on, and returns the vector after those.
+    ///
+    /// # Safety
+    /// The cache's rows are `T`, and have these vectors.
+    #[inline(always)]
+    unsafe fn add_to<S: Simd, T: Stored, const VECTORS: usize>(
+        &self,
+        simd: S,
+        out: &mut [S::f32s],
+        first: usize,
+    ) -> usize {
+        let mut sums = [[simd.splat_f32s(0.0); VECTORS]; ROWS];
+        for key in self.keys.clone() {
+            let ahead = self.cache.row_ahead::<T>(self.head, key).wrapping_add(first * S::F32_LANES);
+            prefetch(ahead.cast(), VECTORS * S::F32_LANES * size_of::<T>());
+            let row = self.cache.row::<T>(self.head, key);
+            for vector in 0..VECTORS {
+                // SAFETY: the caller's promise.
+                let part = unsafe { T::load::<S>(row.add((first + vector) * S::F32_LANES)) };
+                for (sums, weights) in sums.iter_mut().zip(self.weights) {
+                    sums[vector] = mul_add(simd, simd.splat_f32s(weights[key % TILE_KEYS]), part, sums[vector]);
+                }
             }
         }
-    }
-    let vectors = outs.len() / ROWS;
-    for (row, sums) in sums.into_iter().enumerate() {
-        for (out, sum) in outs[row * vectors + at..][..VECTORS].iter_mut().zip(sums) {
-            *out = simd.add_f32s(*out, sum);
+        for (row, sums) in sums.iter().enumerate() {
+            for (out, &sum) in out[row * self.cache.pitch + first..][..VECTORS].iter_mut().zip(sums) {
+                *out = simd.add_f32s(*out, sum);
+            }
         }
+        first + VECTORS
     }
-}
-
-#[inline(always)]
-fn modify<S: Simd>(simd: S, task: &Task, row: usize, first_key: usize, keys: usize, scores: &mut [S::f32s]) {
-    let query = task.query(row);
-    task.rules.scale_and_cap(simd, scores);
-    let (scores, unused) = cast_slice_mut::<_, f32>(scores).split_at_mut(keys);
-    unused.fill(f32::NEG_INFINITY);
-    if task.rules.has_masks {
-        let bias = &mut [0.0; TILE_KEYS][..keys];
-        task.host.read_bias(&query, first_key, bias);
-        scores.iter_mut().zip(bias).for_each(|(score, bias)| *score = biased(*score, *bias));
-    }
-    let window = task.host.window(&query);
-    if !task.rules.alibi && window.start <= first_key && first_key + keys <= window.end {
-        return;
-    }
-    let (slope, distance) = (task.host.slope(&query), first_key as i32 - task.host.diagonal(&query));
-    task.rules.position(scores, (distance..distance + keys as i32).map(|distance| (slope, distance)));
-}
-
-/// Turns a row's scores into weights, and returns what its earlier output must be multiplied by.
-#[inline(always)]
-fn absorb<S: Simd>(simd: S, task: &Task, peak: &mut f32, sum: &mut f32, scores: &mut [S::f32s]) -> S::f32s {
-    let (old_peak, mut tile_sum) = (simd.splat_f32s(*peak), simd.splat_f32s(0.0));
-    let mut peaks = old_peak;
-    for &score in &*scores {
-        peaks = simd.max_f32s(score, peaks);
-    }
-    *peak = simd.reduce_max_f32s(peaks);
-    let base = simd.splat_f32s(finite_or_zero(*peak));
-    for score in scores {
-        [*score] = task.rules.weights(simd, [*score], base);
-        tile_sum = simd.add_f32s(tile_sum, *score);
-    }
-    let [correction] = task.rules.weights(simd, [old_peak], base);
-    *sum = *sum * cast_slice::<_, f32>(&[correction])[0] + simd.reduce_sum_f32s(tile_sum);
-    correction
 }

@@ -1,10 +1,17 @@
-//! The CPU's kernels.
+//! The CPU's kernels. The tuned one is in parts, of which each imports only those before it:
+//!
+//! - `softmax`: the running softmax of a fragment of scores.
+//! - `task`: what a thread is given, and where its rows go.
+//! - `prefill` and `decode`: one task, for many queries or for a few.
+//! - `schedule`: how a call is cut into tasks.
+//! - `tiled`: its configurations, and a run.
 
-mod cache_rows;
 mod decode;
 mod portable;
 mod prefill;
-mod scores;
+mod schedule;
+mod softmax;
+mod task;
 mod tiled;
 
 use flashcore_runtime::cpu::Cpu;

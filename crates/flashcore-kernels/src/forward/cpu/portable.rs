@@ -2,7 +2,7 @@
 
 use flashcore_runtime::{Candidate, Kernel, PORTABLE, Result, Run};
 
-use crate::forward::reference;
+use crate::forward::reference::{self, Precision};
 use crate::host::{Host, Query, write_row};
 use crate::problem::{Call, Problem, Results};
 
@@ -19,8 +19,9 @@ impl Kernel<Problem> for Portable {
         let heads = call.problem.query_heads;
         run.cpu().for_each(call.problem.sizes.sequences * heads, |task| {
             let sequence = &host.batch.sequence(task / heads);
-            for query in (0..sequence.queries.len()).map(|position| Query { sequence, head: task % heads, position }) {
-                let row = reference::row(&host, &query, None);
+            for position in 0..sequence.queries.len() {
+                let query = Query { sequence, head: task % heads, position };
+                let row = reference::row(&host, &query, Precision::Exact);
                 let values: Vec<f32> = row.out.iter().map(|&value| value as f32).collect();
                 // SAFETY: checked sequences do not overlap, so no other task has this row.
                 unsafe { write_row(results, query.place(), &values, row.lse as f32) };

@@ -1,0 +1,169 @@
+//! How a call is cut into blocks of queries, and their keys into splits. A task is one split of one block.
+
+use std::ops::Range;
+
+use flashcore_runtime::cpu::panel_width;
+
+use super::decode;
+use crate::host::{Block, Host, MAX_ROWS, Sequence, TILE_KEYS};
+use crate::problem::Problem;
+
+/// Enough tasks for each thread that uneven ones even out.
+const TASKS_PER_THREAD: usize = 4;
+/// The fewest keys that pay for putting the splits of a few rows together, and of many.
+const LEAST_DECODED_SPLIT: usize = 2 * TILE_KEYS;
+const LEAST_PREFILLED_SPLIT: usize = 16 * TILE_KEYS;
+/// The multiply-adds that take about as long as handing work to another core.
+const LEAST_SHARED_WORK: usize = 1 << 17;
+
+/// Whether no sequence can have more rows than `decode` takes.
+pub(super) fn only_decodes(problem: &Problem) -> bool {
+    !problem.storage.packed_queries && problem.sizes.query_rows * problem.group() <= decode::MAX_ROWS_PER_HEAD
+}
+
+/// Whether `decode` takes a sequence. It depends on nothing else, so neither do the sequence's bits.
+pub(super) fn is_decoded(problem: &Problem, sequence: &Sequence) -> bool {
+    sequence.queries.len() * problem.group() <= decode::MAX_ROWS_PER_HEAD
+}
+
+/// What a [`Block`] borrows.
+pub(super) struct Place {
+    sequence: Sequence,
+    kv_heads: Range<usize>,
+    rows: Range<usize>,
+}
+
+impl Place {
+    pub fn block(&self, host: &Host) -> Block<'_> {
+        Block::new(host, &self.sequence, self.kv_heads.clone(), self.rows.clone())
+    }
+}
+
+pub(super) struct Schedule<'a> {
+    host: &'a Host<'a>,
+    /// Those that are worth using.
+    pub threads: usize,
+    pub blocks: usize,
+    /// The rows of one KV head in a block.
+    height: usize,
+    /// The blocks that one KV head's rows of `q` are cut into. In a packed batch, some are empty.
+    bands: usize,
+    /// The KV heads in a block of a sequence that is decoded.
+    decoded_heads: usize,
+    /// The KV heads from one block's first to the next one's.
+    head_step: usize,
+    pub splits: usize,
+}
+
+impl<'a> Schedule<'a> {
+    pub fn new(host: &'a Host<'a>, threads: usize, lanes: usize, most_height: usize) -> Self {
+        let problem = host.problem;
+        let storage = &problem.storage;
+        let work = problem.output_rows().saturating_mul(host.batch.most_keys * (storage.head_dim + storage.value_dim));
+        let is_threaded = threads > 1 && work >= LEAST_SHARED_WORK;
+        let threads = if is_threaded { threads } else { 1 };
+        let wanted_tasks = if is_threaded { TASKS_PER_THREAD * threads } else { 1 };
+
+        let rows = problem.sizes.query_rows * problem.group();
+        let heads = problem.query_batches() * storage.kv_heads;
+        let wanted_bands = rows.div_ceil(most_height).max(wanted_tasks.div_ceil(heads));
+        let height = rows.div_ceil(wanted_bands).next_multiple_of(panel_width(lanes));
+        let bands =
+            if storage.packed_queries { rows / height + problem.sizes.sequences } else { rows.div_ceil(height) };
+
+        let mostly_decodes =
+            problem.output_rows() <= decode::MAX_ROWS_PER_HEAD * storage.kv_heads * problem.sizes.sequences;
+        let least_split = if mostly_decodes { LEAST_DECODED_SPLIT } else { LEAST_PREFILLED_SPLIT };
+        let most_splits = if problem.batch_invariant { 1 } else { (host.batch.most_keys / least_split).max(1) };
+        let decoded_heads = decoded_heads(host, lanes, threads.div_ceil(most_splits));
+        let heads_per_block = if mostly_decodes { decoded_heads } else { 1 };
+        let blocks = (heads * rows.div_ceil(height)).max(storage.kv_heads * problem.sizes.sequences) / heads_per_block;
+        let head_step = if only_decodes(problem) { decoded_heads } else { 1 };
+        Self {
+            host,
+            threads,
+            blocks: heads / head_step * bands,
+            height,
+            bands,
+            decoded_heads,
+            head_step,
+            splits: wanted_tasks.div_ceil(blocks).min(most_splits),
+        }
+    }
+
+    /// The most rows in a block.
+    pub fn block_rows(&self) -> usize {
+        let problem = self.host.problem;
+        let rows = problem.sizes.query_rows * problem.group();
+        rows.min(self.height).max(rows.min(decode::MAX_ROWS_PER_HEAD) * self.decoded_heads)
+    }
+
+    /// Whether each thread should go through a share of neighbouring tasks. With few heads, threads rather take tasks
+    /// in order: the longest come first, and all threads then have one head's keys in their common cache.
+    pub fn has_shares(&self) -> bool {
+        let is_packed = self.host.problem.storage.packed_queries;
+        self.bands == 1 || is_packed || self.blocks / self.bands >= TASKS_PER_THREAD * self.threads
+    }
+
+    /// Where a block lies, unless it is empty or past the last.
+    pub fn place(&self, index: usize) -> Option<Place> {
+        if index >= self.blocks {
+            return None;
+        }
+        let problem = self.host.problem;
+        let group = problem.group();
+        // Later rows see more keys, so they go first.
+        let band = self.bands - 1 - index % self.bands;
+        let head = index / self.bands * self.head_step;
+        let kv_head = head % problem.storage.kv_heads;
+
+        // This leaves each packed sequence room for its bands, and needs no prefix sum.
+        let first_band = |index: usize, first_query: usize| first_query * group / self.height + index;
+        let (sequence, own_band) = if problem.storage.packed_queries {
+            let sequence = self.host.batch.search(band, first_band);
+            let own_band = band.checked_sub(first_band(sequence.index, sequence.queries.start));
+            (sequence, own_band)
+        } else {
+            (self.host.batch.sequence(head / problem.storage.kv_heads), Some(band))
+        };
+        let own_band = own_band?;
+        let rows = own_band * self.height..(sequence.queries.len() * group).min((own_band + 1) * self.height);
+        let kv_heads = if is_decoded(problem, &sequence) { self.decoded_heads } else { 1 };
+        if rows.is_empty() || !kv_head.is_multiple_of(kv_heads) {
+            return None;
+        }
+        Some(Place { sequence, kv_heads: kv_head..kv_head + kv_heads, rows })
+    }
+
+    /// One split's share of the tiles that hold `keys`.
+    pub fn split(&self, keys: Range<usize>, split: usize) -> Range<usize> {
+        if keys.is_empty() {
+            return 0..0;
+        }
+        let first_tile = keys.start / TILE_KEYS;
+        if self.splits == 1 {
+            return first_tile * TILE_KEYS..keys.end;
+        }
+        let tiles = keys.end.div_ceil(TILE_KEYS) - first_tile;
+        let start = |split: usize| keys.end.min((first_tile + tiles * split / self.splits) * TILE_KEYS);
+        start(split)..start(split + 1)
+    }
+}
+
+/// Where a token's heads lie together, a block that took only one would use a little of each page of memory. So it
+/// takes as many as leave `least_blocks`.
+fn decoded_heads(host: &Host, lanes: usize, least_blocks: usize) -> usize {
+    let problem = host.problem;
+    let kv_heads = problem.storage.kv_heads;
+    let lie_together = host.k().strides()[1] < host.k().strides()[2];
+    let may_decode = problem.storage.packed_queries || only_decodes(problem);
+    // Heads that have masks of their own would load each other's tiles.
+    let differ = |mask: &Option<flashcore_runtime::View>| mask.as_ref().is_some_and(|mask| mask.strides()[1] != 0);
+    if !lie_together || !may_decode || differ(&host.call.block_mask) || !decode::reads_in_place(host, lanes) {
+        return 1;
+    }
+    let rows_per_head = decode::MAX_ROWS_PER_HEAD.min(problem.sizes.query_rows * problem.group());
+    let suits =
+        |heads: usize| kv_heads.is_multiple_of(heads) && kv_heads / heads * problem.sizes.sequences >= least_blocks;
+    (1..=kv_heads.min(MAX_ROWS / rows_per_head)).rfind(|&heads| suits(heads)).unwrap_or(1)
+}

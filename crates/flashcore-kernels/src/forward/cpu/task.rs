@@ -1,0 +1,157 @@
+//! What a thread is given, and where its rows go.
+
+use std::ops::Range;
+
+use flashcore_runtime::cpu::{HostArray, Simd, outlined};
+
+use crate::host::{Block, Class, Host, MAX_ROWS, Mass, Rows, Rules, Total, Visibility};
+use crate::problem::Results;
+
+/// What all tasks of a run share.
+pub(super) struct Context<'a> {
+    pub host: &'a Host<'a>,
+    pub rules: Rules<'a>,
+    pub visibility: Visibility<'a>,
+}
+
+/// A block of queries against some keys, which start with a tile.
+pub(super) struct Task<'a> {
+    pub context: &'a Context<'a>,
+    pub block: &'a Block<'a>,
+    pub keys: Range<usize>,
+    /// The one that its thread is likely to get next, whose first rows it fetches.
+    pub next: Option<&'a Task<'a>>,
+}
+
+/// A tile of keys that a task must visit, and their rows in its first KV head.
+pub(super) struct KeyTile {
+    pub keys: Range<usize>,
+    pub class: Class,
+    pub k: Rows,
+    pub v: Rows,
+}
+
+impl Task<'_> {
+    /// The first tile from `first_key` on.
+    #[inline(always)]
+    pub fn tile_from<S: Simd>(&self, simd: S, first_key: usize) -> Option<KeyTile> {
+        outlined(
+            simd,
+            #[inline(always)]
+            || {
+                let host = self.context.host;
+                let (keys, class) = self.context.visibility.first_tile(simd, self.block, first_key..self.keys.end)?;
+                // SAFETY: it is the host's K.
+                let k = unsafe { self.block.keys_of(host, host.k(), &keys) };
+                // SAFETY: it is the host's V.
+                let v = unsafe { self.block.keys_of(host, host.v(), &keys) };
+                Some(KeyTile { keys, class, k, v })
+            },
+        )
+    }
+
+    /// The first tile of the next task.
+    #[inline(always)]
+    pub fn tile_of_next<S: Simd>(&self, simd: S) -> Option<KeyTile> {
+        let next = self.next?;
+        next.tile_from(simd, next.keys.start)
+    }
+
+    /// Those of these rows of `q` that the next task has.
+    #[inline(always)]
+    pub fn queries_of_next(&self, rows: Range<usize>) -> Option<Rows> {
+        let next = self.next?.block;
+        let rows = rows.start..rows.end.min(next.rows_per_kv_head());
+        if rows.is_empty() || next.kv_heads().len() > 1 {
+            return None;
+        }
+        Some(self.queries(&next.part(rows)))
+    }
+
+    /// The rows of `q` for part of its block.
+    #[inline(always)]
+    pub fn queries(&self, block: &Block) -> Rows {
+        // SAFETY: it is the call's `q`, in host memory.
+        unsafe { block.rows_of(&self.context.host.call.q) }
+    }
+}
+
+/// What a kernel has summed for some rows: their weighted values, `pitch` vectors apart, and their softmaxes.
+pub(super) struct Sums<'a, S: Simd> {
+    pub values: &'a mut [S::f32s],
+    pub pitch: usize,
+    pub peaks: &'a [f32],
+    pub sums: &'a [f32],
+}
+
+/// Where a task's rows go.
+pub(super) enum Destination<'a> {
+    /// The task has all of their keys. No other thread writes its rows of these, which are host memory.
+    Results(&'a Results<'a>),
+    /// A [`Total`] for each row.
+    Totals(&'a mut [f64]),
+}
+
+impl Destination<'_> {
+    /// The rows of `out` that it will write for part of the task's block.
+    #[inline(always)]
+    pub fn rows(&self, block: &Block) -> Option<Rows> {
+        match self {
+            // SAFETY: `out` has the rows of `q`, in host memory.
+            Self::Results(results) => Some(unsafe { block.rows_of(&results.out) }),
+            Self::Totals(_) => None,
+        }
+    }
+
+    /// Takes the rows of `block`, which is the part of the task's from `first_row` on.
+    #[inline(always)]
+    pub fn take<S: Simd>(&mut self, simd: S, context: &Context, block: &Block, first_row: usize, sums: Sums<S>) {
+        outlined(
+            simd,
+            #[inline(always)]
+            || match self {
+                Self::Results(results) => sums.store(simd, context, block, results),
+                Self::Totals(totals) => {
+                    let words = Total::words(context.host.problem.storage.value_dim);
+                    let totals = totals[first_row * words..][..block.len() * words].chunks_exact_mut(words);
+                    for (row, (total, values)) in totals.zip(sums.values.chunks_exact(sums.pitch)).enumerate() {
+                        Total(total).add::<f32>(sums.mass(context, row), bytemuck::cast_slice(values));
+                    }
+                }
+            },
+        );
+    }
+}
+
+impl<S: Simd> Sums<'_, S> {
+    #[inline(always)]
+    fn mass(&self, context: &Context, row: usize) -> Mass {
+        Mass { peak: f64::from(self.peaks[row]) * f64::from(context.rules.late_scale), sum: self.sums[row].into() }
+    }
+
+    /// Normalises whole rows into [`Destination::Results`].
+    #[inline(always)]
+    fn store(self, simd: S, context: &Context, block: &Block, results: &Results) {
+        let factors = &mut [0.0; MAX_ROWS][..block.len()];
+        if results.lse.is_none() && !context.host.problem.scoring.sinks {
+            // With nothing else in it, the compiler vectorises this loop.
+            for (row, factor) in factors.iter_mut().enumerate() {
+                *factor = self.mass(context, row).finish(None).1 as f32;
+            }
+        } else {
+            block.for_each(
+                #[inline(always)]
+                |row, query| {
+                    let (all, factor) = self.mass(context, row).finish(context.host.sink(&query));
+                    factors[row] = factor as f32;
+                    if let Some(lse) = &results.lse {
+                        // SAFETY: the row is this task's, in host memory.
+                        unsafe { HostArray::of(lse).write(query.offset(lse), 1, &[all.log_sum_exp()]) };
+                    }
+                },
+            );
+        }
+        // SAFETY: `out` has the rows of `q`, and these are this task's, in host memory.
+        unsafe { block.rows_of(&results.out).store(simd, self.values, self.pitch, factors) };
+    }
+}

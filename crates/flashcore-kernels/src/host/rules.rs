@@ -1,0 +1,151 @@
+//! How dot products become logits on the CPU: the scale, the soft cap, ALiBi and the masks, in that order.
+
+use std::f32::consts::LOG2_E;
+
+use flashcore_runtime::cpu::{Exponential, Simd, Word, exp2, mul_add};
+
+use super::block::Block;
+use super::call::{Host, Query};
+use super::fragment::Fragment;
+use super::rows::{MAX_ROWS, Rows, TILE_KEYS};
+use super::visibility::Tile;
+use crate::problem::MaskType;
+
+/// A weight of less than about `2^-CUTOFF` of its row's largest is 0. All of those together are far below f32's
+/// rounding, and a weight that is kept times any value from `2⁻²⁶` up, so any f16, is a normal number.
+const CUTOFF: u32 = 100;
+
+/// Gives the weight of a logit's distance below its row's peak.
+pub(crate) type Weigher = Exponential<CUTOFF>;
+
+pub(crate) struct Rules<'a> {
+    host: &'a Host<'a>,
+    /// What the queries are multiplied by: the scale's sign, or 0.
+    pub query_sign: f32,
+    /// The scale's magnitude, if a later rule needs the scores scaled.
+    early_scale: Option<f32>,
+    /// What is left of it for the weights, which apply it for nothing. It is positive.
+    pub late_scale: f32,
+    pub weigher: Weigher,
+}
+
+impl<'a> Rules<'a> {
+    pub fn new(host: &'a Host<'a>) -> Self {
+        let scoring = &host.problem.scoring;
+        let magnitude = if scoring.scale() == 0.0 { 1.0 } else { scoring.scale().abs() };
+        let is_early = scoring.softcap().is_some()
+            || scoring.alibi
+            || matches!(scoring.mask, Some(MaskType::Additive(_)))
+            || magnitude < Weigher::LEAST_RATE;
+        let late_scale = if is_early { 1.0 } else { magnitude };
+        Self {
+            host,
+            query_sign: scoring.scale() / magnitude,
+            early_scale: is_early.then_some(magnitude),
+            late_scale,
+            weigher: Weigher::new(late_scale * LOG2_E),
+        }
+    }
+
+    /// The values of [`Tile::alibi`], if there are slopes.
+    #[inline(always)]
+    pub fn alibi(&self, block: &Block, first_key: usize) -> Option<[[f32; MAX_ROWS]; 2]> {
+        if !self.host.problem.scoring.alibi {
+            return None;
+        }
+        let diagonal = |query: Query| (self.host.diagonal(query.sequence, query.position) - first_key as isize) as f32;
+        Some([block.map(|query| self.host.slope(&query)), block.map(diagonal)])
+    }
+
+    /// Whether a logit surely has no weight beside `peak`, if its dot product and its bias are at most these.
+    #[inline(always)]
+    pub fn is_weightless(&self, dot_product: f32, bias: f32, peak: f32) -> bool {
+        // A slope may be negative. Twice the product covers its rounding, and a natural logit counts more than a bit.
+        !self.host.problem.scoring.alibi
+            && 2.0 * dot_product * self.early_scale.unwrap_or(1.0) + bias + (CUTOFF as f32) < peak
+    }
+
+    /// Turns dot products into logits, but for [`Self::late_scale`]. `spare` has a tile's keys for each of their rows.
+    #[inline(always)]
+    pub fn apply<S: Simd>(&self, simd: S, tile: &Tile, scores: &mut impl Fragment<S>, spare: &mut [S::f32s]) {
+        if let Some(scale) = self.early_scale {
+            let scoring = &self.host.problem.scoring;
+            // The first rule that there is applies the scale on its way.
+            let mut scale = Some(scale);
+            if let Some(cap) = scoring.softcap() {
+                soft_cap(simd, scores, scale.take().unwrap_or(1.0), cap);
+            }
+            if let Some(alibi) = tile.alibi {
+                add_alibi(simd, alibi, scores, scale.take().unwrap_or(1.0));
+            }
+            if let Some(bias) = tile.bias {
+                add_bias(simd, bias, scores, scale.take().unwrap_or(1.0), spare);
+            }
+            if let Some(scale) = scale {
+                for index in 0..scores.len() {
+                    *scores.vector(index) = simd.mul_f32s(*scores.vector(index), simd.splat_f32s(scale));
+                }
+            }
+        }
+        if let Some(visible) = tile.visible {
+            scores.hide(simd, visible);
+        }
+    }
+}
+
+#[inline(always)]
+fn add_alibi<S: Simd>(simd: S, [slopes, diagonals]: &[[f32; MAX_ROWS]; 2], scores: &mut impl Fragment<S>, scale: f32) {
+    let slopes = simd.neg_f32s(scores.of_rows(simd, slopes));
+    let diagonals = scores.of_rows(simd, diagonals);
+    for index in 0..scores.len() {
+        let distance = simd.abs_f32s(simd.sub_f32s(scores.keys(simd, index), diagonals));
+        let score = scores.vector(index);
+        *score = mul_add(simd, *score, simd.splat_f32s(scale), simd.mul_f32s(slopes, distance));
+    }
+}
+
+#[inline(always)]
+fn soft_cap<S: Simd>(simd: S, scores: &mut impl Fragment<S>, scale: f32, cap: f32) {
+    for index in 0..scores.len() {
+        let score = scores.vector(index);
+        *score = simd.mul_f32s(simd.splat_f32s(cap), tanh(simd, simd.mul_f32s(*score, simd.splat_f32s(scale / cap))));
+    }
+}
+
+#[inline(always)]
+fn add_bias<S: Simd>(simd: S, bias: &Rows, scores: &mut impl Fragment<S>, scale: f32, spare: &mut [S::f32s]) {
+    let hidden = simd.splat_f32s(f32::NEG_INFINITY);
+    bias.pack_along(simd, Word::Single, scores.rows(), spare, TILE_KEYS / S::F32_LANES);
+    for first in (0..scores.len()).step_by(S::F32_LANES) {
+        let biases = scores.gather(simd, spare, first);
+        for (at, &bias) in biases[..S::F32_LANES].iter().enumerate() {
+            if first + at < scores.len() {
+                let score = scores.vector(first + at);
+                // A hidden score may be NaN, so adding -∞ would not do.
+                let biased = mul_add(simd, *score, simd.splat_f32s(scale), bias);
+                *score = simd.select_f32s(simd.equal_f32s(bias, hidden), hidden, biased);
+            }
+        }
+    }
+}
+
+#[inline(always)]
+fn tanh<S: Simd>(simd: S, x: S::f32s) -> S::f32s {
+    // Below this the quotient loses its digits to cancellation, and the Taylor series takes over.
+    const NEAR_ZERO: f32 = 0.4;
+    const SERIES: [f32; 6] =
+        [21_844.0 / 6_081_075.0, -1382.0 / 155_925.0, 62.0 / 2835.0, -17.0 / 315.0, 2.0 / 15.0, -1.0 / 3.0];
+    let one = simd.splat_f32s(1.0);
+    let magnitude = simd.abs_f32s(x);
+    let decay = exp2(simd, simd.mul_f32s(magnitude, simd.splat_f32s(-2.0 * LOG2_E)));
+    let quotient = simd.div_f32s(simd.sub_f32s(one, decay), simd.add_f32s(one, decay));
+    let far = simd.or_f32s(quotient, simd.and_f32s(x, simd.splat_f32s(-0.0)));
+
+    let square = simd.mul_f32s(x, x);
+    let mut series = simd.splat_f32s(SERIES[0]);
+    for &coefficient in &SERIES[1..] {
+        series = mul_add(simd, series, square, simd.splat_f32s(coefficient));
+    }
+    let near = mul_add(simd, simd.mul_f32s(series, square), x, x);
+    simd.select_f32s(simd.less_than_f32s(magnitude, simd.splat_f32s(NEAR_ZERO)), near, far)
+}

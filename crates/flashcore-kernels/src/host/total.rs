@@ -1,0 +1,104 @@
+//! Puts the parts of a row's softmax together: its splits, its segments, its sink, or a caller's two results. This is
+//! in f64, so a row loses nothing however many parts it has.
+
+use super::call::write_row;
+use crate::problem::Results;
+
+/// A part that is this far below the other, in natural logits, counts as nothing. It keeps every product normal, and
+/// is about as far as a kernel's own weights reach.
+const NEGLIGIBLE: f64 = 70.0;
+
+/// `sum · e^peak`: the sum of the exponentials of some logits.
+#[derive(Clone, Copy)]
+pub(crate) struct Mass {
+    pub peak: f64,
+    pub sum: f64,
+}
+
+impl Mass {
+    /// That of one logit, or of all those with this log-sum-exp.
+    #[inline]
+    pub fn of_logit(logit: f32) -> Self {
+        Self { peak: logit.into(), sum: if logit == f32::NEG_INFINITY { 0.0 } else { 1.0 } }
+    }
+
+    /// Both together, and what each one's weights are multiplied by in that.
+    fn joined(self, other: Self) -> (Self, [f64; 2]) {
+        if other.sum == 0.0 {
+            return (self, [1.0, 0.0]);
+        }
+        if self.sum == 0.0 {
+            return (other, [0.0, 1.0]);
+        }
+        let distance = (self.peak - other.peak).abs();
+        let lower = if distance > NEGLIGIBLE { 0.0 } else { (-distance).exp() };
+        let factors = if self.peak < other.peak { [lower, 1.0] } else { [1.0, lower] };
+        (Self { peak: self.peak.max(other.peak), sum: factors[0] * self.sum + factors[1] * other.sum }, factors)
+    }
+
+    /// A whole row's mass with its sink, and the factor that normalises its weighted values, which is 0 if it has none.
+    #[inline(always)]
+    pub fn finish(self, sink: Option<f32>) -> (Self, f64) {
+        let (all, [factor, _]) = match sink {
+            Some(sink) => self.joined(Self::of_logit(sink)),
+            None => (self, [1.0, 0.0]),
+        };
+        (all, if self.sum == 0.0 { 0.0 } else { factor / all.sum })
+    }
+
+    #[inline(always)]
+    pub fn log_sum_exp(self) -> f32 {
+        if self.sum == 0.0 { f32::NEG_INFINITY } else { (self.peak + self.sum.ln()) as f32 }
+    }
+}
+
+/// A row's mass so far, and then its weighted sum of values. Memory of zeros is a row that has seen no key.
+pub(crate) struct Total<'a>(pub &'a mut [f64]);
+
+impl Total<'_> {
+    const MASS_WORDS: usize = 2;
+
+    /// The length of one with this many columns.
+    pub const fn words(columns: usize) -> usize {
+        Self::MASS_WORDS + columns
+    }
+
+    #[inline(always)]
+    pub fn mass(&self) -> Mass {
+        Mass { peak: self.0[0], sum: self.0[1] }
+    }
+
+    #[inline(always)]
+    pub fn values(&self) -> &[f64] {
+        &self.0[Self::MASS_WORDS..]
+    }
+
+    /// Adds a part, whose values are weighted as its mass is. Those of an empty part may be anything.
+    #[inline(always)]
+    pub fn add<T: Copy + Into<f64>>(&mut self, mass: Mass, values: &[T]) {
+        if mass.sum == 0.0 {
+            return;
+        }
+        let (all, [own_factor, factor]) = self.mass().joined(mass);
+        let (header, totals) = self.0.split_at_mut(Self::MASS_WORDS);
+        header.copy_from_slice(&[all.peak, all.sum]);
+        for (total, &value) in totals.iter_mut().zip(values) {
+            *total = own_factor * *total + factor * value.into();
+        }
+    }
+
+    /// Normalises it and stores it. `spare` has room for its values.
+    ///
+    /// # Safety
+    /// As for [`write_row`].
+    #[inline(always)]
+    pub unsafe fn finish(&self, sink: Option<f32>, results: &Results, place: [usize; 3], spare: &mut [f32]) {
+        let (all, factor) = self.mass().finish(sink);
+        let values = &mut spare[..self.values().len()];
+        for (value, total) in values.iter_mut().zip(self.values()) {
+            *value = (total * factor) as f32;
+        }
+        // SAFETY: the caller's promise.
+        unsafe { write_row(results, place, values, all.log_sum_exp()) };
+    }
+}
