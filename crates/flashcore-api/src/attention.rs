@@ -74,6 +74,14 @@ impl Attention {
         self
     }
 
+    /// Zeroes each weight with this probability, and scales the others up to make up for it. `lse` still counts them all.
+    ///
+    /// It needs [`AttentionInputs::dropout_seed`]. One seed drops the same weights on every device, in both passes.
+    pub fn dropout(mut self, probability: f32) -> Self {
+        self.options.dropout = probability;
+        self
+    }
+
     /// Makes a sequence's bits independent of what else is in the batch. Small batches of long sequences get slower.
     pub fn batch_invariant(mut self) -> Self {
         self.options.batch_invariant = true;

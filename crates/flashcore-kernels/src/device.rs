@@ -10,6 +10,8 @@ use crate::problem::{Batch, Call, MaskType, Scoring, Storage};
 pub const FILES: &[File] = &[
     cuda_file!("append.cu"),
     cuda_file!("attention/branchless.cuh"),
+    cuda_file!("attention/dropout.cuh"),
+    cuda_file!("attention/fragment_masks.cuh"),
     cuda_file!("attention/masks.cuh"),
     cuda_file!("attention/rules.cuh"),
     cuda_file!("attention/sequence.cuh"),
@@ -17,6 +19,7 @@ pub const FILES: &[File] = &[
     cuda_file!("forward/attention_portable.cu"),
     cuda_file!("forward/attention_sm80.cu"),
     cuda_file!("forward/attention_sm90.cu"),
+    cuda_file!("forward/dropper.cuh"),
     cuda_file!("forward/epilogue.cuh"),
     cuda_file!("forward/merge_parts.cu"),
     cuda_file!("forward/params.cuh"),
@@ -130,6 +133,30 @@ fn has_aligned_pairs(mask: &View) -> bool {
         && mask.as_ptr().addr().is_multiple_of(2 * mask.dtype().size())
 }
 
+/// `Dropout` in `dropout.cuh`.
+#[derive(Clone, Copy, Default)]
+#[repr(C)]
+struct DeviceDropout {
+    seed: u64,
+    threshold: u32,
+    kept_share: f32,
+    gain: f32,
+}
+
+impl DeviceDropout {
+    fn of(call: &Call) -> Self {
+        let (Some(dropout), Some(seed)) = (call.problem.scoring.dropout, call.dropout_seed) else {
+            return Self::default();
+        };
+        Self {
+            seed: seed.as_ptr() as u64,
+            threshold: dropout.threshold,
+            kept_share: dropout.kept_share() as f32,
+            gain: dropout.kept_share().recip() as f32,
+        }
+    }
+}
+
 /// `Scoring` in `rules.cuh`.
 #[derive(Clone, Copy)]
 #[repr(C)]
@@ -139,6 +166,7 @@ pub(crate) struct DeviceScoring {
     sinks: Operand,
     scale: f32,
     softcap: f32,
+    dropout: DeviceDropout,
 }
 
 impl DeviceScoring {
@@ -150,6 +178,7 @@ impl DeviceScoring {
             sinks: Operand::of(call.sinks),
             scale: scoring.scale().abs(),
             softcap: scoring.softcap().unwrap_or(0.0),
+            dropout: DeviceDropout::of(call),
         }
     }
 
@@ -160,5 +189,6 @@ impl DeviceScoring {
             .set("softcap", scoring.softcap().is_some())
             .set("alibi", scoring.alibi)
             .set("sinks", scoring.sinks)
+            .set("dropout", scoring.dropout.is_some())
     }
 }

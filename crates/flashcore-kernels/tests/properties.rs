@@ -65,6 +65,7 @@ impl Scenario {
             ),
             alignment: Some(one_of(random, &[Alignment::TopLeft, Alignment::BottomRight])),
             batch_invariant: random.u32(..8) == 0,
+            dropout: one_of(random, &[0.0, 0.0, 0.0, 0.0, 0.3]),
         };
         let mut lengths = |most: usize, vary: bool| {
             (0..sequences)
@@ -164,6 +165,7 @@ impl Scenario {
                 .filter(|pair| pair.1)
                 .map(|(name, _)| (name, Strided::plain(DType::F32, &[heads], &per_head))),
         );
+        tensors.insert("dropout_seed", table(&[2], [random.usize(..1 << 24), random.usize(..1 << 24)]));
         Self { options, tensors, mask_block }
     }
 
@@ -180,6 +182,7 @@ impl Scenario {
                 "block_mask" => inputs.block_mask(view(name), self.mask_block),
                 "alibi_slopes" => inputs.alibi_slopes(view(name)),
                 "sinks" => inputs.sinks(view(name)),
+                "dropout_seed" => inputs.dropout_seed(view(name)),
                 "kv_lens" => inputs.kv_lens(view(name)),
                 "kv_starts" => inputs.kv_starts(view(name)),
                 "q_lens" => inputs.q_lens(view(name)),

@@ -11,6 +11,12 @@ inline float select(bool condition, float if_true, float if_false) {
     return if_true;
 }
 
+// No weight is above 1, but the rounding of a large logit can make it seem so. A NaN passes.
+inline float at_most_zero(float x) {
+    asm("min.NaN.f32 %0, %0, 0f00000000;" : "+f"(x));
+    return x;
+}
+
 inline float reciprocal(float x) {
     const float estimate = fast_reciprocal(x);
     return fmaf(estimate, fmaf(-x, estimate, 1.0f), estimate);

@@ -2,6 +2,7 @@
 // A rule that is off compiles to nothing.
 #pragma once
 #include "attention/branchless.cuh"
+#include "attention/dropout.cuh"
 #include "attention/masks.cuh"
 #include "attention/window.cuh"
 
@@ -13,6 +14,7 @@ struct Scoring {
     Operand<const float> alibi_slopes, sinks;
     // The magnitude of the scale; `Config::negative_scale` is its sign, which goes into the dot product.
     float scale, softcap;
+    Dropout dropout;
 
     // Adds a head's sink to a row's log-sum-exp, and returns the share of the weight that its keys keep.
     float absorb_sink(float& lse, int head) const {
@@ -29,63 +31,81 @@ struct Scoring {
     }
 };
 
-// A key, as one that is known only at run time plus an offset that the compiler knows. What depends on the first is
-// then worked out once for all of a thread's scores.
-struct Key {
+// A query's position or a key, as one that is known only at run time plus an offset that the compiler knows. What depends
+// on the first is then worked out once for all of a thread's scores.
+struct Place {
     int base, offset;
 
     int index() const { return base + offset; }
 };
+using Query = Place;
+using Key = Place;
 
 // Tensor-core kernels round their weights to 16 bits, so the hardware's approximations are good enough for them.
 enum class Precision { approximate, exact };
 
-// The rules for one query.
-struct QueryRules {
+// A score after the rules, and its derivative by the scaled dot product.
+struct Score {
+    float value, derivative;
+};
+
+// Selects rather than adds where a key is hidden, because its score may be NaN.
+inline float with_mask_entry(float score, MaskElement entry) {
+    const float bias = bias_of(entry);
+    return bias == -infinity() ? -infinity() : Config::additive_mask ? score + bias : score;
+}
+
+// The rules for one head of one sequence. A key past the sequence's end reads what the last one does, and whoever asks
+// for it hides its score.
+struct HeadRules {
     const Scoring& scoring;
     const Sequence& sequence;
-    int head, position;
-    // The keys within its window and its sequence.
-    int first_key, end_key;
-
-    INLINE QueryRules(const Scoring& scoring, const Window& window, const Sequence& sequence, int head, int position)
-        : scoring(scoring), sequence(sequence), head(head), position(position),
-          first_key(window.first_key(sequence, position)), end_key(window.end_key(sequence, position)) {}
+    int head;
 
     // The scale, the soft cap and ALiBi.
-    template <Precision Wanted> INLINE float score(float dot, Key key) const {
-        float score;
-        if constexpr (Wanted == Precision::exact) {
-            score = __fmul_rn(dot, scoring.scale);
-            if (Config::softcap) score = __fmul_rn(scoring.softcap, exact_tanh(score * reciprocal(scoring.softcap)));
-        } else if constexpr (Config::softcap) {
-            score = scoring.softcap * fast_tanh(dot * (scoring.scale * fast_reciprocal(scoring.softcap)));
-        } else {
-            score = dot * scoring.scale;
+    template <Precision Wanted> INLINE Score score(float dot, Query query, Key key) const {
+        constexpr bool is_exact = Wanted == Precision::exact;
+        Score score{is_exact ? __fmul_rn(dot, scoring.scale) : dot * scoring.scale, 1.0f};
+        if constexpr (Config::softcap) {
+            const float share = is_exact ? exact_tanh(score.value * reciprocal(scoring.softcap))
+                                         : fast_tanh(dot * (scoring.scale * fast_reciprocal(scoring.softcap)));
+            score = {is_exact ? __fmul_rn(scoring.softcap, share) : scoring.softcap * share, fmaf(-share, share, 1.0f)};
         }
         if constexpr (Config::alibi) {
             const float slope = *scoring.alibi_slopes.row(sequence.index, head, 0);
-            score -= slope * fabsf(float(key.base - sequence.diagonal(position)) + key.offset);
+            score.value -= slope * fabsf(float(key.base - sequence.diagonal(query.base)) + (key.offset - query.offset));
         }
         return score;
     }
 
-    // Selects rather than adds where a key is hidden, because its score may be NaN.
-    static float with_entry(float score, MaskElement entry) {
-        const float bias = bias_of(entry);
-        return bias == -infinity() ? -infinity() : Config::additive_mask ? score + bias : score;
-    }
-
-    // A key past the sequence's end reads the last key's entry, and is hidden by `is_in_window`.
-    const MaskElement* mask_entry(Key key) const {
+    const MaskElement* mask_entry(int position, Key key) const {
         return scoring.masks.entry(sequence, head, position, min(key.index(), sequence.keys - 1));
     }
 
-    bool block_is_open(Key key) const {
+    bool block_is_open(int position, Key key) const {
         const Masks& masks = scoring.masks;
         const int column = masks.block_column(sequence, min(key.index(), sequence.keys - 1));
         return masks.is_open(sequence, head, masks.block_row(position), column);
     }
+};
+
+// The rules for one query.
+struct QueryRules : HeadRules {
+    int position;
+    // The keys within its window and its sequence.
+    int first_key, end_key;
+
+    INLINE QueryRules(const Scoring& scoring, const Window& window, const Sequence& sequence, int head, int position)
+        : HeadRules{scoring, sequence, head}, position(position), first_key(window.first_key(sequence, position)),
+          end_key(window.end_key(sequence, position)) {}
+
+    template <Precision Wanted> INLINE float score(float dot, Key key) const {
+        return HeadRules::score<Wanted>(dot, {position, 0}, key).value;
+    }
+
+    const MaskElement* mask_entry(Key key) const { return HeadRules::mask_entry(position, key); }
+
+    bool block_is_open(Key key) const { return HeadRules::block_is_open(position, key); }
 
     bool is_in_window(Key key) const {
         return key.offset < end_key - key.base && (!Config::window_left || key.offset >= first_key - key.base);

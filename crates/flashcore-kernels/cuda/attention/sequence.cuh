@@ -15,7 +15,8 @@ constexpr bool is_paged = Config::page_size > 0;
 constexpr u32 page_keys = is_paged ? Config::page_size : 1;
 // Whether other values may lie right behind a sequence's last key.
 constexpr bool keys_are_ragged = Config::packed_keys || Config::key_counts;
-constexpr bool is_ragged = keys_are_ragged || Config::key_skips || Config::packed_queries || Config::query_counts;
+constexpr bool queries_are_ragged = Config::packed_queries || Config::query_counts;
+constexpr bool is_ragged = keys_are_ragged || Config::key_skips || queries_are_ragged;
 
 struct Sequence {
     int index;

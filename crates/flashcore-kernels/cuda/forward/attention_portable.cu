@@ -11,8 +11,7 @@ INLINE inline float dot(const Params& params, const Element* q, const Element* k
     for (int at = lane_index(); at < Config::head_dim; at += 32) {
         sum += widen(q[at * params.q.column_stride]) * widen(k[at * params.k.column_stride]);
     }
-    UNROLL
-    for (int distance = 16; distance > 0; distance /= 2) sum += __shfl_xor_sync(all_lanes, sum, distance);
+    sum = warp_float_sum(sum);
     return Config::negative_scale ? -sum : sum;
 }
 
@@ -26,6 +25,10 @@ extern "C" __global__ void __launch_bounds__(Config::threads) attention_portable
     const Element* q = params.q.row(sequence.query_batch(), rules.head, row);
     const bool has_pages = batch.expect_pages(sequence, rules.first_key, rules.end_key);
 
+    const Dropout& dropout = params.scoring.dropout;
+    const Seed seed = dropout.seed();
+    const u32 query_word = seed.query_word(sequence.index, rules.head, rules.position);
+
     float out[columns_per_lane] = {};
     float peak = -infinity();
     float sum = 0.0f;
@@ -36,7 +39,7 @@ extern "C" __global__ void __launch_bounds__(Config::threads) attention_portable
         const Element* k = batch.key_row(params.k, sequence, tile.kv_head, index);
         const Element* v = batch.key_row(params.v, sequence, tile.kv_head, index);
         float score = rules.score<Precision::exact>(dot(params, q, k), key);
-        if (has_dense_mask) score = rules.with_entry(score, *rules.mask_entry(key));
+        if (has_dense_mask) score = with_mask_entry(score, *rules.mask_entry(key));
 
         const float top = fmaxf(peak, score);
         const float base = top == -infinity() ? 0.0f : top;
@@ -44,16 +47,18 @@ extern "C" __global__ void __launch_bounds__(Config::threads) attention_portable
         const float weight = expf(score - base);
         peak = top;
         sum = sum * correction + weight;
+        const float kept = dropout.filter(weight, query_word, seed.key_word(sequence.mask_column(index)));
         UNROLL
         for (int at = 0; at < columns_per_lane; ++at) {
             const int column = min(32 * at + lane_index(), Config::value_dim - 1);
-            out[at] = out[at] * correction + weight * widen(v[column * params.v.column_stride]);
+            out[at] = out[at] * correction + kept * widen(v[column * params.v.column_stride]);
         }
     }
 
     const Results& results = params.results;
     float lse = peak + log_of_weights(sum);
-    const float share = Config::sinks && has_pages ? params.scoring.absorb_sink(lse, rules.head) : 1.0f;
+    float share = Config::sinks && has_pages ? params.scoring.absorb_sink(lse, rules.head) : 1.0f;
+    if (Config::dropout) share *= dropout.gain;
     if (results.lse.data && lane_index() == 0) *results.lse.row(sequence.query_batch(), rules.head, row) = lse;
     UNROLL
     for (int at = 0; at < columns_per_lane; ++at) {

@@ -4,6 +4,7 @@
 // and two blocks fit on an SM.
 #include "flashcore/early_start.cuh"
 #include "flashcore/mma.cuh"
+#include "forward/dropper.cuh"
 #include "forward/softmax.cuh"
 #include "schedule/scheduler.cuh"
 
@@ -109,6 +110,7 @@ INLINE inline void compute_tile(const Params& params, const Tile& tile) {
 
     Output out[row_groups] = {};
     Softmax softmax[2] = {Softmax(params.scoring), Softmax(params.scoring)};
+    const Dropper droppers[2] = {{params.scoring, tile, first_row}, {params.scoring, tile, first_row + 16}};
     KeyTiles keys(params.work, tile);
     const int end_key = min(tile.steps.end * tile_keys, tile.sequence.keys);
     const bool has_pages = params.work.batch.expect_pages(tile.sequence, tile.steps.first * tile_keys, end_key);
@@ -130,12 +132,14 @@ INLINE inline void compute_tile(const Params& params, const Tile& tile) {
 
         wait_for_copies();
         __syncthreads();
+        const int first_key = keys.first_key();
         more = keys.advance(params.work, tile);
         if (more) copy_keys<head_columns>(base + keys_at, params, params.k, tile, keys.first_key(), 0, Config::head_dim);
         u32 weights[row_groups][tile_keys / 16][4];
         UNROLL
         for (int group = 0; group < row_groups; ++group) {
             softmax[group].absorb(scores[group]);
+            droppers[group].drop(scores[group], params.scoring, tile, first_key);
             softmax[group].rescale(out[group]);
             scores[group].round_into<Element>(weights[group]);
         }

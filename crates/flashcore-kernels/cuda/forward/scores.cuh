@@ -1,6 +1,6 @@
 // Applies the rules to a warp's 16 rows of one step's dot products. Each rule is paid for only in steps that need it.
 #pragma once
-#include "flashcore/fragment.cuh"
+#include "attention/fragment_masks.cuh"
 #include "forward/params.cuh"
 #include "schedule/key_tiles.cuh"
 
@@ -15,32 +15,8 @@ INLINE inline void apply_mask_in_pairs(Scores& scores, int half, const QueryRule
     UNROLL
     for (int at = 0; at < Scores::values_in_row; at += 2) {
         const Pair pair = pairs[Scores::offset(at) / 2];
-        scores.in_row(half, at) = rules.with_entry(scores.in_row(half, at), pair.entries[0]);
-        scores.in_row(half, at + 1) = rules.with_entry(scores.in_row(half, at + 1), pair.entries[1]);
-    }
-}
-
-// One pointer walks the row. With an address for each entry, ptxas works them all out first, and spills.
-INLINE inline void apply_mask_singly(Scores& scores, int half, const QueryRules& rules, int first_key) {
-    const i64 stride = rules.scoring.masks.dense.column_stride;
-    const int keys_left = rules.sequence.keys - first_key;
-    const MaskElement* entry = rules.mask_entry({first_key, 0});
-    UNROLL
-    for (int at = 0; at < Scores::values_in_row; ++at) {
-        // A key past the sequence's end is hidden later.
-        if (Scores::offset(at) < keys_left) scores.in_row(half, at) = rules.with_entry(scores.in_row(half, at), *entry);
-        entry += stride * (Scores::offset(at + 1) - Scores::offset(at));
-    }
-}
-
-// Blocks are mostly as large as tiles, so this is rare, and a short loop costs the main one no registers.
-INLINE inline void apply_block_mask(Scores& scores, int half, const QueryRules& rules, int first_key) {
-    u64 open = 0;
-#pragma unroll 4
-    for (int at = 0; at < Scores::values_in_row; ++at) open |= u64(rules.block_is_open({first_key, Scores::offset(at)})) << at;
-    UNROLL
-    for (int at = 0; at < Scores::values_in_row; ++at) {
-        if (!(open >> at & 1)) scores.in_row(half, at) = -infinity();
+        scores.in_row(half, at) = with_mask_entry(scores.in_row(half, at), pair.entries[0]);
+        scores.in_row(half, at + 1) = with_mask_entry(scores.in_row(half, at + 1), pair.entries[1]);
     }
 }
 
@@ -65,13 +41,18 @@ INLINE inline void apply_rules(Scores& scores, const Params& params, const Tile&
             if (is_in_pairs) {
                 apply_mask_in_pairs(scores, half, rules_of(half), first_key);
             } else {
-                apply_mask_singly(scores, half, rules_of(half), first_key);
+                // A key past the sequence's end is hidden below.
+                apply_mask_entries(scores, half, 0, Scores::values_in_row, rules_of(half).mask_entry({first_key, 0}),
+                                   params.scoring.masks.dense.column_stride, tile.sequence.keys - first_key);
             }
         }
     }
     if (Config::block_mask && keys.needs_blocks()) {
         UNROLL
-        for (int half = 0; half < 2; ++half) apply_block_mask(scores, half, rules_of(half), first_key);
+        for (int half = 0; half < 2; ++half) {
+            const QueryRules rules = rules_of(half);
+            hide_unless(scores, half, 0, Scores::values_in_row, [&](int offset) INLINE { return rules.block_is_open({first_key, offset}); });
+        }
     }
     if (keys.crosses_an_edge()) {
         change_each([](const QueryRules& rules, float score, Key key) INLINE { return rules.is_in_window(key) ? score : -infinity(); });

@@ -78,6 +78,7 @@ class Softmax {
             const float rounding = is_flat ? 0.0f : fmaf(top, rate, -offset);
             lse[half] = select(total == 0.0f, -infinity(), fmaf(top, scale, (fast_log2(total) - rounding) * ln_2));
             correction[half] = select(total == 0.0f, 0.0f, fast_reciprocal(total));
+            if (Config::dropout) correction[half] *= scoring.dropout.gain;
             if (Config::sinks && tile.has_start()) {
                 correction[half] *= scoring.absorb_sink(lse[half], tile.head(first_row + Scores::row(half)));
             }

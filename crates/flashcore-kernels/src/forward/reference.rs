@@ -83,7 +83,7 @@ pub(crate) fn row(host: &Host, query: &Query, precision: Precision) -> Row {
     if sum != 0.0 {
         for (key, logit) in logits {
             host.read_cache(host.v(), query.sequence, query.head / host.problem.group(), key, &mut v);
-            let weight = precision.stored((logit - base).exp() / sum);
+            let weight = precision.stored((logit - base).exp() / sum * host.dropout_factor(query, key));
             for (out, &v) in out.iter_mut().zip(&v) {
                 *out = precision.summed(*out + weight * f64::from(v));
             }

@@ -1,6 +1,6 @@
 //! How the CPU reads a call, in parts that any pass over its scores can share. Each imports only those before it:
 //!
-//! - `batch` and `call`: its lengths and pages, and its values one at a time.
+//! - `batch`, `call` and `dropout`: its lengths and pages, and its values and dropped weights one at a time.
 //! - `rows`, `fetcher` and `block`: rows of a tensor, their way into cache, and the queries that are taken together.
 //! - `survey` and `visibility`: which tiles of scores are empty, full or partial, and what a partial one hides.
 //! - `fragment` and `rules`: scores in vectors, and how dot products become logits.
@@ -9,6 +9,7 @@
 mod batch;
 mod block;
 mod call;
+mod dropout;
 mod fetcher;
 mod fragment;
 mod rows;

@@ -140,7 +140,7 @@ impl Tables<'_> {
     }
 }
 
-fn expect_table(name: &'static str, table: &View, shape: &[usize], device: &Device) -> Result<()> {
+pub(super) fn expect_table(name: &'static str, table: &View, shape: &[usize], device: &Device) -> Result<()> {
     expect_device(name, table, device)?;
     expect_dtype(name, table, DType::I32)?;
     expect_shape(name, table, shape)?;

@@ -5,7 +5,8 @@ use flashcore_runtime::cuda::{rows_are_aligned, tma_can_address};
 use flashcore_runtime::{DType, Device, Float, Mistake, Result, View, ViewMut};
 
 use super::axes::{canonical, with_column};
-use super::batch::Batch;
+use super::batch::{Batch, expect_table};
+use super::dropout::Dropout;
 use super::inputs::AttentionInputs;
 use super::options::{Alignment, Options};
 use super::value::{Access, MAX_LENGTH, MaskType, Problem, Scoring};
@@ -20,6 +21,8 @@ pub struct Call<'a> {
     pub(crate) block_mask: Option<View<'a>>,
     pub(crate) alibi_slopes: Option<View<'a>>,
     pub(crate) sinks: Option<View<'a>>,
+    /// There if the problem has dropout.
+    pub(crate) dropout_seed: Option<View<'a>>,
     /// `q` as the caller shaped it.
     given_q: View<'a>,
 }
@@ -74,12 +77,19 @@ impl<'a> Call<'a> {
         if let Some(view) = inputs.sinks {
             sinks = Some(per_head("sinks", view, None, query_heads, device)?);
         }
+        let mut dropout_seed = None;
+        if scoring.dropout.is_some() {
+            let missing = || invalid(Mistake::Value, "dropout_seed", "two i32 values, as dropout needs", "none");
+            let seed = inputs.dropout_seed.ok_or_else(missing)?;
+            expect_table("dropout_seed", &seed, &[2], device)?;
+            dropout_seed = Some(seed);
+        }
 
         let access = access(&q).min(access(&batch.k)).min(access(&batch.v));
         let batch_invariant = options.batch_invariant;
         let problem = Problem { storage, scoring, sizes, query_heads, access, batch_invariant };
         expect_alignment(options, &problem)?;
-        Ok(Self { problem, q, batch, mask, block_mask, alibi_slopes, sinks, given_q: inputs.q })
+        Ok(Self { problem, q, batch, mask, block_mask, alibi_slopes, sinks, dropout_seed, given_q: inputs.q })
     }
 
     /// The type of `out`.
@@ -131,6 +141,7 @@ fn scoring(options: &Options, inputs: &AttentionInputs, head_dim: usize) -> Resu
         block_mask: block.map(|block| block.map(|side| side.min(MAX_LENGTH))),
         alibi: inputs.alibi_slopes.is_some(),
         sinks: inputs.sinks.is_some(),
+        dropout: Dropout::with_probability(options.dropout),
     })
 }
 

@@ -27,6 +27,7 @@ pub struct AttentionInputs<'a> {
     pub(crate) block_mask: Option<(View<'a>, [usize; 2])>,
     pub(crate) alibi_slopes: Option<View<'a>>,
     pub(crate) sinks: Option<View<'a>>,
+    pub(crate) dropout_seed: Option<View<'a>>,
     pub(crate) tables: Tables<'a>,
 }
 
@@ -53,6 +54,7 @@ impl<'a> AttentionInputs<'a> {
             block_mask: None,
             alibi_slopes: None,
             sinks: None,
+            dropout_seed: None,
             tables: Tables::default(),
         }
     }
@@ -76,6 +78,11 @@ impl<'a> AttentionInputs<'a> {
     /// f32, `[Hq]`: one more logit in each row's softmax, with no value. It is neither scaled nor capped.
     pub fn sinks(self, sinks: impl Into<View<'a>>) -> Self {
         Self { sinks: Some(sinks.into()), ..self }
+    }
+
+    /// i32, `[2]`: any 64 bits, which decide what dropout drops. They are a tensor so that a graph can replay with new ones.
+    pub fn dropout_seed(self, seed: impl Into<View<'a>>) -> Self {
+        Self { dropout_seed: Some(seed.into()), ..self }
     }
 
     /// i32, `[B]`: the valid keys of each sequence. What lies past them may be anything.

@@ -46,6 +46,7 @@ pub struct Options {
     pub window: [Option<usize>; 2],
     pub alignment: Option<Alignment>,
     pub batch_invariant: bool,
+    pub dropout: f32,
 }
 
 impl Options {
@@ -55,6 +56,9 @@ impl Options {
         }
         if self.softcap != 0.0 && !(self.softcap > 0.0 && self.softcap.is_normal()) {
             return Err(invalid(Mistake::Value, "softcap", "a positive, finite number, or 0 for none", self.softcap));
+        }
+        if !(0.0..=1.0).contains(&self.dropout) {
+            return Err(invalid(Mistake::Value, "dropout", "a probability from 0 to 1", self.dropout));
         }
         Ok(())
     }

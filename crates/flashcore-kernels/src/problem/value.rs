@@ -4,6 +4,7 @@ use flashcore_runtime::check::{expect_as_planned as same, invalid};
 use flashcore_runtime::sample::sizes_up_to;
 use flashcore_runtime::{DType, Float, Mistake, Result};
 
+use super::dropout::Dropout;
 use super::options::Layout;
 
 /// The longest sequence and the most rows. A position plus a shift plus a window then fits an i32.
@@ -70,6 +71,7 @@ pub(crate) struct Scoring {
     pub block_mask: Option<[usize; 2]>,
     pub alibi: bool,
     pub sinks: bool,
+    pub dropout: Option<Dropout>,
 }
 
 impl Scoring {
@@ -87,7 +89,7 @@ impl Scoring {
 
     /// Whether anything but a window changes or hides scores.
     pub fn is_elaborate(&self) -> bool {
-        self.softcap().is_some() || self.has_masks() || self.alibi
+        self.softcap().is_some() || self.has_masks() || self.alibi || self.dropout.is_some()
     }
 }
 
@@ -186,6 +188,7 @@ impl Problem {
         words.extend(scoring.mask.map(|mask| format!("mask={}", mask.dtype())));
         words.extend(scoring.block_mask.map(|[rows, columns]| format!("blocks={rows}x{columns}")));
         add_flags(&[(scoring.softcap().is_some(), "softcap"), (scoring.alibi, "alibi")], &mut words);
+        add_flags(&[(scoring.dropout.is_some(), "dropout")], &mut words);
         if *access != Access::Tma {
             words.push(format!("{access:?}").to_lowercase());
         }

@@ -127,6 +127,10 @@ inline void store_global(void* to, float first, float second) {
     store_global(to, __float_as_uint(first), __float_as_uint(second));
 }
 
+inline void store_global(void* to, float x, float y, float z, float w) {
+    asm volatile("st.global.v4.f32 [%0], {%1, %2, %3, %4};" :: "l"(to), "f"(x), "f"(y), "f"(z), "f"(w) : "memory");
+}
+
 inline void store_global(void* to, uint4 piece) {
     asm volatile("st.global.v4.b32 [%0], {%1, %2, %3, %4};"
                  :: "l"(to), "r"(piece.x), "r"(piece.y), "r"(piece.z), "r"(piece.w) : "memory");

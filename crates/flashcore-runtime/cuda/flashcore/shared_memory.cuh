@@ -29,6 +29,24 @@ inline void store_square(u32 tile, int step, const u32 (&pairs)[4]) {
 #endif
 }
 
+// As `store_square`, with the accumulator's rows as the tile's columns (sm_90).
+inline void store_square_transposed(u32 tile, int step, const u32 (&pairs)[4]) {
+    const int lane = lane_index();
+    asm volatile("stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], {%1, %2, %3, %4};"
+                 :: "r"(tile + swizzled(lane % 8 + lane / 16 * 8, 2 * step + lane / 8 % 2)), "r"(pairs[0]), "r"(pairs[1]),
+                    "r"(pairs[2]), "r"(pairs[3]) : "memory");
+}
+
+inline void store_shared_four(u32 address, const float* four) {
+    asm volatile("st.shared.v4.f32 [%0], {%1, %2, %3, %4};"
+                 :: "r"(address), "f"(four[0]), "f"(four[1]), "f"(four[2]), "f"(four[3]) : "memory");
+}
+
+inline void load_shared_four(float* four, u32 address) {
+    asm volatile("ld.shared.v4.f32 {%0, %1, %2, %3}, [%4];"
+                 : "=f"(four[0]), "=f"(four[1]), "=f"(four[2]), "=f"(four[3]) : "r"(address) : "memory");
+}
+
 inline void store_shared(u32 address, float first, float second) {
     asm volatile("st.shared.v2.f32 [%0], {%1, %2};" :: "r"(address), "f"(first), "f"(second) : "memory");
 }
@@ -45,7 +63,9 @@ inline uint4 load_shared_piece(u32 address) {
     return piece;
 }
 
-// Writes one 128-byte chunk of each of a warp's 16 accumulator rows, rounded to T, as a swizzled tile of 2 KiB.
+constexpr u32 line_staging_bytes = 16 * 128;
+
+// Writes one 128-byte chunk of each of a warp's 16 accumulator rows, rounded to T, as a swizzled tile of that size.
 template <class T, int Count> inline void stage_rows(u32 tile, const float (&rows)[Count], int chunk) {
     if constexpr (sizeof(T) == 2) {
         UNROLL

@@ -37,3 +37,25 @@ struct alignas(128) TensorMap {
 template <int Pending> inline void wait_for_stores() {
     asm volatile("cp.async.bulk.wait_group.read %0;" :: "n"(Pending) : "memory");
 }
+
+// Waits until all of this thread's stores have been written.
+inline void finish_stores() { asm volatile("cp.async.bulk.wait_group 0;" ::: "memory"); }
+
+// Orders this thread's ordinary accesses to global memory with its copies by TMA.
+inline void fence_async_global() { asm volatile("fence.proxy.async.global;" ::: "memory"); }
+
+// Copies of contiguous bytes. Their number and both addresses are multiples of 16, and each store is a group of its own.
+inline void load_bytes(u32 to, const void* from, u32 bytes, MBarrier done) {
+    asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];"
+                 :: "r"(to), "l"(from), "r"(bytes), "r"(done.address) : "memory");
+}
+
+inline void store_bytes(void* to, u32 from, u32 bytes) {
+    asm volatile("cp.async.bulk.global.shared::cta.bulk_group [%0], [%1], %2;\n"
+                 "cp.async.bulk.commit_group;" :: "l"(to), "r"(from), "r"(bytes) : "memory");
+}
+
+inline void add_floats(float* to, u32 from, u32 bytes) {
+    asm volatile("cp.reduce.async.bulk.global.shared::cta.bulk_group.add.f32 [%0], [%1], %2;\n"
+                 "cp.async.bulk.commit_group;" :: "l"(to), "r"(from), "r"(bytes) : "memory");
+}

@@ -4,6 +4,12 @@
 
 inline u32 warp_sum(u32 value) { return __reduce_add_sync(all_lanes, value); }
 
+inline float warp_float_sum(float value) {
+    UNROLL
+    for (int distance = 16; distance > 0; distance /= 2) value += __shfl_xor_sync(all_lanes, value, distance);
+    return value;
+}
+
 inline u32 warp_max(u32 value) { return __reduce_max_sync(all_lanes, value); }
 
 inline int lowest_lane(u32 lanes) { return 31 - __clz(lanes & -lanes); }

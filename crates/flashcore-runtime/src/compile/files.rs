@@ -24,6 +24,7 @@ pub(super) const SHARED_HEADERS: &[File] = &[
     cuda_file!("flashcore/early_start.cuh"),
     cuda_file!("flashcore/float8.cuh"),
     cuda_file!("flashcore/fragment.cuh"),
+    cuda_file!("flashcore/global_sync.cuh"),
     cuda_file!("flashcore/mma.cuh"),
     cuda_file!("flashcore/operand.cuh"),
     cuda_file!("flashcore/pipeline.cuh"),

@@ -4,6 +4,7 @@
 // several consumers, each waits its turn to start those products, so one's softmax hides behind another's.
 #pragma once
 #include "flashcore/wgmma.cuh"
+#include "forward/dropper.cuh"
 #include "forward/sm90/shared.cuh"
 #include "forward/softmax.cuh"
 
@@ -65,6 +66,7 @@ INLINE inline void compute_tile(const Params& params, Shared& shared, const Tile
     u32 weights[tile_keys / 16][4];
     float lse[2];
     Softmax softmax(params.scoring);
+    const Dropper dropper(params.scoring, tile, first_row);
     KeyTiles keys(params.work, tile);
 
     const auto start_scores = [&]() INLINE {
@@ -85,6 +87,7 @@ INLINE inline void compute_tile(const Params& params, Shared& shared, const Tile
         shared.keys.release(shared.key_at);
         apply_rules(scores, params, tile, keys, first_row);
         softmax.absorb(scores);
+        dropper.drop(scores, params.scoring, tile, keys.first_key());
     };
     const auto round_weights = [&]() INLINE {
         scores.round_into<Element>(weights);
