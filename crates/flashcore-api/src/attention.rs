@@ -28,8 +28,8 @@ use crate::{Alignment, AttentionInputs, Device, Layout, Result, Stream, Tensor, 
 #[derive(Clone, Debug, Default)]
 #[must_use]
 pub struct Attention {
-    options: Options,
-    policy: Policy,
+    pub(crate) options: Options,
+    pub(crate) policy: Policy,
 }
 
 impl Attention {

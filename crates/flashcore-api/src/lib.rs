@@ -13,6 +13,7 @@
 //! [`Attention`] and [`Matmul`] each have two forms. `run` allocates the output and keeps recent plans for you.
 //! `plan` chooses and compiles a kernel once; the plan's runs then take your stream and output, allocate nothing, and
 //! can be captured in a [`Graph`]. A [`PlanCache`] makes and keeps such plans for shapes that are not known ahead.
+//! [`Attention::backward`] and [`Attention::plan_backward`] are the same two forms for training.
 
 #[cfg(doctest)]
 #[doc = include_str!("../README.md")]
@@ -20,6 +21,7 @@ struct Readme;
 
 mod attention;
 mod attention_plan;
+mod backward;
 mod matmul;
 mod plan;
 mod plan_cache;
@@ -30,7 +32,8 @@ mod tuning;
 
 pub use attention::Attention;
 pub use attention_plan::{AttentionOutput, AttentionPlan, merge};
-pub use flashcore_kernels::{Alignment, AttentionInputs, CacheUpdate, Layout};
+pub use backward::{BackwardPlan, Gradients};
+pub use flashcore_kernels::{Alignment, AttentionInputs, BackwardInputs, CacheUpdate, GradientsMut, Layout};
 pub use flashcore_runtime::{
     DType, Device, Element, Error, Graph, Mistake, Result, Stream, Tensor, View, ViewMut, bf16, f16,
 };

@@ -1,6 +1,6 @@
 //! The recent plans of every operation.
 
-use flashcore_kernels::{Append, AppendCall, Merge};
+use flashcore_kernels::{Append, AppendCall, Backward, Merge};
 
 use crate::policy::Policy;
 use crate::recent::Recent;
@@ -26,6 +26,7 @@ use crate::{CacheUpdate, Layout, Result, Stream};
 #[derive(Debug)]
 pub struct PlanCache {
     pub(crate) attention: Recent<flashcore_kernels::Problem>,
+    pub(crate) backward: Recent<Backward>,
     pub(crate) append: Recent<Append>,
     pub(crate) merge: Recent<Merge>,
     pub(crate) matmul: Recent<flashcore_sparse::Problem>,
@@ -39,7 +40,13 @@ thread_local! {
 impl PlanCache {
     /// One with no plans.
     pub const fn new() -> Self {
-        Self { attention: Recent::new(), append: Recent::new(), merge: Recent::new(), matmul: Recent::new() }
+        Self {
+            attention: Recent::new(),
+            backward: Recent::new(),
+            append: Recent::new(),
+            merge: Recent::new(),
+            matmul: Recent::new(),
+        }
     }
 
     /// As [`AttentionPlan::append`](crate::AttentionPlan::append), for tensors in `layout`.
@@ -51,16 +58,17 @@ impl PlanCache {
 
     /// As [`AttentionPlan::check`](crate::AttentionPlan::check), for all that it has run.
     pub fn check(&self) -> Result<()> {
-        // Both are cleared, since one bad length is usually found by both.
+        // All are cleared, since one bad length is usually found by all.
         let appended = self.append.check();
         let attended = self.attention.check();
-        appended.and(attended)
+        let differentiated = self.backward.check();
+        appended.and(attended).and(differentiated)
     }
 
     /// The plans that it holds.
     #[doc(hidden)]
     pub fn plan_count(&self) -> usize {
-        self.attention.len() + self.append.len() + self.merge.len() + self.matmul.len()
+        self.attention.len() + self.backward.len() + self.append.len() + self.merge.len() + self.matmul.len()
     }
 }
 

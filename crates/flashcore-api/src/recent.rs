@@ -8,7 +8,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 use arc_swap::ArcSwapOption;
-use flashcore_runtime::{Backend, Device, Operation, Place, Result, Runner, Stream, Tunable};
+use flashcore_runtime::{Backend, Device, Operation, Place, Result, Runner, Stream, Tunable, ViewMut};
 
 use crate::plan::Plan;
 use crate::policy::Policy;
@@ -84,6 +84,40 @@ impl<O: Operation> Recent<O> {
         unsafe { entry.plan.runner.run(&*entry.plan.kernel, &Place::on(stream), call, outputs) }
     }
 
+    /// As [`Self::run`], in a workspace that `allocate` gives, if the kernel needs one.
+    ///
+    /// # Safety
+    /// As for [`Self::run`].
+    pub unsafe fn run_in<'workspace>(
+        &self,
+        stream: &Stream,
+        policy: &Policy,
+        call: &O::Call<'_>,
+        outputs: &O::Outputs<'_>,
+        allocate: impl FnOnce(usize) -> Result<ViewMut<'workspace>>,
+    ) -> Result<()> {
+        let entry = self.entry(stream.device(), policy, O::of(call))?;
+        stream.keep_in_graph(&entry)?;
+        let workspace = match entry.plan.kernel.workspace_bytes() {
+            0 => None,
+            bytes => Some(allocate(bytes)?),
+        };
+        // SAFETY: as in `run`.
+        unsafe { entry.plan.runner.run(&*entry.plan.kernel, &Place { workspace, ..Place::on(stream) }, call, outputs) }
+    }
+
+    /// Tunes the class of `call` if it has no plan yet, and the policy says so.
+    #[inline]
+    pub fn tune_if_new(&self, device: &Device, policy: &Policy, call: &O::Call<'_>) -> Result<()>
+    where
+        O: Tunable,
+    {
+        if policy.tuning_budget.is_some() && self.find(device, policy, &O::of(call).rounded_up()).is_none() {
+            policy.tune_if_due::<O>(device, call)?;
+        }
+        Ok(())
+    }
+
     /// As [`Self::run`], after tuning the class if the policy says so.
     ///
     /// # Safety
@@ -99,10 +133,7 @@ impl<O: Operation> Recent<O> {
     where
         O: Tunable,
     {
-        let device = stream.device();
-        if policy.tuning_budget.is_some() && self.find(device, policy, &O::of(call).rounded_up()).is_none() {
-            policy.tune_if_due::<O>(device, call)?;
-        }
+        self.tune_if_new(stream.device(), policy, call)?;
         // SAFETY: the caller's promise.
         unsafe { self.run(stream, policy, call, outputs) }
     }

@@ -8,10 +8,11 @@ use clap::ValueEnum;
 use flashcore_api::{Alignment, Attention, AttentionInputs, Device, Error, Layout, Tensor};
 use flashcore_sparse::files::{Array, check_output, read_tensors, write_tensors};
 
+use crate::backward::{self, GRADIENTS};
 use crate::common::{RunOptions, block_shape};
 
 const VALUES: [&str; 7] = ["q", "k", "v", "mask", "block_mask", "alibi_slopes", "sinks"];
-const TABLES: [&str; 4] = ["kv_lens", "cu_seqlens_q", "cu_seqlens_k", "page_table"];
+const TABLES: [&str; 6] = ["q_lens", "kv_lens", "kv_starts", "cu_seqlens_q", "cu_seqlens_k", "page_table"];
 
 #[derive(Clone, Copy, ValueEnum)]
 enum Order {
@@ -38,8 +39,8 @@ pub struct Arguments {
 
 #[derive(clap::Args)]
 pub struct Problem {
-    /// Holds q, k and v; and any of mask, block_mask, alibi_slopes, sinks, kv_lens, cu_seqlens_q, cu_seqlens_k and
-    /// page_table
+    /// Holds q, k and v; and any of mask, block_mask, alibi_slopes, sinks, q_lens, kv_lens, kv_starts, cu_seqlens_q,
+    /// cu_seqlens_k and page_table
     #[arg(value_name = "IN.safetensors")]
     input: PathBuf,
     /// The axis order of the batched q, k, v and out
@@ -66,6 +67,16 @@ pub struct Problem {
     /// Make each sequence's bits independent of the rest of the batch
     #[arg(long)]
     batch_invariant: bool,
+    /// Zero each weight with this probability
+    #[arg(long, value_name = "P", allow_hyphen_values = true, default_value = "0")]
+    dropout: f32,
+    /// Decides which weights --dropout zeroes
+    #[arg(long, value_name = "N", default_value = "0")]
+    seed: u64,
+    /// From the input's d_out, and its d_lse if it has one, also compute d_q, d_k, d_v, d_mask and d_sinks. --repeat then
+    /// times both passes
+    #[arg(long)]
+    pub backward: bool,
 }
 
 pub struct Loaded {
@@ -83,10 +94,13 @@ fn window(text: &str) -> Result<[Option<usize>; 2]> {
 impl Arguments {
     pub fn run(self) -> Result<String> {
         let device = self.run.device.open()?;
-        let Loaded { attention, tensors } = self.problem.load(&device)?;
-        check_output(&self.run.output, tensors["q"].dtype().into())?;
-        let inputs = self.problem.inputs(&tensors)?;
-        let plan = self.run.kernel.iter().fold(attention, Attention::kernel).plan(&device, inputs)?;
+        let loaded = self.problem.load(&device)?;
+        check_output(&self.run.output, loaded.tensors["q"].dtype().into())?;
+        let inputs = self.problem.inputs(&loaded.tensors)?;
+        if self.problem.backward {
+            return backward::run(&device, &loaded, inputs, &self.run);
+        }
+        let plan = self.run.kernel.iter().fold(loaded.attention.clone(), Attention::kernel).plan(&device, inputs)?;
         let mut output = plan.new_output(inputs)?;
         let report = self.run.execute(&device, plan.kernel(), |stream| {
             plan.run(stream, inputs, &mut output.out, Some(output.lse.view_mut()))
@@ -100,7 +114,12 @@ impl Arguments {
 impl Problem {
     pub fn load(&self, device: &Device) -> Result<Loaded> {
         let arrays = read_tensors(&self.input)?;
-        let tensors = upload(device, &arrays).with_context(|| self.input.display().to_string())?;
+        let gradients: &[&str] = if self.backward { &GRADIENTS } else { &[] };
+        let mut tensors = upload(device, &arrays, gradients).with_context(|| self.input.display().to_string())?;
+        if self.dropout != 0.0 {
+            let words = [self.seed as i32, (self.seed >> 32) as i32];
+            tensors.insert("dropout_seed", Tensor::from_slice(device, &words, &[2])?);
+        }
         let mut attention = self.attention();
         // The library cannot see lengths that are on a device. Where they agree, so do both alignments.
         if let Err(Error::InvalidArgument { argument: "alignment", .. }) =
@@ -119,7 +138,8 @@ impl Problem {
     fn attention(&self) -> Attention {
         let [before, after] = self.window.unwrap_or_default();
         let layout = [Layout::Bhsd, Layout::Bshd][self.layout as usize];
-        let mut attention = Attention::new().layout(layout).softcap(self.softcap).window(before, after);
+        let mut attention =
+            Attention::new().layout(layout).softcap(self.softcap).window(before, after).dropout(self.dropout);
         if let Some(scale) = self.scale {
             attention = attention.scale(scale);
         }
@@ -140,7 +160,10 @@ impl Problem {
                 }
                 "alibi_slopes" => inputs.alibi_slopes(tensor),
                 "sinks" => inputs.sinks(tensor),
+                "dropout_seed" => inputs.dropout_seed(tensor),
+                "q_lens" => inputs.q_lens(tensor),
                 "kv_lens" => inputs.kv_lens(tensor),
+                "kv_starts" => inputs.kv_starts(tensor),
                 "cu_seqlens_q" => inputs.cu_seqlens_q(tensor),
                 "cu_seqlens_k" => inputs.cu_seqlens_k(tensor),
                 "page_table" => inputs.page_table(tensor),
@@ -164,19 +187,28 @@ impl Problem {
         };
         let sequences = query_starts.as_ref().map_or(arrays["q"].shape[0], |starts| starts.len() - 1);
         let keys = |at: usize| counts.as_ref().map_or_else(|| length("k", &key_starts, at), |counts| counts[at]);
-        Ok((0..sequences).all(|at| length("q", &query_starts, at) == keys(at)))
+        let query_counts = table("q_lens")?;
+        let queries =
+            |at: usize| query_counts.as_ref().map_or_else(|| length("q", &query_starts, at), |counts| counts[at]);
+        Ok((0..sequences).all(|at| queries(at) == keys(at)))
     }
 }
 
-fn upload(device: &Device, arrays: &BTreeMap<String, Array>) -> Result<BTreeMap<&'static str, Tensor>> {
+fn upload(
+    device: &Device,
+    arrays: &BTreeMap<String, Array>,
+    gradients: &[&'static str],
+) -> Result<BTreeMap<&'static str, Tensor>> {
     if let Some(missing) = VALUES[..3].iter().find(|&&name| !arrays.contains_key(name)) {
         bail!("the tensor {missing} is missing; there are {:?}", arrays.keys());
     }
-    for name in arrays.keys().filter(|name| !VALUES.iter().chain(&TABLES).any(|known| known == name)) {
-        eprintln!("warning: the tensor {name:?} is not an input of attention, and is not used");
+    let known = [&VALUES[..], &TABLES, gradients].concat();
+    for name in arrays.keys().filter(|name| !known.contains(&name.as_str())) {
+        let why = if GRADIENTS.contains(&name.as_str()) { "needs --backward" } else { "is not an input of attention" };
+        eprintln!("warning: the tensor {name:?} {why}, and is not used");
     }
     let mut tensors = BTreeMap::new();
-    for (name, array) in VALUES.into_iter().chain(TABLES).filter_map(|name| Some((name, arrays.get(name)?))) {
+    for (name, array) in known.into_iter().filter_map(|name| Some((name, arrays.get(name)?))) {
         let tensor = if TABLES.contains(&name) {
             // What i32 cannot hold stays out of range, which matters only if it is used.
             let entries =

@@ -1,6 +1,7 @@
 //! The `flashcore` command.
 
 mod attention;
+mod backward;
 mod common;
 mod convert;
 mod info;

@@ -8,12 +8,12 @@ use flashcore_api::{Tuner, TuningReport};
 use indicatif::{ProgressBar, ProgressFinish};
 
 use crate::common::DeviceOptions;
-use crate::{attention, spmm};
+use crate::{attention, backward, spmm};
 
 /// Find and save the fastest kernel for inputs like these, or move tunings between machines
 #[derive(clap::Subcommand)]
 pub enum Arguments {
-    /// Tune attention
+    /// Tune attention, or with --backward its backward pass
     Attention {
         #[command(flatten)]
         problem: attention::Problem,
@@ -63,7 +63,13 @@ impl Arguments {
             Self::Attention { problem, search } => {
                 let device = search.device.open()?;
                 let loaded = problem.load(&device)?;
-                saved(loaded.attention.tune(&device, problem.inputs(&loaded.tensors)?, search.tuner())?)
+                let inputs = problem.inputs(&loaded.tensors)?;
+                if !problem.backward {
+                    return saved(loaded.attention.tune(&device, inputs, search.tuner())?);
+                }
+                let output = loaded.attention.run(&device, inputs)?;
+                let inputs = backward::Upstream::of(&loaded)?.inputs(inputs, &output);
+                saved(loaded.attention.tune_backward(&device, inputs, search.tuner())?)
             }
             Self::Spmm { problem, search } => {
                 let device = search.device.open()?;

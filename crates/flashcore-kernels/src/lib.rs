@@ -5,6 +5,7 @@
 //! Only what `flashcore-api` re-exports is stable.
 
 mod append;
+mod backward;
 mod device;
 mod forward;
 mod host;
@@ -13,6 +14,10 @@ mod problem;
 mod schedule;
 
 pub use append::{Append, AppendCall, CacheUpdate};
+pub use backward::{
+    Backward, BackwardCall, BackwardInputs, BackwardWalk, GradientViews, GradientsMut, WalkedUnit,
+    reference as backward_reference, walk_backward_schedule,
+};
 pub use device::FILES;
 pub use forward::{reference, walk_default_schedule};
 pub use merge::{Merge, MergeCall};

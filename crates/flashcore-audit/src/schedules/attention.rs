@@ -3,8 +3,8 @@
 use std::collections::HashSet;
 
 use anyhow::Result;
-use flashcore_api::{Alignment, AttentionInputs, DType, Device, Tensor, View};
-use flashcore_kernels::{Call, Options, Unit, Walk, walk_default_schedule};
+use flashcore_api::{Alignment, AttentionInputs, BackwardInputs, DType, Device, Tensor, View};
+use flashcore_kernels::{BackwardCall, Call, Options, Unit, Walk, walk_default_schedule};
 use flashcore_runtime::cuda::Specs;
 use flashcore_runtime::{Hardware, Operation, Scope};
 
@@ -20,8 +20,9 @@ const PAGE_SIZE: usize = 16;
 const ROW_STRIDE: usize = 8;
 
 /// A shape's tensors on the device.
-struct Tensors {
+pub(super) struct Tensors {
     values: Tensor,
+    lse: Tensor,
     query_starts: Tensor,
     key_starts: Tensor,
     key_counts: Tensor,
@@ -31,7 +32,7 @@ struct Tensors {
 }
 
 impl Tensors {
-    fn new(device: &Device, shape: &Shape) -> Result<Self> {
+    pub fn new(device: &Device, shape: &Shape) -> Result<Self> {
         let table = |entries: Vec<usize>| {
             let entries: Vec<i32> = entries.into_iter().map(|entry| entry as i32).collect();
             Tensor::from_slice(device, &entries, &[entries.len()])
@@ -48,6 +49,7 @@ impl Tensors {
         }
         Ok(Self {
             values: Tensor::for_output(device, DType::BF16, &[ROW_STRIDE * (rows + 1024)])?,
+            lse: Tensor::for_output(device, DType::F32, &[1])?,
             query_starts: starts(0)?,
             key_starts: starts(1)?,
             key_counts: table(shape.lengths.iter().map(|[_, keys]| *keys).collect())?,
@@ -62,7 +64,8 @@ impl Tensors {
         Ok(self.values.view().with_strides(shape, &strides)?)
     }
 
-    fn call(&self, device: &Device, shape: &Shape) -> Result<Call<'_>> {
+    /// Q, and all inputs.
+    fn inputs(&self, shape: &Shape) -> Result<(View<'_>, AttentionInputs<'_>)> {
         let model = shape.model;
         let sequences = shape.lengths.len();
         let q = match shape.form {
@@ -85,10 +88,23 @@ impl Tensors {
         if let Some(mask) = &self.block_mask {
             inputs = inputs.block_mask(mask, [MASK_BLOCK; 2]);
         }
-        let options =
-            Options { causal: shape.is_causal, alignment: Some(Alignment::BottomRight), ..Options::default() };
-        Ok(Call::new(device, &options, &inputs)?)
+        Ok((q, inputs))
     }
+
+    fn call(&self, device: &Device, shape: &Shape) -> Result<Call<'_>> {
+        Ok(Call::new(device, &options(shape), &self.inputs(shape)?.1)?)
+    }
+
+    pub fn backward_call(&self, device: &Device, shape: &Shape) -> Result<BackwardCall<'_>> {
+        let (q, inputs) = self.inputs(shape)?;
+        let rows = &q.shape()[..q.shape().len() - 1];
+        let lse = self.lse.view().with_strides(rows, &vec![0; rows.len()])?;
+        Ok(BackwardCall::new(device, &options(shape), &BackwardInputs::new(inputs, q, lse, q))?)
+    }
+}
+
+fn options(shape: &Shape) -> Options {
+    Options { causal: shape.is_causal, alignment: Some(Alignment::BottomRight), ..Options::default() }
 }
 
 /// A whole tile counts one step more, for its first QKᵀ, its last PV and its store, which overlap nothing. The stream

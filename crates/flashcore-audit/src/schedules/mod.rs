@@ -3,6 +3,7 @@
 //! All of it is counts of work, and none of it a time.
 
 mod attention;
+mod backward;
 mod balance;
 mod shapes;
 
@@ -14,14 +15,23 @@ use flashcore_runtime::compile::Target;
 use self::balance::Balance;
 
 /// How far behind longest-first the busiest SM may be: in each sweep's geometric mean, and in any one shape.
-const LEAST_MEAN: f64 = 0.97;
-const LEAST_WORST: f64 = 0.90;
+#[derive(Clone, Copy)]
+struct Least {
+    mean: f64,
+    worst: f64,
+}
+
+const LEAST: Least = Least { mean: 0.97, worst: 0.90 };
+/// The backward pass is held against one that never waits for a turn. Scattered blocks make it wait most.
+const LEAST_BACKWARD: Least = Least { mean: 0.92, worst: 0.75 };
+const LEAST_BACKWARD_MASKED: Least = Least { mean: 0.78, worst: 0.65 };
 const FEWEST_SHAPES: usize = 1000;
 
 /// The shapes of one kind of work.
 struct Sweep {
     name: &'static str,
     shapes: Vec<Balance>,
+    least: Least,
 }
 
 impl Sweep {
@@ -35,11 +45,11 @@ impl Sweep {
 
     fn faults(&self) -> Vec<String> {
         let mut faults = Vec::new();
-        if self.geometric_mean() < LEAST_MEAN {
+        if self.geometric_mean() < self.least.mean {
             faults.push(format!("{}: {:.3} of longest-first in the mean", self.name, self.geometric_mean()));
         }
         for shape in &self.shapes {
-            if shape.ratio() < LEAST_WORST {
+            if shape.ratio() < self.least.worst {
                 faults.push(format!("{shape}"));
             }
             faults.extend(shape.broken_rule.iter().map(|rule| format!("{}: {rule}", shape.name)));
@@ -54,7 +64,12 @@ pub fn audit(device: &Device) -> Result<()> {
     let mut sweeps = Vec::new();
     for (name, shapes) in shapes::sweeps() {
         let shapes = shapes.iter().map(|shape| attention::balance(device, specs, shape));
-        sweeps.push(Sweep { name, shapes: shapes.collect::<Result<_>>()? });
+        sweeps.push(Sweep { name, shapes: shapes.collect::<Result<_>>()?, least: LEAST });
+    }
+    for (name, shapes) in shapes::backward_sweeps() {
+        let least = if shapes[0].block_mask.is_some() { LEAST_BACKWARD_MASKED } else { LEAST_BACKWARD };
+        let shapes = shapes.iter().map(|shape| backward::balance(device, specs, shape));
+        sweeps.push(Sweep { name, shapes: shapes.collect::<Result<_>>()?, least });
     }
 
     println!(

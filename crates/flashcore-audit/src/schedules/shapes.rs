@@ -147,3 +147,41 @@ pub(super) fn sweeps() -> Vec<(&'static str, Vec<Shape>)> {
         ("prompts and decoding in one batch", for_each_model(15, 6, mixed)),
     ]
 }
+
+/// Enough tokens for a step of training on one GPU.
+fn training_batch(random: &mut Rng, model: Model) -> Shape {
+    let length = length_between(random, 400, 8192);
+    let sequences = length_between(random, 4096, 12_288).div_ceil(length);
+    Shape { is_causal: random.u32(..3) > 0, ..Shape::causal(model, Form::Batched, vec![[length; 2]; sequences]) }
+}
+
+fn packed_documents(random: &mut Rng, model: Model) -> Shape {
+    let mut left = length_between(random, 4096, 16_384);
+    let mut lengths = Vec::new();
+    while left > 0 {
+        let length = length_between(random, 100, 6000).min(left);
+        lengths.push([length; 2]);
+        left -= length;
+    }
+    Shape::causal(model, Form::Packed, lengths)
+}
+
+fn one_short_sequence(random: &mut Rng, model: Model) -> Shape {
+    Shape::causal(model, Form::Batched, vec![[length_between(random, 500, 3000); 2]])
+}
+
+/// An image's patches that attend to a caption.
+fn few_keys(random: &mut Rng, model: Model) -> Shape {
+    let lengths = vec![[length_between(random, 1024, 8192), length_between(random, 60, 300)]; random.usize(1..4)];
+    Shape { is_causal: false, ..Shape::causal(model, Form::Batched, lengths) }
+}
+
+pub(super) fn backward_sweeps() -> Vec<(&'static str, Vec<Shape>)> {
+    vec![
+        ("backward: a batch of equal sequences", for_each_model(3, 7, training_batch)),
+        ("backward: packed documents", for_each_model(2, 8, packed_documents)),
+        ("backward: one short sequence", for_each_model(2, 9, one_short_sequence)),
+        ("backward: few keys", for_each_model(1, 10, few_keys)),
+        ("backward: block masks", for_each_model(1, 11, block_masked)),
+    ]
+}

@@ -4,7 +4,7 @@ use flashcore_runtime::check::expect_device;
 use flashcore_runtime::{Device, Float, Result, View};
 
 use crate::host::{Host, Query};
-use crate::problem::{Call, Problem, canonical};
+use crate::problem::{Call, canonical};
 
 /// What f16 results are also held to on the latency grid.
 const F16_ABSOLUTE_TOLERANCE: f64 = 2e-3;
@@ -27,7 +27,7 @@ pub(crate) enum Precision {
 
 impl Precision {
     /// `value` as a running sum holds it.
-    fn summed(self, value: f64) -> f64 {
+    pub fn summed(self, value: f64) -> f64 {
         match self {
             Self::Exact => value,
             Self::Naive(_) => f64::from(value as f32),
@@ -35,37 +35,61 @@ impl Precision {
     }
 
     /// `value` as a matrix holds it. One that would overflow is kept, so that a bound stays finite.
-    fn stored(self, value: f64) -> f64 {
+    pub fn stored(self, value: f64) -> f64 {
         let Self::Naive(float) = self else { return value };
         let rounded = f64::from(float.round(value as f32));
         if rounded.is_finite() { rounded } else { value }
     }
 }
 
-/// Each key that a query sees, with its logit: the scale, the soft cap, ALiBi and the masks, in that order.
+pub(crate) fn dot(first: &[f32], second: &[f32], precision: Precision) -> f64 {
+    first.iter().zip(second).fold(0.0, |sum, (&a, &b)| precision.summed(sum + f64::from(a) * f64::from(b)))
+}
+
+pub(crate) struct Logit {
+    pub value: f64,
+    /// By the scaled dot product.
+    pub derivative: f64,
+}
+
+/// For a key within a query's window: the scale, the soft cap, ALiBi and the masks, in that order. None if those hide it.
+pub(crate) fn logit(
+    host: &Host,
+    query: &Query,
+    key: usize,
+    dot: impl FnOnce() -> f64,
+    precision: Precision,
+) -> Option<Logit> {
+    let scoring = &host.problem.scoring;
+    let bias = f64::from(host.bias(query, key));
+    if bias == f64::NEG_INFINITY {
+        return None;
+    }
+    let mut value = precision.stored(dot() * f64::from(scoring.scale()));
+    let mut derivative = 1.0;
+    if let Some(cap) = scoring.softcap().map(f64::from) {
+        value = precision.stored(cap * (value / cap).tanh());
+        derivative = 1.0 - (value / cap).powi(2);
+    }
+    let distance = (key as f64 - host.diagonal(query.sequence, query.position) as f64).abs();
+    value = precision.stored(value - f64::from(host.slope(query)) * distance);
+    Some(Logit { value: precision.stored(value + bias), derivative })
+}
+
+/// Each key that a query sees, with its logit.
 fn logits(host: &Host, query: &Query, precision: Precision) -> Vec<(usize, f64)> {
-    let Problem { storage, scoring, .. } = host.problem;
     let sequence = query.sequence;
-    let slope = f64::from(host.slope(query));
-    let diagonal = host.diagonal(sequence, query.position) as f64;
-    let mut q = vec![0.0; storage.head_dim];
-    let mut k = vec![0.0; storage.head_dim];
+    let mut q = vec![0.0; host.problem.storage.head_dim];
+    let mut k = vec![0.0; q.len()];
     host.read_query(query, &mut q);
 
     let mut logits = Vec::new();
     for key in host.window(sequence, query.position, &(0..sequence.keys.len())) {
-        let bias = f64::from(host.bias(query, key));
-        if bias == f64::NEG_INFINITY {
-            continue;
-        }
-        host.read_cache(host.k(), sequence, query.head / host.problem.group(), key, &mut k);
-        let dot = q.iter().zip(&k).fold(0.0, |sum, (&q, &k)| precision.summed(sum + f64::from(q) * f64::from(k)));
-        let mut logit = precision.stored(dot * f64::from(scoring.scale()));
-        if let Some(cap) = scoring.softcap().map(f64::from) {
-            logit = precision.stored(cap * (logit / cap).tanh());
-        }
-        logit = precision.stored(logit - slope * (key as f64 - diagonal).abs());
-        logits.push((key, precision.stored(logit + bias)));
+        let dot_product = || {
+            host.read_cache(host.k(), sequence, query.head / host.problem.group(), key, &mut k);
+            dot(&q, &k, precision)
+        };
+        logits.extend(logit(host, query, key, dot_product, precision).map(|logit| (key, logit.value)));
     }
     logits
 }
@@ -115,7 +139,7 @@ pub struct Deviation {
 }
 
 impl Deviation {
-    fn add(&mut self, got: f32, naive: f64, exact: f64, dtype: Float) {
+    pub(crate) fn add(&mut self, got: f32, naive: f64, exact: f64, dtype: Float) {
         self.error = self.error.max(distance(got.into(), exact));
         if exact.is_finite() && naive.is_finite() {
             self.naive_error = self.naive_error.max(distance(naive, exact));
@@ -125,7 +149,11 @@ impl Deviation {
 
     /// The largest error allowed.
     pub fn bound(&self) -> f64 {
-        2.0 * self.naive_error + self.ulp
+        self.bound_with(2.0, 1.0)
+    }
+
+    pub(crate) fn bound_with(&self, naive_errors: f64, ulps: f64) -> f64 {
+        naive_errors * self.naive_error + ulps * self.ulp
     }
 }
 

@@ -105,22 +105,28 @@ impl<'a> Call<'a> {
 
     /// Checks the outputs, which stay borrowed as long as the result.
     pub fn results<'b>(&self, device: &Device, out: ViewMut<'b>, lse: Option<ViewMut<'b>>) -> Result<Results<'b>> {
+        let out = self.like_out("out", out.into_view(), device)?;
+        let lse = lse.map(|lse| self.like_lse("lse", lse.into_view(), device)).transpose()?;
+        Ok(Results { out, lse })
+    }
+
+    /// Checks a tensor of the shape and type of `out`, and puts it in this call's axis order.
+    pub(crate) fn like_out<'b>(&self, name: &'static str, view: View<'b>, device: &Device) -> Result<View<'b>> {
         let storage = &self.problem.storage;
-        let rank = self.given_q.shape().len();
         let mut shape = padded(self.given_q.shape(), 1);
         shape[3] = storage.value_dim;
-        let shape = &shape[4 - rank..];
+        expect_device(name, &view, device)?;
+        expect_dtype(name, &view, self.dtype())?;
+        expect_shape(name, &view, &shape[4 - self.given_q.shape().len()..])?;
+        canonical(name, view, storage.layout, storage.packed_queries)
+    }
 
-        let out = out.into_view();
-        expect_device("out", &out, device)?;
-        expect_dtype("out", &out, self.dtype())?;
-        expect_shape("out", &out, shape)?;
-        let mut results = Results { out: canonical("out", out, storage.layout, storage.packed_queries)?, lse: None };
-        if let Some(lse) = lse {
-            let column = with_column("lse", lse.into_view(), &shape[..rank - 1], device)?;
-            results.lse = Some(canonical("lse", column, storage.layout, storage.packed_queries)?);
-        }
-        Ok(results)
+    /// The same for `lse`, which gets one column.
+    pub(crate) fn like_lse<'b>(&self, name: &'static str, view: View<'b>, device: &Device) -> Result<View<'b>> {
+        let storage = &self.problem.storage;
+        let shape = self.given_q.shape();
+        let column = with_column(name, view, &shape[..shape.len() - 1], device)?;
+        canonical(name, column, storage.layout, storage.packed_queries)
     }
 }
 

@@ -47,7 +47,7 @@ pub(crate) struct Preparation {
 }
 
 fn classify_source(problem: &Problem, tiling: &Tiling) -> Option<Source> {
-    if !tiling.sorts || !problem.scoring.has_masks() {
+    if !tiling.classes_masks {
         return None;
     }
     let source = Source::new::<ClassifyParams>("classify_tiles", FILES, CLASSIFY_THREADS, 0);
@@ -120,6 +120,9 @@ impl Preparation {
         let count = distinct_slots(call, &self.tiling).saturating_mul(steps);
         if count > MOST_ITEMS {
             return Err(invalid(Mistake::Shape, "mask", "at most 2^30 pairs of a query tile and a key tile", count));
+        }
+        if count == 0 || call.problem.sizes.sequences == 0 {
+            return Ok(());
         }
         let reads_dense = classes_dense_mask(call, &self.tiling);
         let masks = DeviceMasks::of(call);

@@ -28,6 +28,8 @@ pub(crate) struct Tiling {
     pub persistent: bool,
     /// The query heads that share a tile.
     pub packed_heads: usize,
+    /// Whether a launch before it classes the tiles by their masks.
+    pub classes_masks: bool,
     /// Whether it can take slots in the order of their real lengths.
     pub sorts: bool,
     /// Whether it can cut tiles' keys into shares. Each run decides if it does.
@@ -49,6 +51,7 @@ impl Tiling {
             cluster_blocks: 1,
             persistent: false,
             packed_heads: packed_heads(problem, rows),
+            classes_masks: problem.scoring.has_masks(),
             sorts: problem.is_ragged() || problem.scoring.has_masks(),
             streams: may_stream(problem),
             shares_per_block: 1.0,

@@ -90,7 +90,7 @@ impl WorkspaceLayout {
         let mask_heads = if problem.scoring.block_mask.is_some() { tiling.head_groups(problem) } else { 1 };
         let slots = tiling.slots(problem).saturating_mul(mask_heads);
         let chunks = if tiling.sorts { slots.div_ceil(CHUNK_SLOTS) } else { 0 };
-        let classed_slots = if problem.scoring.has_masks() { slots } else { 0 };
+        let classed_slots = if tiling.classes_masks { slots } else { 0 };
         let mut shares = 0;
         let mut part_rows = 0;
         if tiling.streams {

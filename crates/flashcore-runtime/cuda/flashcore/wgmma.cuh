@@ -12,10 +12,10 @@ enum class Major { K, MN };
 template <Major> struct Descriptor {
     u64 bits;
 
-    // The addition stays in the low word, which saves a carry for each wgmma.
+    // Hopper adds 64 uniform bits in one instruction. The compiler would split the sum, and set both words each time.
     Descriptor operator+(u32 bytes) const {
         u64 moved;
-        asm("mov.b64 %0, {%1, %2};" : "=l"(moved) : "r"(u32(bits) + bytes / 16), "r"(u32(bits >> 32)));
+        asm("add.s64 %0, %1, %2;" : "=l"(moved) : "l"(bits), "l"(u64(bytes / 16)));
         return {moved};
     }
 };

@@ -15,7 +15,8 @@ const WARPS: usize = 4;
 
 pub(super) fn variant(problem: &Problem, specs: &Specs) -> Variant {
     let plain = Tiling::new(problem, specs, [WARPS, 1], problem.storage.value_dim);
-    let tiling = Tiling { packed_heads: 1, sorts: false, streams: false, early_start: false, ..plain };
+    let tiling =
+        Tiling { packed_heads: 1, classes_masks: false, sorts: false, streams: false, early_start: false, ..plain };
     let source =
         Params::configure(Source::new::<Params>("attention_portable", FILES, 32 * WARPS, 0), problem, &tiling, 0);
     Variant { name: PORTABLE.into(), cost: f64::INFINITY, tiling, source, launch: LAUNCH_PLAIN }

@@ -1,0 +1,59 @@
+// Scales and rounds the f32 sums of dQ. A block takes one record.
+#include "backward/params.cuh"
+#include "flashcore/early_start.cuh"
+
+static_assert(sizeof(Params) == Config::params_bytes);
+
+constexpr int items = Sums::column_groups * Config::tile_rows / 2;
+
+INLINE inline void store_columns(const Params& params, Element* row, int first_column, const float (&values)[8]) {
+    if (Config::head_dim % 8 == 0 && params.gradients_are_aligned) {
+        const auto pair = [&](int at) { return pack<Element>(values[at], values[at + 1]); };
+        if (first_column < Config::head_dim) store_global(row + first_column, {pair(0), pair(2), pair(4), pair(6)});
+        return;
+    }
+    UNROLL
+    for (int at = 0; at < 8; ++at) {
+        if (first_column + at < Config::head_dim) row[(first_column + at) * params.d_q.column_stride] = narrow<Element>(values[at]);
+    }
+}
+
+extern "C" __global__ void __launch_bounds__(Config::threads) finish_queries(const __grid_constant__ Params params) {
+    start_early();
+    // The sums that were added to last are still in L2.
+    u32 slot = gridDim.x - 1 - blockIdx.x;
+    const int head = params.work.head_groups.take(slot);
+    const u32 record = params.record(head, slot);
+    // The first key tile stores where the others add, so the sums of rows that see no key were never written.
+    const bool has_sums = params.turns[record] > 0;
+    const Tile tile = params.work.tile_in_slot(slot, head);
+    const float factor = params.key_factor();
+
+    // An item is 16 columns of two rows: what eight lanes of the tensor cores' layout hold between them.
+    NO_UNROLL
+    for (int item = threadIdx.x; item < items; item += Config::threads) {
+        const int pair = item % 4;
+        const int column_group = item / 4 % Sums::column_groups;
+        const int row_group = item / 4 / Sums::column_groups;
+        const int row = 8 * row_group + 2 * pair;
+        if (!tile.has_row(row)) continue;
+        // By the row, and by the half of the columns.
+        float values[2][2][8];
+        UNROLL
+        for (int column = 0; column < 8; ++column) {
+            const float* from = params.sums_of(record) + Sums::place(column_group, row_group, 4 * column + pair);
+            const float4 four = has_sums ? *reinterpret_cast<const float4*>(from) : float4{};
+            values[0][0][column] = four.x * factor;
+            values[1][0][column] = four.y * factor;
+            values[0][1][column] = four.z * factor;
+            values[1][1][column] = four.w * factor;
+        }
+        UNROLL
+        for (int which = 0; which < 2; ++which) {
+            if (!tile.has_row(row + which)) continue;
+            Element* to = query_row(params.d_q, tile.sequence, head, tile.position(row + which));
+            store_columns(params, to, 16 * column_group, values[which][0]);
+            store_columns(params, to, 16 * column_group + 8, values[which][1]);
+        }
+    }
+}

@@ -1,0 +1,88 @@
+// What every kernel of the backward pass is told at run time. `backward/gpu/params.rs` has the same layout.
+//
+// Queries are cut into the slots of `work.cuh`. Each head of each slot has a **record** in the workspace: the facts
+// of its rows, the f32 sums of its dQ, and a count of the key tiles that have added to those.
+#pragma once
+#include "attention/rules.cuh"
+#include "backward/unit.cuh"
+
+using Element = Config::Element;
+
+// A record's facts lie in planes, with a value for each row.
+struct Facts {
+    // Without an additive mask the log-sum-exp is in base 2, where a weight takes one multiply-add. With one it may be
+    // so large that this would overflow. It is +inf for a row with no weights.
+    static constexpr int lse = 0;
+    // d_out . out - d_lse, times dropout's kept share.
+    static constexpr int delta = 1;
+    // What rounding took from a huge log-sum-exp.
+    static constexpr int lse_remainder = 2;
+    static constexpr int dropout_word = lse_remainder + Config::additive_mask;
+    static constexpr int sink_gradient = dropout_word + Config::dropout;
+
+    static constexpr u32 count = (sink_gradient + Config::sinks) * Config::tile_rows;
+    static constexpr u32 bytes = 4 * count;
+    static constexpr float log_unit = Config::exact ? 1.0f : log2_e;
+    static constexpr bool lse_is_natural = Config::additive_mask || Config::exact;
+
+    // The four rows that a thread of a fragment has in each 16 lie together, so that one load fetches them.
+    static constexpr int place(int plane, int row) {
+        return plane * Config::tile_rows + row / 16 * 16 + row % 8 / 2 * 4 + row % 16 / 8 * 2 + row % 2;
+    }
+};
+static_assert(Facts::bytes == Config::facts_bytes);
+
+// A record's sums are dQ^T as tensor cores leave it: for each 16 columns and each 8 rows, four values of each lane.
+struct Sums {
+    static constexpr int column_groups = ceil_div(Config::head_dim, 16);
+    static constexpr u32 group_count = 16 * Config::tile_rows;
+    static constexpr u32 count = column_groups * group_count;
+
+    static constexpr u32 place(int column_group, int row_group, int lane) {
+        return column_group * group_count + 128 * row_group + 4 * lane;
+    }
+};
+
+struct Params {
+    Operand<const Element> q, k, v, out, d_out;
+    // The second is null if lse has no gradient.
+    Operand<const float> lse, d_lse;
+    Operand<Element> d_q, d_k, d_v;
+    // These are null if they are not wanted.
+    Operand<float> d_mask, d_sinks;
+    // The extents of d_mask. It sums over an axis of 1.
+    int mask_shape[4];
+    // Whether all rows of out and d_out, and of the three gradients, are contiguous and start at multiples of 16 bytes.
+    u32 outputs_are_aligned, gradients_are_aligned;
+    Scoring scoring;
+    Work work;
+    Units units;
+    float* facts;
+    float* sums;
+    u32* turns;
+
+    int heads() const { return work.head_groups.value; }
+
+    u32 record(int head, u32 slot) const { return head * work.slots.value + slot; }
+
+    u32 record(const Sequence& sequence, int head, int position) const {
+        return record(head, work.first_slot(sequence.index, sequence.query_start) + position / Config::tile_rows);
+    }
+
+    float* facts_of(u32 record) const { return facts + u64(record) * Facts::count; }
+
+    float* sums_of(u32 record) const { return sums + u64(record) * Sums::count; }
+
+    // Scores' gradients leave out these factors, which go into the results at the end.
+    float value_factor() const { return Config::dropout ? scoring.dropout.gain : 1.0f; }
+
+    float key_factor() const { return value_factor() * (Config::negative_scale ? -scoring.scale : scoring.scale); }
+};
+
+template <class T> inline T* query_row(const Operand<T>& tensor, const Sequence& sequence, int head, int position) {
+    return tensor.row(sequence.query_batch(), head, sequence.query_start + position);
+}
+
+template <class T> inline T* key_row(const Operand<T>& tensor, const Sequence& sequence, int head, int key) {
+    return tensor.row(sequence.key_batch(), head, sequence.key_start + key);
+}

@@ -1,0 +1,238 @@
+// Lists the units of a call in the order that blocks take them. One whole block does this, while others prepare the rows.
+//
+// A **member** is one KV head of one sequence. Members go in sections whose queries fit L2, and a section goes key tile by
+// key tile. A member's tiles then start some steps apart, and seldom wait for their turn.
+#pragma once
+#include "backward/unit.cuh"
+
+// A cut moves as many bytes as a few steps do, and one block adds up all parts.
+constexpr u32 fewest_steps_in_part = 8;
+constexpr u32 most_parts = 32;
+// As shares of a block's average steps: a longer unit would end last, and a shorter one fits in anywhere.
+constexpr float longest_share = 0.9f;
+constexpr float harmless_share = 0.25f;
+// A key tile's steps under a mask are estimated from this many of its classes.
+constexpr int sampled_classes = 16;
+
+class Planner {
+    static constexpr int chunk = Config::threads;
+    // Whether a sequence's first key tiles are its longest.
+    static constexpr bool is_triangular = Config::window_right && !Config::window_left;
+
+    const Work& work;
+    const Units& units;
+    const u32 group;
+    const u32 kv_heads;
+    // The steps that a block has on average: of all tiles, and of those that are not listed yet.
+    float load = 0.0f;
+    float load_left = 0.0f;
+    // The most tiles of queries that a key tile has.
+    u32 most_row_tiles = 1;
+    // The last wave starts at this tile, and each of its tiles could have so many blocks.
+    u64 last_wave = 0;
+    u32 blocks_in_last_wave = 1;
+    u64 tiles_listed = 0;
+    u32 units_listed = 0;
+    u32 places_taken = 0;
+
+    struct Scan {
+        u64 before, total;
+    };
+
+    // The sum of `value` over the threads before this one, and over all.
+    static Scan scan(u64 value) {
+        __shared__ u64 of_warps[chunk / 32];
+        u64 through = value;
+        UNROLL
+        for (int distance = 1; distance < 32; distance *= 2) {
+            const u64 earlier = __shfl_up_sync(all_lanes, through, distance);
+            through += lane_index() >= distance ? earlier : 0;
+        }
+        __syncthreads();
+        if (lane_index() == 31) of_warps[threadIdx.x / 32] = through;
+        __syncthreads();
+        Scan sums{through - value, 0};
+        UNROLL
+        for (int warp = 0; warp < chunk / 32; ++warp) {
+            sums.before += warp < threadIdx.x / 32 ? of_warps[warp] : 0;
+            sums.total += of_warps[warp];
+        }
+        return sums;
+    }
+
+    static u32 key_tiles(const Sequence& sequence) { return ceil_div(sequence.keys, Config::tile_keys); }
+
+    // Exact without masks.
+    u32 steps_of(const Sequence& sequence, int kv_head, int key_tile) const {
+        const Steps seen = row_tiles_seeing(work.window, sequence, key_tile);
+        if (!Config::has_masks || !work.classes || seen.count() == 0) return group * seen.count();
+        u32 open = 0;
+        UNROLL
+        for (int sample = 0; sample < sampled_classes; ++sample) {
+            const int row_tile = seen.first + (2 * sample + 1) * u32(seen.count()) / (2 * sampled_classes);
+            open += work.classes[u64(work.tile(sequence, row_tile, kv_head * group).slot) * work.class_stride + key_tile] & visible;
+        }
+        return group * ceil_div(seen.count() * open, sampled_classes);
+    }
+
+    // The threads share out the sequences, and where there are few, their tiles.
+    void survey() {
+        const u32 threads_of_sequence = max(chunk / max(work.batch.sequences, 1), 1);
+        u64 tiles = 0;
+        u64 steps = 0;
+        __shared__ u32 most_steps;
+        if (threadIdx.x == 0) most_steps = group;
+        u32 own_most = 0;
+        for (u32 at = threadIdx.x; at < work.batch.sequences * threads_of_sequence; at += chunk) {
+            const Sequence sequence = work.batch.sequence(at / threads_of_sequence);
+            for (u32 tile = at % threads_of_sequence; tile < key_tiles(sequence); tile += threads_of_sequence) {
+                tiles += 1;
+                const u32 of_tile = steps_of(sequence, 0, tile);
+                steps += of_tile;
+                own_most = max(own_most, of_tile);
+            }
+        }
+        tiles = kv_heads * scan(tiles).total;
+        atomicMax(&most_steps, own_most);
+        load = load_left = float(kv_heads * scan(steps).total) / units.resident_blocks;
+        most_row_tiles = most_steps / group;
+        const u32 left_over = u32(tiles) % units.resident_blocks;
+        last_wave = tiles - left_over;
+        blocks_in_last_wave = units.resident_blocks / max(left_over, 1);
+    }
+
+    struct Cut {
+        u32 heads, head_parts;
+        u32 row_tiles, row_parts;
+
+        u32 parts() const { return head_parts * row_parts; }
+    };
+
+    // Heads are divided first. Their parts stay in step with the neighbouring tiles', which ranges of rows may not.
+    Cut cut_of(u32 row_tiles, u32 steps, bool is_in_last_wave, float load_from_here) const {
+        const Cut whole{group, 1, row_tiles, 1};
+        if (steps <= fewest_steps_in_part || places_taken >= units.place_capacity) return whole;
+        float limit = longest_share * load;
+        // The rows by which its heads are counted out.
+        u32 rows = ceil_div(steps, group);
+        if (Config::last_keys_first) {
+            // The longest tiles may come last, and must then be short. Some places are always kept for them.
+            const float affordable = 2.0f * load_left * units.resident_blocks / (units.place_capacity - places_taken);
+            limit = fmaxf(fminf(load_from_here, load / 2), affordable);
+        } else if (is_triangular) {
+            // Tiles that are all cut alike still go longest first.
+            if (steps <= harmless_share * load) return whole;
+            rows = most_row_tiles;
+        } else if (is_in_last_wave) {
+            limit = ceil_div(steps, blocks_in_last_wave);
+        }
+        limit = fmaxf(limit, max(fewest_steps_in_part, ceil_div(steps, most_parts)));
+        const u32 head_parts = ceil_div(group, max(min(u32(limit) / rows, group), 1));
+        const u32 heads = ceil_div(group, head_parts);
+        // Ranges of rows count those that the masks hide too.
+        const u32 rows_in_part = fmaxf(fminf(limit * (float(group * row_tiles) / steps), row_tiles), 1.0f);
+        return {heads, ceil_div(group, heads), rows_in_part, ceil_div(row_tiles, rows_in_part)};
+    }
+
+    // Each thread brings a key tile, or none. They join the list in the threads' order.
+    void list_tiles(bool has_tile, const Sequence& sequence, int kv_head, int key_tile) {
+        const Steps seen = has_tile ? row_tiles_seeing(work.window, sequence, key_tile) : Steps{};
+        const u32 own_steps = has_tile ? steps_of(sequence, kv_head, key_tile) : 0;
+        const Scan tiles = scan(has_tile);
+        const Scan steps = scan(own_steps);
+        const float load_from_here = load_left - float(steps.before) / units.resident_blocks;
+        Cut cut = cut_of(seen.count(), own_steps, tiles_listed + tiles.before >= last_wave, load_from_here);
+        const Scan places = scan(cut.parts() > 1 ? cut.parts() : 0);
+        const u32 first_place = places_taken + places.before;
+        if (first_place + cut.parts() > units.place_capacity) cut = {group, 1, u32(seen.count()), 1};
+        const Scan listed = scan(has_tile ? cut.parts() : 0);
+
+        // Sequences that overlap can ask for more units than there is room for. No unit waits for a later one.
+        const u32 first_unit = units_listed + listed.before;
+        for (u32 part = 0; has_tile && part < cut.parts() && first_unit + part < units.capacity; ++part) {
+            const int heads_before = part % cut.head_parts * cut.heads;
+            const int rows_before = part / cut.head_parts * cut.row_tiles;
+            const int first_row_tile = Config::last_keys_first ? seen.first + rows_before : seen.end - rows_before - cut.row_tiles;
+            Unit unit;
+            unit.sequence = sequence;
+            unit.key_tile = key_tile;
+            unit.kv_head = kv_head;
+            unit.first_head = kv_head * group + heads_before;
+            unit.heads = min(cut.heads, group - heads_before);
+            unit.row_tiles = seen.within({first_row_tile, first_row_tile + int(cut.row_tiles)});
+            unit.first_slot = work.first_slot(sequence.index, sequence.query_start);
+            unit.first_place = first_place;
+            unit.part = part;
+            unit.parts = cut.parts();
+            units.list[first_unit + part] = unit;
+        }
+        tiles_listed += tiles.total;
+        load_left -= float(steps.total) / units.resident_blocks;
+        places_taken = min(places_taken + u32(places.total), units.place_capacity);
+        units_listed = min(units_listed + u32(listed.total), units.capacity);
+    }
+
+    // The members of the next section, of which the first has the most keys.
+    u32 section_size(const Sequence& first, u32 members_left) const {
+        const u32 tiles = key_tiles(first);
+        const u32 typical = max(steps_of(first, 0, tiles / 2), 1);
+        const u32 longest = is_triangular ? 2 * typical : typical;
+        const u32 fit = max(units.steps_in_l2 / typical, 1);
+        // The last section needs enough short tiles to even out its long ones.
+        const float load_after = load_left - float(fit) * tiles * typical / units.resident_blocks;
+        const bool is_last = is_triangular && load_after < 1.5f * fminf(longest, load);
+        return is_last || members_left < fit + fit / 2 ? members_left : fit;
+    }
+
+    void list_chunk(const Sequence* sorted, u32 sequences) {
+        const u32 members = sequences * kv_heads;
+        for (u32 first = 0, size; first < members && sorted[first / kv_heads].keys > 0; first += size) {
+            const u32 ranks = key_tiles(sorted[first / kv_heads]);
+            size = min(section_size(sorted[first / kv_heads], members - first), (1u << 30) / ranks);
+            for (u32 start = 0; start < size * ranks; start += chunk) {
+                const u32 rank = (start + threadIdx.x) / size;
+                const u32 member = first + (start + threadIdx.x) % size;
+                const Sequence sequence = sorted[member / kv_heads];
+                // Shorter sequences join later, with tiles as long as those beside them.
+                const u32 tiles_after = ranks - 1 - rank;
+                const u32 tiles = key_tiles(sequence);
+                list_tiles(tiles_after < tiles, sequence, member % kv_heads, Config::last_keys_first ? tiles_after : tiles - 1 - tiles_after);
+            }
+        }
+    }
+
+    // Puts a chunk of sequences in order of their keys, most first.
+    void sort_chunk(Sequence* sorted, int first, int count) const {
+        __shared__ int keys[chunk];
+        const bool has_one = threadIdx.x < count;
+        const Sequence sequence = has_one ? work.batch.sequence(first + threadIdx.x) : Sequence{};
+        __syncthreads();
+        keys[threadIdx.x] = sequence.keys;
+        __syncthreads();
+        int rank = is_ragged ? 0 : threadIdx.x;
+        for (int other = 0; is_ragged && other < count; ++other) {
+            rank += keys[other] > sequence.keys || (keys[other] == sequence.keys && other < threadIdx.x);
+        }
+        if (has_one) sorted[rank] = sequence;
+        __syncthreads();
+    }
+
+  public:
+    Planner(const Work& work, const Units& units)
+        : work(work), units(units), group(work.heads_per_kv_head.value), kv_heads(work.head_groups.value / group) {}
+
+    void plan() {
+        __shared__ Sequence sorted[chunk];
+        for (u32 at = threadIdx.x; at < units.place_capacity * summing_warps; at += chunk) units.ended_parts[at] = 0;
+        survey();
+        for (int first = 0; first < work.batch.sequences; first += chunk) {
+            const int count = min(chunk, work.batch.sequences - first);
+            sort_chunk(sorted, first, count);
+            list_chunk(sorted, count);
+        }
+        if (threadIdx.x == 0) {
+            *units.count = units_listed;
+            *units.tickets = 0;
+        }
+    }
+};

@@ -1,0 +1,120 @@
+// The first launch of the backward pass. A block writes the facts of one record, and one more lists the units.
+#include "backward/params.cuh"
+#include "backward/plan_units.cuh"
+#include "flashcore/early_start.cuh"
+
+static_assert(sizeof(Params) == Config::params_bytes);
+
+constexpr int lanes_per_row = 8;
+constexpr int rows_per_pass = Config::threads / lanes_per_row;
+constexpr int passes = ceil_div(Config::tile_rows, rows_per_pass);
+
+// From here on a log-sum-exp has no digits left for the number of keys, nor a logit for its dot product.
+constexpr float huge_logit = 0x1p28f;
+
+// The rounding of a large log-sum-exp could make a weight overflow. Raising it keeps every weight below 2^8, at no cost
+// for each score. That starts at 2^22, where one ulp already moves a weight by half.
+inline float without_overflow(float lse) { return lse + fmaxf(fabsf(lse) * 0x1p-19f - 8.0f, 0.0f); }
+
+inline float sum_across_lanes(float value) {
+    UNROLL
+    for (int distance = 1; distance < lanes_per_row; distance *= 2) value += __shfl_xor_sync(all_lanes, value, distance);
+    return value;
+}
+
+// This lane's part of d_out . out.
+INLINE inline float dot_of_outputs(const Params& params, const Sequence& sequence, int head, int position) {
+    const Element* out = query_row(params.out, sequence, head, position);
+    const Element* d_out = query_row(params.d_out, sequence, head, position);
+    const int lane = threadIdx.x % lanes_per_row;
+    struct alignas(16) Piece {
+        Element values[16 / sizeof(Element)];
+    };
+    constexpr int width = 16 / sizeof(Element);
+    float sum = 0.0f;
+    if (Config::value_dim % width == 0 && params.outputs_are_aligned) {
+        UNROLL
+        for (int first = 0; first < Config::value_dim / width; first += lanes_per_row) {
+            if (first + lane >= Config::value_dim / width) break;
+            const Piece outs = reinterpret_cast<const Piece*>(out)[first + lane];
+            const Piece d_outs = reinterpret_cast<const Piece*>(d_out)[first + lane];
+            UNROLL
+            for (int at = 0; at < width; ++at) sum = fmaf(widen(outs.values[at]), widen(d_outs.values[at]), sum);
+        }
+        return sum;
+    }
+    // The same order of additions, so that the bits do not depend on where the tensors lie.
+    for (int first = lane * width; first < Config::value_dim; first += lanes_per_row * width) {
+        for (int column = first; column < min(first + width, Config::value_dim); ++column) {
+            sum = fmaf(widen(out[column * params.out.column_stride]), widen(d_out[column * params.d_out.column_stride]), sum);
+        }
+    }
+    return sum;
+}
+
+// Masks often hide keys by a huge finite value. A row with no other keys then weighs those equally, and its log-sum-exp
+// is that value, without the logarithm of their number. This counts this lane's part of them.
+INLINE inline float count_equal_keys(const Params& params, const Sequence& sequence, int head, int position, float lse) {
+    const QueryRules rules(params.scoring, params.work.window, sequence, head, position);
+    int count = 0;
+    NO_UNROLL
+    for (int key = rules.first_key + threadIdx.x % lanes_per_row; key < rules.end_key; key += lanes_per_row) {
+        const bool is_open = !Config::block_mask || rules.block_is_open({key, 0});
+        count += is_open && bias_of(*rules.mask_entry({key, 0})) == lse;
+    }
+    return count;
+}
+
+INLINE inline void prepare_record(const Params& params, u32 slot, int head) {
+    const u32 record = params.record(head, slot);
+    if (!Config::exact && threadIdx.x == 0) params.turns[record] = 0;
+    const Tile tile = params.work.tile_in_slot(slot, head);
+    const Sequence& sequence = tile.sequence;
+    const auto row_in_pass = [](int pass) { return pass * rows_per_pass + threadIdx.x / lanes_per_row; };
+
+    // All loads come first, so that they share one wait.
+    float dots[passes] = {};
+    float lses[passes] = {};
+    float d_lses[passes] = {};
+    UNROLL
+    for (int pass = 0; pass < passes; ++pass) {
+        if (!tile.has_row(row_in_pass(pass))) continue;
+        const int position = tile.position(row_in_pass(pass));
+        dots[pass] = dot_of_outputs(params, sequence, head, position);
+        lses[pass] = *query_row(params.lse, sequence, head, position);
+        if (params.d_lse.data) d_lses[pass] = *query_row(params.d_lse, sequence, head, position);
+    }
+    UNROLL
+    for (int pass = 0; pass < passes; ++pass) {
+        const int row = row_in_pass(pass);
+        const float lse = lses[pass];
+        const bool has_weights = tile.has_row(row) & lse != -infinity();
+        const float delta = select(has_weights, sum_across_lanes(dots[pass]) - d_lses[pass], 0.0f);
+        float equal_keys = 0.0f;
+        if constexpr (Config::additive_mask) {
+            if (has_weights && fabsf(lse) >= huge_logit) equal_keys = count_equal_keys(params, sequence, head, tile.position(row), lse);
+            equal_keys = sum_across_lanes(equal_keys);
+        }
+        if (threadIdx.x % lanes_per_row != 0 || row >= Config::tile_rows) continue;
+
+        const auto put = [&](int plane, float value) { params.facts_of(record)[Facts::place(plane, row)] = value; };
+        const Dropout& dropout = params.scoring.dropout;
+        put(Facts::lse, select(has_weights, Facts::lse_is_natural ? lse : without_overflow(lse * log2_e), infinity()));
+        put(Facts::delta, Config::dropout ? delta * dropout.kept_share : delta);
+        if (Config::additive_mask) put(Facts::lse_remainder, logf(fmaxf(equal_keys, 1.0f)) * Facts::log_unit);
+        if (Config::dropout) put(Facts::dropout_word, __uint_as_float(dropout.seed().query_word(sequence.index, head, tile.position(row))));
+        if (Config::sinks) put(Facts::sink_gradient, select(has_weights, -expf(*params.scoring.sinks.row(0, head, 0) - lse) * delta, 0.0f));
+    }
+}
+
+extern "C" __global__ void __launch_bounds__(Config::threads) prepare_rows(const __grid_constant__ Params params) {
+    start_early();
+    if (blockIdx.x == 0) {
+        if (!Config::exact) Planner(params.work, params.units).plan();
+        return;
+    }
+    // The rows that the next launch needs first come last, and are then still in L2.
+    u32 slot = gridDim.x - 1 - blockIdx.x;
+    const int head = params.work.head_groups.take(slot);
+    prepare_record(params, slot, head);
+}

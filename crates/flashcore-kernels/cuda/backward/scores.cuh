@@ -1,0 +1,160 @@
+// From a step's dot products to its weights and its scores' gradients, for every tensor-core kernel.
+//
+// Fragments are transposed here: a warp has 16 keys as rows, and queries as columns. The weights and the gradients are
+// then ready to be the A operands of dV and dK.
+#pragma once
+#include "attention/fragment_masks.cuh"
+#include "backward/steps.cuh"
+
+// The rules' derivative takes the weights' registers, so those are then rounded at once, 16 columns at a time.
+constexpr bool has_derivative = Config::softcap && !Config::for_logits;
+
+template <int Columns> class StepScores {
+    using Scores = Fragment<Columns>;
+    static constexpr int slabs = Columns / 16;
+
+    const Params& params;
+    const Sequence& sequence;
+    const Step step;
+    // In shared memory, from this thread's first column on.
+    const float* facts;
+    // Those of this thread's first row and first column.
+    const int first_key, first_position;
+
+    struct Four {
+        alignas(16) float values[4];
+    };
+
+    Four facts_in(int plane, int slab) const { return *reinterpret_cast<const Four*>(facts + Facts::place(plane, 16 * slab)); }
+
+    Key key(int half) const { return {first_key, 8 * half}; }
+
+    // For this thread's values from `first` to `end` of each row.
+    INLINE void apply_masks(Scores& scores, int first, int end) const {
+        const HeadRules rules{params.scoring, sequence, step.head};
+        UNROLL
+        for (int half = 0; half < 2; ++half) {
+            if (has_dense_mask && step.flags & needs_dense_mask) {
+                apply_mask_entries(scores, half, first, end, rules.mask_entry(first_position, key(half)),
+                                   params.scoring.masks.dense.row_stride, sequence.queries - first_position);
+            }
+            if (Config::block_mask && step.flags & needs_block_mask) {
+                const auto is_open = [&](int offset) INLINE {
+                    return rules.block_is_open(min(first_position + offset, sequence.queries - 1), key(half));
+                };
+                hide_unless(scores, half, first, end, is_open);
+            }
+        }
+        if (!(step.flags & crosses_an_edge)) return;
+        UNROLL
+        for (int half = 0; half < 2; ++half) {
+            const int index = key(half).index();
+            const bool is_valid = u32(index) < sequence.keys;
+            const int first_offset = is_valid ? params.work.window.first_query(sequence, index) - first_position : Columns;
+            const int end_offset = params.work.window.end_query(sequence, index) - first_position;
+            UNROLL
+            for (int at = first; at < end; ++at) {
+                const bool is_seen = Scores::offset(at) >= first_offset && (!Config::window_left || Scores::offset(at) < end_offset);
+                if (!is_seen) scores.in_row(half, at) = -infinity();
+            }
+        }
+    }
+
+    INLINE void exponentiate(Scores& scores, int slab) const {
+        // A scale of zero would turn the -inf of a hidden key into NaN; the least normal one gives the same weights.
+        const float rate = scores_are_scaled ? log2_e : fmaxf(params.scoring.scale, 0x1p-126f) * log2_e;
+        const Four lse = facts_in(Facts::lse, slab);
+        const Four remainder = Config::additive_mask ? facts_in(Facts::lse_remainder, slab) : Four{};
+        UNROLL
+        for (int at = 0; at < 8; ++at) {
+            float& value = scores.in_row(at / 4, 4 * slab + at % 4);
+            if constexpr (Config::additive_mask) {
+                value = fast_exp2(at_most_zero(fmaf(value - lse.values[at % 4], rate, -remainder.values[at % 4])));
+            } else {
+                value = fast_exp2(fmaf(value, rate, -lse.values[at % 4]));
+            }
+        }
+    }
+
+    // Zeroes the values that dropout does not keep.
+    INLINE void drop(Scores& values, int slab) const {
+        if constexpr (!Config::dropout) return;
+        const Four words = facts_in(Facts::dropout_word, slab);
+        UNROLL
+        for (int at = 0; at < 8; ++at) {
+            float& value = values.in_row(at / 4, 4 * slab + at % 4);
+            value = params.scoring.dropout.filter(value, __float_as_uint(words.values[at % 4]), key_words.of_rows[at / 4]);
+        }
+    }
+
+    INLINE void round_slab(Scores weights, int slab, u32 (&rounded)[4]) const {
+        drop(weights, slab);
+        UNROLL
+        for (int at = 0; at < 4; ++at) rounded[at] = pack<Element>(weights.values[8 * slab + 2 * at], weights.values[8 * slab + 2 * at + 1]);
+    }
+
+  public:
+    // Dropout's words for this thread's two keys, which last as long as the unit.
+    struct KeyWords {
+        u32 of_rows[2];
+
+        INLINE static KeyWords from(const Params& params, const Sequence& sequence, int first_key) {
+            const Seed seed = params.scoring.dropout.seed();
+            const int column = sequence.mask_column(first_key + Scores::row(0));
+            return {{seed.key_word(column), seed.key_word(column + 8)}};
+        }
+    } key_words;
+
+    // The fragment starts at `first_key` of the sequence, and at `first_row` of the step.
+    INLINE StepScores(const Params& params, const Sequence& sequence, const Step& step, const float* facts, int first_key,
+                      int first_row, KeyWords key_words)
+        : params(params), sequence(sequence), step(step), facts(facts + first_row + Facts::place(0, Scores::first_column())),
+          first_key(first_key + Scores::row(0)), first_position(step.first_position + first_row + Scores::first_column()),
+          key_words(key_words) {}
+
+    // Turns dot products into **factors**: the weights, times the rules' derivative. `round_weights` must follow.
+    INLINE void weigh(Scores& scores, u32 (&weights)[slabs][4]) const {
+        constexpr int slabs_at_once = has_derivative ? 1 : slabs;
+        const HeadRules rules{params.scoring, sequence, step.head};
+        UNROLL
+        for (int first = 0; first < slabs; first += slabs_at_once) {
+            const int end = first + slabs_at_once;
+            Scores derivatives;
+            UNROLL
+            for (int at = 8 * first; scores_are_scaled && at < 8 * end; ++at) {
+                const Query query{first_position, Scores::offset(at / 4 * 2 + at % 2)};
+                const Score score = rules.score<Precision::approximate>(scores.values[at], query, key(at / 2 % 2));
+                scores.values[at] = score.value;
+                derivatives.values[at] = score.derivative;
+            }
+            apply_masks(scores, 4 * first, 4 * end);
+            UNROLL
+            for (int slab = first; slab < end; ++slab) exponentiate(scores, slab);
+            if constexpr (has_derivative) {
+                round_slab(scores, first, weights[first]);
+                UNROLL
+                for (int at = 8 * first; at < 8 * end; ++at) scores.values[at] *= derivatives.values[at];
+            }
+        }
+    }
+
+    // Rounds the weights that dropout keeps, unless `weigh` had to.
+    INLINE void round_weights(const Scores& factors, u32 (&weights)[slabs][4]) const {
+        UNROLL
+        for (int slab = 0; !has_derivative && slab < slabs; ++slab) round_slab(factors, slab, weights[slab]);
+    }
+
+    // Turns the gradients of the weights into those of the scores.
+    INLINE void differentiate(const Scores& factors, Scores& gradients) const {
+        UNROLL
+        for (int slab = 0; slab < slabs; ++slab) {
+            drop(gradients, slab);
+            const Four delta = facts_in(Facts::delta, slab);
+            UNROLL
+            for (int at = 0; at < 8; ++at) {
+                float& gradient = gradients.in_row(at / 4, 4 * slab + at % 4);
+                gradient = factors.in_row(at / 4, 4 * slab + at % 4) * (gradient - delta.values[at % 4]);
+            }
+        }
+    }
+};

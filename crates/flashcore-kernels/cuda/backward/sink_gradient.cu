@@ -1,0 +1,25 @@
+// Adds up the rows' parts of a sink's gradient, in a fixed order. A block takes one head.
+#include "backward/params.cuh"
+#include "flashcore/early_start.cuh"
+#include "flashcore/warp.cuh"
+
+static_assert(sizeof(Params) == Config::params_bytes);
+
+extern "C" __global__ void __launch_bounds__(Config::threads) sink_gradient(const __grid_constant__ Params params) {
+    start_early();
+    const int head = blockIdx.x;
+    const u64 rows = params.work.batch.sequences > 0 && params.work.batch.query_rows > 0 ? u64(params.work.slots.value) * Config::tile_rows : 0;
+    float sum = 0.0f;
+#pragma unroll 8
+    for (u64 row = threadIdx.x; row < rows; row += Config::threads) {
+        const float* facts = params.facts_of(params.record(head, row / Config::tile_rows));
+        sum += facts[Facts::sink_gradient * Config::tile_rows + row % Config::tile_rows];
+    }
+    __shared__ float of_warps[32];
+    static_assert(Config::threads == 32 * 32);
+    sum = warp_float_sum(sum);
+    if (lane_index() == 0) of_warps[threadIdx.x / 32] = sum;
+    __syncthreads();
+    sum = warp_float_sum(of_warps[lane_index()]);
+    if (threadIdx.x == 0) *params.d_sinks.row(0, head, 0) = sum;
+}

@@ -1,0 +1,129 @@
+// What the two warpgroups that compute do around their steps, however they divide those.
+#pragma once
+#include "attention/store_rows.cuh"
+#include "backward/parts.cuh"
+#include "backward/scores.cuh"
+#include "backward/sm90/products.cuh"
+
+using KeySums = Fragment<16 * ceil_div(Config::head_dim, 16)>;
+using ValueSums = Fragment<16 * ceil_div(Config::value_dim, 16)>;
+
+// Named barriers; 0 is the block's.
+constexpr int consumers_barrier = 1;
+constexpr int factors_barrier = 2;
+
+inline void sync_consumers() { named_barrier_sync<consumer_threads>(consumers_barrier); }
+
+// TMA clips at the tensor's edge, not the sequence's, and a weight of zero does not stop a NaN.
+template <int Chunks, int Rows> INLINE inline void clear_rows_from(u32 tile, int valid_rows) {
+    NO_UNROLL
+    for (u32 at = 128 * valid_rows + 16 * threadIdx.x; at < Rows * 128; at += 16 * consumer_threads) {
+        UNROLL
+        for (int chunk = 0; chunk < Chunks; ++chunk) store_shared_piece(tile + chunk * Rows * 128 + at, {0, 0, 0, 0});
+    }
+}
+
+struct Consumer {
+    const Params& params;
+    const Shared& shared;
+    const int warp;
+    u32 units_done = 0;
+    u32 steps_done = 0;
+    Cursor<1> key_at;
+    StepScores<tile_rows>::KeyWords key_words;
+    u32 step_flags;
+
+    const UnitHandover& handover() const { return shared.handover(units_done % unit_stages); }
+
+    const Unit& unit() const { return handover().unit; }
+
+    // The first of this warp's 16 keys in the tile.
+    int first_key() const { return 16 * (divides_roles ? warp % 4 : warp); }
+
+    u32 queries() const { return shared.query(steps_done % query_stages); }
+
+    u32 d_outs() const { return shared.d_out(steps_done % Config::d_out_stages); }
+
+    void await_d_outs() const { shared.d_outs.wait_full(after<Config::d_out_stages>(steps_done)); }
+
+    void release_d_outs() const {
+        Cursor<Config::d_out_stages> at = after<Config::d_out_stages>(steps_done);
+        shared.d_outs.release(at);
+    }
+
+    void release_queries() const {
+        Cursor<query_stages> at = after<query_stages>(steps_done);
+        shared.queries.release(at);
+    }
+
+    INLINE void await_keys() const {
+        shared.keys.wait_full(key_at);
+        if (!keys_are_ragged || uniform(unit().keys_left()) >= tile_keys) return;
+        // V lies right behind K.
+        clear_rows_from<head_chunks + value_chunks, tile_keys>(shared.key(), unit().keys_left());
+        fence_async_proxy();
+        sync_consumers();
+    }
+
+    const Step& step() const { return shared.step(steps_done % query_stages); }
+
+    INLINE void await_queries() {
+        shared.queries.wait_full(after<query_stages>(steps_done));
+        step_flags = uniform(step().flags);
+        if (!queries_are_ragged || !(step_flags & has_stray_rows)) return;
+        const int valid_rows = unit().sequence.queries - step().first_position;
+        await_d_outs();
+        clear_rows_from<head_chunks, tile_rows>(queries(), valid_rows);
+        clear_rows_from<value_chunks, tile_rows>(d_outs(), valid_rows);
+        fence_async_proxy();
+        sync_consumers();
+    }
+
+    // Ask for it only when the scores are there, or what it reads takes registers until then.
+    INLINE StepScores<tile_rows> scores() const {
+        const Step current{step().first_position, step().head, step_flags};
+        const float* facts = shared.facts(steps_done % query_stages);
+        return {params, unit().sequence, current, facts, unit().first_key() + first_key(), 0, key_words};
+    }
+
+    // Calls `take_step()` for each step of the unit, once its queries are there.
+    template <class TakeStep> INLINE void for_each_step(TakeStep take_step) {
+        if (!uniform(handover().has_steps)) return;
+        key_words = key_words.from(params, unit().sequence, unit().first_key() + first_key());
+        await_keys();
+        NO_UNROLL
+        do {
+            await_queries();
+            take_step();
+            ++steps_done;
+        } while (!(step_flags & is_last_step));
+        shared.keys.release(key_at);
+    }
+
+    template <int Columns, int Width> INLINE void store(const Operand<Element>& gradient, Fragment<Width>& sums, float factor) const {
+        const Unit& unit = this->unit();
+        Element* first = key_row(gradient, unit.sequence, unit.kv_head, unit.first_key() + first_key());
+        const auto row_at = [&](int row) { return first + row * gradient.row_stride; };
+        const int rows = unit.keys_left() - first_key();
+        sums.scale_rows({factor, factor});
+        if (Columns % 8 == 0 && params.gradients_are_aligned) {
+            store_lines(sums, rows, Columns, row_at, shared.staging(steps_done, warp));
+        } else {
+            store_elements(sums, rows, Columns, row_at, gradient.column_stride);
+        }
+    }
+
+    // Calls `compute_unit()` for each of the block's units.
+    template <class ComputeUnit> INLINE void for_each_unit(ComputeUnit compute_unit) {
+        NO_UNROLL
+        for (;; ++units_done) {
+            Cursor<unit_stages> at = after<unit_stages>(units_done);
+            shared.units.wait_full(at);
+            if (uniform(unit().sequence.index) < 0) return;
+            compute_unit();
+            // The staging memory is about to be written by other warps.
+            sync_consumers();
+            shared.units.release(at);
+        }
+    }
+};

@@ -1,0 +1,122 @@
+// What the warps of Hopper's backward pass share: its parameter, and the layout of shared memory.
+#pragma once
+#include "backward/steps.cuh"
+#include "flashcore/shared_memory.cuh"
+#include "flashcore/tma.cuh"
+
+constexpr int tile_rows = Config::tile_rows;
+constexpr int tile_keys = Config::tile_keys;
+constexpr int consumer_threads = 32 * summing_warps;
+// With 128 keys each consumer has half of them. Wider heads leave room for 64, and one consumer has dV and the other dK.
+constexpr bool divides_roles = tile_keys == 64;
+
+// A tile lies in shared memory as chunks of 64 columns, the width of the swizzle.
+constexpr u32 head_chunks = ceil_div(Config::head_dim, 64);
+constexpr u32 value_chunks = ceil_div(Config::value_dim, 64);
+constexpr u32 query_chunk_bytes = tile_rows * 128;
+constexpr u32 key_chunk_bytes = tile_keys * 128;
+constexpr u32 query_bytes = head_chunks * query_chunk_bytes;
+constexpr u32 d_out_bytes = value_chunks * query_chunk_bytes;
+
+// A step's dQ leaves in **rounds** of two chunks.
+constexpr u32 rounds = ceil_div(head_chunks, 2);
+constexpr u32 column_groups_in_round = 8;
+// The writers take the steps in turn, so each has two steps' time for its trips to L2.
+constexpr int writers = 2;
+constexpr int job_stages = 2 * writers;
+constexpr int unit_stages = 2;
+constexpr int query_stages = 2;
+
+struct UnitHandover {
+    // A sequence of -1 ends the block's work.
+    Unit unit;
+    alignas(16) u32 has_steps;
+};
+
+// A record for a writer to add to.
+struct alignas(8) Job {
+    static constexpr u32 none = ~0u;
+    u32 record, turn;
+};
+
+struct Sm90Params {
+    TensorMap q, k, v, d_out;
+    Params common;
+};
+static_assert(sizeof(Sm90Params) == Config::params_bytes);
+
+// The place in a ring after `count` uses of it.
+template <int Stages> inline Cursor<Stages> after(u32 count) { return {count % Stages, count / Stages % 2}; }
+
+struct Shared {
+    // A stage of dS also serves the warps as staging memory for dK and dV, as the factors do if roles are divided.
+    static constexpr u32 staging_bytes = summing_warps * line_staging_bytes;
+    static constexpr u32 gradient_bytes = tile_keys / 64 * query_chunk_bytes;
+    static constexpr u32 exchange_bytes = divides_roles ? 2 * query_chunk_bytes : gradient_bytes;
+    static constexpr u32 spare_bytes = exchange_bytes > staging_bytes ? exchange_bytes : staging_bytes;
+
+    static constexpr u32 values_at = head_chunks * key_chunk_bytes;
+    static constexpr u32 queries_at = values_at + value_chunks * key_chunk_bytes;
+    static constexpr u32 d_outs_at = queries_at + query_stages * query_bytes;
+    static constexpr u32 gradients_at = d_outs_at + Config::d_out_stages * d_out_bytes;
+    static constexpr u32 factors_at = gradients_at + (divides_roles ? gradient_bytes : spare_bytes);
+    static constexpr u32 sums_at = factors_at + spare_bytes;
+    static constexpr u32 facts_at = sums_at + (head_chunks > 1 ? 4 : 2) * query_chunk_bytes;
+    static constexpr u32 steps_at = facts_at + query_stages * Facts::bytes;
+    static constexpr u32 units_at = steps_at + query_stages * sizeof(Step);
+    static constexpr u32 jobs_at = units_at + unit_stages * sizeof(UnitHandover);
+    static constexpr u32 barriers_at = jobs_at + job_stages * sizeof(Job);
+    static_assert(barriers_at + 16 * (unit_stages + 1 + query_stages + Config::d_out_stages + job_stages + writers) == Config::shared_bytes);
+
+    u32 base = shared_base();
+    Ring<unit_stages> units{base + barriers_at, "ring of units"};
+    Ring<1> keys{units.barriers + units.barrier_bytes, "ring of keys and values"};
+    Ring<query_stages> queries{keys.barriers + keys.barrier_bytes, "ring of queries"};
+    Ring<Config::d_out_stages> d_outs{queries.barriers + queries.barrier_bytes, "ring of d_out"};
+    Ring<job_stages> jobs{d_outs.barriers + d_outs.barrier_bytes, "ring of jobs"};
+
+    // The sums have one buffer. The consumers tell the step's writer that it is full, and that tells them when it is empty.
+    MBarrier sums_are_full(u32 writer) const { return {jobs.barriers + jobs.barrier_bytes + 8 * writer}; }
+
+    MBarrier sums_are_empty() const { return sums_are_full(writers); }
+
+    // By one thread, before the block synchronises.
+    void init_barriers() const {
+        units.init(summing_warps);
+        keys.init(summing_warps);
+        queries.init(summing_warps);
+        d_outs.init(summing_warps);
+        jobs.init(1);
+        for (u32 writer = 0; writer < writers; ++writer) sums_are_full(writer).init(summing_warps);
+        sums_are_empty().init(1);
+        publish_barriers();
+    }
+
+    u32 key() const { return base; }
+
+    u32 value() const { return base + values_at; }
+
+    u32 query(u32 stage) const { return base + queries_at + stage * query_bytes; }
+
+    u32 d_out(u32 stage) const { return base + d_outs_at + stage * d_out_bytes; }
+
+    // dS, as a row of each 64 keys for each query. Unless roles are divided, steps use the two stages in turn.
+    u32 gradients(u32 step) const { return base + gradients_at + (divides_roles ? 0 : step % 2 * spare_bytes); }
+
+    u32 factors() const { return base + factors_at; }
+
+    // For the end of a unit, when the block has taken `steps` steps.
+    u32 staging(u32 steps, int warp) const { return (divides_roles ? factors() : gradients(steps)) + warp * line_staging_bytes; }
+
+    u32 sums() const { return base + sums_at; }
+
+    u32 facts_address(u32 stage) const { return base + facts_at + stage * Facts::bytes; }
+
+    const float* facts(u32 stage) const { return shared_array<float>(facts_at) + stage * Facts::count; }
+
+    Step& step(u32 stage) const { return shared_array<Step>(steps_at)[stage]; }
+
+    UnitHandover& handover(u32 stage) const { return shared_array<UnitHandover>(units_at)[stage]; }
+
+    Job& job(u32 stage) const { return shared_array<Job>(jobs_at)[stage]; }
+};

@@ -1,0 +1,37 @@
+// A thread that adds every other step's dQ to its record, when that key tile's turn has come.
+#pragma once
+#include "backward/sm90/shared.cuh"
+#include "flashcore/global_sync.cuh"
+
+INLINE inline void write_sums(const Params& params, const Shared& shared, u32 writer) {
+    u32 rounds_written = 0;
+    NO_UNROLL
+    for (u32 number = writer;; number += writers) {
+        const Cursor<job_stages> at = after<job_stages>(number);
+        shared.jobs.wait_full(at);
+        const Job job = shared.job(at.stage);
+        if (job.record == Job::none) return;
+        shared.jobs.empty(at).arrive();
+
+        // The wait for the turn starts steps before the sums are there, so it mostly costs nothing.
+        if (job.turn > 0) await_count(params.turns + job.record, job.turn);
+        fence_async_global();
+        UNROLL
+        for (u32 first_group = 0; first_group < Sums::column_groups; first_group += column_groups_in_round) {
+            float* to = params.sums_of(job.record) + first_group * Sums::group_count;
+            const u32 bytes = min(column_groups_in_round, Sums::column_groups - first_group) * Sums::group_count * 4;
+            shared.sums_are_full(writer).wait(rounds_written++ % 2, "sums of dQ", "the consumers have staged them");
+            // The first key tile stores, so that nothing has to zero the sums.
+            if (job.turn == 0) {
+                store_bytes(to, shared.sums(), bytes);
+            } else {
+                add_floats(to, shared.sums(), bytes);
+            }
+            wait_for_stores<0>();
+            shared.sums_are_empty().arrive();
+        }
+        finish_stores();
+        fence_async_global();
+        raise_count(params.turns + job.record);
+    }
+}

@@ -1,0 +1,12 @@
+//! The CPU's kernels.
+
+mod portable;
+
+use flashcore_runtime::cpu::Cpu;
+use flashcore_runtime::{Candidate, Scope};
+
+use super::problem::Backward;
+
+pub(super) fn candidates<'a>(_: &Backward, _: &Cpu, _: Scope) -> Vec<Candidate<'a, Backward>> {
+    vec![portable::candidate()]
+}

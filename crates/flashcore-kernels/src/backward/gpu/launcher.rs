@@ -1,0 +1,153 @@
+//! Runs a backward kernel with the launches around it.
+
+use std::sync::Arc;
+
+use flashcore_runtime::compile::Source;
+use flashcore_runtime::cuda::{Function, Gpu, Specs};
+use flashcore_runtime::{Kernel, Result, Run};
+
+use super::params::Params;
+use super::variant::{Launch, Scheme, Variant};
+use super::workspace::{Arrays, records};
+use super::{portable, sm80};
+use crate::backward::{Backward, BackwardCall, GradientViews};
+use crate::device::FILES;
+use crate::problem::{Problem, extents};
+use crate::schedule::Preparation;
+
+const THREADS: usize = 256;
+const SINK_THREADS: usize = 1024;
+
+/// The kernels around the main one, as sources or loaded.
+struct Helpers<T> {
+    prepare_rows: T,
+    finish_queries: Option<T>,
+    clear_padding: Option<T>,
+    sink_gradient: Option<T>,
+    mask_gradient: Option<T>,
+}
+
+pub(super) fn prepare_source(problem: &Problem, scheme: &Scheme) -> Source {
+    Params::configure(Source::new::<Params>("prepare_rows", FILES, THREADS, 0), problem, scheme)
+        .set("last_keys_first", scheme.last_keys_first)
+}
+
+impl Helpers<Source> {
+    fn new(problem: &Backward, scheme: &Scheme) -> Self {
+        let forward = &problem.forward;
+        let source =
+            |entry, threads| Params::configure(Source::new::<Params>(entry, FILES, threads, 0), forward, scheme);
+        // The portable kernel writes all gradients but the sinks' itself.
+        let is_tuned = !scheme.is_exact;
+        Self {
+            prepare_rows: prepare_source(forward, scheme),
+            finish_queries: is_tuned.then(|| source("finish_queries", THREADS)),
+            clear_padding: (is_tuned && forward.is_ragged()).then(|| source("clear_padding", THREADS)),
+            sink_gradient: forward.scoring.sinks.then(|| source("sink_gradient", SINK_THREADS)),
+            mask_gradient: (is_tuned && problem.mask_gradient).then(|| sm80::mask_gradient_source(forward, scheme)),
+        }
+    }
+
+    fn load(&self, gpu: &Arc<Gpu>) -> Result<Helpers<Function>> {
+        let load = |source: &Option<Source>| source.as_ref().map(|source| gpu.function(source)).transpose();
+        Ok(Helpers {
+            prepare_rows: gpu.function(&self.prepare_rows)?,
+            finish_queries: load(&self.finish_queries)?,
+            clear_padding: load(&self.clear_padding)?,
+            sink_gradient: load(&self.sink_gradient)?,
+            mask_gradient: load(&self.mask_gradient)?,
+        })
+    }
+}
+
+pub(super) struct Launcher {
+    scheme: Scheme,
+    specs: Specs,
+    /// Classes the masks. Its part of the workspace comes last.
+    preparation: Preparation,
+    main: Function,
+    launch: Launch,
+    helpers: Helpers<Function>,
+    array_bytes: usize,
+    is_ragged: bool,
+}
+
+impl Launcher {
+    /// The main kernel, then those around it.
+    pub fn sources(problem: &Backward, variant: &Variant) -> Vec<Source> {
+        let Helpers { prepare_rows, finish_queries, clear_padding, sink_gradient, mask_gradient } =
+            Helpers::new(problem, &variant.scheme);
+        let mut sources = vec![variant.source.clone(), prepare_rows];
+        sources.extend([finish_queries, clear_padding, sink_gradient, mask_gradient].into_iter().flatten());
+        sources.extend(Preparation::sources(&problem.forward, &variant.scheme.tiling));
+        sources
+    }
+
+    pub fn new(gpu: &Arc<Gpu>, problem: &Backward, variant: Variant) -> Result<Self> {
+        let Variant { scheme, source, launch, .. } = variant;
+        Ok(Self {
+            scheme,
+            specs: gpu.specs,
+            preparation: Preparation::new(gpu, gpu.specs, &problem.forward, scheme.tiling)?,
+            main: gpu.function(&source)?,
+            launch,
+            helpers: Helpers::new(problem, &scheme).load(gpu)?,
+            array_bytes: Arrays::lay_out(problem, &scheme, &gpu.specs, 0).1 as usize,
+            is_ragged: problem.is_ragged(),
+        })
+    }
+
+    fn main_blocks(&self, gradients: &GradientViews, arrays: &Arrays) -> usize {
+        let tiling = &self.scheme.tiling;
+        if self.scheme.is_exact {
+            portable::blocks(gradients)
+        } else if tiling.persistent {
+            tiling.resident_blocks(&self.specs).min(arrays.capacity as usize)
+        } else {
+            arrays.capacity as usize
+        }
+    }
+}
+
+impl Kernel<Backward> for Launcher {
+    unsafe fn run(&self, run: &Run, call: &BackwardCall, gradients: &GradientViews) -> Result<()> {
+        let problem = &call.problem.forward;
+        let (arrays, _) = Arrays::lay_out(&call.problem, &self.scheme, &self.specs, run.workspace);
+        let after_arrays = Run { workspace: run.workspace + self.array_bytes as u64, ..*run };
+        // SAFETY: the caller's promise, and the preparation was made for this kernel's problem.
+        let (_, work) = unsafe { self.preparation.queue(&after_arrays, &call.forward) }?;
+        let params = Params::new(call, gradients, work, arrays);
+        let launch = |function: Option<&Function>, blocks: usize| match function {
+            // SAFETY: the caller's promise, and all were compiled for one problem and one scheme.
+            Some(function) if blocks > 0 => unsafe { function.launch(run.stream, blocks, &params) },
+            _ => Ok(()),
+        };
+        let helpers = &self.helpers;
+        let records = records(problem, &self.scheme);
+        let [query_rows, key_rows] = [gradients.d_q, gradients.d_k].map(|view| view.shape()[0] * view.shape()[2]);
+
+        launch(helpers.clear_padding.as_ref(), query_rows.max(key_rows).div_ceil(THREADS))?;
+        launch(Some(&helpers.prepare_rows), 1 + records)?;
+        let blocks = self.main_blocks(gradients, &arrays);
+        if blocks > 0 {
+            // SAFETY: as above.
+            unsafe { (self.launch)(&self.main, run.stream, blocks, call, &self.scheme.tiling, &params) }?;
+        }
+        launch(helpers.finish_queries.as_ref(), records)?;
+        if gradients.d_sinks.is_some() {
+            launch(helpers.sink_gradient.as_ref(), problem.query_heads)?;
+        }
+        if let Some(d_mask) = &gradients.d_mask {
+            launch(helpers.mask_gradient.as_ref(), sm80::mask_gradient_blocks(extents(d_mask), &self.scheme.tiling))?;
+        }
+        Ok(())
+    }
+
+    fn workspace_bytes(&self) -> usize {
+        self.array_bytes + self.preparation.workspace_bytes()
+    }
+
+    fn reports_faults(&self) -> bool {
+        self.is_ragged
+    }
+}

@@ -1,0 +1,32 @@
+//! The plain kernel, `backward_portable.cu`.
+
+use flashcore_runtime::compile::Source;
+use flashcore_runtime::cuda::Specs;
+use flashcore_runtime::{PORTABLE, View};
+
+use super::params::Params;
+use super::variant::{LAUNCH_PLAIN, Scheme, Variant};
+use crate::backward::{Backward, GradientViews};
+use crate::device::FILES;
+
+const WARPS: usize = 4;
+/// It has no tiles, but its rows' facts lie in records, and this is the smallest.
+const RECORD_ROWS: usize = 16;
+
+pub(super) fn variant(problem: &Backward, specs: &Specs) -> Variant {
+    let mut scheme = Scheme::new(&problem.forward, specs, [RECORD_ROWS, 1]);
+    scheme.is_exact = true;
+    scheme.cuts = false;
+    scheme.last_keys_first = false;
+    scheme.tiling.classes_masks = false;
+    scheme.tiling.early_start = false;
+    let source = Source::new::<Params>("backward_portable", FILES, 32 * WARPS, 0);
+    let source = Params::configure(source, &problem.forward, &scheme);
+    Variant { name: PORTABLE.into(), cost: f64::INFINITY, scheme, source, launch: LAUNCH_PLAIN }
+}
+
+pub(super) fn blocks(gradients: &GradientViews) -> usize {
+    let rows = |view: &View| view.shape()[..3].iter().product::<usize>();
+    let mask_entries = gradients.d_mask.map_or(0, |d_mask| d_mask.shape().iter().product());
+    (rows(&gradients.d_q) + rows(&gradients.d_k) + mask_entries).div_ceil(WARPS)
+}

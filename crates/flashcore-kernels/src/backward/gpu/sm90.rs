@@ -1,0 +1,197 @@
+//! The configurations of `backward_sm90.cu`, and its launch.
+
+use flashcore_runtime::compile::{Source, Target};
+use flashcore_runtime::cuda::{Function, Specs, TensorMap};
+use flashcore_runtime::{Half, Result, Scope, Stream, View};
+
+use super::params::Params;
+use super::variant::{Scheme, Variant};
+use super::workspace::facts_bytes;
+use crate::backward::{Backward, BackwardCall};
+use crate::device::FILES;
+use crate::problem::{Access, Problem};
+use crate::schedule::Tiling;
+
+const MAX_HEAD_DIM: usize = 256;
+const THREADS: usize = 3 * 128;
+
+#[derive(Clone, Copy)]
+struct Shape {
+    rows: usize,
+    keys: usize,
+}
+
+const fn shape(rows: usize, keys: usize) -> Shape {
+    Shape { rows, keys }
+}
+
+/// Largest first. With 64 keys the consumers divide the roles, which wide heads need.
+const SHAPES: [Shape; 7] =
+    [shape(128, 128), shape(96, 128), shape(80, 128), shape(64, 128), shape(48, 128), shape(64, 64), shape(48, 64)];
+/// A problem gets the first few that fit.
+const USED_SHAPES: usize = 3;
+
+/// The warpgroup of the producer and the writers gives the consumers all the registers that it can.
+const PRODUCER_REGISTERS: usize = 24;
+const CONSUMER_REGISTERS: usize = 240;
+/// What a consumer needs beside its accumulators, and more with a mask, ALiBi or dropout. The audit finds any spill that
+/// these let through.
+const BASE_REGISTERS: usize = 32;
+const RULE_REGISTERS: usize = 16;
+
+/// A row of a swizzled chunk.
+const ROW_BYTES: usize = 128;
+/// `staging_bytes` in `shared.cuh`; and its steps, units, jobs and barriers, but for those of `d_out`.
+const STAGING_BYTES: usize = 8 * 2048;
+const BOOKKEEPING_BYTES: usize = 2 * 16 + 2 * 80 + 4 * 8 + 11 * 16;
+
+/// An SM's tensor cores do this many multiply-adds a cycle through `wgmma`, if its shared memory can feed them.
+const MULTIPLY_ADDS_PER_CYCLE: f64 = 2048.0;
+const SHARED_BYTES_PER_CYCLE: f64 = 128.0;
+/// The waits of a step that nothing hides.
+const STEP_LATENCY: f64 = 300.0;
+/// With divided roles, one consumer waits for the other's exponentials.
+const SCORES_PER_CYCLE: f64 = 10.0;
+
+#[repr(C)]
+struct Sm90Params {
+    maps: [TensorMap; 4],
+    common: Params,
+}
+
+pub(super) fn variants(problem: &Backward, specs: &Specs, scope: Scope) -> Vec<Variant> {
+    let forward = &problem.forward;
+    let storage = &forward.storage;
+    let Some(half) = storage.float.half() else { return Vec::new() };
+    if specs.target != Target::HOPPER
+        || forward.access != Access::Tma
+        || storage.head_dim.max(storage.value_dim) > MAX_HEAD_DIM
+    {
+        return Vec::new();
+    }
+    let fitting = SHAPES.iter().filter_map(|&shape| Configuration::new(forward, specs, shape));
+    let mut variants = Vec::new();
+    for configuration in fitting.take(USED_SHAPES) {
+        let Shape { rows, keys } = configuration.shape;
+        let mut default = Scheme::new(forward, specs, [rows, keys]);
+        default.tiling.persistent = true;
+        default.place_values = configuration.shape.place_values(forward);
+        for (scheme, suffix, factor) in default.with_tunings(scope) {
+            variants.push(Variant {
+                name: format!("sm90_backward_{rows}x{keys}{suffix}"),
+                cost: factor * scheme.typical_steps(problem) * configuration.shape.step_cycles(forward),
+                scheme,
+                source: configuration.source(forward, half, &scheme),
+                launch,
+            });
+        }
+    }
+    variants
+}
+
+/// The widths of dK and dV as tensor cores hold them.
+fn widths(problem: &Problem) -> [usize; 2] {
+    [problem.storage.head_dim, problem.storage.value_dim].map(|columns| columns.next_multiple_of(16))
+}
+
+impl Shape {
+    fn divides_roles(&self) -> bool {
+        self.keys == 64
+    }
+
+    fn place_values(&self, problem: &Problem) -> usize {
+        let [head, value] = widths(problem);
+        if self.divides_roles() { head.max(value) / 2 } else { (head + value) / 2 }
+    }
+
+    fn registers(&self, problem: &Problem) -> usize {
+        let scoring = &problem.scoring;
+        // A soft cap's derivative takes the weights' place, so they are rounded while both accumulators are live.
+        let early_weights = if scoring.softcap().is_some() && !self.divides_roles() { self.rows / 4 } else { 0 };
+        let has_rules = scoring.has_masks() || scoring.alibi || scoring.dropout.is_some();
+        let others = BASE_REGISTERS + if has_rules { RULE_REGISTERS } else { 0 };
+        self.place_values(problem) + self.rows + early_weights + others
+    }
+
+    /// As `Shared` in `shared.cuh` lays it out.
+    fn shared_bytes(&self, problem: &Problem, d_out_stages: usize) -> usize {
+        let [head_chunks, value_chunks] = widths(problem).map(|columns| columns.div_ceil(64));
+        let chunk_bytes = self.rows * ROW_BYTES;
+        let keys = (head_chunks + value_chunks) * self.keys * ROW_BYTES;
+        let queries = (2 * head_chunks + d_out_stages * value_chunks) * chunk_bytes;
+        let spare = STAGING_BYTES.max(2 * chunk_bytes);
+        let gradients = if self.divides_roles() { chunk_bytes } else { spare };
+        let sums = 2 * head_chunks.min(2) * chunk_bytes;
+        keys + queries
+            + gradients
+            + spare
+            + sums
+            + 2 * facts_bytes(problem, self.rows)
+            + BOOKKEEPING_BYTES
+            + 16 * d_out_stages
+    }
+
+    fn step_cycles(&self, problem: &Problem) -> f64 {
+        let [head, value] = widths(problem);
+        let Self { rows, keys } = *self;
+        let products = (rows * keys * (3 * head + 2 * value)) as f64 / MULTIPLY_ADDS_PER_CYCLE;
+        // Each 64 keys read both operands of three products and one of two. The tiles come in, and dQ goes in and out.
+        let operands = keys / 64 * 2 * ((64 + rows) * (2 * head + value) + rows * (head + value));
+        let traffic = (operands + rows * (2 * head + 2 * value + 8 * head)) as f64 / SHARED_BYTES_PER_CYCLE;
+        let exposed = if self.divides_roles() { (rows * keys) as f64 / SCORES_PER_CYCLE } else { 0.0 };
+        products.max(traffic) + exposed + STEP_LATENCY
+    }
+}
+
+struct Configuration {
+    shape: Shape,
+    d_out_stages: usize,
+}
+
+impl Configuration {
+    fn new(problem: &Problem, specs: &Specs, shape: Shape) -> Option<Self> {
+        if shape.registers(problem) > CONSUMER_REGISTERS {
+            return None;
+        }
+        let d_out_stages =
+            [2, 1].into_iter().find(|&stages| shape.shared_bytes(problem, stages) <= specs.shared_bytes)?;
+        Some(Self { shape, d_out_stages })
+    }
+
+    fn source(&self, problem: &Problem, half: Half, scheme: &Scheme) -> Source {
+        let [head, value] = widths(problem);
+        let shared_bytes = self.shape.shared_bytes(problem, self.d_out_stages);
+        Params::configure_main(
+            Source::new::<Sm90Params>("backward_sm90", FILES, THREADS, shared_bytes),
+            problem,
+            scheme,
+        )
+        .set("d_out_stages", self.d_out_stages)
+        .with_register_split(PRODUCER_REGISTERS, CONSUMER_REGISTERS)
+        .with_wgmma(half, self.shape.rows)
+        .with_wgmma(half, self.shape.rows / 2)
+        .with_wgmma(half, head)
+        .with_wgmma(half, value)
+    }
+}
+
+/// # Safety
+/// As for `Launch`.
+unsafe fn launch(
+    function: &Function,
+    stream: &Stream,
+    blocks: usize,
+    call: &BackwardCall,
+    tiling: &Tiling,
+    common: &Params,
+) -> Result<()> {
+    const BOX_COLUMNS: usize = 64;
+    let map = |view: &View, rows: usize| TensorMap::new(function.gpu(), view, &[BOX_COLUMNS, rows]);
+    let k = map(&call.forward.batch.k, tiling.keys)?;
+    // Without queries there are still keys to clear. No map is then read through, but each is prefetched.
+    let map_of_queries = |view: &View| if view.is_empty() { Ok(k) } else { map(view, tiling.rows) };
+    let maps =
+        [map_of_queries(&call.forward.q)?, k, map(&call.forward.batch.v, tiling.keys)?, map_of_queries(&call.d_out)?];
+    // SAFETY: the caller's promise; the maps describe the call's own tensors.
+    unsafe { function.launch(stream, blocks, &Sm90Params { maps, common: *common }) }
+}

@@ -1,0 +1,119 @@
+//! Where the arrays of `backward/params.cuh` and `backward/unit.cuh` lie in the workspace.
+
+use flashcore_runtime::check::invalid;
+use flashcore_runtime::cuda::Specs;
+use flashcore_runtime::{Mistake, Result};
+
+use super::variant::Scheme;
+use crate::backward::Backward;
+use crate::problem::{MaskType, Problem};
+
+/// `summing_warps` and the size of a `Unit`, in `unit.cuh`; and `fewest_steps_in_part` in `plan_units.cuh`.
+const SUMMING_WARPS: usize = 8;
+const UNIT_BYTES: usize = 64;
+const FEWEST_STEPS_IN_PART: usize = 8;
+/// The parts that there is room for, for each resident block. More would seldom help the balance.
+const PLACES_PER_BLOCK: usize = 4;
+/// The share of L2 that a section's queries may take.
+const L2_SHARE: f64 = 0.5;
+/// A line of L2.
+const ALIGNMENT: usize = 128;
+/// The device numbers rows, tiles and a unit's steps in 31 bits.
+const MOST_ROWS: usize = 1 << 30;
+
+/// `Units` in `unit.cuh`, and the arrays that follow it in `Params`.
+#[derive(Clone, Copy)]
+#[repr(C)]
+pub(super) struct Arrays {
+    pub list: u64,
+    count: u64,
+    tickets: u64,
+    places: u64,
+    ended_parts: u64,
+    pub capacity: u32,
+    place_capacity: u32,
+    resident_blocks: u32,
+    steps_in_l2: u32,
+    facts: u64,
+    sums: u64,
+    turns: u64,
+}
+
+pub(super) fn facts_bytes(problem: &Problem, rows: usize) -> usize {
+    let scoring = &problem.scoring;
+    let optional = [matches!(scoring.mask, Some(MaskType::Additive(_))), scoring.dropout.is_some(), scoring.sinks];
+    let planes = 2 + optional.into_iter().filter(|&is_there| is_there).count();
+    planes * rows * size_of::<f32>()
+}
+
+/// The records of a call: one for each head of each slot.
+pub(super) fn records(problem: &Problem, scheme: &Scheme) -> usize {
+    if problem.sizes.sequences == 0 { 0 } else { scheme.tiling.slots(problem) * problem.query_heads }
+}
+
+/// The most key tiles that a KV head can have in all sequences.
+fn key_tiles(problem: &Backward, tile_keys: usize) -> usize {
+    let sizes = &problem.forward.sizes;
+    let if_all_are_longest = sizes.sequences * sizes.max_keys.div_ceil(tile_keys);
+    if problem.forward.storage.packed_keys {
+        return if_all_are_longest.min(problem.key_rows / tile_keys + sizes.sequences);
+    }
+    if_all_are_longest
+}
+
+pub(super) fn expect_countable(backward: &Backward) -> Result<()> {
+    let problem = &backward.forward;
+    let sizes = &problem.sizes;
+    let key_batches = if problem.storage.packed_keys { 1 } else { sizes.sequences };
+    for (name, heads, rows) in [
+        ("q", problem.query_heads, problem.query_batches() * sizes.query_rows),
+        ("k", problem.storage.kv_heads, key_batches * backward.key_rows),
+    ] {
+        let all_rows = heads.saturating_mul(rows.max(sizes.sequences));
+        if all_rows > MOST_ROWS {
+            return Err(invalid(Mistake::Shape, name, "at most 2^30 rows in all heads of a backward pass", all_rows));
+        }
+    }
+    Ok(())
+}
+
+impl Arrays {
+    /// Lays them out from `start` on, and gives their end too. That grows with each of the problem's sizes, so a plan's
+    /// workspace has room for all that it admits.
+    pub fn lay_out(backward: &Backward, scheme: &Scheme, specs: &Specs, start: u64) -> (Self, u64) {
+        let problem = &backward.forward;
+        let storage = &problem.storage;
+        let tiling = &scheme.tiling;
+        let records = records(problem, scheme);
+        let summed_records = if scheme.is_exact { 0 } else { records };
+        let tiles = if scheme.is_exact { 0 } else { key_tiles(backward, tiling.keys) * storage.kv_heads };
+        let resident_blocks = tiling.resident_blocks(specs);
+        let most_steps = problem.group() * problem.sizes.query_rows.div_ceil(tiling.rows);
+        let may_cut = scheme.cuts && most_steps > FEWEST_STEPS_IN_PART;
+        let places = if may_cut { (PLACES_PER_BLOCK * resident_blocks).min(tiles * most_steps) } else { 0 };
+        let sums_bytes = tiling.rows * storage.head_dim.next_multiple_of(16) * size_of::<f32>();
+        let step_bytes = sums_bytes + tiling.rows * (storage.head_dim + storage.value_dim) * storage.float.size();
+
+        let mut end = start;
+        let mut place = |count: usize, item_bytes: usize| {
+            let address = end;
+            end += (count * item_bytes).next_multiple_of(ALIGNMENT) as u64;
+            address
+        };
+        let arrays = Self {
+            sums: place(summed_records, sums_bytes),
+            places: place(places, SUMMING_WARPS * 32 * scheme.place_values * size_of::<f32>()),
+            facts: place(records, facts_bytes(problem, tiling.rows)),
+            turns: place(summed_records, size_of::<u32>()),
+            list: place(tiles + places, UNIT_BYTES),
+            ended_parts: place(places * SUMMING_WARPS, size_of::<u32>()),
+            count: place(1, size_of::<u32>()),
+            tickets: place(1, size_of::<u32>()),
+            capacity: (tiles + places) as u32,
+            place_capacity: places as u32,
+            resident_blocks: resident_blocks as u32,
+            steps_in_l2: ((L2_SHARE * specs.l2_bytes as f64) as usize / step_bytes).max(1) as u32,
+        };
+        (arrays, end)
+    }
+}

@@ -1,0 +1,50 @@
+//! All that decides which kernels can serve a backward call, as a plain value.
+
+use flashcore_runtime::check::{expect_as_planned, invalid};
+use flashcore_runtime::{Mistake, Operation, Result};
+
+use crate::problem::{Problem, Sizes};
+
+/// A class of sizes keeps this many of their leading bits. The workspace is as large as Q, so its classes are finer than
+/// the forward pass's.
+const CLASS_BITS: u32 = 4;
+
+/// A validated backward problem.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Backward {
+    /// Its `access` covers `d_out` too.
+    pub(crate) forward: Problem,
+    /// The extent of `k`'s row axis. In a packed batch a mask may limit each sequence to fewer.
+    pub(crate) key_rows: usize,
+    pub(crate) mask_gradient: bool,
+}
+
+impl Backward {
+    /// Whether lengths are read from tensors, so that a run on a GPU can find a bad one.
+    pub fn is_ragged(&self) -> bool {
+        self.forward.is_ragged()
+    }
+
+    pub(super) fn with_rounded_sizes(&self) -> Self {
+        let round_up = |size: usize| size.next_multiple_of((size.next_power_of_two() >> CLASS_BITS).max(1));
+        let Sizes { sequences, query_rows, max_keys, .. } = self.forward.sizes;
+        let query_rows = round_up(query_rows);
+        let sizes =
+            Sizes { sequences: round_up(sequences), query_rows, max_queries: query_rows, max_keys: round_up(max_keys) };
+        Self { forward: Problem { sizes, ..self.forward }, key_rows: round_up(self.key_rows), ..*self }
+    }
+
+    pub(super) fn expect_admitted(&self, other: &Self) -> Result<()> {
+        expect_as_planned(Mistake::Value, "mask_gradient", "presence", self.mask_gradient, other.mask_gradient)?;
+        self.forward.admits(&other.forward)?;
+        if other.key_rows > self.key_rows {
+            return Err(invalid(
+                Mistake::Shape,
+                "k",
+                format!("at most the plan's {} keys", self.key_rows),
+                other.key_rows,
+            ));
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,316 @@
+//! The backward pass as its formulas read, a row at a time, and the accuracy that kernels are held to.
+//!
+//! With weights `P = exp(logits − lse)`, `dP = d_out · V` and each row's `delta = d_out · out − d_lse`, a logit's gradient
+//! is `P (dP − delta)`. Like the kernels, it starts from the `out` and `lse` that it is given.
+
+use std::ops::Range;
+
+use flashcore_runtime::check::expect_device;
+use flashcore_runtime::{Device, Float, Result, View, sample};
+
+use super::call::{BackwardCall, GradientViews};
+use super::rows::{HostRows, RowFacts};
+use crate::forward::reference::{Deviation, Precision, dot, logit};
+use crate::host::{Query, Sequence};
+use crate::problem::{extents, offset};
+
+/// The bound is this many times the error of the same formulas with the weights and dS rounded to the input's type.
+const NAIVE_ERRORS: f64 = 3.0;
+
+/// Tensor cores truncate their sums, which leaves `dP` a few ulps short. That shows where `dP − delta` cancels.
+const TRUNCATION: f64 = 2.0 * f32::EPSILON as f64;
+
+/// A query with all that its keys need of it.
+struct QueryRow<'a> {
+    query: Query<'a>,
+    q: Vec<f32>,
+    d_out: Vec<f32>,
+    facts: RowFacts,
+}
+
+/// What one query and one key that it sees give.
+struct Pair {
+    kept_weight: f64,
+    d_logit: f64,
+    /// The gradient of the dot product.
+    d_dot: f64,
+}
+
+#[derive(Clone, Copy)]
+pub(super) struct Reference<'a> {
+    pub rows: &'a HostRows<'a>,
+    pub precision: Precision,
+}
+
+impl Reference<'_> {
+    fn query_row<'a>(&self, query: Query<'a>) -> QueryRow<'a> {
+        let call = self.rows.call;
+        let mut facts = self.rows.facts(&query);
+        facts.delta = self.precision.summed(facts.delta);
+        QueryRow {
+            q: self.rows.read(&call.forward.q, &query),
+            d_out: self.rows.read(&call.d_out, &query),
+            facts,
+            query,
+        }
+    }
+
+    /// The key's rows of K and V.
+    fn key_rows(&self, sequence: &Sequence, kv_head: usize, key: usize) -> [Vec<f32>; 2] {
+        let host = &self.rows.host;
+        [host.k(), host.v()].map(|cache| {
+            let mut row = vec![0.0; cache.shape()[3]];
+            host.read_cache(cache, sequence, kv_head, key, &mut row);
+            row
+        })
+    }
+
+    fn window(&self, query: &Query) -> Range<usize> {
+        self.rows.host.window(query.sequence, query.position, &(0..query.sequence.keys.len()))
+    }
+
+    /// None if the masks hide it.
+    fn pair(&self, row: &QueryRow, key: usize, [k, v]: &[Vec<f32>; 2]) -> Option<Pair> {
+        let host = &self.rows.host;
+        let precision = self.precision;
+        // Only a soft cap's approximation makes a kernel's logits worse than f32.
+        let is_rough = matches!(precision, Precision::Exact) || host.problem.scoring.softcap().is_some();
+        let of_logits = if is_rough { precision } else { Precision::Naive(Float::F32) };
+        let logit = logit(host, &row.query, key, || dot(&row.q, k, precision), of_logits)?;
+        let weight = precision.summed(row.facts.weight(logit.value));
+        let factor = host.dropout_factor(&row.query, key);
+        let shortfall = if matches!(precision, Precision::Exact) { 0.0 } else { TRUNCATION };
+        let d_weight = dot(&row.d_out, v, precision) * (1.0 - shortfall);
+        let d_logit = precision.summed(weight * (factor * d_weight - row.facts.delta));
+        Some(Pair {
+            kept_weight: precision.stored(weight * factor),
+            d_logit,
+            d_dot: precision.stored(d_logit * logit.derivative) * f64::from(host.problem.scoring.scale()),
+        })
+    }
+
+    fn add(&self, sums: &mut [f64], factor: f64, row: &[f32]) {
+        for (sum, &value) in sums.iter_mut().zip(row) {
+            *sum = self.precision.summed(*sum + factor * f64::from(value));
+        }
+    }
+
+    pub fn d_q(&self, query: Query) -> Vec<f64> {
+        let row = self.query_row(query);
+        let kv_head = query.head / self.rows.host.problem.group();
+        let mut d_q = vec![0.0; row.q.len()];
+        for key in self.window(&query) {
+            let key_rows = self.key_rows(query.sequence, kv_head, key);
+            if let Some(pair) = self.pair(&row, key, &key_rows) {
+                self.add(&mut d_q, pair.d_dot, &key_rows[0]);
+            }
+        }
+        d_q
+    }
+
+    /// The rows of `d_k` and `d_v` of each of `keys`.
+    pub fn d_keys(&self, sequence: &Sequence, kv_head: usize, keys: &[usize]) -> Vec<[Vec<f64>; 2]> {
+        let group = self.rows.host.problem.group();
+        let key_rows: Vec<_> = keys.iter().map(|&key| self.key_rows(sequence, kv_head, key)).collect();
+        let mut sums: Vec<_> = key_rows.iter().map(|rows| rows.each_ref().map(|row| vec![0.0; row.len()])).collect();
+        for head in kv_head * group..(kv_head + 1) * group {
+            for position in 0..sequence.queries.len() {
+                let row = self.query_row(Query { sequence, head, position });
+                let window = self.window(&row.query);
+                for ((&key, key_rows), [d_k, d_v]) in keys.iter().zip(&key_rows).zip(&mut sums) {
+                    if window.contains(&key)
+                        && let Some(pair) = self.pair(&row, key, key_rows)
+                    {
+                        self.add(d_k, pair.d_dot, &row.q);
+                        self.add(d_v, pair.kept_weight, &row.d_out);
+                    }
+                }
+            }
+        }
+        sums
+    }
+
+    /// One row of the gradient of a mask of this shape.
+    pub fn d_mask(&self, shape: [usize; 4], place: [usize; 3]) -> Vec<f64> {
+        let host = &self.rows.host;
+        // An axis of 1 stands for all that it is broadcast to.
+        let along =
+            |axis: usize, end: usize| if shape[axis] == 1 { 0..end } else { place[axis]..end.min(place[axis] + 1) };
+        let mut sums = vec![0.0; shape[3]];
+        for index in along(0, host.problem.sizes.sequences) {
+            let sequence = &host.batch.sequence(index);
+            for head in along(1, host.problem.query_heads) {
+                for position in along(2, sequence.queries.len()) {
+                    let row = self.query_row(Query { sequence, head, position });
+                    for key in self.window(&row.query) {
+                        let key_rows = self.key_rows(sequence, head / host.problem.group(), key);
+                        let Some(pair) = self.pair(&row, key, &key_rows) else { continue };
+                        let sum = &mut sums[if shape[3] == 1 { 0 } else { sequence.skipped_keys + key }];
+                        *sum = self.precision.summed(*sum + pair.d_logit);
+                    }
+                }
+            }
+        }
+        sums
+    }
+
+    /// A sink has no value, so its `dP` is 0.
+    pub fn d_sink(&self, head: usize) -> f64 {
+        let host = &self.rows.host;
+        let mut sum = 0.0;
+        for index in 0..host.problem.sizes.sequences {
+            let sequence = &host.batch.sequence(index);
+            for position in 0..sequence.queries.len() {
+                let QueryRow { query, facts, .. } = self.query_row(Query { sequence, head, position });
+                let weight = facts.weight(host.sink(&query).map_or(f64::NEG_INFINITY, f64::from));
+                sum = self.precision.summed(sum - self.precision.stored(weight * facts.delta));
+            }
+        }
+        sum
+    }
+}
+
+/// How gradients compare with the reference: `d_q`, `d_k`, `d_v`, `d_mask` and `d_sinks`.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Accuracy(pub [Deviation; 5]);
+
+/// Row-major values, and a view that says where each row of them lies.
+struct Checked<'a> {
+    values: &'a [f32],
+    order: View<'a>,
+    float: Float,
+    /// Whether each value is in a sequence.
+    is_owned: Vec<bool>,
+    deviation: Deviation,
+}
+
+impl<'a> Checked<'a> {
+    fn new(values: &'a [f32], order: View<'a>, float: Float) -> Self {
+        Self { values, order, float, is_owned: vec![false; values.len()], deviation: Deviation::default() }
+    }
+
+    fn row(&self, [batch, head, row]: [usize; 3]) -> Range<usize> {
+        let start = offset(&self.order, batch, head, row);
+        start..start + self.order.shape()[3]
+    }
+
+    fn own(&mut self, place: [usize; 3]) {
+        let row = self.row(place);
+        self.is_owned[row].fill(true);
+    }
+
+    fn compare(&mut self, place: [usize; 3], [exact, naive]: [&[f64]; 2]) {
+        for ((&got, &naive), &exact) in self.values[self.row(place)].iter().zip(naive).zip(exact) {
+            self.deviation.add(got, Precision::Naive(self.float).stored(naive), exact, self.float);
+        }
+    }
+
+    /// Padding must be exactly zero.
+    fn finish(mut self) -> Deviation {
+        if self.values.iter().zip(&self.is_owned).any(|(&value, &is_owned)| !is_owned && value != 0.0) {
+            self.deviation.error = f64::INFINITY;
+        }
+        self.deviation
+    }
+}
+
+impl Accuracy {
+    /// Compares about `rows` rows of each of the gradients of `call`, which is on the host, with the reference. They are
+    /// row-major, and in the order of [`BackwardCall::gradient_forms`].
+    pub fn of(call: &BackwardCall, gradients: &[Vec<f32>], rows: usize) -> Result<Self> {
+        expect_device("q", &call.forward.q, &Device::cpu())?;
+        // SAFETY: the call's tensors are all on one device, which is the host.
+        let host_rows = unsafe { HostRows::new(call) }?;
+        let float = call.problem.forward.storage.float;
+        let references =
+            [Precision::Exact, Precision::Naive(float)].map(|precision| Reference { rows: &host_rows, precision });
+        let values = call.sort_gradients(gradients.iter());
+        let mut views = [None; 5];
+        for ((view, values), form) in views.iter_mut().zip(values).zip(call.gradient_forms()) {
+            if let (Some(values), Some((_, shape))) = (values, form) {
+                *view = Some(View::from_slice(values, shape)?);
+            }
+        }
+        let GradientViews { d_q, d_k, d_v, d_mask, d_sinks } = call.arrange(views)?;
+        let checked = |at: usize, order, float| Checked::new(values[at].map_or(&[], Vec::as_slice), order, float);
+
+        let mut accuracy = Self::default();
+        accuracy.0[0] = check_queries(&references, checked(0, d_q, float), rows);
+        [accuracy.0[1], accuracy.0[2]] =
+            check_keys(&references, [checked(1, d_k, float), checked(2, d_v, float)], rows);
+        // These two are f32, but come from products in the input's type.
+        if let Some(d_mask) = d_mask {
+            accuracy.0[3] = check_mask(&references, checked(3, d_mask, float), rows);
+        }
+        if let Some(d_sinks) = d_sinks {
+            let mut checked = checked(4, d_sinks, float);
+            for head in 0..call.problem.forward.query_heads {
+                let [exact, naive] = references.map(|reference| [reference.d_sink(head)]);
+                checked.compare([0, head, 0], [&exact, &naive]);
+            }
+            accuracy.0[4] = checked.deviation;
+        }
+        Ok(accuracy)
+    }
+
+    /// Whether each error is at most three times the naive one, plus two units in the last place of the largest value.
+    pub fn is_within_bounds(&self) -> bool {
+        self.0.iter().all(|deviation| deviation.error <= deviation.bound_with(NAIVE_ERRORS, 2.0))
+    }
+}
+
+fn check_queries(references: &[Reference; 2], mut d_q: Checked, rows: usize) -> Deviation {
+    let host = &references[0].rows.host;
+    let stride = sample::stride(host.problem.output_rows(), rows);
+    let mut passed = 0_usize;
+    for index in 0..host.problem.sizes.sequences {
+        let sequence = &host.batch.sequence(index);
+        for head in 0..host.problem.query_heads {
+            for position in 0..sequence.queries.len() {
+                let query = Query { sequence, head, position };
+                d_q.own(query.place());
+                if passed.is_multiple_of(stride) {
+                    let [exact, naive] = references.map(|reference| reference.d_q(query));
+                    d_q.compare(query.place(), [&exact, &naive]);
+                }
+                passed += 1;
+            }
+        }
+    }
+    d_q.finish()
+}
+
+fn check_keys(references: &[Reference; 2], mut gradients: [Checked; 2], rows: usize) -> [Deviation; 2] {
+    let host = &references[0].rows.host;
+    let stride = sample::stride(gradients[0].order.shape()[..3].iter().product(), rows);
+    let mut passed = 0_usize;
+    for index in 0..host.problem.sizes.sequences {
+        let sequence = &host.batch.sequence(index);
+        for kv_head in 0..host.problem.storage.kv_heads {
+            let place = |key: usize| references[0].rows.key_place(sequence, kv_head, key);
+            let keys: Vec<usize> =
+                (passed.next_multiple_of(stride) - passed..sequence.keys.len()).step_by(stride).collect();
+            passed += sequence.keys.len();
+            let [exact, naive] = references
+                .map(|reference| if keys.is_empty() { Vec::new() } else { reference.d_keys(sequence, kv_head, &keys) });
+            for (which, gradient) in gradients.iter_mut().enumerate() {
+                (0..sequence.keys.len()).for_each(|key| gradient.own(place(key)));
+                for (at, &key) in keys.iter().enumerate() {
+                    gradient.compare(place(key), [&exact[at][which], &naive[at][which]]);
+                }
+            }
+        }
+    }
+    gradients.map(Checked::finish)
+}
+
+fn check_mask(references: &[Reference; 2], mut d_mask: Checked, rows: usize) -> Deviation {
+    let shape = extents(&d_mask.order);
+    let count = shape[0] * shape[1] * shape[2];
+    for row in (0..count).step_by(sample::stride(count, rows)) {
+        let place = [row / shape[2] / shape[1], row / shape[2] % shape[1], row % shape[2]];
+        let [exact, naive] = references.map(|reference| reference.d_mask(shape, place));
+        d_mask.compare(place, [&exact, &naive]);
+    }
+    d_mask.deviation
+}

@@ -1,0 +1,259 @@
+//! A batch as training has it, in any layout, and the check of its backward pass. All padding holds NaN.
+
+use std::collections::BTreeMap;
+use std::ops::Range;
+
+use fastrand::Rng;
+use flashcore_kernels::backward_reference::Accuracy;
+use flashcore_kernels::{AttentionInputs, BackwardCall, BackwardInputs, Call, GradientsMut, Layout, Options};
+use flashcore_runtime::sample::normal;
+use flashcore_runtime::testing::{Strided, run};
+use flashcore_runtime::{Candidate, DType, Device, Hardware, Operation, Scope, Tensor};
+
+/// The rows of each gradient that are held against the reference.
+const CHECKED_ROWS: usize = 60;
+
+/// One side of a batch: its queries, or its keys.
+#[derive(Clone, Debug)]
+pub struct Side {
+    /// The rows that each sequence has room for, and those of them that are valid.
+    pub room: Vec<usize>,
+    pub valid: Vec<Range<usize>>,
+    /// If it is packed: the rows after the last sequence.
+    pub trailing: Option<usize>,
+    pub heads: usize,
+}
+
+impl Side {
+    pub fn even(sequences: usize, rows: usize, heads: usize) -> Self {
+        Self { room: vec![rows; sequences], valid: vec![0..rows; sequences], trailing: None, heads }
+    }
+
+    pub fn packed(lengths: &[usize], trailing: usize, heads: usize) -> Self {
+        Self {
+            room: lengths.to_vec(),
+            valid: lengths.iter().map(|&rows| 0..rows).collect(),
+            trailing: Some(trailing),
+            heads,
+        }
+    }
+
+    pub fn longest(&self) -> usize {
+        self.room.iter().copied().max().unwrap_or(0)
+    }
+
+    /// Without the last axis.
+    fn shape(&self, layout: Layout) -> Vec<usize> {
+        match self.trailing {
+            Some(trailing) => vec![self.room.iter().sum::<usize>() + trailing, self.heads],
+            None if layout == Layout::Bhsd => vec![self.room.len(), self.heads, self.longest()],
+            None => vec![self.room.len(), self.longest(), self.heads],
+        }
+    }
+
+    /// Whether each row of a tensor is valid, row-major.
+    fn validity(&self, layout: Layout) -> Vec<bool> {
+        let mut rows = Vec::new();
+        for (&room, valid) in self.room.iter().zip(&self.valid) {
+            let heads_first = self.trailing.is_none() && layout == Layout::Bhsd;
+            let row_of = |at: usize| if heads_first { at % room } else { at / self.heads };
+            rows.extend((0..room * self.heads).map(|at| valid.contains(&row_of(at))));
+        }
+        rows.resize(self.shape(layout).iter().product(), false);
+        rows
+    }
+
+    /// Its tables, by the names of those for offsets, lengths and starts.
+    fn tables(&self, [offsets, lengths, starts]: [&'static str; 3]) -> Vec<(&'static str, Strided)> {
+        let mut tables = Vec::new();
+        if self.trailing.is_some() {
+            tables.push((offsets, table((0..=self.room.len()).map(|count| self.room[..count].iter().sum()))));
+        }
+        if self.valid.iter().zip(&self.room).any(|(valid, &room)| valid.end < room) {
+            tables.push((lengths, table(self.valid.iter().map(|valid| valid.end))));
+        }
+        if self.valid.iter().any(|valid| valid.start > 0) {
+            tables.push((starts, table(self.valid.iter().map(|valid| valid.start))));
+        }
+        tables
+    }
+}
+
+fn table(entries: impl Iterator<Item = usize>) -> Strided {
+    let entries: Vec<f32> = entries.map(|entry| entry as f32).collect();
+    Strided::plain(DType::I32, &[entries.len()], &entries)
+}
+
+/// How tensors lie in memory.
+pub type Lay = fn(&mut Rng, DType, &[usize], &[f32]) -> Strided;
+pub const PLAIN: Lay = |_, dtype, shape, values| Strided::plain(dtype, shape, values);
+
+pub struct Batch {
+    pub options: Options,
+    pub dtype: DType,
+    pub queries: Side,
+    pub keys: Side,
+    /// Of Q and K, and of V.
+    pub head_dims: [usize; 2],
+    pub lay: Lay,
+    /// Any of `mask`, `block_mask`, `alibi_slopes` and `sinks`.
+    pub extras: BTreeMap<&'static str, Strided>,
+    pub mask_block: [usize; 2],
+    pub has_d_lse: bool,
+    pub mask_gradient: bool,
+}
+
+/// A batch with all its tensors, the forward pass's results among them.
+pub struct Prepared<'a> {
+    batch: &'a Batch,
+    tensors: BTreeMap<&'static str, Strided>,
+}
+
+type Memory = BTreeMap<&'static str, Tensor>;
+
+impl Batch {
+    pub fn plain(dtype: DType, queries: Side, keys: Side, head_dim: usize, options: Options) -> Self {
+        Self {
+            options,
+            dtype,
+            queries,
+            keys,
+            head_dims: [head_dim; 2],
+            lay: PLAIN,
+            extras: BTreeMap::new(),
+            mask_block: [1, 1],
+            has_d_lse: false,
+            mask_gradient: false,
+        }
+    }
+
+    /// A tensor of `side`'s rows, from row-major `values`. With no `columns` it has no last axis.
+    fn tensor(
+        &self,
+        random: &mut Rng,
+        side: &Side,
+        dtype: DType,
+        columns: Option<usize>,
+        mut values: Vec<f32>,
+    ) -> Strided {
+        for (row, is_valid) in values.chunks_mut(columns.unwrap_or(1)).zip(side.validity(self.options.layout)) {
+            if !is_valid {
+                row.fill(f32::NAN);
+            }
+        }
+        let shape: Vec<usize> = side.shape(self.options.layout).into_iter().chain(columns).collect();
+        (self.lay)(random, dtype, &shape, &values)
+    }
+
+    pub fn prepare(&self, random: &mut Rng) -> Prepared<'_> {
+        let [head_dim, value_dim] = self.head_dims.map(Some);
+        let mut tensors = self.extras.clone();
+        tensors.extend(self.queries.tables(["cu_seqlens_q", "q_lens", "none"]));
+        tensors.extend(self.keys.tables(["cu_seqlens_k", "kv_lens", "kv_starts"]));
+        tensors.insert("dropout_seed", table([random.usize(..1 << 24), random.usize(..1 << 24)].into_iter()));
+        for (name, side, dtype, columns) in [
+            ("q", &self.queries, self.dtype, head_dim),
+            ("k", &self.keys, self.dtype, head_dim),
+            ("v", &self.keys, self.dtype, value_dim),
+            ("d_out", &self.queries, self.dtype, value_dim),
+            ("d_lse", &self.queries, DType::F32, None),
+        ] {
+            let count = side.shape(self.options.layout).iter().product::<usize>() * columns.unwrap_or(1);
+            let values = normal(random.u64(..), count, dtype);
+            tensors.insert(name, self.tensor(random, side, dtype, columns, values));
+        }
+        let mut prepared = Prepared { batch: self, tensors };
+        let [out, lse] = prepared.forward();
+        prepared.tensors.insert("out", self.tensor(random, &self.queries, self.dtype, value_dim, out));
+        prepared.tensors.insert("lse", self.tensor(random, &self.queries, DType::F32, None, lse));
+        prepared
+    }
+}
+
+impl Prepared<'_> {
+    pub fn upload(&self, device: &Device) -> Memory {
+        self.tensors.iter().map(|(&name, tensor)| (name, tensor.upload(device))).collect()
+    }
+
+    fn inputs<'m>(&self, memory: &'m Memory) -> AttentionInputs<'m> {
+        let view = |name| self.tensors[name].view(&memory[name]);
+        let mut inputs = AttentionInputs::new(view("q"), view("k"), view("v"));
+        for &name in self.tensors.keys() {
+            inputs = match name {
+                "mask" => inputs.mask(view(name)),
+                "block_mask" => inputs.block_mask(view(name), self.batch.mask_block),
+                "alibi_slopes" => inputs.alibi_slopes(view(name)),
+                "sinks" => inputs.sinks(view(name)),
+                "dropout_seed" => inputs.dropout_seed(view(name)),
+                "kv_lens" => inputs.kv_lens(view(name)),
+                "kv_starts" => inputs.kv_starts(view(name)),
+                "q_lens" => inputs.q_lens(view(name)),
+                "cu_seqlens_q" => inputs.cu_seqlens_q(view(name)),
+                "cu_seqlens_k" => inputs.cu_seqlens_k(view(name)),
+                _ => inputs,
+            };
+        }
+        inputs
+    }
+
+    fn forward(&self) -> [Vec<f32>; 2] {
+        let cpu = Device::cpu();
+        let memory = self.upload(&cpu);
+        let call = Call::new(&cpu, &self.batch.options, &self.inputs(&memory)).unwrap();
+        let shape = call.output_shape();
+        let mut out = Tensor::zeros(&cpu, call.dtype(), &shape).unwrap();
+        let mut lse = Tensor::zeros(&cpu, DType::F32, &shape[..shape.len() - 1]).unwrap();
+        let results = call.results(&cpu, out.view_mut(), Some(lse.view_mut())).unwrap();
+        let best = call.problem.ranked(Hardware::of(&cpu), Scope::Defaults).unwrap().remove(0);
+        // SAFETY: the candidate and the results are this call's, on this device.
+        unsafe { run(best, &cpu, &call, &results) }.unwrap();
+        [out, lse].map(|tensor| tensor.to_f32().unwrap())
+    }
+
+    pub fn call<'m>(&self, device: &Device, memory: &'m Memory) -> BackwardCall<'m> {
+        let view = |name| self.tensors[name].view(&memory[name]);
+        let mut inputs = BackwardInputs::new(self.inputs(memory), view("out"), view("lse"), view("d_out"));
+        if self.batch.has_d_lse {
+            inputs = inputs.d_lse(view("d_lse"));
+        }
+        if self.batch.mask_gradient {
+            inputs = inputs.mask_gradient();
+        }
+        BackwardCall::new(device, &self.batch.options, &inputs).unwrap()
+    }
+
+    /// Runs one of the call's candidates on outputs that hold NaN, and gives the row-major gradients.
+    pub fn run(
+        &self,
+        random: &mut Rng,
+        device: &Device,
+        call: &BackwardCall,
+        candidate: Candidate<flashcore_kernels::Backward>,
+    ) -> Vec<Vec<f32>> {
+        let context = format!("{} on {device}: {:?}", candidate.name, call.problem);
+        let forms = call.gradient_forms().into_iter().flatten();
+        let layouts: Vec<Strided> = forms.map(|(dtype, shape)| (self.batch.lay)(random, dtype, shape, &[])).collect();
+        let mut memory: Vec<Tensor> = layouts.iter().map(|layout| layout.upload(device)).collect();
+        let views = layouts.iter().zip(&mut memory).map(|(layout, memory)| layout.view_mut(memory));
+        let [d_q, d_k, d_v, d_mask, d_sinks] = call.sort_gradients(views);
+        let mut gradients = GradientsMut::new(d_q.unwrap(), d_k.unwrap(), d_v.unwrap());
+        if let Some(d_mask) = d_mask {
+            gradients = gradients.d_mask(d_mask);
+        }
+        if let Some(d_sinks) = d_sinks {
+            gradients = gradients.d_sinks(d_sinks);
+        }
+        // SAFETY: the candidate and the gradients are this call's, on this device.
+        unsafe { run(candidate, device, call, &call.gradients(device, gradients).unwrap()) }.expect(&context);
+        layouts.iter().zip(&memory).map(|(layout, memory)| layout.read(memory)).collect()
+    }
+
+    pub fn assert_accurate(&self, gradients: &[Vec<f32>], context: &str) {
+        let cpu = Device::cpu();
+        let memory = self.upload(&cpu);
+        let call = self.call(&cpu, &memory);
+        let accuracy = Accuracy::of(&call, gradients, CHECKED_ROWS).unwrap();
+        assert!(accuracy.is_within_bounds(), "{context}: {:?}: {accuracy:?}", call.problem);
+        assert!(gradients.iter().flatten().all(|value| value.is_finite()), "{context}: {:?}: not finite", call.problem);
+    }
+}
