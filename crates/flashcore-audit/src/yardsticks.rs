@@ -47,20 +47,26 @@ pub fn cutlass(gpu: &EmulatedGpu) -> Result<Vec<Finding>> {
 }
 
 /// The machine code that `python/flash_attention_4.py` has left in `FLASHCORE_FLASH_ATTENTION`, for some of the audit's
-/// cases. It is read, not run.
+/// cases. `tests/calibrate_on_flash_attention_4.py` runs it.
 pub fn flash_attention_4() -> Result<Vec<Finding>> {
     let advice = "FlashAttention-4 has not been compiled: run `cargo xtask audit`, or give --no-yardsticks";
     let folder = PathBuf::from(std::env::var_os("FLASHCORE_FLASH_ATTENTION").context(advice)?);
     let index = std::fs::read_to_string(folder.join("cases.txt")).context(advice)?;
     let mut findings = Vec::new();
-    for (number, case) in index.lines().enumerate() {
-        ensure!(CASES.iter().any(|own| own.full == case), "FlashAttention-4's case {case} is not one of the audit's");
+    for (number, line) in index.lines().enumerate() {
+        // FlashCore is always deterministic, so one case of its own stands beside both of FlashAttention-4's modes.
+        let (case, kernel) = match line.strip_suffix(",deterministic") {
+            Some(case) => (case, "FlashAttention-4, deterministic"),
+            None => (line, "FlashAttention-4"),
+        };
+        let is_known = case.ends_with(",backward") || CASES.iter().any(|own| own.full == case);
+        ensure!(is_known, "FlashAttention-4's case {case} is not one of the audit's");
         let code = MachineCode::of_file(&folder.join(format!("{number}.cubin")), "")?;
         ensure!(code.instructions_per_key().is_some(), "FlashAttention-4's main loop was not found for {case}");
         findings.push(Finding {
             target: Target::HOPPER,
             case: case.into(),
-            kernel: "FlashAttention-4".into(),
+            kernel: kernel.into(),
             code,
             occupancy: None,
             counters: None,

@@ -14,8 +14,8 @@ use crate::{Fault, Mutation, Profile, Schedule};
 pub struct Conditions {
     /// The order of warps and copies.
     pub schedule: Schedule,
-    /// Whether a proxy fence must follow `mbarrier.init` before a copy signals the barrier, and a block must leave no
-    /// phase half done, which betrays a wrong count. Other people's kernels may do without both.
+    /// Whether every kernel must keep the strict rules of `docs/testing.md`. Those that are compiled with FlashCore's
+    /// headers always must; other people's break some.
     pub strict: bool,
     /// Whether each launch leaves a [`Profile`].
     pub profiled: bool,

@@ -11,7 +11,7 @@ pub enum FaultKind {
     OutOfBounds,
     /// An address that is not a multiple of what the instruction needs.
     Misaligned,
-    /// Two accesses to shared memory that nothing orders.
+    /// Two accesses to memory that nothing orders.
     Race,
     /// A use of an instruction that the PTX ISA leaves undefined.
     Undefined,

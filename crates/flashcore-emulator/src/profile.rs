@@ -117,21 +117,19 @@ impl Probe {
         self.sectors.sort_unstable();
         self.sectors.dedup();
         for (sector, written) in self.sectors.drain(..) {
-            let counts = self.profile.sectors.entry(memory.allocation_of(sector * SECTOR_BYTES)).or_default();
+            let counts = self.profile.sectors.entry(memory.allocation_of(sector * SECTOR_BYTES).start).or_default();
             *(if written { &mut counts.written } else { &mut counts.read }) += 1;
         }
     }
 
     pub fn into_profile(self, kernel: &Kernel) -> Profile {
         let origins: BTreeSet<&str> = self.sites.iter().map(|&site| kernel.origin(site)).collect();
-        let mutation = |origin: &str, change| Mutation { kernel: kernel.name.clone(), origin: origin.into(), change };
-        let mutations =
-            origins.iter().flat_map(|origin| Change::all_for(origin).iter().map(|&change| mutation(origin, change)));
-        Profile {
-            kernel: kernel.name.clone(),
-            trace: self.trace.finish(),
-            mutations: mutations.collect(),
-            ..self.profile
+        let mut mutations = Vec::new();
+        for origin in origins {
+            for change in Change::all_for(origin) {
+                mutations.push(Mutation { kernel: kernel.name.clone(), origin: origin.into(), change });
+            }
         }
+        Profile { kernel: kernel.name.clone(), trace: self.trace.finish(), mutations, ..self.profile }
     }
 }

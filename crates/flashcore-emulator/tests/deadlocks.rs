@@ -28,14 +28,14 @@ fn a_spinning_lane_lets_other_lanes_and_warps_run() {
 
 #[test]
 fn a_barrier_over_the_grid_needs_every_block_resident() {
-    let body = format!("{COUNT} {}", wait_for("%nctaid.x"));
+    let body = format!("@!%first ret; {COUNT} {}", wait_for("%nctaid.x"));
     // The most blocks that fit: by shared memory, by the 168 registers that the bounds allow, and by both.
     let two_by_memory = Test { shared_bytes: 113 << 10, ..grid_of(8, 1) };
     for fitting in [large_blocks(4), grid_of(12, 128), two_by_memory] {
         for schedule in SCHEDULES {
-            fitting.run_on(schedule, &body.replace("red.", "@%first red.")).unwrap();
+            fitting.run_on(schedule, &body).unwrap();
             let crowded = Test { blocks: fitting.blocks + 1, ..fitting };
-            let fault = crowded.run_on(schedule, &body.replace("red.", "@%first red.")).unwrap_err();
+            let fault = crowded.run_on(schedule, &body).unwrap_err();
             assert!(fault.kind == FaultKind::Deadlock && fault.message.contains("1 cannot start"), "{fault}");
         }
     }

@@ -48,7 +48,7 @@ fn linear_bulk_copies_load_store_and_add() {
     let body = format!(
         "mbarrier.init.shared.b64 [%smem+64], 1; fence.proxy.async;
         mbarrier.arrive.expect_tx.shared.b64 %a1, [%smem+64], 32;
-        cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint
+        cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint \
             [%smem], [%zeros], 32, [%smem+64], %d;
         retry: mbarrier.try_wait.shared.b64 %p, [%smem+64], %a1; @!%p bra retry;
         st.shared.f32 [%smem+20], {ONE}; fence.proxy.async;

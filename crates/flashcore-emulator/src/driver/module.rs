@@ -126,8 +126,10 @@ unsafe extern "C" fn cuLaunchKernel(
             Some(mutation) => Arc::new(gpu.modules[module].mutant(mutation)?),
             None => kernel.clone(),
         };
-        let (grid, block) = ([grid_x, grid_y, grid_z], [block_x, block_y, block_z]);
-        let (cluster, strict) = (kernel.shape(".reqnctapercluster").unwrap_or([1; 3]), gpu.conditions.strict);
+        let grid = [grid_x, grid_y, grid_z];
+        let block = [block_x, block_y, block_z];
+        let cluster = kernel.shape(".reqnctapercluster").unwrap_or([1; 3]);
+        let strict = gpu.conditions.strict || kernel.is_flashcores;
         Launch { kernel: &kernel, grid, block, cluster, shared_bytes, strict, arguments: &arguments }
             .validate(gpu.target)?;
         let run = move |gpu: &mut Gpu| {

@@ -13,6 +13,7 @@ pub(super) struct Reduction {
     combine: fn(u64, u64) -> u64,
     element_bytes: usize,
     is_signed: bool,
+    pub access: Access,
 }
 
 impl Reduction {
@@ -36,7 +37,8 @@ impl Reduction {
             _ => return None,
         };
         let element_bytes = if kind.ends_with("64") { 8 } else { 4 };
-        Some(Self { combine, element_bytes, is_signed: kind.starts_with('s') })
+        let access = if kind == "f32" { Access::Sum } else { Access::Atomic };
+        Some(Self { combine, element_bytes, is_signed: kind.starts_with('s'), access })
     }
 
     /// Combines each element of `memory` with that of `operands`.
@@ -67,6 +69,7 @@ struct Atomic {
     /// What `cas` compares with.
     expected: Option<Slot>,
     operands: Vec<Slot>,
+    is_maximum: bool,
 }
 
 pub(super) fn decode(d: &mut Decoder) -> Result<Action> {
@@ -89,7 +92,7 @@ pub(super) fn decode(d: &mut Decoder) -> Result<Action> {
     let expected = if operation == "cas" { Some(d.source()?) } else { None };
     let operands = d.sources(transfer.elements)?;
     ignore_cache_policy(d)?;
-    let atomic = Atomic { transfer, reduction, results, address, expected, operands };
+    let atomic = Atomic { transfer, reduction, results, address, expected, operands, is_maximum: operation == "max" };
     flow(move |step| atomic.run(step))
 }
 
@@ -113,9 +116,12 @@ impl Atomic {
         }
         let mut old = [0; 32];
         for lane in lanes_of(step.lanes) {
-            let bytes = step.bytes(self.transfer.space, addresses[lane], length, lane, Access::Atomic)?;
+            let bytes = step.bytes(self.transfer.space, addresses[lane], length, lane, self.reduction.access)?;
             old[lane] = little_endian(bytes);
             bytes.copy_from_slice(&updated(lane, old[lane]).to_le_bytes()[..length]);
+            if self.is_maximum {
+                step.grid.memory.note_maximum(addresses[lane]);
+            }
         }
         self.transfer.unpack(step, &self.results, &old);
         Ok(next)

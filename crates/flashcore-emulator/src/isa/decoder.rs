@@ -131,7 +131,7 @@ impl<'a, 'entry> Decoder<'a, 'entry> {
     }
 
     pub fn ignore_cache_hints(&mut self) {
-        self.take_one_of(&["nc", "ca", "cg", "cs", "lu", "cv", "wb", "wt"]);
+        self.take_one_of(&["ca", "cg", "cs", "lu", "cv", "wb", "wt"]);
         self.modifiers
             .retain(|word| *word == "L2::cache_hint" || !(word.starts_with("L1::") || word.starts_with("L2::")));
     }

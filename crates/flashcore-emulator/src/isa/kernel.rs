@@ -67,6 +67,8 @@ pub struct Kernel {
     pub(crate) has_non_coherent_loads: bool,
     /// Whether any instruction does: see [`Instruction::listens`].
     pub(crate) listens: bool,
+    /// Whether it was compiled with FlashCore's headers.
+    pub(crate) is_flashcores: bool,
     directives: HashMap<String, Vec<u32>>,
     strings: Vec<String>,
     sites: Vec<Site>,
@@ -109,6 +111,7 @@ impl Kernel {
         Ok(Self {
             name: entry.name.clone(),
             target,
+            is_flashcores: source.files.values().any(|path| is_flashcore_header(path)),
             listens: instructions.iter().any(|instruction| instruction.listens),
             uses_wgmma: instructions.iter().any(|instruction| instruction.register_use == RegisterUse::Wgmma),
             starts_early: entry.statements.iter().any(|statement| statement.opcode == "griddepcontrol.wait"),
@@ -160,6 +163,10 @@ impl Kernel {
     pub(crate) fn is_synchronising(&self, site: usize) -> bool {
         self.sites[site].is_synchronising
     }
+}
+
+fn is_flashcore_header(path: &str) -> bool {
+    path.ends_with(".cuh") && path.rsplit('/').nth(1) == Some("flashcore")
 }
 
 fn mark_listeners(instructions: &mut [Instruction]) {

@@ -23,6 +23,7 @@ impl Transfer {
     /// Also returns the elements' type, and leaves the access's ordering in the decoder.
     pub fn decode<'a>(d: &mut Decoder<'a, '_>) -> Result<(Self, &'a str)> {
         d.take_ordering();
+        d.ordering.is_non_coherent = d.take("nc");
         d.ignore_cache_hints();
         let elements = match d.take_one_of(&["v2", "v4"]) {
             Some("v2") => 2,
@@ -102,8 +103,7 @@ pub(super) fn store(d: &mut Decoder) -> Result<Action> {
         let addresses = address.in_lanes(step);
         let vectors = transfer.pack(step, &registers);
         for lane in lanes_of(step.lanes) {
-            let bytes = step.bytes(transfer.space, addresses[lane], transfer.bytes(), lane, Access::Write)?;
-            bytes.copy_from_slice(&vectors[lane].to_le_bytes()[..transfer.bytes()]);
+            step.store(transfer.space, addresses[lane], lane, &vectors[lane].to_le_bytes()[..transfer.bytes()])?;
         }
         Ok(())
     })
@@ -160,7 +160,7 @@ fn start_copy(d: &mut Decoder) -> Result<Action> {
             ensure!(is_aligned, Misaligned, "{size} bytes from {from:#x} to {to:#x} in lane {lane}");
             let mut bytes = [0; MAX_BYTES];
             if present > 0 {
-                bytes[..present].copy_from_slice(step.global(from, present, false)?);
+                bytes[..present].copy_from_slice(step.global(from, present, Access::Read, group, lane)?);
             }
             step.shared(to as u32, size, Access::Write, group, 1 << lane)?.copy_from_slice(&bytes[..size]);
         }

@@ -7,6 +7,7 @@ mod call;
 mod collective;
 mod convert;
 mod decoder;
+mod fence;
 mod float;
 mod float8;
 mod integer;
@@ -112,7 +113,7 @@ fn decode(d: &mut Decoder) -> Result<Action> {
         "redux" => collective::reduce(d),
         "elect" => collective::elect(d),
         "bar" | "barrier" => sync::barrier(d),
-        "fence" | "membar" => sync::fence(d),
+        "fence" | "membar" => fence::decode(d),
         "nanosleep" => sync::sleep(d),
         "griddepcontrol" => sync::grid_dependency(d),
         "setmaxnreg" => sync::set_max_registers(d),

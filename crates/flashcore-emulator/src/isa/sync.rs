@@ -1,9 +1,9 @@
-//! Barriers, fences, groups of asynchronous work, and `setmaxnreg`.
+//! Barriers, groups of asynchronous work, `setmaxnreg` and `griddepcontrol`.
 
 use super::decoder::Decoder;
 use super::{Action, Flow, Gathering, action, flow};
 use crate::fault::{Result, ensure, fault};
-use crate::machine::Queue;
+use crate::machine::{Queue, Slot, Step};
 
 pub(super) fn barrier(d: &mut Decoder) -> Result<Action> {
     if d.take("warp") {
@@ -15,82 +15,78 @@ pub(super) fn barrier(d: &mut Decoder) -> Result<Action> {
     }
     d.gathering = Gathering::Warp;
     d.take("aligned");
-    if d.take("cluster") {
-        return cluster_barrier(d);
+    if !d.take("cluster") {
+        return named_barrier(d);
     }
+    if d.take("wait") {
+        d.take("acquire");
+        return flow(wait_for_cluster);
+    }
+    d.require(&["arrive"])?;
+    d.take_one_of(&["release", "relaxed"]);
+    action(arrive_in_cluster)
+}
+
+fn named_barrier(d: &mut Decoder) -> Result<Action> {
     d.take("cta");
     let waits = d.require_one_of(&["sync", "arrive"])? == "sync";
-    let (id, threads) = (d.source()?, if d.has_operand() { Some(d.source()?) } else { None });
+    let id = d.source()?;
+    let threads = if d.has_operand() { Some(d.source()?) } else { None };
     flow(move |step| {
-        let (id, threads) = (step.uniform::<u32>(id)?, threads.map(|slot| step.uniform::<u32>(slot)).transpose()?);
-        ensure!(
-            threads.is_none_or(|count| count > 0 && count % 32 == 0),
-            Undefined,
-            "a barrier for {threads:?} threads"
-        );
-        let warp = &mut *step.warp;
-        let block = &mut step.cluster.blocks[warp.rank];
-        let barrier = block.barriers.get_mut(id as usize).ok_or_else(|| fault!(Undefined, "barrier {id} of 16"))?;
-        let round = match warp.barrier_round.take() {
+        let id = step.uniform::<u32>(id)? as usize;
+        let count = step.block().barriers.len();
+        ensure!(id < count, Undefined, "barrier {id} of {count}");
+        let round = match step.warp.barrier_round.take() {
             Some(round) => round,
-            None => {
-                let round = barrier.arrive(warp.index, threads.map(|count| count as usize / 32), waits)?;
-                warp.timeline.release(step.lanes, &mut barrier.gathered);
-                barrier.settle(block.running_warps);
-                step.grid.patience.note_barrier_change();
-                round
-            }
+            None => arrive_in_block(step, id, threads, waits)?,
         };
-        if waits && !barrier.try_leave(round, &mut warp.timeline.clock) {
-            warp.barrier_round = Some(round);
+        let barrier = &mut step.cluster.blocks[step.warp.rank].barriers[id];
+        if waits && !barrier.try_leave(round, &mut step.warp.timeline.clock) {
+            step.warp.barrier_round = Some(round);
             return Ok(Flow::Stall);
         }
         Ok(Flow::Next)
     })
 }
 
-fn cluster_barrier(d: &mut Decoder) -> Result<Action> {
-    if d.take("wait") {
-        d.take("acquire");
-        return flow(|step| {
-            let round = step.warp.cluster_round.ok_or_else(|| fault!(Undefined, "a cluster wait with no arrival"))?;
-            if !step.cluster.barrier.try_leave(round, &mut step.warp.timeline.clock) {
-                return Ok(Flow::Stall);
-            }
-            step.warp.cluster_round = None;
-            Ok(Flow::Next)
-        });
+/// Returns the round that the warp has joined.
+fn arrive_in_block(step: &mut Step, id: usize, threads: Option<Slot>, waits: bool) -> Result<u32> {
+    let mut warps = None;
+    if let Some(threads) = threads {
+        let threads = step.uniform::<u32>(threads)?;
+        ensure!(threads > 0 && threads % 32 == 0, Undefined, "a barrier for {threads} threads");
+        warps = Some(threads as usize / 32);
     }
-    d.require(&["arrive"])?;
-    d.take_one_of(&["release", "relaxed"]);
-    action(|step| {
-        ensure!(step.warp.cluster_round.is_none(), Undefined, "a second cluster arrival before the wait");
-        let running = step.cluster.running_warps();
-        let (warp, barrier) = (&mut *step.warp, &mut step.cluster.barrier);
-        warp.cluster_round = Some(barrier.arrive(32 * warp.rank + warp.index, None, true)?);
-        warp.timeline.release(step.lanes, &mut barrier.gathered);
-        barrier.settle(running);
-        step.grid.patience.note_barrier_change();
-        Ok(())
-    })
+    let block = &mut step.cluster.blocks[step.warp.rank];
+    let barrier = &mut block.barriers[id];
+    // The chip only counts, and FlashAttention-4 has a warp arrive and then sync in one round.
+    let is_twice = step.grid.launch.strict && barrier.has_arrived(step.warp.index);
+    ensure!(!is_twice, Undefined, "a warp arrives twice in one round of a barrier");
+    let round = barrier.arrive(step.warp.index, warps, waits)?;
+    step.warp.timeline.release(step.lanes, &mut barrier.gathered);
+    barrier.settle(block.running_warps);
+    step.grid.patience.note_barrier_change();
+    Ok(round)
 }
 
-pub(super) fn fence(d: &mut Decoder) -> Result<Action> {
-    if d.take_all(&["proxy", "async"]) {
-        ensure!(d.target().capability() >= 90, InvalidPtx, "fence.proxy.async needs sm_90");
-        if d.take_one_of(&["shared::cta", "shared::cluster", "global"]) == Some("global") {
-            return action(|_| Ok(()));
-        }
-        return action(|step| {
-            step.warp.timeline.fence_proxy(step.lanes, step.cluster.warps_at_start);
-            Ok(())
-        });
+fn arrive_in_cluster(step: &mut Step) -> Result<()> {
+    ensure!(step.warp.cluster_round.is_none(), Undefined, "a second cluster arrival before the wait");
+    let running_warps = step.cluster.running_warps();
+    let barrier = &mut step.cluster.barrier;
+    step.warp.cluster_round = Some(barrier.arrive(32 * step.warp.rank + step.warp.index, None, true)?);
+    step.warp.timeline.release(step.lanes, &mut barrier.gathered);
+    barrier.settle(running_warps);
+    step.grid.patience.note_barrier_change();
+    Ok(())
+}
+
+fn wait_for_cluster(step: &mut Step) -> Result<Flow> {
+    let round = step.warp.cluster_round.ok_or_else(|| fault!(Undefined, "a cluster wait with no arrival"))?;
+    if !step.cluster.barrier.try_leave(round, &mut step.warp.timeline.clock) {
+        return Ok(Flow::Stall);
     }
-    // Memory here is sequentially consistent, so these fences have nothing to do.
-    d.take("mbarrier_init");
-    d.take_one_of(&["sc", "acq_rel", "release", "acquire"]);
-    d.require_one_of(&["cta", "cluster", "gpu", "gl", "sys"])?;
-    action(|_| Ok(()))
+    step.warp.cluster_round = None;
+    Ok(Flow::Next)
 }
 
 /// Time does not pass here, so a sleep only lets others go first.
@@ -122,11 +118,13 @@ pub(super) fn wait_group(d: &mut Decoder, queue: Queue) -> Result<Action> {
 pub(super) fn set_max_registers(d: &mut Decoder) -> Result<Action> {
     d.aligned()?;
     d.require(&["u32"])?;
-    let (grows, count) = (d.require_one_of(&["inc", "dec"])? == "inc", d.literal()? as u32);
+    let grows = d.require_one_of(&["inc", "dec"])? == "inc";
+    let count = d.literal()? as u32;
     ensure!((24..=256).contains(&count) && count % 8 == 0, InvalidPtx, "setmaxnreg of {count}");
     flow(move |step| {
         let held = step.warp.register_budget;
-        ensure!(if grows { count >= held } else { count <= held }, Undefined, "setmaxnreg from {held} to {count}");
+        let goes_its_way = if grows { count >= held } else { count <= held };
+        ensure!(goes_its_way, Undefined, "setmaxnreg from {held} to {count}");
         let Some(spare) = (step.block().spare_registers + held).checked_sub(count) else { return Ok(Flow::Stall) };
         step.block().spare_registers = spare;
         step.warp.register_budget = count;
@@ -137,7 +135,9 @@ pub(super) fn set_max_registers(d: &mut Decoder) -> Result<Action> {
 pub(super) fn grid_dependency(d: &mut Decoder) -> Result<Action> {
     let waits = d.require_one_of(&["wait", "launch_dependents"])? == "wait";
     action(move |step| {
-        step.warp.may_race_last_launch &= !waits;
+        if waits {
+            step.warp.may_race_last_launch = false;
+        }
         Ok(())
     })
 }

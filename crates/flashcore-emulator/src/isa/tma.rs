@@ -7,7 +7,7 @@ use super::memory::ignore_cache_policy;
 use super::sync::{commit_group, wait_group};
 use super::{Action, action};
 use crate::fault::{Result, ensure, fault};
-use crate::machine::{Access, PendingLoad, Queue, RANK_SHIFT, Slot, Space, Step, lanes_of};
+use crate::machine::{Access, Clock, PendingLoad, Queue, RANK_SHIFT, Scope, Slot, Space, Step, lanes_of};
 use crate::tensor_map::{PIECE_BYTES, Piece, TensorMap};
 
 pub(super) fn decode(d: &mut Decoder) -> Result<Action> {
@@ -16,9 +16,9 @@ pub(super) fn decode(d: &mut Decoder) -> Result<Action> {
         return commit_group(Queue::BulkStore);
     }
     if d.take("wait_group") {
-        d.take("read");
-        return wait_group(d, Queue::BulkStore);
+        return if d.take("read") { wait_group(d, Queue::BulkStore) } else { wait_for_writes(d) };
     }
+    d.ordering.is_bulk = true;
     let rank = tensor_rank(d)?;
     let decoded = match (d.space(), d.space()) {
         (Space::Shared, Space::Global) => load(d, rank),
@@ -27,6 +27,21 @@ pub(super) fn decode(d: &mut Decoder) -> Result<Action> {
     }?;
     ignore_cache_policy(d)?;
     Ok(decoded)
+}
+
+fn wait_for_writes(d: &mut Decoder) -> Result<Action> {
+    let pending = d.literal()? as u32;
+    action(move |step| {
+        if !step.owns(Queue::BulkStore) {
+            return Ok(());
+        }
+        step.warp.timeline.wait_for_bulk_writes(pending);
+        // The ISA says that a copy's end implies a proxy fence. FlashCore's kernels do not count on it.
+        if !step.grid.launch.strict {
+            step.warp.timeline.publish_bulk_writes();
+        }
+        Ok(())
+    })
 }
 
 /// 0 for a linear copy.
@@ -116,7 +131,6 @@ fn load(d: &mut Decoder, rank: usize) -> Result<Action> {
     let barrier = d.address()?;
     let multicast = if d.take("multicast::cluster") { Some(d.source()?) } else { None };
     action(move |step| {
-        step.expect_last_launch_over()?;
         for lane in lanes_of(step.lanes) {
             let (rank, start) = step.locate(destination.in_lanes(step)[lane] as u32)?;
             let (barrier_rank, barrier) = step.locate(barrier.in_lanes(step)[lane] as u32)?;
@@ -135,21 +149,23 @@ fn load(d: &mut Decoder, rank: usize) -> Result<Action> {
 }
 
 fn issue_load(step: &mut Step, lane: usize, rank: usize, barrier: u32, pieces: Vec<Piece>) -> Result<()> {
-    step.check_mbarrier((rank as u32) << RANK_SHIFT | barrier, lane)?;
-    let mut clock = Default::default();
+    let reader = step.signal_mbarrier((rank as u32) << RANK_SHIFT | barrier, lane)?;
+    // The bytes move when the copy lands, but it counts as reading from now on.
+    for piece in pieces.iter().filter(|piece| piece.inside > 0) {
+        step.global(piece.global, piece.inside, Access::Read, reader, lane)?;
+    }
+    let mut clock = Clock::default();
     step.warp.timeline.release(1 << lane, &mut clock);
-    step.observe(|probe| {
-        for piece in pieces.iter().filter(|piece| piece.inside > 0) {
-            probe.global(piece.global, piece.inside, false);
-        }
-    });
-    step.cluster.loads.push_back(PendingLoad { rank, barrier, pieces, site: step.site, clock });
+    step.cluster.loads.push_back(PendingLoad { rank, barrier, pieces, site: step.site, known: clock.cluster });
     Ok(())
 }
 
 fn store(d: &mut Decoder, rank: usize) -> Result<Action> {
     d.require(&["bulk_group"])?;
     let operation = if d.take("reduce") { Some(d.require_one_of(Reduction::NAMES)?.to_string()) } else { None };
+    if operation.is_some() {
+        d.ordering.scope = Some(Scope::Gpu);
+    }
     // A box has its map's type.
     let own_kind = if operation.is_some() && rank == 0 { d.kind()?.0.to_string() } else { String::new() };
     let destination = d.tensor_address(rank)?;
@@ -184,6 +200,7 @@ fn issue_store(step: &mut Step, lane: usize, pieces: &[Piece], reduction: Option
     ensure!(is_alone, InvalidPtx, "bulk stores in flight from different lanes of a warp are not implemented");
     timeline.storing_lanes = step.lanes;
     let group = timeline.enqueue(Queue::BulkStore);
+    let writer = timeline.bulk_writes(group);
     for piece in pieces {
         let mut bytes = [0; PIECE_BYTES];
         bytes.copy_from_slice(step.shared(piece.shared, PIECE_BYTES, Access::ProxyRead, group, 1 << lane)?);
@@ -191,10 +208,11 @@ fn issue_store(step: &mut Step, lane: usize, pieces: &[Piece], reduction: Option
             continue;
         }
         let bytes = &bytes[..piece.inside];
-        let memory = step.global(piece.global, bytes.len(), true)?;
         match reduction {
-            Some(reduction) => reduction.apply(memory, bytes),
-            None => memory.copy_from_slice(bytes),
+            Some(reduction) => {
+                reduction.apply(step.global(piece.global, bytes.len(), reduction.access, writer, lane)?, bytes);
+            }
+            None => step.store_global(piece.global, bytes, writer, lane)?,
         }
     }
     Ok(())

@@ -11,17 +11,26 @@ pub(crate) struct Barrier {
     round: u32,
     /// What the arrivals so far knew.
     pub gathered: Clock,
-    /// What each round gathered, kept until all its waiters have left.
-    released: Vec<(u32, usize, Clock)>,
+    /// The rounds that are over, until all their waiters have left.
+    released: Vec<Released>,
     waiters: usize,
 }
 
+struct Released {
+    round: u32,
+    waiters: usize,
+    gathered: Clock,
+}
+
 impl Barrier {
+    pub fn has_arrived(&self, warp: usize) -> bool {
+        self.arrived.contains(&warp)
+    }
+
     /// Returns the round that the warp has joined.
     pub fn arrive(&mut self, warp: usize, needed: Option<usize>, will_wait: bool) -> Result<u32> {
-        ensure!(!self.arrived.contains(&warp), Undefined, "a warp arrives twice in one round of a barrier");
-        let agreed = self.arrived.is_empty() || self.needed == needed;
-        ensure!(agreed, Undefined, "warps give one barrier different thread counts");
+        let is_agreed = self.arrived.is_empty() || self.needed == needed;
+        ensure!(is_agreed, Undefined, "warps give one barrier different thread counts");
         self.arrived.push(warp);
         self.needed = needed;
         self.waiters += usize::from(will_wait);
@@ -30,20 +39,23 @@ impl Barrier {
 
     /// Ends the round if it is complete.
     pub fn settle(&mut self, running_warps: usize) {
-        if !self.arrived.is_empty() && self.arrived.len() >= self.needed.unwrap_or(running_warps) {
-            self.released.push((self.round, std::mem::take(&mut self.waiters), std::mem::take(&mut self.gathered)));
-            self.arrived.clear();
-            self.round += 1;
+        if self.arrived.is_empty() || self.arrived.len() < self.needed.unwrap_or(running_warps) {
+            return;
         }
+        let waiters = std::mem::take(&mut self.waiters);
+        let gathered = std::mem::take(&mut self.gathered);
+        self.released.push(Released { round: self.round, waiters, gathered });
+        self.arrived.clear();
+        self.round += 1;
     }
 
     /// Whether `round` is over; if so, `clock` learns what it gathered.
     pub fn try_leave(&mut self, round: u32, clock: &mut Clock) -> bool {
-        if let Some((_, waiters, gathered)) = self.released.iter_mut().find(|released| released.0 == round) {
-            clock.join(gathered);
-            *waiters -= 1;
+        if let Some(released) = self.released.iter_mut().find(|released| released.round == round) {
+            clock.join(&released.gathered);
+            released.waiters -= 1;
         }
-        self.released.retain(|&(_, waiters, _)| waiters > 0);
+        self.released.retain(|released| released.waiters > 0);
         round < self.round
     }
 

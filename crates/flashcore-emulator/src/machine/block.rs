@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use super::barrier::Barrier;
-use super::clock::Clock;
+use super::clock::{Clock, Epochs};
 use super::mbarrier::MBarrier;
 use super::shared::SharedMemory;
 use crate::fault::{Result, fault};
@@ -19,7 +19,7 @@ pub(crate) struct Block {
     /// Registers for each lane that `setmaxnreg.dec` has returned and no warp has claimed.
     pub spare_registers: u32,
     /// Accesses by other blocks and by copies, all of which must precede the block's exit.
-    pub visitors: Clock,
+    pub visitors: Epochs,
     /// What its warps knew when they exited.
     pub departed: Clock,
 }
@@ -34,7 +34,7 @@ impl Block {
             running_warps: warps,
             wgmma_groups: vec![0; warps],
             spare_registers: 0,
-            visitors: Clock::default(),
+            visitors: Epochs::default(),
             departed: Clock::default(),
         }
     }

@@ -1,22 +1,13 @@
-//! Vector clocks: what each warp knows to have happened before it.
+//! Vector clocks: what is known to have happened.
 //!
-//! A clock has two entries for each thread of the cluster (its accesses, and those of them that a proxy fence has
-//! covered), one for each queue of asynchronous work, and one for each mbarrier (the copies of its finished phases).
-//! The lanes of a warp share one clock, but their own accesses enter it only when the warp synchronises.
+//! Within a cluster there is an entry for each thread, for each queue of asynchronous work, and for each mbarrier (the
+//! copies of its finished phases). Of another cluster, a clock holds the entries that were released through global
+//! memory. Those are shared and copied on write, so a kernel that releases nothing pays nothing for them.
+
+use std::collections::BTreeMap;
+use std::rc::Rc;
 
 use super::lanes_of;
-
-/// A kind of asynchronous work that a warp commits in groups and waits for.
-#[derive(Clone, Copy)]
-pub(crate) enum Queue {
-    Wgmma,
-    Copy,
-    BulkStore,
-}
-
-const FENCED: usize = 32;
-const QUEUES: usize = 64;
-pub(super) const ENTRIES_PER_WARP: usize = QUEUES + 3;
 
 /// Who makes an access, and when by their own count.
 #[derive(Clone, Copy)]
@@ -32,12 +23,19 @@ impl Actor {
     pub fn asynchronous(entry: usize, epoch: u32) -> Self {
         Self { entry: entry as u16, lanes: 0, epoch }
     }
+
+    /// The entry of each of its threads, or the one of its asynchronous work.
+    #[inline]
+    pub fn entries(self) -> impl Iterator<Item = usize> {
+        lanes_of(self.lanes.max(1)).map(move |lane| usize::from(self.entry) + lane)
+    }
 }
 
+/// For each entry of one cluster, the latest epoch that is known to be over.
 #[derive(Clone, Default)]
-pub(crate) struct Clock(Vec<u32>);
+pub(crate) struct Epochs(Vec<u32>);
 
-impl Clock {
+impl Epochs {
     pub fn get(&self, entry: usize) -> u32 {
         self.0.get(entry).copied().unwrap_or(0)
     }
@@ -48,12 +46,16 @@ impl Clock {
     }
 
     pub fn include(&mut self, threads: Actor) {
-        lanes_of(threads.lanes).for_each(|lane| self.raise(usize::from(threads.entry) + lane, threads.epoch));
+        for lane in lanes_of(threads.lanes) {
+            self.raise(usize::from(threads.entry) + lane, threads.epoch);
+        }
     }
 
     pub fn join(&mut self, other: &Self) {
         self.0.resize(self.0.len().max(other.0.len()), 0);
-        self.0.iter_mut().zip(&other.0).for_each(|(mine, &theirs)| *mine = theirs.max(*mine));
+        for (mine, &theirs) in self.0.iter_mut().zip(&other.0) {
+            *mine = theirs.max(*mine);
+        }
     }
 
     pub fn dominates(&self, other: &Self) -> bool {
@@ -61,112 +63,83 @@ impl Clock {
     }
 
     pub fn has_seen(&self, actor: Actor) -> bool {
-        match actor.lanes {
-            0 => self.get(actor.entry.into()) >= actor.epoch,
-            lanes => lanes_of(lanes).all(|lane| self.get(usize::from(actor.entry) + lane) >= actor.epoch),
-        }
-    }
-
-    pub fn has_fenced(&self, threads: Actor) -> bool {
-        self.has_seen(Actor { entry: threads.entry + FENCED as u16, ..threads })
+        actor.entries().all(|entry| self.get(entry) >= actor.epoch)
     }
 }
 
-/// A warp's place in the order of its cluster's events.
-pub(crate) struct Timeline {
-    pub clock: Clock,
-    first_entry: usize,
-    epoch: u32,
-    committed: [u32; 3],
-    /// The group of the latest operation in each queue.
-    latest: [u32; 3],
-    /// The bulk stores that are known to be over. At first only the lanes that waited for them know.
-    stores_finished: u32,
-    /// The lanes that issue bulk stores together; only their commits and waits apply to them.
-    pub storing_lanes: u32,
+/// The epochs of any clusters, by their indices.
+#[derive(Clone, Default)]
+pub(crate) struct GridEpochs(Option<Rc<BTreeMap<u32, Rc<Epochs>>>>);
+
+impl GridEpochs {
+    pub fn of_cluster(cluster: u32, epochs: Epochs) -> Self {
+        Self(Some(Rc::new(BTreeMap::from([(cluster, Rc::new(epochs))]))))
+    }
+
+    pub fn cluster(&self, cluster: u32) -> Option<&Epochs> {
+        self.0.as_ref()?.get(&cluster).map(Rc::as_ref)
+    }
+
+    pub fn get(&self, cluster: u32, entry: usize) -> u32 {
+        self.cluster(cluster).map_or(0, |epochs| epochs.get(entry))
+    }
+
+    pub fn join(&mut self, other: &Self) {
+        let Some(theirs) = &other.0 else { return };
+        let mine = self.0.get_or_insert_with(|| theirs.clone());
+        // Taking over the other's copy lets the next join of these two stop at the first test.
+        if Rc::ptr_eq(mine, theirs) || covers(theirs, mine) {
+            *mine = theirs.clone();
+        } else if !covers(mine, theirs) {
+            merge(Rc::make_mut(mine), theirs);
+        }
+    }
 }
 
-impl Timeline {
-    pub fn new(warp_in_cluster: usize) -> Self {
-        let first_entry = warp_in_cluster * ENTRIES_PER_WARP;
-        Self {
-            clock: Clock::default(),
-            first_entry,
-            epoch: 1,
-            committed: [0; 3],
-            latest: [0; 3],
-            stores_finished: 0,
-            storing_lanes: 0,
+fn is_later(later: &Rc<Epochs>, earlier: &Rc<Epochs>) -> bool {
+    Rc::ptr_eq(later, earlier) || later.dominates(earlier)
+}
+
+fn covers(larger: &BTreeMap<u32, Rc<Epochs>>, smaller: &BTreeMap<u32, Rc<Epochs>>) -> bool {
+    smaller.iter().all(|(cluster, earlier)| larger.get(cluster).is_some_and(|later| is_later(later, earlier)))
+}
+
+fn merge(into: &mut BTreeMap<u32, Rc<Epochs>>, from: &BTreeMap<u32, Rc<Epochs>>) {
+    for (&cluster, theirs) in from {
+        let mine = into.entry(cluster).or_insert_with(|| theirs.clone());
+        if is_later(theirs, mine) {
+            *mine = theirs.clone();
+        } else if !mine.dominates(theirs) {
+            Rc::make_mut(mine).join(theirs);
         }
     }
+}
 
-    pub fn threads(&self, lanes: u32) -> Actor {
-        Actor { entry: self.first_entry as u16, lanes, epoch: self.epoch }
+/// What a release passes on through global memory.
+#[derive(Clone, Default)]
+pub(crate) struct Knowledge {
+    pub seen: GridEpochs,
+    /// The part that a proxy fence for global memory has covered, and that bulk copies may therefore count on.
+    pub fenced: GridEpochs,
+}
+
+impl Knowledge {
+    pub fn join(&mut self, other: &Self) {
+        self.seen.join(&other.seen);
+        self.fenced.join(&other.fenced);
     }
+}
 
-    /// Passes on what `lanes` know and have done.
-    pub fn release(&mut self, lanes: u32, into: &mut Clock) {
-        self.learn_of_stores(lanes);
-        into.join(&self.clock);
-        into.include(self.threads(lanes));
-        self.epoch += 1;
-    }
+/// All that a warp knows, or that a barrier has gathered.
+#[derive(Clone, Default)]
+pub(crate) struct Clock {
+    pub cluster: Epochs,
+    pub grid: Knowledge,
+}
 
-    /// Makes finished bulk stores common knowledge, if a lane that waited for them is among `lanes`.
-    pub fn learn_of_stores(&mut self, lanes: u32) {
-        if lanes & self.storing_lanes != 0 {
-            self.clock.raise(self.entry(Queue::BulkStore), self.stores_finished);
-        }
-    }
-
-    pub fn synchronise(&mut self, lanes: u32) {
-        self.learn_of_stores(lanes);
-        self.clock.include(self.threads(lanes));
-        self.epoch += 1;
-    }
-
-    /// Makes the ordinary writes that `lanes` have made or seen visible to asynchronous work.
-    pub fn fence_proxy(&mut self, lanes: u32, warps_in_cluster: usize) {
-        for thread in (0..warps_in_cluster).flat_map(|warp| (warp * ENTRIES_PER_WARP..).take(32)) {
-            self.clock.raise(thread + FENCED, self.clock.get(thread));
-        }
-        self.clock.include(Actor { entry: (self.first_entry + FENCED) as u16, lanes, epoch: self.epoch });
-        self.epoch += 1;
-    }
-
-    /// Adds an operation to the open group of a queue.
-    pub fn enqueue(&mut self, queue: Queue) -> Actor {
-        self.latest[queue as usize] = self.committed[queue as usize] + 1;
-        Actor::asynchronous(self.entry(queue), self.latest[queue as usize])
-    }
-
-    pub fn commit(&mut self, queue: Queue) {
-        self.committed[queue as usize] += 1;
-    }
-
-    /// Finishes all but the newest `pending` groups.
-    pub fn wait(&mut self, queue: Queue, pending: u32) {
-        let finished = self.committed[queue as usize].saturating_sub(pending);
-        match queue {
-            Queue::BulkStore => self.stores_finished = self.stores_finished.max(finished),
-            _ => self.clock.raise(self.entry(queue), finished),
-        }
-    }
-
-    /// Finishes the first `groups` groups of `wgmma` of the warp that is `distance` warps on from this one.
-    pub fn finish_wgmma_of(&mut self, distance: isize, groups: u32) {
-        self.clock.raise(self.entry(Queue::Wgmma).wrapping_add_signed(distance * ENTRIES_PER_WARP as isize), groups);
-    }
-
-    pub fn finished(&self, queue: Queue) -> u32 {
-        if matches!(queue, Queue::BulkStore) { self.stores_finished } else { self.clock.get(self.entry(queue)) }
-    }
-
-    pub fn is_idle(&self, queue: Queue) -> bool {
-        self.finished(queue) >= self.latest[queue as usize]
-    }
-
-    fn entry(&self, queue: Queue) -> usize {
-        self.first_entry + QUEUES + queue as usize
+impl Clock {
+    pub fn join(&mut self, other: &Self) {
+        self.cluster.join(&other.cluster);
+        self.grid.join(&other.grid);
     }
 }

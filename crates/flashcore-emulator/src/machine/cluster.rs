@@ -5,10 +5,12 @@ use std::collections::VecDeque;
 use super::Launch;
 use super::barrier::Barrier;
 use super::block::Block;
-use super::clock::{Clock, ENTRIES_PER_WARP};
+use super::clock::Epochs;
 use super::grid::Grid;
 use super::launch::volume;
-use super::shared::{Access, Visit};
+use super::ordering::Access;
+use super::shared::Visit;
+use super::timeline::ENTRIES_PER_WARP;
 use super::warp::Warp;
 use crate::fault::Result;
 use crate::tensor_map::{PIECE_BYTES, Piece};
@@ -20,7 +22,7 @@ pub(crate) struct PendingLoad {
     pub pieces: Vec<Piece>,
     pub site: usize,
     /// What the issuing thread knew.
-    pub clock: Clock,
+    pub known: Epochs,
 }
 
 pub(crate) struct Cluster {
@@ -46,7 +48,7 @@ impl Cluster {
             let id = launch.block_id(index, rank);
             blocks.push(Block::new(id, warps_in_block, shared_end));
             for warp_index in 0..warps_in_block {
-                let mut warp = Warp::new(launch.kernel, rank as usize, warp_index, threads);
+                let mut warp = Warp::new(launch.kernel, index, rank as usize, warp_index, threads);
                 for &(special, slot) in &launch.kernel.specials {
                     let value = |lane| launch.special(special, id, rank, (32 * warp_index + lane) as u32);
                     warp.registers.write(slot, u32::MAX, std::array::from_fn(value));
@@ -79,7 +81,7 @@ impl Cluster {
         let block = &mut self.blocks[load.rank];
         let actor = block.mbarrier(load.barrier)?.copies();
         let kernel = grid.launch.kernel;
-        let visit = Visit { kernel, site: load.site, access: Access::Write, actor, issuer: actor, clock: &load.clock };
+        let visit = Visit { kernel, site: load.site, access: Access::Write, actor, issuer: actor, known: &load.known };
         for piece in &load.pieces {
             let (inside, outside) = block.shared.visit(piece.shared, PIECE_BYTES, &visit)?.split_at_mut(piece.inside);
             if piece.inside > 0 {

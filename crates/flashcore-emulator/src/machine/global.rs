@@ -1,6 +1,7 @@
 //! Device memory. Its addresses are not the host's, so host code that dereferences one crashes, as with a GPU.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
+use std::ops::Range;
 
 use crate::fault::{Result, ensure, fault};
 
@@ -8,6 +9,7 @@ use crate::fault::{Result, ensure, fault};
 const FIRST_ADDRESS: u64 = 0x2000_0000_0000;
 /// Unmapped space after each allocation, so that an overrun does not land in the next.
 const GAP: u64 = 1 << 24;
+const FAULT_WORD_BYTES: u64 = 4;
 /// A NaN in every floating-point format, and -1 as an index.
 pub(super) const POISON: u8 = 0xff;
 
@@ -15,6 +17,8 @@ pub(super) const POISON: u8 = 0xff;
 #[derive(Default)]
 pub struct GlobalMemory {
     allocations: BTreeMap<u64, Vec<u8>>,
+    /// The allocations of one word that a kernel has raised by an atomic `max`.
+    fault_words: BTreeSet<u64>,
     next: u64,
     used: usize,
 }
@@ -32,6 +36,7 @@ impl GlobalMemory {
     }
 
     pub(crate) fn free(&mut self, address: u64) -> Result<()> {
+        self.fault_words.remove(&address);
         let freed = self.allocations.remove(&address);
         self.used -= freed.ok_or_else(|| fault!(InvalidValue, "{address:#x} is not an allocation"))?.len();
         Ok(())
@@ -45,9 +50,22 @@ impl GlobalMemory {
         self.allocations.len()
     }
 
-    /// Where the allocation that holds `address` starts.
-    pub(crate) fn allocation_of(&self, address: u64) -> u64 {
-        self.allocations.range(..=address).next_back().map_or(0, |(&start, _)| start)
+    /// The addresses of the last allocation that starts at or below `address`.
+    pub(crate) fn allocation_of(&self, address: u64) -> Range<u64> {
+        let found = self.allocations.range(..=address).next_back();
+        found.map_or(0..0, |(&start, data)| start..start + data.len() as u64)
+    }
+
+    /// An atomic `max` has been applied at `address`.
+    pub(crate) fn note_maximum(&mut self, address: u64) {
+        if self.allocation_of(address) == (address..address + FAULT_WORD_BYTES) {
+            self.fault_words.insert(address);
+        }
+    }
+
+    /// Whether a kernel has reported bad input that the host has not yet cleared.
+    pub(crate) fn has_raised_fault_word(&self) -> bool {
+        self.fault_words.iter().any(|address| self.allocations[address].iter().any(|&byte| byte != 0))
     }
 
     pub(crate) fn available(&self) -> usize {
@@ -58,7 +76,8 @@ impl GlobalMemory {
     pub fn bytes(&mut self, address: u64, length: usize) -> Result<&mut [u8]> {
         let (&start, data) = (self.allocations.range_mut(..=address).next_back())
             .ok_or_else(|| fault!(OutOfBounds, "global address {address:#x} is below every allocation"))?;
-        let (offset, size) = ((address - start) as usize, data.len());
+        let offset = (address - start) as usize;
+        let size = data.len();
         let inside = offset.checked_add(length).is_some_and(|end| end <= size);
         ensure!(inside, OutOfBounds, "{length} bytes at offset {offset} of the {size}-byte allocation at {start:#x}");
         Ok(&mut data[offset..offset + length])

@@ -4,6 +4,7 @@ use fastrand::Rng;
 
 use super::GlobalMemory;
 use super::cluster::Cluster;
+use super::history::History;
 use super::launch::{Launch, volume};
 use super::waiting::Patience;
 use crate::fault::{Result, fault};
@@ -17,6 +18,7 @@ const DESCRIBED_CLUSTERS: usize = 8;
 pub(crate) struct Grid<'a> {
     pub launch: &'a Launch<'a>,
     pub memory: &'a mut GlobalMemory,
+    pub history: &'a mut History,
     pub probe: Option<Probe>,
     pub patience: Patience,
     /// `None` on the late schedule.
@@ -26,29 +28,41 @@ pub(crate) struct Grid<'a> {
 impl Launch<'_> {
     /// Runs the grid to its end.
     pub fn run(&self, memory: &mut GlobalMemory, schedule: Schedule) -> Result<()> {
-        self.run_grid(memory, schedule, None)?;
+        self.run_grid(memory, schedule, false)?;
         Ok(())
     }
 
     /// Runs the grid, and counts what it does.
     pub fn profile(&self, memory: &mut GlobalMemory, schedule: Schedule) -> Result<Profile> {
-        let probe = self.run_grid(memory, schedule, Some(Probe::new(self.clusters())))?;
+        let probe = self.run_grid(memory, schedule, true)?;
         Ok(Profile {
             threads: volume(self.block),
             shared_bytes: self.shared_bytes,
             cluster_blocks: volume(self.cluster),
-            ..probe.expect("a probe was given").into_profile(self.kernel)
+            ..probe.expect("it was profiled").into_profile(self.kernel)
         })
     }
 
-    fn run_grid(&self, memory: &mut GlobalMemory, schedule: Schedule, probe: Option<Probe>) -> Result<Option<Probe>> {
-        let random = match schedule {
-            Schedule::Late => None,
-            Schedule::Seeded(seed) => Some(Rng::with_seed(seed)),
-        };
-        let mut grid = Grid { launch: self, memory, probe, patience: Patience::default(), random };
-        grid.run().map_err(|fault| fault.at(format!("kernel {}", self.kernel.name)))?;
-        Ok(grid.probe)
+    fn run_grid(&self, memory: &mut GlobalMemory, schedule: Schedule, is_profiled: bool) -> Result<Option<Probe>> {
+        let mut history = History::default();
+        loop {
+            let random = match schedule {
+                Schedule::Late => None,
+                Schedule::Seeded(seed) => Some(Rng::with_seed(seed)),
+            };
+            let probe = if is_profiled { Some(Probe::new(self.clusters())) } else { None };
+            let patience = Patience::default();
+            let mut grid = Grid { launch: self, memory, history: &mut history, probe, patience, random };
+            let mut result = grid.run().map(|()| grid.probe);
+            if history.undo_for_rerun(memory)? {
+                continue;
+            }
+            // Bad input, such as sequences that overlap, may make blocks collide. The call then fails in any case.
+            if let Some(race) = history.race.filter(|_| !memory.has_raised_fault_word()) {
+                result = Err(race);
+            }
+            return result.map_err(|fault| fault.at(format!("kernel {}", self.kernel.name)));
+        }
     }
 }
 

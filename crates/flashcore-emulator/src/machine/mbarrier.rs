@@ -41,7 +41,7 @@ impl MBarrier {
         if self.arrivals_due == 0 && self.bytes_due == 0 {
             self.phases_done += 1;
             self.arrivals_due = self.expected;
-            self.gathered.raise(self.entry, self.phases_done);
+            self.gathered.cluster.raise(self.entry, self.phases_done);
             self.released.clone_from(&self.gathered);
         }
         Ok(())
@@ -63,7 +63,7 @@ impl MBarrier {
     /// Whether the phase of this parity is over; if so, `clock` learns what that phase gathered.
     pub fn try_wait(&self, parity: u32, clock: &mut Clock) -> bool {
         let over = self.phases_done % 2 != parity % 2;
-        if over && clock.get(self.entry) < self.phases_done {
+        if over && clock.cluster.get(self.entry) < self.phases_done {
             clock.join(&self.released);
         }
         over

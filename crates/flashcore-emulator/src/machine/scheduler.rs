@@ -1,9 +1,9 @@
 //! Runs the warps and copies of one cluster in turns, and checks what they leave behind.
 
 use super::barrier::Barrier;
-use super::clock::Queue;
 use super::cluster::Cluster;
 use super::grid::Grid;
+use super::timeline::Queue;
 use super::warp::Warp;
 use crate::fault::{Result, ensure};
 use crate::isa::Kernel;
@@ -84,16 +84,17 @@ impl Cluster {
     fn check_exit(&self, rank: usize, strict: bool) -> Result<()> {
         let block = &self.blocks[rank];
         let id = block.id;
-        let is_quiet = self.loads.iter().all(|load| load.rank != rank) && block.departed.dominates(&block.visitors);
+        let is_quiet =
+            self.loads.iter().all(|load| load.rank != rank) && block.departed.cluster.dominates(&block.visitors);
         ensure!(
             is_quiet,
             Race,
             "block {id:?} exits while a copy or a cluster peer may still address its shared memory"
         );
-        ensure!(block.barriers.iter().all(Barrier::is_idle), Undefined, "block {id:?} exits inside a barrier's round");
         if !strict {
             return Ok(());
         }
+        ensure!(block.barriers.iter().all(Barrier::is_idle), Undefined, "block {id:?} exits inside a barrier's round");
         for (offset, state) in &block.mbarriers {
             let is_idle = state.is_between_phases();
             ensure!(is_idle, Undefined, "block {id:?} exits with mbarrier {offset:#x} under way: {state}");

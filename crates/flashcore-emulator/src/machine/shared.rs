@@ -1,7 +1,9 @@
 //! A block's shared memory, with a record of the accesses that a later one could race with.
 
-use super::clock::{Actor, Clock};
+use super::clock::{Actor, Epochs};
 use super::global::POISON;
+use super::ordering::Access;
+use super::timeline::is_fenced;
 use crate::fault::{Result, ensure, fault};
 use crate::isa::Kernel;
 
@@ -9,27 +11,8 @@ use crate::isa::Kernel;
 pub(crate) const SHARED_START: u32 = 1024;
 /// A shared address carries its block's rank in the cluster from this bit up.
 pub(crate) const RANK_SHIFT: u32 = 24;
+/// No access spans two.
 const GRANULE: usize = 16;
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Access {
-    Read,
-    Write,
-    Atomic,
-    /// A read by `wgmma` or a TMA store, which sees ordinary writes only through a proxy fence.
-    ProxyRead,
-    BarrierInit,
-    BarrierUse,
-    /// A use by a copy, which needs a proxy fence as a `ProxyRead` does.
-    BarrierSignal,
-    BarrierEnd,
-}
-
-impl Access {
-    fn writes(self) -> bool {
-        matches!(self, Self::Write | Self::Atomic | Self::BarrierInit | Self::BarrierEnd)
-    }
-}
 
 /// An access about to be made, with all that is known to precede it.
 pub(crate) struct Visit<'a> {
@@ -39,19 +22,21 @@ pub(crate) struct Visit<'a> {
     pub actor: Actor,
     /// The thread whose earlier accesses precede this one by program order.
     pub issuer: Actor,
-    pub clock: &'a Clock,
+    pub known: &'a Epochs,
 }
 
 #[derive(Clone, Copy)]
 struct Record {
     actor: Actor,
     site: u32,
+    /// A mask.
     bytes: u16,
     access: Access,
 }
 
 pub(crate) struct SharedMemory {
     data: Vec<u8>,
+    /// For each granule.
     history: Vec<Vec<Record>>,
 }
 
@@ -62,14 +47,17 @@ impl SharedMemory {
 
     /// The `length` bytes at `offset`: at most 16, and aligned to their size.
     pub fn visit(&mut self, offset: u32, length: usize, visit: &Visit) -> Result<&mut [u8]> {
-        let (at, size) = (offset as usize, self.data.len());
-        let inside = offset >= SHARED_START && at + length <= size;
-        ensure!(inside, OutOfBounds, "shared address {offset:#x} is outside {SHARED_START:#x}..{size:#x}");
+        let at = offset as usize;
+        let size = self.data.len();
+        let is_inside = offset >= SHARED_START && at + length <= size;
+        ensure!(is_inside, OutOfBounds, "shared address {offset:#x} is outside {SHARED_START:#x}..{size:#x}");
         let bytes = (((1_u32 << length) - 1) << (at % GRANULE)) as u16;
         let history = &mut self.history[at / GRANULE];
         for earlier in history.iter().filter(|earlier| earlier.bytes & bytes != 0) {
             if let Some(problem) = conflict(earlier, visit) {
-                let (now, then, place) = (visit.access, earlier.access, visit.kernel.describe(earlier.site as usize));
+                let now = visit.access;
+                let then = earlier.access;
+                let place = visit.kernel.describe(earlier.site as usize);
                 return Err(fault!(Race, "{now:?} of shared address {offset:#x} {problem} the {then:?} by {place}"));
             }
         }
@@ -92,19 +80,20 @@ fn conflict(earlier: &Record, visit: &Visit) -> Option<&'static str> {
     let own_lanes = if earlier.actor.entry == visit.issuer.entry { visit.issuer.lanes } else { 0 };
     let others = Actor { lanes: earlier.actor.lanes & !own_lanes, ..earlier.actor };
     let in_program_order = by_threads && others.lanes == 0;
-    if !in_program_order && !visit.clock.has_seen(others) {
-        return Some("is not ordered after");
+    if !in_program_order && !visit.known.has_seen(others) {
+        return Some(visit.access.unordered_after(earlier.access));
     }
-    let unfenced = matches!(visit.access, Access::ProxyRead | Access::BarrierSignal)
-        && by_threads
-        && !visit.clock.has_fenced(earlier.actor);
-    unfenced.then_some("has no fence.proxy.async after")
+    let needs_fence = by_threads && matches!(visit.access, Access::ProxyRead | Access::BarrierSignal);
+    if needs_fence && !is_fenced(visit.known, earlier.actor) {
+        return Some("has no fence.proxy.async after");
+    }
+    None
 }
 
 fn remember(history: &mut Vec<Record>, mut record: Record) {
     match record.access {
         Access::BarrierUse | Access::BarrierSignal => return,
-        Access::Write | Access::BarrierInit | Access::BarrierEnd => history.retain_mut(|earlier| {
+        Access::Write | Access::Sum | Access::BarrierInit | Access::BarrierEnd => history.retain_mut(|earlier| {
             earlier.bytes &= !record.bytes;
             earlier.bytes != 0
         }),

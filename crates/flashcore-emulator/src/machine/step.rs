@@ -4,11 +4,11 @@ use super::block::Block;
 use super::cluster::Cluster;
 use super::grid::Grid;
 use super::mbarrier::MBarrier;
-use super::shared::{Access, RANK_SHIFT, Visit};
+use super::shared::{RANK_SHIFT, Visit};
 use super::warp::Warp;
-use super::{Actor, Queue, Slot, Value, lanes_of, little_endian};
+use super::{Access, Actor, Queue, Slot, Value, lanes_of};
 use crate::fault::{Result, ensure, fault};
-use crate::isa::Flow;
+use crate::isa::Instruction;
 use crate::profile::Probe;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -31,7 +31,7 @@ impl Space {
         }
     }
 
-    fn resolve(self, address: u64) -> (Self, u64) {
+    pub(super) fn resolve(self, address: u64) -> (Self, u64) {
         let holds = |space: &Self| space.window() >> 32 == address >> 32;
         let space = match self {
             Self::Generic => [Self::Shared, Self::Local, Self::Param].into_iter().find(holds).unwrap_or(Self::Global),
@@ -50,7 +50,12 @@ pub(crate) struct Step<'a, 'launch> {
     pub site: usize,
 }
 
-impl Step<'_, '_> {
+impl<'launch> Step<'_, 'launch> {
+    #[inline]
+    pub(super) fn instruction(&self) -> &'launch Instruction {
+        &self.grid.launch.kernel.instructions[self.site]
+    }
+
     #[inline(always)]
     pub fn read<T: Value>(&self, slot: Slot) -> [T; 32] {
         self.warp.registers.read(slot)
@@ -91,6 +96,15 @@ impl Step<'_, '_> {
         Ok(())
     }
 
+    pub fn store(&mut self, space: Space, address: u64, lane: usize, from: &[u8]) -> Result<()> {
+        if space.resolve(address).0 == Space::Global {
+            expect_aligned(address, from.len(), lane)?;
+            return self.store_global(address, from, self.warp.timeline.threads(1 << lane), lane);
+        }
+        self.bytes(space, address, from.len(), lane, Access::Write)?.copy_from_slice(from);
+        Ok(())
+    }
+
     /// The memory that one lane accesses.
     pub fn bytes(
         &mut self,
@@ -100,62 +114,25 @@ impl Step<'_, '_> {
         lane: usize,
         access: Access,
     ) -> Result<&mut [u8]> {
-        ensure!(address.is_multiple_of(length as u64), Misaligned, "{length} bytes at {address:#x} in lane {lane}");
+        expect_aligned(address, length, lane)?;
+        let thread = self.warp.timeline.threads(1 << lane);
         match space.resolve(address) {
-            (Space::Shared, address) => {
-                let thread = self.warp.timeline.threads(1 << lane);
-                self.shared(address as u32, length, access, thread, 1 << lane)
-            }
+            (Space::Shared, address) => self.shared(address as u32, length, self.judged(access), thread, 1 << lane),
             (Space::Local, offset) => {
                 self.observe(|probe| probe.address(offset));
-                let (offset, size) = (offset as usize, self.grid.launch.kernel.local_bytes);
+                let offset = offset as usize;
+                let size = self.grid.launch.kernel.local_bytes;
                 ensure!(offset + length <= size, OutOfBounds, "offset {offset} of {size} bytes of local memory");
                 Ok(&mut self.warp.local[lane * size + offset..][..length])
             }
             (Space::Param, _) => Err(fault!(Undefined, "a write to a kernel parameter")),
-            (_, address) => self.global(address, length, access != Access::Read),
+            (_, address) => self.global(address, length, access, thread, lane),
         }
     }
 
-    pub fn global(&mut self, address: u64, length: usize, written: bool) -> Result<&mut [u8]> {
-        self.expect_last_launch_over()?;
-        self.observe(|probe| probe.global(address, length, written));
-        self.grid.memory.bytes(address, length)
-    }
-
-    /// Where a load or an atomic goes next. A poll that would neither see nor change anything stalls, and yields once it
-    /// has timed out. `updated` gives what a lane leaves in memory.
-    #[inline]
-    pub fn poll(
-        &mut self,
-        space: Space,
-        addresses: &[u64; 32],
-        length: usize,
-        updated: impl Fn(usize, u128) -> u128,
-    ) -> Result<Flow> {
-        if !self.grid.launch.kernel.instructions[self.site].listens {
-            return Ok(Flow::Next);
-        }
-        let mut has_news = false;
-        for lane in lanes_of(self.lanes) {
-            let (Space::Global, address) = space.resolve(addresses[lane]) else {
-                return Ok(Flow::Next);
-            };
-            let value = little_endian(self.grid.memory.bytes(address, length)?);
-            has_news |= self.warp.polls.see(self.site, address, value) || updated(lane, value) != value;
-        }
-        let patience = &mut self.grid.patience;
-        if has_news {
-            patience.note_news();
-            return Ok(Flow::Next);
-        }
-        patience.has_blocked_poll = true;
-        Ok(if patience.is_timing_out { Flow::Yield } else { Flow::Stall })
-    }
-
-    pub fn expect_last_launch_over(&self) -> Result<()> {
-        ensure!(!self.warp.may_race_last_launch, Race, "global memory is accessed before griddepcontrol.wait");
-        Ok(())
+    /// Other people's kernels may add floating-point numbers in any order.
+    pub(super) fn judged(&self, access: Access) -> Access {
+        if access == Access::Sum && !self.grid.launch.strict { Access::Atomic } else { access }
     }
 
     #[inline]
@@ -177,16 +154,16 @@ impl Step<'_, '_> {
         let (rank, offset) = self.locate(address)?;
         self.observe(|probe| {
             probe.address(address.into());
-            if matches!(access, Access::Read | Access::Write | Access::Atomic) {
+            if matches!(access, Access::Read | Access::Write | Access::Atomic | Access::Sum) {
                 probe.shared(issuing.trailing_zeros() as usize, offset, length);
             }
         });
         if self.lanes & !self.warp.timeline.storing_lanes == 0 {
             self.warp.timeline.learn_of_stores(self.lanes);
         }
-        let (kernel, timeline) = (self.grid.launch.kernel, &self.warp.timeline);
-        let visit =
-            Visit { kernel, site: self.site, access, actor, issuer: timeline.threads(issuing), clock: &timeline.clock };
+        let kernel = self.grid.launch.kernel;
+        let issuer = self.warp.timeline.threads(issuing);
+        let visit = Visit { kernel, site: self.site, access, actor, issuer, known: &self.warp.timeline.clock.cluster };
         let block = &mut self.cluster.blocks[rank];
         if rank != self.warp.rank {
             block.visitors.include(actor);
@@ -210,12 +187,13 @@ impl Step<'_, '_> {
         Ok((self.cluster.blocks[rank].mbarrier(offset)?, self.warp))
     }
 
-    /// Checks that a copy may signal the mbarrier at `address`. The copy, not its issuer, is that block's visitor.
-    pub fn check_mbarrier(&mut self, address: u32, lane: usize) -> Result<()> {
+    /// Checks that a copy may signal the mbarrier at `address`, and returns the copy as an actor. The copy, not its
+    /// issuer, is that block's visitor.
+    pub fn signal_mbarrier(&mut self, address: u32, lane: usize) -> Result<Actor> {
         let access = if self.grid.launch.strict { Access::BarrierSignal } else { Access::BarrierUse };
         self.shared(address, 8, access, self.warp.timeline.threads(0), 1 << lane)?;
         let (rank, offset) = self.locate(address)?;
-        self.cluster.blocks[rank].mbarrier(offset).map(drop)
+        Ok(self.cluster.blocks[rank].mbarrier(offset)?.copies())
     }
 
     pub fn init_mbarrier(&mut self, address: u64, lane: usize, count: u32) -> Result<()> {
@@ -225,4 +203,10 @@ impl Step<'_, '_> {
         self.cluster.blocks[rank].mbarriers.insert(offset, barrier);
         Ok(())
     }
+}
+
+#[inline]
+fn expect_aligned(address: u64, length: usize, lane: usize) -> Result<()> {
+    ensure!(address.is_multiple_of(length as u64), Misaligned, "{length} bytes at {address:#x} in lane {lane}");
+    Ok(())
 }

@@ -9,7 +9,7 @@ use std::collections::HashMap;
 const MAX_TIMEOUTS: u32 = 16;
 /// How often polls may time out with none seeing news and no warp exiting. It is large because a loop that does work
 /// may also read an unchanging word each time round.
-const MAX_FRUITLESS_POLLS: u32 = 4096;
+const MAX_FRUITLESS_POLLS: u32 = 2048;
 
 /// The time-outs of a grid.
 #[derive(Default)]

@@ -3,11 +3,11 @@
 //! Lanes that diverge form paths. The path furthest back in the program runs first and paths that meet merge, which
 //! reconverges structured code; a collective instruction waits for all its lanes in any case.
 
-use super::clock::{Queue, Timeline};
 use super::cluster::Cluster;
 use super::global::POISON;
 use super::grid::Grid;
 use super::hazards::Hazards;
+use super::timeline::{Queue, Timeline};
 use super::waiting::Polls;
 use super::{Registers, Step, lanes_of};
 use crate::fault::{Result, ensure};
@@ -43,14 +43,14 @@ pub(crate) struct Warp {
 }
 
 impl Warp {
-    pub fn new(kernel: &Kernel, rank: usize, index: usize, threads_in_block: usize) -> Self {
+    pub fn new(kernel: &Kernel, cluster: usize, rank: usize, index: usize, threads_in_block: usize) -> Self {
         let lanes = u32::MAX >> 32_usize.saturating_sub(threads_in_block - 32 * index);
         Self {
             rank,
             index,
             registers: kernel.registers.clone(),
             local: vec![POISON; 32 * kernel.local_bytes],
-            timeline: Timeline::new(rank * threads_in_block.div_ceil(32) + index),
+            timeline: Timeline::new(cluster as u32, rank * threads_in_block.div_ceil(32) + index),
             hazards: Hazards::new(if kernel.uses_wgmma { kernel.registers.rows() } else { 0 }),
             polls: Polls::default(),
             register_budget: kernel.registers_at_entry(),
@@ -74,7 +74,7 @@ impl Warp {
             let path = self.paths[at];
             let (flow, active) = self
                 .execute(&kernel.instructions[path.site], path, cluster, grid)
-                .map_err(|fault| fault.at(self.place(path, cluster, kernel)))?;
+                .map_err(|fault| fault.at(self.place(path.site, path.lanes, cluster, kernel)))?;
             match flow {
                 Flow::Stall => {
                     self.paths[at].stalled = true;
@@ -161,17 +161,17 @@ impl Warp {
         });
     }
 
-    fn place(&self, path: Path, cluster: &Cluster, kernel: &Kernel) -> String {
+    pub fn place(&self, site: usize, lanes: u32, cluster: &Cluster, kernel: &Kernel) -> String {
         let block = cluster.blocks[self.rank].id;
-        let thread = 32 * self.index + path.lanes.trailing_zeros() as usize;
-        format!("block {block:?} thread {thread} (lanes {:#010x}): {}", path.lanes, kernel.describe(path.site))
+        let thread = 32 * self.index + lanes.trailing_zeros() as usize;
+        format!("block {block:?} thread {thread} (lanes {lanes:#010x}): {}", kernel.describe(site))
     }
 
     /// Where each of its paths stands.
     pub fn places(&self, cluster: &Cluster, kernel: &Kernel) -> Vec<String> {
         let mut lines = Vec::new();
         for &path in &self.paths {
-            let place = self.place(path, cluster, kernel);
+            let place = self.place(path.site, path.lanes, cluster, kernel);
             match self.polls.describe(path.site) {
                 Some(poll) => lines.push(format!("{place}: {poll}")),
                 None => lines.push(place),

@@ -13,19 +13,21 @@ pub const SCHEDULES: [Schedule; 3] = [Schedule::Late, Schedule::Seeded(1), Sched
 /// | `%r0`, `%tid4`, `%block` | the thread's index, four times that, and the block's |
 /// | `%first` | true in thread 0 |
 /// | `%out`, `%own` | 256 bytes of poisoned global memory, and the thread's word of it |
-/// | `%zeros` | 256 bytes of zeros in global memory |
+/// | `%zeros` | 4 KiB of zeros in global memory |
+/// | `%fault` | a fault word |
 /// | `%smem`, `%d` | the start of shared memory, and a `wgmma` descriptor of it |
 const PROLOGUE: &str = ".version 8.7
 .target sm_90a
 .extern .shared .align 1024 .b8 shared[];
-.entry test(.param .u64 out, .param .u64 zeros) .maxntid 384 {
-    .reg .b32 %r<16>, %tid4, %block, %smem; .reg .b64 %a<4>, %out, %zeros, %own, %d; .reg .pred %first, %p, %q;
-    ld.param.u64 %out, [out]; ld.param.u64 %zeros, [zeros];
+.entry test(.param .u64 out, .param .u64 zeros, .param .u64 fault) .maxntid 384 {
+    .reg .b32 %r<16>, %tid4, %block, %smem; .reg .b64 %a<4>, %out, %zeros, %fault, %own, %d; .reg .pred %first, %p, %q;
+    ld.param.u64 %out, [out]; ld.param.u64 %zeros, [zeros]; ld.param.u64 %fault, [fault];
     mov.u32 %r0, %tid.x; shl.b32 %tid4, %r0, 2; setp.eq.u32 %first, %r0, 0; mov.u32 %block, %ctaid.x;
     cvt.u64.u32 %own, %tid4; add.u64 %own, %own, %out;
     mov.u32 %smem, shared; mov.b64 %d, 0x4000004000010040;
 ";
-const BUFFER_BYTES: usize = 256;
+const OUT_BYTES: usize = 256;
+const ZERO_BYTES: usize = 4096;
 
 #[derive(Clone, Copy)]
 pub struct Test {
@@ -51,11 +53,17 @@ pub fn grid_of(blocks: u32, threads: u32) -> Test {
 }
 
 fn module(body: &str) -> Result<Module, Fault> {
-    Module::load(&format!("{PROLOGUE}{body}\n}}"), Target::Sm90a)
+    // A mutation changes every copy of an instruction on one source line.
+    let mut ptx = PROLOGUE.to_string();
+    for (number, line) in body.lines().enumerate() {
+        ptx += &format!(".loc 1 {} 0\n{line}\n", number + 1);
+    }
+    Module::load(&(ptx + "}\n.file 1 \"test.cu\""), Target::Sm90a)
 }
 
+/// The first 256 bytes.
 fn words(memory: &mut GlobalMemory, address: u64) -> Vec<u32> {
-    let bytes = memory.bytes(address, BUFFER_BYTES).unwrap();
+    let bytes = memory.bytes(address, OUT_BYTES).unwrap();
     bytes.as_chunks().0.iter().map(|&word| u32::from_le_bytes(word)).collect()
 }
 
@@ -74,9 +82,11 @@ impl Test {
 
     fn launch(self, schedule: Schedule, kernel: &Kernel) -> Result<Finished, Fault> {
         let mut memory = GlobalMemory::default();
-        let out = memory.allocate(BUFFER_BYTES).unwrap();
-        let zeros = memory.allocate(BUFFER_BYTES).unwrap();
-        memory.bytes(zeros, BUFFER_BYTES)?.fill(0);
+        let out = memory.allocate(OUT_BYTES).unwrap();
+        let zeros = memory.allocate(ZERO_BYTES).unwrap();
+        memory.bytes(zeros, ZERO_BYTES)?.fill(0);
+        let fault = memory.allocate(4).unwrap();
+        memory.bytes(fault, 4)?.fill(0);
         let launch = Launch {
             kernel,
             grid: [self.blocks, 1, 1],
@@ -84,7 +94,7 @@ impl Test {
             cluster: [1; 3],
             shared_bytes: self.shared_bytes,
             strict: self.strict,
-            arguments: &[out.to_le_bytes(), zeros.to_le_bytes()].concat(),
+            arguments: &[out, zeros, fault].map(u64::to_le_bytes).concat(),
         };
         launch.validate(Target::Sm90a)?;
         let profile = launch.profile(&mut memory, schedule)?;
