@@ -7,7 +7,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-SDPA = {"FlashCore", "FlashCore from Python", "PyTorch SDPA flash"}
+SDPA = {"FlashCore", "FlashCore from Python", "PyTorch SDPA flash", "OpenVINO", "ONNX Runtime"}
 FOLDED = SDPA | {"PyTorch SDPA flash, heads folded"}
 DENSE = {"FlashCore", "PyTorch dense"}
 SPMM = DENSE | {"FlashCore from Python", "PyTorch BSR", "SciPy"}
@@ -15,7 +15,10 @@ SPMM = DENSE | {"FlashCore from Python", "PyTorch BSR", "SciPy"}
 CASES = {
     "attention:h=2,q=64,d=64": SDPA,
     "attention:b=2,h=4,kv=2,q=9,k=70,length=50,d=32,causal,window=20": SDPA,
-    "attention:h=4,kv=2,q=2x33+3x5..60,d=32,causal,bf16": SDPA,
+    "attention:h=4,kv=2,q=2x33+3x5..60,d=32,causal,bf16": SDPA - {"ONNX Runtime"},
+    "attention:b=2,h=2,q=70,d=32,f32,mask=eager": SDPA,
+    "attention:b=2,h=2,q=70,d=32,f32,mask=padding,sharp": SDPA,
+    "attention:h=2,q=70,d=32,f32,mask=bias": SDPA,
     "attention:h=4,kv=2,q=1,k=300+3x20,d=32,page=16": FOLDED,
     "attention:h=4,kv=2,q=20+3x1,k=50+3x5..90,d=32,page=16,causal": FOLDED,
     "spmm:m=128,block=32,percent=25,skewed": SPMM,
@@ -58,7 +61,8 @@ with tempfile.TemporaryDirectory() as folder:
     assert status == 0 and len(races) == len(CASES)
 
     Path(folder, "flashcore.py").write_text(DYING_PACKAGE)
-    status, races = race(folder, ["attention:h=2,q=64,d=64"], PYTHONPATH=folder)
+    path = os.pathsep.join([folder, os.environ.get("PYTHONPATH", "")])
+    status, races = race(folder, ["attention:h=2,q=64,d=64"], PYTHONPATH=path)
     [contenders] = races.values()
     assert status == 1 and timed(contenders) == SDPA - {"FlashCore from Python"}
     assert "exit status: 7" in contenders["FlashCore from Python"]["failure"]

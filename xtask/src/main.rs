@@ -92,7 +92,7 @@ fn set_up(shell: &Shell, extras: &Extras) -> Result<()> {
     nvidia::toolkit(shell)?;
     nvidia::nvrtc_for_driver(shell)?;
     if extras.python {
-        python::venv(shell)?;
+        python::cpu_peers(shell, &python::venv(shell)?)?;
     }
     if extras.cutlass {
         yardsticks::cutlass(shell)?;

@@ -6,11 +6,27 @@ use anyhow::Result;
 use xshell::{Shell, cmd};
 
 use crate::files::copy_folder;
-use crate::install::{SYSTEM_PYTHON, pip_install, silently, update};
+use crate::install::{SYSTEM_PYTHON, pip_install, silently, update, wheels};
 use crate::places::{built, library_name};
 
 const REQUIREMENTS: &str = ".ci/requirements.txt";
 const VENV_PYTHON: &str = if cfg!(windows) { "Scripts/python.exe" } else { "bin/python" };
+
+/// OpenVINO and ONNX Runtime, with all that they need but NumPy. OpenVINO's telemetry package is left out.
+const CPU_PEERS: &[&str] = &[
+    "openvino==2026.5.1",
+    "onnxruntime==1.32.0",
+    "onnx==1.24.0",
+    "flatbuffers==26.12.11",
+    "ml_dtypes==0.7.0",
+    "packaging==26.4",
+    "protobuf==7.37.1",
+];
+
+/// Installs them for `python`, and returns the folder for its `PYTHONPATH`.
+pub fn cpu_peers(shell: &Shell, python: &Path) -> Result<PathBuf> {
+    wheels(shell, "cpu-peers", python, CPU_PEERS)
+}
 
 /// Makes `target/venv`, and returns its interpreter. It is updated in place, since PyTorch takes gigabytes.
 pub fn venv(shell: &Shell) -> Result<PathBuf> {

@@ -10,6 +10,8 @@ use xshell::{Cmd, Shell, cmd};
 use crate::places::{built, built_program, library_name, prepended, root};
 use crate::{nvidia, python, yardsticks};
 
+/// Each of these makes the benchmark use the CPU.
+const CPU_FLAGS: [&str; 3] = ["--cpu", "--threads", "--isa"];
 /// They are built together, so that they share their dependencies' features, and so one build of each.
 const PACKAGES: [&str; 4] = ["flashcore-audit", "flashcore-bench", "flashcore-cli", "flashcore-emulator"];
 /// Elsewhere only maturin knows how to link the Python module.
@@ -48,13 +50,20 @@ fn optional(what: &str, outcome: Result<()>) {
     }
 }
 
-fn set_up_python_peers(shell: &Shell) -> Result<()> {
-    shell.set_var("FLASHCORE_PYTHON", python::for_peers(shell)?);
+fn set_up_python_peers(shell: &Shell, on_cpu: bool) -> Result<()> {
+    let python = python::for_peers(shell)?;
+    shell.set_var("FLASHCORE_PYTHON", &python);
+    let mut folders = Vec::new();
     if BUILDS_PYTHON_PACKAGE {
         let folder = root().join("target/python");
         python::lay_out_package(shell, &folder)?;
-        shell.set_var("PYTHONPATH", prepended("PYTHONPATH", &folder)?);
+        folders.push(folder);
     }
+    if on_cpu {
+        optional("OpenVINO and ONNX Runtime", python::cpu_peers(shell, &python).map(|folder| folders.push(folder)));
+    }
+    folders.extend(std::env::var_os("PYTHONPATH").iter().flat_map(std::env::split_paths));
+    shell.set_var("PYTHONPATH", std::env::join_paths(folders)?);
     Ok(())
 }
 
@@ -63,7 +72,10 @@ pub fn bench(shell: &Shell, subcommand: &str, arguments: &[OsString]) -> Result<
     optional("NVRTC", nvidia::nvrtc_for_driver(shell));
     build(shell)?;
     if arguments.iter().any(|argument| argument == "--peers") {
-        optional("PyTorch", set_up_python_peers(shell));
+        let asks_for_cpu =
+            |argument: &OsString| CPU_FLAGS.iter().any(|flag| argument.to_string_lossy().starts_with(flag));
+        let on_cpu = nvidia::driver_major().is_none() || arguments.iter().any(asks_for_cpu);
+        optional("PyTorch", set_up_python_peers(shell, on_cpu));
         // An older driver would not load what the pinned nvcc builds.
         if nvidia::driver_major() >= Some(13) {
             optional("CUTLASS", yardsticks::cutlass(shell).map(drop));

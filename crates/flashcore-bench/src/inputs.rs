@@ -44,6 +44,13 @@ impl Periodic {
         Ok(Self { shape: shape.to_vec(), dtype, bytes, values })
     }
 
+    /// Its values times `factor`, rounded to its type.
+    pub(crate) fn scaled(&self, factor: f32) -> Result<Self> {
+        let values: Vec<f32> = self.values.iter().map(|value| value * factor).collect();
+        let rounded = Tensor::from_f32(&Device::cpu(), self.dtype, &values, &[values.len()])?.to_f32()?;
+        Self::floats(rounded, self.dtype, &self.shape)
+    }
+
     pub(crate) fn integers(values: impl IntoIterator<Item = usize>, shape: &[usize]) -> Self {
         let bytes = values.into_iter().flat_map(|value| (value as i32).to_ne_bytes()).collect();
         Self { shape: shape.to_vec(), dtype: DType::I32, bytes, values: Vec::new() }
@@ -56,7 +63,7 @@ impl Periodic {
 
     /// The floating-point element at a row-major place.
     pub(crate) fn at(&self, place: usize) -> f64 {
-        self.values[place % PERIOD].into()
+        self.values[place % self.values.len()].into()
     }
 
     pub(crate) fn count(&self) -> usize {

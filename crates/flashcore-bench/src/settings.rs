@@ -33,6 +33,10 @@ impl<'a> Settings<'a> {
         named.unwrap_or(DType::F16)
     }
 
+    pub fn word(&mut self, name: &str) -> Option<&'a str> {
+        self.0.remove(name)
+    }
+
     pub fn size(&mut self, name: &str) -> Result<Option<usize>> {
         let Some(text) = self.0.remove(name) else { return Ok(None) };
         Ok(Some(parse_size(name, text)?))

@@ -40,12 +40,12 @@ struct Suite {
 const LATENCY_GRID: &[&str] = &["attention:h=8,d=64,b={8|16|32|1|2|4},q={128|256|512}"];
 
 /// The suites that are timed, in order of value. The first two are the headline.
-const TIMED: [Suite; 9] = [
+const TIMED: [Suite; 12] = [
     Suite { name: "latency", gpu: LATENCY_GRID, cpu: LATENCY_GRID, emulator: &["attention:h=2,q=128,d=64"] },
     Suite {
         name: "flagship",
         gpu: &["spmm:m=8192,block=512x112,per_row=16", "spmm:m=32,n=64,k=64,block=32x64,per_row=1"],
-        cpu: &["spmm:m=8192,n=1024,block=512x112,per_row=16,{f16|bf16}"],
+        cpu: &["spmm:m=8192,n=1024,block=512x112,per_row=16,{f16|bf16|f32}"],
         emulator: &["spmm:m=512,n=256,k=240,block=512x112,per_row=2"],
     },
     // Head layouts of Llama 3 8B and 70B, Qwen2 7B, SmolLM2 135M, Phi-3 mini, Phi-2 and Gemma 2 9B.
@@ -81,9 +81,8 @@ const TIMED: [Suite; 9] = [
                 b=4,h=32,q=4096,d=64|b=2,h=32,q=8192,d=64|b=1,h=32,q=16384,d=64|\
                 b=32,h=8,q=512,d=256|b=16,h=8,q=1024,d=256|b=8,h=8,q=2048,d=256|\
                 b=4,h=8,q=4096,d=256|b=2,h=8,q=8192,d=256|b=1,h=8,q=16384,d=256}"],
-        cpu: &["attention:{f16|bf16},{|causal,}\
-                {b=32,h=8,q=128,d=64|b=8,h=8,q=512,d=64|b=2,h=8,q=2048,d=64|b=1,h=8,q=4096,d=64|\
-                b=32,h=4,q=128,d=128|b=8,h=4,q=512,d=128|b=2,h=4,q=2048,d=128|b=1,h=4,q=4096,d=128}"],
+        cpu: &["attention:{f32|bf16},{|causal,}{h=16,d=32|h=8,d=64|h=4,d=128},\
+                {b=128,q=32|b=32,q=128|b=8,q=512|b=2,q=2048|b=1,q=4096}"],
         emulator: &["attention:h=1,q=256,d=128,causal,bf16"],
     },
     // Caches stop at 4 GiB, and on a CPU at 512 MiB, since the host holds a copy for the check.
@@ -97,11 +96,35 @@ const TIMED: [Suite; 9] = [
             "attention:b={64|128},h=32,kv=8,q=1,k={1024|8192},d=128",
         ],
         cpu: &[
-            "attention:h=32,kv=8,q=1,k=32768+31x1024,d=128,page=16",
-            "attention:b=1,h=32,kv=8,q=1,k={1024|2048|8192|32768},d=128",
-            "attention:b=8,h=32,kv=8,q=1,k={1024|8192},d=128",
+            "attention:{f32|bf16},h=32,kv=8,q=1,k=32768+31x1024,d=128,page=16",
+            "attention:{f32|bf16},{b=1,k=8192|b=1,k=32768|b=8,k=1024|b=4,k=8192},h=32,kv=8,q=1,d=128",
+            "attention:{f32|bf16},b=4,k=8192,h=32,kv=8,q=1,d=128,page=16",
+            "attention:{f32|bf16},b=4,k=8192,{h=9,kv=3|h=12},q=1,d=64{|,page=16}",
         ],
         emulator: &["attention:h=4,kv=1,q=1,k=3000+3x100,d=128,page=16"],
+    },
+    // Head layouts of Llama 3 8B, SmolLM2 135M and GPT-2.
+    Suite {
+        name: "short-decode",
+        gpu: &["attention:bf16,{h=32,kv=8,d=128|h=9,kv=3,d=64|h=12,d=64},q=1,k={300|1024}"],
+        cpu: &["attention:{f32|bf16},{h=32,kv=8,d=128|h=9,kv=3,d=64|h=12,d=64},q=1,k={300|1024|2048}"],
+        emulator: &["attention:h=4,kv=1,q=1,k=300+3x100,d=128,page=16"],
+    },
+    // Each shape also runs with no mask, to show what a mask costs.
+    Suite {
+        name: "masks",
+        gpu: &["attention:bf16,b=8,h=16,q=2048,d={64|128}\
+                {|,mask=padding|,mask=causal-padding|,mask=eager|,mask=random|,mask=bias}"],
+        cpu: &["attention:{f32|bf16},{b=8,h=8,q=512,d=64|b=2,h=4,q=2048,d=128}\
+                {|,mask=padding|,mask=causal-padding|,mask=eager|,mask=random|,mask=bias}"],
+        emulator: &["attention:b=2,h=1,q=200,d=64,mask=causal-padding"],
+    },
+    // Each shape runs flat and sharp.
+    Suite {
+        name: "sharp",
+        gpu: &["attention:b=2,h=16,q=8192,d=128{|,sharp}"],
+        cpu: &["attention:{f32|bf16},{b=2,h=8,q=1024,d=64|h=32,kv=8,q=1,k=8192,d=128}{|,sharp}"],
+        emulator: &["attention:h=2,q=128,d=64,sharp"],
     },
     Suite {
         name: "sparse",

@@ -140,6 +140,19 @@ fn figures_replace_only_their_own_part_of_the_page() {
 }
 
 #[test]
+fn a_cpus_page_gets_a_summary_and_its_rows_go_beside_it() {
+    let folder = tempfile::tempdir().unwrap();
+    let results = folder.path().join("results.json");
+    let page = folder.path().join("page.md");
+    std::fs::write(&results, FORMAT_1.replace("\"kind\": \"gpu\"", "\"kind\": \"cpu\"")).unwrap();
+    std::fs::write(&page, "<!-- cpu figures -->\n<!-- end of cpu figures -->").unwrap();
+    Findings::read(&[results]).unwrap().publish(&page).unwrap();
+    let text = std::fs::read_to_string(&page).unwrap();
+    assert!(text.contains("1.50×") && !text.contains("µs a call"), "{text}");
+    assert!(std::fs::read_to_string(folder.path().join("cpu-results.md")).unwrap().contains("µs a call"));
+}
+
+#[test]
 fn an_emulated_run_prints_no_time_and_a_wrong_kernel_fails_it() {
     let folder = tempfile::tempdir().unwrap();
     let arguments = ["bench", "latency", "--out", "."];

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from cpu_engines import ENGINES, Engine, Inputs
 from peer import OURS, Call, Peers, Tensors, Way, installed, require
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
@@ -31,6 +32,8 @@ class Case:
         self.window: int | None = settings["window"]
         self.block_period: int | None = settings["block_period"]
         self.biased: bool = settings["biased"]
+        self.has_mask: bool = settings.get("mask") is not None
+        self.needs_mask = bool(self.has_mask or self.window or self.block_period)
         self.is_decode = max(self.queries) == 1
         # A single query sees every key, and peers are faster if they are not told to mask.
         self.causal: bool = settings["causal"] and not self.is_decode
@@ -92,23 +95,40 @@ def first(result: Any) -> Tensor:
     return result[0] if isinstance(result, tuple) else result
 
 
-def sdpa_call(case: Case, backend: SDPBackend, folded: bool, q: Tensor, k: Tensor, v: Tensor) -> Callable[[], Tensor]:
-    """With `folded`, a KV head's query heads become the rows of one head, which is the fast way to decode."""
+def additive_mask(case: Case, tensors: Tensors, q: Tensor, k: Tensor) -> Tensor:
+    """All that hides or biases scores, as numbers to add. SDPA would turn booleans into these in every call."""
+    queries = q.shape[2]
+    keys = k.shape[2]
+    mask = q.new_zeros(1, 1, 1, keys)
+    if case.causal or case.window or case.block_period:
+        places = [torch.arange(count, device=q.device) for count in (queries, keys)]
+        mask = torch.where(case.sees(keys - queries)(0, 0, places[0][:, None], places[1][None]), mask, -torch.inf)
+    if not case.has_mask:
+        return mask
+    dense = tensors["mask"]
+    return torch.where(dense, mask, -torch.inf) if dense.dtype == torch.bool else mask + dense
+
+
+def with_folded_heads(q: Tensor, k: Tensor) -> Tensor:
+    """A single token's query heads as the rows of their KV head, which is the fast way to decode."""
+    return q.reshape(q.shape[0], k.shape[1], -1, q.shape[3]) if q.shape[2] == 1 else q
+
+
+def sdpa_call(
+    case: Case, backend: SDPBackend, folded: bool, tensors: Tensors, q: Tensor, k: Tensor, v: Tensor
+) -> Callable[[], Tensor]:
     queries = q.shape[2]
     keys = k.shape[2]
     is_causal = case.causal and queries > 1
     is_shifted = is_causal and queries != keys
     mask = None
-    if case.window or case.block_period or (is_shifted and (not q.is_cuda or backend == SDPBackend.CUDNN_ATTENTION)):
-        places = [torch.arange(count, device=q.device) for count in (queries, keys)]
-        seen = case.sees(keys - queries)(0, 0, places[0][:, None], places[1][None])
-        # It would turn a boolean mask into this in every call.
-        mask = torch.zeros(queries, keys, dtype=q.dtype, device=q.device).masked_fill(~seen, -torch.inf)
+    if case.needs_mask or (is_shifted and (not q.is_cuda or backend == SDPBackend.CUDNN_ATTENTION)):
+        mask = additive_mask(case, tensors, q, k)
     elif is_shifted:
         mask = installed("torch.nn.attention.bias").causal_lower_right(queries, keys)
 
     if folded and queries == 1:
-        q = q.reshape(q.shape[0], k.shape[1], case.group, q.shape[3])
+        q = with_folded_heads(q, k)
     elif backend == SDPBackend.EFFICIENT_ATTENTION and case.group > 1:
         require(not case.is_decode, "it has no grouped queries")
         k = k.repeat_interleave(case.group, 1)
@@ -118,13 +138,28 @@ def sdpa_call(case: Case, backend: SDPBackend, folded: bool, q: Tensor, k: Tenso
 
 
 def sdpa(case: Case, backend: SDPBackend, folded: bool, tensors: Tensors) -> Call:
-    """One call for each set of sequences that are alike, so that nothing is padded."""
     require(tensors["q"].is_cuda or backend == SDPBackend.FLASH_ATTENTION, "it needs a GPU")
+    return by_lengths(case, tensors, functools.partial(sdpa_call, case, backend, folded, tensors))
+
+
+def cpu_engine(case: Case, engine: Engine, folded: bool, tensors: Tensors) -> Call:
+    def make(q: Tensor, k: Tensor, v: Tensor) -> Callable[[], Tensor]:
+        is_causal = case.causal and q.shape[2] > 1
+        mask = None
+        if case.needs_mask or (is_causal and q.shape[2] != k.shape[2]):
+            mask = additive_mask(case, tensors, q, k)
+        return engine(Inputs(with_folded_heads(q, k) if folded else q, k, v, mask, is_causal and mask is None))
+
+    return by_lengths(case, tensors, make)
+
+
+def by_lengths(case: Case, tensors: Tensors, make: Callable[[Tensor, Tensor, Tensor], Callable[[], Tensor]]) -> Call:
+    """One call for each set of sequences that are alike, so that nothing is padded."""
     sequences = case.sequences(tensors)
     calls = []
     for members in case.alike.values():
         q, k, v = (heads_first([each[member] for member in members]) for each in sequences)
-        calls.append(sdpa_call(case, backend, folded, q, k, v))
+        calls.append(make(q, k, v))
     if case.is_even:
         return Call(calls[0])
 
@@ -179,6 +214,7 @@ def packed_visibility(case: Case, device: torch.device) -> Callable[..., Tensor]
 
 
 def flex(case: Case, tensors: Tensors) -> Call:
+    require(not case.has_mask, "it is given no dense mask")
     device = tensors["q"].device
     skips_blocks = case.window or case.block_period or not case.is_even
     require(device.type == "cuda" or skips_blocks, "on a CPU it is raced only where it skips blocks")
@@ -201,7 +237,7 @@ def flex(case: Case, tensors: Tensors) -> Call:
 def flash_attention(case: Case, package: str, unbounded: int | None, tensors: Tensors) -> Call:
     """FlashAttention-3 or -4, which differ in how they write a window's open side."""
     require(tensors["q"].is_cuda, "it needs a GPU")
-    require(not case.block_period, "it is given no block mask")
+    require(not case.block_period and not case.has_mask, "it is given no mask")
     library = installed(package)
     # With no splits given, it picks their number.
     options = {"causal": case.causal, "window_size": (case.window or unbounded, unbounded), "num_splits": 0}
@@ -216,7 +252,7 @@ def flash_attention(case: Case, package: str, unbounded: int | None, tensors: Te
 
 def xformers(case: Case, tensors: Tensors) -> Call:
     require(tensors["q"].is_cuda, "it needs a GPU")
-    require(case.is_even and not case.window and not case.block_period, "it is given only even batches with no mask")
+    require(case.is_even and not case.needs_mask, "it is given only even batches with no mask")
     ops = installed("xformers.ops")
     q, k, v = map(torch.stack, case.sequences(tensors))
     q = q.unflatten(2, (-1, case.group))
@@ -234,7 +270,9 @@ def ours(case: Case, tensors: Tensors) -> Call:
     is_plain = not case.has_packed_queries and "kv_lens" not in tensors
     if is_plain and not case.window and (case.is_square or not case.causal):
         attend = flashcore.scaled_dot_product_attention
-        return Call(functools.partial(attend, q, k, v, None, is_causal=case.causal, enable_gqa=case.group > 1))
+        flags = {"is_causal": case.causal, "enable_gqa": case.group > 1}
+        return Call(functools.partial(attend, q, k, v, tensors.get("mask"), **flags))
+    require(not case.has_mask, "its FlashAttention forms take no mask")
     options = {"causal": case.causal, "window_size": (case.window or -1, -1), "block_table": tensors.get("page_table")}
     if case.has_packed_queries:
         return Call(functools.partial(flashcore.flash_attn_varlen_func, q, k, v, *case.packed(tensors)[3:], **options))
@@ -248,13 +286,21 @@ def ours(case: Case, tensors: Tensors) -> Call:
 def peers(settings: dict[str, Any], on_gpu: bool) -> Peers:
     case = Case(settings)
     found = {OURS: [Way(functools.partial(ours, case), cpu_types=())]}
-    can_fold = min(case.queries) == 1 and case.group > 1 and not case.window and not case.block_period
+    can_fold = min(case.queries) == 1 and case.group > 1 and not case.needs_mask
     for name, backend in BACKENDS.items():
         context = functools.partial(sdpa_kernel, [backend])
         found[f"PyTorch SDPA {name}"] = [Way(functools.partial(sdpa, case, backend, False), context=context)]
         if can_fold:
             folded = functools.partial(sdpa, case, backend, True)
             found[f"PyTorch SDPA {name}, heads folded"] = [Way(folded, context=context)]
+    if not on_gpu:
+        foldings = {"": False, ", heads folded": True} if can_fold else {"": False}
+        for name, engines in ENGINES.items():
+            found[name] = [
+                Way(functools.partial(cpu_engine, case, engine, folded), detail + note)
+                for detail, engine in engines.items()
+                for note, folded in foldings.items()
+            ]
     if on_gpu and not case.is_even:
         found["PyTorch varlen flash"] = [Way(functools.partial(varlen_flash, case))]
         found["PyTorch varlen cuDNN"] = [Way(functools.partial(varlen_cudnn, case, False))]

@@ -49,8 +49,10 @@ class Way:
 
     make: Callable[[Tensors], Call]
     detail: str = ""
-    # The types that it may be given on a CPU, where its own is seldom its fastest. None is any; () is the case's own.
+    # The types that it may be given on a CPU. None is the case's own, or f32 for f16; () is only the case's own.
     cpu_types: tuple[torch.dtype, ...] | None = None
+    # Whether it may also have bf16 in place of f16, which few CPUs multiply.
+    may_narrow: bool = False
     # What must be in force while it runs.
     context: Callable[[], contextlib.AbstractContextManager[Any]] = contextlib.nullcontext
 

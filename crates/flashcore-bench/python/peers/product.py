@@ -130,7 +130,7 @@ def peers(case: Case, on_gpu: bool) -> Peers:
         bsr_ways += triton_ways(case)
     return {
         OURS: [Way(functools.partial(ours, case), cpu_types=())],
-        "PyTorch dense": [Way(functools.partial(dense_product, case))],
+        "PyTorch dense": [Way(functools.partial(dense_product, case), may_narrow=True)],
         "PyTorch BSR": bsr_ways,
         "SciPy": [Way(functools.partial(scipy_product, case), cpu_types=only_f32)],
     }

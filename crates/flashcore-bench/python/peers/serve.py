@@ -9,6 +9,7 @@ import os
 import queue
 import sys
 import threading
+import time
 import timeit
 import warnings
 from pathlib import Path
@@ -32,9 +33,20 @@ from peer import Tensors, Unavailable, Way, require  # noqa: E402
 
 DTYPES = {"f16": torch.float16, "bf16": torch.bfloat16, "f32": torch.float32, "i32": torch.int32, "bool": torch.bool}
 FLOAT_TYPES = (torch.float32, torch.bfloat16, torch.float16)
+PACKAGES = {
+    "SciPy": "scipy",
+    "FlashAttention-4": "flash-attn-4",
+    "xFormers": "xformers",
+    "OpenVINO": "openvino",
+    "ONNX Runtime": "onnxruntime",
+}
 # Of a peer's ways, each is judged by the best of this many trials.
 TRIALS_OF_A_WAY = 3
 REASON_CHARACTERS = 200
+# The process is idle once it uses less than this share of a core for a look. It is looked at for a second at most.
+IDLE_SHARE = 0.1
+LOOK_SECONDS = 0.01
+MOST_LOOKS = 100
 
 
 class WrongResult(Exception):
@@ -49,6 +61,15 @@ def usable_cpu_types() -> tuple[torch.dtype, ...]:
         matrix = torch.ones(256, 256, dtype=dtype)
         seconds[dtype] = min(timeit.repeat(functools.partial(matrix.mm, matrix), repeat=5, number=1))
     return tuple(dtype for dtype in seconds if dtype == torch.float32 or seconds[dtype] < 2 * min(seconds.values()))
+
+
+def wait_until_idle() -> None:
+    """A peer's threads spin on after its last call, and would take cores from the next contender."""
+    for _ in range(MOST_LOOKS):
+        used = time.process_time()
+        time.sleep(LOOK_SECONDS)
+        if time.process_time() - used < IDLE_SHARE * LOOK_SECONDS:
+            return
 
 
 def read_tensor(file: Path, dtype: str, shape: list[int], device: torch.device) -> torch.Tensor:
@@ -72,7 +93,7 @@ class Server:
             versions["cuDNN"] = str(torch.backends.cudnn.version())
         else:
             torch.set_num_threads(device["threads"])
-        for name, package in [("SciPy", "scipy"), ("FlashAttention-4", "flash-attn-4"), ("xFormers", "xformers")]:
+        for name, package in PACKAGES.items():
             for distribution in importlib.metadata.distributions(name=package):
                 versions.setdefault(name, distribution.version)
         self.on_gpu = device["gpu"]
@@ -92,7 +113,7 @@ class Server:
         return {"contenders": list(self.peers)}
 
     def prepare(self, name: str) -> dict[str, Any]:
-        """Takes the peer's fastest way, and on a CPU its fastest type, converted beforehand."""
+        """Takes the peer's fastest way, and on a CPU the fastest type that it may have, converted beforehand."""
         choices = [(way, dtype) for way in self.peers[name] for dtype in self._types(way)]
         least = math.inf
         first_error = None
@@ -119,13 +140,20 @@ class Server:
         with entrant.way.context():
             on_device = [entrant.device_seconds() for _ in range(trials)]
             eager = [entrant.call_seconds() for _ in range(trials)] if self.on_gpu else []
+        if not self.on_gpu:
+            wait_until_idle()
         return {"device": on_device, "eager": eager}
 
     def _types(self, way: Way) -> tuple[torch.dtype | None, ...]:
         if self.on_gpu or way.cpu_types == ():
             return (None,)
+        if way.cpu_types:
+            return way.cpu_types
+        if all(tensor.dtype != torch.float16 for tensor in self.tensors.values()):
+            return (None,)
         # Where memory is the bound, a narrow type may win however slowly the CPU multiplies it.
-        return way.cpu_types or (FLOAT_TYPES if self.case["is_cold"] else usable_cpu_types())
+        types = FLOAT_TYPES if self.case["is_cold"] else usable_cpu_types()
+        return tuple(dtype for dtype in types if way.may_narrow or dtype != torch.bfloat16)
 
     def _copy(self, dtype: torch.dtype | None) -> Tensors:
         is_rotated = self.case["copies"] > 1

@@ -9,6 +9,7 @@ use flashcore_runtime::sample;
 use serde::Serialize;
 
 use super::batch::{Batch, longest};
+use super::mask::Mask;
 use crate::inputs::{Inputs, PERIOD, Periodic, Recipe};
 use crate::operation::{Call, Curve, Operation, Planned, Runner, Sample, Verdict, Work};
 use crate::settings::Settings;
@@ -19,6 +20,8 @@ const MASK_BLOCK: usize = 128;
 const MAX_MASK_BLOCKS: usize = 1 << 28;
 /// Gemma 2's cap on its final logits.
 const SOFTCAP: f32 = 30.0;
+/// It spreads a row's weights over all of f32's exponents, the subnormal ones too.
+const SHARPNESS: f32 = 25.0;
 /// The elements of K that the two references may read, which keeps each to a fraction of a second.
 const BOUNDS_BUDGET: usize = 1 << 25;
 const SAMPLE_BUDGET: usize = 1 << 24;
@@ -39,6 +42,9 @@ pub struct Attention {
     block_period: Option<usize>,
     /// With a soft cap, ALiBi and sinks.
     biased: bool,
+    mask: Option<Mask>,
+    /// With queries, and so scores, [`SHARPNESS`] times as large.
+    sharp: bool,
     #[serde(skip)]
     dtype: DType,
 }
@@ -48,6 +54,11 @@ impl Attention {
         let batch = Batch::parse(settings)?;
         let heads = settings.size("h")?.unwrap_or(8);
         let head_dim = settings.required_size("d")?;
+        let mut mask = None;
+        if let Some(name) = settings.word("mask") {
+            ensure!(batch.is_plain(), "mask: it needs sequences of one length, with no pages and no unused keys");
+            mask = Some(Mask::new(name, [batch.sequences(), heads, batch.queries[0], batch.keys[0]])?);
+        }
         let case = Self {
             batch,
             heads,
@@ -58,6 +69,8 @@ impl Attention {
             window: settings.size("window")?,
             block_period: settings.size("blocks")?,
             biased: settings.flag("biased"),
+            mask,
+            sharp: settings.flag("sharp"),
             dtype: settings.dtype(),
         };
         ensure!(heads.is_multiple_of(case.kv_heads), "h: expected a multiple of kv");
@@ -77,7 +90,7 @@ impl Attention {
         self.block_period.is_none_or(|period| (block_row + block_column).is_multiple_of(period))
     }
 
-    /// The runs of keys that one query sees.
+    /// The runs of keys that one query sees, but for the dense mask.
     fn visible_keys(&self, sequence: usize, position: usize) -> impl Iterator<Item = Range<usize>> {
         let keys = self.batch.keys[sequence];
         let after_own = (position + keys + 1).saturating_sub(self.batch.queries[sequence]);
@@ -93,7 +106,11 @@ impl Attention {
         let mut pairs = 0;
         for (sequence, &queries) in self.batch.queries.iter().enumerate() {
             for position in 0..queries {
-                pairs += self.visible_keys(sequence, position).map(|run| run.len()).sum::<usize>();
+                let runs = self.visible_keys(sequence, position);
+                pairs += match &self.mask {
+                    Some(mask) => runs.flatten().filter(|&key| mask.shows(sequence, position, key)).count(),
+                    None => runs.map(|run| run.len()).sum(),
+                };
             }
         }
         pairs
@@ -110,16 +127,22 @@ impl Attention {
         let query = self.batch.query_row(sequence, head, self.heads, position) * self.head_dim;
         let key_rows = self.batch.key_rows(sequence, head / (self.heads / self.kv_heads), self.kv_heads);
         let own_place = (position + key_rows.len()) as f64 - self.batch.queries[sequence] as f64;
-        // Scores of normal inputs are far too small to overflow an f64 exponential.
+        // Even sharp scores are far too small to overflow an f64 exponential.
         let mut total_weight = if self.biased { recipe.tensors["sinks"].at(head).exp() } else { 0.0 };
         let mut sums = vec![0.0; self.value_dim];
         for key in self.visible_keys(sequence, position).flatten() {
+            if self.mask.is_some_and(|mask| !mask.shows(sequence, position, key)) {
+                continue;
+            }
             let row = key_rows[key];
             let products = (0..self.head_dim).map(|column| q.at(query + column) * k.at(row * self.head_dim + column));
             let mut score = products.sum::<f64>() / (self.head_dim as f64).sqrt();
             if self.biased {
                 score = f64::from(SOFTCAP) * (score / f64::from(SOFTCAP)).tanh();
                 score -= recipe.tensors["alibi_slopes"].at(head) * (own_place - key as f64).abs();
+            }
+            if let Some(mask) = &self.mask {
+                score += mask.bias(&recipe.tensors["mask"], head, position, key);
             }
             let weight = score.exp();
             total_weight += weight;
@@ -161,6 +184,7 @@ fn arguments(inputs: &Inputs) -> AttentionInputs<'_> {
             "cu_seqlens_k" => arguments.cu_seqlens_k(tensor),
             "kv_lens" => arguments.kv_lens(tensor),
             "page_table" => arguments.page_table(tensor),
+            "mask" => arguments.mask(tensor),
             "block_mask" => arguments.block_mask(tensor, [MASK_BLOCK; 2]),
             "alibi_slopes" => arguments.alibi_slopes(tensor),
             "sinks" => arguments.sinks(tensor),
@@ -174,13 +198,17 @@ impl Operation for Attention {
     fn recipe(&self) -> Result<Recipe> {
         let batch = &self.batch;
         let mut tensors = batch.tables();
-        tensors.insert("q", Periodic::normal(1, self.dtype, &batch.query_shape(self.heads, self.head_dim))?);
+        let q = Periodic::normal(1, self.dtype, &batch.query_shape(self.heads, self.head_dim))?;
+        tensors.insert("q", if self.sharp { q.scaled(SHARPNESS)? } else { q });
         tensors.insert("k", Periodic::normal(2, self.dtype, &batch.key_shape(self.kv_heads, self.head_dim))?);
         tensors.insert("v", Periodic::normal(3, self.dtype, &batch.key_shape(self.kv_heads, self.value_dim))?);
         if self.block_period.is_some() {
             let [rows, columns] = self.mask_grid();
             let open = (0..rows * columns).map(|place| self.is_open(place / columns, place % columns));
             tensors.insert("block_mask", Periodic::booleans(open, &[rows, columns]));
+        }
+        if let Some(mask) = &self.mask {
+            tensors.insert("mask", mask.tensor(5, self.dtype)?);
         }
         if self.biased {
             // ALiBi's own slopes, from 2^(-8 / heads) down to 2^-8.
@@ -221,7 +249,7 @@ impl Operation for Attention {
     fn check(&self, inputs: &Inputs, out: &[f32]) -> Result<Verdict> {
         let stride = sample::stride(out.len() / self.value_dim, self.affordable_rows(BOUNDS_BUDGET).clamp(8, 512));
         let accuracy = Accuracy::of(&self.validate(inputs)?, out, None, stride)?;
-        let has_f16_tolerance = self.dtype == DType::F16 && !self.biased;
+        let has_f16_tolerance = self.dtype == DType::F16 && !self.biased && !self.sharp;
         let meets_tolerance = !has_f16_tolerance || accuracy.share_of_f16_tolerance <= 1.0;
         Ok(Verdict { error: accuracy.out.error, is_accurate: accuracy.is_within_bounds() && meets_tolerance })
     }
@@ -288,6 +316,9 @@ mod tests {
         assert_eq!(pairs("q=2,k=300,length=200,d=8,causal"), 399);
         assert_eq!(pairs("q=4,d=8,causal,window=1"), 7);
         assert_eq!(pairs("q=512,d=8,blocks=4"), 512 * 128);
+        assert_eq!(pairs("b=2,q=8,d=8,mask=padding"), 8 * (8 + 5));
+        assert_eq!(pairs("b=2,q=8,d=8,mask=eager"), 36 + 30);
+        assert!(pairs("q=200,d=8,mask=random").abs_diff(20_100) < 400);
         assert_eq!(pairs("q=3+2x1,k=5+7+9,d=8,causal"), 12 + 7 + 9);
     }
 }

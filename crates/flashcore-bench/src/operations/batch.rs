@@ -121,6 +121,11 @@ impl Batch {
         longest(&self.room)
     }
 
+    /// Whether its tensors say all there is to say, with no table of lengths or pages.
+    pub fn is_plain(&self) -> bool {
+        self.key_storage == Storage::Batched && !self.has_lengths
+    }
+
     /// Whether all sequences are alike.
     pub fn is_even(&self) -> bool {
         are_equal(&self.queries) && are_equal(&self.keys)

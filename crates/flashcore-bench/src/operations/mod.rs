@@ -2,4 +2,5 @@
 
 pub mod attention;
 mod batch;
+mod mask;
 pub mod product;

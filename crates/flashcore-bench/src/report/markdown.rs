@@ -32,7 +32,7 @@ fn roofline(machine: &Machine, race: &Race, contender: &Contender) -> Option<f64
 fn rates(machine: &Machine, race: &Race, contender: &Contender) -> Row {
     let seconds = contender.device.map(|times| times.p50_us / 1e6);
     let least_seconds = roofline(machine, race, contender);
-    let decode_seconds = if race.suite == "decode" { seconds } else { None };
+    let decode_seconds = if race.suite.ends_with("decode") { seconds } else { None };
     vec![
         ("µs a sequence", cell(seconds.zip(race.sequences), |(seconds, count)| figure(1e6 * seconds / count as f64))),
         ("TFLOPS", cell(seconds, |seconds| figure(race.useful_flops / seconds / 1e12))),
@@ -84,11 +84,47 @@ fn summary_row(machine: &Machine, race: &Race) -> Row {
     row
 }
 
+fn geometric_mean(values: &[f64]) -> f64 {
+    (values.iter().map(|value| value.ln()).sum::<f64>() / values.len() as f64).exp()
+}
+
 fn verdict(races: &[Race]) -> String {
     let ratios: Vec<f64> = races.iter().filter_map(Race::on_device).map(|best| best.ratio()).collect();
     let Some(worst) = ratios.iter().copied().reduce(f64::min) else { return String::new() };
-    let mean_logarithm = ratios.iter().map(|ratio| ratio.ln()).sum::<f64>() / ratios.len() as f64;
-    format!("\nAgainst the best peer: {:.2}× in the geometric mean, and {worst:.2}× at worst.\n", mean_logarithm.exp())
+    format!(
+        "\nAgainst the best peer: {:.2}× in the geometric mean, and {worst:.2}× at worst.\n",
+        geometric_mean(&ratios)
+    )
+}
+
+/// The races of one suite and type, if any had a peer.
+fn overview_row(races: &[&Race], dtype: &str) -> Option<Row> {
+    let compared: Vec<_> = races.iter().filter_map(|&race| Some((race, race.on_device()?.ratio()))).collect();
+    let ratios: Vec<f64> = compared.iter().map(|&(_, ratio)| ratio).collect();
+    let (worst_race, worst) = compared.iter().min_by(|a, b| a.1.total_cmp(&b.1))?;
+    Some(vec![
+        ("suite", worst_race.suite.clone()),
+        ("type", dtype.into()),
+        ("cases", ratios.len().to_string()),
+        ("geometric mean", format!("{:.2}×", geometric_mean(&ratios))),
+        ("behind in", ratios.iter().filter(|&&ratio| ratio < 1.0).count().to_string()),
+        ("worst", format!("{worst:.2}×")),
+        ("its case", worst_race.case.clone()),
+    ])
+}
+
+/// One row for each suite and type, against each case's best peer.
+pub fn overview(results: &Results) -> String {
+    let mut rows = Vec::new();
+    for races in results.suites() {
+        let mut by_type: BTreeMap<&str, Vec<&Race>> = BTreeMap::new();
+        for race in races {
+            let dtype = race.case.split([':', ',']).find(|word| ["f32", "bf16"].contains(word)).unwrap_or("f16");
+            by_type.entry(dtype).or_default().push(race);
+        }
+        rows.extend(by_type.iter().filter_map(|(dtype, races)| overview_row(races, dtype)));
+    }
+    format!("{}\n{}", preamble(&results.machine), table(&rows))
 }
 
 fn absentees(results: &Results) -> String {

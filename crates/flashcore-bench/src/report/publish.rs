@@ -10,10 +10,12 @@ use serde::Deserialize;
 use zip::ZipArchive;
 use zip::result::ZipError;
 
-use super::markdown::summary;
+use super::markdown::{overview, summary};
 use super::table::escape;
 use crate::results::{Kind, Results};
 
+/// Where a CPU's hundreds of rows go, beside the page that sums them up.
+const CPU_ROWS: &str = "cpu-results.md";
 /// Far more than any run writes. A damaged archive may claim any size.
 const MAX_MEMBER_BYTES: u64 = 64 << 20;
 /// When a kernel is broken, hundreds of steps fail alike. A borrowed machine may show only the end of the output.
@@ -135,7 +137,8 @@ impl Findings {
     /// Replaces what stands between the page's markers for this kind of device.
     pub fn publish(&self, page: &Path) -> Result<()> {
         let raced = self.results.as_ref().filter(|results| !results.races.is_empty());
-        let kind = match raced.context("this run finished no race, and has no figures to publish")?.machine.kind {
+        let results = raced.context("this run finished no race, and has no figures to publish")?;
+        let kind = match results.machine.kind {
             Kind::Cpu => "cpu",
             Kind::Gpu => "gpu",
             Kind::Emulator => bail!("this run was on the emulator, and has no figures to publish"),
@@ -145,6 +148,13 @@ impl Findings {
         let text = std::fs::read_to_string(page).with_context(|| page.display().to_string())?;
         let (before, rest) = text.split_once(&start).with_context(|| format!("{} lacks {start}", page.display()))?;
         let (_, after) = rest.split_once(&end).with_context(|| format!("{} lacks {end}", page.display()))?;
-        Ok(replace_file(page, format!("{before}{start}\n{}{end}{after}", self.report()).as_bytes())?)
+        let mut figures = self.report();
+        if results.machine.kind == Kind::Cpu {
+            let heading =
+                "# CPU results\n\nEach case behind the [CPU figures](performance.md#cpu-figures). Times are medians.";
+            replace_file(&page.with_file_name(CPU_ROWS), format!("{heading}\n\n{figures}").as_bytes())?;
+            figures = format!("{}\nEach case is in [{CPU_ROWS}]({CPU_ROWS}).\n", overview(results));
+        }
+        Ok(replace_file(page, format!("{before}{start}\n{figures}{end}{after}").as_bytes())?)
     }
 }

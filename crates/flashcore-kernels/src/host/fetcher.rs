@@ -13,9 +13,8 @@ const MAX_SOURCES: usize = 5;
 #[derive(Clone, Copy, Default)]
 struct Source<'a> {
     starts: &'a [*const u8],
-    /// From each start to the bytes that are wanted.
-    distance: usize,
-    bytes: usize,
+    /// The cache lines of each.
+    lines: usize,
 }
 
 /// Fetches a few rows of each source at each step. Asked for all at once, the core would wait for them.
@@ -33,21 +32,9 @@ impl<'a> Fetcher<'a> {
     #[inline(always)]
     pub fn add(&mut self, rows: &'a Rows, range: Range<usize>) {
         let starts = rows.starts().get(range.start..range.end.min(rows.len())).unwrap_or_default();
-        self.push(Source { starts, distance: 0, bytes: rows.contiguous_bytes() });
-    }
-
-    /// Adds as many columns again that follow those of `rows`. They need not exist.
-    #[inline(always)]
-    pub fn add_following(&mut self, rows: &'a Rows) {
-        let bytes = rows.contiguous_bytes();
-        self.push(Source { starts: &rows.starts()[..rows.len()], distance: bytes, bytes });
-    }
-
-    #[inline(always)]
-    fn push(&mut self, source: Source<'a>) {
-        self.sources[self.count] = source;
+        self.sources[self.count] = Source { starts, lines: rows.contiguous_bytes().div_ceil(CACHE_LINE) };
         self.count += 1;
-        self.most_rows = self.most_rows.max(source.starts.len());
+        self.most_rows = self.most_rows.max(starts.len());
     }
 
     /// Sets its pace, so that it ends within this many steps.
@@ -70,11 +57,11 @@ impl<'a> Fetcher<'a> {
             let end = source.starts.len().min(first + self.rows_per_step);
             let Some(starts) = source.starts.get(first..end) else { continue };
             with_usual_count(
-                source.bytes.div_ceil(CACHE_LINE),
+                source.lines,
                 #[inline(always)]
                 |lines| {
                     for start in starts {
-                        prefetch(start.wrapping_add(source.distance), lines * CACHE_LINE);
+                        prefetch(*start, lines * CACHE_LINE);
                     }
                 },
             );

@@ -8,6 +8,9 @@ use flashcore_runtime::cpu::{Panel, Simd, Square, columns_of_square};
 
 use super::rows::{MAX_ROWS, TILE_KEYS};
 
+/// A fragment has a multiple of this many vectors. Taking them together overlaps their latencies.
+pub(crate) const VECTORS_AT_ONCE: usize = 4;
+
 /// Rows are counted from the first of the tile's block, and keys from the tile's first.
 pub(crate) trait Fragment<S: Simd> {
     /// Its count of vectors.
@@ -120,13 +123,16 @@ impl<S: Simd> Fragment<S> for AcrossQueries<'_, S> {
         let own_keys = u64::MAX >> (TILE_KEYS - self.lines.len()) << self.first_key;
         // A lane holds 32 bits, so it takes each half of the tile in turn.
         for half in [0, 32] {
+            let unseen = ((own_keys & !seen_by_all) >> half) as u32;
+            if unseen == 0 {
+                continue;
+            }
+            let keys = half + unseen.trailing_zeros() as usize..half + 32 - unseen.leading_zeros() as usize;
             let bits = from_lanes::<S>(|lane| (visible[lane] >> half) as u32);
-            let mut keys = ((own_keys & !seen_by_all) >> half) as u32;
-            while keys != 0 {
-                let lowest = keys & keys.wrapping_neg();
-                let scores = self.vector(half + keys.trailing_zeros() as usize - self.first_key);
-                hide_where_zero(simd, simd.and_u32s(bits, simd.splat_u32s(lowest)), scores);
-                keys ^= lowest;
+            let mut own_bit = simd.splat_u32s(1 << unseen.trailing_zeros());
+            for line in &mut self.lines[keys.start - self.first_key..keys.end - self.first_key] {
+                hide_where_zero(simd, simd.and_u32s(bits, own_bit), &mut line[self.vector]);
+                own_bit = simd.add_u32s(own_bit, own_bit);
             }
         }
     }

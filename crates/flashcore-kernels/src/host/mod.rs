@@ -4,6 +4,7 @@
 //! - `rows`, `fetcher` and `block`: rows of a tensor, their way into cache, and the queries that are taken together.
 //! - `survey` and `visibility`: which tiles of scores are empty, full or partial, and what a partial one hides.
 //! - `fragment` and `rules`: scores in vectors, and how dot products become logits.
+//! - `packed` and `products`: a tile's rows as an operand, and its two products with a panel of queries.
 //! - `total`: the parts of a row's softmax, put together.
 
 mod batch;
@@ -12,6 +13,8 @@ mod call;
 mod dropout;
 mod fetcher;
 mod fragment;
+mod packed;
+mod products;
 mod rows;
 mod rules;
 mod survey;
@@ -22,7 +25,9 @@ pub(crate) use batch::{HostBatch, Sequence};
 pub(crate) use block::Block;
 pub(crate) use call::{Host, Query, write_row};
 pub(crate) use fetcher::Fetcher;
-pub(crate) use fragment::{AcrossQueries, AlongKeys, Fragment};
+pub(crate) use fragment::{AlongKeys, Fragment, VECTORS_AT_ONCE};
+pub(crate) use packed::Packed;
+pub(crate) use products::Stairs;
 pub(crate) use rows::{MAX_ROWS, Rows, TILE_KEYS};
 pub(crate) use rules::{Rules, Weigher};
 pub(crate) use survey::Survey;

@@ -2,11 +2,13 @@
 //!
 //! - `softmax`: the running softmax of a fragment of scores.
 //! - `task`: what a thread is given, and where its rows go.
-//! - `prefill` and `decode`: one task, for many queries or for a few.
+//! - `panels` and `prefill`: one task of many queries.
+//! - `decode`: one task of a few.
 //! - `schedule`: how a call is cut into tasks.
 //! - `tiled`: its configurations, and a run.
 
 mod decode;
+mod panels;
 mod portable;
 mod prefill;
 mod schedule;

@@ -2,19 +2,15 @@
 //! across lanes, and K and V are broadcast from the rows that they are stored in.
 //!
 //! Each tile of K and V is packed once, and each panel then takes three steps: `Sᵀ = K·Qᵀ`, the softmax of `Sᵀ`, and
-//! `Oᵀ += Vᵀ·Pᵀ`.
+//! `Oᵀ += Vᵀ·Pᵀ`. Meanwhile the rows that are wanted next are fetched.
 
-use std::ops::Range;
+use bytemuck::{Zeroable, cast_slice};
+use flashcore_runtime::cpu::{PANEL_VECTORS, Panel, Scratch, Simd, Word, outlined};
 
-use bytemuck::{Zeroable, cast_slice, cast_slice_mut};
-use flashcore_runtime::cpu::{
-    Arena, Lines, PANEL_VECTORS, Panel, Scalars, Scratch, Simd, Word, columns_of_square, mul_add, multiply, outlined,
-    tile_rows,
-};
-
-use super::softmax::{Softmax, VECTORS_AT_ONCE};
+use super::panels::{Panels, QueryPanel, Sizes};
+use super::softmax::Softmax;
 use super::task::{Destination, KeyTile, Sums, Task};
-use crate::host::{AcrossQueries, Block, Class, Fetcher, TILE_KEYS, Tile};
+use crate::host::{Class, Fetcher, Packed, Rows, Stairs, TILE_KEYS, Tile, VECTORS_AT_ONCE};
 use crate::problem::MaskType;
 
 /// The fewest rows of the next tile that one panel fetches. A mask may leave only a few panels to fetch them all.
@@ -24,315 +20,193 @@ const LEAST_FETCHED_KEYS: usize = 16;
 /// `S` comes from an instruction set that has `word` for the task's type.
 #[inline(always)]
 pub(super) unsafe fn attend<S: Simd>(simd: S, word: Word, task: &Task, destination: &mut Destination) {
-    let sizes = Sizes::new::<S>(task, word);
-    let mut scratch = Scratch::new(sizes.scratch_vectors::<S>() * size_of::<S::f32s>());
+    let sizes = Sizes::new(task.context.host, word, task.block.len(), S::F32_LANES);
+    let lines = sizes.panels * sizes.lines + TILE_KEYS;
+    let vectors = TILE_KEYS * (sizes.key_pitch + sizes.value_pitch + 1);
+    let mut scratch = Scratch::new(lines * size_of::<Panel<S>>() + vectors * size_of::<S::f32s>());
     let mut arena = scratch.arena();
-    let panels = arena.take::<Panel<S>>(sizes.panels * sizes.panel_lines::<S>());
-    let mut prefill = Prefill::new(simd, word, task, sizes, &mut arena);
+    let mut panels = Panels::new(task.block, sizes, &mut arena);
+    let mut prefill = Prefill {
+        simd,
+        task,
+        sizes,
+        scores: arena.take(TILE_KEYS),
+        k: Packed::new(simd, word, sizes.key_pitch, &mut arena),
+        v: Packed::new(simd, word, sizes.value_pitch, &mut arena),
+        biases: arena.take(TILE_KEYS),
+        least_query: f32::MAX,
+        largest_query: 0.0,
+    };
 
     for index in 0..sizes.panels {
-        outlined(
-            simd,
-            #[inline(always)]
-            || prefill.start_panel(&mut QueryPanel::new(task, sizes, panels, index)),
-        );
+        prefill.start(&mut panels.get(index));
     }
-    let mut next = task.tile_from(simd, task.keys.start);
-    while let Some(tile) = &next {
-        outlined(
-            simd,
-            #[inline(always)]
-            || prefill.pack(tile),
-        );
-        let keys = tile.keys.clone();
-        next = task.tile_from(simd, keys.end);
-        let is_last = next.is_none();
-        if is_last {
-            next = task.tile_of_next(simd);
-        }
-        let mut upcoming = Upcoming { tile: next.as_ref(), fetched_keys: 0, ending: is_last.then_some(&*destination) };
+    let mut current = task.tile_from(simd, task.keys.start);
+    while let Some(tile) = &current {
+        let next = task.tile_from(simd, tile.keys.end);
+        let of_next_task = if next.is_none() { task.tile_of_next(simd) } else { None };
+        let mut step = Step {
+            tile,
+            has_packed_values: false,
+            next: next.as_ref().or(of_next_task.as_ref()),
+            fetched_keys: 0,
+            ending: if next.is_none() { Some(destination) } else { None },
+        };
+        prefill.k.pack_along(&tile.k, tile.keys.len().next_multiple_of(VECTORS_AT_ONCE));
         for index in 0..sizes.panels {
             // SAFETY: the caller's promise.
-            unsafe { prefill.visit(&mut QueryPanel::new(task, sizes, panels, index), &keys, &mut upcoming) };
+            unsafe { prefill.visit(&mut panels.get(index), &mut step) };
         }
-        if is_last {
-            break;
-        }
+        current = next;
     }
     for index in 0..sizes.panels {
-        outlined(
-            simd,
-            #[inline(always)]
-            || prefill.finish_panel(&QueryPanel::new(task, sizes, panels, index), destination),
-        );
-    }
-}
-
-/// What is wanted after the packed tile, and is fetched during its products.
-struct Upcoming<'a> {
-    tile: Option<&'a KeyTile>,
-    fetched_keys: usize,
-    /// If the task ends then, where its rows go. The next task's queries are wanted too.
-    ending: Option<&'a Destination<'a>>,
-}
-
-#[derive(Clone, Copy)]
-struct Sizes {
-    /// The words of a query or a key.
-    depth: usize,
-    /// The vectors of a packed query or key, and of a packed value.
-    key_pitch: usize,
-    value_pitch: usize,
-    /// The vectors that the task's rows fill, and the panels that hold those.
-    vectors: usize,
-    panels: usize,
-    /// Each panel's share of the next tile to fetch.
-    fetched_keys: usize,
-}
-
-impl Sizes {
-    #[inline(always)]
-    fn new<S: Simd>(task: &Task, word: Word) -> Self {
-        let storage = &task.context.host.problem.storage;
-        let depth = word.count(storage.head_dim);
-        let vectors = task.block.len().div_ceil(S::F32_LANES);
-        let panels = vectors.div_ceil(PANEL_VECTORS);
-        Self {
-            depth,
-            key_pitch: depth.div_ceil(S::F32_LANES),
-            value_pitch: storage.value_dim.div_ceil(S::F32_LANES),
-            vectors,
-            panels,
-            fetched_keys: TILE_KEYS.div_ceil(panels).max(LEAST_FETCHED_KEYS),
-        }
-    }
-
-    /// Those of a [`QueryPanel`]: its peaks, its sums, `Qᵀ` and `Oᵀ`.
-    #[inline(always)]
-    fn panel_lines<S: Simd>(self) -> usize {
-        2 + (self.key_pitch + self.value_pitch) * S::F32_LANES
-    }
-
-    /// The panels and the scores, a tile of K and of V, and a vector's rows of biases.
-    #[inline(always)]
-    fn scratch_vectors<S: Simd>(self) -> usize {
-        (self.panels * self.panel_lines::<S>() + TILE_KEYS) * PANEL_VECTORS
-            + TILE_KEYS * (self.key_pitch + self.value_pitch + 1)
-    }
-
-    /// The first vector of a panel. One vector alone multiplies slowly, so the last two panels share four evenly.
-    #[inline(always)]
-    fn first_vector(self, panel: usize) -> usize {
-        let first = self.vectors.min(panel * PANEL_VECTORS);
-        if panel > 0 && first + 1 == self.vectors { first - 1 } else { first }
-    }
-}
-
-/// Up to a panel's width of a task's rows, and what they keep from tile to tile.
-struct QueryPanel<'a, S: Simd> {
-    block: Block<'a>,
-    first_row: usize,
-    vectors: usize,
-    peaks: &'a mut Panel<S>,
-    sums: &'a mut Panel<S>,
-    /// A line for each word of a query.
-    queries: &'a mut [Panel<S>],
-    /// A line for each column of the output.
-    out: &'a mut [Panel<S>],
-}
-
-impl<'a, S: Simd> QueryPanel<'a, S> {
-    #[inline(always)]
-    fn new(task: &Task<'a>, sizes: Sizes, all: &'a mut [Panel<S>], index: usize) -> Self {
-        let vectors = sizes.first_vector(index)..sizes.first_vector(index + 1);
-        let rows = vectors.start * S::F32_LANES..task.block.len().min(vectors.end * S::F32_LANES);
-        let lines = &mut all[index * sizes.panel_lines::<S>()..][..sizes.panel_lines::<S>()];
-        let [peaks, sums, rest @ ..] = lines else { unreachable!("a panel has its peaks and sums") };
-        let (queries, out) = rest.split_at_mut(sizes.key_pitch * S::F32_LANES);
-        Self { first_row: rows.start, block: task.block.part(rows), vectors: vectors.len(), peaks, sums, queries, out }
+        prefill.finish(&panels.get(index), destination);
     }
 }
 
 /// A task's working memory.
 struct Prefill<'a, S: Simd> {
     simd: S,
-    word: Word,
     task: &'a Task<'a>,
     sizes: Sizes,
     /// A line for each key of a tile: its scores, and then its weights.
     scores: &'a mut [Panel<S>],
-    /// The packed tile. Before the first and after the last, these hold a panel's queries and its output.
-    k: &'a mut [S::f32s],
-    v: &'a mut [S::f32s],
+    /// The tile. Before the first and after the last, these hold a panel's queries and its output.
+    k: Packed<'a, S>,
+    v: Packed<'a, S>,
+    /// A vector's rows of the mask.
     biases: &'a mut [S::f32s],
-    /// Each one's [`Word::least_term`], which tells a product whether it may flush subnormal numbers.
+    /// The least and the largest term of all its queries.
     least_query: f32,
-    least_key: f32,
-    least_value: f32,
-    /// The largest magnitudes, which bound the scores. They are found only where a bias may outweigh a tile.
-    largest_key: Option<f32>,
     largest_query: f32,
 }
 
-impl<'a, S: Simd> Prefill<'a, S> {
-    #[inline(always)]
-    fn new(simd: S, word: Word, task: &'a Task<'a>, sizes: Sizes, arena: &mut Arena<'a>) -> Self {
-        Self {
-            simd,
-            word,
-            task,
-            sizes,
-            scores: arena.take(TILE_KEYS),
-            k: arena.take(TILE_KEYS * sizes.key_pitch),
-            v: arena.take(TILE_KEYS * sizes.value_pitch),
-            biases: arena.take(TILE_KEYS),
-            least_query: f32::MAX,
-            least_key: f32::MAX,
-            least_value: f32::MAX,
-            largest_key: None,
-            largest_query: 0.0,
-        }
-    }
+/// One tile on its way through the panels.
+struct Step<'a> {
+    tile: &'a KeyTile,
+    /// V is packed for the first panel that needs it.
+    has_packed_values: bool,
+    /// The tile after it, of this task or the next, and how many of its keys have been fetched.
+    next: Option<&'a KeyTile>,
+    fetched_keys: usize,
+    /// If it is the task's last, where the rows then go.
+    ending: Option<&'a Destination<'a>>,
+}
 
+impl<S: Simd> Prefill<'_, S> {
     /// Loads a panel's queries, and empties the rest of it.
     #[inline(always)]
-    fn start_panel(&mut self, panel: &mut QueryPanel<S>) {
-        let Self { simd, word, .. } = *self;
-        let context = self.task.context;
-        let lanes = S::F32_LANES;
-        let pitch = self.sizes.key_pitch;
-        let packed = &mut self.k[..panel.vectors * lanes * pitch];
-        self.task.queries(&panel.block).pack_along(simd, word, 0..panel.vectors * lanes, packed, pitch);
-        let packed = cast_slice_mut::<_, f32>(packed);
-        word.apply_sign(context.rules.query_sign, packed);
-        self.least_query = self.least_query.min(word.least_term(packed));
-        if matches!(context.host.problem.scoring.mask, Some(MaskType::Additive(_))) {
-            // This order keeps a NaN.
-            self.largest_query = std::cmp::max_by(self.largest_query, word.largest_term(packed), f32::total_cmp);
-        }
-        for vector in 0..panel.vectors {
-            for (square, lines) in panel.queries.chunks_exact_mut(lanes).enumerate() {
-                let columns =
-                    columns_of_square(simd, &packed[(vector * lanes * pitch + square) * lanes..], pitch * lanes);
-                for (line, column) in lines.iter_mut().zip(&columns) {
-                    line[vector] = *column;
+    fn start(&mut self, panel: &mut QueryPanel<S>) {
+        outlined(
+            self.simd,
+            #[inline(always)]
+            || {
+                let context = self.task.context;
+                let packed = &mut self.k;
+                packed.pack_along(&self.task.queries(&panel.block), panel.vectors * S::F32_LANES);
+                packed.apply_sign(context.rules.query_sign);
+                packed.transpose_into(panel.queries);
+                self.least_query = self.least_query.min(packed.least_term);
+                // Only a bias can outweigh a tile. This order keeps a NaN.
+                if matches!(context.host.problem.scoring.mask, Some(MaskType::Additive(_))) {
+                    self.largest_query = std::cmp::max_by(self.largest_query, packed.largest_term(), f32::total_cmp);
                 }
-            }
-        }
-        *panel.peaks = [simd.splat_f32s(f32::NEG_INFINITY); PANEL_VECTORS];
-        *panel.sums = Zeroable::zeroed();
-        panel.out.fill(Zeroable::zeroed());
+                *panel.peaks = [self.simd.splat_f32s(f32::NEG_INFINITY); PANEL_VECTORS];
+                *panel.sums = Zeroable::zeroed();
+                panel.out.fill(Zeroable::zeroed());
+            },
+        );
     }
 
-    #[inline(always)]
-    fn pack(&mut self, tile: &KeyTile) {
-        let Self { simd, word, sizes, .. } = *self;
-        let keys = tile.keys.len().next_multiple_of(VECTORS_AT_ONCE);
-        tile.k.pack_along(simd, word, 0..keys, self.k, sizes.key_pitch);
-        self.least_key = word.least_term(cast_slice(&self.k[..keys * sizes.key_pitch]));
-        self.largest_key = None;
-        tile.v.pack_across(simd, word, self.v, sizes.value_pitch);
-        self.least_value = word.least_term(cast_slice(&self.v[..word.count(tile.keys.len()) * sizes.value_pitch]));
-    }
-
-    /// Adds the packed tile, which has these keys, to a panel.
+    /// Adds a tile to a panel.
     ///
     /// # Safety
     /// As for [`attend`].
     #[inline(always)]
-    unsafe fn visit(&mut self, panel: &mut QueryPanel<S>, keys: &Range<usize>, upcoming: &mut Upcoming) {
+    unsafe fn visit(&mut self, panel: &mut QueryPanel<S>, step: &mut Step) {
+        let simd = self.simd;
         let context = self.task.context;
-        let Some(class) = context.visibility.classify(self.simd, &panel.block, keys) else { return };
-        if self.is_outweighed(panel, keys.len(), class) {
+        let keys = &step.tile.keys;
+        let Some(class) = context.visibility.classify(simd, &panel.block, keys) else { return };
+        if self.is_outweighed(panel, class) {
             return;
         }
         let mask = context.visibility.mask(&panel.block, keys, class);
-        let visible = context.visibility.visible(self.simd, &panel.block, keys, class, mask.as_ref(), VECTORS_AT_ONCE);
+        let visible = context.visibility.visible(simd, &panel.block, keys, class, mask.as_ref(), VECTORS_AT_ONCE);
         let alibi = context.rules.alibi(&panel.block, keys.start);
         let bias = mask.as_ref().filter(|_| class.has_bias());
         let tile = Tile { visible: visible.as_ref(), bias, alibi: alibi.as_ref() };
         let Some(stairs) = Stairs::new::<S>(&tile, panel.block.len(), keys.len()) else { return };
+        if !step.has_packed_values {
+            self.v.pack_across(&step.tile.v);
+            step.has_packed_values = true;
+        }
 
-        let out;
-        let next_queries;
-        let mut fetcher = Fetcher::default();
-        if let Some(next) = upcoming.tile {
-            let first = upcoming.fetched_keys;
-            upcoming.fetched_keys += self.sizes.fetched_keys;
-            fetcher.add(&next.k, first..upcoming.fetched_keys);
-            fetcher.add(&next.v, first..upcoming.fetched_keys);
-        }
-        if let Some(destination) = upcoming.ending {
+        let value_dim = context.host.problem.storage.value_dim;
+        let next_mask = if mask.is_some() { self.mask_after(panel.index, step, class) } else { None };
+        let mut out = None;
+        let mut next_queries = None;
+        if let Some(destination) = step.ending {
             out = destination.rows(&panel.block);
-            next_queries = self.task.queries_of_next(panel.first_row..panel.first_row + panel.block.len());
-            for rows in [&out, &next_queries].into_iter().flatten() {
-                fetcher.add(rows, 0..rows.len());
+            if let Some(block) = self.task.part_of_next(self.sizes.rows_of(panel.index)) {
+                next_queries = Some(self.task.queries(&block));
             }
-        } else if let Some(mask) = &mask {
-            fetcher.add_following(mask);
         }
-        let product_rows = stairs.scored_end(PANEL_VECTORS - 1) - stairs.start + context.host.problem.storage.value_dim;
-        fetcher.spread_over(product_rows / tile_rows(S::F32_LANES));
+        let mut fetcher = self.fetcher(step, [&next_mask, &out, &next_queries]);
+        fetcher.spread_over(stairs.fetcher_steps::<S>(value_dim));
 
         // SAFETY: the caller's promise.
         unsafe {
-            self.score(panel, stairs, &fetcher);
+            stairs.score(simd, self.scores, &self.k, (&panel.queries[..self.sizes.depth], self.least_query), &fetcher);
             let corrections = self.weigh(panel, &tile, stairs);
-            self.add_values(panel, stairs, corrections, &fetcher);
+            stairs.add_weighted(simd, (&mut panel.out[..value_dim], corrections), &self.v, self.scores, &fetcher);
         }
     }
 
     /// Whether the mask puts all of a tile's logits so far below the panel's peaks that each weight would be 0.
     #[inline(always)]
-    fn is_outweighed(&mut self, panel: &QueryPanel<S>, keys: usize, class: Class) -> bool {
+    fn is_outweighed(&mut self, panel: &QueryPanel<S>, class: Class) -> bool {
         let Some(bias) = class.faint_bias() else { return false };
-        if self.largest_key.is_none() {
-            self.largest_key = Some(self.word.largest_term(cast_slice(&self.k[..keys * self.sizes.key_pitch])));
-        }
         let context = self.task.context;
-        let largest_term = self.largest_query * self.largest_key.unwrap_or(f32::NAN);
-        let dot_product = largest_term * context.host.problem.storage.head_dim as f32;
+        let dot_product = self.largest_query * self.k.largest_term() * context.host.problem.storage.head_dim as f32;
         let peaks = &cast_slice::<_, f32>(panel.peaks.as_slice())[..panel.block.len()];
         peaks.iter().fold(true, |all, &peak| all & context.rules.is_weightless(dot_product, bias, peak))
     }
 
-    /// `Sᵀ = K·Qᵀ`, a stair at a time.
-    ///
-    /// # Safety
-    /// As for [`attend`].
+    /// The entries of the mask that the visit after this panel's reads, if its tile is of the same class. Rows that
+    /// are fetched any sooner push each other out of L2, when they lie a power of two apart.
     #[inline(always)]
-    unsafe fn score(&mut self, panel: &QueryPanel<S>, stairs: Stairs, fetcher: &Fetcher) {
-        let pitch = self.sizes.key_pitch * S::F32_LANES;
-        let mut start = stairs.start;
-        for first_vector in 0..panel.vectors {
-            let end = stairs.scored_end(first_vector);
-            if start == end {
-                continue;
-            }
-            let values = &cast_slice(self.k)[start * pitch..];
-            let least_product = self.least_query * self.least_key;
-            let keys = Scalars::<false> { values, pitch, word: self.word, least_product };
-            let queries = QueryLines { lines: &panel.queries[..self.sizes.depth], first_vector, fetcher };
-            // SAFETY: the caller's promise.
-            unsafe {
-                multiply(
-                    self.simd,
-                    &mut self.scores[start..end],
-                    panel.vectors - first_vector,
-                    keys,
-                    queries,
-                    #[inline(always)]
-                    |_, product, _| product,
-                );
-            }
-            start = end;
+    fn mask_after(&self, panel: usize, step: &Step, class: Class) -> Option<Rows> {
+        let (block, keys) = if panel + 1 < self.sizes.panels {
+            (self.task.block.part(self.sizes.rows_of(panel + 1)), &step.tile.keys)
+        } else if step.ending.is_none() {
+            (self.task.block.part(self.sizes.rows_of(0)), &step.next?.keys)
+        } else {
+            (self.task.part_of_next(self.sizes.rows_of(0))?, &step.next?.keys)
+        };
+        self.task.context.visibility.mask(&block, keys, class)
+    }
+
+    /// Fetches all of `others`, and a panel's share of the next tile.
+    #[inline(always)]
+    fn fetcher<'f, 's: 'f>(&self, step: &mut Step<'s>, others: [&'f Option<Rows>; 3]) -> Fetcher<'f> {
+        let mut fetcher = Fetcher::default();
+        for rows in others.into_iter().flatten() {
+            fetcher.add(rows, 0..rows.len());
         }
+        if let Some(next) = step.next {
+            let first = step.fetched_keys;
+            step.fetched_keys += TILE_KEYS.div_ceil(self.sizes.panels).max(LEAST_FETCHED_KEYS);
+            fetcher.add(&next.k, first..step.fetched_keys);
+            fetcher.add(&next.v, first..step.fetched_keys);
+        }
+        fetcher
     }
 
     /// Turns the scores into weights, and returns what the panel's earlier output must be multiplied by.
     #[inline(always)]
     fn weigh(&mut self, panel: &mut QueryPanel<S>, tile: &Tile, stairs: Stairs) -> Panel<S> {
-        let Self { simd, word, .. } = *self;
+        let simd = self.simd;
         let rules = &self.task.context.rules;
         outlined(
             simd,
@@ -340,157 +214,31 @@ impl<'a, S: Simd> Prefill<'a, S> {
             || {
                 let mut corrections = Panel::<S>::zeroed();
                 for (vector, correction) in corrections.iter_mut().enumerate().take(panel.vectors) {
-                    let lines = &mut self.scores[stairs.start..stairs.scored_end(vector)];
-                    let mut scores = AcrossQueries { lines, vector, first_key: stairs.start };
+                    let mut scores = stairs.fragment(self.scores, vector);
                     rules.apply(simd, tile, &mut scores, self.biases);
                     let softmax = Softmax { peak: &mut panel.peaks[vector], sum: &mut panel.sums[vector] };
-                    *correction = softmax.absorb(simd, rules.weigher, word, &mut scores);
+                    *correction = softmax.absorb(simd, rules.weigher, self.v.word(), &mut scores);
                 }
                 corrections
             },
         )
     }
 
-    /// `Oᵀ = Oᵀ·corrections + Vᵀ·Pᵀ`.
-    ///
-    /// # Safety
-    /// As for [`attend`].
     #[inline(always)]
-    unsafe fn add_values(&self, panel: &mut QueryPanel<S>, stairs: Stairs, corrections: Panel<S>, fetcher: &Fetcher) {
-        let Self { simd, word, .. } = *self;
-        let pitch = self.sizes.value_pitch * S::F32_LANES;
-        let ends = stairs.ends.map(|end| word.count(end - stairs.start));
-        let weights = WeightLines { lines: &self.scores[stairs.start..][..ends[PANEL_VECTORS - 1]], ends, fetcher };
-        let values = &cast_slice(self.v)[word.count(stairs.start) * pitch..];
-        // The largest weight is 1, and one that is too small to count beside it may be lost.
-        let values = Scalars::<true> { values, pitch, word, least_product: self.least_value };
-        // SAFETY: the caller's promise.
-        unsafe {
-            multiply(
-                simd,
-                &mut panel.out[..self.task.context.host.problem.storage.value_dim],
-                panel.vectors,
-                values,
-                weights,
-                #[inline(always)]
-                move |old, product, vector| mul_add(simd, old, corrections[vector], product),
-            );
-        }
-    }
-
-    #[inline(always)]
-    fn finish_panel(&mut self, panel: &QueryPanel<S>, destination: &mut Destination) {
-        let lanes = S::F32_LANES;
-        let pitch = self.sizes.value_pitch;
-        let out = cast_slice::<_, f32>(panel.out.as_flattened());
-        for vector in 0..panel.vectors {
-            let rows = &mut self.v[vector * lanes * pitch..][..lanes * pitch];
-            for square in 0..pitch {
-                let first = (square * lanes * PANEL_VECTORS + vector) * lanes;
-                let columns = columns_of_square(self.simd, &out[first..], PANEL_VECTORS * lanes);
-                for (lane, column) in columns[..lanes].iter().enumerate() {
-                    rows[lane * pitch + square] = *column;
-                }
-            }
-        }
-        let peaks = cast_slice(panel.peaks.as_slice());
-        let sums = Sums { values: self.v, pitch, peaks, sums: cast_slice(panel.sums.as_slice()) };
-        destination.take(self.simd, self.task.context, &panel.block, panel.first_row, sums);
-    }
-}
-
-/// The keys of a tile that each vector of a panel takes. Under a causal mask, each takes more than the one before.
-#[derive(Clone, Copy)]
-struct Stairs {
-    /// A multiple of the lanes.
-    start: usize,
-    ends: [usize; PANEL_VECTORS],
-}
-
-impl Stairs {
-    /// The least that hold all keys which the rows see, if they see any.
-    #[inline(always)]
-    fn new<S: Simd>(tile: &Tile, rows: usize, keys: usize) -> Option<Self> {
-        let Some(visible) = tile.visible else { return Some(Self { start: 0, ends: [keys; PANEL_VECTORS] }) };
-        let mut seen = 0;
-        let mut ends = [0; PANEL_VECTORS];
-        for (vector, end) in ends.iter_mut().enumerate() {
-            let first_row = vector * S::F32_LANES;
-            for (lane, &keys) in visible[first_row..first_row + S::F32_LANES].iter().enumerate() {
-                seen |= if first_row + lane < rows { keys } else { 0 };
-            }
-            *end = TILE_KEYS - seen.leading_zeros() as usize;
-        }
-        if seen == 0 {
-            return None;
-        }
-        let start = seen.trailing_zeros() as usize / S::F32_LANES * S::F32_LANES;
-        Some(Self { start, ends: ends.map(|end| end.max(start)) })
-    }
-
-    /// The softmax takes keys in groups, so a few more are scored, and hidden.
-    #[inline(always)]
-    fn scored_end(self, vector: usize) -> usize {
-        self.ends[vector].next_multiple_of(VECTORS_AT_ONCE)
-    }
-}
-
-#[derive(Clone, Copy)]
-struct QueryLines<'a, S: Simd> {
-    lines: &'a [Panel<S>],
-    first_vector: usize,
-    fetcher: &'a Fetcher<'a>,
-}
-
-#[derive(Clone, Copy)]
-struct WeightLines<'a, S: Simd> {
-    lines: &'a [Panel<S>],
-    ends: [usize; PANEL_VECTORS],
-    fetcher: &'a Fetcher<'a>,
-}
-
-impl<S: Simd> Lines<S> for QueryLines<'_, S> {
-    #[inline(always)]
-    fn steps(self) -> usize {
-        self.lines.len()
-    }
-
-    #[inline(always)]
-    fn first_vector(self) -> usize {
-        self.first_vector
-    }
-
-    #[inline(always)]
-    unsafe fn line(self, step: usize) -> *const Panel<S> {
-        // SAFETY: the caller's promise.
-        unsafe { self.lines.as_ptr().add(step) }
-    }
-
-    #[inline(always)]
-    fn start_rows(self, _: Range<usize>) {
-        self.fetcher.step();
-    }
-}
-
-impl<S: Simd> Lines<S> for WeightLines<'_, S> {
-    #[inline(always)]
-    fn steps(self) -> usize {
-        self.lines.len()
-    }
-
-    #[inline(always)]
-    fn end_of(self, vector: usize) -> usize {
-        self.ends[vector]
-    }
-
-    #[inline(always)]
-    unsafe fn line(self, step: usize) -> *const Panel<S> {
-        // SAFETY: the caller's promise.
-        unsafe { self.lines.as_ptr().add(step) }
-    }
-
-    #[inline(always)]
-    fn start_rows(self, _: Range<usize>) {
-        self.fetcher.step();
+    fn finish(&mut self, panel: &QueryPanel<S>, destination: &mut Destination) {
+        outlined(
+            self.simd,
+            #[inline(always)]
+            || {
+                let sums = Sums {
+                    values: self.v.transpose_from(panel.out, panel.vectors),
+                    pitch: self.sizes.value_pitch,
+                    peaks: cast_slice(panel.peaks.as_slice()),
+                    sums: cast_slice(panel.sums.as_slice()),
+                };
+                let first_row = self.sizes.rows_of(panel.index).start;
+                destination.take(self.simd, self.task.context, &panel.block, first_row, sums);
+            },
+        );
     }
 }

@@ -2,11 +2,9 @@
 
 use flashcore_runtime::cpu::{Simd, Word, mul_add, pair_up};
 
-use crate::host::{Fragment, Weigher};
+use crate::host::{Fragment, VECTORS_AT_ONCE, Weigher};
 
-/// The vectors that are weighed together: enough to overlap their latencies, and to leave the constants in registers.
-pub(super) const VECTORS_AT_ONCE: usize = 4;
-/// With this many registers, twice as many fit.
+/// With this many registers, twice [`VECTORS_AT_ONCE`] fit beside the constants.
 const WIDE_REGISTERS: usize = 32;
 
 /// In each lane, its row's largest logit so far, and the sum of weights against that.
@@ -16,8 +14,8 @@ pub(super) struct Softmax<'a, S: Simd> {
 }
 
 impl<S: Simd> Softmax<'_, S> {
-    /// Turns a multiple of [`VECTORS_AT_ONCE`] vectors of logits into weights, which as pairs take the first half of
-    /// them. Returns what the earlier output must be multiplied by.
+    /// Turns logits into weights, which as pairs take the first half of their vectors.
+    /// Returns what the earlier output must be multiplied by.
     #[inline(always)]
     pub fn absorb(self, simd: S, weigher: Weigher, word: Word, scores: &mut impl Fragment<S>) -> S::f32s {
         let peak = largest(simd, *self.peak, scores);

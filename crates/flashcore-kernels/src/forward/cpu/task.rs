@@ -57,18 +57,18 @@ impl Task<'_> {
         next.tile_from(simd, next.keys.start)
     }
 
-    /// Those of these rows of `q` that the next task has.
+    /// Those of these rows that the next task has.
     #[inline(always)]
-    pub fn queries_of_next(&self, rows: Range<usize>) -> Option<Rows> {
+    pub fn part_of_next(&self, rows: Range<usize>) -> Option<Block<'_>> {
         let next = self.next?.block;
         let rows = rows.start..rows.end.min(next.rows_per_kv_head());
         if rows.is_empty() || next.kv_heads().len() > 1 {
             return None;
         }
-        Some(self.queries(&next.part(rows)))
+        Some(next.part(rows))
     }
 
-    /// The rows of `q` for part of its block.
+    /// A block's rows of `q`.
     #[inline(always)]
     pub fn queries(&self, block: &Block) -> Rows {
         // SAFETY: it is the call's `q`, in host memory.

@@ -1,0 +1,125 @@
+//! Rows in the form that a product broadcasts them from, and their way into and out of a panel.
+
+use bytemuck::{cast_slice, cast_slice_mut};
+use flashcore_runtime::cpu::{Arena, PANEL_VECTORS, Panel, Scalars, Simd, Word, columns_of_square, outlined};
+
+use super::rows::{MAX_ROWS, Rows};
+
+/// Room for [`MAX_ROWS`] rows, whatever type they are stored in.
+pub(crate) struct Packed<'a, S: Simd> {
+    simd: S,
+    word: Word,
+    memory: &'a mut [S::f32s],
+    /// The vectors of a row.
+    pitch: usize,
+    /// The rows of words that it holds.
+    rows: usize,
+    /// Its [`Word::least_term`], which tells a product whether it may flush subnormal numbers.
+    pub least_term: f32,
+    largest_term: Option<f32>,
+}
+
+impl<'a, S: Simd> Packed<'a, S> {
+    /// It takes `MAX_ROWS · pitch` vectors.
+    #[inline(always)]
+    pub fn new(simd: S, word: Word, pitch: usize, arena: &mut Arena<'a>) -> Self {
+        Self { simd, word, memory: arena.take(MAX_ROWS * pitch), pitch, rows: 0, least_term: 0.0, largest_term: None }
+    }
+
+    /// Takes the first `count` of `rows`, for a product that sums over their columns.
+    #[inline(always)]
+    pub fn pack_along(&mut self, rows: &Rows, count: usize) {
+        rows.pack_along(self.simd, self.word, 0..count, self.memory, self.pitch);
+        self.now_holds(count);
+    }
+
+    /// Takes `rows`, for a product that sums over them.
+    #[inline(always)]
+    pub fn pack_across(&mut self, rows: &Rows) {
+        outlined(
+            self.simd,
+            #[inline(always)]
+            || {
+                rows.pack_across(self.simd, self.word, self.memory, self.pitch);
+                self.now_holds(self.word.count(rows.len()));
+            },
+        );
+    }
+
+    #[inline(always)]
+    fn now_holds(&mut self, rows: usize) {
+        self.rows = rows;
+        self.least_term = self.word.least_term(self.words());
+        self.largest_term = None;
+    }
+
+    #[inline(always)]
+    fn words(&self) -> &[f32] {
+        cast_slice(&self.memory[..self.rows * self.pitch])
+    }
+
+    /// Its [`Word::largest_term`], which is found when it is first wanted.
+    #[inline(always)]
+    pub fn largest_term(&mut self) -> f32 {
+        let largest = match self.largest_term {
+            Some(largest) => largest,
+            None => self.word.largest_term(self.words()),
+        };
+        self.largest_term = Some(largest);
+        largest
+    }
+
+    /// Multiplies each term by 1, -1 or 0.
+    #[inline(always)]
+    pub fn apply_sign(&mut self, sign: f32) {
+        self.word.apply_sign(sign, cast_slice_mut(&mut self.memory[..self.rows * self.pitch]));
+    }
+
+    /// Its rows of words from `first_row` on, for a product with an operand that has this least term.
+    #[inline(always)]
+    pub fn scalars<const BY_STEP: bool>(&self, first_row: usize, other_least_term: f32) -> Scalars<'_, BY_STEP> {
+        let pitch = self.pitch * S::F32_LANES;
+        let least_product = self.least_term * other_least_term;
+        Scalars { values: &self.words()[first_row * pitch..], pitch, word: self.word, least_product }
+    }
+
+    #[inline(always)]
+    pub fn word(&self) -> Word {
+        self.word
+    }
+
+    /// Puts each of its rows, which fill whole vectors, into a lane of `panel`. That has a line for each word of a row.
+    #[inline(always)]
+    pub fn transpose_into(&self, panel: &mut [Panel<S>]) {
+        let lanes = S::F32_LANES;
+        for vector in 0..self.rows / lanes {
+            for (square, lines) in panel.chunks_exact_mut(lanes).enumerate() {
+                let first = (vector * lanes * self.pitch + square) * lanes;
+                let columns = columns_of_square(self.simd, &self.words()[first..], self.pitch * lanes);
+                for (line, column) in lines.iter_mut().zip(&columns) {
+                    line[vector] = *column;
+                }
+            }
+        }
+    }
+
+    /// Gives up what it holds to turn each lane of a panel's first `vectors` into a row of f32, and returns those.
+    #[inline(always)]
+    pub fn transpose_from(&mut self, panel: &[Panel<S>], vectors: usize) -> &mut [S::f32s] {
+        let lanes = S::F32_LANES;
+        let pitch = self.pitch;
+        let values = cast_slice::<_, f32>(panel.as_flattened());
+        self.rows = 0;
+        for vector in 0..vectors {
+            let rows = &mut self.memory[vector * lanes * pitch..][..lanes * pitch];
+            for square in 0..pitch {
+                let first = (square * lanes * PANEL_VECTORS + vector) * lanes;
+                let columns = columns_of_square(self.simd, &values[first..], PANEL_VECTORS * lanes);
+                for (lane, column) in columns[..lanes].iter().enumerate() {
+                    rows[lane * pitch + square] = *column;
+                }
+            }
+        }
+        self.memory
+    }
+}

@@ -1,0 +1,188 @@
+//! The two products of a panel of queries with a tile of keys: one that sums over columns into a line for each key, and
+//! one that sums over the keys. Both leave out the keys that a vector of queries does not see.
+
+use std::ops::Range;
+
+use flashcore_runtime::cpu::{Lines, PANEL_VECTORS, Panel, Simd, mul_add, multiply, tile_rows};
+
+use super::fetcher::Fetcher;
+use super::fragment::{AcrossQueries, VECTORS_AT_ONCE};
+use super::packed::Packed;
+use super::rows::TILE_KEYS;
+use super::visibility::Tile;
+
+/// The keys of a tile that each vector of a panel takes. Under a causal mask, each takes more than the one before.
+#[derive(Clone, Copy)]
+pub(crate) struct Stairs {
+    vectors: usize,
+    /// A multiple of the lanes.
+    start: usize,
+    ends: [usize; PANEL_VECTORS],
+}
+
+impl Stairs {
+    /// The least that hold all of a tile's `keys` which these rows see, if they see any.
+    #[inline(always)]
+    pub fn new<S: Simd>(tile: &Tile, rows: usize, keys: usize) -> Option<Self> {
+        let vectors = rows.div_ceil(S::F32_LANES);
+        let Some(visible) = tile.visible else { return Some(Self { vectors, start: 0, ends: [keys; PANEL_VECTORS] }) };
+        let mut seen = 0;
+        let mut ends = [0; PANEL_VECTORS];
+        for (vector, end) in ends.iter_mut().enumerate() {
+            let first_row = vector * S::F32_LANES;
+            for (lane, &keys) in visible[first_row..first_row + S::F32_LANES].iter().enumerate() {
+                seen |= if first_row + lane < rows { keys } else { 0 };
+            }
+            *end = TILE_KEYS - seen.leading_zeros() as usize;
+        }
+        if seen == 0 {
+            return None;
+        }
+        let start = seen.trailing_zeros() as usize / S::F32_LANES * S::F32_LANES;
+        Some(Self { vectors, start, ends: ends.map(|end| end.max(start)) })
+    }
+
+    /// A fragment has whole groups of keys, so a few more are scored, and then hidden.
+    #[inline(always)]
+    fn scored_end(self, vector: usize) -> usize {
+        self.ends[vector].next_multiple_of(VECTORS_AT_ONCE)
+    }
+
+    /// One vector's part of `scores`, which has a line for each key of the tile.
+    #[inline(always)]
+    pub fn fragment<S: Simd>(self, scores: &mut [Panel<S>], vector: usize) -> AcrossQueries<'_, S> {
+        AcrossQueries { lines: &mut scores[self.start..self.scored_end(vector)], vector, first_key: self.start }
+    }
+
+    /// The steps that a [`Fetcher`] takes during both products, if the second has this many columns.
+    #[inline(always)]
+    pub fn fetcher_steps<S: Simd>(self, columns: usize) -> usize {
+        (self.scored_end(PANEL_VECTORS - 1) - self.start + columns) / tile_rows(S::F32_LANES)
+    }
+
+    /// `Sᵀ = K·Qᵀ`, a stair at a time. `queries` has a line for each word of a key, and this least term.
+    ///
+    /// # Safety
+    /// `S` comes from an instruction set that has the word of `k`.
+    #[inline(always)]
+    pub unsafe fn score<S: Simd>(
+        self,
+        simd: S,
+        scores: &mut [Panel<S>],
+        k: &Packed<S>,
+        (queries, least_term): (&[Panel<S>], f32),
+        fetcher: &Fetcher,
+    ) {
+        let mut start = self.start;
+        for first_vector in 0..self.vectors {
+            let end = self.scored_end(first_vector);
+            if start == end {
+                continue;
+            }
+            // SAFETY: the caller's promise.
+            unsafe {
+                multiply(
+                    simd,
+                    &mut scores[start..end],
+                    self.vectors - first_vector,
+                    k.scalars::<false>(start, least_term),
+                    QueryLines { lines: queries, first_vector, fetcher },
+                    #[inline(always)]
+                    |_, product, _| product,
+                );
+            }
+            start = end;
+        }
+    }
+
+    /// `Oᵀ = Oᵀ·corrections + Vᵀ·Pᵀ`. `out` has a line for each column of `v`, and `weights` are where the scores were.
+    ///
+    /// # Safety
+    /// `S` comes from an instruction set that has the word of `v`.
+    #[inline(always)]
+    pub unsafe fn add_weighted<S: Simd>(
+        self,
+        simd: S,
+        (out, corrections): (&mut [Panel<S>], Panel<S>),
+        v: &Packed<S>,
+        weights: &[Panel<S>],
+        fetcher: &Fetcher,
+    ) {
+        // A weight that is too small to count beside the largest may be flushed.
+        const LARGEST_WEIGHT: f32 = 1.0;
+        let word = v.word();
+        let ends = self.ends.map(|end| word.count(end - self.start));
+        // SAFETY: the caller's promise.
+        unsafe {
+            multiply(
+                simd,
+                out,
+                self.vectors,
+                v.scalars::<true>(word.count(self.start), LARGEST_WEIGHT),
+                WeightLines { lines: &weights[self.start..][..ends[PANEL_VECTORS - 1]], ends, fetcher },
+                #[inline(always)]
+                move |old, product, vector| mul_add(simd, old, corrections[vector], product),
+            );
+        }
+    }
+}
+
+#[derive(Clone, Copy)]
+struct QueryLines<'a, S: Simd> {
+    lines: &'a [Panel<S>],
+    first_vector: usize,
+    fetcher: &'a Fetcher<'a>,
+}
+
+#[derive(Clone, Copy)]
+struct WeightLines<'a, S: Simd> {
+    lines: &'a [Panel<S>],
+    ends: [usize; PANEL_VECTORS],
+    fetcher: &'a Fetcher<'a>,
+}
+
+impl<S: Simd> Lines<S> for QueryLines<'_, S> {
+    #[inline(always)]
+    fn steps(self) -> usize {
+        self.lines.len()
+    }
+
+    #[inline(always)]
+    fn first_vector(self) -> usize {
+        self.first_vector
+    }
+
+    #[inline(always)]
+    unsafe fn line(self, step: usize) -> *const Panel<S> {
+        // SAFETY: the caller's promise.
+        unsafe { self.lines.as_ptr().add(step) }
+    }
+
+    #[inline(always)]
+    fn start_rows(self, _: Range<usize>) {
+        self.fetcher.step();
+    }
+}
+
+impl<S: Simd> Lines<S> for WeightLines<'_, S> {
+    #[inline(always)]
+    fn steps(self) -> usize {
+        self.lines.len()
+    }
+
+    #[inline(always)]
+    fn end_of(self, vector: usize) -> usize {
+        self.ends[vector]
+    }
+
+    #[inline(always)]
+    unsafe fn line(self, step: usize) -> *const Panel<S> {
+        // SAFETY: the caller's promise.
+        unsafe { self.lines.as_ptr().add(step) }
+    }
+
+    #[inline(always)]
+    fn start_rows(self, _: Range<usize>) {
+        self.fetcher.step();
+    }
+}
