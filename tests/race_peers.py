@@ -11,6 +11,7 @@ SDPA = {"FlashCore", "FlashCore from Python", "PyTorch SDPA flash", "OpenVINO", 
 FOLDED = SDPA | {"PyTorch SDPA flash, heads folded"}
 DENSE = {"FlashCore", "PyTorch dense"}
 SPMM = DENSE | {"FlashCore from Python", "PyTorch BSR", "SciPy"}
+GROUPED = {"FlashCore", "FlashCore from Python", "PyTorch grouped_mm", "PyTorch loop"}
 # Each case, and the contenders that must be timed in it.
 CASES = {
     "attention:h=2,q=64,d=64": SDPA,
@@ -25,6 +26,8 @@ CASES = {
     "linear:m=128,n=40,block=32,percent=50": DENSE | {"PyTorch BSR"},
     "sampled:m=100,block=32,percent=50": DENSE,
     "spgemm:m=200,block=32x48,per_row=1": DENSE,
+    "grouped:e=3,t=50,n=64,k=32,f32,fused": GROUPED,
+    "grouped:e=3,t=48,n=64,k=32,bf16,gradient": GROUPED,
 }
 # In place of FlashCore's own package: right at first, and fatal once it is being timed.
 DYING_PACKAGE = """

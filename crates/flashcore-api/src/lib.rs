@@ -10,9 +10,10 @@
 //! # Ok::<(), flashcore_api::Error>(())
 //! ```
 //!
-//! [`Attention`] and [`Matmul`] each have two forms. `run` allocates the output and keeps recent plans for you.
-//! `plan` chooses and compiles a kernel once; the plan's runs then take your stream and output, allocate nothing, and
-//! can be captured in a [`Graph`]. A [`PlanCache`] makes and keeps such plans for shapes that are not known ahead.
+//! [`Attention`], [`Matmul`] and [`GroupedMatmul`] each have two forms. `run` allocates the output and keeps recent
+//! plans. `plan` chooses and compiles a kernel once; the plan's runs then take your stream and output, allocate
+//! nothing, and can be captured in a [`Graph`]. A [`PlanCache`] makes and keeps such plans for shapes that are not
+//! known ahead.
 //! [`Attention::backward`] and [`Attention::plan_backward`] are the same two forms for training.
 
 #[cfg(doctest)]
@@ -22,6 +23,7 @@ struct Readme;
 mod attention;
 mod attention_plan;
 mod backward;
+mod grouped;
 mod matmul;
 mod plan;
 mod plan_cache;
@@ -37,7 +39,10 @@ pub use flashcore_kernels::{Alignment, AttentionInputs, BackwardInputs, CacheUpd
 pub use flashcore_runtime::{
     DType, Device, Element, Error, Graph, Mistake, Result, Stream, Tensor, View, ViewMut, bf16, f16,
 };
-pub use flashcore_sparse::{Activation, BsrMatrix, BsrTensor, BsrView, Factor, Index, Keep, MatmulInputs, Pattern};
+pub use flashcore_sparse::{
+    Activation, BsrMatrix, BsrTensor, BsrView, Factor, GroupedInputs, Index, Keep, MatmulInputs, Pattern,
+};
+pub use grouped::{GroupedMatmul, GroupedMatmulPlan};
 pub use matmul::{Matmul, MatmulPlan};
 pub use plan_cache::PlanCache;
 pub use tuning::{Trial, Tuner, TuningReport};

@@ -62,7 +62,7 @@ impl PlanCache {
         let appended = self.append.check();
         let attended = self.attention.check();
         let differentiated = self.backward.check();
-        appended.and(attended).and(differentiated)
+        appended.and(attended).and(differentiated).and(self.matmul.check())
     }
 
     /// The plans that it holds.

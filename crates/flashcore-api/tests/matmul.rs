@@ -3,7 +3,7 @@
 mod common;
 
 use common::{assert_close, devices, mistake, normal};
-use flashcore_api::{Activation, BsrMatrix, BsrView, DType, Device, Matmul, MatmulInputs, Mistake, Tensor};
+use flashcore_api::{Activation, BsrMatrix, BsrView, DType, Device, Matmul, MatmulInputs, Mistake, PlanCache, Tensor};
 use flashcore_sparse::sample;
 
 #[test]
@@ -114,4 +114,46 @@ fn no_cpu_kernel_loses_tiny_bf16_values() {
             }
         }
     }
+}
+
+/// On a GPU the tile's stores could go by TMA, which writes whole pieces of 16 bytes.
+#[test]
+fn nothing_is_written_beside_a_narrowed_output() {
+    const WIDTH: usize = 1024;
+    let matrix = sample::matrix(1, [128, 64], [128, 64], DType::F16, |_| 1).unwrap();
+    for device in devices() {
+        let a = matrix.to_device(&device, DType::F16).unwrap();
+        let b = normal(&device, 1, &[64, WIDTH]);
+        for (dtype, columns) in [(DType::F16, 1001), (DType::F32, 1003)] {
+            let inputs = (&a, b.view().narrow(1, 0..columns).unwrap());
+            let mut matmul = Matmul::new().out_dtype(dtype);
+            let kernels = matmul.kernels(&device, inputs).unwrap();
+            if let Some(wide) = kernels.into_iter().find(|name| name == "sm90_matmul_128x256") {
+                matmul = matmul.kernel(wide);
+            }
+            let mut out = Tensor::from_f32(&device, dtype, &[777.0; 128 * WIDTH], &[128, WIDTH]).unwrap();
+            let narrowed = out.view_mut().narrow(1, 0..columns).unwrap();
+            matmul.plan(&device, inputs).unwrap().run(&device.default_stream(), inputs, narrowed).unwrap();
+            for row in out.to_f32().unwrap().chunks(WIDTH) {
+                assert!(row[..columns].iter().all(|&value| value != 777.0));
+                assert_eq!(row[columns..], vec![777.0; WIDTH - columns]);
+            }
+        }
+    }
+}
+
+#[test]
+fn changing_numbers_of_tokens_need_few_plans() {
+    let cpu = Device::cpu();
+    let weight = sample::matrix(1, [16, 16], [8, 8], DType::F16, |_| 1).unwrap().to_device(&cpu, DType::F16).unwrap();
+    let x = normal(&cpu, 1, &[700, 16]);
+    let whole = Matmul::new().run(&cpu, (&x, weight.view().transpose())).unwrap().to_f32().unwrap();
+    let plans = PlanCache::new();
+    for tokens in 1..=700 {
+        let mut out = Tensor::zeros(&cpu, DType::F32, &[tokens, 16]).unwrap();
+        let inputs = (x.view().narrow(0, 0..tokens).unwrap(), weight.view().transpose());
+        plans.matmul(&Matmul::new(), &cpu.default_stream(), inputs, &mut out).unwrap();
+        assert_close(&out.to_f32().unwrap(), &whole[..16 * tokens]);
+    }
+    assert_eq!(plans.plan_count(), 13);
 }

@@ -53,4 +53,10 @@ pub const CASES: &[AuditCase] = &[
     case("linear:m=4096,block=128,percent=20,narrow", "linear:m=256,n=512,block=128,per_row=2,narrow", &[]),
     case("sampled:m=4096,block=128,percent=20,narrow", "sampled:m=256,block=128,per_row=2,narrow", &[]),
     case("spgemm:m=8192,block=512x112,per_row=16", "spgemm:m=512,k=224,block=512x112,per_row=2", &[]),
+    case("linear:m=4096,n=4,block=16,percent=50,narrow", "linear:m=64,n=4,k=2048,block=16,percent=50,narrow", &[]),
+    case("linear:m=4096,block=16,percent=30,narrow", "linear:m=512,n=256,block=16,percent=30,narrow", &[]),
+    case("grouped:e=8,t=8192,n=4096,k=1024,bf16", "grouped:e=2,t=600,n=512,k=256,bf16", &[]),
+    case("grouped:e=8,t=8192,n=4096,k=1024,bf16,fused", "grouped:e=2,t=600,n=512,k=256,bf16,fused", &[]),
+    case("grouped:e=8,t=8192,n=4096,k=1024,bf16,gradient", "grouped:e=2,t=600,n=512,k=512,bf16,gradient", &[]),
+    case("grouped:e=32,t=8,n=2048,k=1024,bf16,fused", "grouped:e=4,t=4,n=64,k=1024,bf16,fused", &[]),
 ];

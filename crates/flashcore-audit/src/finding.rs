@@ -42,7 +42,9 @@ impl Finding {
     /// Holds one of FlashCore's kernels to the rules. It was planned for this many blocks on an SM.
     pub fn judge(&mut self, planned_blocks: usize) {
         let Self { kernel, code, broken, .. } = self;
-        let needed: &[&str] = if kernel.starts_with("sm90") {
+        let needed: &[&str] = if kernel.contains("_stream") {
+            &["HMMA"]
+        } else if kernel.starts_with("sm90") {
             &["HGMMA", "UTMALDG"]
         } else if kernel.starts_with("sm80") && !kernel.contains("csr") {
             &["HMMA", "LDGSTS"]

@@ -7,6 +7,7 @@ use anyhow::{Context, Result, bail};
 
 use crate::operation::Operation;
 use crate::operations::attention::Attention;
+use crate::operations::grouped::Grouped;
 use crate::operations::product::{Form, Product};
 use crate::settings::Settings;
 
@@ -28,6 +29,7 @@ fn parse_operation(kind: &str, settings: &str) -> Result<Arc<dyn Operation>> {
         "linear" => Arc::new(Product::parse(Form::Linear, &mut settings)?),
         "sampled" => Arc::new(Product::parse(Form::Sampled, &mut settings)?),
         "spgemm" => Arc::new(Product::parse(Form::Spgemm, &mut settings)?),
+        "grouped" => Arc::new(Grouped::parse(&mut settings)?),
         _ => bail!("expected a suite, or a case such as attention:b=8,h=8,q=512,d=64"),
     };
     settings.finish()?;

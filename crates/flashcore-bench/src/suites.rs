@@ -40,7 +40,7 @@ struct Suite {
 const LATENCY_GRID: &[&str] = &["attention:h=8,d=64,b={8|16|32|1|2|4},q={128|256|512}"];
 
 /// The suites that are timed, in order of value. The first two are the headline.
-const TIMED: [Suite; 12] = [
+const TIMED: [Suite; 16] = [
     Suite { name: "latency", gpu: LATENCY_GRID, cpu: LATENCY_GRID, emulator: &["attention:h=2,q=128,d=64"] },
     Suite {
         name: "flagship",
@@ -140,6 +140,51 @@ const TIMED: [Suite; 12] = [
         ],
         emulator: &["spmm:m=128,block=32,percent=50,skewed"],
     },
+    // A pruned layer, for one token, a few and many.
+    Suite {
+        name: "layers",
+        gpu: &["linear:m={4096|14336},k=4096,percent=50,narrow,bf16,block={16|32|64|128},n={1|4|8|16|256}"],
+        cpu: &[
+            "linear:m=4096,percent=50,narrow,same_type,{f32|bf16|f16},block={16|32|64|128},n={1|16|256}",
+            "spmm:m=2048,n=1024,f32,same_type,percent={50|10},block={16|32|64|128}",
+        ],
+        emulator: &["linear:m=64,k=256,n=2,block=16,percent=50,narrow"],
+    },
+    // Scattered values: a pruned matrix, a graph, and a wide matrix beside a narrow one with as many values.
+    Suite {
+        name: "csr",
+        gpu: &["spmm:block=1,f32,{m=8192,percent=2|m=1000000,per_row=16},n={1|8|32|128}"],
+        cpu: &[
+            "spmm:block=1,f32,same_type,{m=4096,percent=2|m=200000,per_row=16},n={1|2|4|8|16|32|64|128}",
+            "spmm:block=1,f32,same_type,m=4096,per_row=64,n=16,k={4096|4194304}",
+        ],
+        emulator: &["spmm:m=64,n=2,block=1,percent=10,f32"],
+    },
+    // The experts of Mixtral 8x7B and Qwen3 30B; on a CPU, of Granite 3B and OLMoE. `e=1` gives the dense rate.
+    Suite {
+        name: "experts",
+        gpu: &[
+            "grouped:{e=8,n=28672,k=4096|e=128,n=1536,k=2048},t={8|256|16384},bf16,{|fused,}skewed",
+            "grouped:{e=1,n=4096,k=14336|e=8,n=4096,k=14336|e=128,n=2048,k=768},t=16384,{bf16|bf16,across|bf16,gradient}",
+        ],
+        cpu: &[
+            "grouped:{e=40,n=1024,k=1536|e=16,n=2048,k=1024},t={8|128|640},{f32|bf16}",
+            "grouped:e={1|16},n=2048,k=1024,t=2048,{f32|bf16}",
+            "grouped:e=16,n=2048,k=1024,t={8|128|2048},{fused|across},{f32|bf16}",
+            "grouped:e=16,n=2048,k=1024,t=2048,{skewed|gradient},{f32|bf16}",
+        ],
+        emulator: &["grouped:e=3,t=100,n=128,k=64,fused"],
+    },
+    // Each cell should take about as long for each stored value as its neighbours.
+    Suite {
+        name: "cliffs",
+        gpu: &["linear:m=4096,narrow,percent={5|50},block={4|8|16|32x8|8x32|24|48|96},n={1|3|9|33|129|1000}"],
+        cpu: &[
+            "linear:m=2048,narrow,same_type,percent=20,{f32|bf16},block={2|3|4|8|1x16|16x1|24|96},n={1|3|9|33|200}",
+            "spmm:m=2048,same_type,percent={1|90},{f32|f16},block={4|32},n={1|9|200}",
+        ],
+        emulator: &["linear:m=48,n=9,block=24,percent=50,narrow"],
+    },
     Suite {
         name: "products",
         gpu: &[
@@ -191,6 +236,8 @@ const SMALL_CASES: &[&str] = &[
     "spmm:m=256,n=1001,block=64,percent=50,narrow",
     "{linear|sampled}:m=512,block=64,percent=30,narrow",
     "spgemm:m=1024,block=512x112,per_row=4",
+    "linear:m=1024,n={1|8},block={16|64},percent=50,narrow",
+    "grouped:e=8,t={5|1500},n=512,k=328,{bf16|fused|across|gradient|f32,fused}",
 ];
 
 const PROFILED_CASES: &[&str] = &[
@@ -223,6 +270,8 @@ const UNTIMED: [Suite; 3] = [
             "attention:b=2,h=16,q=4096,d=128,{causal,window=1024,biased|blocks=4}",
             "spmm:m=4096,skewed,block={128|32|16},percent=10",
             "{linear|sampled}:m=4096,block=128,percent=20,narrow",
+            "linear:m=4096,n={1|2048},block={16|32},percent=30,narrow",
+            "grouped:e=64,t={16|8192},n=2048,k=1024,skewed,{bf16|fused|gradient}",
         ],
         cpu: &["attention:h=8,q=1100,d=64,causal", "spmm:m=1024,skewed,block=32,percent=10"],
         emulator: &["attention:h=9,q=130,d=64,causal"],

@@ -13,13 +13,15 @@
 //! # Ok::<(), candle_core::Error>(())
 //! ```
 //!
-//! [`Attention`] adds masks and caches, [`append_kv`] fills a cache, and [`BlockSparseLinear`] is a pruned layer.
+//! [`Attention`] adds masks and caches, [`append_kv`] fills a cache, [`BlockSparseLinear`] is a pruned layer, and
+//! [`GroupedMatmul`] multiplies tokens by their experts.
 //! Tensors are read where they are, with their offsets and strides, and work is queued on candle's stream. There are
 //! no gradients: `backward` through a result is an error.
 
 mod attention;
 mod custom_op;
 mod flash_attn;
+mod grouped;
 mod kv_cache;
 mod linear;
 mod memory;
@@ -29,6 +31,7 @@ mod place;
 pub use attention::Attention;
 pub use custom_op::FlashAttn;
 pub use flash_attn::*;
-pub use flashcore_api::{BsrMatrix, Keep};
+pub use flashcore_api::{Activation, BsrMatrix, Keep};
+pub use grouped::GroupedMatmul;
 pub use kv_cache::{append_kv, check_lengths};
 pub use linear::BlockSparseLinear;

@@ -59,8 +59,10 @@ impl BlockSparseLinear {
     }
 
     fn multiply(&self, place: &Place, x: View, bias: Option<View>, out: ViewMut) -> flashcore_api::Result<()> {
-        let inputs = MatmulInputs::new(x, self.weight.view().transpose());
-        let inputs = bias.into_iter().fold(inputs, MatmulInputs::bias);
+        let mut inputs = MatmulInputs::new(x, self.weight.view().transpose());
+        if let Some(bias) = bias {
+            inputs = inputs.bias(bias);
+        }
         self.plans.matmul(&Matmul::new().out_dtype(x.dtype()), &place.stream, inputs, out)
     }
 }
@@ -69,10 +71,10 @@ impl Module for BlockSparseLinear {
     /// `x` is `[.., in]`. Only one that has over three axes and is not contiguous is copied.
     fn forward(&self, x: &Tensor) -> Result<Tensor> {
         let [outputs, inputs] = self.weight.pattern().shape();
-        let Some((_, leading)) = x.dims().split_last().filter(|&(&last, _)| last == inputs && x.dtype() == self.dtype)
-        else {
+        if x.dims().last() != Some(&inputs) || x.dtype() != self.dtype {
             bail!("flashcore: x: expected [.., {inputs}] of {:?}, got {:?} of {:?}", self.dtype, x.dims(), x.dtype());
-        };
+        }
+        let leading = &x.dims()[..x.rank() - 1];
         let is_one_matrix = x.is_contiguous() || x.rank() > 3;
         let rows = if is_one_matrix { x.reshape((leading.iter().product::<usize>(), inputs))? } else { x.clone() };
         let shape = [&rows.dims()[..rows.rank() - 1], &[outputs]].concat();

@@ -6,7 +6,7 @@ use std::path::PathBuf;
 use anyhow::{Context, Result, bail, ensure};
 use clap::ValueEnum;
 use flashcore_api::{Alignment, Attention, AttentionInputs, Device, Error, Layout, Tensor};
-use flashcore_sparse::files::{Array, check_output, read_tensors, write_tensors};
+use flashcore_sparse::files::{Array, Scalar, check_output, read_tensors, write_tensors};
 
 use crate::backward::{self, GRADIENTS};
 use crate::common::{RunOptions, block_shape};
@@ -95,7 +95,7 @@ impl Arguments {
     pub fn run(self) -> Result<String> {
         let device = self.run.device.open()?;
         let loaded = self.problem.load(&device)?;
-        check_output(&self.run.output, loaded.tensors["q"].dtype().into())?;
+        check_output(&self.run.output, Scalar::of(loaded.tensors["q"].dtype())?)?;
         let inputs = self.problem.inputs(&loaded.tensors)?;
         if self.problem.backward {
             return backward::run(&device, &loaded, inputs, &self.run);

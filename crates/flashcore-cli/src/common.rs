@@ -101,9 +101,19 @@ pub enum Float {
     F32,
 }
 
+impl From<Float> for flashcore_runtime::Float {
+    fn from(float: Float) -> Self {
+        match float {
+            Float::F16 => Self::F16,
+            Float::Bf16 => Self::BF16,
+            Float::F32 => Self::F32,
+        }
+    }
+}
+
 impl From<Float> for DType {
     fn from(float: Float) -> Self {
-        [Self::F16, Self::BF16, Self::F32][float as usize]
+        flashcore_runtime::Float::from(float).dtype()
     }
 }
 

@@ -1,44 +1,90 @@
 //! `flashcore convert` and `flashcore prune`.
 
+use std::cell::Cell;
+use std::io::Write;
 use std::path::PathBuf;
 
-use anyhow::Result;
-use flashcore_api::{BsrMatrix, DType, Keep};
-use flashcore_sparse::files::{read_sparse, write_sparse};
+use anyhow::{Context, Result, ensure};
+use flashcore_api::{BsrMatrix, Keep};
+use flashcore_sparse::files::{Checkpoint, Pruned, Pruning, Rewrite, Scalar, write_dense, write_sparse};
 
-use crate::common::{Float, block_shape};
-use crate::inspect::summary;
+use crate::common::Float;
+use crate::matrix_file::{MatrixFile, summary};
 
-/// Write a sparse matrix in another format, block shape or type
+/// Parts of the names of a model's matrices that are not pruned unless asked for: tables, routers and output heads.
+const SKIPPED: [&str; 13] = [
+    "embed",
+    "wte",
+    "wpe",
+    "shared.weight",
+    "relative_attention_bias",
+    "router",
+    ".gate.weight",
+    "lm_head",
+    "classifier",
+    "score.weight",
+    "qa_outputs",
+    "predictions.decoder",
+    "proj_out",
+];
+
+/// Write a matrix in another format, block shape or type, or a pruned checkpoint as a dense one
 #[derive(clap::Args)]
 pub struct Convert {
-    /// The matrix, in any format that `spmm` reads
-    input: PathBuf,
-    /// The result: SciPy's .npz, PyTorch's BSR in .safetensors, .mtx or .mtx.gz
+    #[command(flatten)]
+    input: MatrixFile,
+    /// The result: SciPy's .npz, PyTorch's BSR in .safetensors, .mtx, .mtx.gz or a dense .npy. For a whole checkpoint, a
+    /// .safetensors file or a new folder, as the input is
     #[arg(short, long, value_name = "FILE")]
     output: PathBuf,
-    /// Regroup into this block shape [default: the file's own, else chosen from the pattern]
-    #[arg(long, value_name = "RxC", value_parser = block_shape)]
-    block: Option<[usize; 2]>,
     /// Round the values to this type [default: the file's own]
     #[arg(long, value_enum)]
     dtype: Option<Float>,
+    /// Write the zeros too, so that any program can read the result
+    #[arg(long)]
+    dense: bool,
 }
 
 impl Convert {
     pub fn run(self) -> Result<String> {
-        self.rewrite(Ok)
+        if !self.is_of_checkpoint() {
+            let stored = self.input.read()?;
+            return self.write(&stored.matrix, stored.scalar);
+        }
+        ensure!(
+            self.dense && self.input.block.is_none(),
+            "{}: pick one of its matrices with --tensor NAME, or make all of them dense with --dense alone",
+            self.input.path.display()
+        );
+        let checkpoint = Checkpoint::open(&self.input.path)?;
+        let count = checkpoint.matrices()?.iter().filter(|matrix| matrix.blocks.is_some()).count();
+        Rewrite { pruning: None, dense: true, scalar: self.scalar() }.run(&checkpoint, &self.output)?;
+        Ok(format!("{count} sparse matrices are now dense"))
     }
 
-    fn rewrite(self, change: impl FnOnce(BsrMatrix) -> Result<BsrMatrix>) -> Result<String> {
-        let stored = read_sparse(&self.input, self.block)?;
-        let matrix = change(stored.matrix)?;
-        write_sparse(&self.output, &matrix, self.dtype.map_or(stored.scalar, |dtype| DType::from(dtype).into()))?;
+    fn is_of_checkpoint(&self) -> bool {
+        self.input.tensor.is_none() && Checkpoint::has_many_tensors(&self.input.path)
+    }
+
+    fn scalar(&self) -> Option<Scalar> {
+        self.dtype.map(|dtype| flashcore_runtime::Float::from(dtype).into())
+    }
+
+    fn write(&self, matrix: &BsrMatrix, own_scalar: Scalar) -> Result<String> {
+        let scalar = self.scalar().unwrap_or(own_scalar);
+        if self.dense {
+            write_dense(&self.output, self.input.tensor.as_deref().unwrap_or("weight"), matrix, scalar)?;
+        } else {
+            write_sparse(&self.output, matrix, scalar)?;
+        }
         Ok(summary(matrix.pattern()))
     }
 }
 
-/// Keep a matrix's largest blocks, by their sum of squares
+/// Keep the largest blocks, by their sum of squares, of a matrix or of each layer of a checkpoint
+///
+/// This alone ruins a trained model, unless it is then trained further. The Python package's `flashcore.sparsify` picks
+/// blocks by their effect on sample inputs.
 #[derive(clap::Args)]
 pub struct Prune {
     #[command(flatten)]
@@ -55,18 +101,63 @@ pub struct Prune {
     /// Keep this many blocks in each block row
     #[arg(long, value_name = "K")]
     top_k: Option<usize>,
+    /// Of a checkpoint, prune only matrices with this in their names [default: all but embeddings, routers and heads]
+    #[arg(long, value_name = "TEXT", conflicts_with = "tensor")]
+    only: Vec<String>,
+    /// Of a checkpoint, leave matrices with this in their names as they are
+    #[arg(long, value_name = "TEXT", conflicts_with = "tensor")]
+    skip: Vec<String>,
+}
+
+/// Progress that nobody reads is no reason to lose the result.
+fn note(text: &str) {
+    writeln!(std::io::stderr(), "{text}").ok();
 }
 
 impl Prune {
     pub fn run(self) -> Result<String> {
         let keep = self.density.map_or(Keep::PerRow(self.top_k.unwrap_or_default()), Keep::Density);
-        self.files.rewrite(|matrix| {
-            let (pruned, energy) =
-                (matrix.prune(keep)?, |matrix: &BsrMatrix| matrix.values().iter().map(|x| x * x).sum::<f64>());
-            if energy(&matrix).is_normal() {
-                eprintln!("kept {:.1}% of the sum of squares", 100.0 * energy(&pruned) / energy(&matrix));
-            }
-            Ok(pruned)
-        })
+        if self.files.is_of_checkpoint() {
+            return self.prune_checkpoint(keep);
+        }
+        ensure!(self.only.is_empty() && self.skip.is_empty(), "--only and --skip pick among a checkpoint's matrices");
+        let stored = self.files.input.read()?;
+        let pruned = stored.matrix.prune(keep)?;
+        let energy = |matrix: &BsrMatrix| matrix.values().iter().map(|x| x * x).sum::<f64>();
+        if energy(&stored.matrix).is_normal() {
+            note(&format!("kept {:.1}% of the sum of squares", 100.0 * energy(&pruned) / energy(&stored.matrix)));
+        }
+        self.files.write(&pruned, stored.scalar)
+    }
+
+    fn wants(&self, name: &str) -> bool {
+        let is_chosen = if self.only.is_empty() {
+            !SKIPPED.iter().any(|part| name.contains(part))
+        } else {
+            self.only.iter().any(|part| name.contains(part))
+        };
+        is_chosen && !self.skip.iter().any(|part| name.contains(part))
+    }
+
+    fn prune_checkpoint(&self, keep: Keep) -> Result<String> {
+        let Convert { input, output, dense, .. } = &self.files;
+        let block =
+            input.block.context("a whole checkpoint needs a --block, such as 32x32; --tensor picks one matrix")?;
+        let checkpoint = Checkpoint::open(&input.path)?;
+        let matrices = checkpoint.matrices()?;
+        ensure!(
+            matrices.iter().any(|matrix| self.wants(&matrix.name)),
+            "{}: none of its {} matrices is chosen; `flashcore list` shows their names, for --only",
+            input.path.display(),
+            matrices.len()
+        );
+        let count = Cell::new(0);
+        let report = |Pruned { name, pattern, norm_kept }: &Pruned| {
+            count.set(count.get() + 1);
+            note(&format!("{}: {}, {:.1}% of the norm", name.escape_debug(), summary(pattern), 100.0 * norm_kept));
+        };
+        let pruning = Pruning { block, keep, wants: &|name| self.wants(name), report: &report };
+        Rewrite { pruning: Some(pruning), dense: *dense, scalar: self.files.scalar() }.run(&checkpoint, output)?;
+        Ok(format!("pruned {} of {} matrices", count.get(), matrices.len()))
     }
 }

@@ -6,6 +6,8 @@ mod common;
 mod convert;
 mod info;
 mod inspect;
+mod list;
+mod matrix_file;
 mod setup;
 mod spmm;
 mod tune;
@@ -22,6 +24,7 @@ enum Command {
     Attention(attention::Arguments),
     Spmm(spmm::Arguments),
     Inspect(inspect::Arguments),
+    List(list::Arguments),
     Convert(convert::Convert),
     Prune(convert::Prune),
     #[command(subcommand)]
@@ -42,11 +45,23 @@ fn completions(shell: clap_complete::Shell) -> anyhow::Result<String> {
     Ok(String::from_utf8(script)?)
 }
 
+/// Prints the warnings of the library.
+fn show_warnings() {
+    let printer = tracing_subscriber::fmt().with_max_level(tracing::Level::WARN).with_writer(std::io::stderr);
+    let fields = tracing_subscriber::fmt::format::debug_fn(|to, field, value| match field.name() {
+        "message" => write!(to, "warning: {value:?}"),
+        name => write!(to, "; {name}: {value:?}"),
+    });
+    printer.fmt_fields(fields).without_time().with_level(false).with_target(false).log_internal_errors(false).init();
+}
+
 fn main() -> ExitCode {
+    show_warnings();
     let report = match Command::parse() {
         Command::Attention(arguments) => arguments.run(),
         Command::Spmm(arguments) => arguments.run(),
         Command::Inspect(arguments) => arguments.run(),
+        Command::List(arguments) => arguments.run(),
         Command::Convert(arguments) => arguments.run(),
         Command::Prune(arguments) => arguments.run(),
         Command::Tune(arguments) => arguments.run(),

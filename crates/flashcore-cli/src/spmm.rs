@@ -4,9 +4,10 @@ use std::path::PathBuf;
 
 use anyhow::{Context, Result, ensure};
 use flashcore_api::{BsrTensor, DType, Device, Matmul, Tensor};
-use flashcore_sparse::files::{Array, check_output, read_dense, read_sparse, write_tensors};
+use flashcore_sparse::files::{Array, Scalar, check_output, read_dense, write_tensors};
 
-use crate::common::{Float, RunOptions, block_shape};
+use crate::common::{Float, RunOptions};
+use crate::matrix_file::MatrixFile;
 
 /// Multiply a sparse matrix by a dense one, and write `c`
 #[derive(clap::Args)]
@@ -19,14 +20,12 @@ pub struct Arguments {
 
 #[derive(clap::Args)]
 pub struct Problem {
-    /// The sparse matrix: .mtx, .mtx.gz, SciPy's .npz, .smtx, a dense .npy, or PyTorch's BSR or CSR in .safetensors
-    a: PathBuf,
+    #[command(flatten)]
+    a: MatrixFile,
     /// The dense matrix or vector: .npy, a Matrix Market array, or .safetensors with one tensor
+    #[arg(value_name = "DENSE")]
     b: PathBuf,
-    /// Regroup A into this block shape [default: the file's own, else chosen from the pattern]
-    #[arg(long, value_name = "RxC", value_parser = block_shape)]
-    block: Option<[usize; 2]>,
-    /// The type that the operands are rounded to [default: B's; f32 for f64 and integers]
+    /// The type that the operands are rounded to [default: DENSE's; f32 for f64 and integers]
     #[arg(long, value_enum)]
     dtype: Option<Float>,
     /// The type of the result
@@ -43,22 +42,17 @@ pub struct Loaded {
 
 impl Problem {
     pub fn load(&self, device: &Device) -> Result<Loaded> {
-        let (matrix, dense) = (read_sparse(&self.a, self.block)?.matrix, read_dense(&self.b)?);
-        let (a_name, b_name) = (self.a.display().to_string(), self.b.display().to_string());
-        ensure!(
-            matches!(dense.shape.len(), 1 | 2),
-            "{b_name}: expected a matrix or a vector, found shape {:?}",
-            dense.shape
-        );
-        let dtype = self
-            .dtype
-            .map(DType::from)
-            .or(dense.scalar.dtype().filter(|dtype| dtype.is_float() && dtype.size() > 1))
-            .unwrap_or(DType::F32);
+        let matrix = self.a.read()?.matrix;
+        let dense = read_dense(&self.b)?;
+        let [a_name, b_name] = [&self.a.path, &self.b].map(|path| path.display().to_string());
+        let shape = &dense.shape;
+        ensure!(matches!(shape.len(), 1 | 2), "{b_name}: expected a matrix or a vector, found shape {shape:?}");
+        let own_dtype = dense.scalar.dtype().filter(|dtype| dtype.is_float() && dtype.size() > 1);
+        let dtype = self.dtype.map(DType::from).or(own_dtype).unwrap_or(DType::F32);
         Ok(Loaded {
             matmul: Matmul::new().out_dtype(self.out_dtype.into()),
             a: matrix.to_device(device, dtype).context(a_name)?,
-            b: dense.to_device("values", device, dtype).context(b_name)?,
+            b: dense.to_device("dense values", device, dtype).context(b_name)?,
             is_finite: matrix.values().iter().copied().chain(dense.values()).all(f64::is_finite),
         })
     }
@@ -66,8 +60,9 @@ impl Problem {
 
 impl Arguments {
     pub fn run(self) -> Result<String> {
-        let (device, out_dtype) = (self.run.device.open()?, DType::from(self.problem.out_dtype));
-        check_output(&self.run.output, out_dtype.into())?;
+        let device = self.run.device.open()?;
+        let out_dtype = DType::from(self.problem.out_dtype);
+        check_output(&self.run.output, Scalar::of(out_dtype)?)?;
         let Loaded { matmul, a, b, is_finite } = self.problem.load(&device)?;
         let plan = self.run.kernel.iter().fold(matmul, Matmul::kernel).plan(&device, (&a, &b))?;
         let mut c = plan.new_output((&a, &b))?;

@@ -14,7 +14,7 @@ use crate::tensors::{Site, Tensor};
 
 thread_local! {
     /// Each thread has its own, so that `check_lengths` hears only of that thread's faults.
-    static PLANS: PlanCache = const { PlanCache::new() };
+    pub static PLANS: PlanCache = const { PlanCache::new() };
 }
 
 /// Fills `out` and `lse`.

@@ -4,6 +4,7 @@ mod attention;
 mod call;
 mod dlpack;
 mod error;
+mod grouped;
 mod sparse;
 mod tensors;
 mod threads;
@@ -12,6 +13,8 @@ mod threads;
 mod native {
     #[pymodule_export]
     use crate::attention::{append, attention, check_lengths, explain, merge, tune, warm_up};
+    #[pymodule_export]
+    use crate::grouped::grouped;
     #[pymodule_export]
     use crate::sparse::Pattern;
     #[pymodule_export]

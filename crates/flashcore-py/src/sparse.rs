@@ -1,12 +1,30 @@
 //! A block pattern and the products that use it.
 
-use flashcore_api::{BsrView, Matmul, MatmulInputs, PlanCache, Stream, ViewMut};
+use std::sync::atomic::{AtomicBool, Ordering};
+
+use flashcore_api::{Activation, BsrView, Factor, Matmul, MatmulInputs, PlanCache, Stream, View, ViewMut};
+use flashcore_runtime::Backend;
+use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
 
 use crate::error::{Names, to_python};
 use crate::tensors::{Site, Tensor};
+use crate::threads::cpu;
 
 const INDICES: Names = &[("row_starts", "crow_indices"), ("columns", "col_indices")];
+/// The indices that one thread compares at a time.
+const COMPARED_AT_ONCE: usize = 32 << 10;
+
+/// The activation of this name, or none for an empty one.
+pub fn activation_named(name: &str) -> PyResult<Activation> {
+    match name {
+        "" => Ok(Activation::Identity),
+        "relu" => Ok(Activation::Relu),
+        "gelu" => Ok(Activation::Gelu),
+        "silu" => Ok(Activation::Silu),
+        _ => Err(PyValueError::new_err(format!("activation: expected 'relu', 'gelu' or 'silu', got {name:?}"))),
+    }
+}
 
 /// The stored blocks of a matrix. It keeps the plans of its products, so they last as long as it does.
 #[pyclass(frozen, module = "flashcore._native")]
@@ -27,8 +45,30 @@ impl Pattern {
         Ok(Self { blocks: blocks.map_err(|error| to_python(INDICES, error))?, plans: PlanCache::new() })
     }
 
-    /// Fills `out` with `S · dense + bias` or `dense · S + bias`, where `S` is the matrix of `values` or its transpose.
-    #[pyo3(signature = (threads, out, values, dense, bias, sparse_first, transposed, /))]
+    /// Whether it has these indices, which are contiguous int32 or int64 at these addresses in host memory.
+    #[pyo3(signature = (threads, crow_indices, col_indices, /))]
+    fn has_indices(&self, threads: usize, crow_indices: HostIndices, col_indices: HostIndices) -> PyResult<bool> {
+        let device = cpu(threads).map_err(|error| to_python(&[], error))?;
+        let Backend::Cpu(cpu) = Backend::of(&device) else { unreachable!("it is the CPU") };
+        let is_same = AtomicBool::new(true);
+        for (own, given) in [(self.blocks.row_starts(), crow_indices), (self.blocks.columns(), col_indices)] {
+            if own.len() != given.count {
+                return Ok(false);
+            }
+            cpu.for_each(own.len().div_ceil(COMPARED_AT_ONCE), |task| {
+                let first = task * COMPARED_AT_ONCE;
+                // SAFETY: the caller holds the tensors that these describe.
+                if !unsafe { given.starts_with(first, &own[first..own.len().min(first + COMPARED_AT_ONCE)]) } {
+                    is_same.store(false, Ordering::Relaxed);
+                }
+            });
+        }
+        Ok(is_same.into_inner())
+    }
+
+    /// Fills `out` with the activation of `S · dense + bias` or `dense · S + bias`, where `S` is the matrix of `values`
+    /// or its transpose.
+    #[pyo3(signature = (threads, out, values, dense, bias, sparse_first, transposed, activation = "", /))]
     #[allow(clippy::too_many_arguments, reason = "positional arguments are the cheapest way in from Python")]
     fn multiply(
         &self,
@@ -39,32 +79,101 @@ impl Pattern {
         bias: Option<Tensor>,
         sparse_first: bool,
         transposed: bool,
+        activation: &str,
     ) -> PyResult<()> {
-        let (py, [sparse_name, dense_name]) = (out.py(), if sparse_first { ["a", "b"] } else { ["b", "a"] });
+        let py = out.py();
+        let [sparse_name, dense_name] = if sparse_first { ["a", "b"] } else { ["b", "a"] };
         let site = Site::of(dense_name, dense, threads, &[])?;
-        let (values, dense) = (site.read(sparse_name, values)?, site.read(dense_name, dense)?);
-        let (bias, out) = (site.read_optional("bias", bias)?, site.write("out", out)?);
+        let values = site.read(sparse_name, values)?;
+        let dense = Factor::from(site.read(dense_name, dense)?);
+        let bias = site.read_optional("bias", bias)?;
+        let out = site.write("out", out)?;
+        let activation = activation_named(activation)?;
         site.run(py, |stream| {
-            let sparse = BsrView::new(&self.blocks, values)?;
-            let sparse = if transposed { sparse.transpose() } else { sparse };
-            let inputs = if sparse_first { MatmulInputs::new(sparse, dense) } else { MatmulInputs::new(dense, sparse) };
-            let inputs = bias.into_iter().fold(inputs, MatmulInputs::bias);
-            self.run(stream, inputs, out)
+            let sparse = self.with_values(values, transposed)?;
+            let mut inputs =
+                if sparse_first { MatmulInputs::new(sparse, dense) } else { MatmulInputs::new(dense, sparse) };
+            if let Some(bias) = bias {
+                inputs = inputs.bias(bias);
+            }
+            self.run(stream, activation, inputs, out)
+        })
+    }
+
+    /// Fills `out` with the product of its own matrix and another's. `transposed` says it of each.
+    #[pyo3(signature = (threads, out, values, other, other_values, transposed, /))]
+    fn multiply_sparse(
+        &self,
+        threads: usize,
+        out: Tensor,
+        values: Tensor,
+        other: &Self,
+        other_values: Tensor,
+        transposed: [bool; 2],
+    ) -> PyResult<()> {
+        let py = out.py();
+        let site = Site::of("a", values, threads, &[])?;
+        let a = site.read("a", values)?;
+        let b = site.read("b", other_values)?;
+        let out = site.write("out", out)?;
+        site.run(py, |stream| {
+            let inputs = MatmulInputs::new(self.with_values(a, transposed[0])?, other.with_values(b, transposed[1])?);
+            self.run(stream, Activation::Identity, inputs, out)
         })
     }
 
     /// Fills `out` with this pattern's blocks of `a · b`. What lies outside the matrix is not written.
     #[pyo3(signature = (threads, out, a, b, /))]
     fn sample(&self, threads: usize, out: Tensor, a: Tensor, b: Tensor) -> PyResult<()> {
-        let (py, site) = (out.py(), Site::of("a", a, threads, &[])?);
-        let (a, b, out) = (site.read("a", a)?, site.read("b", b)?, site.write("out", out)?);
-        let inputs = MatmulInputs::new(a, b).sampled_at(&self.blocks);
-        site.run(py, |stream| self.run(stream, inputs, out))
+        let py = out.py();
+        let site = Site::of("a", a, threads, &[])?;
+        let inputs = MatmulInputs::new(site.read("a", a)?, site.read("b", b)?).sampled_at(&self.blocks);
+        let out = site.write("out", out)?;
+        site.run(py, |stream| self.run(stream, Activation::Identity, inputs, out))
     }
 }
 
 impl Pattern {
-    fn run(&self, stream: &Stream, inputs: MatmulInputs, out: ViewMut) -> flashcore_api::Result<()> {
-        self.plans.matmul(&Matmul::new().out_dtype(out.as_view().dtype()), stream, inputs, out)
+    fn with_values<'a>(&'a self, values: View<'a>, transposed: bool) -> flashcore_api::Result<Factor<'a>> {
+        let sparse = BsrView::new(&self.blocks, values)?;
+        Ok(if transposed { sparse.transpose() } else { sparse }.into())
+    }
+
+    fn run(
+        &self,
+        stream: &Stream,
+        activation: Activation,
+        inputs: MatmulInputs,
+        out: ViewMut,
+    ) -> flashcore_api::Result<()> {
+        self.plans.matmul(&Matmul::new().activation(activation).out_dtype(out.as_view().dtype()), stream, inputs, out)
+    }
+}
+
+/// The address, the number and the size of contiguous indices in host memory. FlashCore's views have no int64.
+#[derive(Clone, Copy, FromPyObject)]
+struct HostIndices {
+    #[pyo3(item(0))]
+    address: usize,
+    #[pyo3(item(1))]
+    count: usize,
+    #[pyo3(item(2))]
+    size: usize,
+}
+
+impl HostIndices {
+    /// # Safety
+    /// It describes live memory, which has `wanted.len()` indices from `first` on.
+    unsafe fn starts_with(self, first: usize, wanted: &[u32]) -> bool {
+        // SAFETY: the caller's promise.
+        unsafe {
+            if self.size == size_of::<u32>() {
+                return std::slice::from_raw_parts((self.address as *const u32).add(first), wanted.len()) == wanted;
+            }
+            let given = std::slice::from_raw_parts((self.address as *const u64).add(first), wanted.len());
+            // With no early exit, the compiler vectorises it.
+            given.iter().zip(wanted).fold(0, |differing, (&given, &wanted)| differing | (given ^ u64::from(wanted)))
+                == 0
+        }
     }
 }

@@ -75,6 +75,16 @@ def test_padding_as_lengths_is_warmed_up_explained_and_run():
         assert_rounded(out.read()[row], flash_reference(q.host[row], k.host[row, keys], v.host[row, keys])[0])
 
 
+def test_a_grouped_product():
+    x, experts, out = random(24, 64), random(2, 64, 32), random(24, 32)
+    _native.grouped(1, out, x, experts, DriverTensor(torch.tensor([5, 24], dtype=torch.int32)), None, None, "", False)
+    parts = zip(x.host.double().split([5, 19]), experts.host.double(), strict=True)
+    assert_rounded(out.read(), torch.cat([rows @ expert for rows, expert in parts]))
+    _native.grouped(1, out, x, experts, DriverTensor(torch.tensor([5, 25], dtype=torch.int32)), None, None, "", False)
+    with pytest.raises(ValueError, match="offsets"):
+        _native.check_lengths()
+
+
 def test_a_layers_products():
     indices = torch.tensor([0, 1, 2], dtype=torch.int32), torch.tensor([1, 0], dtype=torch.int32)
     pattern = _native.Pattern((64, 64), (32, 32), *indices)

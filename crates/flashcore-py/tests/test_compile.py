@@ -92,6 +92,7 @@ def test_operators_keep_their_schemas(device):
         "merge": (x, lse, x, lse),
         "bsr_matmul": (values, dense, None, *indices, 8, 8, False, True),
         "sampled_matmul": (x[0, 0].T, x[0, 1], *indices, [2, 4]),
+        "grouped_mm": (dense, x[:, 0].mT, lengths, None, None, "", False, torch.float32),
     }.items():
         report = torch.library.opcheck(getattr(torch.ops.flashcore, name).default, arguments)
         assert set(report.values()) == {"SUCCESS"}

@@ -4,20 +4,24 @@
 // shuffle. Lanes that a narrow output leaves over take terms of their own.
 #include "matmul/epilogue.cuh"
 
-constexpr int rows = Config::tile_rows, lane_columns = Config::lane_columns;
-constexpr int column_lanes = Config::tile_columns / lane_columns, term_lanes = 32 / column_lanes;
+constexpr int rows = Config::tile_rows;
+constexpr int lane_columns = Config::lane_columns;
+constexpr int column_lanes = Side<1>::outputs / lane_columns;
+constexpr int term_lanes = 32 / column_lanes;
 static_assert(sizeof(Params) == Config::params_bytes);
 
 struct alignas(lane_columns * sizeof(Element)) Columns {
     Element values[lane_columns];
 };
 
-INLINE inline void store_columns(const Params& params, const Tile& tile, int row, int column,
-                                 float (&x)[lane_columns]) {
+using Sums = float[rows][lane_columns];
+
+INLINE inline void store_columns(const Params& params, const Tile& tile, int row, int column, float (&x)[lane_columns],
+                                 const float (&partners)[lane_columns]) {
     if constexpr (lane_columns == 4 && !Config::swapped) {
         if (params.out_is_aligned && tile.has(row, column + 3) && !is_part(tile)) {
             UNROLL
-            for (int at = 0; at < 4; ++at) x[at] = finish(params, tile, row, column + at, x[at]);
+            for (int at = 0; at < 4; ++at) x[at] = finish(params, tile, row, column + at, x[at], partners[at]);
             Output* to = element(params.out, tile, row, column);
             if (sizeof(Output) == 2) return store_global(to, pack<Output>(x[0], x[1]), pack<Output>(x[2], x[3]));
             const auto bits = [&](int at) { return __float_as_uint(x[at]); };
@@ -25,39 +29,40 @@ INLINE inline void store_columns(const Params& params, const Tile& tile, int row
         }
     }
     UNROLL
-    for (int at = 0; at < lane_columns; ++at) store_sum(params, tile, row, column + at, x[at]);
+    for (int at = 0; at < lane_columns; ++at) store_sum(params, tile, row, column + at, x[at], partners[at]);
 }
 
-extern "C" __global__ void __launch_bounds__(Config::threads) matmul_csr(const __grid_constant__ Params params) {
-    const u32 unit = blockIdx.x * (Config::threads / 32) + warp_index();
-    if (unit >= params.units) return;
-    const Tile tile = locate_tile(params, unit);
-    if (!tile.is_wanted()) return;
-    const auto &left = params.factors[0], &right = params.factors[1];
-    const int lane = lane_index(), column = lane % column_lanes * lane_columns;
-    const Element* columns = right.row(tile.batch, 0, tile.factor_row<1>() + column);
+// Each lane gets the whole sums of its columns, whose lines are `first_line` further on among those of the tile.
+INLINE inline void add_up(const Params& params, const Tile& tile, int column, int first_line, Sums& sums) {
+    const auto& left = params.factors[0];
+    const auto& right = params.factors[1];
+    const int lane = lane_index();
+    const Element* columns = right.row(tile.batch, 0, row_of_line<1>(params, tile, first_line + column));
     constexpr u32 depth = has_steps ? Config::depth : 1u << 31;
-    const int terms = tile.steps() * (has_steps ? Config::depth : params.inner);
+    const int terms = tile.steps() * (has_steps ? Config::depth : tile.inner);
+    int left_rows[rows];
+    UNROLL
+    for (int row = 0; row < rows; ++row) left_rows[row] = row_of_line<0>(params, tile, min(row, tile.size[0] - 1));
 
-    float sums[rows][lane_columns] = {};
     NO_UNROLL
     for (int first = 0; first < terms; first += 32) {
         const u32 term = min(first + lane, terms - 1);
         const Step step = load_step(params, tile.job.first_step + term / depth);
         const int k = term % depth;
-        const bool present = first + lane < terms && k < step_depth(params, step);
+        const bool present = first + lane < terms && k < tile.step_depth(step);
         float factors[rows] = {};
         UNROLL
         for (int row = 0; row < rows; ++row) {
-            const Element* from = left.at(tile.batch, factor_plane<0>(step.index[0]), tile.factor_row<0>() + row,
-                                          factor_k<0>(step.index[0]) + k);
+            const Element* from = left.at(tile.batch, factor_plane<0>(step.index[0]), left_rows[row],
+                                          tile.factor_k<0>(step.index[0]) + k);
             if (present && row < tile.size[0]) factors[row] = widen(*from);
         }
-        const int right_k = present ? factor_k<1>(step.index[1]) + k : -1;
+        const int right_k = present ? tile.factor_k<1>(step.index[1]) + k : -1;
         const int rounds = ceil_div(min(32, terms - first), term_lanes);
 #pragma unroll 4
         for (int round = 0; round < rounds; ++round) {
-            const int source = round * term_lanes + lane / column_lanes, at = __shfl_sync(all_lanes, right_k, source);
+            const int source = round * term_lanes + lane / column_lanes;
+            const int at = __shfl_sync(all_lanes, right_k, source);
             const int plane = Side<1>::blocked ? __shfl_sync(all_lanes, step.index[1], source) : 0;
             const Element* from = columns + plane * right.plane_stride + at * right.column_stride;
             Columns loaded = {};
@@ -85,6 +90,20 @@ extern "C" __global__ void __launch_bounds__(Config::threads) matmul_csr(const _
             UNROLL
             for (int lanes = column_lanes; lanes < 32; lanes *= 2) sum += __shfl_xor_sync(all_lanes, sum, lanes);
         }
-        if (lane < column_lanes) store_columns(params, tile, row, column, sums[row]);
     }
+}
+
+extern "C" __global__ void __launch_bounds__(Config::threads) matmul_csr(const __grid_constant__ Params params) {
+    const u32 unit = blockIdx.x * (Config::threads / 32) + warp_index();
+    if (unit >= unit_count(params)) return;
+    const Tile tile = locate_tile(params, unit);
+    if (!tile.is_wanted()) return;
+    const int column = lane_index() % column_lanes * lane_columns;
+    Sums sums = {};
+    Sums partners = {};
+    add_up(params, tile, column, 0, sums);
+    if (Config::gated) add_up(params, tile, column, Side<1>::outputs, partners);
+    if (lane_index() >= column_lanes) return;
+    UNROLL
+    for (int row = 0; row < rows; ++row) store_columns(params, tile, row, column, sums[row], partners[row]);
 }

@@ -4,27 +4,33 @@
 
 mod call;
 mod cpu;
+mod definition;
+mod fallible;
 #[cfg(feature = "files")]
 pub mod files;
 mod gpu;
 mod matrix;
+mod memo;
 mod operand;
 mod operation;
 mod options;
 mod pattern;
 mod problem;
+mod product;
 mod prune;
 pub mod reference;
 mod regroup;
+mod round;
 pub mod sample;
 mod schedule;
 
-pub use call::{Call, Operands};
-pub use gpu::FILES;
-pub use matrix::{BsrMatrix, round_all};
+pub use call::{Call, GroupedInputs, Operands};
+pub use gpu::{Dealing, FILES};
+pub use matrix::BsrMatrix;
 pub use operand::{BsrTensor, BsrView, Factor, MatmulInputs};
 pub use options::{Activation, Options};
 pub use pattern::{Index, Pattern};
 pub use problem::Problem;
 pub use prune::Keep;
 pub use regroup::BLOCK_CHOICES;
+pub use round::round_all;

@@ -1,14 +1,26 @@
 //! A block-sparse matrix on the host, and the ways to build one.
 
-use flashcore_runtime::Float;
 use flashcore_runtime::check::{invalid, try_with_capacity, try_zeroed};
-use flashcore_runtime::{DType, Device, Mistake, Result, Tensor};
+use flashcore_runtime::{DType, Device, Float, Mistake, Result, Tensor};
 
-use crate::pattern::{MAX_BLOCKS, checked_indices, checked_starts, grid, group_by_line};
-use crate::{BsrTensor, Index, Pattern};
+use crate::fallible::{try_collect, try_push};
+use crate::operand::BsrTensor;
+use crate::pattern::{Index, MAX_BLOCKS, Pattern, block_count, checked_indices, checked_starts, grid, group_by_line};
+use crate::round::round_all;
+
+/// Tensor-core kernels copy this many 16-bit values at a time.
+const PIECE: usize = 8;
 
 /// A block-sparse (BSR) matrix in host memory. It keeps its values in f64, so they are rounded once, by
 /// [`Self::to_device`].
+///
+/// ```
+/// # use flashcore_sparse::BsrMatrix;
+/// let matrix = BsrMatrix::from_coo([2, 4], &[0, 1, 1], &[0, 3, 3], &[1.0, 2.0, 0.5])?.regroup([1, 2])?;
+/// assert_eq!(matrix.pattern().columns(), [0, 1]);
+/// assert_eq!(matrix.values(), [1.0, 0.0, 0.0, 2.5]);
+/// # Ok::<(), flashcore_runtime::Error>(())
+/// ```
 #[derive(Clone, PartialEq)]
 pub struct BsrMatrix {
     pub(crate) pattern: Pattern,
@@ -17,9 +29,20 @@ pub struct BsrMatrix {
 }
 
 fn expect_count(what: &str, expected: Option<usize>, got: usize) -> Result<()> {
-    match expected == Some(got) {
-        true => Ok(()),
-        false => Err(invalid(Mistake::Shape, "values", format!("{} for {what}", expected.unwrap_or(usize::MAX)), got)),
+    if expected != Some(got) {
+        return Err(invalid(Mistake::Shape, "values", format!("{} for {what}", expected.unwrap_or(usize::MAX)), got));
+    }
+    Ok(())
+}
+
+/// Zeroes the part of a block that lies outside the matrix, of which `inside` is left from the block's corner on.
+fn clear_outside(values: &mut [f64], block: [usize; 2], inside: [usize; 2]) {
+    if inside[0] >= block[0] && inside[1] >= block[1] {
+        return;
+    }
+    for (row, line) in values.chunks_mut(block[1]).enumerate() {
+        let kept = if row < inside[0] { inside[1].min(block[1]) } else { 0 };
+        line[kept..].fill(0.0);
     }
 }
 
@@ -37,8 +60,7 @@ impl BsrMatrix {
         let row_starts = checked_starts("row_starts", row_starts, rows, columns.len())?;
         let columns = checked_indices("columns", columns, block_columns)?;
         expect_count("the stored blocks", columns.len().checked_mul(block[0] * block[1]), values.len())?;
-        let mut order = try_with_capacity(columns.len())?;
-        order.extend(0..columns.len() as u32);
+        let order = try_collect(0..columns.len() as u32)?;
         Self::assemble(shape, block, (row_starts, order), &columns, values)
     }
 
@@ -75,10 +97,14 @@ impl BsrMatrix {
     pub(crate) fn from_fn(shape: [usize; 2], block: [usize; 2], value: impl Fn(usize, usize) -> f64) -> Result<Self> {
         let [rows, block_columns] = grid(shape, block)?;
         let span = |axis: usize, line: usize| line * block[axis]..shape[axis].min((line + 1) * block[axis]);
-        let (mut row_starts, mut columns) = (try_zeroed(&[rows + 1])?, Vec::new());
+        let mut row_starts = try_zeroed(&[rows + 1])?;
+        let mut columns = Vec::new();
         for row in 0..rows {
-            let is_stored = |&column: &usize| span(0, row).any(|i| span(1, column).any(|j| value(i, j) != 0.0));
-            columns.extend((0..block_columns).filter(is_stored).map(|column| column as u32));
+            for column in 0..block_columns {
+                if span(0, row).any(|i| span(1, column).any(|j| value(i, j) != 0.0)) {
+                    try_push(&mut columns, column as u32)?;
+                }
+            }
             row_starts[row + 1] = block_count(columns.len())?;
         }
         let mut matrix = Self::zeros(Pattern::trusted(shape, block, row_starts, columns))?;
@@ -98,26 +124,28 @@ impl BsrMatrix {
         given_columns: &[u32],
         given_values: &[impl Copy + Into<f64>],
     ) -> Result<Self> {
-        let (area, mut start) = (block[0] * block[1], 0);
-        let (mut columns, mut values) =
-            (try_with_capacity(order.len())?, try_with_capacity::<f64>(given_values.len())?);
+        let area = block[0] * block[1];
+        let column_of = |number: u32| given_columns[number as usize];
+        let values_of = |number: u32| given_values[number as usize * area..][..area].iter().map(|&x| x.into());
+        let mut columns = try_with_capacity(order.len())?;
+        let mut values = try_with_capacity::<f64>(given_values.len())?;
+        let mut start = 0;
         for (row, end) in starts[1..].iter_mut().enumerate() {
-            let line = &mut order[std::mem::replace(&mut start, *end as usize)..*end as usize];
-            line.sort_by_key(|&number| given_columns[number as usize]);
-            for repeats in line.chunk_by(|&a, &b| given_columns[a as usize] == given_columns[b as usize]) {
-                let given = |number: u32| given_values[number as usize * area..][..area].iter().map(|&x| x.into());
-                let (column, first) = (given_columns[repeats[0] as usize], values.len());
+            let line = &mut order[start..*end as usize];
+            start = *end as usize;
+            line.sort_unstable_by_key(|&number| (column_of(number), number));
+            for repeats in line.chunk_by(|&a, &b| column_of(a) == column_of(b)) {
+                let column = column_of(repeats[0]);
+                let first = values.len();
                 columns.push(column);
-                values.extend(given(repeats[0]));
+                values.extend(values_of(repeats[0]));
                 for &number in &repeats[1..] {
-                    values[first..].iter_mut().zip(given(number)).for_each(|(sum, value)| *sum += value);
-                }
-                let inside = [shape[0] - row * block[0], shape[1] - column as usize * block[1]];
-                if inside[0] < block[0] || inside[1] < block[1] {
-                    for (at, line) in values[first..].chunks_mut(block[1]).enumerate() {
-                        line[if at < inside[0] { inside[1].min(block[1]) } else { 0 }..].fill(0.0);
+                    for (sum, value) in values[first..].iter_mut().zip(values_of(number)) {
+                        *sum += value;
                     }
                 }
+                let inside = [shape[0] - row * block[0], shape[1] - column as usize * block[1]];
+                clear_outside(&mut values[first..], block, inside);
             }
             *end = columns.len() as u32;
         }
@@ -151,38 +179,29 @@ impl BsrMatrix {
         Ok(dense)
     }
 
-    /// A copy on `device`, rounded to `dtype`. A finite value that would become infinite is an error.
+    /// A copy on `device`, rounded to `dtype`. A finite value that would become infinite is an error, and one that
+    /// becomes zero gets a warning through `tracing`.
     pub fn to_device(&self, device: &Device, dtype: DType) -> Result<BsrTensor> {
-        let ([rows, columns], rounded) =
-            (self.pattern.block(), round_all("values", self.values.iter().copied(), dtype)?);
-        // Tensor-core kernels copy 16 bytes at a time. The padding takes less than three times the storage.
-        let pitch =
-            if device.is_cuda() && dtype.size() == 2 && columns > 4 { columns.next_multiple_of(8) } else { columns };
-        let shape = [self.pattern.columns().len(), rows, pitch];
-        let padded = if pitch == columns {
-            rounded
-        } else {
+        let [rows, columns] = self.pattern.block();
+        let mut values = round_all("values", self.values.iter().copied(), dtype)?;
+        let mut shape = [self.pattern.columns().len(), rows, columns];
+        // Rows are padded to whole pieces where that at most doubles them.
+        let has_tensor_cores = device.is_cuda() && Float::expect("dtype", dtype)?.half().is_some();
+        if has_tensor_cores && columns > PIECE / 2 && !columns.is_multiple_of(PIECE) {
+            shape[2] = columns.next_multiple_of(PIECE);
             let mut padded = try_zeroed(&shape)?;
-            padded
-                .chunks_mut(pitch)
-                .zip(rounded.chunks(columns))
-                .for_each(|(to, from)| to[..columns].copy_from_slice(from));
-            padded
-        };
-        Ok(BsrTensor { pattern: self.pattern.clone(), values: Tensor::from_f32(device, dtype, &padded, &shape)? })
+            for (to, from) in padded.chunks_mut(shape[2]).zip(values.chunks(columns)) {
+                to[..columns].copy_from_slice(from);
+            }
+            values = padded;
+        }
+        Ok(BsrTensor { pattern: self.pattern.clone(), values: Tensor::from_f32(device, dtype, &values, &shape)? })
     }
 }
 
 impl std::fmt::Debug for BsrMatrix {
     fn fmt(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
         write!(f, "BsrMatrix({:?})", self.pattern)
-    }
-}
-
-pub(crate) fn block_count(count: usize) -> Result<u32> {
-    match count <= MAX_BLOCKS {
-        true => Ok(count as u32),
-        false => Err(invalid(Mistake::Shape, "block", "a shape that gives at most 2^31 - 1 stored blocks", "more")),
     }
 }
 
@@ -194,28 +213,4 @@ fn offsets(pattern: &Pattern) -> impl Iterator<Item = ([usize; 2], usize)> {
             pattern.span(1, place[1]).zip(line * columns..).map(move |(column, offset)| ([row, column], offset))
         })
     })
-}
-
-/// The nearest values of `dtype`, ties to even. A finite value that would become infinite is an error.
-pub fn round_all(name: &'static str, values: impl ExactSizeIterator<Item = f64>, dtype: DType) -> Result<Vec<f32>> {
-    let float = Float::expect("dtype", dtype)?;
-    let mut rounded = try_with_capacity(values.len())?;
-    for value in values {
-        let mut single = value as f32;
-        // Rounding twice could make a tie where there was none. An odd last bit remembers that digits were lost.
-        if dtype != DType::F32 && f64::from(single) != value && single.is_finite() {
-            single = f32::from_bits((single.to_bits() - u32::from(f64::from(single).abs() > value.abs())) | 1);
-        }
-        let single = float.round(single);
-        if single.is_infinite() && value.is_finite() {
-            return Err(invalid(
-                Mistake::Value,
-                name,
-                format!("values within the range of {dtype}"),
-                format!("{value:e}"),
-            ));
-        }
-        rounded.push(single);
-    }
-    Ok(rounded)
 }

@@ -3,9 +3,18 @@
 use flashcore_runtime::check::invalid;
 use flashcore_runtime::{Mistake, Result, Tensor, View, ViewMut};
 
-use crate::Pattern;
+use crate::pattern::Pattern;
 
 /// A block-sparse matrix on a device, from [`BsrMatrix::to_device`](crate::BsrMatrix::to_device).
+///
+/// ```
+/// # use flashcore_runtime::{DType, Device};
+/// # use flashcore_sparse::BsrMatrix;
+/// let matrix = BsrMatrix::from_dense([2, 2], [1, 2], &[0, 0, 1, 2])?;
+/// let mut tensor = matrix.to_device(&Device::cpu(), DType::BF16)?;
+/// assert_eq!(tensor.values_mut().as_view().shape(), [1, 1, 2]);
+/// # Ok::<(), flashcore_runtime::Error>(())
+/// ```
 #[derive(Debug)]
 pub struct BsrTensor {
     pub(crate) pattern: Pattern,
@@ -32,6 +41,15 @@ impl BsrTensor {
 }
 
 /// A pattern with values that something else owns. A plan serves any values of its pattern.
+///
+/// ```
+/// # use flashcore_runtime::View;
+/// # use flashcore_sparse::{BsrView, Pattern};
+/// let pattern = Pattern::new([2, 4], [2, 2], &[0, 1], &[1])?;
+/// let values = [1.0_f32, 2.0, 3.0, 4.0];
+/// let transposed = BsrView::new(&pattern, View::from_slice(&values, &[1, 2, 2])?)?.transpose();
+/// # Ok::<(), flashcore_runtime::Error>(())
+/// ```
 #[derive(Clone, Copy, Debug)]
 #[must_use]
 pub struct BsrView<'a> {
@@ -44,7 +62,8 @@ impl<'a> BsrView<'a> {
     /// `values` is `[blocks, block rows, block columns]` with any strides, or has a batch axis before those. Where a
     /// block reaches past the matrix, its values there must be zero.
     pub fn new(pattern: &'a Pattern, values: impl Into<View<'a>>) -> Result<Self> {
-        let (values, [rows, columns]) = (values.into(), pattern.block());
+        let values = values.into();
+        let [rows, columns] = pattern.block();
         let shape = [pattern.columns().len(), rows, columns];
         if !values.shape().ends_with(&shape) {
             let expected = format!("shape {shape:?}, or a batch of that");
@@ -60,6 +79,15 @@ impl<'a> BsrView<'a> {
 }
 
 /// A factor of a product. Dense views and tensors convert into it, and so do sparse ones.
+///
+/// ```
+/// # use flashcore_runtime::{DType, Device, Tensor};
+/// # use flashcore_sparse::{BsrMatrix, Factor};
+/// let dense = Tensor::zeros(&Device::cpu(), DType::F32, &[1, 1])?;
+/// let sparse = BsrMatrix::from_dense([1, 1], [1, 1], &[1])?.to_device(&Device::cpu(), DType::F32)?;
+/// let layers: [Factor; 2] = [(&dense).into(), (&sparse).into()];
+/// # Ok::<(), flashcore_runtime::Error>(())
+/// ```
 #[derive(Clone, Copy, Debug)]
 pub struct Factor<'a>(pub(crate) Kind<'a>);
 
@@ -94,6 +122,15 @@ impl<'a> From<&'a BsrTensor> for Factor<'a> {
 }
 
 /// What a product reads. An `(a, b)` tuple converts into it.
+///
+/// ```
+/// # use flashcore_runtime::{DType, Device, View};
+/// # use flashcore_sparse::{BsrMatrix, MatmulInputs};
+/// let weight = BsrMatrix::from_dense([1, 2], [1, 1], &[0, 3])?.to_device(&Device::cpu(), DType::F32)?;
+/// let x = View::from_slice(&[1.0_f32, 2.0], &[1, 2])?;
+/// let layer = MatmulInputs::new(x, weight.view().transpose()).bias(View::from_slice(&[0.5_f32], &[1])?);
+/// # Ok::<(), flashcore_runtime::Error>(())
+/// ```
 #[derive(Clone, Copy, Debug)]
 #[must_use]
 pub struct MatmulInputs<'a> {

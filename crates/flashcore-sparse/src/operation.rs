@@ -1,10 +1,12 @@
 //! The product as an operation that can be planned and tuned.
 
 use flashcore_runtime::compile::File;
-use flashcore_runtime::{Candidate, Device, Hardware, Operation, Result, Scope, Tensor, Tunable, sample};
+use flashcore_runtime::{Candidate, Device, Error, Hardware, Operation, Result, Scope, Tensor, Tunable, sample};
 
+use crate::call::{Call, Fault, Operands};
+use crate::problem::Problem;
 use crate::reference::Accuracy;
-use crate::{Call, Operands, Problem, cpu, gpu};
+use crate::{cpu, gpu};
 
 /// The elements that the tuner holds against the reference, which is too slow for more.
 const CHECKED_ELEMENTS: usize = 512;
@@ -30,12 +32,21 @@ impl Operation for Problem {
         self.expect_admitted(other)
     }
 
+    #[inline]
+    fn rounded_up(&self) -> Self {
+        self.top_of_class()
+    }
+
     fn smaller(&self) -> Vec<Self> {
         self.with_smaller_sizes()
     }
 
     fn tuning_class(&self) -> Option<String> {
         Some(self.class())
+    }
+
+    fn fault(word: u32) -> Error {
+        Fault::from_word(word).error("others, which the GPU found")
     }
 }
 

@@ -7,19 +7,41 @@ use std::sync::Arc;
 use flashcore_runtime::check::{invalid, try_with_capacity, try_zeroed};
 use flashcore_runtime::{Mistake, Result};
 
+use crate::memo::Memo;
+
 /// The longest axis. Positions along k, padded for the tensor cores, then fit an i32.
 pub(crate) const MAX_EXTENT: usize = 1 << 27;
 pub(crate) const MAX_BLOCKS: usize = i32::MAX as usize;
 const MAX_BLOCK_AREA: usize = 1 << 24;
 
 /// An integer type in which indices can be given.
+///
+/// ```
+/// # use flashcore_sparse::Pattern;
+/// assert_eq!(Pattern::new([1, 1], [1, 1], &[0_u8, 1], &[0_i64])?.columns(), [0]);
+/// # Ok::<(), flashcore_runtime::Error>(())
+/// ```
 pub trait Index: Copy + TryInto<usize> + std::fmt::Display {}
 
 impl<T: Copy + TryInto<usize> + std::fmt::Display> Index for T {}
 
 /// The stored blocks of a matrix, in block-row order. It is checked once, and clones share it.
+///
+/// ```
+/// # use flashcore_sparse::Pattern;
+/// // Two block rows of 2x2 blocks. The first stores its second block, and the second stores both.
+/// let pattern = Pattern::new([4, 4], [2, 2], &[0, 1, 3], &[1, 0, 1])?;
+/// assert_eq!(Vec::from_iter(pattern.blocks()), [[0, 1], [1, 0], [1, 1]]);
+/// assert_eq!(pattern.density(), 0.75);
+/// # Ok::<(), flashcore_runtime::Error>(())
+/// ```
 #[derive(Clone)]
-pub struct Pattern(Arc<Parts>);
+pub struct Pattern(Arc<Shared>);
+
+struct Shared {
+    parts: Parts,
+    memo: Memo,
+}
 
 #[derive(PartialEq, Eq)]
 struct Parts {
@@ -43,13 +65,25 @@ pub(crate) fn grid(shape: [usize; 2], block: [usize; 2]) -> Result<[usize; 2]> {
     Ok([0, 1].map(|axis| shape[axis].div_ceil(block[axis])))
 }
 
+/// A number of stored blocks, once it has been checked.
+pub(crate) fn block_count(count: usize) -> Result<u32> {
+    if count > MAX_BLOCKS {
+        return Err(invalid(Mistake::Shape, "block", "a shape that gives at most 2^31 - 1 stored blocks", "more"));
+    }
+    Ok(count as u32)
+}
+
 /// `indices`, each of which must be below `end`.
 pub(crate) fn checked_indices(name: &'static str, indices: &[impl Index], end: usize) -> Result<Vec<u32>> {
     let mut checked = try_with_capacity(indices.len())?;
     for (at, &index) in indices.iter().enumerate() {
-        let wrong =
-            || invalid(Mistake::Index, name, format!("indices in the range 0..{end}"), format!("{index} at {at}"));
-        checked.push(index.try_into().ok().filter(|&index| index < end).ok_or_else(wrong)? as u32);
+        match index.try_into() {
+            Ok(index) if index < end => checked.push(index as u32),
+            _ => {
+                let expected = format!("indices in the range 0..{end}");
+                return Err(invalid(Mistake::Index, name, expected, format!("{index} at {at}")));
+            }
+        }
     }
     Ok(checked)
 }
@@ -72,7 +106,7 @@ pub(crate) fn checked_starts(
         let got = format!("{} after {} at {}", starts[at + 1], starts[at], at + 1);
         return Err(invalid(Mistake::Index, name, "offsets that do not decrease", got));
     }
-    if (starts[0], starts[lines] as usize) != (0, total) {
+    if starts[0] != 0 || starts[lines] as usize != total {
         let got = format!("{} to {}", starts[0], starts[lines]);
         return Err(invalid(Mistake::Index, name, format!("offsets from 0 to the {total} indices"), got));
     }
@@ -81,9 +115,15 @@ pub(crate) fn checked_starts(
 
 /// Groups the numbers below `lines.len()` by their line, in order. Returns each line's start, and the numbers.
 pub(crate) fn group_by_line(lines: &[u32], line_count: usize) -> Result<(Vec<u32>, Vec<u32>)> {
-    let (mut starts, mut order) = (try_zeroed::<u32>(&[line_count + 1])?, try_zeroed(&[lines.len()])?);
-    lines.iter().for_each(|&line| starts[line as usize] += 1);
-    (0..line_count).for_each(|line| starts[line + 1] += starts[line]);
+    let mut starts = try_zeroed::<u32>(&[line_count + 1])?;
+    for &line in lines {
+        starts[line as usize] += 1;
+    }
+    for line in 0..line_count {
+        starts[line + 1] += starts[line];
+    }
+    // Each start is now its line's end, and moves back as the line is filled.
+    let mut order = try_zeroed(&[lines.len()])?;
     for (number, &line) in lines.iter().enumerate().rev() {
         starts[line as usize] -= 1;
         order[starts[line as usize] as usize] = number as u32;
@@ -104,38 +144,40 @@ impl Pattern {
         let [rows, block_columns] = grid(shape, block)?;
         let row_starts = checked_starts("row_starts", row_starts, rows, columns.len())?;
         let pattern = Self::trusted(shape, block, row_starts, checked_indices("columns", columns, block_columns)?);
-        match (0..rows).find(|&row| !pattern.columns()[pattern.row(row)].is_sorted_by(|a, b| a < b)) {
-            Some(row) => {
-                Err(invalid(Mistake::Index, "columns", "indices that rise", format!("others in block row {row}")))
+        for row in 0..rows {
+            if !pattern.columns()[pattern.row(row)].is_sorted_by(|a, b| a < b) {
+                let got = format!("others in block row {row}");
+                return Err(invalid(Mistake::Index, "columns", "indices that rise", got));
             }
-            None => Ok(pattern),
         }
+        Ok(pattern)
     }
 
     pub(crate) fn trusted(shape: [usize; 2], block: [usize; 2], row_starts: Vec<u32>, columns: Vec<u32>) -> Self {
         let mut hasher = std::hash::DefaultHasher::new();
         (shape, block, &row_starts, &columns).hash(&mut hasher);
-        Self(Arc::new(Parts { fingerprint: hasher.finish(), shape, block, row_starts, columns }))
+        let parts = Parts { fingerprint: hasher.finish(), shape, block, row_starts, columns };
+        Self(Arc::new(Shared { parts, memo: Memo::default() }))
     }
 
     /// The rows and columns of the matrix.
     pub fn shape(&self) -> [usize; 2] {
-        self.0.shape
+        self.0.parts.shape
     }
 
     /// The rows and columns of a block.
     pub fn block(&self) -> [usize; 2] {
-        self.0.block
+        self.0.parts.block
     }
 
     /// Where each block row starts in [`Self::columns`], and where the last ends.
     pub fn row_starts(&self) -> &[u32] {
-        &self.0.row_starts
+        &self.0.parts.row_starts
     }
 
     /// The block column of each stored block.
     pub fn columns(&self) -> &[u32] {
-        &self.0.columns
+        &self.0.parts.columns
     }
 
     /// The block row and block column of each stored block.
@@ -151,6 +193,10 @@ impl Pattern {
     /// The stored share of the matrix, from 0 to 1.
     pub fn density(&self) -> f64 {
         self.stored_elements() as f64 / (self.shape()[0] * self.shape()[1]).max(1) as f64
+    }
+
+    pub(crate) fn memo(&self) -> &Memo {
+        &self.0.memo
     }
 
     pub(crate) fn grid(&self) -> [usize; 2] {
@@ -169,13 +215,15 @@ impl Pattern {
 
     /// The number of the block at this place, if it is stored.
     pub(crate) fn find(&self, [row, column]: [usize; 2]) -> Option<usize> {
-        Some(self.row(row).start + self.columns()[self.row(row)].binary_search(&(column as u32)).ok()?)
+        let numbers = self.row(row);
+        let found = self.columns()[numbers.clone()].binary_search(&(column as u32));
+        found.ok().map(|at| numbers.start + at)
     }
 }
 
 impl PartialEq for Pattern {
     fn eq(&self, other: &Self) -> bool {
-        Arc::ptr_eq(&self.0, &other.0) || self.0 == other.0
+        Arc::ptr_eq(&self.0, &other.0) || self.0.parts == other.0.parts
     }
 }
 
@@ -183,13 +231,13 @@ impl Eq for Pattern {}
 
 impl Hash for Pattern {
     fn hash<H: Hasher>(&self, state: &mut H) {
-        self.0.fingerprint.hash(state);
+        self.0.parts.fingerprint.hash(state);
     }
 }
 
 impl std::fmt::Debug for Pattern {
     fn fmt(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
-        let Parts { shape, block, columns, fingerprint, .. } = &*self.0;
+        let Parts { shape, block, columns, fingerprint, .. } = &self.0.parts;
         write!(f, "{shape:?} with {} blocks of {block:?}, #{:08x}", columns.len(), *fingerprint as u32)
     }
 }

@@ -1,76 +1,17 @@
 //! All that decides which kernels can serve a product, as a plain value.
 
-use flashcore_runtime::check::{expect_as_planned as same, invalid};
+use flashcore_runtime::check::{expect_as_planned, invalid};
 use flashcore_runtime::sample::sizes_up_to;
-use flashcore_runtime::{DType, Float, Mistake, Result};
+use flashcore_runtime::{Mistake, Result};
 
-use crate::{Activation, Pattern};
+use crate::pattern::Pattern;
+use crate::product::{Access, Groups, Product};
 
-/// How freely a factor's lines can be read, from least to most.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub(crate) enum Access {
-    Elements,
-    /// Lines are contiguous, and they and each block's part of them start at multiples of 16 bytes.
-    Aligned,
-    /// And no stride is zero.
-    Tma,
-}
+pub(crate) const FACTOR_NAMES: [&str; 2] = ["a", "b"];
 
-/// One factor, and the axis of the output that it spans.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub(crate) struct Side {
-    /// Whether it is a list of stored blocks.
-    pub blocked: bool,
-    /// The length of that axis.
-    pub outer: usize,
-    /// The part of it that one job covers.
-    pub extent: usize,
-    /// Whether its lines run along k.
-    pub k_major: bool,
-    pub access: Access,
-}
-
-/// The sizes and types of a product, which treat both factors alike. Side 0 gives the output's rows.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub(crate) struct Product {
-    pub sides: [Side; 2],
-    pub batches: usize,
-    /// The length of the axis that is summed over, and of a stored block along it.
-    pub inner: usize,
-    pub depth: usize,
-    pub sampled: bool,
-    /// Whether the sides are the reverse of the caller's, so that a kernel computes the transposed product.
-    pub swapped: bool,
-    pub dtype: DType,
-    pub float: Float,
-    pub out_dtype: DType,
-    pub bias: Option<DType>,
-    pub scaled: bool,
-    pub reads_output: bool,
-    pub activation: Activation,
-}
-
-impl Product {
-    pub fn oriented(mut self, swapped: bool) -> Self {
-        if swapped != self.swapped {
-            self.sides.reverse();
-        }
-        Self { swapped, ..self }
-    }
-
-    pub fn has_steps(&self) -> bool {
-        self.sides[0].blocked || self.sides[1].blocked
-    }
-
-    /// Whether kernels that broadcast their left factor should swap, to have the sparse one there.
-    pub fn only_right_is_blocked(&self) -> bool {
-        self.sides[1].blocked && !self.sides[0].blocked
-    }
-
-    pub fn is_empty(&self) -> bool {
-        self.batches == 0 || self.sides.iter().any(|side| side.outer == 0)
-    }
-}
+/// Up to this size, classes end at powers of two, which is where one tile gives way to the next. Above it they also end
+/// halfway, since the number of waves then decides.
+const LARGEST_SMALL_CLASS: usize = 128;
 
 /// A sparse factor's pattern, and the axis of it that the output keeps.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
@@ -87,75 +28,135 @@ pub struct Problem {
     pub(crate) sampled: Option<Pattern>,
 }
 
-pub(crate) const FACTOR_NAMES: [&str; 2] = ["a", "b"];
+/// The largest size of the class that `size` is in.
+fn class_top(size: usize) -> usize {
+    let power = size.next_power_of_two();
+    let halfway = power / 4 * 3;
+    if size == 0 {
+        0
+    } else if size > LARGEST_SMALL_CLASS && size <= halfway {
+        halfway
+    } else {
+        power
+    }
+}
+
+/// A pattern's part of the name of a tuning's class.
+fn describe(pattern: &Pattern) -> String {
+    let [rows, columns] = pattern.block();
+    let block_rows = pattern.grid()[0];
+    let longest = (0..block_rows).map(|row| pattern.row(row).len()).max().unwrap_or(0);
+    let mean = pattern.columns().len().div_ceil(block_rows.max(1));
+    let skew = if longest > 2 * mean { ",skewed" } else { "" };
+    format!("{rows}x{columns}*{}{skew}", mean.next_power_of_two())
+}
+
+fn expect_at_most(name: &'static str, what: &str, planned: usize, given: usize) -> Result<()> {
+    if given > planned {
+        return Err(invalid(Mistake::Shape, name, format!("at most the plan's {planned} {what}"), given));
+    }
+    Ok(())
+}
 
 impl Problem {
-    /// What problems that share a tuning have in common.
-    pub(crate) fn class(&self) -> String {
-        let product = &self.product;
-        let sparse = |pattern: &Pattern| {
-            let longest = pattern.row_starts().windows(2).map(|pair| (pair[1] - pair[0]) as usize).max().unwrap_or(0);
-            let ([rows, columns], mean) = (pattern.block(), pattern.columns().len().div_ceil(pattern.grid()[0].max(1)));
-            format!("{rows}x{columns}*{}{}", mean.next_power_of_two(), if longest > 2 * mean { ",skewed" } else { "" })
-        };
-        let [a, b] = [0, 1].map(|at| {
-            let (side, blocks) =
-                (product.sides[at], self.blocks[at].as_ref().map_or("dense".into(), |blocks| sparse(&blocks.pattern)));
-            format!("{blocks},{},{:?}", if side.k_major { "along_k" } else { "across_k" }, side.access).to_lowercase()
-        });
-        let [batches, m, n, k] = [product.batches, product.sides[0].outer, product.sides[1].outer, product.inner]
-            .map(usize::next_power_of_two);
-        let sampled = self.sampled.as_ref().map(|pattern| format!(" sampled={}", sparse(pattern))).unwrap_or_default();
-        format!("matmul {}>{} batch={batches} m={m} n={n} k={k} a={a} b={b}{sampled}", product.dtype, product.out_dtype)
-    }
-
-    /// Itself, and a range of the problems with a smaller dense factor.
-    pub(crate) fn with_smaller_sizes(&self) -> Vec<Self> {
-        let Some(side) = (0..2).find(|&side| !self.product.sides[side].blocked && !self.product.sampled) else {
-            return vec![self.clone()];
-        };
-        let with_outer = |outer| {
-            let mut problem = self.clone();
-            problem.product.sides[side] = Side { outer, extent: outer, ..self.product.sides[side] };
-            problem
-        };
-        sizes_up_to(self.product.sides[side].outer).map(with_outer).collect()
-    }
-
     /// Whether a run writes every element of its output and reads none.
     pub fn overwrites_all_output(&self) -> bool {
         !self.product.reads_output && !self.product.sampled
     }
 
+    /// What problems that share a tuning have in common.
+    pub(crate) fn class(&self) -> String {
+        let product = &self.product;
+        let [a, b] = [0, 1].map(|side| self.describe_factor(side));
+        let sizes = [product.batches, product.sides[0].outer, product.sides[1].outer, product.inner];
+        let [batches, m, n, k] = sizes.map(usize::next_power_of_two);
+        let mut class =
+            format!("matmul {}>{} batch={batches} m={m} n={n} k={k} a={a} b={b}", product.float, product.out);
+        if let Some(pattern) = &self.sampled {
+            class += &format!(" sampled={}", describe(pattern));
+        }
+        match product.groups {
+            None => {}
+            Some(Groups::Inner) => class += " groups=k",
+            Some(Groups::Rows { gathered, gated }) => class += &format!(" groups=m gathered={gathered} gated={gated}"),
+        }
+        class
+    }
+
+    fn describe_factor(&self, side: usize) -> String {
+        let blocks = self.blocks[side].as_ref().map_or("dense".into(), |blocks| describe(&blocks.pattern));
+        let side = self.product.sides[side];
+        let order = if side.k_major { "along_k" } else { "across_k" };
+        format!("{blocks},{order},{:?}", side.access).to_lowercase()
+    }
+
+    /// Whether its tokens lie along k, as in the gradient of a weight. Its runs may then have fewer.
+    fn inner_varies(&self) -> bool {
+        self.product.sampled || self.product.groups == Some(Groups::Inner)
+    }
+
+    /// Whether a side's length is a count of tokens, and not one of a weight's sizes.
+    fn outer_varies(&self, side: usize) -> bool {
+        match self.product.groups {
+            Some(Groups::Rows { .. }) => side == 0,
+            Some(Groups::Inner) => false,
+            None => !self.product.sides[side].blocked && !self.product.sampled,
+        }
+    }
+
+    /// The largest problem of its class of sizes.
+    #[inline]
+    pub(crate) fn top_of_class(&self) -> Self {
+        let mut product = self.product;
+        for (at, side) in product.sides.iter_mut().enumerate() {
+            if self.outer_varies(at) {
+                *side = side.with_outer(class_top(side.outer));
+            }
+        }
+        if self.inner_varies() {
+            product.inner = class_top(product.inner);
+            product.depth = product.inner;
+        }
+        if product.groups.is_none() {
+            product.batches = class_top(product.batches);
+        }
+        Self { product, ..self.clone() }
+    }
+
+    /// Itself, and a range of the problems with a smaller dense factor.
+    pub(crate) fn with_smaller_sizes(&self) -> Vec<Self> {
+        let mut problems = vec![self.clone(), self.top_of_class()];
+        if let Some(side) = (0..2).find(|&side| self.outer_varies(side)) {
+            for outer in sizes_up_to(self.product.sides[side].outer).skip(1) {
+                let mut smaller = self.clone();
+                smaller.product.sides[side] = self.product.sides[side].with_outer(outer);
+                problems.push(smaller);
+            }
+        }
+        problems
+    }
+
     /// Checks that a kernel built for this problem can run `other`: the same, but for a smaller batch or dense factor.
     pub(crate) fn expect_admitted(&self, other: &Self) -> Result<()> {
-        let (planned, given) = (&self.product, &other.product);
-        same(Mistake::DType, "a", "type", planned.dtype, given.dtype)?;
-        same(Mistake::Shape, "a", "columns", planned.inner, given.inner)?;
-        same(Mistake::DType, "bias", "type", planned.bias, given.bias)?;
-        same(Mistake::Value, "sampled_at", "pattern", &self.sampled, &other.sampled)?;
-        if given.batches > planned.batches {
-            return Err(invalid(
-                Mistake::Shape,
-                "a or b",
-                format!("at most the plan's batch of {}", planned.batches),
-                given.batches,
-            ));
+        let planned = &self.product;
+        let given = &other.product;
+        expect_as_planned(Mistake::DType, "a", "type", planned.float, given.float)?;
+        if self.inner_varies() {
+            expect_at_most("a", "columns", planned.inner, given.inner)?;
+        } else {
+            expect_as_planned(Mistake::Shape, "a", "columns", planned.inner, given.inner)?;
         }
+        expect_as_planned(Mistake::DType, "bias", "type", planned.bias, given.bias)?;
+        expect_as_planned(Mistake::Value, "sampled_at", "pattern", &self.sampled, &other.sampled)?;
+        expect_as_planned(Mistake::Value, "offsets", "groups", planned.groups, given.groups)?;
+        expect_at_most("a or b", "matrices in a batch", planned.batches, given.batches)?;
         for (side, name) in FACTOR_NAMES.into_iter().enumerate() {
-            same(Mistake::Value, name, "pattern", &self.blocks[side], &other.blocks[side])?;
-            let (planned, given) = (planned.sides[side], given.sides[side]);
-            if given.outer > planned.outer {
-                let what = ["rows", "columns"][side];
-                return Err(invalid(
-                    Mistake::Shape,
-                    name,
-                    format!("at most the plan's {} {what}", planned.outer),
-                    given.outer,
-                ));
-            }
-            let readable = given.access >= planned.access && given.k_major == planned.k_major;
-            if planned.access > Access::Elements && !readable && !other.product.is_empty() {
+            expect_as_planned(Mistake::Value, name, "pattern", &self.blocks[side], &other.blocks[side])?;
+            let planned = planned.sides[side];
+            let given = given.sides[side];
+            expect_at_most(name, ["rows", "columns"][side], planned.outer, given.outer)?;
+            let is_readable = given.access >= planned.access && given.k_major == planned.k_major;
+            if planned.access > Access::Elements && !is_readable && !other.product.is_empty() {
                 let expected = "the plan's memory order, in lines at multiples of 16 bytes";
                 return Err(invalid(Mistake::Stride, name, expected, "other strides or alignment"));
             }

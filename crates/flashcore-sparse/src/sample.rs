@@ -2,8 +2,8 @@
 
 use flashcore_runtime::{DType, Result, sample};
 
-use crate::pattern::grid;
-use crate::{BsrMatrix, Pattern};
+use crate::matrix::BsrMatrix;
+use crate::pattern::{Pattern, grid};
 
 /// A matrix whose block row `i` stores `count(i)` blocks at random places, with normal values exact in `dtype`.
 pub fn matrix(
@@ -13,12 +13,17 @@ pub fn matrix(
     dtype: DType,
     mut count: impl FnMut(usize) -> usize,
 ) -> Result<BsrMatrix> {
-    let ([rows, places], mut random) = (grid(shape, block)?, fastrand::Rng::with_seed(seed));
-    let (mut row_starts, mut columns) = (vec![0], Vec::new());
+    let [rows, places] = grid(shape, block)?;
+    let mut random = fastrand::Rng::with_seed(seed);
+    let mut row_starts = vec![0];
+    let mut columns = Vec::new();
     let mut deck: Vec<u32> = (0..places as u32).collect();
     for row in 0..rows {
-        let (first, count) = (columns.len(), count(row).min(places));
-        (0..count).for_each(|at| deck.swap(at, random.usize(at..places)));
+        let first = columns.len();
+        let count = count(row).min(places);
+        for at in 0..count {
+            deck.swap(at, random.usize(at..places));
+        }
         columns.extend_from_slice(&deck[..count]);
         columns[first..].sort_unstable();
         row_starts.push(columns.len() as u32);

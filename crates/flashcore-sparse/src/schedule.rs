@@ -5,162 +5,259 @@
 //! | product | a job | a step |
 //! | --- | --- | --- |
 //! | sparse × dense | a block row | a stored block, and the rows that it meets |
-//! | dense × sparse | a block column | likewise |
 //! | sparse × sparse | a block row by a block column | two stored blocks that meet |
 //! | dense × dense | a sampled block, or everything | all of k |
+//!
+//! Dense × sparse is listed as its transpose. A schedule does not depend on the sizes of a dense factor, and is mostly
+//! the pattern itself.
 
-use std::cmp::Reverse;
 use std::ops::Range;
+use std::sync::Arc;
 
-use bytemuck::{Pod, Zeroable};
 use flashcore_runtime::check::{invalid, try_with_capacity};
 use flashcore_runtime::{Mistake, Result};
 
-use crate::pattern::{MAX_BLOCKS, group_by_line};
-use crate::{Pattern, Problem};
+use crate::memo::Key;
+use crate::pattern::{MAX_BLOCKS, Pattern, group_by_line};
+use crate::problem::{Blocks, Problem};
 
-/// For each side, the number of a stored block; or for a dense factor, the place along k in blocks.
-pub(crate) type Step = [u32; 2];
-
-/// As `tile.cuh` has it.
-#[derive(Clone, Copy, Pod, Zeroable)]
-#[repr(C)]
-pub(crate) struct Job {
-    pub first_step: u32,
-    pub end_step: u32,
-    /// Its place along each side, in jobs.
-    pub place: [u32; 2],
-    /// Its block in a sampled output.
-    pub plane: u32,
-    /// Where a part of a split job leaves its sums, or -1.
-    pub part: i32,
+/// A list of indices, which need not be stored if each is one more than the last.
+#[derive(Clone, Copy)]
+pub(crate) struct Indices<'a> {
+    pub listed: Option<&'a [u32]>,
+    first: usize,
 }
 
-impl Job {
-    fn new(steps: Range<usize>, place: [usize; 2], plane: usize) -> Self {
-        let (first_step, end_step) = (steps.start as u32, steps.end as u32);
-        Self { first_step, end_step, place: place.map(|at| at as u32), plane: plane as u32, part: -1 }
+impl<'a> Indices<'a> {
+    pub fn counting_from(first: usize) -> Self {
+        Self { listed: None, first }
     }
 
-    pub fn steps(&self) -> Range<usize> {
-        self.first_step as usize..self.end_step as usize
+    pub fn listed(list: &'a [u32]) -> Self {
+        Self { listed: Some(list), first: 0 }
+    }
+
+    #[inline(always)]
+    pub fn get(self, at: usize) -> usize {
+        match self.listed {
+            Some(list) => list[at] as usize,
+            None => self.first + at,
+        }
+    }
+
+    #[inline(always)]
+    pub fn skip(self, count: usize) -> Self {
+        Self { listed: self.listed.map(|list| &list[count..]), first: self.first + count }
     }
 }
 
-#[derive(Clone)]
-pub(crate) struct Schedule {
-    pub jobs: Vec<Job>,
-    pub steps: Vec<Step>,
-}
-
-/// A pattern's blocks along its rows or its columns: for each, its number and its place along the other axis.
-struct Lines {
+/// The steps of a list of jobs.
+struct Table {
+    /// Where each job's steps start, and where the last end.
     starts: Vec<u32>,
-    blocks: Vec<[u32; 2]>,
+    sides: [Vec<u32>; 2],
+}
+
+/// A pattern's blocks, along its rows or along its columns.
+#[derive(Clone)]
+struct Lines {
+    pattern: Pattern,
+    by_column: Option<Arc<Table>>,
 }
 
 impl Lines {
     fn new(pattern: &Pattern, axis: usize) -> Result<Self> {
-        let mut blocks = try_with_capacity(pattern.columns().len())?;
-        if axis == 0 {
-            blocks.extend((0..).zip(pattern.columns()).map(|(number, &column)| [number, column]));
-            return Ok(Self { starts: pattern.row_starts().to_vec(), blocks });
+        let mut lines = Self { pattern: pattern.clone(), by_column: None };
+        if axis == 1 {
+            lines.by_column = Some(pattern.memo().get_or_make(Key::default(), || Self::transpose(pattern))?);
         }
-        let rows: Vec<u32> = pattern.blocks().map(|[row, _]| row as u32).collect();
-        let (starts, order) = group_by_line(pattern.columns(), pattern.grid()[1])?;
-        blocks.extend(order.into_iter().map(|number| [number, rows[number as usize]]));
-        Ok(Self { starts, blocks })
+        Ok(lines)
+    }
+
+    fn transpose(pattern: &Pattern) -> Result<Table> {
+        let rows = block_rows(pattern)?;
+        let (starts, numbers) = group_by_line(pattern.columns(), pattern.grid()[1])?;
+        let mut places = try_with_capacity(numbers.len())?;
+        places.extend(numbers.iter().map(|&number| rows[number as usize]));
+        Ok(Table { starts, sides: [numbers, places] })
+    }
+
+    fn starts(&self) -> &[u32] {
+        self.by_column.as_ref().map_or(self.pattern.row_starts(), |table| &table.starts)
+    }
+
+    /// The number of each block, and its place along the other axis.
+    fn steps(&self) -> [Indices<'_>; 2] {
+        match &self.by_column {
+            Some(table) => table.sides.each_ref().map(|side| Indices::listed(side)),
+            None => [Indices::counting_from(0), Indices::listed(self.pattern.columns())],
+        }
     }
 
     fn count(&self) -> usize {
-        self.starts.len() - 1
+        self.starts().len() - 1
     }
 
-    fn line(&self, line: usize) -> Range<usize> {
-        self.starts[line] as usize..self.starts[line + 1] as usize
+    fn line(&self, line: usize) -> impl ExactSizeIterator<Item = [usize; 2]> {
+        let steps = self.steps();
+        range(self.starts(), line).map(move |step| steps.map(|side| side.get(step)))
     }
 }
 
+fn range(starts: &[u32], at: usize) -> Range<usize> {
+    starts[at] as usize..starts[at + 1] as usize
+}
+
+/// The block row of each stored block.
+fn block_rows(pattern: &Pattern) -> Result<Vec<u32>> {
+    let mut rows = try_with_capacity(pattern.columns().len())?;
+    rows.extend(pattern.blocks().map(|[row, _]| row as u32));
+    Ok(rows)
+}
+
+#[derive(Clone)]
+pub(crate) struct Job {
+    pub steps: Range<usize>,
+    /// Its place along each side, in jobs.
+    pub place: [usize; 2],
+    /// Its block in a sampled output.
+    pub plane: usize,
+}
+
+/// Clones share their lists.
+#[derive(Clone)]
+pub(crate) struct Schedule(Kind);
+
+#[derive(Clone)]
+enum Kind {
+    Lines(Lines),
+    /// Its jobs go row by row through an output that is `across` of them wide.
+    Pairs {
+        table: Arc<Table>,
+        across: usize,
+    },
+    Sampled {
+        pattern: Pattern,
+        rows: Arc<Vec<u32>>,
+    },
+    Whole,
+}
+
 impl Schedule {
+    /// One job of one step.
+    pub const WHOLE: Self = Self(Kind::Whole);
+
     pub fn new(problem: &Problem) -> Result<Self> {
-        match (&problem.blocks, &problem.sampled) {
+        let kind = match (&problem.blocks, &problem.sampled) {
             ([Some(a), Some(b)], _) => {
-                let (left, right) = (Lines::new(&a.pattern, a.outer_axis)?, Lines::new(&b.pattern, 1 - b.outer_axis)?);
-                Self::of_pairs(&left, &right, b.pattern.grid()[b.outer_axis])
+                let across = b.pattern.grid()[b.outer_axis];
+                Kind::Pairs { table: Arc::new(list_pairs(a, b, across)?), across }
             }
             ([Some(sparse), None] | [None, Some(sparse)], _) => {
-                let lines = Lines::new(&sparse.pattern, sparse.outer_axis)?;
-                let mut jobs = try_with_capacity(lines.count())?;
-                jobs.extend((0..lines.count()).map(|line| Job::new(lines.line(line), [line, 0], 0)));
-                Ok(Self { jobs, steps: lines.blocks }.oriented(problem.product.only_right_is_blocked()))
+                Kind::Lines(Lines::new(&sparse.pattern, sparse.outer_axis)?)
             }
-            (_, Some(pattern)) => {
-                let mut jobs = try_with_capacity(pattern.columns().len())?;
-                jobs.extend(pattern.blocks().enumerate().map(|(number, place)| Job::new(0..1, place, number)));
-                Ok(Self { jobs, steps: vec![[0, 0]] })
+            ([None, None], Some(pattern)) => {
+                let rows = pattern.memo().get_or_make(Key::default(), || block_rows(pattern))?;
+                Kind::Sampled { pattern: pattern.clone(), rows }
             }
-            (_, None) => Ok(Self { jobs: vec![Job::new(0..1, [0, 0], 0)], steps: vec![[0, 0]] }),
+            ([None, None], None) => Kind::Whole,
+        };
+        Ok(Self(kind))
+    }
+
+    /// Where each job's steps start, and where the last end, unless all jobs have the one step of a dense product.
+    #[inline]
+    pub fn starts(&self) -> Option<&[u32]> {
+        match &self.0 {
+            Kind::Lines(lines) => Some(lines.starts()),
+            Kind::Pairs { table, .. } => Some(&table.starts),
+            Kind::Sampled { .. } | Kind::Whole => None,
         }
     }
 
-    /// `left` runs along the output's rows and `right` along k.
-    fn of_pairs(left: &Lines, right: &Lines, columns: usize) -> Result<Self> {
-        let pairs: usize = left.blocks.iter().map(|&[_, k]| right.line(k as usize).len()).sum();
-        if pairs.max(left.count() * columns) > MAX_BLOCKS {
-            return Err(invalid(
-                Mistake::Shape,
-                "a and b",
-                "at most 2^31 - 1 pairs of blocks and blocks of output",
-                "more",
-            ));
+    pub fn job_count(&self) -> usize {
+        match &self.0 {
+            Kind::Lines(lines) => lines.count(),
+            Kind::Pairs { table, .. } => table.starts.len() - 1,
+            Kind::Sampled { rows, .. } => rows.len(),
+            Kind::Whole => 1,
         }
-        let (mut jobs, mut steps) = (try_with_capacity(left.count() * columns)?, try_with_capacity(pairs)?);
-        let mut met = Vec::new();
-        for row in 0..left.count() {
-            met.clear();
-            for &[a, k] in &left.blocks[left.line(row)] {
-                met.extend(right.blocks[right.line(k as usize)].iter().map(|&[b, column]| (column as usize, [a, b])));
-            }
-            met.sort_by_key(|&(column, _)| column);
-            let mut met = met.iter().peekable();
-            for column in 0..columns {
-                let first = steps.len();
-                steps.extend(std::iter::from_fn(|| met.next_if(|pair| pair.0 == column)).map(|pair| pair.1));
-                jobs.push(Job::new(first..steps.len(), [row, column], 0));
-            }
-        }
-        Ok(Self { jobs, steps })
     }
 
-    pub fn oriented(mut self, swapped: bool) -> Self {
-        if swapped {
-            self.jobs.iter_mut().for_each(|job| job.place.reverse());
-            self.steps.iter_mut().for_each(|step| step.reverse());
+    #[inline]
+    pub fn job(&self, at: usize) -> Job {
+        match &self.0 {
+            Kind::Lines(lines) => Job { steps: range(lines.starts(), at), place: [at, 0], plane: 0 },
+            Kind::Pairs { table, across } => {
+                Job { steps: range(&table.starts, at), place: [at / across, at % across], plane: 0 }
+            }
+            Kind::Sampled { pattern, rows } => {
+                Job { steps: 0..1, place: [rows[at] as usize, pattern.columns()[at] as usize], plane: at }
+            }
+            Kind::Whole => Job { steps: 0..1, place: [0, 0], plane: 0 },
         }
-        self
     }
 
-    /// Cuts jobs into even parts of at most `limit` steps, and puts the longest first. Returns the jobs that were
-    /// cut, with the range of their parts in place of their steps.
-    pub fn balance(&mut self, limit: usize) -> Vec<Job> {
-        let (mut cut, mut parts) = (Vec::new(), Vec::new());
-        for job in self.jobs.iter().filter(|job| job.steps().len() > limit) {
-            let (steps, first_part) = (job.steps(), parts.len() as u32);
-            let count = steps.len().div_ceil(limit);
-            let boundary = |part: usize| (steps.start + steps.len() * part / count) as u32;
-            for part in 0..count {
-                parts.push(Job {
-                    first_step: boundary(part),
-                    end_step: boundary(part + 1),
-                    part: parts.len() as i32,
-                    ..*job
-                });
-            }
-            cut.push(Job { first_step: first_part, end_step: parts.len() as u32, ..*job });
-        }
-        self.jobs.retain(|job| job.steps().len() <= limit);
-        self.jobs.extend(parts);
-        self.jobs.sort_by_key(|job| Reverse(job.steps().len()));
-        cut
+    pub fn jobs(&self) -> impl ExactSizeIterator<Item = Job> {
+        (0..self.job_count()).map(|at| self.job(at))
     }
+
+    /// The steps of the jobs before this one, which may be one past the last.
+    #[inline]
+    pub fn steps_before(&self, job: usize) -> usize {
+        self.starts().map_or(job, |starts| starts[job] as usize)
+    }
+
+    pub fn step_count(&self) -> usize {
+        self.steps_before(self.job_count())
+    }
+
+    /// For each side and each step, the number of a stored block; or for a dense factor, the place along k in blocks.
+    #[inline]
+    pub fn steps(&self) -> [Indices<'_>; 2] {
+        match &self.0 {
+            Kind::Lines(lines) => lines.steps(),
+            Kind::Pairs { table, .. } => table.sides.each_ref().map(|side| Indices::listed(side)),
+            Kind::Sampled { .. } | Kind::Whole => [Indices::counting_from(0); 2],
+        }
+    }
+
+    /// The one pattern that it comes from, and a number that tells it from that pattern's other schedules.
+    pub fn origin(&self) -> Option<(&Pattern, usize)> {
+        match &self.0 {
+            Kind::Lines(lines) => Some((&lines.pattern, usize::from(lines.by_column.is_some()))),
+            Kind::Sampled { pattern, .. } => Some((pattern, 2)),
+            Kind::Pairs { .. } | Kind::Whole => None,
+        }
+    }
+}
+
+/// The blocks of `a` and `b` that meet, for each block of an output that is `across` of them wide.
+fn list_pairs(a: &Blocks, b: &Blocks, across: usize) -> Result<Table> {
+    let left = Lines::new(&a.pattern, a.outer_axis)?;
+    let right = Lines::new(&b.pattern, 1 - b.outer_axis)?;
+    let left_blocks = (0..left.count()).flat_map(|row| left.line(row));
+    let pairs: usize = left_blocks.map(|[_, k]| right.line(k).len()).sum();
+    let jobs = left.count() * across;
+    if pairs.max(jobs) > MAX_BLOCKS {
+        let expected = "at most 2^31 - 1 pairs of blocks and blocks of output";
+        return Err(invalid(Mistake::Shape, "a and b", expected, pairs.max(jobs)));
+    }
+    let mut job_of_pair = try_with_capacity(pairs)?;
+    let mut numbers = try_with_capacity(pairs)?;
+    for row in 0..left.count() {
+        for [left_number, k] in left.line(row) {
+            for [right_number, column] in right.line(k) {
+                job_of_pair.push((row * across + column) as u32);
+                numbers.push([left_number as u32, right_number as u32]);
+            }
+        }
+    }
+    let (starts, order) = group_by_line(&job_of_pair, jobs)?;
+    let side = |side: usize| -> Result<Vec<u32>> {
+        let mut list = try_with_capacity(pairs)?;
+        list.extend(order.iter().map(|&pair| numbers[pair as usize][side]));
+        Ok(list)
+    };
+    Ok(Table { starts, sides: [side(0)?, side(1)?] })
 }

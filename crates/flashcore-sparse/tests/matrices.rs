@@ -148,6 +148,52 @@ fn a_malformed_file_is_named_with_its_line_or_array_and_the_cause() {
     }
 }
 
+fn tar_of(files: &[(&str, &str)]) -> Vec<u8> {
+    let mut archive = tar::Builder::new(flate2::write::GzEncoder::new(Vec::new(), flate2::Compression::fast()));
+    for (name, text) in files {
+        let mut header = tar::Header::new_ustar();
+        header.set_size(text.len() as u64);
+        archive.append_data(&mut header, name, text.as_bytes()).unwrap();
+    }
+    archive.into_inner().unwrap().finish().unwrap()
+}
+
+#[test]
+fn a_suitesparse_archive_gives_its_main_matrix_or_says_what_it_holds() {
+    let [main, other] = [7, 8].map(|value| format!("{BANNER}1 1 1\n1 1 {value}\n"));
+    for files in [&[("a/a_b.mtx", &*other), ("a/a.mtx", &main)][..], &[("README", "text"), ("only.mtx", &main)]] {
+        assert_eq!(read("a.tar.gz", &tar_of(files)).unwrap().values(), [7.0]);
+    }
+    let refused = [
+        (&[("x.mtx", &*main), ("y.mtx", &other)][..], "several matrices, \"x.mtx\", \"y.mtx\""),
+        (&[("a/a.rb", "Rutherford")], "no .mtx file, but \"a/a.rb\""),
+        (&[("a/a.mtx", BANNER)], "\"a/a.mtx\" in the archive: truncated"),
+    ];
+    for (files, cause) in refused {
+        let message = read("a.tgz", &tar_of(files)).unwrap_err().to_string();
+        assert!(message.contains(cause), "{message}");
+    }
+}
+
+#[test]
+fn an_npz_names_the_array_that_it_lacks() {
+    let folder = tempfile::tempdir().unwrap();
+    let path = folder.path().join("whole.npz");
+    BsrMatrix::from_dense([1, 2], [1, 1], &[1, 2]).unwrap().write(&path).unwrap();
+    let mut whole = zip::ZipArchive::new(std::fs::File::open(path).unwrap()).unwrap();
+    for missing in ["indptr", "indices", "data", "shape", "format"] {
+        let mut rest = zip::ZipWriter::new(std::io::Cursor::new(Vec::new()));
+        for index in 0..whole.len() {
+            let member = whole.by_index(index).unwrap();
+            if !member.name_raw().starts_with(missing.as_bytes()) {
+                rest.raw_copy_file(member).unwrap();
+            }
+        }
+        let message = read("rest.npz", &rest.finish().unwrap().into_inner()).unwrap_err().to_string();
+        assert!(message.contains(&format!("the array `{missing}` of a sparse matrix is missing")), "{message}");
+    }
+}
+
 /// Mutation fuzzing: a damaged file gives an error that names it, or a valid matrix.
 #[test]
 fn no_damage_to_a_file_causes_a_panic() {
@@ -172,12 +218,15 @@ fn no_damage_to_a_file_causes_a_panic() {
         let path = folder.path().join("fuzzed").with_extension(extension);
         std::fs::write(&path, &bytes).unwrap();
         drop(read_dense(&path));
-        match read_sparse(&path, None).map(|stored| stored.matrix.pattern().clone()) {
+        match read_sparse(&path, None, None).map(|stored| stored.matrix.pattern().clone()) {
             Ok(pattern) => assert_eq!(
                 Pattern::new(pattern.shape(), pattern.block(), pattern.row_starts(), pattern.columns()).unwrap(),
                 pattern
             ),
-            Err(error) => (assert!(error.to_string().contains("fuzzed."), "{error}"), refused += 1).0,
+            Err(error) => {
+                assert!(error.to_string().contains("fuzzed."), "{error}");
+                refused += 1;
+            }
         }
     }
     assert!(refused > 0);

@@ -6,6 +6,7 @@ mod attention;
 mod backward;
 mod balance;
 mod shapes;
+mod sparse;
 
 use anyhow::{Result, ensure};
 use flashcore_api::Device;
@@ -71,6 +72,7 @@ pub fn audit(device: &Device) -> Result<()> {
         let shapes = shapes.iter().map(|shape| backward::balance(device, specs, shape));
         sweeps.push(Sweep { name, shapes: shapes.collect::<Result<_>>()?, least });
     }
+    sweeps.push(Sweep { name: "skewed sparse rows", shapes: sparse::sweep(specs)? });
 
     println!(
         "| work | shapes | longest-first over the busiest SM: geometric mean | worst |\n| --- | --- | --- | --- |"

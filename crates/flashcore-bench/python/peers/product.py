@@ -4,6 +4,7 @@ import functools
 import math
 from typing import Any
 
+import openvino_product
 import torch
 from peer import OURS, Call, Peers, Tensors, Way, installed, require
 from torch import Tensor
@@ -45,6 +46,9 @@ def square_side(case: Case) -> int:
 
 
 def square_blocks(case: Case, tensors: Tensors) -> Tensor:
+    if case["block"] == [1, 1]:
+        parts = (tensors["crow_indices0"], tensors["col_indices0"], tensors["values0"].flatten())
+        return torch.sparse_csr_tensor(*parts, shape_of(case, 0))
     side = square_side(case)
     dense = densified(case, tensors)
     return dense.to_sparse_bsr((side, side)) if side > 1 else dense.to_sparse_csr()
@@ -75,6 +79,20 @@ def bsr_product(case: Case, tensors: Tensors) -> Call:
     if case["form"] == "linear":
         return Call(functools.partial(torch.nn.functional.linear, tensors["a"], square_blocks(case, tensors)))
     return Call(functools.partial(torch.mm, square_blocks(case, tensors), tensors["b"]))
+
+
+def vector_product(case: Case, tensors: Tensors) -> Call:
+    require(case["form"] == "spmm" and case["n"] == 1, "the dense factor is no vector")
+    return Call(functools.partial(torch.mv, square_blocks(case, tensors), tensors["b"].flatten()))
+
+
+def openvino_layer(case: Case, tensors: Tensors) -> Call:
+    require(case["form"] in ("spmm", "linear"), "it is raced in products with one sparse factor alone")
+    if case["form"] == "linear":
+        return openvino_product.linear(tensors["a"], densified(case, tensors))
+    # It is fastest with the matrix as its weights, so it is given the transposed product.
+    call = openvino_product.linear(tensors["b"].T, densified(case, tensors))
+    return Call(call.run, lambda result: call.finish(result).T)
 
 
 def triton_product(case: Case, settings: dict[str, int], tensors: Tensors) -> Call:
@@ -115,22 +133,26 @@ def scipy_product(case: Case, tensors: Tensors) -> Call:
 
 
 def ours(case: Case, tensors: Tensors) -> Call:
-    require(case["form"] == "spmm", "it is raced in sparse by dense alone")
+    require(case["form"] in ("spmm", "linear"), "it is raced in products with one sparse factor alone")
     shape = shape_of(case, 0)
     is_tiled = all(extent % side == 0 for extent, side in zip(shape, case["block"], strict=True))
     require(is_tiled, "PyTorch's sparse tensors need blocks that tile the matrix")
     matrix = torch.sparse_bsr_tensor(tensors["crow_indices0"], tensors["col_indices0"], tensors["values0"], shape)
+    if case["form"] == "linear":
+        return Call(functools.partial(installed("flashcore").BlockSparseLinear(matrix), tensors["a"]))
     return Call(functools.partial(installed("flashcore").bsr_matmul, matrix, tensors["b"]))
 
 
 def peers(case: Case, on_gpu: bool) -> Peers:
-    only_f32 = (torch.float32,)
-    bsr_ways = [Way(functools.partial(bsr_product, case), cpu_types=only_f32)]
-    if on_gpu:
-        bsr_ways += triton_ways(case)
-    return {
+    any_type = () if case["same_type"] else None
+    only_f32 = () if case["same_type"] else (torch.float32,)
+    bsr_ways = [Way(functools.partial(make, case), cpu_types=only_f32) for make in (bsr_product, vector_product)]
+    found = {
         OURS: [Way(functools.partial(ours, case), cpu_types=())],
-        "PyTorch dense": [Way(functools.partial(dense_product, case), may_narrow=True)],
-        "PyTorch BSR": bsr_ways,
+        "PyTorch dense": [Way(functools.partial(dense_product, case), cpu_types=any_type, may_narrow=True)],
+        "PyTorch BSR": bsr_ways + (triton_ways(case) if on_gpu else []),
         "SciPy": [Way(functools.partial(scipy_product, case), cpu_types=only_f32)],
     }
+    if not on_gpu:
+        found["OpenVINO dense"] = [Way(functools.partial(openvino_layer, case), cpu_types=any_type)]
+    return found

@@ -2,5 +2,6 @@
 
 pub mod attention;
 mod batch;
+pub mod grouped;
 mod mask;
 pub mod product;

@@ -45,6 +45,8 @@ pub struct Product {
     by_density: bool,
     /// Whether the lengths of rows follow Zipf's law.
     skewed: bool,
+    /// Whether peers must use its type, and not their fastest.
+    same_type: bool,
     #[serde(skip)]
     dtype: DType,
     #[serde(skip)]
@@ -120,6 +122,7 @@ impl Product {
             per_row: per_row.min(places),
             by_density: percent.is_some(),
             skewed: settings.flag("skewed"),
+            same_type: settings.flag("same_type"),
             dtype,
             out_dtype: if settings.flag("narrow") { dtype } else { DType::F32 },
         })

@@ -15,8 +15,17 @@ macro_rules! embedded {
 }
 
 /// The program carries them, so that it works wherever it is copied.
-const SCRIPTS: [(&str, &str); 7] =
-    embedded!("serve.py", "peer.py", "entrant.py", "attention.py", "cpu_engines.py", "product.py", "wheels.py");
+const SCRIPTS: [(&str, &str); 9] = embedded!(
+    "serve.py",
+    "peer.py",
+    "entrant.py",
+    "attention.py",
+    "cpu_engines.py",
+    "grouped.py",
+    "openvino_product.py",
+    "product.py",
+    "wheels.py"
+);
 const ONLY_AVX2: [(&str, &str); 3] =
     [("ATEN_CPU_CAPABILITY", "avx2"), ("ONEDNN_MAX_CPU_ISA", "AVX2"), ("MKL_ENABLE_INSTRUCTIONS", "AVX2")];
 

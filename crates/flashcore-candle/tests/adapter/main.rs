@@ -2,5 +2,6 @@
 
 mod attention;
 mod cache;
+mod grouped;
 mod linear;
 mod reference;

@@ -207,12 +207,12 @@ fn issue_store(step: &mut Step, lane: usize, pieces: &[Piece], reduction: Option
         if piece.inside == 0 {
             continue;
         }
-        let bytes = &bytes[..piece.inside];
+        // The chip writes a whole piece even where a row ends inside it.
         match reduction {
             Some(reduction) => {
-                reduction.apply(step.global(piece.global, bytes.len(), reduction.access, writer, lane)?, bytes);
+                reduction.apply(step.global(piece.global, bytes.len(), reduction.access, writer, lane)?, &bytes);
             }
-            None => step.store_global(piece.global, bytes, writer, lane)?,
+            None => step.store_global(piece.global, &bytes, writer, lane)?,
         }
     }
     Ok(())

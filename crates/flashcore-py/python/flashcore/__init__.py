@@ -2,13 +2,15 @@
 
 from . import _native, _nvrtc, _threads, bert_padding, flash_attn_3, flash_attn_interface, varlen
 from ._general import attention
+from ._grouped import grouped_mm
 from ._kv_cache import check_lengths
 from ._linear import BlockSparseLinear
-from ._matmul import bsr_matmul
+from ._matmul import bsr_matmul, sampled_matmul
 from ._merge import merge_attention
 from ._modes import batch_invariant, explain, tune, warm_up
 from ._ring import ring_attention
 from ._sdpa import scaled_dot_product_attention
+from ._sparsify import sparsify
 from ._transformers import register_with_transformers
 from .flash_attn_interface import (
     flash_attn_func,
@@ -39,10 +41,13 @@ __all__ = [
     "flash_attn_varlen_kvpacked_func",
     "flash_attn_varlen_qkvpacked_func",
     "flash_attn_with_kvcache",
+    "grouped_mm",
     "merge_attention",
     "register_with_transformers",
     "ring_attention",
+    "sampled_matmul",
     "scaled_dot_product_attention",
+    "sparsify",
     "tune",
     "varlen",
     "varlen_attn",

@@ -1,105 +1,180 @@
-"""Products of PyTorch's and SciPy's sparse matrices with dense ones."""
+"""Products of PyTorch's and SciPy's sparse matrices."""
 
 import math
 import sys
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
-from torch._compile import _disable_dynamo
 
-from ._products import multiply
-from ._routing import expect_tensors
+from ._operators import activate, activation_name
+from ._parts import BsrParts, from_numpy, sparse_like, sparse_parts
+from ._patterns import pattern_of
+from ._products import multiply, multiply_sparse, sample
+from ._routing import expect_tensors, is_direct
 
+# With smaller blocks than this, listing the pairs that meet takes longer than multiplying by the zeros between them.
+_LEAST_PAIRED_BLOCK = 64
 
-class BsrParts(NamedTuple):
-    """A matrix, or the transpose of one, as blocks in block-row order."""
-
-    values: Tensor
-    indices: tuple[Tensor, Tensor]
-    shape: tuple[int, int]
-    transposed: bool
+_untraced: dict[Callable[..., Any], Callable[..., Any]] = {}
 
 
-# The compiler fails on a sparse tensor's values. Unlike `torch.compiler.disable`, this imports it only when called.
-@_disable_dynamo
-def bsr_matmul(a: Any, b: Any) -> Any:
-    """`a @ b`, where one factor is a sparse matrix and the other is dense, of the same type. Sums are in float32.
+def _outside_the_compiler(function: Callable[..., Any]) -> Callable[..., Any]:
+    """The compiler fails on a sparse tensor's values. Telling it so would import it, which takes seconds."""
+    if "torch._dynamo" not in sys.modules:
+        return function
+    if function not in _untraced:
+        _untraced[function] = torch.compiler.disable(function)
+    return _untraced[function]
 
-    The sparse one is a `torch.sparse_bsr` tensor (or BSC, CSR or CSC), or any SciPy sparse matrix. The dense one is a
-    tensor or a NumPy array, as the result then is; it may be a vector, or have batch axes.
+
+def bsr_matmul(a: Any, b: Any, *, bias: Any = None, activation: str | None = None) -> Any:
+    """`activation(a @ b + bias)`, where one factor or both are sparse. They have one type, and sums are in float32.
+
+    A sparse factor is a `torch.sparse_bsr` tensor (or BSC, CSR or CSC), which may have batch axes, or any SciPy sparse
+    matrix. Its blocks may come in any order, and those given twice add up. A dense factor is a tensor or a NumPy array,
+    and may be a vector or have batch axes. The result is dense, and a NumPy array if neither factor is a tensor or if
+    the dense one is an array. `bias` broadcasts to it, and `activation` is "relu", "gelu" or "silu".
     """
-    left, right = sparse_parts("a", a), sparse_parts("b", b)
-    sparse = left or right
-    if sparse is None or (left and right):
-        raise TypeError(f"a and b: expected one sparse and one dense factor, got two {'sparse' if left else 'dense'}")
-    name, given = ("b", b) if left else ("a", a)
-    is_array = not isinstance(given, Tensor) and hasattr(given, "__array_interface__")
-    dense = _from_numpy(name, given) if is_array else given
-    expect_tensors(**{name: dense})
-    if not isinstance(a if left else b, Tensor):
-        sparse = sparse._replace(values=sparse.values.to(dense.device))
+    return _outside_the_compiler(_bsr_matmul)(a, b, bias, activation_name(activation))
 
-    # The axis that is summed over goes first or last, and all the others become one.
-    axis = -2 if left and dense.dim() > 1 else -1
-    inner = sparse.shape[int(bool(left) != sparse.transposed)]
+
+def sampled_matmul(a: Tensor, b: Tensor, pattern: Tensor) -> Tensor:
+    """`a @ b` at only the stored places of `pattern`, a BSR, BSC, CSR or CSC matrix, whose layout the result has.
+
+    `a` and `b` are dense, and may have batch axes. The values of `pattern` are not read.
+    """
+    return _outside_the_compiler(_sampled_matmul)(a, b, pattern)
+
+
+def _dense(name: str, given: Any) -> Tensor:
+    tensor = from_numpy(name, given) if hasattr(given, "__array_interface__") else given
+    expect_tensors(**{name: tensor})
+    return tensor
+
+
+def _bsr_matmul(a: Any, b: Any, bias: Any, activation: str) -> Any:
+    left = sparse_parts("a", a)
+    right = sparse_parts("b", b)
+    bias = None if bias is None else _dense("bias", bias)
+    if left is not None and right is not None:
+        out = _finish(_sparse_by_sparse(left, right), bias, activation)
+        return out if isinstance(a, Tensor) or isinstance(b, Tensor) else out.numpy()
+    sparse = left or right
+    if sparse is None:
+        raise TypeError("a and b: expected at least one sparse factor, got two dense")
+    sparse_first = left is not None
+    name, given = ("b", b) if sparse_first else ("a", a)
+    dense = _dense(name, given)
+    if not dense.is_cpu and not isinstance(a if sparse_first else b, Tensor):
+        sparse = sparse._replace(values=sparse.values.to(dense.device))
+    axis = -2 if sparse_first and dense.dim() > 1 else -1
+    inner = sparse.length(int(sparse_first))
     if dense.dim() == 0 or dense.shape[axis] != inner:
         raise ValueError(f"{name}: expected {inner} along axis {axis}, to match the other, got {list(dense.shape)}")
-    lines = dense.movedim(axis, -1)
-    matrix = lines.reshape(math.prod(lines.shape[:-1]), inner)
-    out = multiply(
-        sparse.values,
-        matrix.mT if left else matrix,
-        None,
-        sparse.indices,
-        sparse.shape,
-        sparse_first=bool(left),
-        transposed=sparse.transposed,
-    )
-    out = out.mT if left else out
-    out = out.reshape(*lines.shape[:-1], out.shape[1]).movedim(-1, axis)
-    return out.numpy() if is_array else out
+
+    if sparse.values.dim() == 3 and dense.dim() == 2:
+        out = multiply(sparse, dense, bias, sparse_first=sparse_first, activation=activation)
+    elif bias is None:
+        out = _with_other_axes(sparse, dense, sparse_first, activation)
+    else:
+        out = _finish(_with_other_axes(sparse, dense, sparse_first, ""), bias, activation)
+    return out if isinstance(given, Tensor) else out.numpy()
 
 
-def sparse_parts(name: str, matrix: Any) -> BsrParts | None:
-    """None if `matrix` is not sparse."""
-    if isinstance(matrix, Tensor):
-        return None if matrix.layout == torch.strided else _torch_parts(name, matrix)
-    scipy = sys.modules.get("scipy.sparse")
-    return _scipy_parts(name, matrix) if scipy is not None and scipy.issparse(matrix) else None
+def _finish(out: Tensor, bias: Tensor | None, activation: str) -> Tensor:
+    if bias is not None:
+        out = (out + bias.expand_as(out)).to(out.dtype)
+    return activate(out, activation)
 
 
-def _torch_parts(name: str, matrix: Tensor) -> BsrParts:
-    by_row = matrix.layout in (torch.sparse_bsr, torch.sparse_csr)
-    if not by_row and matrix.layout not in (torch.sparse_bsc, torch.sparse_csc):
-        raise TypeError(f"{name}: expected the layout BSR, BSC, CSR or CSC, got {matrix.layout}")
-    if matrix.dim() != 2:
-        raise NotImplementedError(f"{name}: FlashCore serves a sparse factor of 2 axes, got {list(matrix.shape)}")
-    values, (rows, columns) = matrix.values(), matrix.shape
-    values = values[:, None, None] if values.dim() == 1 else values
-    if by_row:
-        return BsrParts(values, (matrix.crow_indices(), matrix.col_indices()), (rows, columns), False)
-    return BsrParts(values.mT, (matrix.ccol_indices(), matrix.row_indices()), (columns, rows), True)
+def _with_other_axes(sparse: BsrParts, dense: Tensor, sparse_first: bool, activation: str) -> Tensor:
+    """For a vector, or for batches."""
+    if dense.dim() == 1:
+        axis = -1 if sparse_first else -2
+        return _with_other_axes(sparse, dense.unsqueeze(axis), sparse_first, activation).squeeze(axis)
+    if sparse.values.dim() > 3:
+        return _batched(sparse, dense, sparse_first, activation)
+    if dense.dim() == 2:
+        return multiply(sparse, dense, None, sparse_first=sparse_first, activation=activation)
+    # All axes but the summed one become one, so that the sparse factor is read once.
+    lines = dense.mT if sparse_first else dense
+    matrix = lines.reshape(math.prod(lines.shape[:-1]), lines.shape[-1])
+    if sparse_first:
+        sparse = sparse._replace(transposed=not sparse.transposed)
+    out = multiply(sparse, matrix, None, sparse_first=False, activation=activation)
+    out = out.reshape(*lines.shape[:-1], out.shape[1])
+    return out.mT if sparse_first else out
 
 
-def _scipy_parts(name: str, matrix: Any) -> BsrParts:
-    if matrix.ndim != 2:
-        raise NotImplementedError(f"{name}: FlashCore serves a sparse factor of 2 axes, got {list(matrix.shape)}")
-    if matrix.format != "bsr":
-        matrix = matrix.tocsr()
-    if not matrix.has_canonical_format:
-        matrix = matrix.copy()
-        matrix.sum_duplicates()
-    count = matrix.indptr[-1]
-    values = _from_numpy(name, matrix.data[:count])
-    indices = (_from_numpy(name, matrix.indptr), _from_numpy(name, matrix.indices[:count]))
-    return BsrParts(values[:, None, None] if values.dim() == 1 else values, indices, matrix.shape, False)
+def _flat_batch(x: Tensor, batch: tuple[int, ...], rank: int) -> Tensor:
+    """With one batch axis before its last `rank`."""
+    own = x.shape[x.dim() - rank :]
+    return x.expand(*batch, *own).reshape(math.prod(batch), *own)
 
 
-def _from_numpy(name: str, array: Any) -> Tensor:
-    # PyTorch has no negative strides and no read-only memory.
-    is_shareable = array.flags.writeable and all(stride >= 0 for stride in array.strides)
+def _batch_of(*shapes: tuple[int, ...]) -> tuple[int, ...]:
     try:
-        return torch.from_numpy(array if is_shareable else array.copy())
-    except (TypeError, ValueError) as error:
-        raise TypeError(f"{name}: expected an array of float16 or float32, got {array.dtype}") from error
+        return tuple(torch.broadcast_tensors(*(torch.empty(()).expand(shape) for shape in shapes))[0].shape)
+    except RuntimeError:
+        raise ValueError(f"a and b: expected batch axes that broadcast, got {[list(s) for s in shapes]}") from None
+
+
+def _each(sparse: BsrParts, batch: tuple[int, ...]) -> list[BsrParts]:
+    starts, places = (_flat_batch(x, batch, 1) for x in sparse.indices)
+    matrices = zip(_flat_batch(sparse.values, batch, 3), starts, places, strict=True)
+    return [
+        sparse._replace(values=values, indices=(own_starts, own_places)) for values, own_starts, own_places in matrices
+    ]
+
+
+def _batched(sparse: BsrParts, dense: Tensor, sparse_first: bool, activation: str) -> Tensor:
+    batch = _batch_of(sparse.values.shape[:-3], dense.shape[:-2])
+    shape = (sparse.length(0), dense.shape[-1]) if sparse_first else (dense.shape[-2], sparse.length(1))
+    if math.prod(batch) == 0:
+        return dense.new_zeros(batch + shape)
+    dense = _flat_batch(dense, batch, 2)
+    starts, places = (x.flatten(0, -2) for x in sparse.indices)
+    # Each matrix of a batch has its own indices. Comparing them on a GPU would wait for it.
+    if all(x.stride(0) == 0 or (x.is_cpu and x.equal(x[:1].expand_as(x))) for x in (starts, places)):
+        shared = sparse._replace(values=_flat_batch(sparse.values, batch, 3), indices=(starts[0], places[0]))
+        out = multiply(shared, dense, None, sparse_first=sparse_first, activation=activation)
+    else:
+        pairs = zip(_each(sparse, batch), dense, strict=True)
+        out = torch.stack([multiply(*pair, None, sparse_first=sparse_first, activation=activation) for pair in pairs])
+    return out.reshape(batch + shape)
+
+
+def _sparse_by_sparse(a: BsrParts, b: BsrParts) -> Tensor:
+    if a.length(1) != b.length(0):
+        raise ValueError(f"b: expected {a.length(1)} rows, to match the columns of a, got {b.length(0)}")
+    batch = _batch_of(a.values.shape[:-3], b.values.shape[:-3])
+    if batch:
+        products = [_sparse_by_sparse(*pair) for pair in zip(_each(a, batch), _each(b, batch), strict=True)]
+        shape = (*batch, a.length(0), b.length(1))
+        return torch.stack(products).reshape(shape) if products else a.values.new_zeros(shape)
+    depths = (a.values.shape[1 if a.transposed else 2], b.values.shape[2 if b.transposed else 1])
+    least_area = min(math.prod(parts.values.shape[1:]) for parts in (a, b))
+    if depths[0] == depths[1] and least_area >= _LEAST_PAIRED_BLOCK and is_direct(a.values, b.values):
+        return multiply_sparse(a, b)
+    # This checks its indices.
+    pattern_of(b.indices, b.shape, b.values.shape[1:], b.owner)
+    return multiply(a, b.to_dense().mT if b.transposed else b.to_dense(), None, sparse_first=True)
+
+
+def _sampled_matmul(a: Tensor, b: Tensor, pattern: Tensor) -> Tensor:
+    expect_tensors(a=a, b=b)
+    parts = sparse_parts("pattern", pattern.detach()) if isinstance(pattern, Tensor) else None
+    if parts is None or pattern.dim() != 2:
+        raise TypeError("pattern: expected a BSR, BSC, CSR or CSC tensor of 2 axes")
+    if a.dim() < 2 or b.dim() < 2 or (a.shape[-2], b.shape[-1]) != pattern.shape:
+        got = f"shapes {list(a.shape)} and {list(b.shape)}"
+        raise ValueError(f"a and b: expected matrices whose product is {list(pattern.shape)}, got {got}")
+    batch = _batch_of(a.shape[:-2], b.shape[:-2])
+    if batch:
+        a = _flat_batch(a, batch, 2)
+        b = _flat_batch(b, batch, 2)
+    block = list(parts.values.shape[1:])
+    values = sample(b.mT, a.mT, parts.indices, block).mT if parts.transposed else sample(a, b, parts.indices, block)
+    return sparse_like(pattern, values.reshape(*batch, *pattern.detach().values().shape).contiguous(), batch)

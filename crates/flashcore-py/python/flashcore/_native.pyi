@@ -12,6 +12,7 @@ __all__ = [
     "check_lengths",
     "explain",
     "forget_threads",
+    "grouped",
     "merge",
     "tune",
     "use_pytorchs_threads",
@@ -45,6 +46,18 @@ def merge(
     second_lse: Tensor,
     /,
 ) -> None: ...
+def grouped(
+    threads: int,
+    out: Tensor,
+    a: Tensor,
+    b: Tensor,
+    offsets: Tensor,
+    bias: Tensor | None,
+    gather: Tensor | None,
+    activation: str,
+    gated: bool,
+    /,
+) -> None: ...
 def check_lengths() -> None: ...
 def use_pytorchs_threads(address: int) -> None: ...
 def forget_threads() -> None: ...
@@ -63,6 +76,20 @@ class Pattern:
         bias: Tensor | None,
         sparse_first: bool,
         transposed: bool,
+        activation: str = "",
         /,
     ) -> None: ...
+    def multiply_sparse(
+        self,
+        threads: int,
+        out: Tensor,
+        values: Tensor,
+        other: Pattern,
+        other_values: Tensor,
+        transposed: tuple[bool, bool],
+        /,
+    ) -> None: ...
+    def has_indices(
+        self, threads: int, crow_indices: tuple[int, int, int], col_indices: tuple[int, int, int], /
+    ) -> bool: ...
     def sample(self, threads: int, out: Tensor, a: Tensor, b: Tensor, /) -> None: ...

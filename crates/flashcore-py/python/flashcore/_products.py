@@ -1,12 +1,24 @@
-"""The operators of block-sparse products, with their gradients."""
+"""The operators of block-sparse products. Their gradients are such products too, so they have gradients of any order.
+
+A dense factor is a matrix, and values are `[blocks, rows, columns]`. Either may have one batch axis before those.
+"""
 
 from typing import Any
 
 import torch
 from torch import Tensor, get_num_threads
 
+from ._operators import activate, autocast_bias, define, needs_gradient
+from ._parts import BsrParts
 from ._patterns import pattern_of
 from ._routing import autocast, is_direct
+
+
+def _batch(first: Tensor, first_rank: int, second: Tensor) -> tuple[int, ...]:
+    """The batch axis of a product, if it has one. `second` is a dense factor."""
+    if first.dim() > first_rank and (second.dim() == 2 or second.shape[0] == 1):
+        return (first.shape[0],)
+    return tuple(second.shape[:-2])
 
 
 def _new_product(
@@ -19,10 +31,12 @@ def _new_product(
     columns: int,
     sparse_first: bool,
     transposed: bool,
+    activation: str = "",
 ) -> Tensor:
     if transposed:
         rows, columns = columns, rows
-    return dense.new_empty((rows, dense.shape[1]) if sparse_first else (dense.shape[0], columns))
+    shape = (rows, dense.shape[-1]) if sparse_first else (dense.shape[-2], columns)
+    return dense.new_empty(_batch(values, 3, dense) + shape)
 
 
 def _multiply(
@@ -35,67 +49,115 @@ def _multiply(
     columns: int,
     sparse_first: bool,
     transposed: bool,
+    activation: str = "",
 ) -> Tensor:
-    out = _new_product(values, dense, bias, crow_indices, col_indices, rows, columns, sparse_first, transposed)
-    pattern = pattern_of(crow_indices, col_indices, (rows, columns), values.shape[1:])
-    pattern.multiply(get_num_threads(), out, values, dense, bias, sparse_first, transposed)
+    parts = BsrParts(values, (crow_indices, col_indices), (rows, columns), transposed)
+    return _multiply_parts(parts, dense, bias, sparse_first, activation)
+
+
+def _multiply_parts(
+    sparse: BsrParts, dense: Tensor, bias: Tensor | None, sparse_first: bool, activation: str
+) -> Tensor:
+    values, indices, shape, transposed, owner = sparse
+    out = _new_product(values, dense, bias, *indices, *shape, sparse_first, transposed)
+    known = pattern_of(indices, shape, values.shape[-2:], owner)
+    known.pattern.multiply(
+        get_num_threads(), out, known.ordered(values), dense, bias, sparse_first, transposed, activation
+    )
     return out
 
 
-_multiply_operator = torch.library.custom_op("flashcore::bsr_matmul", _multiply, mutates_args=())
-_multiply_operator.register_fake(_new_product)
+def _new_samples(a: Tensor, b: Tensor, crow_indices: Tensor, col_indices: Tensor, block: list[int]) -> Tensor:
+    return a.new_empty((*_batch(a, 2, b), col_indices.shape[0], *block))
 
 
-@torch.library.custom_op("flashcore::sampled_matmul", mutates_args=())
 def _sample(a: Tensor, b: Tensor, crow_indices: Tensor, col_indices: Tensor, block: list[int]) -> Tensor:
-    # Zeros, because what lies outside the matrix is not written.
-    out = a.new_zeros((col_indices.shape[0], *block))
-    pattern_of(crow_indices, col_indices, (a.shape[0], b.shape[1]), tuple(block)).sample(get_num_threads(), out, a, b)
-    return out
+    shape = (a.shape[-2], b.shape[-1])
+    known = pattern_of((crow_indices, col_indices), shape, tuple(block))
+    out = a.new_empty((*_batch(a, 2, b), known.count, *block))
+    # What lies outside the matrix is not written.
+    if shape[0] % block[0] or shape[1] % block[1]:
+        out.zero_()
+    known.pattern.sample(get_num_threads(), out, a, b)
+    return known.as_given(out)
 
 
-@_sample.register_fake
-def _(a: Tensor, b: Tensor, crow_indices: Tensor, col_indices: Tensor, block: list[int]) -> Tensor:
-    return a.new_empty((col_indices.shape[0], *block))
+_multiply_operator = define("bsr_matmul", _multiply, _new_product)
+_sample_operator = define("sampled_matmul", _sample, _new_samples)
 
 
-def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+def _save_product(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
     values, dense, bias, crow_indices, col_indices, *ctx.settings = inputs
-    ctx.save_for_backward(values, dense, crow_indices, col_indices)
-    ctx.bias_dtype = None if bias is None else bias.dtype
+    ctx.save_for_backward(values, dense, bias, crow_indices, col_indices)
 
 
-def _backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
-    values, dense, *indices = ctx.saved_tensors
-    rows, columns, sparse_first, transposed = ctx.settings
+def _product_backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
+    values, dense, bias, *indices = ctx.saved_tensors
+    rows, columns, sparse_first, transposed, activation = ctx.settings
+    if activation:
+        raise NotImplementedError("activation: a fused one has no gradient")
     upstream = upstream.contiguous()  # That of a sum has strides of zero, which only the slowest kernels read.
     of_values = of_dense = of_bias = None
     if ctx.needs_input_grad[0]:
         a, b = (upstream, dense.mT) if sparse_first else (dense.mT, upstream)
-        of_values = _sample(*((b.mT, a.mT) if transposed else (a, b)), *indices, list(values.shape[1:]))
+        if transposed:
+            a, b = b.mT, a.mT
+        of_values = _sample_operator(a, b, *indices, list(values.shape[-2:])).sum_to_size(values.shape)
     if ctx.needs_input_grad[1]:
         of_dense = _multiply_operator(values, upstream, None, *indices, rows, columns, sparse_first, not transposed)
+        of_dense = of_dense.sum_to_size(dense.shape)
     if ctx.needs_input_grad[2]:
-        of_bias = upstream.sum(0, dtype=ctx.bias_dtype)
-    return of_values, of_dense, of_bias, None, None, None, None, None, None
+        of_bias = upstream.to(bias.dtype).sum_to_size(bias.shape)
+    return of_values, of_dense, of_bias, *[None] * 7
 
 
-_multiply_operator.register_autograd(_backward, setup_context=_save)
+def _save_samples(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    ctx.save_for_backward(*inputs[:4])
+
+
+def _samples_backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
+    a, b, *indices = ctx.saved_tensors
+    values = upstream.contiguous()
+    shape = (a.shape[-2], b.shape[-1])
+    of_a = of_b = None
+    if ctx.needs_input_grad[0]:
+        of_a = _multiply_operator(values, b.mT, None, *indices, *shape, True, False).sum_to_size(a.shape)
+    if ctx.needs_input_grad[1]:
+        of_b = _multiply_operator(values, a.mT, None, *indices, *shape, False, False).sum_to_size(b.shape)
+    return of_a, of_b, None, None, None
+
+
+torch.library.register_autograd(_multiply_operator, _product_backward, setup_context=_save_product)
+torch.library.register_autograd(_sample_operator, _samples_backward, setup_context=_save_samples)
 
 
 def multiply(
-    values: Tensor,
-    dense: Tensor,
-    bias: Tensor | None,
-    indices: tuple[Tensor, Tensor],
-    shape: tuple[int, int],
-    *,
-    sparse_first: bool,
-    transposed: bool,
+    sparse: BsrParts, dense: Tensor, bias: Tensor | None, *, sparse_first: bool, activation: str = ""
 ) -> Tensor:
-    """`S @ dense + bias` or `dense @ S + bias`, where `S` is the BSR matrix or its transpose, and `dense` a matrix."""
+    """The activation of `sparse @ dense + bias` or `dense @ sparse + bias`."""
+    values, indices, shape, transposed, owner = sparse
     if is_direct(values, dense, bias):
-        return _multiply(values, dense, bias, *indices, *shape, sparse_first, transposed)
-    if bias is not None and bias.dtype != torch.float32:
-        bias = autocast(bias)
-    return _multiply_operator(autocast(values), autocast(dense), bias, *indices, *shape, sparse_first, transposed)
+        return _multiply_parts(sparse, dense, bias, sparse_first, activation)
+    if owner is not None:
+        # The operator cannot be told how long to keep the pattern.
+        pattern_of(indices, shape, values.shape[-2:], owner)
+    arguments = (autocast(values), autocast(dense), autocast_bias(bias), *indices, *shape, sparse_first, transposed)
+    if needs_gradient(values, dense, bias):
+        return activate(_multiply_operator(*arguments), activation)
+    return _multiply_operator(*arguments, activation)
+
+
+def multiply_sparse(a: BsrParts, b: BsrParts) -> Tensor:
+    """`a @ b` for plain tensors with no gradients, where the blocks have one length along the summed axis."""
+    out = a.values.new_empty((a.length(0), b.length(1)))
+    left, right = (pattern_of(parts.indices, parts.shape, parts.values.shape[-2:], parts.owner) for parts in (a, b))
+    operands = (left.ordered(a.values), right.pattern, right.ordered(b.values), (a.transposed, b.transposed))
+    left.pattern.multiply_sparse(get_num_threads(), out, *operands)
+    return out
+
+
+def sample(a: Tensor, b: Tensor, indices: tuple[Tensor, Tensor], block: list[int]) -> Tensor:
+    """The blocks of `a @ b` at these indices."""
+    if is_direct(a, b):
+        return _sample(a, b, *indices, block)
+    return _sample_operator(autocast(a), autocast(b), *indices, block)

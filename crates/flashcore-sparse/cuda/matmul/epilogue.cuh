@@ -1,4 +1,5 @@
-// Turns sums into outputs: activation(alpha * sum + beta * old + bias). A feature that is off compiles to nothing.
+// Turns sums into outputs: activation(alpha * sum + beta * old + bias). A gate's is then multiplied by its
+// partner's, which is not activated. A feature that is off compiles to nothing.
 #pragma once
 #include "matmul/tile.cuh"
 
@@ -29,20 +30,30 @@ inline float* part_element(const Params& params, const Tile& tile, int part, int
 
 inline bool is_part(const Tile& tile) { return Config::split && tile.job.part >= 0; }
 
-inline float finish(const Params& params, const Tile& tile, int row, int column, float sum) {
+inline float before_activation(const Params& params, const Tile& tile, int row, int column, float sum,
+                               bool is_partner) {
     if (Config::scaled) sum *= params.alpha;
     if ((Config::reads_output || Config::biased) && tile.has(row, column)) {
         if (Config::reads_output) sum += params.beta * widen(*element(params.out, tile, row, column));
-        if (Config::biased) sum += widen(*element(params.bias, tile, row, column));
+        const int beyond = is_partner ? params.outer[weight_side] : 0;
+        const auto* bias =
+            element(params.bias, tile, row + (weight_side ? 0 : beyond), column + (weight_side ? beyond : 0));
+        // Tokens after the last group have no bias.
+        if (Config::biased && (!Config::row_groups || tile.steps() > 0)) sum += widen(*bias);
     }
-    return activate(sum);
+    return sum;
 }
 
-inline void store_sum(const Params& params, const Tile& tile, int row, int column, float sum) {
+inline float finish(const Params& params, const Tile& tile, int row, int column, float sum, float partner = 0.0f) {
+    const float activated = activate(before_activation(params, tile, row, column, sum, false));
+    return Config::gated ? activated * before_activation(params, tile, row, column, partner, true) : activated;
+}
+
+inline void store_sum(const Params& params, const Tile& tile, int row, int column, float sum, float partner = 0.0f) {
     if (!tile.has(row, column)) return;
     if (is_part(tile)) {
         *part_element(params, tile, tile.job.part, row, column) = sum;
     } else {
-        *element(params.out, tile, row, column) = narrow<Output>(finish(params, tile, row, column, sum));
+        *element(params.out, tile, row, column) = narrow<Output>(finish(params, tile, row, column, sum, partner));
     }
 }

@@ -1,56 +1,18 @@
-// What every product kernel is told, and how a unit of work becomes a tile of the output. `schedule.rs` says how each
-// product becomes jobs and steps, and `gpu/params.rs` has the same layout.
+// How a unit of work becomes a tile of the output. `gpu/grid.rs` counts units in the same way.
 #pragma once
-#include "config.cuh"
-#include "flashcore/operand.cuh"
+#include "flashcore/early_start.cuh"
+#include "matmul/params.cuh"
 
-using Element = Config::Element;
-using Output = Config::Output;
-
-// Side 0 is the left factor and the output's rows; side 1 the right factor and its columns.
-template <int Which> struct Side {
-    static constexpr int tile = Which ? Config::tile_columns : Config::tile_rows;
-    static constexpr bool blocked = Which ? Config::right_blocked : Config::left_blocked;
-    static constexpr bool k_major = Which ? Config::right_k_major : Config::left_k_major;
-    static constexpr bool aligned = Which ? Config::right_aligned : Config::left_aligned;
-};
-
-// With no blocks on either side, a job is one step as deep as the whole product.
-constexpr bool has_steps = Side<0>::blocked || Side<1>::blocked;
-
-struct alignas(8) Step {
-    int index[2];
-};
-
-struct alignas(8) Job {
-    u32 first_step, end_step;
-    int place[2];
-    int plane;
-    // Where a part of a split job leaves its sums, or -1.
-    int part;
-};
-
-struct Params {
-    // Rows lie along the output, and columns along k.
-    Operand<const Element> factors[2];
-    Operand<Output> out;
-    Operand<const Config::Bias> bias;
-    Operand<float> parts;
-    const Job* jobs;
-    const Step* steps;
-    // The work, innermost first: a panel's tiles along each side, jobs, panels along each side, batches.
-    Divisor panel_tiles[2], job_count, panels[2];
-    u32 units, out_is_aligned;
-    // The size of the output, of one job's share of it, and of the axis that is summed over.
-    int outer[2], extent[2], inner;
-    float alpha, beta;
-};
+// Schedules list a sparse factor first.
+constexpr bool schedule_is_swapped = Config::schedule_is_swapped;
 
 struct Tile {
     Job job;
     int batch;
     // Its corner within the job and within the matrix, and how much of it is inside both.
     int start[2], first[2], size[2];
+    // The part of k that a dense product sums over.
+    int first_k, inner;
 
     bool has(int row, int column) const { return row < size[0] && column < size[1]; }
 
@@ -58,47 +20,136 @@ struct Tile {
 
     // The blocks of a cluster load for each other, so both work if the first has rows.
     bool is_wanted(int rank = 0) const {
-        return size[0] + (Config::fast_side ? 0 : rank * Side<0>::tile) > 0 &&
-               size[1] + (Config::fast_side ? rank * Side<1>::tile : 0) > 0;
+        return size[0] + (Config::cluster_side ? 0 : rank * Side<0>::outputs) > 0 &&
+               size[1] + (Config::cluster_side ? rank * Side<1>::outputs : 0) > 0;
     }
 
     template <int Which> int factor_row() const { return Side<Which>::blocked ? start[Which] : first[Which]; }
 
+    template <int Which> int factor_k(int index) const {
+        return Side<Which>::blocked ? 0 : first_k + index * Config::depth;
+    }
+
     int output_corner(int side) const { return Config::sampled ? start[side] : first[side]; }
+
+    // How many of a step's values of k lie inside the matrix. Two sparse factors both have padding of zeros.
+    int step_depth(const Step& step) const {
+        if (!has_steps) return inner;
+        if (Side<0>::blocked && Side<1>::blocked) return Config::depth;
+        return min(Config::depth, inner - step.index[Side<0>::blocked] * Config::depth);
+    }
 };
 
 template <int Which> inline int factor_plane(int index) { return Side<Which>::blocked ? index : 0; }
 
-template <int Which> inline int factor_k(int index) { return Side<Which>::blocked ? 0 : index * Config::depth; }
-
-// How many of a step's values of k lie inside the matrix. Between two sparse factors it is the padding that is zero.
-inline int step_depth(const Params& params, const Step& step) {
-    if (!has_steps) return params.inner;
-    if (Side<0>::blocked && Side<1>::blocked) return Config::depth;
-    return min(Config::depth, params.inner - step.index[Side<0>::blocked] * Config::depth);
+// The factor's row for one of the lines that a tile loads. If it is gathered, the line must be inside the tile.
+template <int Which> inline int row_of_line(const Params& params, const Tile& tile, int line) {
+    constexpr int outputs = Side<Which>::outputs;
+    if (Side<Which>::gated) return tile.first[Which] + line % outputs + line / outputs * params.outer[Which];
+    if (!Side<Which>::gathered) return tile.factor_row<Which>() + line;
+    const u32 row = params.gather[tile.first[Which] + line];
+    if (row < params.rows_to_gather_from) return row;
+    // Nothing is gathered after the last group.
+    if (tile.steps() > 0) atomicMax(params.fault_word, bad_gather);
+    return 0;
 }
 
 inline Step load_step(const Params& params, u32 at) {
     if (!has_steps) return {};
-    const int2 pair = __ldg(reinterpret_cast<const int2*>(params.steps + at));
-    return {{pair.x, pair.y}};
+    const int2 pair = load_constant(reinterpret_cast<const int2*>(params.steps + at));
+    return schedule_is_swapped ? Step{{pair.y, pair.x}} : Step{{pair.x, pair.y}};
 }
 
-INLINE inline Tile locate_tile(const Params& params, u32 unit) {
+inline Job load_job(const Params& params, u32 at) {
+    if (!has_steps && !Config::sampled) return {0, 1, {0, 0}, 0, -1};
+    const int2* job = reinterpret_cast<const int2*>(params.jobs + at);
+    const int2 steps = load_constant(job);
+    const int2 place = load_constant(job + 1);
+    const int2 target = load_constant(job + 2);
+    if (schedule_is_swapped) return {u32(steps.x), u32(steps.y), {place.y, place.x}, target.x, target.y};
+    return {u32(steps.x), u32(steps.y), {place.x, place.y}, target.x, target.y};
+}
+
+// Only the device knows how many jobs groups of rows have. The grid then counts one.
+inline u32 unit_count(const Params& params) {
+    return Config::row_groups ? params.spans->count * params.grid.units : params.grid.units;
+}
+
+// A unit's place along each side, in clusters, and its job and batch.
+struct Place {
+    u32 along[2], job, batch;
+};
+
+INLINE inline Place place_of(const Params& params, u32 unit) {
+    const Grid& grid = params.grid;
+    const u32 spans = Config::row_groups ? params.spans->count : 1;
+    Place place{};
+    if (!Config::row_groups) {
+        place.batch = unit;
+        unit = grid.batch_units.take(place.batch);
+    }
+    const bool is_last = unit >= grid.last_panel_start * spans;
+    if (is_last) unit -= grid.last_panel_start * spans;
+    const u32 within = (is_last ? grid.last_panel_tiles : grid.panel_tiles).take(unit);
+    place.along[1 - Config::panel_side] = grid.other_tiles.take(unit);
+    if (Config::row_groups) {
+        place.job = unit % spans;
+        unit /= spans;
+    } else {
+        place.job = grid.jobs.take(unit);
+    }
+    place.along[Config::panel_side] = (is_last ? grid.last_panel : unit) * grid.panel_tiles.value + within;
+    return place;
+}
+
+INLINE inline void take_span(const Params& params, Tile& tile, u32 job) {
+    const int4 span = *reinterpret_cast<const int4*>(params.spans->items() + job);
+    tile.batch = max(span.x, 0);
+    tile.first[token_side] = span.y;
+    tile.size[token_side] = span.z;
+    tile.job.end_step = span.x >= 0;
+}
+
+INLINE inline void take_range_of_k(const Params& params, Tile& tile) {
+    const int start = tile.batch > 0 ? params.offsets[tile.batch - 1] : 0;
+    const int end = params.offsets[tile.batch];
+    const bool is_sound = 0 <= start && start <= end && end <= params.inner;
+    if (!is_sound) atomicMax(params.fault_word, bad_offsets);
+    tile.first_k = is_sound ? start : 0;
+    tile.inner = is_sound ? end - start : 0;
+}
+
+// `rank` is the block's place in its cluster.
+INLINE inline Tile locate_tile(const Params& params, u32 unit, int rank = 0) {
+    const Place place = place_of(params, unit);
     Tile tile;
-    int within[2];
-    within[Config::fast_side] = params.panel_tiles[Config::fast_side].take(unit);
-    within[!Config::fast_side] = params.panel_tiles[!Config::fast_side].take(unit);
-    const int2* job = reinterpret_cast<const int2*>(params.jobs + params.job_count.take(unit));
-    const int2 steps = __ldg(job), place = __ldg(job + 1), target = __ldg(job + 2);
-    tile.job = {u32(steps.x), u32(steps.y), {place.x, place.y}, target.x, target.y};
+    tile.job = load_job(params, place.job);
+    tile.batch = place.batch;
     UNROLL
     for (int side = 0; side < 2; ++side) {
-        const int length = side ? Side<1>::tile : Side<0>::tile;
-        tile.start[side] = (params.panels[side].take(unit) * params.panel_tiles[side].value + within[side]) * length;
+        const bool is_shared_out = side == Config::cluster_side;
+        const int index = is_shared_out ? place.along[side] * Config::cluster_blocks + rank : place.along[side];
+        tile.start[side] = index * (side ? Side<1>::outputs : Side<0>::outputs);
         tile.first[side] = tile.job.place[side] * params.extent[side] + tile.start[side];
         tile.size[side] = min(params.extent[side] - tile.start[side], params.outer[side] - tile.first[side]);
     }
-    tile.batch = unit;
+    tile.first_k = 0;
+    tile.inner = params.inner;
+    if (Config::row_groups) take_span(params, tile, place.job);
+    if (Config::inner_groups) take_range_of_k(params, tile);
     return tile;
+}
+
+// Calls `work` with each of this block's tiles. The longest come first, so the clusters take each round of units in the
+// opposite order to the last.
+template <class Work> INLINE inline void for_each_tile(const Params& params, Work work) {
+    const u32 units = unit_count(params);
+    const u32 clusters = gridDim.x / Config::cluster_blocks;
+    const int rank = blockIdx.x % Config::cluster_blocks;
+    u32 seat = blockIdx.x / Config::cluster_blocks;
+    NO_UNROLL
+    for (u32 round = 0; round + seat < units; round += clusters, seat = clusters - 1 - seat) {
+        const Tile tile = locate_tile(params, round + seat, rank);
+        if (tile.is_wanted(rank)) work(tile);
+    }
 }

@@ -1,126 +1,164 @@
-//! Turns sums into outputs: `activation(alpha · sum + beta · old + bias)`.
+//! Turns sums into outputs: `activation(alpha · sum + beta · old + bias)`, times the same without activation if gated.
 
 use std::f32::consts::LOG2_E;
-use std::ops::Range;
 
 use flashcore_runtime::View;
-use flashcore_runtime::cpu::{HostArray, Simd, exp2, mul_add, panel_width, prefetch, transpose};
+use flashcore_runtime::cpu::{Arena, HostArray, Simd, WithSimd, exp2, mul_add, transpose};
 
-use crate::reference::offset;
-use crate::{Activation, Operands};
+use super::work::{Work, runs};
+use crate::call::Operands;
+use crate::definition::offset;
+use crate::options::Activation;
 
-/// The most rows or columns that are stored at once. It is a multiple of every vector's lanes.
-pub(super) const MAX_LINE: usize = 128;
-/// The columns that are transposed at once, for an output whose columns are contiguous.
+/// The most values that are stored at once. It is a multiple of every vector's lanes.
+const LINE: usize = 320;
+/// The lines that are transposed at once, for an output that runs across the sums.
 const TURNED: usize = 8;
-/// The lines of working memory that `store` needs.
-pub(super) const BUFFERS: usize = 2 + TURNED;
 
-/// Where some sums will be stored. Its lines are far apart, so they are fetched while the sums are computed.
+/// The working memory of a [`Store`].
+pub(super) struct Buffers<'a> {
+    turned: [&'a mut [f32]; 2],
+    values: &'a mut [f32],
+    gated: &'a mut [f32],
+    addend: &'a mut [f32],
+}
+
+impl<'a> Buffers<'a> {
+    pub const BYTES: usize = (2 * TURNED + 3) * LINE * size_of::<f32>();
+
+    pub fn new(arena: &mut Arena<'a>) -> Self {
+        let turned = [arena.take(TURNED * LINE), arena.take(TURNED * LINE)];
+        let values = arena.take(LINE);
+        // Whole vectors of it are activated, and stale values could be slow to work on.
+        values.fill(0.0);
+        Self { turned, values, gated: arena.take(LINE), addend: arena.take(LINE) }
+    }
+}
+
+/// A rectangle of sums. One of its strides is 1.
 #[derive(Clone, Copy)]
-pub(super) struct Destination {
-    first: *const u8,
-    first_row: usize,
-    row_bytes: usize,
-    /// The bytes between rows, or between columns if the output is transposed.
-    pitch: usize,
-    /// The columns, if it is transposed.
-    transposed: usize,
-    size: usize,
+pub(super) struct Sums<'a> {
+    /// Those of the product, and those of the second one if it is gated.
+    pub values: [&'a [f32]; 2],
+    pub strides: [usize; 2],
+    pub size: [usize; 2],
 }
 
-impl Destination {
-    pub const NONE: Self =
-        Self { first: std::ptr::null(), first_row: 0, row_bytes: 0, pitch: 0, transposed: 0, size: 0 };
-
-    #[inline(always)]
-    pub fn new(out: &View, corner: [usize; 4], columns: usize) -> Self {
-        let size = out.dtype().size();
-        let found =
-            Self { first: out.as_ptr().cast::<u8>().wrapping_add(offset(out, corner) * size), size, ..Self::NONE };
-        match out.strides()[2..] {
-            [rows, 1] => Self { row_bytes: columns * size, pitch: rows * size, ..found },
-            [1, apart] => Self { transposed: columns, pitch: apart * size, ..found },
-            _ => found,
-        }
-    }
-
-    /// The same columns, from `row` on.
-    #[inline(always)]
-    pub fn below(self, row: usize) -> Self {
-        Self { first_row: row, ..self }
-    }
-
-    #[inline(always)]
-    pub fn prefetch(self, rows: Range<usize>) {
-        let rows = self.first_row + rows.start..self.first_row + rows.end;
-        if self.row_bytes > 0 {
-            // The first line is usually there from the last panel.
-            let end = self.first.wrapping_add((self.row_bytes - 1) % 64);
-            rows.for_each(|row| prefetch(end.wrapping_add(row * self.pitch), self.row_bytes));
-        } else if (rows.start * self.size).is_multiple_of(64) {
-            let first = self.first.wrapping_add(rows.start * self.size);
-            (0..self.transposed).for_each(|column| prefetch(first.wrapping_add(column * self.pitch), 1));
-        }
-    }
-}
-
-/// Finishes and stores `size` rows and columns of sums, whose rows are `pitch` apart, at `corner` of the output.
+/// Finishes some sums, and stores them from `corner` of the output on.
 ///
-/// # Safety
 /// The operands are host memory, and that part of the output is inside it and this thread's alone.
-#[inline(always)]
-pub(super) unsafe fn store<S: Simd>(
-    simd: S,
-    operands: &Operands,
-    corner: [usize; 4],
-    size: [usize; 2],
-    sums: &[f32],
-    pitch: usize,
-    buffers: &mut [[f32; MAX_LINE]],
-) {
-    let Operands { product, out, bias, alpha, beta, .. } = operands;
-    let plain =
-        !product.scaled && !product.reads_output && bias.is_none() && product.activation == Activation::Identity;
-    // Lines run along whichever axis of the output is nearer to contiguous.
-    let along = usize::from(size[0] == 1 || (size[1] > 1 && out.strides()[3] <= out.strides()[2]));
-    let [line, other, turned @ ..] = buffers else { unreachable!("there are `BUFFERS`") };
-    let lines_of =
-        |view: &View| (HostArray::of(view), offset(view, corner), view.strides()[3 - along], view.strides()[2 + along]);
-    let addends = [(product.reads_output.then(|| lines_of(out)), *beta), (bias.as_ref().map(lines_of), 1.0)];
-    let (out, first, apart, stride) = lines_of(out);
-    for at in 0..size[1 - along] {
-        let start = first + at * apart;
-        if along == 0 && at % TURNED == 0 {
-            let part = [size[0], TURNED.min(size[1] - at)];
-            transpose(simd, part, (&sums[at..], pitch), (turned.as_flattened_mut(), MAX_LINE));
+pub(super) struct Store<'a, 'memory> {
+    pub work: &'a Work<'a>,
+    pub corner: [usize; 4],
+    pub sums: Sums<'a>,
+    pub buffers: &'a mut Buffers<'memory>,
+}
+
+/// A run of the output along one axis.
+#[derive(Clone, Copy)]
+struct Line {
+    start: [usize; 4],
+    axis: usize,
+}
+
+impl Line {
+    /// # Safety
+    /// `view` is host memory that has the line.
+    #[inline(always)]
+    unsafe fn add_from(self, view: &View, factor: f32, values: &mut [f32], buffer: &mut [f32]) {
+        let first = offset(view, self.start);
+        let stride = view.strides()[self.axis];
+        let buffer = &mut buffer[..values.len()];
+        // SAFETY: the caller's promise.
+        unsafe {
+            if stride == 0 {
+                buffer.fill(HostArray::of(view).get(first));
+            } else {
+                HostArray::of(view).read(first, stride, buffer);
+            }
         }
-        let sums = if along == 0 { &turned[at % TURNED][..size[0]] } else { &sums[at * pitch..][..size[1]] };
-        if plain {
-            // SAFETY: the caller's promise. The usual length is apart, so that its copy is unrolled.
-            unsafe {
-                match sums.len() == panel_width(S::F32_LANES) {
-                    true => out.write(start, stride, &sums[..panel_width(S::F32_LANES)]),
-                    false => out.write(start, stride, sums),
+        for (value, addend) in values.iter_mut().zip(buffer) {
+            *value += factor * *addend;
+        }
+    }
+
+    /// Sets `values` to what is activated.
+    ///
+    /// # Safety
+    /// The operands are host memory that has the line.
+    #[inline(always)]
+    unsafe fn add_up(self, operands: &Operands, sums: &[f32], values: &mut [f32], buffer: &mut [f32]) {
+        for (value, sum) in values.iter_mut().zip(sums) {
+            *value = operands.alpha * sum;
+        }
+        // SAFETY: the caller's promise; a bias broadcasts to the output.
+        unsafe {
+            if operands.product.reads_output {
+                self.add_from(&operands.out, operands.beta, values, buffer);
+            }
+            if let Some(bias) = &operands.bias {
+                self.add_from(bias, 1.0, values, buffer);
+            }
+        }
+    }
+}
+
+impl WithSimd for Store<'_, '_> {
+    type Output = ();
+
+    #[inline(always)]
+    fn with_simd<S: Simd>(self, simd: S) {
+        let Self { work, corner, sums: Sums { values, strides, size }, buffers } = self;
+        let Operands { product, out, .. } = &work.operands;
+        let array = HostArray::of(out);
+        let is_plain = !product.has_epilogue();
+        if is_plain && strides == [size[1], 1] && out.strides()[2..] == strides {
+            // SAFETY: the type's invariant.
+            return unsafe { array.write(offset(out, corner), 1, &values[0][..size[0] * size[1]]) };
+        }
+
+        // Lines run along whichever axis of the output is nearer to contiguous.
+        let along = usize::from(size[0] == 1 || (size[1] > 1 && out.strides()[3] <= out.strides()[2]));
+        let across = 1 - along;
+        let products = if work.gated.is_some() { 2 } else { 1 };
+        for lines in runs(0..size[across], TURNED) {
+            for part in runs(0..size[along], LINE) {
+                let length = part.len();
+                let first = lines.start * strides[across] + part.start * strides[along];
+                let mut sums = values.map(|values| values.get(first..).unwrap_or_default());
+                let mut pitch = strides[across];
+                if strides[along] != 1 && length > 1 {
+                    for (sums, turned) in sums.iter_mut().zip(&mut buffers.turned).take(products) {
+                        transpose(simd, [length, lines.len()], (sums, strides[along]), (turned, LINE));
+                        *sums = turned;
+                    }
+                    pitch = LINE;
+                }
+                for at in 0..lines.len() {
+                    let mut line = Line { start: corner, axis: 2 + along };
+                    line.start[2 + across] += lines.start + at;
+                    line.start[2 + along] += part.start;
+                    let mut finished = &sums[0][at * pitch..][..length];
+                    // SAFETY: the type's invariant.
+                    unsafe {
+                        if !is_plain {
+                            line.add_up(&work.operands, finished, &mut buffers.values[..length], buffers.addend);
+                            let padded = &mut buffers.values[..length.next_multiple_of(S::F32_LANES)];
+                            for vector in S::as_mut_simd_f32s(padded).0 {
+                                *vector = activate(simd, product.activation, *vector);
+                            }
+                            if let Some(gated) = &work.gated {
+                                let factors = &mut buffers.gated[..length];
+                                line.add_up(gated, &sums[1][at * pitch..], factors, buffers.addend);
+                                buffers.values.iter_mut().zip(factors).for_each(|(value, factor)| *value *= *factor);
+                            }
+                            finished = &buffers.values[..length];
+                        }
+                        array.write(offset(out, line.start), out.strides()[line.axis], finished);
+                    }
                 }
             }
-            continue;
         }
-        let (values, other) = (&mut line[..size[along]], &mut other[..size[along]]);
-        values.iter_mut().zip(sums).for_each(|(value, sum)| *value = alpha * sum);
-        for (addend, factor) in addends {
-            let Some((addend, first, apart, stride)) = addend else { continue };
-            // SAFETY: the caller's promise; a bias broadcasts to the output.
-            unsafe { addend.read(first + at * apart, stride, other) };
-            values.iter_mut().zip(&*other).for_each(|(value, other)| *value += factor * other);
-        }
-        if product.activation != Activation::Identity {
-            for vector in S::as_mut_simd_f32s(&mut line[..size[along].next_multiple_of(S::F32_LANES)]).0 {
-                *vector = activate(simd, product.activation, *vector);
-            }
-        }
-        // SAFETY: the caller's promise.
-        unsafe { out.write(start, stride, &line[..size[along]]) };
     }
 }
 
@@ -128,7 +166,10 @@ pub(super) unsafe fn store<S: Simd>(
 fn activate<S: Simd>(simd: S, activation: Activation, x: S::f32s) -> S::f32s {
     // The normal distribution's tail, by Abramowitz and Stegun's 26.2.17: within 7.5e-8.
     const SERIES: [f32; 5] = [0.530_702_7, -0.726_576, 0.710_706_9, -0.142_248_36, 0.127_414_8];
-    let (zero, one, magnitude) = (simd.splat_f32s(0.0), simd.splat_f32s(1.0), simd.abs_f32s(x));
+    const SLOPE: f32 = 0.231_641_9;
+    let zero = simd.splat_f32s(0.0);
+    let one = simd.splat_f32s(1.0);
+    let magnitude = simd.abs_f32s(x);
     let negative = simd.less_than_f32s(x, zero);
     // The share of -|x| that passes.
     let tail = match activation {
@@ -139,7 +180,7 @@ fn activate<S: Simd>(simd: S, activation: Activation, x: S::f32s) -> S::f32s {
             simd.div_f32s(decay, simd.add_f32s(one, decay))
         }
         Activation::Gelu => {
-            let t = simd.div_f32s(one, mul_add(simd, magnitude, simd.splat_f32s(0.231_641_9), one));
+            let t = simd.div_f32s(one, mul_add(simd, magnitude, simd.splat_f32s(SLOPE), one));
             let mut series = zero;
             for coefficient in SERIES {
                 series = simd.mul_f32s(simd.add_f32s(series, simd.splat_f32s(coefficient)), t);

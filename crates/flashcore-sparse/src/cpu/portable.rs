@@ -1,43 +1,84 @@
 //! The plain kernel: each output on its own, in f64.
 
 use flashcore_runtime::cpu::HostArray;
-use flashcore_runtime::{Kernel, Result, Run};
 
-use super::pack::{factor_place, job_size, output_place, step_depth};
-use crate::reference::{activate, get, offset};
-use crate::schedule::Schedule;
-use crate::{Call, Operands, Problem};
+use super::work::{Threads, Work};
+use crate::call::Operands;
+use crate::definition::{activate, get, offset};
+use crate::schedule::Job;
 
-pub(super) struct Portable {
-    pub schedule: Schedule,
-}
-
-impl Kernel<Problem> for Portable {
-    unsafe fn run(&self, run: &Run, _: &Call, operands: &Operands) -> Result<()> {
-        let (Operands { product, factors, bias, out, alpha, beta }, jobs) = (operands, &self.schedule.jobs);
-        run.cpu().for_each(product.batches * jobs.len(), |task| {
-            let (batch, job) = (task / jobs.len(), &jobs[task % jobs.len()]);
-            let [rows, columns] = job_size(product, job);
-            for within in (0..rows).flat_map(|row| (0..columns).map(move |column| [row, column])) {
-                let (place, mut sum) = (output_place(product, batch, job, within), 0.0);
-                // SAFETY: this kernel's device is the host, and no other job has this output.
+/// # Safety
+/// The operands are host memory, and the schedule is theirs.
+pub(super) unsafe fn multiply(work: &Work, threads: Threads) {
+    let Operands { product, out, .. } = &work.operands;
+    let jobs = work.schedule.job_count();
+    threads.for_each(product.batches * jobs, |task| {
+        let batch = task / jobs;
+        let job = work.schedule.job(task % jobs);
+        let [rows, columns] = work.size_of(&job);
+        for row in 0..rows {
+            for column in 0..columns {
+                let element = Element { work, batch, job: &job, within: [row, column] };
+                // SAFETY: the caller's promise, and no other job has this output.
                 unsafe {
-                    for step in &self.schedule.steps[job.steps()] {
-                        let factor = |side: usize, k| {
-                            get(&factors[side], factor_place(product, side, batch, job, step, [within[side], k]))
-                        };
-                        sum += (0..step_depth(product, step)).map(|k| factor(0, k) * factor(1, k)).sum::<f64>();
+                    let mut value = activate(product.activation, element.before_activation(&work.operands));
+                    if let Some(gated) = &work.gated {
+                        value *= element.before_activation(gated);
                     }
-                    let kept = if product.reads_output { f64::from(*beta) * get(out, place) } else { 0.0 };
-                    let value = f64::from(*alpha) * sum + kept + bias.map_or(0.0, |bias| get(&bias, place));
-                    HostArray::of(out).write(
-                        offset(out, place),
-                        0,
-                        &[activate(product.activation, value) as f32 + 0.0],
-                    );
+                    // Adding zero turns -0 into the 0 that the other kernels give.
+                    HostArray::of(out).write(offset(out, element.place()), 0, &[value as f32 + 0.0]);
                 }
             }
-        });
-        Ok(())
+        }
+    });
+}
+
+struct Element<'a> {
+    work: &'a Work<'a>,
+    batch: usize,
+    job: &'a Job,
+    within: [usize; 2],
+}
+
+impl Element<'_> {
+    fn place(&self) -> [usize; 4] {
+        self.work.output_place(self.batch, self.job, self.within)
+    }
+
+    /// # Safety
+    /// The operands are host memory, and have the work's shapes.
+    unsafe fn before_activation(&self, operands: &Operands) -> f64 {
+        let Operands { product, factors, bias, out, alpha, beta, .. } = operands;
+        // SAFETY: the caller's promise.
+        let read = |view, place| unsafe { get(view, place) };
+        let mut sum = 0.0;
+        for step in self.job.steps.clone() {
+            let indices = self.work.schedule.steps().map(|side| side.get(step));
+            // Between two sparse factors it is the padding that is zero.
+            let dense_side = product.sides.iter().position(|side| !side.blocked);
+            let inside = dense_side.map_or(product.depth, |side| product.inner - indices[side] * product.depth);
+            for k in 0..inside.min(product.depth) {
+                let [a, b] = [0, 1].map(|side| read(&factors[side], self.factor_place(side, indices[side], k)));
+                sum += a * b;
+            }
+        }
+        let mut value = f64::from(*alpha) * sum;
+        if product.reads_output {
+            value += f64::from(*beta) * read(out, self.place());
+        }
+        if let Some(bias) = bias {
+            value += read(bias, self.place());
+        }
+        value
+    }
+
+    fn factor_place(&self, side: usize, index: usize, k: usize) -> [usize; 4] {
+        let product = &self.work.operands.product;
+        if product.sides[side].blocked {
+            return [self.batch, index, self.within[side], k];
+        }
+        let outer = self.job.place[side] * product.sides[side].extent + self.within[side];
+        let line = if side == 1 { self.work.right_line(outer) } else { outer };
+        [self.batch, 0, line, index * product.depth + k]
     }
 }

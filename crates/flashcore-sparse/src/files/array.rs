@@ -1,10 +1,11 @@
 //! A tensor as a file holds it.
 
-use flashcore_runtime::check::{invalid, try_with_capacity};
-use flashcore_runtime::{DType, Device, Float8, Mistake, Result, Tensor, bf16, cpu, f16};
+use flashcore_runtime::check::{invalid, try_with_capacity, try_zeroed};
+use flashcore_runtime::{DType, Device, Float, Float8, Mistake, Result, Tensor, bf16, cpu, f16};
 
-use super::{Parsed, refuse};
-use crate::round_all;
+use super::parsed::{Parsed, refuse};
+use crate::fallible::try_collect;
+use crate::round::round_all;
 
 /// The type of an array's elements.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -35,9 +36,23 @@ impl Scalar {
 
     /// The tensor type that is the same, if there is one.
     pub fn dtype(self) -> Option<DType> {
-        [DType::F16, DType::BF16, DType::F32, DType::I32, DType::Bool, DType::E4M3, DType::E5M2]
-            .into_iter()
-            .find(|&dtype| Self::from(dtype) == self)
+        match self {
+            Self::Bool => Some(DType::Bool),
+            Self::Signed(4) => Some(DType::I32),
+            Self::E4M3 => Some(DType::E4M3),
+            Self::E5M2 => Some(DType::E5M2),
+            Self::F16 => Some(DType::F16),
+            Self::BF16 => Some(DType::BF16),
+            Self::F32 => Some(DType::F32),
+            Self::Signed(_) | Self::Unsigned(_) | Self::F64 => None,
+        }
+    }
+
+    /// That of a tensor, if files can hold it.
+    pub fn of(dtype: DType) -> Result<Self> {
+        let all = [Self::Bool, Self::Signed(4), Self::E4M3, Self::E5M2, Self::F16, Self::BF16, Self::F32];
+        let found = all.into_iter().find(|scalar| scalar.dtype() == Some(dtype));
+        found.ok_or_else(|| invalid(Mistake::DType, "tensor", "a type that files hold", dtype))
     }
 
     /// Itself if it is a floating-point type, else the one that holds its values.
@@ -45,21 +60,17 @@ impl Scalar {
         match self {
             Self::Bool | Self::Signed(..=2) | Self::Unsigned(..=2) | Self::E4M3 | Self::E5M2 => Self::F32,
             Self::Signed(_) | Self::Unsigned(_) => Self::F64,
-            float => float,
+            Self::F16 | Self::BF16 | Self::F32 | Self::F64 => self,
         }
     }
 }
 
-impl From<DType> for Scalar {
-    fn from(dtype: DType) -> Self {
-        match dtype {
-            DType::F16 => Self::F16,
-            DType::BF16 => Self::BF16,
-            DType::I32 => Self::Signed(4),
-            DType::Bool => Self::Bool,
-            DType::E4M3 => Self::E4M3,
-            DType::E5M2 => Self::E5M2,
-            _ => Self::F32,
+impl From<Float> for Scalar {
+    fn from(float: Float) -> Self {
+        match float {
+            Float::F16 => Self::F16,
+            Float::BF16 => Self::BF16,
+            Float::F32 => Self::F32,
         }
     }
 }
@@ -87,25 +98,60 @@ pub struct Array {
 impl Array {
     /// A copy of `tensor`.
     pub fn of(tensor: &Tensor) -> Result<Self> {
-        Ok(Self { scalar: tensor.dtype().into(), shape: tensor.shape().to_vec(), bytes: tensor.to_bytes()? })
+        Ok(Self { scalar: Scalar::of(tensor.dtype())?, shape: tensor.shape().to_vec(), bytes: tensor.to_bytes()? })
     }
 
     /// `values` rounded to a floating-point type. One that would become infinite is an error.
     pub(super) fn from_f64(values: &[f64], scalar: Scalar, shape: &[usize]) -> Result<Self> {
         let bytes = match scalar.dtype() {
             Some(dtype) => cpu::to_bytes(dtype, &round_all("values", values.iter().copied(), dtype)?)?,
-            None => bytemuck::cast_slice(values).to_vec(),
+            None => try_collect(bytemuck::cast_slice(values).iter().copied())?,
         };
         Ok(Self { scalar, shape: shape.to_vec(), bytes })
     }
 
-    pub(super) fn from_indices(indices: impl ExactSizeIterator<Item = usize>, size: usize) -> Self {
-        let shape = vec![indices.len()];
-        Self {
-            scalar: Scalar::Signed(size),
-            shape,
-            bytes: indices.flat_map(|index| (index as u64).to_le_bytes().into_iter().take(size)).collect(),
+    /// Signed integers of `size` bytes.
+    pub(super) fn from_indices(indices: &[u32], size: usize) -> Result<Self> {
+        let mut bytes = try_with_capacity(indices.len() * size)?;
+        for &index in indices {
+            bytes.extend_from_slice(&u64::from(index).to_le_bytes()[..size]);
         }
+        Ok(Self { scalar: Scalar::Signed(size), shape: vec![indices.len()], bytes })
+    }
+
+    /// Its values in a floating-point type.
+    pub(super) fn rounded(self, scalar: Scalar) -> Result<Self> {
+        if scalar == self.scalar { Ok(self) } else { Self::from_f64(&self.to_f64()?, scalar, &self.shape) }
+    }
+
+    /// The same array, if its elements were in column-major order.
+    pub(super) fn reordered_from_column_major(self) -> Result<Self> {
+        let size = self.scalar.size();
+        let rank = self.shape.len();
+        let strides: Vec<usize> = (0..rank).map(|axis| self.shape[..axis].iter().product()).collect();
+        let mut bytes = try_zeroed::<u8>(&[self.bytes.len()])?;
+        let mut place = vec![0; rank];
+        let mut from = 0;
+        for to in bytes.chunks_exact_mut(size) {
+            to.copy_from_slice(&self.bytes[from * size..][..size]);
+            for axis in (0..rank).rev() {
+                place[axis] += 1;
+                from += strides[axis];
+                if place[axis] < self.shape[axis] {
+                    break;
+                }
+                from -= place[axis] * strides[axis];
+                place[axis] = 0;
+            }
+        }
+        Ok(Self { bytes, ..self })
+    }
+
+    pub(super) fn matrix_shape(&self) -> Parsed<[usize; 2]> {
+        let [rows, columns] = self.shape[..] else {
+            refuse!("expected a matrix of 2 axes, found shape {:?}", self.shape)
+        };
+        Ok([rows, columns])
     }
 
     fn count(&self) -> usize {
@@ -148,16 +194,14 @@ impl Array {
     }
 
     pub(super) fn to_f64(&self) -> Result<Vec<f64>> {
-        let mut values = try_with_capacity(self.count())?;
-        values.extend(self.values());
-        Ok(values)
+        try_collect(self.values())
     }
 
     /// Its elements, which must be integers.
     pub fn integers(&self, name: &'static str) -> Result<Vec<i64>> {
         match self.scalar {
-            Scalar::Signed(_) => Ok((0..self.count()).map(|at| self.signed(at)).collect()),
-            Scalar::Unsigned(_) => Ok((0..self.count()).map(|at| self.bits(at).min(i64::MAX as u64) as i64).collect()),
+            Scalar::Signed(_) => try_collect((0..self.count()).map(|at| self.signed(at))),
+            Scalar::Unsigned(_) => try_collect((0..self.count()).map(|at| self.bits(at).min(i64::MAX as u64) as i64)),
             other => Err(invalid(Mistake::DType, name, "an integer type", other)),
         }
     }
@@ -174,9 +218,9 @@ impl Array {
         if self.shape.len() > 4 {
             return Err(invalid(Mistake::Shape, name, "at most 4 axes", format!("shape {:?}", self.shape)));
         }
-        match self.scalar == dtype.into() {
-            true => Tensor::from_bytes(device, dtype, &self.bytes, &self.shape),
-            false => Tensor::from_f32(device, dtype, &round_all(name, self.values(), dtype)?, &self.shape),
+        if self.scalar.dtype() == Some(dtype) {
+            return Tensor::from_bytes(device, dtype, &self.bytes, &self.shape);
         }
+        Tensor::from_f32(device, dtype, &round_all(name, self.values(), dtype)?, &self.shape)
     }
 }

@@ -1,12 +1,21 @@
 //! The `.smtx` patterns of the Deep Learning Matrix Collection: sizes, row starts and columns, a line each.
 
+use super::array::Scalar;
+use super::parsed::{Parsed, refuse};
+use super::stored::{Matrix, StoredMatrix};
 use super::text::{Lines, quoted, whole_number, words};
-use super::{Contents, Parsed, Scalar, StoredMatrix, refuse};
-use crate::BsrMatrix;
+use crate::fallible::{try_collect, try_push};
+use crate::matrix::BsrMatrix;
 
-pub(super) fn read(mut lines: Lines) -> Parsed<Contents> {
-    let numbers =
-        |line: &[u8]| line.split(|&byte| byte == b',').flat_map(words).map(whole_number).collect::<Parsed<Vec<_>>>();
+fn numbers(line: &[u8]) -> Parsed<Vec<usize>> {
+    let mut numbers = Vec::new();
+    for word in line.split(|&byte| byte == b',').flat_map(words) {
+        try_push(&mut numbers, whole_number(word)?)?;
+    }
+    Ok(numbers)
+}
+
+pub(super) fn read(mut lines: Lines) -> Parsed<Matrix> {
     let sizes = |line: &[u8]| match numbers(line).as_deref() {
         Ok(&[rows, columns, count]) => Ok(([rows, columns], count)),
         _ => refuse!("expected a header of `rows, columns, entries`, found {}", quoted(line)),
@@ -18,6 +27,6 @@ pub(super) fn read(mut lines: Lines) -> Parsed<Contents> {
         refuse!("the header gives {count} entries, and there are {} column indices", columns.len());
     }
     lines.next::<()>(|_| false, |line| refuse!("expected the end of the file, found {}", quoted(line)))?;
-    let matrix = BsrMatrix::from_csr(shape, &starts, &columns, &vec![1_u8; count])?;
-    Ok(Contents::Sparse(StoredMatrix { matrix, scalar: Scalar::Bool, has_blocks: false }))
+    let matrix = BsrMatrix::from_csr(shape, &starts, &columns, &try_collect(std::iter::repeat_n(1_u8, count))?)?;
+    Ok(Matrix::Sparse(StoredMatrix { matrix, scalar: Scalar::Bool, has_blocks: false }))
 }

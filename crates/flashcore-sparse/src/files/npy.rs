@@ -1,10 +1,12 @@
 //! NumPy's `.npy`.
+//!
+//! The npyz crate would allocate as much as a damaged header claims, and overflow on a damaged shape. What it leaves to
+//! its caller, the types and the order of the elements, is most of this file.
 
 use std::io::{Read, Write};
 
-use flashcore_runtime::check::try_zeroed;
-
-use super::{Array, Parsed, Scalar, refuse};
+use super::array::{Array, Scalar};
+use super::parsed::{Parsed, refuse};
 
 const MAGIC: &[u8; 6] = b"\x93NUMPY";
 const MAX_HEADER_BYTES: u64 = 1 << 16;
@@ -14,7 +16,9 @@ pub(super) const MAX_ARRAY_BYTES: u64 = 16 << 30;
 /// Memory grows with what is really there, not with what a header claims.
 fn read_bytes(from: &mut impl Read, count: u64, what: &str) -> Parsed<Vec<u8>> {
     let mut bytes = Vec::new();
-    from.take(count).read_to_end(&mut bytes)?;
+    from.take(count)
+        .read_to_end(&mut bytes)
+        .map_err(|error| format!("{error}, while reading {count} bytes of {what}"))?;
     if (bytes.len() as u64) < count {
         refuse!("truncated: expected {count} bytes of {what}, found {}", bytes.len());
     }
@@ -58,33 +62,42 @@ pub(super) fn read(from: impl Read) -> Parsed<Array> {
     read_member(from, false)
 }
 
-/// If `is_text`, a string is read as the array of its characters.
-pub(super) fn read_member(mut from: impl Read, is_text: bool) -> Parsed<Array> {
-    let length_bytes = match read_bytes(&mut from, 8, "header")?.strip_prefix(MAGIC) {
+fn read_header(from: &mut impl Read) -> Parsed<String> {
+    let length_bytes = match read_bytes(from, 8, "header")?.strip_prefix(MAGIC) {
         Some([1, _]) => 2,
         Some([2 | 3, _]) => 4,
         _ => refuse!("expected the header of a .npy file of version 1 to 3"),
     };
     let length =
-        read_bytes(&mut from, length_bytes, "header")?.iter().rev().fold(0, |sum, &byte| sum << 8 | u64::from(byte));
+        read_bytes(from, length_bytes, "header")?.iter().rev().fold(0, |sum, &byte| sum << 8 | u64::from(byte));
     if length > MAX_HEADER_BYTES {
         refuse!("a header of {length} bytes exceeds the limit of {MAX_HEADER_BYTES}");
     }
-    let header = String::from_utf8_lossy(&read_bytes(&mut from, length, "header")?).into_owned();
+    Ok(String::from_utf8_lossy(&read_bytes(from, length, "header")?).into_owned())
+}
+
+fn parse_shape(header: &str) -> Parsed<Vec<usize>> {
+    let Some((extents, _)) = field(header, "shape")?.strip_prefix('(').and_then(|rest| rest.split_once(')')) else {
+        refuse!("the header's shape is not a tuple");
+    };
+    let mut shape = Vec::new();
+    // Python 2 wrote an L after each.
+    for extent in extents.split(',').map(|extent| extent.trim().trim_end_matches('L')) {
+        if !extent.is_empty() {
+            shape.push(extent.parse().map_err(|_| format!("the header's shape holds {extent:?}"))?);
+        }
+    }
+    Ok(shape)
+}
+
+/// If `is_text`, a string is read as the array of its characters.
+pub(super) fn read_member(mut from: impl Read, is_text: bool) -> Parsed<Array> {
+    let header = read_header(&mut from)?;
     let (scalar, big_endian, characters) = parse_descriptor(&header)?;
     if characters.is_some() && !is_text {
         refuse!("expected an array of numbers, found one of text");
     }
-    let extents = field(&header, "shape")?
-        .strip_prefix('(')
-        .and_then(|rest| rest.split_once(')'))
-        .ok_or("the header's shape is not a tuple")?
-        .0;
-    let extents =
-        extents.split(',').map(|extent| extent.trim().trim_end_matches('L')).filter(|extent| !extent.is_empty());
-    let mut shape = extents
-        .map(|extent| extent.parse().map_err(|_| format!("the header's shape holds {extent:?}")))
-        .collect::<Result<Vec<usize>, _>>()?;
+    let mut shape = parse_shape(&header)?;
     shape.extend(characters);
     let most = shape.iter().try_fold(scalar.size() as u64, |bytes, &extent| bytes.checked_mul(extent.max(1) as u64));
     if most.is_none_or(|bytes| bytes > MAX_ARRAY_BYTES) {
@@ -99,24 +112,10 @@ pub(super) fn read_member(mut from: impl Read, is_text: bool) -> Parsed<Array> {
         bytes.chunks_exact_mut(scalar.size()).for_each(<[u8]>::reverse);
     }
     let array = Array { scalar, shape, bytes };
-    if field(&header, "fortran_order")?.starts_with("True") { from_column_major(array) } else { Ok(array) }
-}
-
-pub(super) fn from_column_major(array: Array) -> Parsed<Array> {
-    let (size, mut bytes) = (array.scalar.size(), try_zeroed::<u8>(&[array.bytes.len()])?);
-    let strides: Vec<usize> = (0..array.shape.len()).map(|axis| array.shape[..axis].iter().product()).collect();
-    let (mut place, mut from) = (vec![0; strides.len()], 0);
-    for to in bytes.chunks_exact_mut(size) {
-        to.copy_from_slice(&array.bytes[from * size..][..size]);
-        for axis in (0..place.len()).rev() {
-            (place[axis], from) = (place[axis] + 1, from + strides[axis]);
-            if place[axis] < array.shape[axis] {
-                break;
-            }
-            (place[axis], from) = (0, from - place[axis] * strides[axis]);
-        }
+    if field(&header, "fortran_order")?.starts_with("True") {
+        return Ok(array.reordered_from_column_major()?);
     }
-    Ok(Array { bytes, ..array })
+    Ok(array)
 }
 
 pub(super) fn descriptor(scalar: Scalar) -> Parsed<String> {
@@ -127,7 +126,7 @@ pub(super) fn descriptor(scalar: Scalar) -> Parsed<String> {
         Scalar::Bool => 'b',
         Scalar::Signed(_) => 'i',
         Scalar::Unsigned(_) => 'u',
-        _ => 'f',
+        Scalar::F16 | Scalar::F32 | Scalar::F64 => 'f',
     };
     Ok(format!("<{kind}{}", scalar.size()))
 }

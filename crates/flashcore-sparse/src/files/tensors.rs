@@ -1,12 +1,18 @@
-//! `.safetensors`.
+//! `.safetensors`. A file's tensors are read one at a time, and written so too, since a checkpoint may not fit in
+//! memory.
 
-use std::collections::{BTreeMap, HashMap};
-use std::io::{Read, Write};
+use std::cell::RefCell;
+use std::cmp::Reverse;
+use std::collections::HashMap;
+use std::io::{Read, Seek, SeekFrom, Write};
 
-use safetensors::tensor::TensorView;
-use safetensors::{Dtype, SafeTensors};
+use flashcore_runtime::check::try_zeroed;
+use safetensors::Dtype;
+use safetensors::tensor::{Metadata, TensorInfo};
 
-use super::{Array, Parsed, Scalar, refuse};
+use super::array::{Array, Scalar};
+use super::parsed::{Parsed, refuse};
+use super::stored::Arrays;
 
 const TYPES: [(Dtype, Scalar); 15] = [
     (Dtype::BOOL, Scalar::Bool),
@@ -27,32 +33,128 @@ const TYPES: [(Dtype, Scalar); 15] = [
 ];
 /// The version of the names and meanings that FlashCore gives to tensors. A file without one is read as version 1.
 const VERSION: (&str, &str) = ("flashcore_format", "1");
+/// The format's own limit.
+const MAX_HEADER_BYTES: u64 = 100_000_000;
+/// Before the header: its length.
+const LENGTH_BYTES: u64 = 8;
 
-pub(super) fn read(mut from: impl Read) -> Parsed<BTreeMap<String, Array>> {
-    let mut bytes = Vec::new();
-    from.read_to_end(&mut bytes)?;
-    let damaged = |error| format!("not a valid safetensors file, or a truncated one: {error}");
-    let (_, header) = SafeTensors::read_metadata(&bytes).map_err(damaged)?;
-    if let Some(version) =
-        header.metadata().as_ref().and_then(|notes| notes.get(VERSION.0)).filter(|&found| found != VERSION.1)
-    {
-        refuse!("its format version is {version:?}, and this release reads {}: update FlashCore", VERSION.1);
-    }
-    let array = |(name, tensor): (&str, TensorView)| match TYPES.iter().find(|(dtype, _)| *dtype == tensor.dtype()) {
-        Some(&(_, scalar)) => {
-            Ok((name.into(), Array { scalar, shape: tensor.shape().to_vec(), bytes: tensor.data().to_vec() }))
-        }
-        None if tensor.dtype() == Dtype::C64 => refuse!("tensor {name:?}: complex values are not supported"),
-        None => refuse!("tensor {name:?}: the type {} is not supported", tensor.dtype()),
-    };
-    SafeTensors::deserialize(&bytes).map_err(damaged)?.iter().map(array).collect()
+pub(super) fn scalar_of(dtype: Dtype) -> Option<Scalar> {
+    TYPES.iter().find(|(own, _)| *own == dtype).map(|&(_, scalar)| scalar)
 }
 
-pub(super) fn write(to: &mut impl Write, tensors: &[(&str, &Array)]) -> Parsed<()> {
-    let mut views = Vec::new();
-    for &(name, array) in tensors {
-        let (dtype, _) = TYPES.iter().find(|(_, scalar)| *scalar == array.scalar).ok_or("an unknown type")?;
-        views.push((name, TensorView::new(*dtype, array.shape.clone(), &array.bytes)?));
+pub(super) trait Seekable: Read + Seek {}
+
+impl<T: Read + Seek> Seekable for T {}
+
+/// A file of which only the header has been read.
+pub(super) struct TensorFile {
+    from: RefCell<Box<dyn Seekable>>,
+    pub header: Metadata,
+    data_start: u64,
+}
+
+impl TensorFile {
+    pub fn open(mut from: Box<dyn Seekable>) -> Parsed<Self> {
+        let damaged =
+            |cause: &dyn std::fmt::Display| format!("not a valid safetensors file, or a truncated one: {cause}");
+        let size = from.seek(SeekFrom::End(0))?;
+        from.rewind()?;
+        let mut length = [0; LENGTH_BYTES as usize];
+        from.read_exact(&mut length).map_err(|error| damaged(&error))?;
+        let length = u64::from_le_bytes(length);
+        if length > MAX_HEADER_BYTES.min(size) {
+            return Err(damaged(&format!("a header of {length} bytes in a file of {size}")).into());
+        }
+        let mut text = try_zeroed(&[length as usize])?;
+        from.read_exact(&mut text).map_err(|error| damaged(&error))?;
+        let header: Metadata = serde_json::from_slice(&text).map_err(|error| damaged(&error))?;
+        let data_start = LENGTH_BYTES + length;
+        if size - data_start != header.data_len() as u64 {
+            let cause = format!("its tensors take {} bytes, and there are {}", header.data_len(), size - data_start);
+            return Err(damaged(&cause).into());
+        }
+        if let Some(version) = header.metadata().as_ref().and_then(|notes| notes.get(VERSION.0))
+            && version != VERSION.1
+        {
+            refuse!("its format version is {version:?}, and this release reads {}: update FlashCore", VERSION.1);
+        }
+        Ok(Self { from: RefCell::new(from), header, data_start })
     }
-    Ok(to.write_all(&safetensors::serialize(views, Some(HashMap::from([(VERSION.0.into(), VERSION.1.into())])))?)?)
+
+    /// Gives `take` the bytes of a tensor, to read as it likes.
+    pub fn with_bytes<T>(&self, info: &TensorInfo, take: impl FnOnce(&mut dyn Read) -> Parsed<T>) -> Parsed<T> {
+        let (start, end) = info.data_offsets;
+        let mut from = self.from.borrow_mut();
+        from.seek(SeekFrom::Start(self.data_start + start as u64))?;
+        take(&mut from.as_mut().take((end - start) as u64))
+    }
+
+    pub fn read(&self, name: &str) -> Parsed<Array> {
+        let info = self.header.info(name).ok_or_else(|| format!("there is no tensor {name:?}"))?;
+        let scalar = match scalar_of(info.dtype) {
+            Some(scalar) => scalar,
+            None if info.dtype == Dtype::C64 => refuse!("tensor {name:?}: complex values are not supported"),
+            None => refuse!("tensor {name:?}: the type {} is not supported", info.dtype),
+        };
+        let mut bytes = try_zeroed(&[info.data_offsets.1 - info.data_offsets.0])?;
+        self.with_bytes(info, |from| Ok(from.read_exact(&mut bytes)?))?;
+        Ok(Array { scalar, shape: info.shape.clone(), bytes })
+    }
+
+    pub fn read_all(&self) -> Parsed<Arrays> {
+        self.header.offset_keys().into_iter().map(|name| self.read(&name).map(|array| (name, array))).collect()
+    }
+}
+
+type WriteBytes<'a> = Box<dyn FnOnce(&mut dyn Write) -> Parsed<()> + 'a>;
+
+/// A tensor whose bytes are made when their turn comes.
+pub(super) struct Pending<'a> {
+    pub name: String,
+    pub dtype: Dtype,
+    pub shape: Vec<usize>,
+    pub write: WriteBytes<'a>,
+}
+
+impl<'a> Pending<'a> {
+    /// `make` gives an array of this type and shape.
+    pub fn new<A: std::borrow::Borrow<Array>>(
+        name: String,
+        scalar: Scalar,
+        shape: &[usize],
+        make: impl FnOnce() -> Parsed<A> + 'a,
+    ) -> Self {
+        let (dtype, _) = TYPES.into_iter().find(|(_, own)| *own == scalar).expect("it has every scalar");
+        Self { name, dtype, shape: shape.to_vec(), write: Box::new(|to| Ok(to.write_all(&make()?.borrow().bytes)?)) }
+    }
+
+    pub fn ready<A: std::borrow::Borrow<Array> + 'a>(name: String, array: A) -> Self {
+        let Array { scalar, shape, .. } = array.borrow();
+        Self::new(name, *scalar, &shape.clone(), || Ok(array))
+    }
+
+    pub fn bytes(&self) -> usize {
+        self.shape.iter().fold(self.dtype.bitsize(), |bits, &extent| bits.saturating_mul(extent)) / 8
+    }
+}
+
+pub(super) fn write(to: &mut impl Write, mut tensors: Vec<Pending>, mut notes: HashMap<String, String>) -> Parsed<()> {
+    // With the widest types first, each tensor is aligned.
+    tensors.sort_by(|a, b| (Reverse(a.dtype), &a.name).cmp(&(Reverse(b.dtype), &b.name)));
+    let mut infos = Vec::new();
+    let mut end = 0_usize;
+    for tensor in &tensors {
+        let start = end;
+        end = end.saturating_add(tensor.bytes());
+        infos.push((
+            tensor.name.clone(),
+            TensorInfo { dtype: tensor.dtype, shape: tensor.shape.clone(), data_offsets: (start, end) },
+        ));
+    }
+    notes.insert(VERSION.0.into(), VERSION.1.into());
+    let mut header = serde_json::to_vec(&Metadata::new(Some(notes), infos)?)?;
+    header.resize(header.len().next_multiple_of(8), b' ');
+    to.write_all(&(header.len() as u64).to_le_bytes())?;
+    to.write_all(&header)?;
+    tensors.into_iter().try_for_each(|tensor| (tensor.write)(to))
 }

@@ -2,21 +2,22 @@
 
 use std::io::{BufRead, BufReader, Read};
 
-use super::{Parsed, refuse};
+use super::parsed::{Parsed, refuse};
 
 /// A line of DLMC lists all of a matrix's columns.
-const MAX_LINE_BYTES: u64 = 1 << 30;
+const MAX_LINE_BYTES: usize = 1 << 30;
+const BUFFER_BYTES: usize = 1 << 16;
 
-pub(super) struct Lines {
-    from: BufReader<Box<dyn Read>>,
+pub(super) struct Lines<'a> {
+    from: BufReader<Box<dyn Read + 'a>>,
     line: Vec<u8>,
     number: usize,
 }
 
-impl Lines {
-    pub fn new(from: impl Read + 'static) -> Self {
+impl<'a> Lines<'a> {
+    pub fn new(from: impl Read + 'a) -> Self {
         let decoded = encoding_rs_io::DecodeReaderBytesBuilder::new().utf8_passthru(true).strip_bom(true).build(from);
-        Self { from: BufReader::with_capacity(1 << 16, Box::new(decoded)), line: Vec::new(), number: 0 }
+        Self { from: BufReader::with_capacity(BUFFER_BYTES, Box::new(decoded)), line: Vec::new(), number: 0 }
     }
 
     /// Gives `parse` the next line that is not blank and that `skip` does not pick, and adds its number to any error.
@@ -25,21 +26,31 @@ impl Lines {
         skip: impl Fn(&[u8]) -> bool,
         parse: impl FnOnce(&[u8]) -> Parsed<T>,
     ) -> Parsed<Option<T>> {
+        while self.read_line()? {
+            let line = self.line.trim_ascii();
+            if !line.is_empty() && !skip(line) {
+                return Ok(Some(parse(line).map_err(|cause| format!("line {}: {cause}", self.number))?));
+            }
+        }
+        Ok(None)
+    }
+
+    /// Returns whether there was one.
+    #[inline]
+    fn read_line(&mut self) -> Parsed<bool> {
+        self.line.clear();
+        self.number += 1;
+        let number = self.number;
         loop {
-            self.line.clear();
-            self.number += 1;
-            let read = (&mut self.from).take(MAX_LINE_BYTES).read_until(b'\n', &mut self.line);
-            match read.map_err(|error| format!("line {}: the file is damaged or truncated: {error}", self.number))?
-                as u64
-            {
-                0 => return Ok(None),
-                MAX_LINE_BYTES => refuse!("line {} exceeds the limit of 1 GiB", self.number),
-                _ if self.line.trim_ascii().is_empty() || skip(self.line.trim_ascii()) => {}
-                _ => {
-                    return Ok(Some(
-                        parse(self.line.trim_ascii()).map_err(|cause| format!("line {}: {cause}", self.number))?,
-                    ));
-                }
+            // With this room, reading never has to grow the line, which could abort.
+            self.line.try_reserve(BUFFER_BYTES).map_err(|_| format!("line {number}: out of memory"))?;
+            let read = (&mut self.from).take(BUFFER_BYTES as u64).read_until(b'\n', &mut self.line);
+            let read = read.map_err(|error| format!("line {number}: the file is damaged or truncated: {error}"))?;
+            if self.line.len() >= MAX_LINE_BYTES {
+                refuse!("line {number} exceeds the limit of 1 GiB");
+            }
+            if read < BUFFER_BYTES || self.line.ends_with(b"\n") {
+                return Ok(!self.line.is_empty());
             }
         }
     }

@@ -1,25 +1,31 @@
 //! The configuration of `matmul_csr.cu`.
 
 use flashcore_runtime::compile::Source;
-use flashcore_runtime::cuda::Specs;
 
-use super::{FILES, LAUNCH_PLAIN, Load, Params, Tiling, Variant};
-use crate::problem::{Access, Product};
+use super::cost::{Fit, Step};
+use super::params::Params;
+use super::sources::FILES;
+use super::tiling::Tiling;
+use super::variant::{Request, Variant};
+use crate::product::Access;
 
 const WARPS: usize = 4;
 const BLOCKS_PER_SM: usize = 4;
+const MOST_ROWS: usize = 8;
+/// The cycles that fetching 64 terms takes.
+const FETCHING: f64 = 50.0;
 
-pub(super) fn variants(product: &Product, load: &Load, specs: &Specs) -> Vec<Variant> {
-    let product = product.oriented(product.only_right_is_blocked());
+pub(super) fn variant(request: &Request) -> Variant {
+    let product = request.product.sparse_first();
     let [left, right] = product.sides;
     let lane_columns = if !right.k_major && right.access >= Access::Aligned { 4 } else { 1 };
     let column_lanes = right.extent.div_ceil(lane_columns).next_power_of_two().min(32);
-    let tile = [left.extent.next_power_of_two().min(8), lane_columns * column_lanes];
+    let passes = if product.is_gated() { 2 } else { 1 };
+    let tile = [left.extent.next_power_of_two().min(MOST_ROWS), passes * lane_columns * column_lanes];
     // A round of terms takes a load and a shuffle for each row, and an SM does one of those a cycle.
-    let arithmetic = (2 * column_lanes * (tile[0] + 2)) as f64 + 50.0;
+    let arithmetic = passes as f64 * ((2 * column_lanes * (tile[0] + 2)) as f64 + FETCHING);
     let tiling = Tiling { units_per_block: WARPS, ..Tiling::new(product, tile, BLOCKS_PER_SM) };
-    let (tiling, cost) = tiling.fit(load, specs, product.depth, arithmetic);
-    let source = Source::new::<Params>("matmul_csr", FILES, 32 * WARPS, 0);
-    let source = Params::configure(source, &tiling).set("lane_columns", lane_columns);
-    vec![Variant { name: format!("sm80_matmul_csr_{}", tiling.name()), cost, tiling, source, launch: LAUNCH_PLAIN }]
+    let fit = Fit::best(tiling, &request.load, &request.specs, Step::new(&tiling, 1, arithmetic));
+    let source = Source::new::<Params>("matmul_csr", FILES, 32 * WARPS, 0).set("lane_columns", lane_columns);
+    Variant::new(format!("{}_csr_{}", request.family("sm80"), tiling.name()), fit, source)
 }

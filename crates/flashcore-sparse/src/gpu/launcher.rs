@@ -1,102 +1,153 @@
-//! Keeps a schedule on the device, and runs a product kernel and then the sum of its split jobs.
+//! Runs a product kernel: after the listing of its groups, and before the sum of its split jobs, if it has those.
 
 use std::sync::Arc;
 
 use flashcore_runtime::check::invalid;
 use flashcore_runtime::compile::Source;
-use flashcore_runtime::cuda::{Allocation, Function, Gpu, Operand};
-use flashcore_runtime::{DType, Kernel, Mistake, Result, Run, Stream, View};
+use flashcore_runtime::cuda::{Function, Gpu, Operand, Specs};
+use flashcore_runtime::{DType, Kernel, Mistake, Result, Run, View};
 
-use super::{LAUNCH_PLAIN, Launch, Params, Tiling, Variant, portable};
-use crate::schedule::{Job, Schedule};
-use crate::{Call, Operands, Problem};
+use super::grid::Grid;
+use super::jobs::{JobList, Jobs, Listing, Steps};
+use super::params::{Memory, Params};
+use super::tiling::Tiling;
+use super::variant::{Launch, Queue, Variant, queue_plain};
+use super::{list_groups, portable};
+use crate::call::{Call, Operands};
+use crate::problem::Problem;
+use crate::schedule::Schedule;
+
+/// A cluster's blocks are then still counted in 31 bits.
+const MOST_UNITS: usize = 1 << 29;
 
 /// One launch over a list of jobs.
 struct Pass {
     function: Function,
-    launch: Launch,
+    queue: Queue,
     tiling: Tiling,
-    jobs: Allocation,
-    job_count: usize,
 }
 
 impl Pass {
-    fn new(gpu: &Arc<Gpu>, source: &Source, launch: Launch, tiling: Tiling, jobs: &[Job]) -> Result<Self> {
-        // A smaller run may round its panels up further, but never to twice as much on each side.
-        let units = tiling.work(&tiling.product, jobs.len(), &gpu.specs).units;
-        if units > 1 << 29 {
-            return Err(invalid(Mistake::Shape, "a and b", "at most 2^29 tiles of output", units));
+    fn grid(&self, operands: &Operands, jobs: &JobList) -> Grid {
+        let product = &operands.product;
+        let count = if product.has_row_groups() { list_groups::most_spans(&self.tiling, product) } else { jobs.count };
+        Grid::new(&self.tiling, product, count, &self.function.gpu().specs)
+    }
+
+    /// # Safety
+    /// As for [`Kernel::run`], and the jobs and the memory are those of the operands' patterns.
+    unsafe fn queue(&self, run: &Run, operands: &Operands, jobs: &JobList, memory: Memory) -> Result<()> {
+        let grid = self.grid(operands, jobs);
+        if grid.units() > MOST_UNITS {
+            return Err(invalid(Mistake::Shape, "a and b", "at most 2^29 tiles of output", grid.units()));
         }
-        let job_count = jobs.len();
-        Ok(Self {
-            function: gpu.function(source)?,
-            launch,
-            tiling,
-            jobs: Allocation::from_slice(gpu, jobs)?,
-            job_count,
-        })
+        let Self { function, tiling, .. } = self;
+        let params = Params::new(operands, &Memory { jobs: jobs.memory.address(), ..memory }, &grid)?;
+        let blocks = grid.blocks(tiling, &function.gpu().specs);
+        // SAFETY: the caller's promise.
+        unsafe { (self.queue)(&Launch { function, stream: run.stream, blocks, operands, tiling, params }) }
     }
 }
 
 pub(super) struct Launcher {
-    passes: Vec<Pass>,
-    steps: Allocation,
-    /// The bytes of the sums of split jobs, and how many parts those have.
-    parts: Option<(usize, usize)>,
+    listing: Option<Function>,
+    product: Pass,
+    summing: Option<Pass>,
+    jobs: Arc<Jobs>,
+    steps: Arc<Steps>,
 }
 
-/// The kernel that adds up split jobs, if `tiling` has any.
-pub(super) fn summing(tiling: &Tiling) -> Option<(Tiling, Source)> {
-    tiling.step_limit.map(|_| portable::elementwise(tiling.product, "sum_parts"))
+/// The kernel that adds up the split jobs of `tiling`.
+fn summing(tiling: &Tiling) -> (Tiling, Source) {
+    let (plain, source) = portable::elementwise(tiling.product, "sum_parts");
+    (plain, Params::configure(source, &plain))
+}
+
+/// All that a variant compiles, its own kernel first.
+pub(super) fn sources(variant: &Variant, specs: &Specs) -> Vec<Source> {
+    let tiling = &variant.fit.tiling;
+    let mut sources = vec![variant.source.clone()];
+    if tiling.step_limit.is_some() {
+        sources.push(summing(tiling).1);
+    }
+    if tiling.product.has_row_groups() {
+        sources.push(list_groups::source(tiling, specs));
+    }
+    sources
 }
 
 impl Launcher {
-    pub fn new(gpu: &Arc<Gpu>, schedule: Schedule, Variant { tiling, source, launch, .. }: Variant) -> Result<Self> {
-        let (product, mut schedule) = (tiling.product, schedule.oriented(tiling.product.swapped));
-        let cut = schedule.balance(tiling.step_limit.unwrap_or(usize::MAX));
-        let (mut passes, mut parts) = (vec![Pass::new(gpu, &source, launch, tiling, &schedule.jobs)?], None);
-        if let Some(((tiling, source), last)) = summing(&tiling).zip(cut.last()) {
-            let count = last.end_step as usize;
-            let bytes = product.batches * count * product.sides[0].extent * product.sides[1].extent * size_of::<f32>();
-            passes.push(Pass::new(gpu, &source, LAUNCH_PLAIN, tiling, &cut)?);
-            parts = Some((bytes, count));
+    pub fn new(gpu: &Arc<Gpu>, schedule: &Schedule, variant: &Variant) -> Result<Self> {
+        let tiling = variant.fit.tiling;
+        let listing = Listing { gpu, schedule, bands: variant.bands.as_deref() };
+        let mut launcher = Self {
+            listing: None,
+            product: Pass { function: gpu.function(&variant.source)?, queue: variant.queue, tiling },
+            summing: None,
+            jobs: listing.jobs(tiling.step_limit)?,
+            steps: listing.steps()?,
+        };
+        if launcher.jobs.cut_parts > 0 {
+            let (tiling, source) = summing(&tiling);
+            launcher.summing = Some(Pass { function: gpu.function(&source)?, queue: queue_plain, tiling });
         }
-        Ok(Self { passes, steps: Allocation::from_slice(gpu, &schedule.steps)?, parts })
+        if tiling.product.has_row_groups() {
+            launcher.listing = Some(gpu.function(&list_groups::source(&tiling, &gpu.specs))?);
+        }
+        Ok(launcher)
     }
 
-    /// # Safety
-    /// As for [`Kernel::run`], and `parts` is this launcher's workspace, lent to `stream`.
-    unsafe fn queue(&self, stream: &Stream, operands: &Operands, parts: Operand) -> Result<()> {
-        for Pass { function, launch, tiling, jobs, job_count } in &self.passes {
-            let work = tiling.work(&operands.product, *job_count, &function.gpu().specs);
-            let params = Params::new(operands, parts, (jobs.address(), *job_count), self.steps.address(), &work)?;
-            // SAFETY: the caller's promise; the schedule was made from the patterns that the operands have.
-            unsafe { launch(function, stream, work.blocks, operands, tiling, params) }?;
-        }
-        Ok(())
+    /// The sums of split jobs, in the workspace.
+    fn parts(&self, run: &Run, operands: &Operands) -> Result<Operand> {
+        let [rows, columns] = operands.product.sides.map(|side| side.extent);
+        let shape = [operands.product.batches, self.jobs.cut_parts, rows, columns];
+        let strides = [self.jobs.cut_parts * rows * columns, rows * columns, columns, 1];
+        // SAFETY: the workspace was sized for a problem that admits the operands', and only its address is used.
+        unsafe { View::from_raw_parts(run.device, run.workspace as *const _, DType::F32, &shape, &strides) }
+            .map(Operand::of)
     }
 }
 
 impl Kernel<Problem> for Launcher {
     fn workspace_bytes(&self) -> usize {
-        self.parts.map_or(0, |(bytes, _)| bytes)
+        let tiling = &self.product.tiling;
+        if self.listing.is_some() {
+            return list_groups::workspace_bytes(tiling);
+        }
+        let [rows, columns] = tiling.product.sides.map(|side| side.extent);
+        self.jobs.cut_parts * tiling.product.batches * rows * columns * size_of::<f32>()
+    }
+
+    fn reports_faults(&self) -> bool {
+        self.product.tiling.product.groups.is_some()
     }
 
     unsafe fn run(&self, run: &Run, _: &Call, operands: &Operands) -> Result<()> {
         if operands.out.is_empty() {
             return Ok(());
         }
-        let operands = operands.oriented(self.passes[0].tiling.product.swapped)?;
-        // SAFETY: the caller's promise. The workspace was sized for a problem that admits the operands'.
-        unsafe {
-            let Some((_, count)) = self.parts else {
-                return self.queue(run.stream, &operands, Operand::default());
-            };
-            let [rows, columns] = operands.product.sides.map(|side| side.extent);
-            let shape = [operands.product.batches, count, rows, columns];
-            let strides = [count * rows * columns, rows * columns, columns, 1];
-            let parts = View::from_raw_parts(run.device, run.workspace as *const _, DType::F32, &shape, &strides)?;
-            self.queue(run.stream, &operands, Operand::of(parts))
+        let tiling = &self.product.tiling;
+        let mut operands = operands.oriented(tiling.product.swapped)?;
+        operands.product = tiling.adapt(operands.product);
+        let mut memory = Memory {
+            steps: self.steps.0.address(),
+            spans: run.workspace,
+            fault_word: run.fault_word,
+            ..Memory::default()
+        };
+        if self.summing.is_some() {
+            memory.parts = self.parts(run, &operands)?;
         }
+        // SAFETY: the caller's promise, and the schedule was made from the patterns that the operands have.
+        unsafe {
+            if let Some(listing) = &self.listing {
+                list_groups::queue(listing, run, &operands)?;
+            }
+            self.product.queue(run, &operands, &self.jobs.parts, memory)?;
+            if let Some(summing) = &self.summing {
+                summing.queue(run, &operands, &self.jobs.cut, memory)?;
+            }
+        }
+        Ok(())
     }
 }

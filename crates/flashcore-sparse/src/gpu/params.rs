@@ -1,12 +1,36 @@
-//! The host's side of `tile.cuh`: run-time arguments, and the settings that are compiled in.
+//! The host's side of `params.cuh`: run-time arguments, and the settings that are compiled in.
 
 use flashcore_runtime::compile::Source;
 use flashcore_runtime::cuda::{Divisor, Operand, rows_are_aligned};
-use flashcore_runtime::{DType, Result};
+use flashcore_runtime::{Float, Result, View};
 
-use super::tiling::{Tiling, Work};
-use crate::Operands;
-use crate::problem::Access;
+use super::grid::Grid;
+use super::tiling::Tiling;
+use crate::call::Operands;
+use crate::product::{Access, Groups};
+
+/// The device memory that a launch has besides its operands.
+#[derive(Clone, Copy, Default)]
+pub(super) struct Memory {
+    pub parts: Operand,
+    pub jobs: u64,
+    pub steps: u64,
+    pub spans: u64,
+    pub fault_word: u64,
+}
+
+#[derive(Clone, Copy)]
+#[repr(C)]
+struct GridParams {
+    panel_tiles: Divisor,
+    last_panel_tiles: Divisor,
+    other_tiles: Divisor,
+    jobs: Divisor,
+    batch_units: Divisor,
+    last_panel: u32,
+    last_panel_start: u32,
+    units: u32,
+}
 
 #[derive(Clone, Copy)]
 #[repr(C)]
@@ -17,11 +41,13 @@ pub(super) struct Params {
     parts: Operand,
     jobs: u64,
     steps: u64,
-    panel_tiles: [Divisor; 2],
-    job_count: Divisor,
-    panels: [Divisor; 2],
-    units: u32,
+    spans: u64,
+    offsets: u64,
+    gather: u64,
+    fault_word: u64,
+    grid: GridParams,
     out_is_aligned: u32,
+    rows_to_gather_from: u32,
     outer: [u32; 2],
     extent: [u32; 2],
     inner: u32,
@@ -29,31 +55,47 @@ pub(super) struct Params {
     beta: f32,
 }
 
+pub(super) fn address_of(view: Option<View>) -> u64 {
+    view.map_or(0, |view| view.as_ptr() as u64)
+}
+
 impl Params {
-    /// `jobs` is their address and their number.
-    pub fn new(operands: &Operands, parts: Operand, jobs: (u64, usize), steps: u64, work: &Work) -> Result<Self> {
-        let Operands { product, factors, bias, out, alpha, beta } = *operands;
+    pub fn new(operands: &Operands, memory: &Memory, grid: &Grid) -> Result<Self> {
+        let product = &operands.product;
+        // Only the device knows how many spans there are, so it multiplies by their number.
+        let grid = if product.has_row_groups() { &Grid { jobs: 1, ..*grid } } else { grid };
         // The caller's rows are expected to be the contiguous ones, and each job's part of them to be aligned too.
-        let (lines, along) =
-            if product.swapped { (out.transpose(2, 3)?, product.sides[0]) } else { (out, product.sides[1]) };
+        let lines = if product.swapped { operands.out.transpose(2, 3)? } else { operands.out };
+        let along = product.sides[usize::from(!product.swapped)];
         let jobs_are_aligned = product.sampled || along.extent >= along.outer || along.extent.is_multiple_of(8);
         Ok(Self {
-            factors: factors.map(Operand::of),
-            out: Operand::of(out),
-            bias: Operand::of(bias),
-            parts,
-            jobs: jobs.0,
-            steps,
-            panel_tiles: work.panel_tiles.map(Divisor::new),
-            job_count: Divisor::new(jobs.1),
-            panels: work.panels.map(Divisor::new),
-            units: work.units as u32,
+            factors: operands.factors.map(Operand::of),
+            out: Operand::of(operands.out),
+            bias: Operand::of(operands.bias),
+            parts: memory.parts,
+            jobs: memory.jobs,
+            steps: memory.steps,
+            spans: memory.spans,
+            offsets: address_of(operands.offsets),
+            gather: address_of(operands.gather),
+            fault_word: memory.fault_word,
+            grid: GridParams {
+                panel_tiles: Divisor::new(grid.panel_tiles),
+                last_panel_tiles: Divisor::new(grid.last_panel_tiles),
+                other_tiles: Divisor::new(grid.other_tiles),
+                jobs: Divisor::new(grid.jobs),
+                batch_units: Divisor::new(grid.batch_units()),
+                last_panel: grid.panels as u32 - 1,
+                last_panel_start: grid.last_panel_start() as u32,
+                units: grid.units() as u32,
+            },
             out_is_aligned: (rows_are_aligned(&lines) && jobs_are_aligned).into(),
+            rows_to_gather_from: operands.factors[usize::from(product.swapped)].shape()[2] as u32,
             outer: product.sides.map(|side| side.outer as u32),
             extent: product.sides.map(|side| side.extent as u32),
             inner: product.inner as u32,
-            alpha,
-            beta,
+            alpha: operands.alpha,
+            beta: operands.beta,
         })
     }
 
@@ -67,19 +109,27 @@ impl Params {
                 .set(&format!("{name}_aligned"), side.access >= Access::Aligned);
         }
         source
-            .set_type("Element", product.dtype)
-            .set_type("Output", product.out_dtype)
-            .set_type("Bias", product.bias.unwrap_or(DType::F32))
+            .set_type("Element", product.float.dtype())
+            .set_type("Output", product.out.dtype())
+            .set_type("Bias", product.bias.unwrap_or(Float::F32).dtype())
             .set("depth", if product.has_steps() { product.depth } else { 0 })
             .set("sampled", product.sampled)
+            .set("row_groups", product.has_row_groups())
+            .set("inner_groups", product.groups == Some(Groups::Inner))
+            .set("gathered", product.is_gathered())
+            .set("gated", product.is_gated())
             .set("swapped", product.swapped)
+            .set("schedule_is_swapped", product.swapped != product.oriented(false).sparse_first().swapped)
             .set("scaled", product.scaled)
             .set("reads_output", product.reads_output)
             .set("biased", product.bias.is_some())
             .set("activation", product.activation as u32)
             .set("tile_rows", tiling.tile[0])
             .set("tile_columns", tiling.tile[1])
-            .set("fast_side", tiling.fast_side)
+            .set("panel_side", tiling.panel_side())
+            .set("cluster_side", tiling.cluster_side.unwrap_or(0))
+            .with_cluster(tiling.cluster_blocks())
+            .with_early_start(tiling.starts_early)
             .set("split", tiling.step_limit.is_some())
             .set("blocks_per_sm", tiling.blocks_per_sm)
     }

@@ -11,14 +11,22 @@ from .name import NAME
 
 
 def register_with_transformers() -> str:
-    """Registers the implementation and returns its name, for `attn_implementation=`."""
-    from transformers import AttentionInterface, AttentionMaskInterface
+    """Registers the implementation and returns its name, for `attn_implementation=` and `experts_implementation=`.
 
+    `from_pretrained` then also loads models with sparse layers.
+    """
+    from transformers import AttentionInterface, AttentionMaskInterface
+    from transformers.integrations.moe import ExpertsInterface
+
+    from .._sparsify import pretrained
+    from .experts import run_experts
     from .layer import attend_for_layer
     from .masks import make_mask
 
     AttentionInterface.register(NAME, attend_for_layer)
     AttentionMaskInterface.register(NAME, make_mask)
+    ExpertsInterface.register(NAME, run_experts)
+    pretrained.register()
     _wrap_transformers()
     return NAME
 

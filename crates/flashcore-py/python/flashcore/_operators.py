@@ -1,0 +1,46 @@
+"""What the operators of products share."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ._routing import autocast
+
+_LIBRARY = torch.library.Library("flashcore", "FRAGMENT")
+_ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
+    "relu": torch.nn.functional.relu,
+    "gelu": torch.nn.functional.gelu,
+    "silu": torch.nn.functional.silu,
+}
+
+
+def define(name: str, compute: Callable[..., Tensor], allocate: Callable[..., Tensor]) -> Any:
+    """As `torch.library.custom_op`, whose operators import the compiler when they first run. That takes seconds."""
+    _LIBRARY.define(name + torch.library.infer_schema(compute, mutates_args=()), tags=[torch.Tag.pt2_compliant_tag])
+    _LIBRARY.impl(name, compute, "CompositeExplicitAutograd")
+    operator = getattr(torch.ops.flashcore, name).default
+    torch.library.register_fake(operator, allocate, lib=_LIBRARY)
+    return operator
+
+
+def needs_gradient(*tensors: Tensor | None) -> bool:
+    return torch.is_grad_enabled() and any(tensor is not None and tensor.requires_grad for tensor in tensors)
+
+
+def activation_name(activation: str | None) -> str:
+    """As the operators take it: empty for none."""
+    if activation is not None and activation not in _ACTIVATIONS:
+        raise ValueError(f"activation: expected 'relu', 'gelu', 'silu' or None, got {activation!r}")
+    return activation or ""
+
+
+def activate(x: Tensor, activation: str) -> Tensor:
+    """For gradients, which need the values that a fused activation does not keep."""
+    return _ACTIVATIONS[activation](x) if activation else x
+
+
+def autocast_bias(bias: Tensor | None) -> Tensor | None:
+    """Sums are in float32, so a bias may stay so."""
+    return bias if bias is None or bias.dtype == torch.float32 else autocast(bias)

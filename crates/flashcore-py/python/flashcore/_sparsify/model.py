@@ -1,0 +1,67 @@
+"""`sparsify`."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any, TypeVar
+
+from torch import Tensor, nn
+
+from .._linear import by_magnitude, expect_pruning
+from .calibrate import calibrate
+from .layers import Choice, choose, is_transposed, stand_in, stored_weight
+
+Model = TypeVar("Model", bound=nn.Module)
+
+
+def sparsify(
+    model: Model,
+    *,
+    block: tuple[int, int],
+    density: float,
+    layers: Choice = None,
+    calibration: Iterable[Any] | None = None,
+) -> Model:
+    """Replaces linear layers by `BlockSparseLinear`s that keep this share of their blocks, and returns the model.
+
+    `block` is (outputs, inputs). `layers` are names, ends of names or patterns such as "mlp.*", or a function of a name
+    and a module. By default they are all but the output head.
+
+    `calibration` holds sample batches, each a tensor, a tuple of arguments or a mapping of keywords for the model.
+    Blocks are then chosen by their effect on each layer's output, and the values that stay are refitted. Without it the
+    largest blocks stay, which ruins a trained model until it is trained further.
+
+    One of Transformers' models comes back from `save_pretrained` through `from_pretrained`, in a program that has
+    called `register_with_transformers`.
+    """
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"model: expected a torch.nn.Module, got {type(model).__name__}")
+    if density is None:
+        raise ValueError("density: expected a share from 0 to 1, got None")
+    expect_pruning(block, density)
+    is_pretrained = hasattr(model, "save_pretrained") and hasattr(model, "config")
+    if is_pretrained:
+        from . import pretrained
+
+        pretrained.expect_unquantized(model)
+    chosen = choose(model, layers)
+
+    if calibration is None:
+        pruned = {}
+        for name, layer in chosen.items():
+            stored_block = (block[1], block[0]) if is_transposed(layer) else block
+            pruned[name] = stand_in(layer, by_magnitude(stored_weight(layer), stored_block, density))
+    else:
+        batches = [calibration] if isinstance(calibration, Tensor | Mapping) else list(calibration)
+        if not batches:
+            raise ValueError("calibration: expected at least one batch")
+        modes = {module: module.training for module in model.modules()}
+        try:
+            pruned = calibrate(model.eval(), chosen, batches, block, density)
+        finally:
+            for module, mode in modes.items():
+                module.training = mode
+
+    for name, layer in pruned.items():
+        model.set_submodule(name, layer.train(chosen[name].training))
+    if is_pretrained:
+        pretrained.record_sparse_layers(model)
+    return model

@@ -1,0 +1,12 @@
+//! Validates a call once, and puts its tensors in the one axis order that kernels see.
+
+mod checked;
+mod factor;
+mod grouped;
+mod operands;
+mod plain;
+
+pub use checked::Call;
+pub(crate) use grouped::Fault;
+pub use grouped::GroupedInputs;
+pub use operands::Operands;

@@ -1,0 +1,105 @@
+//! How a product is cut so that its parts stay in the caches.
+//!
+//! A task has a few panels and a run of **pieces**, which are the rows of jobs. It takes the pieces a **stack** at a
+//! time, and k a **chunk** at a time. A chunk of the panels then stays in L2 while the stack's slabs go by, and a slab
+//! stays in L1 while it meets each panel.
+
+use super::method::{Method, Settings};
+use super::panels::Panels;
+use super::tiles::TILE_VECTORS;
+use super::work::Work;
+
+/// A slab's rows and words, for tiles. Its lines of one panel then fill half of L1.
+const TILE_SLAB: [usize; 2] = [64, 128];
+/// For dot products, whose sums cross the lanes once for each slab.
+const DOT_SLAB: [usize; 2] = [16, 512];
+/// The values in a slab whose rows lie along the lanes, and its most rows. A line of them should be a long run of
+/// memory.
+const THIN_SLAB_VALUES: usize = 8192;
+const MOST_THIN_ROWS: usize = 1024;
+/// The words that a row should have in a chunk, to make up for loading and storing its sums.
+const ROW_WORDS_IN_CHUNK: usize = 256;
+/// The most columns of a task, with tiles and without.
+const MOST_COLUMNS: usize = 288;
+const MOST_THIN_COLUMNS: usize = 8;
+/// The rows of a stack that meets one chunk. Its sums stay near, and fill whole lines of a transposed output.
+const SHORT_STACK: usize = 64;
+
+#[derive(Clone, Copy)]
+pub(super) struct Blocking {
+    pub panels: Panels,
+    pub task_panels: usize,
+    pub piece_rows: usize,
+    pub job_pieces: usize,
+    pub stack_pieces: usize,
+    /// The terms of a chunk: whole steps, if the left factor has blocks.
+    pub chunk_terms: usize,
+    /// The most steps in a slab, and terms of each.
+    pub slab_steps: usize,
+    pub slab_terms: usize,
+}
+
+/// The least length, a multiple of `unit`, that cuts `total` into as few runs as `most` does.
+fn even(total: usize, most: usize, unit: usize) -> usize {
+    total.div_ceil(total.div_ceil(most).max(1)).max(1).next_multiple_of(unit)
+}
+
+/// The vectors of a panel. Two for each of two panels are faster than three and one.
+fn panel_vectors(vectors: usize) -> usize {
+    if vectors == TILE_VECTORS + 1 { 2 } else { vectors.min(TILE_VECTORS) }
+}
+
+impl Blocking {
+    pub fn new(settings: Settings, work: &Work) -> Self {
+        let product = &work.operands.product;
+        let [rows, columns] = product.sides.map(|side| side.extent);
+        let lanes = settings.isa.lanes();
+        let word = settings.method.word();
+        let is_thin = settings.method == Method::Thin;
+        let width = if is_thin { 1 } else { lanes * panel_vectors(columns.div_ceil(lanes)) };
+        let panels = Panels::new(work, word, width);
+
+        let [most_rows, slab_words] = if !is_thin {
+            TILE_SLAB
+        } else if product.sides[0].k_major {
+            DOT_SLAB
+        } else {
+            [MOST_THIN_ROWS, THIN_SLAB_VALUES / rows.clamp(DOT_SLAB[0], MOST_THIN_ROWS)]
+        };
+        let piece_rows = even(rows, most_rows, 16).min(rows);
+        let slab_terms = even(product.depth, slab_words * word.terms(), 32).min(product.depth).max(1);
+        let slab_steps = (slab_words * word.terms() / product.depth.max(1)).max(1);
+
+        let panel_count = columns.div_ceil(width);
+        let mut task_panels = even(panel_count, if is_thin { MOST_THIN_COLUMNS } else { MOST_COLUMNS / width }, 1);
+        let mut chunks = 1;
+        if panels.follow_k() && !is_thin {
+            let row_words = work.schedule.step_count() * panels.place_lines / work.schedule.job_count();
+            let most_chunks = (row_words / ROW_WORDS_IN_CHUNK).max(1);
+            let panel_floats = (panels.lines() * width).max(1);
+            let fitting = (settings.cache_floats * most_chunks / panel_floats).max(1);
+            task_panels = even(panel_count, task_panels.min(fitting), 1);
+            chunks = (task_panels * panel_floats).div_ceil(settings.cache_floats).min(most_chunks);
+        }
+        let chunk_unit = if product.has_steps() { product.depth } else { slab_terms };
+        let mut chunk_terms = product.inner.div_ceil(chunks).max(1).next_multiple_of(chunk_unit);
+        if product.sampled {
+            // The blocks of a row then follow each other with one slab, which is widened once.
+            chunk_terms = slab_terms;
+        }
+
+        let has_chunks = chunk_terms < product.inner;
+        let stack_rows =
+            if has_chunks { settings.cache_floats / 2 / (task_panels * width).max(64) } else { SHORT_STACK };
+        Self {
+            panels,
+            task_panels,
+            piece_rows,
+            job_pieces: rows.div_ceil(piece_rows),
+            stack_pieces: (stack_rows / piece_rows).max(1),
+            chunk_terms,
+            slab_steps,
+            slab_terms,
+        }
+    }
+}

@@ -1,0 +1,103 @@
+//! Lists the CPU's kernels.
+
+use flashcore_runtime::cpu::Cpu;
+use flashcore_runtime::{Candidate, Kernel, PORTABLE, Result, Run, Scope};
+
+use super::method::{Method, Settings};
+use super::work::{Threads, Work};
+use super::{blocked, csr, grouped, portable};
+use crate::call::{Call, Operands};
+use crate::problem::Problem;
+use crate::product::Product;
+use crate::schedule::Schedule;
+
+/// How many f32 of the right factor should stay in L2, with a part of a kernel's name. The first is the default.
+const CACHE_SIZES: [(&str, usize); 4] =
+    [("", 128 << 10), ("_cache128k", 32 << 10), ("_cache256k", 64 << 10), ("_cache1m", 256 << 10)];
+/// Puts all kernels of an instruction set behind those of a better one.
+const LESSER_ISA: f64 = 1e3;
+
+pub(crate) fn candidates<'a>(problem: &Problem, cpu: &Cpu, scope: Scope) -> Result<Vec<Candidate<'a, Problem>>> {
+    let schedule = Schedule::new(problem)?;
+    let product = larger_first(problem.product);
+    let mut candidates = Vec::new();
+    let mut add = |name: String, cost: f64, settings: Option<Settings>| {
+        let kernel = CpuKernel { settings, schedule: schedule.clone(), swapped: product.swapped };
+        candidates.push(Candidate::on_cpu(name, cost, |_| Ok(kernel)));
+    };
+    let operation = if product.groups.is_some() { "grouped" } else { "matmul" };
+    for (rank, isa) in cpu.isas().into_iter().enumerate() {
+        let cache_sizes = if scope == Scope::All && rank == 0 { &CACHE_SIZES[..] } else { &CACHE_SIZES[..1] };
+        for method in Method::all(&product, isa) {
+            // A grouped product turns to the thin loop by itself, for each group that is small enough.
+            if product.groups.is_some() && method == Method::Thin {
+                continue;
+            }
+            for &(cache, cache_floats) in cache_sizes {
+                let name = format!("{}_{operation}{}{cache}", isa.name(), method.suffix());
+                let cost = (method.cost(&product, isa) + 0.1) * LESSER_ISA.powi(rank as i32);
+                add(name, cost, Some(Settings { isa, method, cache_floats }));
+            }
+        }
+    }
+    add(PORTABLE.into(), f64::INFINITY, None);
+    Ok(candidates)
+}
+
+/// The left factor is read where it lies and the right one is copied, so a sparse or larger one goes on the left.
+fn larger_first(product: Product) -> Product {
+    let [a, b] = product.sides;
+    let is_plain = !product.has_steps() && !product.sampled && product.groups.is_none();
+    if product.has_row_groups() || (is_plain && a.outer < b.outer) {
+        return product.oriented(true);
+    }
+    product.sparse_first()
+}
+
+struct CpuKernel {
+    /// The plain kernel has none.
+    settings: Option<Settings>,
+    schedule: Schedule,
+    swapped: bool,
+}
+
+impl Kernel<Problem> for CpuKernel {
+    unsafe fn run(&self, run: &Run, _: &Call, operands: &Operands) -> Result<()> {
+        let operands = operands.oriented(self.swapped)?;
+        let work = Work { operands, schedule: &self.schedule, gated: None, gather: None };
+        // SAFETY: this kernel's device is the host, and the schedule was made from the operands' patterns.
+        unsafe {
+            if operands.product.groups.is_none() {
+                return multiply(self.settings, &work, Threads(Some(run.cpu())));
+            }
+            grouped::for_each_part(&operands, run.cpu(), |part| {
+                multiply(self.settings.map(|settings| cheapest_for(settings, part)), part, Threads(None))
+            })
+        }
+    }
+}
+
+fn cheapest_for(settings: Settings, part: &Work) -> Settings {
+    let cost = |method: Method| method.cost(&part.operands.product, settings.isa);
+    let method = if cost(Method::Thin) < cost(settings.method) { Method::Thin } else { settings.method };
+    Settings { method, ..settings }
+}
+
+/// # Safety
+/// The operands are host memory, the schedule is theirs, and the settings are one of their candidates'.
+unsafe fn multiply(settings: Option<Settings>, work: &Work, threads: Threads) -> Result<()> {
+    if work.operands.out.is_empty() {
+        return Ok(());
+    }
+    // SAFETY: the caller's promise.
+    unsafe {
+        match settings {
+            Some(settings) if settings.method == Method::Csr => csr::multiply(settings, work, threads),
+            Some(settings) => blocked::multiply(settings, work, threads),
+            None => {
+                portable::multiply(work, threads);
+                Ok(())
+            }
+        }
+    }
+}

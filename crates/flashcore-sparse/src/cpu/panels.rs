@@ -1,0 +1,279 @@
+//! The copy of the right factor that the inner loops read: panels a few vectors wide, with a line for each word along
+//! k.
+
+use std::ops::Range;
+use std::sync::atomic::{AtomicU32, Ordering};
+
+use flashcore_runtime::Result;
+use flashcore_runtime::cpu::{HostArray, Isa, Scratch, Simd, WithSimd, Word, transpose};
+
+use super::slab::read_run;
+use super::work::{Threads, Work, runs};
+use crate::definition::offset;
+use crate::schedule::Indices;
+
+/// The f32 values of the panels that are packed at once, which the last-level cache should hold.
+const BAND_FLOATS: usize = 4 << 20;
+/// The most lines of a panel that are filled at once.
+const RUN: usize = 64;
+/// The columns that are transposed at once.
+const TURNED: usize = 8;
+/// Panels start on a cache line.
+const LINE_FLOATS: usize = 16;
+
+/// What a panel's lines come from. A panel is a list of strips, which all have as many lines.
+#[derive(Clone, Copy, PartialEq)]
+enum Strips {
+    /// One, with all of a dense factor's k.
+    Whole,
+    /// One for each step, with the part of k that it meets. Time then follows a wide matrix's blocks, not its width.
+    Steps,
+    /// One for each column of sampled blocks.
+    Samples,
+    /// One for each stored block.
+    Blocks,
+}
+
+/// The part of the right factor that a strip holds.
+struct Strip {
+    plane: usize,
+    columns: Range<usize>,
+    terms: Range<usize>,
+}
+
+#[derive(Clone, Copy)]
+pub(super) struct Panels {
+    word: Word,
+    /// The columns of a panel.
+    pub width: usize,
+    strips: Strips,
+    strip_count: usize,
+    strip_lines: usize,
+    /// The lines of a step.
+    pub place_lines: usize,
+}
+
+impl Panels {
+    pub fn new(work: &Work, word: Word, width: usize) -> Self {
+        let product = &work.operands.product;
+        let [left, right] = product.sides;
+        let place_lines = word.count(product.depth);
+        let places = product.inner.div_ceil(product.depth.max(1));
+        let (strips, strip_count) = if right.blocked {
+            (Strips::Blocks, work.operands.factors[1].shape()[1])
+        } else if product.sampled {
+            (Strips::Samples, right.outer.div_ceil(right.extent))
+        } else if left.blocked && work.schedule.step_count() < places {
+            (Strips::Steps, work.schedule.step_count())
+        } else {
+            (Strips::Whole, 1)
+        };
+        let strip_lines = if strips == Strips::Whole { places * place_lines } else { place_lines };
+        Self { word, width, strips, strip_count, strip_lines, place_lines }
+    }
+
+    pub fn lines(&self) -> usize {
+        self.strip_count * self.strip_lines
+    }
+
+    /// Whether its lines are in the order of k, and so of each job's steps.
+    pub fn follow_k(&self) -> bool {
+        self.strips == Strips::Whole
+    }
+
+    /// For each step, which run of [`Self::place_lines`] lines it meets.
+    pub fn places<'a>(&self, work: &'a Work) -> Indices<'a> {
+        if self.strips == Strips::Steps { Indices::counting_from(0) } else { work.schedule.steps()[1] }
+    }
+
+    /// The distance between panels. It is an odd number of cache lines, so that they do not share sets of L1.
+    fn pitch(&self) -> usize {
+        ((self.lines() * self.width).div_ceil(LINE_FLOATS) | 1) * LINE_FLOATS
+    }
+
+    fn strip(&self, work: &Work, at: usize) -> Strip {
+        let product = &work.operands.product;
+        let right = product.sides[1];
+        let whole = Strip { plane: 0, columns: 0..right.outer, terms: 0..product.inner };
+        match self.strips {
+            Strips::Whole => whole,
+            Strips::Steps => {
+                let first = work.schedule.steps()[1].get(at) * product.depth;
+                Strip { terms: first..product.inner.min(first + product.depth), ..whole }
+            }
+            Strips::Samples => Strip { columns: at * right.extent..right.outer.min((at + 1) * right.extent), ..whole },
+            Strips::Blocks => Strip { plane: at, columns: 0..right.extent, terms: 0..product.depth },
+        }
+    }
+
+    /// Packs one batch's panels a band at a time, and gives each band to `multiply`. A band has a multiple of
+    /// `together` panels, unless it is the last.
+    ///
+    /// # Safety
+    /// The operands are host memory, and have this batch. The word suits them.
+    pub unsafe fn for_each_band(
+        &self,
+        (isa, threads): (Isa, Threads),
+        work: &Work,
+        batch: usize,
+        together: usize,
+        multiply: impl Fn(&Band),
+    ) -> Result<()> {
+        let count = work.operands.product.sides[1].extent.div_ceil(self.width);
+        let pitch = self.pitch();
+        let bands = count.div_ceil((BAND_FLOATS / pitch).max(together));
+        let band_panels = count.div_ceil(bands).next_multiple_of(together).min(count);
+        let mut scratch = Scratch::try_new(band_panels * pitch * size_of::<f32>())?;
+        let memory = scratch.arena().take::<f32>(band_panels * pitch);
+        for panels in runs(0..count, band_panels) {
+            let address = memory.as_mut_ptr() as usize;
+            // Packing a vector takes about as long as this many multiply-adds.
+            const PACKING_STEPS: usize = 8;
+            let tasks = threads.tasks_for(PACKING_STEPS * panels.len() * pitch / isa.lanes());
+            let task_lines = self.lines().div_ceil(tasks).max(1).next_multiple_of(TURNED);
+            // Positive numbers are in the order of their bits.
+            let least_bits = AtomicU32::new(f32::MAX.to_bits());
+            threads.for_each(self.lines().div_ceil(task_lines), |task| {
+                let lines = task * task_lines..self.lines().min((task + 1) * task_lines);
+                let least = isa.run(Pack { layout: self, work, batch, panels: panels.clone(), lines, address });
+                least_bits.fetch_min(least.to_bits(), Ordering::Relaxed);
+            });
+            let least_term = f32::from_bits(least_bits.into_inner());
+            multiply(&Band { values: memory, pitch, width: self.width, panels, least_term });
+        }
+        Ok(())
+    }
+}
+
+/// Some neighbouring panels, packed.
+#[derive(Clone)]
+pub(super) struct Band<'a> {
+    values: &'a [f32],
+    /// The distance between panels.
+    pub pitch: usize,
+    pub width: usize,
+    /// Which of all the panels they are.
+    pub panels: Range<usize>,
+    /// As [`Word::least_term`].
+    pub least_term: f32,
+}
+
+impl Band<'_> {
+    /// Counting from its first.
+    #[inline(always)]
+    pub fn panel(&self, at: usize) -> &[f32] {
+        &self.values[at * self.pitch..]
+    }
+
+    /// At most `count` of its panels, after the first `skipped`.
+    pub fn part(&self, skipped: usize, count: usize) -> Self {
+        let first = self.panels.start + skipped;
+        Self {
+            values: &self.values[skipped * self.pitch..],
+            panels: first..self.panels.end.min(first + count),
+            ..*self
+        }
+    }
+}
+
+/// Fills some lines of each of a band's panels, and returns their least term.
+///
+/// The operands are host memory. `address` has room for the band, and no other thread has these lines of it.
+struct Pack<'a> {
+    layout: &'a Panels,
+    work: &'a Work<'a>,
+    batch: usize,
+    panels: Range<usize>,
+    lines: Range<usize>,
+    address: usize,
+}
+
+impl WithSimd for Pack<'_> {
+    type Output = f32;
+
+    #[inline(always)]
+    fn with_simd<S: Simd>(self, simd: S) -> f32 {
+        let Panels { word, width, strip_lines, .. } = *self.layout;
+        let pitch = self.layout.pitch();
+        let turned = &mut [[0.0; RUN]; TURNED];
+        let mut least = f32::MAX;
+        let mut line = self.lines.start;
+        while line < self.lines.end {
+            let strip = self.layout.strip(self.work, line / strip_lines);
+            let within = line % strip_lines;
+            let count = (self.lines.end - line).min(strip_lines - within).min(RUN);
+            let first_term = strip.terms.end.min(strip.terms.start + within * word.terms());
+            let terms = first_term..strip.terms.end.min(first_term + count * word.terms());
+            for (at, panel) in self.panels.clone().enumerate() {
+                let first_column = strip.columns.end.min(strip.columns.start + panel * width);
+                let columns = first_column..strip.columns.end.min(first_column + width);
+                // SAFETY: the type's invariant, and these columns and terms are inside the factor.
+                unsafe {
+                    let first = (self.address as *mut f32).add(at * pitch + line * width);
+                    let into = std::slice::from_raw_parts_mut(first, count * width);
+                    // Lines past the matrix meet a block's padding, and stale columns could be slow to multiply.
+                    if columns.len() < width || word.count(terms.len()) < count {
+                        into.fill(0.0);
+                    }
+                    self.copy(simd, &Strip { plane: strip.plane, columns, terms: terms.clone() }, into, turned);
+                    least = least.min(word.least_term(into));
+                }
+            }
+            line += count;
+        }
+        least
+    }
+}
+
+impl Pack<'_> {
+    /// # Safety
+    /// The part lies inside the factor.
+    #[inline(always)]
+    unsafe fn copy<S: Simd>(&self, simd: S, part: &Strip, into: &mut [f32], turned: &mut [[f32; RUN]; TURNED]) {
+        let Panels { word, width, .. } = *self.layout;
+        let float = self.work.operands.product.float;
+        let view = &self.work.operands.factors[1];
+        let column_stride = view.strides()[2];
+        let term_stride = view.strides()[3];
+        let terms = part.terms.len();
+        let corner = offset(view, [self.batch, part.plane, 0, part.terms.start]);
+        let array = HostArray::of(view);
+        let address = |offset: usize| view.as_ptr().cast::<u8>().wrapping_add(offset * float.size());
+        if terms == 0 || part.columns.is_empty() {
+            return;
+        }
+        // SAFETY: the caller's promise, and the work's lines were checked.
+        unsafe {
+            if column_stride == 1 && width > 1 && self.work.gather.is_none() {
+                for (at, line) in into.chunks_exact_mut(width).take(word.count(terms)).enumerate() {
+                    let term = at * word.terms();
+                    let first = corner + term * term_stride + part.columns.start;
+                    let line = &mut line[..part.columns.len()];
+                    if word == Word::Single {
+                        read_run::<S>(word, float, address(first), line.len(), line);
+                    } else {
+                        let second = (term + 1 < terms).then(|| array.skip(first + term_stride));
+                        word.read_across(array.skip(first), second, 1, line);
+                    }
+                }
+                return;
+            }
+            for columns in runs(part.columns.clone(), TURNED) {
+                for (column, turned) in columns.clone().zip(&mut *turned) {
+                    let first = corner + self.work.right_line(column) * column_stride;
+                    let words = if width == 1 { &mut *into } else { turned };
+                    if term_stride == 1 {
+                        read_run::<S>(word, float, address(first), terms, words);
+                        array.prefetch(first + terms, terms);
+                    } else {
+                        word.read_along(array, first, term_stride, terms, words);
+                    }
+                }
+                if width > 1 {
+                    let to = &mut into[columns.start - part.columns.start..];
+                    transpose(simd, [columns.len(), word.count(terms)], (turned.as_flattened(), RUN), (to, width));
+                }
+            }
+        }
+    }
+}

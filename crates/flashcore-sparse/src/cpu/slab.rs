@@ -1,0 +1,247 @@
+//! The part of the left factor that one call of an inner loop multiplies, and the fetching of the next.
+
+use flashcore_runtime::cpu::{HostArray, Simd, Stored, WithSimd, Word, prefetch};
+use flashcore_runtime::{Float, f16};
+
+use crate::schedule::Indices;
+
+pub(super) const CACHE_LINE: usize = 64;
+/// Terms further apart than this would crowd into a few sets of L1.
+const FURTHEST_TERMS: usize = 512;
+
+/// The same rows and terms of each of some steps.
+#[derive(Clone, Copy)]
+pub(super) struct Slab<'a> {
+    pub float: Float,
+    /// Where the first row and term would lie in block 0.
+    pub first: *const u8,
+    pub blocks: Indices<'a>,
+    pub block_bytes: usize,
+    pub row_bytes: usize,
+    pub term_bytes: usize,
+    pub steps: usize,
+    pub rows: usize,
+    pub terms: usize,
+    /// A step's first term meets the line `first_line + place · place_lines` of a panel.
+    pub places: Indices<'a>,
+    pub first_line: usize,
+    pub place_lines: usize,
+}
+
+impl<'a> Slab<'a> {
+    /// The address of a step's first row and term.
+    #[inline(always)]
+    pub fn corner(&self, step: usize) -> *const u8 {
+        self.first.wrapping_add(self.blocks.get(step) * self.block_bytes)
+    }
+
+    #[inline(always)]
+    pub fn line(&self, step: usize) -> usize {
+        self.first_line + self.places.get(step) * self.place_lines
+    }
+
+    #[inline(always)]
+    pub fn has_adjacent_terms(&self) -> bool {
+        self.term_bytes == self.float.size() || self.terms == 1
+    }
+
+    #[inline(always)]
+    pub fn has_adjacent_rows(&self) -> bool {
+        self.row_bytes == self.float.size() || self.rows == 1
+    }
+
+    /// Whether each step is one run of memory, row by row.
+    #[inline(always)]
+    fn has_dense_steps(&self) -> bool {
+        self.has_adjacent_terms() && (self.row_bytes == self.terms * self.float.size() || self.rows == 1)
+    }
+
+    /// Itself as a slab of words, if its values already are such words.
+    pub fn as_words(&self, word: Word) -> Option<Self> {
+        let fits = match (word, self.float) {
+            (Word::Single, Float::F32) => self.term_bytes <= FURTHEST_TERMS,
+            (Word::Single, Float::F16 | Float::BF16) | (Word::Pair, Float::F16 | Float::F32) => false,
+            (Word::Pair, Float::BF16) => {
+                let is_aligned = (self.first.addr() | self.block_bytes | self.row_bytes).is_multiple_of(4);
+                let has_no_gaps = self.has_dense_steps() || (self.steps == 1 && self.has_adjacent_terms());
+                is_aligned && has_no_gaps && self.terms.is_multiple_of(2)
+            }
+        };
+        let terms = word.count(self.terms);
+        fits.then_some(Self { float: Float::F32, terms, term_bytes: self.term_bytes * word.terms(), ..*self })
+    }
+
+    /// The slab of words that [`Widen`] makes of it in `buffer`. The order of rows and terms in memory is kept.
+    pub fn widened(&self, word: Word, buffer: &[f32]) -> Self {
+        let terms = word.count(self.terms);
+        let by_term = !self.has_adjacent_terms() && self.has_adjacent_rows();
+        let [row_words, term_words] = if by_term { [1, self.rows] } else { [terms, 1] };
+        assert!(self.steps * self.rows * terms <= buffer.len());
+        Self {
+            float: Float::F32,
+            first: buffer.as_ptr().cast(),
+            blocks: Indices::counting_from(0),
+            block_bytes: 4 * self.rows * terms,
+            row_bytes: 4 * row_words,
+            term_bytes: 4 * term_words,
+            terms,
+            ..*self
+        }
+    }
+
+    /// Its memory. Where a step of several has gaps, they are included.
+    #[inline(always)]
+    pub fn spans(&self) -> Spans<'a> {
+        let size = self.float.size();
+        let step_bytes = (self.rows - 1) * self.row_bytes + (self.terms - 1) * self.term_bytes + size;
+        let has_gaps = step_bytes > self.rows * self.terms * size;
+        let counting = Indices::counting_from(0);
+        let mut spans = Spans { first: self.corner(0), places: counting, pitch: 0, bytes: step_bytes, count: 1 };
+        if self.steps > 1 && self.blocks.listed.is_none() && step_bytes == self.block_bytes {
+            spans.bytes = self.steps * step_bytes;
+        } else if self.steps > 1 {
+            spans =
+                Spans { first: self.first, places: self.blocks, pitch: self.block_bytes, count: self.steps, ..spans };
+        } else if has_gaps && self.term_bytes == size {
+            spans = Spans { pitch: self.row_bytes, bytes: self.terms * size, count: self.rows, ..spans };
+        } else if has_gaps && self.row_bytes == size {
+            spans = Spans { pitch: self.term_bytes, bytes: self.rows * size, count: self.terms, ..spans };
+        }
+        spans
+    }
+}
+
+/// Runs of memory of one length.
+#[derive(Clone, Copy)]
+pub(super) struct Spans<'a> {
+    first: *const u8,
+    places: Indices<'a>,
+    pitch: usize,
+    pub bytes: usize,
+    pub count: usize,
+}
+
+impl Spans<'_> {
+    #[inline(always)]
+    pub fn start(&self, span: usize) -> *const u8 {
+        self.first.wrapping_add(self.places.get(span) * self.pitch)
+    }
+}
+
+/// Brings a slab into cache a few lines at a time, between the arithmetic of the one before it.
+#[derive(Clone, Copy)]
+pub(super) struct Fetch<'a> {
+    spans: Spans<'a>,
+    next_span: usize,
+    at: *const u8,
+    end: *const u8,
+}
+
+impl<'a> Fetch<'a> {
+    pub fn of(slab: Option<&Slab<'a>>) -> Self {
+        // Past this, most of what came would not be wanted.
+        const MOST_GAPS: usize = 4;
+        let null = std::ptr::null();
+        let mut spans = Spans { first: null, places: Indices::counting_from(0), pitch: 0, bytes: 0, count: 0 };
+        if let Some(slab) = slab {
+            let all = slab.spans();
+            if all.count * all.bytes <= MOST_GAPS * slab.steps * slab.rows * slab.terms * slab.float.size() {
+                spans = all;
+            }
+        }
+        Self { spans, next_span: 0, at: null, end: null }
+    }
+
+    /// How many lines to take in each of `turns`, to take them all.
+    #[inline(always)]
+    pub fn lines_for_each_of(&self, turns: usize) -> usize {
+        (self.spans.count * self.spans.bytes.div_ceil(CACHE_LINE)).div_ceil(turns.max(1))
+    }
+
+    #[inline(always)]
+    pub fn take(&mut self, lines: usize) {
+        for _ in 0..lines {
+            if self.at >= self.end {
+                if self.next_span == self.spans.count {
+                    return;
+                }
+                self.at = self.spans.start(self.next_span);
+                self.end = self.at.wrapping_add(self.spans.bytes);
+                self.next_span += 1;
+            }
+            prefetch(self.at, 1);
+            self.at = self.at.wrapping_add(CACHE_LINE);
+        }
+    }
+}
+
+/// Copies a slab into a buffer as words, in the layout of [`Slab::widened`].
+///
+/// The slab is live host memory, and the word suits its type.
+pub(super) struct Widen<'a> {
+    pub slab: &'a Slab<'a>,
+    pub word: Word,
+    pub buffer: &'a mut [f32],
+}
+
+impl WithSimd for Widen<'_> {
+    type Output = ();
+
+    #[inline(always)]
+    fn with_simd<S: Simd>(self, _: S) {
+        let Self { slab, word, buffer } = self;
+        let size = slab.float.size();
+        let words = word.count(slab.terms);
+        let steps = buffer.chunks_exact_mut(slab.rows * words).take(slab.steps);
+        for (step, into) in steps.enumerate() {
+            let corner = slab.corner(step);
+            let array = |bytes: usize| HostArray::new(corner.wrapping_add(bytes), slab.float.dtype());
+            // SAFETY: the type's invariant, and each run lies within the slab.
+            unsafe {
+                if slab.has_dense_steps() && slab.terms.is_multiple_of(word.terms()) {
+                    read_run::<S>(word, slab.float, corner, slab.rows * slab.terms, into);
+                } else if slab.has_adjacent_terms() {
+                    for (row, into) in into.chunks_exact_mut(words).enumerate() {
+                        read_run::<S>(word, slab.float, corner.add(row * slab.row_bytes), slab.terms, into);
+                    }
+                } else if slab.has_adjacent_rows() {
+                    for (at, into) in into.chunks_exact_mut(slab.rows).enumerate() {
+                        let term = at * word.terms();
+                        if word == Word::Single {
+                            read_run::<S>(word, slab.float, corner.add(term * slab.term_bytes), slab.rows, into);
+                        } else {
+                            let second = (term + 1 < slab.terms).then(|| array((term + 1) * slab.term_bytes));
+                            word.read_across(array(term * slab.term_bytes), second, 1, into);
+                        }
+                    }
+                } else {
+                    for (row, into) in into.chunks_exact_mut(words).enumerate() {
+                        word.read_along(array(row * slab.row_bytes), 0, slab.term_bytes / size, slab.terms, into);
+                    }
+                }
+            }
+        }
+    }
+}
+
+/// Fills the start of `into` with the words of `terms` adjacent values.
+///
+/// # Safety
+/// They are live host memory of this type, which the word suits, and `S` comes from `Isa::run`.
+#[inline(always)]
+pub(super) unsafe fn read_run<S: Simd>(word: Word, float: Float, first: *const u8, terms: usize, into: &mut [f32]) {
+    let mut done = 0;
+    // SAFETY: the caller's promise.
+    unsafe {
+        if word == Word::Single && float == Float::F16 {
+            // This converts a whole vector at a time.
+            for chunk in into[..terms].chunks_exact_mut(S::F32_LANES) {
+                chunk.as_mut_ptr().cast::<S::f32s>().write_unaligned(f16::load::<S>(first.cast::<f16>().add(done)));
+                done += S::F32_LANES;
+            }
+        }
+        if done < terms {
+            word.read_along(HostArray::new(first, float.dtype()), done, 1, terms - done, &mut into[done..]);
+        }
+    }
+}

@@ -1,0 +1,55 @@
+//! The launch of `list_groups.cu`, which makes the jobs of a grouped product of rows.
+
+use flashcore_runtime::compile::Source;
+use flashcore_runtime::cuda::{Function, Specs};
+use flashcore_runtime::{Result, Run};
+
+use super::params::address_of;
+use super::sources::FILES;
+use super::tiling::Tiling;
+use crate::call::Operands;
+use crate::product::Product;
+
+const THREADS: usize = 256;
+/// Of a span, and of the count before them.
+const SPAN_BYTES: usize = 16;
+
+#[repr(C)]
+struct Params {
+    offsets: u64,
+    spans: u64,
+    fault_word: u64,
+    groups: u32,
+    tokens: u32,
+}
+
+pub(super) fn source(tiling: &Tiling, specs: &Specs) -> Source {
+    Source::new::<Params>("list_groups", FILES, THREADS, 0)
+        .set("span_tokens", tiling.tile[tiling.token_side()])
+        .with_early_start(tiling.starting_early(specs).starts_early)
+}
+
+/// The most spans that `product` can have: each group, and the tokens after them, may end in a short one.
+pub(super) fn most_spans(tiling: &Tiling, product: &Product) -> usize {
+    let side = tiling.token_side();
+    let tokens = product.sides[side].outer;
+    tokens.min(tokens / tiling.tile[side] + product.batches + 1)
+}
+
+pub(super) fn workspace_bytes(tiling: &Tiling) -> usize {
+    SPAN_BYTES * (1 + most_spans(tiling, &tiling.product))
+}
+
+/// # Safety
+/// `function` is from [`source`], for a tiling that admits the operands, and `run` has its workspace and a fault word.
+pub(super) unsafe fn queue(function: &Function, run: &Run, operands: &Operands) -> Result<()> {
+    let params = Params {
+        offsets: address_of(operands.offsets),
+        spans: run.workspace,
+        fault_word: run.fault_word,
+        groups: operands.product.batches as u32,
+        tokens: operands.product.oriented(false).sides[0].outer as u32,
+    };
+    // SAFETY: the caller's promise.
+    unsafe { function.launch(run.stream, 1, &params) }
+}

@@ -1,0 +1,70 @@
+//! One kernel in one configuration.
+
+use std::rc::Rc;
+
+use flashcore_runtime::compile::Source;
+use flashcore_runtime::cuda::{Function, Specs};
+use flashcore_runtime::{Result, Stream};
+
+use super::bands::Bands;
+use super::cost::Fit;
+use super::load::Load;
+use super::params::Params;
+use super::tiling::Tiling;
+use crate::call::Operands;
+use crate::product::Product;
+use crate::schedule::Schedule;
+
+/// What each kernel lists its variants for.
+pub(super) struct Request<'a> {
+    pub product: Product,
+    pub schedule: &'a Schedule,
+    pub load: Load,
+    pub specs: Specs,
+}
+
+impl Request<'_> {
+    /// The start of a kernel's name.
+    pub fn family(&self, target: &str) -> String {
+        format!("{target}_{}", if self.product.groups.is_some() { "grouped" } else { "matmul" })
+    }
+}
+
+/// One launch. `params` was made from the operands, for the tiling that the function was compiled with.
+pub(super) struct Launch<'a> {
+    pub function: &'a Function,
+    pub stream: &'a Stream,
+    pub blocks: usize,
+    pub operands: &'a Operands<'a>,
+    pub tiling: &'a Tiling,
+    pub params: Params,
+}
+
+/// Launches a kernel, with whatever its parameter holds beyond [`Params`].
+///
+/// # Safety
+/// All that the launch addresses stays valid until it has run.
+pub(super) type Queue = unsafe fn(&Launch) -> Result<()>;
+
+/// The [`Queue`] of a kernel that takes [`Params`] alone.
+pub(super) unsafe fn queue_plain(launch: &Launch) -> Result<()> {
+    // SAFETY: as for `Queue`.
+    unsafe { launch.function.launch(launch.stream, launch.blocks, &launch.params) }
+}
+
+pub(super) struct Variant {
+    pub name: String,
+    pub fit: Fit,
+    pub source: Source,
+    pub queue: Queue,
+    /// Its jobs, if they are not the schedule's own.
+    pub bands: Option<Rc<Bands>>,
+}
+
+impl Variant {
+    /// For a kernel that takes [`Params`] alone, and has the schedule's jobs.
+    pub fn new(name: String, fit: Fit, source: Source) -> Self {
+        let source = Params::configure(source, &fit.tiling);
+        Self { name, fit, source, queue: queue_plain, bands: None }
+    }
+}
