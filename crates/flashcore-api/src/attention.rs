@@ -88,6 +88,14 @@ impl Attention {
         self
     }
 
+    /// Reads the first pages that neighbouring sequences of a paged cache have in common only once. Each run finds them in
+    /// the page table, at the cost of a few small launches. It changes nothing beside a window to the left, a mask, ALiBi,
+    /// selected keys, `q_lens` or [`Self::batch_invariant`].
+    pub fn share_prefixes(mut self) -> Self {
+        self.options.shares_prefixes = true;
+        self
+    }
+
     /// Forces one of [`Self::kernels`]. `portable` is the plain one; other names may change between releases.
     pub fn kernel(mut self, name: impl Into<String>) -> Self {
         self.policy.forced = Some(name.into());
@@ -136,7 +144,7 @@ impl Attention {
         OWN_PLANS.with(|plans| {
             // SAFETY: the call and its results were checked against this device.
             unsafe { plans.attention.tune_and_run(&device.default_stream(), &self.policy, &call, &results) }?;
-            if call.problem.is_ragged() { plans.attention.check_on(device) } else { Ok(()) }
+            if call.problem.may_find_faults() { plans.attention.check_on(device) } else { Ok(()) }
         })?;
         Ok(output)
     }

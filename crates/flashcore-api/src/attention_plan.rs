@@ -136,8 +136,8 @@ impl AttentionPlan {
         unsafe { self.attention.run(stream, workspace, &call, &results) }
     }
 
-    /// Copies new keys and values to the end of their sequences in the cache that this plan reads. The update's lengths
-    /// already count the new tokens.
+    /// Writes new keys and values at the end of their sequences in the cache that this plan reads, with whatever rotation
+    /// and rounding the update asks for. Its lengths already count the new tokens.
     pub fn append(&self, stream: &Stream, update: CacheUpdate) -> Result<()> {
         let Some(plan) = &self.append else {
             return Err(invalid(Mistake::Value, "kv_lens", "a plan that was made with lengths", "one without"));

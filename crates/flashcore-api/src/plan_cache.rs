@@ -1,10 +1,10 @@
 //! The recent plans of every operation.
 
-use flashcore_kernels::{Append, AppendCall, Backward, Merge};
+use flashcore_kernels::{Append, AppendCall, Backward, CopyPages, CopyPagesCall, Merge};
 
 use crate::policy::Policy;
 use crate::recent::Recent;
-use crate::{CacheUpdate, Layout, Result, Stream};
+use crate::{CacheUpdate, Layout, Result, Stream, View, ViewMut};
 
 /// Runs operations on your stream and into your output, and keeps the last 64 plans of each. It suits a framework,
 /// which does not know its shapes ahead. Give each sparse layer its own, since each pattern needs its own plans.
@@ -28,6 +28,7 @@ pub struct PlanCache {
     pub(crate) attention: Recent<flashcore_kernels::Problem>,
     pub(crate) backward: Recent<Backward>,
     pub(crate) append: Recent<Append>,
+    pub(crate) copy_pages: Recent<CopyPages>,
     pub(crate) merge: Recent<Merge>,
     pub(crate) matmul: Recent<flashcore_sparse::Problem>,
 }
@@ -44,6 +45,7 @@ impl PlanCache {
             attention: Recent::new(),
             backward: Recent::new(),
             append: Recent::new(),
+            copy_pages: Recent::new(),
             merge: Recent::new(),
             matmul: Recent::new(),
         }
@@ -56,19 +58,46 @@ impl PlanCache {
         unsafe { self.append.run(stream, &Policy::default(), &call, &()) }
     }
 
+    /// Copies whole pages within a cache, as when a sequence forks. The first axis of `cache` counts its pages, and `pairs`
+    /// is i32, `[copies, 2]`: from which page to which. A pair with a -1 does nothing, so a graph can hold this call for
+    /// every step. No pair may write a page that another reads or writes.
+    ///
+    /// ```
+    /// use flashcore_api::{Device, PlanCache, Tensor};
+    ///
+    /// let device = Device::best()?;
+    /// let mut cache = Tensor::from_slice(&device, &[1.0_f32, 2.0, 3.0, 4.0, 5.0, 6.0], &[3, 2])?;
+    /// let pairs = Tensor::from_slice(&device, &[0, 2, -1, -1], &[2, 2])?;
+    /// PlanCache::new().copy_pages(&device.default_stream(), &mut cache, &pairs)?;
+    /// assert_eq!(cache.to_f32()?, [1.0, 2.0, 3.0, 4.0, 1.0, 2.0]);
+    /// # Ok::<(), flashcore_api::Error>(())
+    /// ```
+    pub fn copy_pages<'a>(
+        &self,
+        stream: &Stream,
+        cache: impl Into<ViewMut<'a>>,
+        pairs: impl Into<View<'a>>,
+    ) -> Result<()> {
+        let call = CopyPagesCall::new(stream.device(), cache.into(), pairs.into())?;
+        // SAFETY: the call was checked against the stream's device.
+        unsafe { self.copy_pages.run(stream, &Policy::default(), &call, &()) }
+    }
+
     /// As [`AttentionPlan::check`](crate::AttentionPlan::check), for all that it has run.
     pub fn check(&self) -> Result<()> {
-        // All are cleared, since one bad length is usually found by all.
+        // All are cleared, since one bad length is usually found by several.
+        let copied = self.copy_pages.check();
         let appended = self.append.check();
         let attended = self.attention.check();
         let differentiated = self.backward.check();
-        appended.and(attended).and(differentiated).and(self.matmul.check())
+        copied.and(appended).and(attended).and(differentiated).and(self.matmul.check())
     }
 
     /// The plans that it holds.
     #[doc(hidden)]
     pub fn plan_count(&self) -> usize {
-        self.attention.len() + self.backward.len() + self.append.len() + self.merge.len() + self.matmul.len()
+        let of_attention = self.attention.len() + self.backward.len() + self.merge.len();
+        of_attention + self.append.len() + self.copy_pages.len() + self.matmul.len()
     }
 }
 

@@ -43,6 +43,42 @@ pub const CASES: &[AuditCase] = &[
         &[],
     ),
     case("attention:b=4,h=16,kv=1,q=1,k=8192,d=576,dv=512", "attention:h=16,kv=1,q=1,k=256,d=576,dv=512", &[]),
+    case(
+        "attention:b=16,h=32,kv=8,q=1,k=8192,d=128,page=16,bf16,cache=e4m3",
+        "attention:h=4,kv=1,q=1,k=2048,d=128,page=16,bf16,cache=e4m3",
+        &["k", "v"],
+    ),
+    case(
+        "attention:b=16,h=32,kv=8,q=16,k=8192,d=128,page=16,causal,tree,bf16,cache=e4m3",
+        "attention:h=4,kv=1,q=16,k=1024,d=128,page=16,causal,tree,bf16,cache=e4m3",
+        &["k", "v"],
+    ),
+    case(
+        "attention:b=2,h=32,kv=8,q=2048,d=128,causal,bf16,cache=e4m3",
+        "attention:h=4,kv=1,q=256,d=128,causal,bf16,cache=e4m3",
+        &["q"],
+    ),
+    case("attention:h=16,q=16384,d=128,bf16,fp8", "attention:h=4,q=128,k=384,d=128,bf16,fp8", &["q"]),
+    case(
+        "attention:b=16,h=16,kv=1,q=1,k=4096,d=576,latent=512,page=64,bf16",
+        "attention:h=16,kv=1,q=1,k=512,d=576,latent=512,page=64,bf16",
+        &["k"],
+    ),
+    case(
+        "attention:b=16,h=128,kv=1,q=1,k=4096,d=576,latent=512,page=64,bf16",
+        "attention:h=128,kv=1,q=1,k=384,d=576,latent=512,page=64,bf16",
+        &["k"],
+    ),
+    case(
+        "attention:b=16,h=16,kv=1,q=1,k=8192,selected=2048,d=576,latent=512,page=64,bf16,cache=e4m3",
+        "attention:h=16,kv=1,q=1,k=384,selected=384,d=576,latent=512,page=64,bf16,cache=e4m3",
+        &["k"],
+    ),
+    case(
+        "attention:b=32,h=32,kv=8,q=1,k=8448,prefix=8192,d=128,page=16,bf16,shared",
+        "attention:b=4,h=4,kv=1,q=1,k=640,prefix=512,d=128,page=16,bf16,shared",
+        &["k", "v"],
+    ),
     case("spmm:m=8192,block=512x112,per_row=16", "spmm:m=512,n=512,k=448,block=512x112,per_row=3", &[]),
     case("spmm:m=8192,block=128,percent=20,bf16", "spmm:m=256,n=512,block=128,per_row=2,bf16", &[]),
     case("spmm:m=8192,block=64,percent=20", "spmm:m=256,n=512,block=64,per_row=2", &[]),

@@ -44,6 +44,10 @@ impl Finding {
         let Self { kernel, code, broken, .. } = self;
         let needed: &[&str] = if kernel.contains("_stream") {
             &["HMMA"]
+        } else if kernel.contains("_fp8") {
+            &["QGMMA", "UTMALDG"]
+        } else if kernel.contains("_gathered") {
+            &["HGMMA", "LDGSTS"]
         } else if kernel.starts_with("sm90") {
             &["HGMMA", "UTMALDG"]
         } else if kernel.starts_with("sm80") && !kernel.contains("csr") {

@@ -11,7 +11,7 @@ use flashcore_runtime::cuda::Specs;
 
 /// The instructions of each pipe. The rest are the ALU's, or the uniform datapath's if they start with U.
 const PIPES: [(&str, &[&str]); 6] = [
-    ("tensor", &["HGMMA", "HMMA"]),
+    ("tensor", &["HGMMA", "QGMMA", "HMMA"]),
     ("fma", &["FFMA", "FMUL", "FADD", "IMAD", "HFMA2", "HADD2"]),
     ("xu", &["MUFU", "I2F", "F2I", "F2F", "POPC", "FLO", "BREV"]),
     (
@@ -199,7 +199,7 @@ impl MachineCode {
     /// product. It compares kernels whose tiles differ.
     pub fn instructions_per_key(&self) -> Option<f64> {
         let instructions = self.main_loop_instructions();
-        let shape = instructions.iter().find_map(|instruction| instruction.opcode.strip_prefix("HGMMA."))?;
+        let (_, shape) = instructions.iter().find_map(|instruction| instruction.opcode.split_once("GMMA."))?;
         let keys: f64 = shape.split('x').nth(1)?.parse().ok()?;
         Some(instructions.len() as f64 / keys)
     }

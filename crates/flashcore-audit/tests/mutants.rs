@@ -31,6 +31,14 @@ const SCENARIOS: &[(&str, &str)] = &[
     ("spmm:m=64,n=64,k=640,block=64,per_row=10", "sm80_matmul_64x64"),
     ("spmm:m=64,n=64,k=640,block=64,per_row=10,narrow", "sm80_matmul_64x64_swapped"),
     ("attention:h=1,q=1,k=2048,length=2000,d=64,page=16", "sm80_attention_64x64"),
+    ("attention:h=5,q=128,k=300,d=64,cache=e4m3", "sm90_attention_128x64_gathered"),
+    ("attention:h=5,q=64,k=400,d=64,cache=e4m3", "sm90_attention_64x64_gathered_stages3"),
+    ("attention:h=5,q=128,k=400,d=128,bf16,fp8", "sm90_attention_fp8_128x96"),
+    ("attention:b=9,h=64,kv=1,q=1,k=256,length=250,d=192,latent=128,page=64", "sm90_attention_latent_64x64"),
+    ("attention:b=3,h=128,kv=1,q=1,k=192,length=190,d=192,latent=128,page=64", "sm90_attention_latent_128x64"),
+    ("attention:b=9,h=64,kv=1,q=1,k=256,selected=250,d=192,latent=128", "sm90_attention_latent_64x64_gathered"),
+    ("attention:b=5,h=4,kv=1,q=1,k=2048,length=2000,d=64,page=16,cache=e4m3", "sm80_attention_thin_16x128"),
+    ("attention:b=2,h=4,kv=1,q=1,k=400,prefix=256,d=64,page=16,shared", "sm80_attention_thin_16x128_shared"),
 ];
 const QUICK_MUTANTS: usize = 40;
 

@@ -45,6 +45,11 @@ pub trait Operation: std::fmt::Debug + Send + Sync {
         None
     }
 
+    /// Whether its kernels may round weights to 8 bits, so that no row need come near the portable kernel's.
+    fn has_8_bit_products(&self) -> bool {
+        false
+    }
+
     /// Its place among cases that differ in one size.
     fn curve(&self) -> Option<Curve> {
         None

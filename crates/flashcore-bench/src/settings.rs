@@ -37,6 +37,14 @@ impl<'a> Settings<'a> {
         self.0.remove(name)
     }
 
+    /// `name=TYPE`, for a type that a cache may have.
+    pub fn named_dtype(&mut self, name: &str) -> Result<Option<DType>> {
+        let Some(text) = self.0.remove(name) else { return Ok(None) };
+        let known = [DType::E4M3, DType::E5M2, DType::F16, DType::BF16];
+        let named = known.into_iter().find(|dtype| dtype.to_string() == text);
+        Ok(Some(named.with_context(|| format!("{name}: expected e4m3, e5m2, f16 or bf16, found {text:?}"))?))
+    }
+
     pub fn size(&mut self, name: &str) -> Result<Option<usize>> {
         let Some(text) = self.0.remove(name) else { return Ok(None) };
         Ok(Some(parse_size(name, text)?))

@@ -40,7 +40,7 @@ struct Suite {
 const LATENCY_GRID: &[&str] = &["attention:h=8,d=64,b={8|16|32|1|2|4},q={128|256|512}"];
 
 /// The suites that are timed, in order of value. The first two are the headline.
-const TIMED: [Suite; 16] = [
+const TIMED: [Suite; 17] = [
     Suite { name: "latency", gpu: LATENCY_GRID, cpu: LATENCY_GRID, emulator: &["attention:h=2,q=128,d=64"] },
     Suite {
         name: "flagship",
@@ -125,6 +125,28 @@ const TIMED: [Suite; 16] = [
         gpu: &["attention:b=2,h=16,q=8192,d=128{|,sharp}"],
         cpu: &["attention:{f32|bf16},{b=2,h=8,q=1024,d=64|h=32,kv=8,q=1,k=8192,d=128}{|,sharp}"],
         emulator: &["attention:h=2,q=128,d=64,sharp"],
+    },
+    // Each beside the plain case that its target is stated against.
+    Suite {
+        name: "inference",
+        gpu: &[
+            "attention:b=16,h=32,kv=8,q=1,k=32768,d=128,page=16,{bf16|bf16,cache=e4m3}",
+            "attention:h=16,q=16384,d=128,{|causal,}bf16,fp8",
+            "attention:b=128,h={16|128},kv=1,q=1,k=8192,d=576,latent=512,page=64,{bf16|bf16,cache=e4m3}",
+            "attention:b=32,h=128,kv=1,q=1,{k=2048|k=65536,selected=2048},d=576,latent=512,page=64,bf16",
+            "attention:b=16,h=32,kv=8,q=1,{k=2048|k=65536,selected=2048},d=128,page=16,bf16",
+            "attention:b=32,h=32,kv=8,q=1,k=8448,prefix=8192,d=128,page=16,{bf16|bf16,shared}",
+            "attention:b=16,h=32,kv=8,{q=4|q=16,tree},k=32768,d=128,page=16,causal,{bf16|bf16,cache=e4m3}",
+            "attention:h=32,kv=8,d=128,q=2017+31x1,k=2017+31x200..8000,page=16,causal,bf16,cache=e4m3",
+        ],
+        cpu: &[
+            "attention:b=4,h=32,kv=8,q=1,k=32768,d=128,page=16,{bf16|bf16,cache=e4m3|bf16,cache=e5m2}",
+            "attention:b=4,h={16|128},kv=1,q=1,k=8192,d=576,latent=512,page=64,bf16",
+            "attention:b=2,h=32,kv=8,q=1,{k=2048|k=65536,selected=2048},d=128,page=16,bf16",
+            "attention:b=2,h=16,kv=1,q=1,{k=2048|k=65536,selected=2048},d=576,latent=512,page=64,bf16",
+            "attention:b=32,h=32,kv=8,q=1,k=8448,prefix=8192,d=128,page=16,{bf16|bf16,shared}",
+        ],
+        emulator: &["attention:h=4,kv=1,q=1,k=1000+3x100,d=128,page=16,bf16,cache=e4m3"],
     },
     Suite {
         name: "sparse",
@@ -231,6 +253,10 @@ const SMALL_CASES: &[&str] = &[
     "attention:h=9,kv=3,d=64,{q=5x1..700|q=300+4x1,k=500+4x1..3000,page=16},causal,bf16",
     "attention:h=16,kv=1,q=1,k=2048,d=576,dv=512",
     "attention:h=2,q=1024,d=64,blocks=3",
+    "attention:b=3,h=8,kv=2,{q=1|q=300|q=16,tree},k=2000,d=128,page=16,causal,bf16,cache=e4m3",
+    "attention:h=4,q=700,d=128,causal,bf16,fp8",
+    "attention:b=2,h=128,kv=1,q=1,k=1000,d=576,latent=512,page=64,{bf16|bf16,cache=e4m3,selected=300}",
+    "attention:b=5,h=8,kv=2,q=1,k=1100,prefix=1024,d=128,page=16,{shared|f32,cache=f16}",
     "spmm:m=1024,k=1000,block={512x112|32|3x5},percent=40",
     "spmm:m=1024,n=7,k=8192,block=64,percent=20,skewed,{bf16|f32}",
     "spmm:m=256,n=1001,block=64,percent=50,narrow",
@@ -268,6 +294,9 @@ const UNTIMED: [Suite; 3] = [
             "attention:h=32,kv=8,d=128,q=2017+31x1,k=2017+31x200..8000,page=16,causal,bf16",
             "attention:h=32,kv=8,q=1,k=32768+31x1024,d=128,page=16",
             "attention:b=2,h=16,q=4096,d=128,{causal,window=1024,biased|blocks=4}",
+            "attention:b=2,h=32,kv=8,q=2100,d=128,causal,bf16,{fp8|cache=e4m3}",
+            "attention:h=32,kv=8,q=1,k=32768+31x1024,d=128,page=16,bf16,cache=e4m3",
+            "attention:h=128,kv=1,q=1,k=200x100..3000,d=576,latent=512,page=64,bf16",
             "spmm:m=4096,skewed,block={128|32|16},percent=10",
             "{linear|sampled}:m=4096,block=128,percent=20,narrow",
             "linear:m=4096,n={1|2048},block={16|32},percent=30,narrow",

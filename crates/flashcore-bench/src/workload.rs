@@ -95,7 +95,10 @@ impl Workload {
         let out = workload.result_of(&mut planned)?;
         let wanted = workload.result_of(&mut workload.plan(Some("portable"))?)?;
         // Row by row, since a causal mask's first rows are a hundred times as large as its last.
-        let row_length = planned.output.shape().last().copied().unwrap_or(1).max(LEAST_COMPARED);
+        let mut row_length = planned.output.shape().last().copied().unwrap_or(1).max(LEAST_COMPARED);
+        if self.case.operation.has_8_bit_products() {
+            row_length = out.len();
+        }
         let float = Float::expect("out", planned.output.dtype())?;
         let rows = out.chunks(row_length).zip(wanted.chunks(row_length));
         let wrong: Vec<usize> = rows

@@ -5,14 +5,16 @@ use std::path::PathBuf;
 
 use anyhow::{Context, Result, bail, ensure};
 use clap::ValueEnum;
-use flashcore_api::{Alignment, Attention, AttentionInputs, Device, Error, Layout, Tensor};
+use flashcore_api::{Alignment, Attention, AttentionInputs, DType, Device, Error, Layout, Tensor};
 use flashcore_sparse::files::{Array, Scalar, check_output, read_tensors, write_tensors};
 
 use crate::backward::{self, GRADIENTS};
 use crate::common::{RunOptions, block_shape};
 
-const VALUES: [&str; 7] = ["q", "k", "v", "mask", "block_mask", "alibi_slopes", "sinks"];
-const TABLES: [&str; 6] = ["q_lens", "kv_lens", "kv_starts", "cu_seqlens_q", "cu_seqlens_k", "page_table"];
+const VALUES: [&str; 11] =
+    ["q", "k", "v", "mask", "block_mask", "alibi_slopes", "sinks", "q_scale", "k_scale", "v_scale", "draft_mask"];
+const TABLES: [&str; 7] =
+    ["q_lens", "kv_lens", "kv_starts", "cu_seqlens_q", "cu_seqlens_k", "page_table", "key_indices"];
 
 #[derive(Clone, Copy, ValueEnum)]
 enum Order {
@@ -40,7 +42,7 @@ pub struct Arguments {
 #[derive(clap::Args)]
 pub struct Problem {
     /// Holds q, k and v; and any of mask, block_mask, alibi_slopes, sinks, q_lens, kv_lens, kv_starts, cu_seqlens_q,
-    /// cu_seqlens_k and page_table
+    /// cu_seqlens_k, page_table, key_indices, draft_mask, and for 8-bit tensors q_scale, k_scale and v_scale
     #[arg(value_name = "IN.safetensors")]
     input: PathBuf,
     /// The axis order of the batched q, k, v and out
@@ -77,6 +79,12 @@ pub struct Problem {
     /// times both passes
     #[arg(long)]
     pub backward: bool,
+    /// There is no v: a key's value is its first N columns
+    #[arg(long, value_name = "N")]
+    latent: Option<usize>,
+    /// Read the first pages that neighbouring sequences have in common only once
+    #[arg(long)]
+    share_prefixes: bool,
 }
 
 pub struct Loaded {
@@ -95,7 +103,9 @@ impl Arguments {
     pub fn run(self) -> Result<String> {
         let device = self.run.device.open()?;
         let loaded = self.problem.load(&device)?;
-        check_output(&self.run.output, Scalar::of(loaded.tensors["q"].dtype())?)?;
+        let query_type = loaded.tensors["q"].dtype();
+        let is_8_bit = query_type.is_float() && query_type.size() == 1;
+        check_output(&self.run.output, Scalar::of(if is_8_bit { DType::BF16 } else { query_type })?)?;
         let inputs = self.problem.inputs(&loaded.tensors)?;
         if self.problem.backward {
             return backward::run(&device, &loaded, inputs, &self.run);
@@ -146,12 +156,22 @@ impl Problem {
         if let Some(corner) = self.align {
             attention = attention.align([Alignment::TopLeft, Alignment::BottomRight][corner as usize]);
         }
+        if self.share_prefixes {
+            attention = attention.share_prefixes();
+        }
         attention = if self.causal { attention.causal() } else { attention };
         if self.batch_invariant { attention.batch_invariant() } else { attention }
     }
 
     pub fn inputs<'a>(&self, tensors: &'a BTreeMap<&str, Tensor>) -> Result<AttentionInputs<'a>> {
-        let mut inputs = AttentionInputs::new(&tensors["q"], &tensors["k"], &tensors["v"]);
+        let mut inputs = match (self.latent, tensors.get("v")) {
+            (None, Some(v)) => AttentionInputs::new(&tensors["q"], &tensors["k"], v),
+            (Some(value_dim), None) => AttentionInputs::latent(&tensors["q"], &tensors["k"], value_dim),
+            (None, None) => {
+                bail!("the tensor v is missing, which only --latent does without; there are {:?}", tensors.keys())
+            }
+            (Some(_), Some(_)) => bail!("--latent takes the values from k, so the input must have no tensor v"),
+        };
         for (&name, tensor) in tensors {
             inputs = match name {
                 "mask" => inputs.mask(tensor),
@@ -167,6 +187,11 @@ impl Problem {
                 "cu_seqlens_q" => inputs.cu_seqlens_q(tensor),
                 "cu_seqlens_k" => inputs.cu_seqlens_k(tensor),
                 "page_table" => inputs.page_table(tensor),
+                "key_indices" => inputs.key_indices(tensor),
+                "draft_mask" => inputs.draft_mask(tensor),
+                "q_scale" => inputs.q_scale(tensor),
+                "k_scale" => inputs.k_scale(tensor),
+                "v_scale" => inputs.v_scale(tensor),
                 _ => inputs,
             };
         }
@@ -199,7 +224,7 @@ fn upload(
     arrays: &BTreeMap<String, Array>,
     gradients: &[&'static str],
 ) -> Result<BTreeMap<&'static str, Tensor>> {
-    if let Some(missing) = VALUES[..3].iter().find(|&&name| !arrays.contains_key(name)) {
+    if let Some(missing) = VALUES[..2].iter().find(|&&name| !arrays.contains_key(name)) {
         bail!("the tensor {missing} is missing; there are {:?}", arrays.keys());
     }
     let known = [&VALUES[..], &TABLES, gradients].concat();

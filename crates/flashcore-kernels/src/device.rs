@@ -1,20 +1,21 @@
 //! How a GPU reads a call: the crate's CUDA sources, and the host's side of `cuda/attention`.
 
-use flashcore_runtime::compile::{File, Source};
-use flashcore_runtime::cuda::{Divisor, Operand};
+use flashcore_runtime::compile::{File, Source, Target};
+use flashcore_runtime::cuda::{Divisor, Operand, Specs};
 use flashcore_runtime::{DType, View, cuda_file};
 
-use crate::problem::{Batch, Call, MaskType, Scoring, Storage};
+use crate::problem::{Batch, Call, MaskType, Scales, Scoring, Storage};
 
 /// Every CUDA source of this crate.
 pub const FILES: &[File] = &[
-    cuda_file!("append.cu"),
     cuda_file!("attention/branchless.cuh"),
     cuda_file!("attention/copy_tile.cuh"),
     cuda_file!("attention/dropout.cuh"),
     cuda_file!("attention/fragment_masks.cuh"),
     cuda_file!("attention/masks.cuh"),
+    cuda_file!("attention/merging.cuh"),
     cuda_file!("attention/rules.cuh"),
+    cuda_file!("attention/scales.cuh"),
     cuda_file!("attention/sequence.cuh"),
     cuda_file!("attention/store_rows.cuh"),
     cuda_file!("attention/window.cuh"),
@@ -43,20 +44,42 @@ pub const FILES: &[File] = &[
     cuda_file!("backward/steps.cuh"),
     cuda_file!("backward/unit.cuh"),
     cuda_file!("backward/walk_units.cu"),
+    cuda_file!("cache/append.cu"),
+    cuda_file!("cache/copy_pages.cu"),
+    cuda_file!("cache/values.cuh"),
     cuda_file!("forward/attention_portable.cu"),
     cuda_file!("forward/attention_sm80.cu"),
     cuda_file!("forward/attention_sm90.cu"),
+    cuda_file!("forward/attention_sm90_fp8.cu"),
+    cuda_file!("forward/attention_sm90_latent.cu"),
+    cuda_file!("forward/attention_thin.cu"),
     cuda_file!("forward/dropper.cuh"),
     cuda_file!("forward/epilogue.cuh"),
+    cuda_file!("forward/key_rows.cuh"),
     cuda_file!("forward/merge_parts.cu"),
     cuda_file!("forward/params.cuh"),
     cuda_file!("forward/results.cuh"),
+    cuda_file!("forward/row_tile.cuh"),
     cuda_file!("forward/scores.cuh"),
+    cuda_file!("forward/selected_scores.cuh"),
     cuda_file!("forward/sm90/consumer.cuh"),
+    cuda_file!("forward/sm90/gatherer.cuh"),
     cuda_file!("forward/sm90/producer.cuh"),
+    cuda_file!("forward/sm90/roles.cuh"),
     cuda_file!("forward/sm90/shared.cuh"),
+    cuda_file!("forward/sm90/transposer.cuh"),
+    cuda_file!("forward/sm90/turns.cuh"),
     cuda_file!("forward/softmax.cuh"),
+    cuda_file!("forward/team.cuh"),
+    cuda_file!("forward/thin/layout.cuh"),
+    cuda_file!("forward/thin/products.cuh"),
+    cuda_file!("forward/thin/terms.cuh"),
+    cuda_file!("forward/walk.cuh"),
     cuda_file!("merge.cu"),
+    cuda_file!("prefix/group_sequences.cu"),
+    cuda_file!("prefix/link_sequences.cu"),
+    cuda_file!("prefix/merge_prefix.cu"),
+    cuda_file!("prefix/tables.cuh"),
     cuda_file!("schedule/classify_tiles.cu"),
     cuda_file!("schedule/key_tiles.cuh"),
     cuda_file!("schedule/order_tiles.cu"),
@@ -66,6 +89,11 @@ pub const FILES: &[File] = &[
     cuda_file!("schedule/walk_schedule.cu"),
     cuda_file!("schedule/work.cuh"),
 ];
+
+/// Whether a launch may set itself up while the one before it ends.
+pub(crate) fn starts_early(specs: &Specs) -> bool {
+    specs.target.0 >= Target::HOPPER.0
+}
 
 /// `Batch` in `sequence.cuh`.
 #[derive(Clone, Copy)]
@@ -130,6 +158,8 @@ pub(crate) struct DeviceMasks {
     blocks: Operand,
     block_shape: [Divisor; 2],
     has_pairs: u32,
+    draft_columns: u32,
+    drafts: Operand,
 }
 
 impl DeviceMasks {
@@ -139,6 +169,8 @@ impl DeviceMasks {
             blocks: Operand::of(call.block_mask),
             block_shape: call.problem.scoring.block_mask.unwrap_or([1; 2]).map(Divisor::new),
             has_pairs: (call.mask.as_ref().is_some_and(has_aligned_pairs) && !call.problem.storage.key_skips).into(),
+            draft_columns: call.serving.draft_mask.map_or(0, |mask| mask.shape()[3] as u32),
+            drafts: Operand::of(call.serving.draft_mask),
         }
     }
 
@@ -149,6 +181,7 @@ impl DeviceMasks {
             .set("boolean_mask", scoring.mask == Some(MaskType::Boolean))
             .set("additive_mask", matches!(scoring.mask, Some(MaskType::Additive(_))))
             .set("block_mask", scoring.block_mask.is_some())
+            .set("draft_mask", scoring.draft_mask)
     }
 }
 
@@ -184,6 +217,36 @@ impl DeviceDropout {
     }
 }
 
+/// `Scale` in `scales.cuh`.
+#[derive(Clone, Copy, Default)]
+#[repr(C)]
+pub(crate) struct DeviceScale {
+    data: u64,
+    strides: [u64; 2],
+}
+
+impl DeviceScale {
+    pub fn of(scale: Option<View>) -> Self {
+        let Some(view) = scale else { return Self::default() };
+        Self { data: view.as_ptr() as u64, strides: [0, 1].map(|axis| view.strides()[axis] as u64) }
+    }
+}
+
+/// `Scales` in `scales.cuh`.
+#[derive(Clone, Copy)]
+#[repr(C)]
+struct DeviceScales {
+    of_q_k_v: [DeviceScale; 3],
+    heads_per_kv_head: Divisor,
+}
+
+impl DeviceScales {
+    fn of(scales: &Scales, heads_per_kv_head: usize) -> Self {
+        let of_q_k_v = [scales.q, scales.k, scales.v].map(DeviceScale::of);
+        Self { of_q_k_v, heads_per_kv_head: Divisor::new(heads_per_kv_head) }
+    }
+}
+
 /// `Scoring` in `rules.cuh`.
 #[derive(Clone, Copy)]
 #[repr(C)]
@@ -194,6 +257,7 @@ pub(crate) struct DeviceScoring {
     scale: f32,
     softcap: f32,
     dropout: DeviceDropout,
+    scales: DeviceScales,
 }
 
 impl DeviceScoring {
@@ -206,6 +270,7 @@ impl DeviceScoring {
             scale: scoring.scale().abs(),
             softcap: scoring.softcap().unwrap_or(0.0),
             dropout: DeviceDropout::of(call),
+            scales: DeviceScales::of(&call.serving.scales, call.problem.group()),
         }
     }
 
@@ -217,5 +282,6 @@ impl DeviceScoring {
             .set("alibi", scoring.alibi)
             .set("sinks", scoring.sinks)
             .set("dropout", scoring.dropout.is_some())
+            .set("has_scales", scoring.has_scales)
     }
 }

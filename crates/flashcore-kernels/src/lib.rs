@@ -10,10 +10,12 @@ mod device;
 mod forward;
 mod host;
 mod merge;
+mod pages;
+mod prefix;
 mod problem;
 mod schedule;
 
-pub use append::{Append, AppendCall, CacheUpdate};
+pub use append::{Append, AppendCall, CacheUpdate, Rotary};
 pub use backward::{
     Backward, BackwardCall, BackwardInputs, BackwardWalk, GradientViews, GradientsMut, WalkedUnit,
     reference as backward_reference, walk_backward_schedule,
@@ -21,5 +23,6 @@ pub use backward::{
 pub use device::FILES;
 pub use forward::{reference, walk_default_schedule};
 pub use merge::{Merge, MergeCall};
+pub use pages::{CopyPages, CopyPagesCall};
 pub use problem::{Alignment, AttentionInputs, Call, Layout, Options, Problem, Results};
 pub use schedule::{Unit, Walk};

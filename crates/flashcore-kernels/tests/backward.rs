@@ -56,6 +56,7 @@ fn draw_options(random: &mut Rng) -> Options {
         alignment: Some(one_of(random, &[Alignment::TopLeft, Alignment::BottomRight])),
         batch_invariant: one_in(random, 8),
         dropout: one_of(random, &[0.0, 0.0, 0.0, 0.3]),
+        ..Options::default()
     }
 }
 

@@ -66,6 +66,7 @@ impl Scenario {
             alignment: Some(one_of(random, &[Alignment::TopLeft, Alignment::BottomRight])),
             batch_invariant: random.u32(..8) == 0,
             dropout: one_of(random, &[0.0, 0.0, 0.0, 0.0, 0.3]),
+            ..Options::default()
         };
         let mut lengths = |most: usize, vary: bool| {
             (0..sequences)

@@ -163,6 +163,16 @@ pub struct Candidate<'a, O: Operation> {
 }
 
 impl<'a, O: Operation> Candidate<'a, O> {
+    /// One that is made of other candidates, on whichever device those are for.
+    pub fn new(
+        name: String,
+        cost: f64,
+        sources: Vec<Source>,
+        build: impl FnOnce(&Device) -> Result<Box<dyn Kernel<O>>> + 'a,
+    ) -> Self {
+        Self { name, cost, sources, build: Box::new(build) }
+    }
+
     /// One for the CPU.
     pub fn on_cpu<K: Kernel<O> + 'static>(name: String, cost: f64, build: impl FnOnce(&Cpu) -> Result<K> + 'a) -> Self {
         let build: Build<O> = Box::new(|device| match Backend::of(device) {

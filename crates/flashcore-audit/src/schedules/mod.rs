@@ -72,7 +72,7 @@ pub fn audit(device: &Device) -> Result<()> {
         let shapes = shapes.iter().map(|shape| backward::balance(device, specs, shape));
         sweeps.push(Sweep { name, shapes: shapes.collect::<Result<_>>()?, least });
     }
-    sweeps.push(Sweep { name: "skewed sparse rows", shapes: sparse::sweep(specs)? });
+    sweeps.push(Sweep { name: "skewed sparse rows", shapes: sparse::sweep(specs)?, least: LEAST });
 
     println!(
         "| work | shapes | longest-first over the busiest SM: geometric mean | worst |\n| --- | --- | --- | --- |"

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from session import BENCH, HERE, Session, Step
 
 HEADLINE = ["flagship", "latency"]
-OTHER_SUITES = ["serving", "decode", "throughput", "sparse", "products", "features", "scaling"]
+OTHER_SUITES = ["serving", "decode", "inference", "throughput", "sparse", "products", "features", "scaling"]
 TUNING_SECONDS = 6
 # Folders of cases for the command, each with a `run.py` beside it that takes them.
 SHARED_CASES = ["conformance"]

@@ -32,6 +32,7 @@ from entrant import CaptureFailed, Entrant  # noqa: E402
 from peer import Tensors, Unavailable, Way, require  # noqa: E402
 
 DTYPES = {"f16": torch.float16, "bf16": torch.bfloat16, "f32": torch.float32, "i32": torch.int32, "bool": torch.bool}
+DTYPES |= {"e4m3": torch.float8_e4m3fn, "e5m2": torch.float8_e5m2}
 FLOAT_TYPES = (torch.float32, torch.bfloat16, torch.float16)
 PACKAGES = {
     "SciPy": "scipy",

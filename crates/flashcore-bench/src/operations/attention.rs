@@ -10,6 +10,7 @@ use serde::Serialize;
 
 use super::batch::{Batch, longest};
 use super::mask::Mask;
+use super::serving::{MOST_DRAFTS, Serving};
 use crate::inputs::{Inputs, PERIOD, Periodic, Recipe};
 use crate::operation::{Call, Curve, Operation, Planned, Runner, Sample, Verdict, Work};
 use crate::settings::Settings;
@@ -45,6 +46,8 @@ pub struct Attention {
     mask: Option<Mask>,
     /// With queries, and so scores, [`SHARPNESS`] times as large.
     sharp: bool,
+    #[serde(flatten)]
+    serving: Serving,
     #[serde(skip)]
     dtype: DType,
 }
@@ -59,22 +62,30 @@ impl Attention {
             ensure!(batch.is_plain(), "mask: it needs sequences of one length, with no pages and no unused keys");
             mask = Some(Mask::new(name, [batch.sequences(), heads, batch.queries[0], batch.keys[0]])?);
         }
+        let dtype = settings.dtype();
+        let serving = Serving::parse(settings, &batch, dtype)?;
         let case = Self {
             batch,
             heads,
             kv_heads: settings.size("kv")?.unwrap_or(heads),
             head_dim,
-            value_dim: settings.size("dv")?.unwrap_or(head_dim),
+            value_dim: settings.size("dv")?.or(serving.latent).unwrap_or(head_dim),
             causal: settings.flag("causal"),
             window: settings.size("window")?,
             block_period: settings.size("blocks")?,
             biased: settings.flag("biased"),
             mask,
             sharp: settings.flag("sharp"),
-            dtype: settings.dtype(),
+            serving,
+            dtype,
         };
         ensure!(heads.is_multiple_of(case.kv_heads), "h: expected a multiple of kv");
+        ensure!(
+            case.serving.latent.is_none_or(|columns| columns == case.value_dim && columns <= head_dim),
+            "latent: expected at most d, and no other dv"
+        );
         if case.block_period.is_some() {
+            ensure!(case.serving.selected.is_none(), "blocks: it does not go with selected");
             ensure!(case.batch.is_even(), "blocks: it needs sequences of one length");
             let [rows, columns] = case.mask_grid();
             ensure!(rows * columns <= MAX_MASK_BLOCKS, "blocks: the mask has more than 2^28 blocks");
@@ -90,12 +101,26 @@ impl Attention {
         self.block_period.is_none_or(|period| (block_row + block_column).is_multiple_of(period))
     }
 
-    /// The runs of keys that one query sees, but for the dense mask.
-    fn visible_keys(&self, sequence: usize, position: usize) -> impl Iterator<Item = Range<usize>> {
+    fn window(&self, sequence: usize, position: usize) -> Range<usize> {
         let keys = self.batch.keys[sequence];
         let after_own = (position + keys + 1).saturating_sub(self.batch.queries[sequence]);
         let start = self.window.map_or(0, |window| after_own.saturating_sub(window + 1));
-        let end = if self.causal { after_own } else { keys };
+        start..if self.causal { after_own } else { keys }
+    }
+
+    /// All that one query sees, one by one.
+    fn seen_keys(&self, sequence: usize, position: usize) -> Vec<usize> {
+        let selected = self.serving.selected_keys(sequence, position, self.window(sequence, position));
+        let mut keys = selected.unwrap_or_else(|| self.visible_keys(sequence, position).flatten().collect());
+        let first_draft = self.batch.keys[sequence].saturating_sub(self.batch.queries[sequence]);
+        keys.retain(|&key| key < first_draft || self.serving.sees_draft(position, key - first_draft));
+        keys.retain(|&key| self.mask.is_none_or(|mask| mask.shows(sequence, position, key)));
+        keys
+    }
+
+    /// The runs of keys that one query's window and the block mask leave.
+    fn visible_keys(&self, sequence: usize, position: usize) -> impl Iterator<Item = Range<usize>> {
+        let Range { start, end } = self.window(sequence, position);
         (start / MASK_BLOCK..end.div_ceil(MASK_BLOCK))
             .filter(move |&block| self.is_open(position / MASK_BLOCK, block))
             .map(move |block| start.max(block * MASK_BLOCK)..end.min((block + 1) * MASK_BLOCK))
@@ -106,11 +131,12 @@ impl Attention {
         let mut pairs = 0;
         for (sequence, &queries) in self.batch.queries.iter().enumerate() {
             for position in 0..queries {
-                let runs = self.visible_keys(sequence, position);
-                pairs += match &self.mask {
-                    Some(mask) => runs.flatten().filter(|&key| mask.shows(sequence, position, key)).count(),
-                    None => runs.map(|run| run.len()).sum(),
-                };
+                if self.serving.tree || self.mask.is_some() {
+                    pairs += self.seen_keys(sequence, position).len();
+                    continue;
+                }
+                let visible: usize = self.visible_keys(sequence, position).map(|run| run.len()).sum();
+                pairs += visible.min(self.serving.selected.unwrap_or(visible));
             }
         }
         pairs
@@ -123,20 +149,21 @@ impl Attention {
 
     /// One row of the output, as the definition reads.
     fn exact_row(&self, recipe: &Recipe, sequence: usize, head: usize, position: usize) -> Vec<f64> {
-        let [q, k, v] = ["q", "k", "v"].map(|name| &recipe.tensors[name]);
+        let [q, k] = ["q", "k"].map(|name| &recipe.tensors[name]);
+        let v = recipe.tensors.get("v").unwrap_or(k);
+        let value_pitch = v.shape[v.shape.len() - 1];
+        let kv_head = head / (self.heads / self.kv_heads);
+        let [query_scale, cache_scale] = [q.dtype, k.dtype].map(|dtype| Serving::scale(dtype, kv_head));
         let query = self.batch.query_row(sequence, head, self.heads, position) * self.head_dim;
-        let key_rows = self.batch.key_rows(sequence, head / (self.heads / self.kv_heads), self.kv_heads);
+        let key_rows = self.batch.key_rows(sequence, kv_head, self.kv_heads);
         let own_place = (position + key_rows.len()) as f64 - self.batch.queries[sequence] as f64;
         // Even sharp scores are far too small to overflow an f64 exponential.
         let mut total_weight = if self.biased { recipe.tensors["sinks"].at(head).exp() } else { 0.0 };
         let mut sums = vec![0.0; self.value_dim];
-        for key in self.visible_keys(sequence, position).flatten() {
-            if self.mask.is_some_and(|mask| !mask.shows(sequence, position, key)) {
-                continue;
-            }
+        for key in self.seen_keys(sequence, position) {
             let row = key_rows[key];
             let products = (0..self.head_dim).map(|column| q.at(query + column) * k.at(row * self.head_dim + column));
-            let mut score = products.sum::<f64>() / (self.head_dim as f64).sqrt();
+            let mut score = products.sum::<f64>() * query_scale * cache_scale / (self.head_dim as f64).sqrt();
             if self.biased {
                 score = f64::from(SOFTCAP) * (score / f64::from(SOFTCAP)).tanh();
                 score -= recipe.tensors["alibi_slopes"].at(head) * (own_place - key as f64).abs();
@@ -147,7 +174,7 @@ impl Attention {
             let weight = score.exp();
             total_weight += weight;
             for (column, sum) in sums.iter_mut().enumerate() {
-                *sum += weight * v.at(row * self.value_dim + column);
+                *sum += weight * cache_scale * v.at(row * value_pitch + column);
             }
         }
         sums.iter().map(|sum| if total_weight > 0.0 { sum / total_weight } else { 0.0 }).collect()
@@ -159,7 +186,10 @@ impl Attention {
 
     fn builder(&self) -> flashcore_api::Attention {
         let keys_after = if self.causal { Some(0) } else { None };
-        let attention = flashcore_api::Attention::new().window(self.window, keys_after);
+        let mut attention = flashcore_api::Attention::new().window(self.window, keys_after);
+        if self.serving.shares_prefixes {
+            attention = attention.share_prefixes();
+        }
         attention.align(Alignment::BottomRight).softcap(self.softcap())
     }
 
@@ -169,15 +199,16 @@ impl Attention {
             window: [self.window, None],
             alignment: Some(Alignment::BottomRight),
             softcap: self.softcap(),
+            shares_prefixes: self.serving.shares_prefixes,
             ..Default::default()
         };
-        Ok(flashcore_kernels::Call::new(&inputs.device, &options, &arguments(inputs))?)
+        Ok(flashcore_kernels::Call::new(&inputs.device, &options, &arguments(&self.serving, inputs))?)
     }
 }
 
-fn arguments(inputs: &Inputs) -> AttentionInputs<'_> {
+fn arguments<'a>(serving: &Serving, inputs: &'a Inputs) -> AttentionInputs<'a> {
     let tensors = &inputs.tensors;
-    let mut arguments = AttentionInputs::new(&tensors["q"], &tensors["k"], &tensors["v"]);
+    let mut arguments = serving.arguments(tensors);
     for (&name, tensor) in tensors {
         arguments = match name {
             "cu_seqlens_q" => arguments.cu_seqlens_q(tensor),
@@ -198,10 +229,15 @@ impl Operation for Attention {
     fn recipe(&self) -> Result<Recipe> {
         let batch = &self.batch;
         let mut tensors = batch.tables();
-        let q = Periodic::normal(1, self.dtype, &batch.query_shape(self.heads, self.head_dim))?;
+        let Serving { query_type, cache_type, latent, .. } = self.serving;
+        let q = Periodic::normal(1, query_type, &batch.query_shape(self.heads, self.head_dim))?;
         tensors.insert("q", if self.sharp { q.scaled(SHARPNESS)? } else { q });
-        tensors.insert("k", Periodic::normal(2, self.dtype, &batch.key_shape(self.kv_heads, self.head_dim))?);
-        tensors.insert("v", Periodic::normal(3, self.dtype, &batch.key_shape(self.kv_heads, self.value_dim))?);
+        tensors.insert("k", Periodic::normal(2, cache_type, &batch.key_shape(self.kv_heads, self.head_dim))?);
+        if latent.is_none() {
+            tensors.insert("v", Periodic::normal(3, cache_type, &batch.key_shape(self.kv_heads, self.value_dim))?);
+        }
+        let window = |sequence, position| self.window(sequence, position);
+        tensors.extend(self.serving.tensors(batch, [self.heads, self.kv_heads], window)?);
         if self.block_period.is_some() {
             let [rows, columns] = self.mask_grid();
             let open = (0..rows * columns).map(|place| self.is_open(place / columns, place % columns));
@@ -221,13 +257,18 @@ impl Operation for Attention {
 
     fn work(&self, _: &Recipe) -> Work {
         let columns = (self.head_dim + self.value_dim) as f64;
-        let rows = self.batch.total_queries() * self.heads + self.batch.total_keys() * self.kv_heads;
+        let Serving { query_type, cache_type, latent, selected, .. } = self.serving;
+        let queries = self.batch.total_queries();
+        let keys = self.batch.distinct_keys().min(selected.map_or(usize::MAX, |slots| slots * queries));
+        let query_bytes = self.head_dim * query_type.size() + self.value_dim * self.dtype.size();
+        let key_bytes = (self.head_dim + if latent.is_some() { 0 } else { self.value_dim }) * cache_type.size();
         Work {
             useful_flops: 2.0 * self.heads as f64 * self.visible_pairs() as f64 * columns,
-            bytes: rows as f64 * columns * self.dtype.size() as f64,
+            bytes: (queries * self.heads) as f64 * query_bytes as f64
+                + (keys * self.kv_heads) as f64 * key_bytes as f64,
             sequences: Some(self.batch.sequences()),
             density: None,
-            is_cold: longest(&self.batch.queries) == 1,
+            is_cold: longest(&self.batch.queries) <= MOST_DRAFTS,
         }
     }
 
@@ -255,11 +296,11 @@ impl Operation for Attention {
     }
 
     fn kernels(&self, inputs: &Inputs) -> Result<Vec<String>> {
-        Ok(self.builder().kernels(&inputs.device, arguments(inputs))?)
+        Ok(self.builder().kernels(&inputs.device, arguments(&self.serving, inputs))?)
     }
 
     fn tune(&self, inputs: &Inputs, tuner: Tuner) -> Result<TuningReport> {
-        Ok(self.builder().tune(&inputs.device, arguments(inputs), tuner)?)
+        Ok(self.builder().tune(&inputs.device, arguments(&self.serving, inputs), tuner)?)
     }
 
     fn plan(&self, inputs: &Inputs, kernel: Option<&str>) -> Result<Planned> {
@@ -267,17 +308,17 @@ impl Operation for Attention {
         if let Some(kernel) = kernel {
             builder = builder.kernel(kernel);
         }
-        let plan = builder.plan(&inputs.device, arguments(inputs))?;
+        let plan = builder.plan(&inputs.device, arguments(&self.serving, inputs))?;
         Ok(Planned {
             kernel: plan.kernel().into(),
             workspace_bytes: plan.workspace_bytes(),
-            output: plan.new_output(arguments(inputs))?.out,
+            output: plan.new_output(arguments(&self.serving, inputs))?.out,
             plan: Box::new(plan),
         })
     }
 
     fn runner<'a>(&self, inputs: &'a Inputs) -> Runner<'a> {
-        let arguments = arguments(inputs);
+        let arguments = arguments(&self.serving, inputs);
         Box::new(move |planned, stream| {
             let plan: &AttentionPlan = planned.plan.downcast_ref().context("the plan is for another operation")?;
             Ok(plan.run(stream, arguments, &mut planned.output, None)?)
@@ -289,11 +330,15 @@ impl Operation for Attention {
     }
 
     fn python_peers(&self) -> (&'static str, serde_json::Value) {
-        ("attention", serde_json::json!(self))
+        (if self.serving.is_plain() { "attention" } else { "serving" }, serde_json::json!(self))
+    }
+
+    fn has_8_bit_products(&self) -> bool {
+        self.serving.query_type.size() == 1
     }
 
     fn curve(&self) -> Option<Curve> {
-        if !self.batch.is_even() {
+        if !self.batch.is_even() || !self.serving.is_plain() {
             return None;
         }
         let queries = self.batch.queries[0];
@@ -319,6 +364,8 @@ mod tests {
         assert_eq!(pairs("b=2,q=8,d=8,mask=padding"), 8 * (8 + 5));
         assert_eq!(pairs("b=2,q=8,d=8,mask=eager"), 36 + 30);
         assert!(pairs("q=200,d=8,mask=random").abs_diff(20_100) < 400);
+        assert_eq!(pairs("q=4,d=8,causal,selected=2"), 7);
+        assert_eq!(pairs("q=4,k=14,d=8,causal,tree"), 40 + 8);
         assert_eq!(pairs("q=3+2x1,k=5+7+9,d=8,causal"), 12 + 7 + 9);
     }
 }

@@ -32,10 +32,12 @@ pub struct Batch {
     pub query_storage: Storage,
     pub key_storage: Storage,
     page_size: usize,
+    /// The first pages of every sequence, which are the same ones.
+    prefix_pages: usize,
     /// The keys that each sequence has room for.
     room: Vec<usize>,
     has_lengths: bool,
-    /// The running totals of `queries`, of `keys` and of each sequence's pages, from 0 on.
+    /// The running totals of `queries`, of `keys` and of each sequence's own pages, from 0 on.
     query_starts: Vec<usize>,
     key_starts: Vec<usize>,
     page_starts: Vec<usize>,
@@ -79,6 +81,10 @@ impl Batch {
 
         let page = settings.size("page")?;
         let page_size = page.unwrap_or(1);
+        let prefix = settings.size("prefix")?.unwrap_or(0);
+        let prefix_fits = prefix == 0 || (page.is_some() && keys.iter().all(|&keys| prefix <= keys));
+        ensure!(prefix_fits && prefix.is_multiple_of(page_size), "prefix: expected whole pages, within each sequence");
+        let prefix_pages = prefix / page_size;
         let query_storage = if are_equal(&queries) { Storage::Batched } else { Storage::Packed };
         let key_storage = if page.is_some() { Storage::Paged } else { query_storage };
         let has_lengths = match key_storage {
@@ -89,12 +95,13 @@ impl Batch {
         Ok(Self {
             query_starts: running_totals(queries.iter().copied()),
             key_starts: running_totals(keys.iter().copied()),
-            page_starts: running_totals(room.iter().map(|room| room.div_ceil(page_size))),
+            page_starts: running_totals(room.iter().map(|room| room.div_ceil(page_size) - prefix_pages)),
             queries,
             keys,
             query_storage,
             key_storage,
             page_size,
+            prefix_pages,
             room,
             has_lengths,
         })
@@ -112,8 +119,13 @@ impl Batch {
         self.key_starts[self.sequences()]
     }
 
+    /// Those of a common prefix count once.
+    pub fn distinct_keys(&self) -> usize {
+        self.total_keys() - (self.sequences() - 1) * self.prefix_pages * self.page_size
+    }
+
     fn total_pages(&self) -> usize {
-        self.page_starts[self.sequences()]
+        self.prefix_pages + self.page_starts[self.sequences()]
     }
 
     /// The keys that the longest sequence has room for.
@@ -172,8 +184,8 @@ impl Batch {
 
     /// A prime stride scatters each sequence's pages through the cache. Entries past its last page are 0.
     fn page(&self, sequence: usize, number: usize) -> usize {
-        let place = self.page_starts[sequence] + number;
-        if place < self.page_starts[sequence + 1] { place * PERIOD % self.total_pages() } else { 0 }
+        let place = if number < self.prefix_pages { number } else { self.page_starts[sequence] + number };
+        if place < self.prefix_pages + self.page_starts[sequence + 1] { place * PERIOD % self.total_pages() } else { 0 }
     }
 
     /// The integer tensors that say where the sequences lie, by the names that attention's inputs have.

@@ -5,3 +5,4 @@ mod batch;
 pub mod grouped;
 mod mask;
 pub mod product;
+mod serving;

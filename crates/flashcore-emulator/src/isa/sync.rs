@@ -120,7 +120,7 @@ pub(super) fn set_max_registers(d: &mut Decoder) -> Result<Action> {
     d.require(&["u32"])?;
     let grows = d.require_one_of(&["inc", "dec"])? == "inc";
     let count = d.literal()? as u32;
-    ensure!((24..=256).contains(&count) && count % 8 == 0, InvalidPtx, "setmaxnreg of {count}");
+    ensure!((24..=256).contains(&count) && count.is_multiple_of(8), InvalidPtx, "setmaxnreg of {count}");
     flow(move |step| {
         let held = step.warp.register_budget;
         let goes_its_way = if grows { count >= held } else { count <= held };

@@ -1,4 +1,4 @@
-// The dense mask and the block mask, as they lie in memory.
+// The dense mask, the block mask and the mask among draft tokens, as they lie in memory.
 #pragma once
 #include "attention/sequence.cuh"
 
@@ -17,6 +17,9 @@ struct Masks {
     Divisor block_rows, block_columns;
     // Whether each even key's entry of the dense mask and the next can be read in one load.
     u32 has_pairs;
+    // For each query, the first `draft_columns` of its sequence's new keys.
+    u32 draft_columns;
+    Operand<const u8> drafts;
 
     const MaskElement* entry(const Sequence& sequence, int head, int position, int key) const {
         return dense.at(sequence.index, head, position, sequence.mask_column(key));
@@ -28,5 +31,10 @@ struct Masks {
 
     bool is_open(const Sequence& sequence, int head, int block_row, int block_column) const {
         return *blocks.at(sequence.index, head, block_row, block_column);
+    }
+
+    bool draft_is_open(const Sequence& sequence, int position, int key) const {
+        const u32 column = key - (sequence.keys - sequence.queries);
+        return column >= draft_columns || *drafts.at(sequence.query_batch(), 0, sequence.query_start + position, column);
     }
 };

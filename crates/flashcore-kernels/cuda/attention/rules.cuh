@@ -4,6 +4,7 @@
 #include "attention/branchless.cuh"
 #include "attention/dropout.cuh"
 #include "attention/masks.cuh"
+#include "attention/scales.cuh"
 #include "attention/window.cuh"
 
 // Without a cap or a bias the scale is left to the softmax, where it shares a multiply-add with the subtraction.
@@ -15,6 +16,12 @@ struct Scoring {
     // The magnitude of the scale; `Config::negative_scale` is its sign, which goes into the dot product.
     float scale, softcap;
     Dropout dropout;
+    Scales scales;
+
+    // What a head's dot products are multiplied by. It is negative only if a scale of 8-bit values is.
+    float scale_of(const Sequence& sequence, int head) const {
+        return Config::has_scales ? scale * scales.of_scores(sequence.index, head) : scale;
+    }
 
     // Adds a head's sink to a row's log-sum-exp, and returns the share of the weight that its keys keep.
     float absorb_sink(float& lse, int head) const {
@@ -65,10 +72,11 @@ struct HeadRules {
     // The scale, the soft cap and ALiBi.
     template <Precision Wanted> INLINE Score score(float dot, Query query, Key key) const {
         constexpr bool is_exact = Wanted == Precision::exact;
-        Score score{is_exact ? __fmul_rn(dot, scoring.scale) : dot * scoring.scale, 1.0f};
+        const float scale = scoring.scale_of(sequence, head);
+        Score score{is_exact ? __fmul_rn(dot, scale) : dot * scale, 1.0f};
         if constexpr (Config::softcap) {
             const float share = is_exact ? exact_tanh(score.value * reciprocal(scoring.softcap))
-                                         : fast_tanh(dot * (scoring.scale * fast_reciprocal(scoring.softcap)));
+                                         : fast_tanh(dot * (scale * fast_reciprocal(scoring.softcap)));
             score = {is_exact ? __fmul_rn(scoring.softcap, share) : scoring.softcap * share, fmaf(-share, share, 1.0f)};
         }
         if constexpr (Config::alibi) {
@@ -106,6 +114,15 @@ struct QueryRules : HeadRules {
     const MaskElement* mask_entry(Key key) const { return HeadRules::mask_entry(position, key); }
 
     bool block_is_open(Key key) const { return HeadRules::block_is_open(position, key); }
+
+    bool draft_is_open(Key key) const { return scoring.masks.draft_is_open(sequence, position, key.index()); }
+
+    // All masks, for kernels that look at one key at a time. The key is within its sequence.
+    INLINE float with_masks(float score, Key key) const {
+        if (has_dense_mask) score = with_mask_entry(score, *mask_entry(key));
+        const bool is_open = (!Config::block_mask || block_is_open(key)) && (!Config::draft_mask || draft_is_open(key));
+        return is_open ? score : -infinity();
+    }
 
     bool is_in_window(Key key) const {
         return key.offset < end_key - key.base && (!Config::window_left || key.offset >= first_key - key.base);

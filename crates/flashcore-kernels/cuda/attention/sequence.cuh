@@ -8,7 +8,7 @@
 #include "flashcore/operand.cuh"
 
 // The arguments that can be at fault, numbered as in `culprit.rs`.
-enum Culprit : u32 { cu_seqlens_q, cu_seqlens_k, kv_lens, page_table, kv_starts, q_lens };
+enum Culprit : u32 { key_indices, rotary, cu_seqlens_q, cu_seqlens_k, kv_lens, page_table, kv_starts, q_lens };
 
 constexpr bool is_paged = Config::page_size > 0;
 // The page size as a divisor, which is 1 without pages.
@@ -49,7 +49,7 @@ struct Batch {
     // The extent of the row axis, and the longest that one sequence may be.
     int query_rows, key_rows, max_queries, max_keys;
 
-    void report(int index, Culprit culprit) const { atomicMax(fault_word, min(index + 1, 1 << 28) * 8u + culprit); }
+    void report(int index, Culprit culprit) const { atomicMax(fault_word, min(index + 1, 1 << 27) * 16u + culprit); }
 
     INLINE Sequence sequence(int index) const {
         Sequence found{index, 0, query_rows, 0, max_keys, 0};
@@ -93,8 +93,10 @@ struct Batch {
         return low;
     }
 
-    // The table's entry, which may be out of range.
-    int page(const Sequence& sequence, u32 key) const { return pages[sequence.index * pages_stride + key / page_keys]; }
+    // The table's entry, which may be out of range. Only a shared prefix skips keys of a paged cache, and it is whole pages.
+    int page(const Sequence& sequence, u32 key) const {
+        return pages[sequence.index * pages_stride + u32(sequence.mask_column(key)) / page_keys];
+    }
 
     bool has_page(int page) const { return u32(page) < u32(page_count); }
 

@@ -1,4 +1,5 @@
 // Plain attention in f32 arithmetic: a warp for each query row, a key at a time.
+#include "flashcore/float8.cuh"
 #include "forward/params.cuh"
 #include "schedule/scheduler.cuh"
 
@@ -6,13 +7,35 @@ static_assert(sizeof(Params) == Config::params_bytes);
 
 constexpr int columns_per_lane = ceil_div(Config::value_dim, 32);
 
-INLINE inline float dot(const Params& params, const Element* q, const Element* k) {
+INLINE inline float dot(const Params& params, const QueryElement* q, const CacheElement* k) {
     float sum = 0.0f;
     for (int at = lane_index(); at < Config::head_dim; at += 32) {
         sum += widen(q[at * params.q.column_stride]) * widen(k[at * params.k.column_stride]);
     }
     sum = warp_float_sum(sum);
     return Config::negative_scale ? -sum : sum;
+}
+
+// Calls `visit` with each key of a query's window, or each that it has selected there. It returns whether all indices
+// and pages were in range, and has reported them if not.
+template <class Visit> INLINE inline bool for_each_key(const Work& work, const QueryRules& rules, Visit visit) {
+    const Batch& batch = work.batch;
+    const Sequence& sequence = rules.sequence;
+    if constexpr (!Config::selects) {
+        if (!batch.expect_pages(sequence, rules.first_key, rules.end_key)) return false;
+        NO_UNROLL
+        for (int key = rules.first_key; key < rules.end_key; ++key) visit(key);
+    }
+    NO_UNROLL
+    for (u32 slot = 0; Config::selects && slot < work.selection.slots; ++slot) {
+        const int entry = *work.selection.indices.at(sequence.query_batch(), 0, sequence.query_start + rules.position, slot);
+        if (!batch.expect(-1 <= entry && entry < sequence.mask_column(sequence.keys), sequence.index, key_indices)) return false;
+        const int key = entry - sequence.mask_column(0);
+        if (key < rules.first_key || key >= rules.end_key) continue;
+        if (!batch.expect_pages(sequence, key, key + 1)) return false;
+        visit(key);
+    }
+    return true;
 }
 
 extern "C" __global__ void __launch_bounds__(Config::threads) attention_portable(const __grid_constant__ Params params) {
@@ -22,8 +45,7 @@ extern "C" __global__ void __launch_bounds__(Config::threads) attention_portable
     const Sequence& sequence = tile.sequence;
     const QueryRules rules = params.rules(tile, warp_index());
     const int row = sequence.query_start + rules.position;
-    const Element* q = params.q.row(sequence.query_batch(), rules.head, row);
-    const bool has_pages = batch.expect_pages(sequence, rules.first_key, rules.end_key);
+    const QueryElement* q = params.q.row(sequence.query_batch(), rules.head, row);
 
     const Dropout& dropout = params.scoring.dropout;
     const Seed seed = dropout.seed();
@@ -32,14 +54,12 @@ extern "C" __global__ void __launch_bounds__(Config::threads) attention_portable
     float out[columns_per_lane] = {};
     float peak = -infinity();
     float sum = 0.0f;
-    NO_UNROLL
-    for (int index = rules.first_key; has_pages && index < rules.end_key; ++index) {
+    const bool is_sound = for_each_key(params.work, rules, [&](int index) INLINE {
         const Key key{index, 0};
-        if (Config::block_mask && !rules.block_is_open(key)) continue;
-        const Element* k = batch.key_row(params.k, sequence, tile.kv_head, index);
-        const Element* v = batch.key_row(params.v, sequence, tile.kv_head, index);
-        float score = rules.score<Precision::exact>(dot(params, q, k), key);
-        if (has_dense_mask) score = with_mask_entry(score, *rules.mask_entry(key));
+        if (Config::block_mask && !rules.block_is_open(key)) return;
+        const CacheElement* k = batch.key_row(params.k, sequence, tile.kv_head, index);
+        const CacheElement* v = batch.key_row(params.v, sequence, tile.kv_head, index);
+        const float score = rules.with_masks(rules.score<Precision::exact>(dot(params, q, k), key), key);
 
         const float top = fmaxf(peak, score);
         const float base = top == -infinity() ? 0.0f : top;
@@ -53,11 +73,13 @@ extern "C" __global__ void __launch_bounds__(Config::threads) attention_portable
             const int column = min(32 * at + lane_index(), Config::value_dim - 1);
             out[at] = out[at] * correction + kept * widen(v[column * params.v.column_stride]);
         }
-    }
+    });
+    if (!is_sound) sum = 0.0f;
 
     const Results& results = params.results;
     float lse = peak + log_of_weights(sum);
-    float share = Config::sinks && has_pages ? params.scoring.absorb_sink(lse, rules.head) : 1.0f;
+    float share = Config::sinks && is_sound ? params.scoring.absorb_sink(lse, rules.head) : 1.0f;
+    if (Config::has_scales) share *= params.scoring.scales.of_values(sequence.index, rules.head);
     if (Config::dropout) share *= dropout.gain;
     if (results.lse.data && lane_index() == 0) *results.lse.row(sequence.query_batch(), rules.head, row) = lse;
     UNROLL

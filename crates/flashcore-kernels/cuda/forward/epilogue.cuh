@@ -4,7 +4,8 @@
 #include "flashcore/shared_memory.cuh"
 #include "forward/params.cuh"
 
-using Output = Fragment<Config::value_columns>;
+// Mostly a warp has all columns. `team.cuh` is for kernels in which it has a slice.
+using Output = Fragment<Config::value_columns / Config::column_slices>;
 
 // The shared memory that each warp needs to turn accumulators into whole lines.
 constexpr u32 staging_bytes = 16 * 128;

@@ -59,14 +59,7 @@ INLINE inline void write_piece(const Results& results, const Part& part, u32 pie
     for (int at = 0; at < 4; ++at) values[at] = select(is_empty, 0.0f, sum.values[at] * inverse);
     const float lse = select(is_empty, -infinity(), sum.peak + log_of_weights(sum.weight));
     if (results.lse.data && column == 0) *results.lse.row(part.batch, head, position) = lse;
-    Element* first = results.out.at(part.batch, head, position, column);
-    if (results.out_is_aligned && column + 4 <= Config::value_dim) {
-        return store_global(first, pack<Element>(values[0], values[1]), pack<Element>(values[2], values[3]));
-    }
-    UNROLL
-    for (int at = 0; at < 4; ++at) {
-        if (column + at < Config::value_dim) first[at * results.out.column_stride] = narrow<Element>(values[at]);
-    }
+    store_four(results, results.out.row(part.batch, head, position), column, {values[0], values[1], values[2], values[3]});
 }
 
 extern "C" __global__ void __launch_bounds__(Config::threads) merge_parts(const __grid_constant__ MergePartsParams params) {

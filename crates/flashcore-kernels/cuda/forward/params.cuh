@@ -4,8 +4,15 @@
 #include "forward/results.cuh"
 #include "schedule/work.cuh"
 
+using QueryElement = Config::QueryElement;
+using CacheElement = Config::CacheElement;
+// What tensor cores multiply in QK^T and in PV. Narrower values are widened to these, which is exact.
+using KeyFactor = Config::KeyFactor;
+using ValueFactor = Config::ValueFactor;
+
 struct Params {
-    Operand<const Element> q, k, v;
+    Operand<const QueryElement> q;
+    Operand<const CacheElement> k, v;
     Results results;
     Scoring scoring;
     Work work;

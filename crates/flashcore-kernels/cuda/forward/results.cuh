@@ -13,5 +13,18 @@ struct Results {
     u32 out_is_aligned;
 };
 
+// Writes the four columns from `column`, a multiple of four, as far as the row has them.
+INLINE inline void store_four(const Results& results, Element* row, int column, float4 values) {
+    if (results.out_is_aligned && column + 4 <= Config::value_dim) {
+        if constexpr (is_same<Element, float>) return store_global(row + column, values);
+        return store_global(row + column, pack<Element>(values.x, values.y), pack<Element>(values.z, values.w));
+    }
+    const float each[4] = {values.x, values.y, values.z, values.w};
+    UNROLL
+    for (int at = 0; at < 4; ++at) {
+        if (column + at < Config::value_dim) row[(column + at) * results.out.column_stride] = narrow<Element>(each[at]);
+    }
+}
+
 // The log-sum-exp of a part that met a page out of range, which makes the whole row zeros. No arithmetic gives this NaN.
 constexpr u32 stray_page_mark = 0xffc0bad0;

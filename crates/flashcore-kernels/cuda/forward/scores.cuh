@@ -4,7 +4,9 @@
 #include "forward/params.cuh"
 #include "schedule/key_tiles.cuh"
 
-using Scores = Fragment<Config::tile_keys>;
+using Scores = Fragment<Config::tile_keys / Config::key_slices>;
+
+constexpr Precision precision = is_same<Element, float> ? Precision::exact : Precision::approximate;
 
 // For a step that lies within its sequence. Each load gives two entries, at an offset that the compiler knows.
 INLINE inline void apply_mask_in_pairs(Scores& scores, int half, const QueryRules& rules, int first_key) {
@@ -20,9 +22,10 @@ INLINE inline void apply_mask_in_pairs(Scores& scores, int half, const QueryRule
     }
 }
 
-// The rows start at `first_row` of the tile.
-INLINE inline void apply_rules(Scores& scores, const Params& params, const Tile& tile, const KeyTiles& keys, int first_row) {
-    const int first_key = keys.first_key() + Scores::first_column();
+// The rows start at `first_row` of the tile, and the keys at `first_column` of the step.
+INLINE inline void apply_rules(Scores& scores, const Params& params, const Tile& tile, const KeyTiles& keys, int first_row,
+                               int first_column = 0) {
+    const int first_key = keys.first_key() + first_column + Scores::first_column();
     const auto rules_of = [&](int half) INLINE { return params.rules(tile, first_row + Scores::row(half)); };
     const auto change_each = [&](auto change) INLINE {
         UNROLL
@@ -32,7 +35,7 @@ INLINE inline void apply_rules(Scores& scores, const Params& params, const Tile&
         }
     };
     if constexpr (scores_are_scaled) {
-        change_each([](const QueryRules& rules, float dot, Key key) INLINE { return rules.score<Precision::approximate>(dot, key); });
+        change_each([](const QueryRules& rules, float dot, Key key) INLINE { return rules.score<precision>(dot, key); });
     }
     if (has_dense_mask && keys.needs_dense()) {
         const bool is_in_pairs = params.scoring.masks.has_pairs && keys.first_key() + Config::tile_keys <= tile.sequence.keys;
@@ -52,6 +55,13 @@ INLINE inline void apply_rules(Scores& scores, const Params& params, const Tile&
         for (int half = 0; half < 2; ++half) {
             const QueryRules rules = rules_of(half);
             hide_unless(scores, half, 0, Scores::values_in_row, [&](int offset) INLINE { return rules.block_is_open({first_key, offset}); });
+        }
+    }
+    if (Config::draft_mask && keys.first_key() + Config::tile_keys > tile.sequence.keys - tile.sequence.queries) {
+        UNROLL
+        for (int half = 0; half < 2; ++half) {
+            const QueryRules rules = rules_of(half);
+            hide_unless(scores, half, 0, Scores::values_in_row, [&](int offset) INLINE { return rules.draft_is_open({first_key, offset}); });
         }
     }
     if (keys.crosses_an_edge()) {

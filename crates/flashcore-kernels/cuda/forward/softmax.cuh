@@ -14,9 +14,20 @@ inline float polynomial_exp2(float x) {
     return series * __uint_as_float(__float_as_uint(rounded) << 23);
 }
 
+// Weights of 8 bits have little range, so the largest of each step is lifted to 2^8, near the top of it. For that the peak
+// is the step's own, as long as that is within 2^-32 of the highest so far. The output is f32, and has room for this.
+constexpr bool weights_are_8_bit = sizeof(ValueFactor) == 1;
+constexpr float weight_lift = 8.0f;
+constexpr float deepest_peak = 32.0f;
+
 class Softmax {
-    float scale;
+    // A scale of zero would turn the -inf of a hidden key into NaN; the least normal one gives the same weights.
+    static constexpr float least_scale = 0x1p-126f;
+
+    // Only the scales of 8-bit values make the rows' differ, or make one negative.
+    float scale[2];
     float peak[2] = {-infinity(), -infinity()};
+    float highest_peak[2] = {-infinity(), -infinity()};
     // This thread's part of the row's sum.
     float sum[2] = {0.0f, 0.0f};
     float correction[2];
@@ -26,62 +37,126 @@ class Softmax {
         float rate, offset;
     };
 
+    float magnitude(int half) const { return Config::has_scales ? fabsf(scale[half]) : scale[half]; }
+
+    // A large offset is too coarse for the lift, which could then take a weight out of range.
+    static float offset_of(float top, float rate) {
+        const float offset = __fmul_rn(top, rate);
+        return weights_are_8_bit && fabsf(offset) < 0x1p20f ? offset - weight_lift : offset;
+    }
+
     // The offset's rounding error is common to the row and cancels, until it grows large enough to overflow the
     // weights. From there, where one ulp of a score already moves its weight 16-fold, the rate drops to a power of two
     // and the product is exact.
-    Exponent exponent(float row_peak) const {
-        const float top = row_peak == -infinity() ? 0.0f : row_peak, exact = scale * log2_e;
+    Exponent exponent(int half, float row_peak) const {
+        const float top = row_peak == -infinity() ? 0.0f : row_peak, exact = magnitude(half) * log2_e;
         const float rate = fabsf(top * exact) < 0x1p26f ? exact : __uint_as_float(__float_as_uint(exact) & 0x7f800000);
-        return {rate, __fmul_rn(top, rate)};
+        return {rate, offset_of(top, rate)};
+    }
+
+    INLINE Exponent move_peak(int half, float top) {
+        const Exponent next = exponent(half, top);
+        correction[half] = fast_exp2(offset_of(peak[half], next.rate) - next.offset);
+        peak[half] = top;
+        return next;
     }
 
   public:
-    // A scale of zero would turn the -inf of a hidden key into NaN; the least normal one gives the same weights.
-    explicit Softmax(const Scoring& scoring) : scale(scores_are_scaled ? 1.0f : fmaxf(scoring.scale, 0x1p-126f)) {}
+    // The rows start at `first_row` of the tile.
+    INLINE Softmax(const Scoring& scoring, const Tile& tile, int first_row) {
+        UNROLL
+        for (int half = 0; half < 2; ++half) {
+            const float own = scoring.scale_of(tile.sequence, tile.head(first_row + Scores::row(half)));
+            scale[half] = scores_are_scaled ? 1.0f : !Config::has_scales ? fmaxf(own, least_scale) : fabsf(own) < least_scale ? least_scale : own;
+        }
+    }
+
+    // Gives dot products the sign of their row's scale. It comes before the rules.
+    INLINE void orient(Scores& scores) const {
+        if (Config::has_scales && !scores_are_scaled && __any_sync(all_lanes, fminf(scale[0], scale[1]) < 0.0f)) {
+            scores.scale_rows({copysignf(1.0f, scale[0]), copysignf(1.0f, scale[1])});
+        }
+    }
+
+    // What a row's peak is with these scores.
+    INLINE float new_peak(const Scores& scores, int half) {
+        // Two chains for each row halve the latency.
+        float even = weights_are_8_bit ? scores.in_row(half, 0) : fmaxf(peak[half], scores.in_row(half, 0));
+        float odd = scores.in_row(half, 1);
+        UNROLL
+        for (int at = 2; at < Scores::values_in_row; at += 2) {
+            even = fmaxf(even, scores.in_row(half, at));
+            odd = fmaxf(odd, scores.in_row(half, at + 1));
+        }
+        const float top = max_across_row(fmaxf(even, odd));
+        if constexpr (!weights_are_8_bit) return top;
+        highest_peak[half] = fmaxf(highest_peak[half], top);
+        // The limit keeps the depth finite.
+        return fmaxf(top, highest_peak[half] - deepest_peak * ln_2 * fast_reciprocal(fmaxf(magnitude(half), 0x1p-100f)));
+    }
+
+    // Turns a row of scores into weights under the peak `top`.
+    INLINE void weigh(Scores& scores, int half, float top) {
+        const auto [rate, offset] = move_peak(half, top);
+        UNROLL
+        for (int at = 0; at < Scores::values_in_row; ++at) {
+            float& value = scores.in_row(half, at);
+            const float power = fmaf(value, rate, -offset);
+            value = at / 2 % 8 < Config::polynomial_pairs ? polynomial_exp2(power) : fast_exp2(power);
+            sum[half] = at == 0 ? fmaf(sum[half], correction[half], value) : sum[half] + value;
+        }
+    }
 
     // Turns a tile of scores into weights. Weighted sums of earlier tiles then need `rescale`.
     INLINE void absorb(Scores& scores) {
         UNROLL
+        for (int half = 0; half < 2; ++half) weigh(scores, half, new_peak(scores, half));
+    }
+
+    float2 peaks() const { return {peak[0], peak[1]}; }
+
+    // In place of `absorb`, for a step whose weights another warp has made, which left it with these peaks.
+    INLINE void follow(float2 tops) {
+        UNROLL
         for (int half = 0; half < 2; ++half) {
-            // Two chains for each row halve the latency.
-            float even = fmaxf(peak[half], scores.in_row(half, 0));
-            float odd = scores.in_row(half, 1);
-            UNROLL
-            for (int at = 2; at < Scores::values_in_row; at += 2) {
-                even = fmaxf(even, scores.in_row(half, at));
-                odd = fmaxf(odd, scores.in_row(half, at + 1));
-            }
-            const float top = max_across_row(fmaxf(even, odd));
-            const auto [rate, offset] = exponent(top);
-            correction[half] = fast_exp2(__fmul_rn(peak[half], rate) - offset);
-            peak[half] = top;
-            UNROLL
-            for (int at = 0; at < Scores::values_in_row; ++at) {
-                float& value = scores.in_row(half, at);
-                const float power = fmaf(value, rate, -offset);
-                value = at / 2 % 8 < Config::polynomial_pairs ? polynomial_exp2(power) : fast_exp2(power);
-                sum[half] = at == 0 ? fmaf(sum[half], correction[half], value) : sum[half] + value;
-            }
+            move_peak(half, half == 0 ? tops.x : tops.y);
+            sum[half] *= correction[half];
         }
     }
 
     INLINE void rescale(Output& out) const { out.scale_rows(correction); }
 
+    // For a kernel that rescales later.
+    INLINE void copy_corrections(float (&to)[2]) const {
+        to[0] = correction[0];
+        to[1] = correction[1];
+    }
+
+    INLINE float row_sum(int half) const { return sum_across_row(sum[half]); }
+
+    INLINE void set_row_sums(const float (&sums)[2]) {
+        UNROLL
+        for (int half = 0; half < 2; ++half) sum[half] = Scores::first_column() == 0 ? sums[half] : 0.0f;
+    }
+
     // Gives each row's log-sum-exp. A last `rescale` then normalises the output.
     INLINE void finish(const Scoring& scoring, const Tile& tile, int first_row, float (&lse)[2]) {
+        constexpr bool is_exact = precision == Precision::exact;
         UNROLL
         for (int half = 0; half < 2; ++half) {
-            const float total = sum_across_row(sum[half]);
-            const auto [rate, offset] = exponent(peak[half]);
-            const bool is_flat = !scores_are_scaled && scoring.scale == 0.0f;
+            const int head = tile.head(first_row + Scores::row(half));
+            const float total = row_sum(half);
+            const auto [rate, offset] = exponent(half, peak[half]);
+            const bool is_flat = !scores_are_scaled && scoring.scale_of(tile.sequence, head) == 0.0f;
             const float top = is_flat ? 0.0f : peak[half];
-            const float rounding = is_flat ? 0.0f : fmaf(top, rate, -offset);
-            lse[half] = select(total == 0.0f, -infinity(), fmaf(top, scale, (fast_log2(total) - rounding) * ln_2));
-            correction[half] = select(total == 0.0f, 0.0f, fast_reciprocal(total));
+            const float rounding = is_flat ? -offset_of(0.0f, 0.0f) : fmaf(top, rate, -offset);
+            // The sum is below 1 by no more than the rounding, which is taken out first.
+            const float logarithm = is_exact ? log_of_weights(total * fast_exp2(-rounding)) : (fast_log2(total) - rounding) * ln_2;
+            lse[half] = select(total == 0.0f, -infinity(), fmaf(top, magnitude(half), logarithm));
+            correction[half] = select(total == 0.0f, 0.0f, is_exact ? reciprocal(total) : fast_reciprocal(total));
             if (Config::dropout) correction[half] *= scoring.dropout.gain;
-            if (Config::sinks && tile.has_start()) {
-                correction[half] *= scoring.absorb_sink(lse[half], tile.head(first_row + Scores::row(half)));
-            }
+            if (Config::has_scales) correction[half] *= scoring.scales.of_values(tile.sequence.index, head);
+            if (Config::sinks && tile.has_start()) correction[half] *= scoring.absorb_sink(lse[half], head);
         }
     }
 };

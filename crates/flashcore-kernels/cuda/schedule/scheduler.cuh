@@ -25,9 +25,12 @@ class Scheduler {
 
     INLINE u32 take_unit(const Work& work) {
         const u32 taken = round++;
-        if (taken == 0) return blockIdx.x;
-        if (is_sorted(work)) return gridDim.x + uniform(lane_index() == 0 ? atomicAdd(work.order.tickets, 1) : 0);
-        return taken * gridDim.x + (taken & work.snakes ? gridDim.x - 1 - blockIdx.x : blockIdx.x);
+        // Blocks that share their tiles count as one.
+        const u32 block = blockIdx.x / Config::blocks_per_tile;
+        const u32 blocks = gridDim.x / Config::blocks_per_tile;
+        if (taken == 0) return block;
+        if (is_sorted(work)) return blocks + uniform(lane_index() == 0 ? atomicAdd(work.order.tickets, 1) : 0);
+        return taken * blocks + (taken & work.snakes ? blocks - 1 - block : block);
     }
 
     // These two give the unit's tile; or they return false, and take the count of whole tiles off `unit`.
@@ -78,7 +81,7 @@ class Scheduler {
             u32 rest = unit = take_unit(work);
             if (is_sorted(work) ? find_in_order(work, rest, tile) : find_by_position(work, rest, tile)) {
                 // A cluster's block with no rows still loads its share of the keys.
-                if (Config::cluster_blocks > 1 || !tile.is_empty()) return true;
+                if (Config::cluster_blocks > Config::blocks_per_tile || !tile.is_empty()) return true;
             } else if (Config::streams && rest < work.stream.shares) {
                 share.begin(work, rest);
             } else {

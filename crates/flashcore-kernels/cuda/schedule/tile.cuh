@@ -4,7 +4,8 @@
 #pragma once
 #include "attention/window.cuh"
 
-constexpr int tile_positions = Config::tile_rows / Config::packed_heads;
+// Queries that select their keys share none with their neighbours.
+constexpr int tile_positions = Config::selects ? 1 : Config::tile_rows / Config::packed_heads;
 constexpr int no_part = -1;
 
 struct Steps {

@@ -72,9 +72,16 @@ struct Stream {
 // A byte for each step of each slot, from `classify_tiles.cu`. Zero means that the masks hide all of it.
 enum Class : u8 { visible = 1, needs_dense_mask = 2, needs_block_mask = 4 };
 
+// The keys that each query has selected. A tile's steps then go over its query's slots, and not over the sequence.
+struct Selection {
+    Operand<const int> indices;
+    u32 slots;
+};
+
 struct Work {
     Batch batch;
     Window window;
+    Selection selection;
     // Null if no mask is classed.
     u8* classes;
     u32 class_stride;
@@ -112,6 +119,7 @@ struct Work {
         tile.kv_head = heads_per_kv_head.divide(tile.first_head);
         tile.slice = member % Config::value_slices;
         tile.steps = steps_seen(window, sequence, tile.first_position, tile.last_position());
+        if (Config::selects) tile.steps = {0, int(ceil_div(selection.slots, Config::tile_keys))};
         tile.slot = first_slot(sequence.index, sequence.query_start) + row_tile;
         if (heads_have_slots) tile.slot += head_group * slots.value;
         tile.part = no_part;

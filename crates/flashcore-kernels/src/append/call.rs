@@ -1,61 +1,13 @@
 //! Validates a call that adds keys and values to a cache.
 
-use flashcore_runtime::check::{expect_device, expect_dtype, invalid};
-use flashcore_runtime::{Device, Mistake, Result, View, ViewMut};
+use flashcore_runtime::check::{expect_device, expect_dtype, expect_shape, invalid};
+use flashcore_runtime::{Device, Format, Mistake, Result, View, ViewMut};
 
-use crate::problem::{Batch, Layout, Problem, Storage, Tables, canonical};
+use super::rotary::Rotary;
+use super::update::CacheUpdate;
+use crate::problem::{Batch, Layout, MAX_HEAD_DIM, MAX_LENGTH, Problem, Storage, canonical, extents};
 
-/// New keys and values, and the cache that they go into.
-///
-/// ```
-/// # use flashcore_kernels::CacheUpdate;
-/// # use flashcore_runtime::{DType, Device, Tensor};
-/// let device = Device::best()?;
-/// let token = Tensor::zeros(&device, DType::F16, &[1, 8, 1, 64])?;
-/// let mut k_cache = Tensor::zeros(&device, DType::F16, &[1, 8, 512, 64])?;
-/// let mut v_cache = Tensor::zeros(&device, DType::F16, &[1, 8, 512, 64])?;
-/// // The length counts the new token, so this writes key 99.
-/// let length = Tensor::from_slice(&device, &[100], &[1])?;
-/// let update = CacheUpdate::new((&token, &token), (&mut k_cache, &mut v_cache), &length);
-/// # Ok::<(), flashcore_runtime::Error>(())
-/// ```
-#[derive(Debug)]
-#[must_use]
-pub struct CacheUpdate<'a> {
-    new: [View<'a>; 2],
-    cache: [ViewMut<'a>; 2],
-    tables: Tables<'a>,
-}
-
-impl<'a> CacheUpdate<'a> {
-    /// `new_k` and `new_v` are shaped as `q` is, with the KV heads. They become the last keys of each sequence:
-    /// `kv_lens` already counts them, as it will for the attention that follows.
-    pub fn new(
-        (new_k, new_v): (impl Into<View<'a>>, impl Into<View<'a>>),
-        (k, v): (impl Into<ViewMut<'a>>, impl Into<ViewMut<'a>>),
-        kv_lens: impl Into<View<'a>>,
-    ) -> Self {
-        let tables = Tables { kv_lens: Some(kv_lens.into()), ..Tables::default() };
-        Self { new: [new_k.into(), new_v.into()], cache: [k.into(), v.into()], tables }
-    }
-
-    /// Where each sequence starts in packed `new_k` and `new_v`.
-    pub fn cu_seqlens_q(self, starts: impl Into<View<'a>>) -> Self {
-        Self { tables: Tables { cu_seqlens_q: Some(starts.into()), ..self.tables }, ..self }
-    }
-
-    /// Where each sequence starts in a packed cache.
-    pub fn cu_seqlens_k(self, starts: impl Into<View<'a>>) -> Self {
-        Self { tables: Tables { cu_seqlens_k: Some(starts.into()), ..self.tables }, ..self }
-    }
-
-    /// Each sequence's pages in a paged cache.
-    pub fn page_table(self, table: impl Into<View<'a>>) -> Self {
-        Self { tables: Tables { page_table: Some(table.into()), ..self.tables }, ..self }
-    }
-}
-
-/// The problem of an append: how its cache is stored.
+/// The problem of an append: how its cache is stored. The new tokens' type and what is done to them are no part of it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Append {
     pub(super) storage: Storage,
@@ -64,37 +16,128 @@ pub struct Append {
 impl Append {
     /// The one that fills the cache of `attention`, if that has lengths to append at.
     pub fn into_cache_of(attention: &Problem) -> Option<Self> {
-        let storage = Storage { query_counts: false, key_skips: false, ..attention.storage };
+        let mut storage = Storage { query_counts: false, key_skips: false, ..attention.storage };
+        if storage.latent {
+            storage.value_dim = storage.head_dim;
+        }
         storage.key_counts.then_some(Self { storage })
     }
 }
 
-/// A validated [`CacheUpdate`]. The batch's cache is writable.
+/// Numbered as in `append.cu`.
+#[derive(Clone, Copy, PartialEq)]
+#[repr(u32)]
+pub(super) enum Role {
+    Keys,
+    Values,
+    Queries,
+}
+
+/// One tensor's way to its place. The views are canonical, and `to` is writable.
+#[derive(Clone, Copy)]
+pub(super) struct Transfer<'a> {
+    pub role: Role,
+    pub from: View<'a>,
+    pub to: View<'a>,
+    /// What its values are divided by.
+    pub scale: Option<View<'a>>,
+}
+
+impl<'a> Transfer<'a> {
+    /// `name` is that of `to`.
+    fn new(role: Role, name: &'static str, [from, to]: [View<'a>; 2], scale: Option<View<'a>>) -> Result<Self> {
+        let source = Format::expect(name, from.dtype())?;
+        let destination = Format::expect(name, to.dtype())?;
+        if destination != source && destination.size() >= source.size() {
+            let expected = format!("type {source}, as for what is written to it, or a narrower one");
+            return Err(invalid(Mistake::DType, name, expected, destination));
+        }
+        Ok(Self { role, from, to, scale: if source.is_8_bit() { None } else { scale } })
+    }
+}
+
+/// A validated [`CacheUpdate`].
 pub struct AppendCall<'a> {
     pub(super) problem: Append,
-    pub(super) new: [View<'a>; 2],
+    /// The keys', then the values' and the queries'.
+    transfers: [Option<Transfer<'a>>; 3],
     pub(super) batch: Batch<'a>,
+    pub(super) rotary: Option<Rotary<'a>>,
 }
 
 impl<'a> AppendCall<'a> {
     /// Checks all that can be checked without reading a tensor.
     pub fn new(device: &Device, layout: Layout, update: CacheUpdate<'a>) -> Result<Self> {
-        let CacheUpdate { new: [given_k, given_v], cache, tables } = update;
+        let CacheUpdate { keys, values, queries, tables, scales, rotary } = update;
         let is_packed = tables.cu_seqlens_q.is_some();
-        let new_k = canonical("new_k", given_k, layout, is_packed)?;
-        let new_v = canonical("new_v", given_v, layout, is_packed)?;
-        let batch = Batch::new(device, layout, ("new_k", &new_k), cache.map(ViewMut::into_view), tables)?;
+        let new_k = canonical("new_k", keys.0, layout, is_packed)?;
+        let k = keys.1.into_view();
+        let given_v = values.as_ref().map(|(new_v, _)| *new_v);
+        let v = values.map_or(k, |(_, v)| v.into_view());
+        let mut batch = Batch::new(device, layout, ("new_k", &new_k), [k, v], tables)?;
+        batch.storage.latent = given_v.is_none();
         let storage = batch.storage;
+        let heads = new_k.shape()[1];
+        if heads != storage.kv_heads {
+            return Err(invalid(Mistake::Shape, "new_k", format!("the cache's {} heads", storage.kv_heads), heads));
+        }
+        let rotary = rotary.map(|rotary| rotary.checked(device, &new_k, is_packed)).transpose()?;
+
+        let mut call = Self { problem: Append { storage }, transfers: [None; 3], batch, rotary };
+        let queries = queries.map(|queries| call.checked_queries(device, &new_k, queries)).transpose()?;
+        let scales = match queries {
+            Some([_, to]) => {
+                scales.checked(device, Format::expect("prepared q", to.dtype())?, to.shape()[1], &batch)?
+            }
+            None if scales.q.is_some() => return Err(invalid(Mistake::Value, "q_scale", "queries beside it", "none")),
+            None => scales.checked(device, storage.query, heads, &batch)?,
+        };
+        call.transfers[0] = Some(Transfer::new(Role::Keys, "k", [new_k, batch.k], scales.k)?);
+        if let Some(given_v) = given_v {
+            let new_v = call.checked_values(device, &new_k, given_v)?;
+            call.transfers[1] = Some(Transfer::new(Role::Values, "v", [new_v, batch.v], scales.v)?);
+        }
+        if let Some(views) = queries {
+            call.transfers[2] = Some(Transfer::new(Role::Queries, "prepared q", views, scales.q)?);
+        }
+        Ok(call)
+    }
+
+    pub(super) fn transfers(&self) -> impl Iterator<Item = &Transfer<'a>> {
+        self.transfers.iter().flatten()
+    }
+
+    fn checked_values(&self, device: &Device, new_k: &View, given: View<'a>) -> Result<View<'a>> {
+        let storage = &self.batch.storage;
+        let new_v = canonical("new_v", given, storage.layout, storage.packed_queries)?;
         expect_device("new_v", &new_v, device)?;
         expect_dtype("new_v", &new_v, new_k.dtype())?;
-        let shape = new_k.shape();
-        if shape[1] != storage.kv_heads {
-            return Err(invalid(Mistake::Shape, "new_k", format!("the cache's {} heads", storage.kv_heads), shape[1]));
-        }
-        if new_v.shape() != [shape[0], shape[1], shape[2], storage.value_dim] {
+        let [batches, heads, rows, _] = extents(new_k);
+        if new_v.shape() != [batches, heads, rows, storage.value_dim] {
             let expected = format!("the shape of new_k with a head size of {}", storage.value_dim);
-            return Err(invalid(Mistake::Shape, "new_v", expected, format!("{:?}", given_v.shape())));
+            return Err(invalid(Mistake::Shape, "new_v", expected, format!("{:?}", given.shape())));
         }
-        Ok(Self { problem: Append { storage }, new: [new_k, new_v], batch })
+        Ok(new_v)
+    }
+
+    fn checked_queries(&self, device: &Device, new_k: &View, given: (View<'a>, ViewMut<'a>)) -> Result<[View<'a>; 2]> {
+        let storage = &self.batch.storage;
+        let given_q = given.0;
+        let prepared = given.1.into_view();
+        expect_device("q", &given_q, device)?;
+        Format::expect("q", given_q.dtype())?;
+        expect_device("prepared q", &prepared, device)?;
+        expect_shape("prepared q", &prepared, given_q.shape())?;
+        let q = canonical("q", given_q, storage.layout, storage.packed_queries)?;
+        let [batches, heads, rows, columns] = extents(&q);
+        // A batched sequence may have more or fewer queries than new keys, unless a table has an entry for each.
+        let has_tables = storage.packed_queries || self.rotary.is_some_and(|rotary| rotary.positions.is_some());
+        let rows_fit = if has_tables { rows == new_k.shape()[2] } else { rows <= MAX_LENGTH };
+        if batches != new_k.shape()[0] || columns != storage.head_dim || !rows_fit || heads > MAX_LENGTH / MAX_HEAD_DIM
+        {
+            let expected = "the sequences, tokens and head size of new_k, in up to 2^19 heads";
+            return Err(invalid(Mistake::Shape, "q", expected, format!("{:?}", given_q.shape())));
+        }
+        Ok([q, canonical("prepared q", prepared, storage.layout, storage.packed_queries)?])
     }
 }

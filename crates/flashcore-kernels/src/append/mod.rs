@@ -1,12 +1,16 @@
-//! Adds keys and values to a cache.
+//! Adds keys and values to a cache, and prepares a step's queries.
 
 mod call;
 mod cpu;
 mod gpu;
+mod rotary;
+mod update;
 
-pub use call::{Append, AppendCall, CacheUpdate};
+pub use call::{Append, AppendCall};
 use flashcore_runtime::compile::File;
 use flashcore_runtime::{Candidate, Error, Hardware, Operation, Result, Scope};
+pub use rotary::Rotary;
+pub use update::CacheUpdate;
 
 use crate::problem::Culprit;
 
@@ -24,7 +28,7 @@ impl Operation for Append {
     fn candidates(&self, hardware: Hardware, _: Scope) -> Result<Vec<Candidate<'_, Self>>> {
         Ok(vec![match hardware {
             Hardware::Cpu(_) => cpu::candidate(),
-            Hardware::Gpu(_) => gpu::candidate(self),
+            Hardware::Gpu(specs) => gpu::candidate(self, &specs),
         }])
     }
 

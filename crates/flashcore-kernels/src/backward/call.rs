@@ -110,6 +110,7 @@ impl<'a> BackwardCall<'a> {
 }
 
 fn expect_differentiable(problem: &Problem, mask_gradient: bool) -> Result<()> {
+    problem.expect_trainable("a backward pass")?;
     if problem.storage.page_size.is_some() {
         return Err(invalid(Mistake::Value, "page_table", "none in the backward pass", "a paged cache"));
     }

@@ -25,6 +25,9 @@ impl Operation for Problem {
     }
 
     fn candidates(&self, hardware: Hardware, scope: Scope) -> Result<Vec<Candidate<'_, Self>>> {
+        if self.shares_prefixes {
+            return crate::prefix::candidates(self, hardware, scope);
+        }
         Ok(match hardware {
             Hardware::Cpu(cpu) => cpu::candidates(self, cpu, scope),
             Hardware::Gpu(specs) => gpu::candidates(self, specs, scope),
@@ -36,7 +39,7 @@ impl Operation for Problem {
     }
 
     fn rounded_up(&self) -> Self {
-        Self { sizes: self.class_sizes(), ..*self }
+        Self { sizes: self.class_sizes(), selected_keys: self.selected_keys.map(usize::next_power_of_two), ..*self }
     }
 
     fn smaller(&self) -> Vec<Self> {

@@ -1,10 +1,10 @@
 //! Attention as its definition reads, a row at a time, and the accuracy that kernels are held to.
 
 use flashcore_runtime::check::expect_device;
-use flashcore_runtime::{Device, Float, Result, View};
+use flashcore_runtime::{Device, Float, Float8, Format, Result, View};
 
 use crate::host::{Host, Query};
-use crate::problem::{Call, canonical};
+use crate::problem::{Call, Problem, canonical};
 
 /// What f16 results are also held to on the latency grid.
 const F16_ABSOLUTE_TOLERANCE: f64 = 2e-3;
@@ -34,11 +34,28 @@ impl Precision {
         }
     }
 
+    /// A weight of at most 1 as it is multiplied. Beside 8-bit queries that is in E4M3, near the top of its range.
+    fn multiplied(self, problem: &Problem, weight: f64) -> f64 {
+        const LIFT: f64 = 256.0;
+        if matches!(self, Self::Exact) || !problem.storage.query.is_8_bit() {
+            return weight;
+        }
+        f64::from(Format::Float8(Float8::E4M3).round((weight * LIFT) as f32)) / LIFT
+    }
+
     /// `value` as a matrix holds it. One that would overflow is kept, so that a bound stays finite.
     pub fn stored(self, value: f64) -> f64 {
         let Self::Naive(float) = self else { return value };
         let rounded = f64::from(float.round(value as f32));
         if rounded.is_finite() { rounded } else { value }
+    }
+}
+
+/// All of them, or those that the query has selected.
+fn keys_in_window(host: &Host, query: &Query) -> Vec<usize> {
+    match host.selected_keys(query.sequence, query.position) {
+        Some(keys) => keys.collect(),
+        None => host.window(query.sequence, query.position, &(0..query.sequence.keys.len())).collect(),
     }
 }
 
@@ -83,11 +100,13 @@ fn logits(host: &Host, query: &Query, precision: Precision) -> Vec<(usize, f64)>
     let mut k = vec![0.0; q.len()];
     host.read_query(query, &mut q);
 
+    let [q_scale, k_scale, _] = host.scales(query).map(f64::from);
+
     let mut logits = Vec::new();
-    for key in host.window(sequence, query.position, &(0..sequence.keys.len())) {
+    for key in keys_in_window(host, query) {
         let dot_product = || {
             host.read_cache(host.k(), sequence, query.head / host.problem.group(), key, &mut k);
-            dot(&q, &k, precision)
+            precision.summed(precision.summed(dot(&q, &k, precision) * q_scale) * k_scale)
         };
         logits.extend(logit(host, query, key, dot_product, precision).map(|logit| (key, logit.value)));
     }
@@ -107,13 +126,15 @@ pub(crate) fn row(host: &Host, query: &Query, precision: Precision) -> Row {
     if sum != 0.0 {
         for (key, logit) in logits {
             host.read_cache(host.v(), query.sequence, query.head / host.problem.group(), key, &mut v);
-            let weight = precision.stored((logit - base).exp() / sum * host.dropout_factor(query, key));
+            let share = precision.multiplied(host.problem, (logit - base).exp()) / sum;
+            let weight = precision.stored(share * host.dropout_factor(query, key));
             for (out, &v) in out.iter_mut().zip(&v) {
                 *out = precision.summed(*out + weight * f64::from(v));
             }
         }
     }
-    let out = out.into_iter().map(|value| precision.stored(value)).collect();
+    let [_, _, v_scale] = host.scales(query).map(f64::from);
+    let out = out.into_iter().map(|value| precision.stored(value * v_scale)).collect();
     Row { out, lse: precision.summed(base + precision.summed(sum.ln())) }
 }
 

@@ -20,12 +20,57 @@ pub(crate) struct Sequence {
     pub skipped_keys: usize,
 }
 
+/// For each query of a call with selected keys: its sequence, how many keys it sees, and their rows.
+pub(super) struct SelectedRows<'a> {
+    words: &'a mut [u32],
+    slots: usize,
+    most_keys: usize,
+}
+
+impl<'a> SelectedRows<'a> {
+    const HEADER: usize = 2;
+    /// The sequence of a row of `q` that is in none.
+    const NO_SEQUENCE: u32 = u32::MAX;
+
+    /// Those of one query.
+    pub const fn words(slots: usize) -> usize {
+        Self::HEADER + slots
+    }
+
+    pub fn empty(words: &'a mut [u32], slots: usize) -> Self {
+        for query in words.chunks_exact_mut(Self::words(slots)) {
+            query[0] = Self::NO_SEQUENCE;
+        }
+        Self { words, slots, most_keys: 0 }
+    }
+
+    /// `keys` are within `sequence`.
+    pub fn set(&mut self, query: usize, sequence: &Sequence, keys: impl Iterator<Item = usize>) {
+        let words = &mut self.words[query * Self::words(self.slots)..][..Self::words(self.slots)];
+        let (header, rows) = words.split_at_mut(Self::HEADER);
+        let mut count = 0;
+        for (row, key) in rows.iter_mut().zip(keys) {
+            *row = (sequence.keys.start + key) as u32;
+            count += 1;
+        }
+        header.copy_from_slice(&[sequence.index as u32, count as u32]);
+        self.most_keys = self.most_keys.max(count);
+    }
+
+    #[inline]
+    fn of(&self, query: usize) -> &[u32] {
+        &self.words[query * Self::words(self.slots)..]
+    }
+}
+
 /// A batch whose tables are in host memory, and held nothing out of range when it was made.
 #[derive(Clone, Copy)]
 pub(crate) struct HostBatch<'a> {
     batch: &'a Batch<'a>,
     /// The keys of its longest sequence, when it was made.
     pub most_keys: usize,
+    /// With these, each row of `q` counts as a sequence, whose keys are those that it has selected.
+    selected: Option<&'a SelectedRows<'a>>,
 }
 
 fn entry(table: &View, offset: usize) -> i32 {
@@ -60,7 +105,7 @@ impl<'a> HostBatch<'a> {
     /// # Safety
     /// The tables are in host memory.
     pub unsafe fn new(batch: &'a Batch) -> Result<Self> {
-        let mut host = Self { batch, most_keys: 0 };
+        let mut host = Self { batch, most_keys: 0, selected: None };
         let page_count = batch.k.shape()[0];
         for index in 0..batch.sizes.sequences {
             let keys = host.try_sequence(index)?.keys;
@@ -93,15 +138,31 @@ impl<'a> HostBatch<'a> {
         Ok(Sequence { index, query_batch, queries, keys, skipped_keys })
     }
 
+    pub(super) fn selecting(self, rows: &'a SelectedRows<'a>) -> Self {
+        Self { most_keys: rows.most_keys, selected: Some(rows), ..self }
+    }
+
+    pub fn is_selecting(&self) -> bool {
+        self.selected.is_some()
+    }
+
     /// One whose lengths have gone out of range since they were checked is empty.
     pub fn sequence(&self, index: usize) -> Sequence {
-        self.try_sequence(index).unwrap_or(Sequence {
-            index,
-            query_batch: 0,
-            queries: 0..0,
-            keys: 0..0,
+        let empty = |index| Sequence { index, query_batch: 0, queries: 0..0, keys: 0..0, skipped_keys: 0 };
+        let Some(selected) = self.selected else { return self.try_sequence(index).unwrap_or(empty(index)) };
+        let &[own_index, keys, ..] = selected.of(index) else { unreachable!("each query has a header") };
+        if own_index == SelectedRows::NO_SEQUENCE {
+            return empty(0);
+        }
+        let rows = self.batch.sizes.query_rows;
+        let queries = index % rows..index % rows + 1;
+        Sequence {
+            index: own_index as usize,
+            query_batch: index / rows,
+            queries,
+            keys: 0..keys as usize,
             skipped_keys: 0,
-        })
+        }
     }
 
     /// The last sequence whose `first(index, its first query)` is at most `target`.
@@ -119,21 +180,33 @@ impl<'a> HostBatch<'a> {
         self.sequence(low)
     }
 
+    /// The table's entry, which was in range when the batch was made if the sequence reaches it.
     #[inline]
-    fn page(&self, sequence: usize, slot: usize) -> i32 {
-        self.batch.tables.page_table.as_ref().map_or(0, |table| entry(table, sequence * table.strides()[0] + slot))
+    pub fn page(&self, sequence: usize, slot: usize) -> i32 {
+        let Some(table) = &self.batch.tables.page_table else { return 0 };
+        assert!(sequence < table.shape()[0] && slot < table.shape()[1]);
+        entry(table, sequence * table.strides()[0] + slot)
+    }
+
+    /// The row that holds `key` of a sequence: in its tensor, or along its pages.
+    #[inline]
+    pub fn row_of_key(&self, sequence: &Sequence, key: usize) -> usize {
+        assert!(key < sequence.keys.len());
+        let Some(selected) = self.selected else { return sequence.keys.start + key };
+        let query = sequence.query_batch * self.batch.sizes.query_rows + sequence.queries.start;
+        selected.of(query)[SelectedRows::HEADER + key] as usize
     }
 
     /// Where `key` of a sequence starts in `cache`, which is `k` or `v`.
     #[inline]
     pub fn key_offset(&self, cache: &View, sequence: &Sequence, head: usize, key: usize) -> usize {
-        assert!(key < sequence.keys.len());
+        let row = self.row_of_key(sequence, key);
         if let Some(page_size) = self.batch.storage.page_size {
             let last_page = cache.shape()[0].checked_sub(1).expect("a sequence with a key has a page");
-            let page = (self.page(sequence.index, key / page_size) as usize).min(last_page);
-            return offset(cache, page, head, key % page_size);
+            let page = (self.page(sequence.index, row / page_size) as usize).min(last_page);
+            return offset(cache, page, head, row % page_size);
         }
         let batch = if self.batch.storage.packed_keys { 0 } else { sequence.index };
-        offset(cache, batch, head, sequence.keys.start + key)
+        offset(cache, batch, head, row)
     }
 }

@@ -152,7 +152,8 @@ impl<'a> Block<'a> {
         assert!(keys.end <= self.sequence.keys.len());
         let stride = cache.strides()[2];
         let columns = 0..cache.shape()[3];
-        let Some(page_size) = host.problem.storage.page_size else {
+        // Selected keys lie as if each had a page of its own. A shared prefix that is skipped is whole pages.
+        let Some(page_size) = (if host.batch.is_selecting() { Some(1) } else { host.problem.storage.page_size }) else {
             let first = host.batch.key_offset(cache, self.sequence, self.kv_heads.start, keys.start);
             // SAFETY: the caller's promise, and the keys are the sequence's.
             return unsafe { Rows::evenly_spaced(cache, first, stride, keys.len(), columns) };

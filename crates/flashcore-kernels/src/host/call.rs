@@ -40,7 +40,9 @@ impl<'a> Host<'a> {
     /// The call's tensors are in host memory.
     pub unsafe fn new(call: &'a Call) -> Result<Self> {
         // SAFETY: the caller's promise.
-        Ok(Self { problem: &call.problem, batch: unsafe { HostBatch::new(&call.batch) }?, call })
+        let host = Self { problem: &call.problem, batch: unsafe { HostBatch::new(&call.batch) }?, call };
+        host.expect_indices_in_range()?;
+        Ok(host)
     }
 
     #[inline(always)]
@@ -110,8 +112,11 @@ impl<'a> Host<'a> {
         self.call.sinks.as_ref().map(|sinks| Self::value(sinks, query, 0, 0))
     }
 
-    /// What the mask and the block mask add to one score: -∞ if they hide it.
+    /// What the masks add to one score: -∞ if they hide it.
     pub fn bias(&self, query: &Query, key: usize) -> f32 {
+        if self.draft_is_hidden(query.sequence, query.position, key) {
+            return f32::NEG_INFINITY;
+        }
         let column = query.sequence.skipped_keys + key;
         if let (Some(blocks), Some([rows, columns])) = (&self.call.block_mask, self.problem.scoring.block_mask)
             && Self::value(blocks, query, query.position / rows, column / columns) == 0.0

@@ -1,7 +1,8 @@
 //! How the CPU reads a call, in parts that any pass over its scores can share. Each imports only those before it:
 //!
-//! - `batch`, `call` and `dropout`: its lengths and pages, and its values and dropped weights one at a time.
+//! - `batch`, `call`, `dropout` and `serving`: its lengths and pages, and its values and dropped weights one at a time.
 //! - `rows`, `fetcher` and `block`: rows of a tensor, their way into cache, and the queries that are taken together.
+//! - `selection`: a call with selected keys, as one without.
 //! - `survey` and `visibility`: which tiles of scores are empty, full or partial, and what a partial one hides.
 //! - `fragment` and `rules`: scores in vectors, and how dot products become logits.
 //! - `packed` and `products`: a tile's rows as an operand, and its two products with a panel of queries.
@@ -17,6 +18,8 @@ mod packed;
 mod products;
 mod rows;
 mod rules;
+mod selection;
+mod serving;
 mod survey;
 mod total;
 mod visibility;
@@ -30,6 +33,7 @@ pub(crate) use packed::Packed;
 pub(crate) use products::Stairs;
 pub(crate) use rows::{MAX_ROWS, Rows, TILE_KEYS};
 pub(crate) use rules::{Rules, Weigher};
+pub(crate) use selection::{Biases, with_selection};
 pub(crate) use survey::Survey;
 pub(crate) use total::{Mass, Total};
 pub(crate) use visibility::{Class, Tile, Visibility};

@@ -3,8 +3,8 @@
 use std::ops::Range;
 use std::sync::atomic::{Ordering, compiler_fence};
 
-use flashcore_runtime::cpu::{HostArray, Simd, Stored, Word, join, nonzero_bits, outlined};
-use flashcore_runtime::{DType, Float, View, bf16, with_stored};
+use flashcore_runtime::cpu::{HostArray, Simd, Stored, Word, join, nonzero_bits, outlined, pair_neighbours};
+use flashcore_runtime::{DType, Float, Format, View, bf16, with_format, with_stored};
 
 /// The keys that are scored together. Their scores for a panel of queries stay in L1, and a `u64` has a bit for each.
 pub(crate) const TILE_KEYS: usize = 64;
@@ -72,8 +72,8 @@ impl Rows {
     }
 
     #[inline(always)]
-    pub fn float(&self) -> Float {
-        Float::of(self.dtype).expect("only a boolean mask holds no floats, and it is read as bits")
+    pub fn format(&self) -> Format {
+        Format::of(self.dtype).expect("only a boolean mask holds no floats, and it is read as bits")
     }
 
     /// The columns from which whole vectors can be loaded.
@@ -91,6 +91,9 @@ impl Rows {
     /// vector is filled up with zeros.
     #[inline(always)]
     pub fn pack_along<S: Simd>(&self, simd: S, word: Word, rows: Range<usize>, into: &mut [S::f32s], pitch: usize) {
+        if word == Word::Pair && self.format().is_8_bit() {
+            return self.pair_bytes_along(simd, rows, into, pitch);
+        }
         outlined(
             simd,
             #[inline(always)]
@@ -103,7 +106,7 @@ impl Rows {
                 unsafe {
                     match word {
                         Word::Single => {
-                            with_stored!(self.float(), T => load_rows::<S, T>(starts, whole / S::F32_LANES, into, pitch))
+                            with_format!(self.format(), T => load_rows::<S, T>(starts, whole / S::F32_LANES, into, pitch))
                         }
                         Word::Pair => {
                             assert_eq!(self.dtype, DType::BF16);
@@ -129,6 +132,7 @@ impl Rows {
     pub fn pack_across<S: Simd>(&self, simd: S, word: Word, into: &mut [S::f32s], pitch: usize) {
         match word {
             Word::Single => self.pack_along(simd, word, 0..self.count, into, pitch),
+            Word::Pair if self.format().is_8_bit() => self.pair_bytes_across(simd, into, pitch),
             Word::Pair => self.pack_pairs_of_rows(simd, into, pitch),
         }
     }
@@ -162,6 +166,66 @@ impl Rows {
                 unsafe { Word::Pair.read_across(self.array(first, done), second, self.stride, rest) };
             }
         }
+    }
+
+    /// The vector of a row from `column` on, filled up with zeros.
+    ///
+    /// # Safety
+    /// The rows hold `T`.
+    #[inline(always)]
+    unsafe fn vector<S: Simd, T: Stored>(&self, simd: S, row: usize, column: usize) -> S::f32s {
+        let mut vector = [simd.splat_f32s(0.0)];
+        let count = self.columns.saturating_sub(column).min(S::F32_LANES);
+        // SAFETY: the caller's promise, and the row has these columns.
+        unsafe {
+            if self.stride == 1 && count == S::F32_LANES {
+                return T::load::<S>(self.starts[row].cast::<T>().add(column));
+            }
+            self.array(row, column).read(0, self.stride, &mut bytemuck::cast_slice_mut(&mut vector)[..count]);
+        }
+        vector[0]
+    }
+
+    /// [`Self::pack_along`] in pairs, for 8-bit values, all of which bf16 holds.
+    #[inline(always)]
+    fn pair_bytes_along<S: Simd>(&self, simd: S, rows: Range<usize>, into: &mut [S::f32s], pitch: usize) {
+        outlined(
+            simd,
+            #[inline(always)]
+            || {
+                with_format!(self.format(), T => for (row, into) in rows.zip(into.chunks_exact_mut(pitch)) {
+                    for (at, pairs) in into[..self.columns.div_ceil(2 * S::F32_LANES)].iter_mut().enumerate() {
+                        let column = 2 * at * S::F32_LANES;
+                        // SAFETY: the rows hold `T`.
+                        let (first, second) = unsafe {
+                            (self.vector::<S, T>(simd, row, column), self.vector::<S, T>(simd, row, column + S::F32_LANES))
+                        };
+                        *pairs = pair_neighbours(simd, first, second);
+                    }
+                })
+            },
+        );
+    }
+
+    /// As that, for [`Self::pack_across`].
+    #[inline(always)]
+    fn pair_bytes_across<S: Simd>(&self, simd: S, into: &mut [S::f32s], pitch: usize) {
+        outlined(
+            simd,
+            #[inline(always)]
+            || {
+                with_format!(self.format(), T => for (first, into) in (0..self.count).step_by(2).zip(into.chunks_exact_mut(pitch)) {
+                    for (at, pairs) in into.iter_mut().enumerate() {
+                        let column = at * S::F32_LANES;
+                        // SAFETY: the rows hold `T`.
+                        *pairs = unsafe {
+                            let second = if first + 1 < self.count { self.vector::<S, T>(simd, first + 1, column) } else { simd.splat_f32s(0.0) };
+                            join(simd, self.vector::<S, T>(simd, first, column), second)
+                        };
+                    }
+                })
+            },
+        );
     }
 
     /// Copies all rows to `into` as f32, `pitch` vectors apart, and returns the copies.
@@ -209,10 +273,9 @@ impl Rows {
                 from.fill(simd.splat_f32s(0.0));
             }
         }
+        let float = Float::of(self.dtype).expect("no result has 8 bits");
         // SAFETY: the caller's promise, and each row has these vectors.
-        unsafe {
-            with_stored!(self.float(), T => store_rows::<S, T>(simd, &self.starts, vectors, from, pitch, factors))
-        };
+        unsafe { with_stored!(float, T => store_rows::<S, T>(simd, &self.starts, vectors, from, pitch, factors)) };
         if whole < self.columns {
             for ((row, from), factor) in from.chunks_exact_mut(pitch).enumerate().zip(factors) {
                 let rest = &mut bytemuck::cast_slice_mut::<_, f32>(from)[whole..self.columns];

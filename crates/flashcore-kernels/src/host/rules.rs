@@ -57,17 +57,32 @@ impl<'a> Rules<'a> {
         Some([block.map(|query| self.host.slope(&query)), block.map(diagonal)])
     }
 
+    /// What each row's dot products are multiplied by, if its values have 8 bits.
+    #[inline(always)]
+    pub fn scales(&self, block: &Block) -> Option<[f32; MAX_ROWS]> {
+        if !self.host.problem.scoring.has_scales {
+            return None;
+        }
+        Some(block.map(|query| self.host.scales(&query)[..2].iter().product()))
+    }
+
     /// Whether a logit surely has no weight beside `peak`, if its dot product and its bias are at most these.
     #[inline(always)]
     pub fn is_weightless(&self, dot_product: f32, bias: f32, peak: f32) -> bool {
-        // A slope may be negative. Twice the product covers its rounding, and a natural logit counts more than a bit.
-        !self.host.problem.scoring.alibi
+        // A slope may be negative, and a scale large. Twice the product covers its rounding, and a natural logit counts more than a bit.
+        !(self.host.problem.scoring.alibi || self.host.problem.scoring.has_scales)
             && 2.0 * dot_product * self.early_scale.unwrap_or(1.0) + bias + (CUTOFF as f32) < peak
     }
 
     /// Turns dot products into logits, but for [`Self::late_scale`]. `spare` has a tile's keys for each of their rows.
     #[inline(always)]
     pub fn apply<S: Simd>(&self, simd: S, tile: &Tile, scores: &mut impl Fragment<S>, spare: &mut [S::f32s]) {
+        if let Some(scales) = tile.scales {
+            let scales = scores.of_rows(simd, scales);
+            for index in 0..scores.len() {
+                *scores.vector(index) = simd.mul_f32s(*scores.vector(index), scales);
+            }
+        }
         if let Some(scale) = self.early_scale {
             let scoring = &self.host.problem.scoring;
             // The first rule that there is applies the scale on its way.

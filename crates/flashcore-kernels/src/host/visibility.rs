@@ -20,6 +20,7 @@ use crate::problem::{MaskType, offset};
 pub(crate) struct Class {
     is_cut_by_window: bool,
     is_cut_by_blocks: bool,
+    is_cut_by_drafts: bool,
     entries: Entries,
 }
 
@@ -49,6 +50,8 @@ pub(crate) struct Tile<'a> {
     pub bias: Option<&'a Rows>,
     /// Each row's ALiBi slope, and then the key at which it stands, counted from the tile's first.
     pub alibi: Option<&'a [[f32; MAX_ROWS]; 2]>,
+    /// What each row's dot products of 8-bit values are multiplied by.
+    pub scales: Option<&'a [f32; MAX_ROWS]>,
 }
 
 pub(crate) struct Visibility<'a> {
@@ -120,7 +123,10 @@ impl<'a> Visibility<'a> {
             return None;
         }
         let is_cut_by_window = last.start > keys.start || first.end < keys.end;
-        Some(Class { is_cut_by_window, is_cut_by_blocks: blocks != PLAIN, entries })
+        let sequence = block.sequence;
+        let is_cut_by_drafts =
+            self.host.problem.scoring.draft_mask && keys.end + sequence.queries.len() > sequence.keys.len();
+        Some(Class { is_cut_by_window, is_cut_by_blocks: blocks != PLAIN, is_cut_by_drafts, entries })
     }
 
     /// The dense mask's entries for a tile, if one of its class must read them.
@@ -144,7 +150,8 @@ impl<'a> Visibility<'a> {
         mask: Option<&Rows>,
         keys_at_once: usize,
     ) -> Option<[u64; MAX_ROWS]> {
-        let is_cut = class.is_cut_by_window || class.is_cut_by_blocks || class.is_cut_by_mask();
+        let is_cut =
+            class.is_cut_by_window || class.is_cut_by_blocks || class.is_cut_by_drafts || class.is_cut_by_mask();
         if !is_cut && keys.len().is_multiple_of(keys_at_once) {
             return None;
         }
@@ -162,6 +169,9 @@ impl<'a> Visibility<'a> {
                 if let Some(mask) = mask.filter(|_| class.is_cut_by_mask()) {
                     self.apply_mask(simd, mask, &mut visible);
                 }
+                if class.is_cut_by_drafts {
+                    self.apply_drafts(block, keys, &mut visible);
+                }
                 Some(visible)
             },
         )
@@ -174,6 +184,17 @@ impl<'a> Visibility<'a> {
             let window = self.host.window(block.sequence, position, keys);
             *visible &= bits_of(window.start - keys.start..window.end - keys.start);
         }
+    }
+
+    fn apply_drafts(&self, block: &Block, keys: &Range<usize>, visible: &mut [u64; MAX_ROWS]) {
+        let sequence = block.sequence;
+        let first_draft = sequence.keys.len().saturating_sub(sequence.queries.len());
+        block.for_each(|row, query| {
+            for key in keys.start.max(first_draft)..keys.end {
+                visible[row] &=
+                    !(u64::from(self.host.draft_is_hidden(sequence, query.position, key)) << (key - keys.start));
+            }
+        });
     }
 
     #[inline(always)]

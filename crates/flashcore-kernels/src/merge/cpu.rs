@@ -49,7 +49,7 @@ unsafe fn merge(cpu: &Cpu, call: &MergeCall, merged: &Results) {
 
 /// # Safety
 /// `part` is host memory that has this row, of as many columns as `spare`.
-unsafe fn add_row(part: &Results, [batch, head, row]: [usize; 3], total: &mut Total, spare: &mut [f32]) {
+pub(crate) unsafe fn add_row(part: &Results, [batch, head, row]: [usize; 3], total: &mut Total, spare: &mut [f32]) {
     let Results { out, lse: Some(lse) } = part else { return };
     // SAFETY: the caller's promise.
     unsafe {

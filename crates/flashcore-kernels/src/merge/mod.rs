@@ -5,6 +5,7 @@ mod cpu;
 mod gpu;
 
 pub use call::{Merge, MergeCall};
+pub(crate) use cpu::add_row;
 use flashcore_runtime::check::expect_as_planned;
 use flashcore_runtime::compile::File;
 use flashcore_runtime::{Candidate, Hardware, Mistake, Operation, Result, Scope};

@@ -3,7 +3,7 @@
 use std::ops::RangeInclusive;
 
 use flashcore_runtime::check::{expect_device, expect_dtype, expect_rank, expect_shape, invalid};
-use flashcore_runtime::{DType, Device, Float, Mistake, Result, View};
+use flashcore_runtime::{DType, Device, Float, Format, Mistake, Result, View};
 
 use super::axes::{canonical, extents};
 use super::inputs::Tables;
@@ -29,11 +29,12 @@ impl<'a> Batch<'a> {
         [k, v]: [View<'a>; 2],
         tables: Tables<'a>,
     ) -> Result<Self> {
-        let float = Float::expect(name, q.dtype())?;
+        let query = Format::expect(name, q.dtype())?;
         for (name, view) in [(name, q), ("k", &k), ("v", &v)] {
             expect_device(name, view, device)?;
-            expect_dtype(name, view, q.dtype())?;
         }
+        let cache = Format::expect("k", k.dtype())?;
+        expect_dtype("v", &v, k.dtype())?;
         tables.expect_compatible()?;
         let is_paged = tables.page_table.is_some();
         let packed_keys = tables.cu_seqlens_k.is_some();
@@ -66,7 +67,10 @@ impl<'a> Batch<'a> {
             expect_within("k", "a page size", key_rows, 1..=MAX_LENGTH)?;
         }
         let storage = Storage {
-            float,
+            float: if let Format::Float(float) = query { float } else { Float::BF16 },
+            query,
+            cache,
+            latent: false,
             layout,
             kv_heads,
             head_dim,

@@ -2,16 +2,18 @@
 
 use flashcore_runtime::check::{broadcast, expect_device, expect_dtype, expect_shape, invalid, padded};
 use flashcore_runtime::cuda::{rows_are_aligned, tma_can_address};
-use flashcore_runtime::{DType, Device, Float, Mistake, Result, View, ViewMut};
+use flashcore_runtime::{DType, Device, Float, Format, Mistake, Result, View, ViewMut};
 
 use super::axes::{canonical, with_column};
 use super::batch::{Batch, expect_table};
 use super::dropout::Dropout;
 use super::inputs::AttentionInputs;
 use super::options::{Alignment, Options};
+use super::serving::Serving;
 use super::value::{Access, MAX_LENGTH, MaskType, Problem, Scoring};
 
 /// Validated inputs. Every view is `[batch, head, row, column]`, with a stride of zero where it broadcasts.
+#[derive(Clone, Copy)]
 pub struct Call<'a> {
     /// The problem that it poses.
     pub problem: Problem,
@@ -23,6 +25,7 @@ pub struct Call<'a> {
     pub(crate) sinks: Option<View<'a>>,
     /// There if the problem has dropout.
     pub(crate) dropout_seed: Option<View<'a>>,
+    pub(crate) serving: Serving<'a>,
     /// `q` as the caller shaped it.
     given_q: View<'a>,
 }
@@ -39,7 +42,9 @@ impl<'a> Call<'a> {
     pub fn new(device: &Device, options: &Options, inputs: &AttentionInputs<'a>) -> Result<Self> {
         options.validate()?;
         let q = canonical("q", inputs.q, options.layout, inputs.tables.cu_seqlens_q.is_some())?;
-        let mut batch = Batch::new(device, options.layout, ("q", &q), [inputs.k, inputs.v], inputs.tables)?;
+        let mut batch = Batch::new(device, options.layout, ("q", &q), [inputs.k, inputs.values()?], inputs.tables)?;
+        batch.storage.latent = inputs.serving.latent.is_some();
+        let serving = inputs.serving.checked(device, &q, &batch)?;
         let storage = batch.storage;
         let query_heads = q.shape()[1];
         if !query_heads.is_multiple_of(storage.kv_heads) || query_heads > MAX_LENGTH {
@@ -87,14 +92,28 @@ impl<'a> Call<'a> {
 
         let access = access(&q).min(access(&batch.k)).min(access(&batch.v));
         let batch_invariant = options.batch_invariant;
-        let problem = Problem { storage, scoring, sizes, query_heads, access, batch_invariant };
+        let selected_keys = serving.key_indices.map(|indices| indices.shape()[3]);
+        let mut problem = Problem {
+            storage,
+            scoring,
+            sizes,
+            query_heads,
+            access,
+            batch_invariant,
+            selected_keys,
+            shares_prefixes: false,
+        };
+        problem.shares_prefixes = options.shares_prefixes && problem.can_share_prefixes();
         expect_alignment(options, &problem)?;
-        Ok(Self { problem, q, batch, mask, block_mask, alibi_slopes, sinks, dropout_seed, given_q: inputs.q })
+        if problem.scoring.dropout.is_some() {
+            problem.expect_trainable("dropout")?;
+        }
+        Ok(Self { problem, q, batch, mask, block_mask, alibi_slopes, sinks, dropout_seed, serving, given_q: inputs.q })
     }
 
     /// The type of `out`.
     pub fn dtype(&self) -> DType {
-        self.q.dtype()
+        self.problem.storage.float.dtype()
     }
 
     /// The shape of `out`: `q`'s, with the head size of `v`. That of `lse` lacks the last axis.
@@ -148,6 +167,8 @@ fn scoring(options: &Options, inputs: &AttentionInputs, head_dim: usize) -> Resu
         alibi: inputs.alibi_slopes.is_some(),
         sinks: inputs.sinks.is_some(),
         dropout: Dropout::with_probability(options.dropout),
+        draft_mask: inputs.serving.draft_mask.is_some(),
+        has_scales: Format::of(inputs.k.dtype()).is_some_and(Format::is_8_bit),
     })
 }
 

@@ -6,12 +6,15 @@ use flashcore_runtime::check::invalid;
 use flashcore_runtime::{Error, Mistake};
 
 /// A GPU reports `(sequence + 1) * CULPRITS + culprit`. Sequences past this one are reported as this one.
-const LAST_REPORTED_SEQUENCE: usize = (1 << 28) - 1;
-const CULPRITS: usize = 8;
+const LAST_REPORTED_SEQUENCE: usize = (1 << 27) - 1;
+const CULPRITS: usize = 16;
 
 /// The arguments whose values can be at fault, numbered as in `sequence.cuh`.
 #[derive(Clone, Copy)]
 pub(crate) enum Culprit {
+    // A bad length puts these two out of range as well, and the greater number is the one that is reported.
+    KeyIndices,
+    Rotary,
     CuSeqlensQ,
     CuSeqlensK,
     KvLens,
@@ -21,12 +24,22 @@ pub(crate) enum Culprit {
 }
 
 impl Culprit {
-    const ALL: [Self; 6] =
-        [Self::CuSeqlensQ, Self::CuSeqlensK, Self::KvLens, Self::PageTable, Self::KvStarts, Self::QLens];
+    const ALL: [Self; 8] = [
+        Self::KeyIndices,
+        Self::Rotary,
+        Self::CuSeqlensQ,
+        Self::CuSeqlensK,
+        Self::KvLens,
+        Self::PageTable,
+        Self::KvStarts,
+        Self::QLens,
+    ];
 
     pub fn error(self, sequence: impl Display, got: impl Display) -> Error {
         let offsets = "offsets that do not decrease, and stay within the tensor and any mask";
         let (argument, expected) = match self {
+            Self::KeyIndices => ("key_indices", "indices of the sequence's valid keys, or -1"),
+            Self::Rotary => ("rotary", "positions that the tables of cosines and sines have rows for"),
             Self::CuSeqlensQ => ("cu_seqlens_q", offsets),
             Self::CuSeqlensK => ("cu_seqlens_k", offsets),
             Self::KvLens => ("kv_lens", "a length that the cache has room for, and that counts any appended keys"),

@@ -2,6 +2,8 @@
 
 use flashcore_runtime::View;
 
+use super::serving::Serving;
+
 /// The tensors that attention reads. A `(q, k, v)` tuple converts into it.
 ///
 /// `B` counts sequences, `Hq` and `Hkv` heads, `Sq` and `Sk` queries and keys. Any strides will do, zero included,
@@ -29,6 +31,7 @@ pub struct AttentionInputs<'a> {
     pub(crate) sinks: Option<View<'a>>,
     pub(crate) dropout_seed: Option<View<'a>>,
     pub(crate) tables: Tables<'a>,
+    pub(crate) serving: Serving<'a>,
 }
 
 /// The integer tensors that say where sequences lie.
@@ -43,8 +46,11 @@ pub(crate) struct Tables<'a> {
 }
 
 impl<'a> AttentionInputs<'a> {
-    /// `q` is `[B, Hq, Sq, D]`, `k` is `[B, Hkv, Sk, D]` and `v` is `[B, Hkv, Sk, Dv]`, in the default layout. All are
-    /// f16, bf16 or f32. Query head `h` reads KV head `h / (Hq / Hkv)`.
+    /// `q` is `[B, Hq, Sq, D]`, `k` is `[B, Hkv, Sk, D]` and `v` is `[B, Hkv, Sk, Dv]`, in the default layout. Query
+    /// head `h` reads KV head `h / (Hq / Hkv)`.
+    ///
+    /// `q` is f16, bf16 or f32. `k` and `v` have its type or a narrower one, down to 8 bits with [scales](Self::k_scale).
+    /// If `q` has 8 bits too, products may run in 8 bits, and the output is bf16.
     pub fn new(q: impl Into<View<'a>>, k: impl Into<View<'a>>, v: impl Into<View<'a>>) -> Self {
         Self {
             q: q.into(),
@@ -56,6 +62,7 @@ impl<'a> AttentionInputs<'a> {
             sinks: None,
             dropout_seed: None,
             tables: Tables::default(),
+            serving: Serving::default(),
         }
     }
 

@@ -7,6 +7,7 @@ mod culprit;
 mod dropout;
 mod inputs;
 mod options;
+mod serving;
 mod value;
 
 pub(crate) use axes::{canonical, extents, offset, with_column};
@@ -18,5 +19,6 @@ pub(crate) use dropout::{Dropout, Seed};
 pub use inputs::AttentionInputs;
 pub(crate) use inputs::Tables;
 pub use options::{Alignment, Layout, Options};
+pub(crate) use serving::Scales;
 pub use value::Problem;
-pub(crate) use value::{Access, MAX_HEAD_DIM, MaskType, Scoring, Sizes, Storage};
+pub(crate) use value::{Access, MAX_HEAD_DIM, MAX_LENGTH, MaskType, Scoring, Sizes, Storage};

@@ -47,6 +47,7 @@ pub struct Options {
     pub alignment: Option<Alignment>,
     pub batch_invariant: bool,
     pub dropout: f32,
+    pub shares_prefixes: bool,
 }
 
 impl Options {

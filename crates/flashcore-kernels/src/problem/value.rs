@@ -2,7 +2,7 @@
 
 use flashcore_runtime::check::{expect_as_planned as same, invalid};
 use flashcore_runtime::sample::sizes_up_to;
-use flashcore_runtime::{DType, Float, Mistake, Result};
+use flashcore_runtime::{DType, Float, Format, Mistake, Result};
 
 use super::dropout::Dropout;
 use super::options::Layout;
@@ -30,7 +30,12 @@ pub(crate) enum Access {
 /// How sequences are stored, and their heads.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) struct Storage {
+    /// The type of the output. Only `query` and `cache` say how the inputs are stored.
     pub float: Float,
+    pub query: Format,
+    pub cache: Format,
+    /// Whether a value is the first columns of its key.
+    pub latent: bool,
     pub layout: Layout,
     pub kv_heads: usize,
     pub head_dim: usize,
@@ -72,6 +77,9 @@ pub(crate) struct Scoring {
     pub alibi: bool,
     pub sinks: bool,
     pub dropout: Option<Dropout>,
+    pub draft_mask: bool,
+    /// Whether there are 8-bit values, whose scales go into the scores and the output.
+    pub has_scales: bool,
 }
 
 impl Scoring {
@@ -89,7 +97,7 @@ impl Scoring {
 
     /// Whether anything but a window changes or hides scores.
     pub fn is_elaborate(&self) -> bool {
-        self.softcap().is_some() || self.has_masks() || self.alibi || self.dropout.is_some()
+        self.softcap().is_some() || self.has_masks() || self.alibi || self.draft_mask || self.dropout.is_some()
     }
 }
 
@@ -112,6 +120,10 @@ pub struct Problem {
     pub(crate) query_heads: usize,
     pub(crate) access: Access,
     pub(crate) batch_invariant: bool,
+    /// The slots that each query has in `key_indices`.
+    pub(crate) selected_keys: Option<usize>,
+    /// Whether the caller asks for it, and the rules allow it.
+    pub(crate) shares_prefixes: bool,
 }
 
 impl Problem {
@@ -130,18 +142,19 @@ impl Problem {
         self.sizes.query_rows.div_ceil(if self.storage.packed_queries { self.sizes.sequences.max(1) } else { 1 })
     }
 
-    /// The keys of a sequence, if packed ones are all equally long and caches are full.
+    /// The keys of a sequence, if packed ones are all equally long and caches are full. With selected keys, those of a query.
     pub(crate) fn typical_keys(&self) -> usize {
-        self.sizes.max_keys.div_ceil(if self.storage.packed_keys { self.sizes.sequences.max(1) } else { 1 })
+        let sequences = if self.storage.packed_keys { self.sizes.sequences.max(1) } else { 1 };
+        self.selected_keys.unwrap_or(self.sizes.max_keys.div_ceil(sequences))
     }
 
-    /// The most keys that the queries of one sequence see between them.
+    /// The most keys that one tile of queries goes through.
     pub(crate) fn most_keys_seen(&self) -> usize {
         let Sizes { max_queries, max_keys, .. } = self.sizes;
         let [before, after] = self.scoring.window.map(|side| side.unwrap_or(max_keys));
         // The first query of a top-left alignment has no key before it.
         let before = if self.scoring.bottom_right { before } else { 0 };
-        max_keys.min(before + max_queries + after)
+        self.selected_keys.unwrap_or(max_keys.min(before + max_queries + after))
     }
 
     pub(crate) fn output_rows(&self) -> usize {
@@ -171,9 +184,9 @@ impl Problem {
     /// Its shape and features in a few words, as a tuning table names its class.
     pub(crate) fn describe(&self) -> String {
         let Self { storage, scoring, sizes, query_heads, access, .. } = self;
-        let Storage { float, kv_heads, head_dim, value_dim, .. } = storage;
+        let Storage { query, cache, kv_heads, head_dim, value_dim, .. } = storage;
         let mut words = vec![
-            format!("attention {float} heads={query_heads}/{kv_heads} d={head_dim}/{value_dim}"),
+            format!("attention {query} heads={query_heads}/{kv_heads} d={head_dim}/{value_dim}"),
             format!("b={} q={} k={}", sizes.sequences, sizes.query_rows, sizes.max_keys),
         ];
         let add_flags = |flags: &[(bool, &str)], words: &mut Vec<String>| {
@@ -189,6 +202,14 @@ impl Problem {
         words.extend(scoring.block_mask.map(|[rows, columns]| format!("blocks={rows}x{columns}")));
         add_flags(&[(scoring.softcap().is_some(), "softcap"), (scoring.alibi, "alibi")], &mut words);
         add_flags(&[(scoring.dropout.is_some(), "dropout")], &mut words);
+        add_flags(
+            &[(storage.latent, "latent"), (scoring.draft_mask, "drafts"), (self.shares_prefixes, "shared")],
+            &mut words,
+        );
+        words.extend(self.selected_keys.map(|keys| format!("selected={keys}")));
+        if cache != query {
+            words.push(format!("cache={cache}"));
+        }
         if *access != Access::Tma {
             words.push(format!("{access:?}").to_lowercase());
         }
@@ -218,7 +239,12 @@ impl Problem {
         self.storage.packed_queries || self.storage.query_counts
     }
 
-    /// Whether lengths are read from tensors, so that a run on a GPU can find a bad one.
+    /// Whether a run on a GPU can find a bad length or index.
+    pub fn may_find_faults(&self) -> bool {
+        self.is_ragged() || self.selected_keys.is_some()
+    }
+
+    /// Whether lengths are read from tensors.
     pub fn is_ragged(&self) -> bool {
         self.may_skip_rows() || self.storage.packed_keys || self.storage.key_counts || self.storage.key_skips
     }
@@ -226,6 +252,8 @@ impl Problem {
     /// Checks that a kernel built for this problem can run `other`: the same but for smaller sizes.
     pub(crate) fn expect_admitted(&self, other: &Self) -> Result<()> {
         self.storage.admits(&other.storage)?;
+        same(Mistake::DType, "q", "type", self.storage.query.dtype(), other.storage.query.dtype())?;
+        same(Mistake::Value, "latent", "presence", self.storage.latent, other.storage.latent)?;
         let planned = &self.scoring;
         let given = &other.scoring;
         same(Mistake::Shape, "q", "heads", self.query_heads, other.query_heads)?;
@@ -233,10 +261,13 @@ impl Problem {
         same(Mistake::Shape, "block_mask", "block", planned.block_mask, given.block_mask)?;
         same(Mistake::Value, "alibi_slopes", "presence", planned.alibi, given.alibi)?;
         same(Mistake::Value, "sinks", "presence", planned.sinks, given.sinks)?;
+        same(Mistake::Value, "draft_mask", "presence", planned.draft_mask, given.draft_mask)?;
+        same(Mistake::Value, "key_indices", "presence", self.selected_keys.is_some(), other.selected_keys.is_some())?;
         for (argument, what, most, got) in [
             ("q", "sequences", self.sizes.sequences, other.sizes.sequences),
             ("q", "queries", self.sizes.query_rows, other.sizes.query_rows),
             ("k", "keys", self.sizes.max_keys, other.sizes.max_keys),
+            ("key_indices", "slots", self.selected_keys.unwrap_or(0), other.selected_keys.unwrap_or(0)),
         ] {
             if got > most {
                 return Err(invalid(Mistake::Shape, argument, format!("at most the plan's {most} {what}"), got));
@@ -251,8 +282,13 @@ impl Problem {
 }
 
 impl Storage {
+    /// The bytes that a key and its value take in the cache.
+    pub fn key_bytes(&self) -> usize {
+        (self.head_dim + if self.latent { 0 } else { self.value_dim }) * self.cache.size()
+    }
+
     pub fn admits(&self, other: &Self) -> Result<()> {
-        same(Mistake::DType, "k", "type", self.float, other.float)?;
+        same(Mistake::DType, "k", "type", self.cache.dtype(), other.cache.dtype())?;
         same(Mistake::Shape, "k", "heads", self.kv_heads, other.kv_heads)?;
         same(Mistake::Shape, "k", "head size", self.head_dim, other.head_dim)?;
         same(Mistake::Shape, "v", "head size", self.value_dim, other.value_dim)?;

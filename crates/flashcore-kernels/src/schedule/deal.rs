@@ -48,7 +48,7 @@ impl Deal {
     pub fn new(problem: &Problem, tiling: &Tiling, specs: &Specs) -> Self {
         let resident = tiling.resident_blocks(specs);
         let tiles = tiling.slots(problem).saturating_mul(tiling.members(problem));
-        let part_rows = tiling.rows.min(problem.typical_queries() * tiling.packed_heads);
+        let part_rows = tiling.rows.min(problem.typical_queries().min(tiling.positions()) * tiling.packed_heads);
         let cut_steps = KEYS_PER_PART_ROW * part_rows / tiling.keys;
         let streamed = streamed(problem, tiling, specs, cut_steps);
         let (shares, streamed_queries) = match streamed {
@@ -60,7 +60,7 @@ impl Deal {
         // Within one wave every tile starts at once, whatever the order.
         let is_sorted = streamed == Streamed::Thin || (tiling.sorts && whole_tiles > resident);
         let units = whole_tiles.saturating_add(shares);
-        let blocks = if tiling.persistent { units.min(resident) } else { units };
+        let blocks = if tiling.persistent { units.min(resident) } else { units }.saturating_mul(tiling.blocks_per_tile);
         Self { streamed, shares, streamed_queries, cut_steps, is_sorted, whole_tiles, blocks }
     }
 
@@ -97,7 +97,7 @@ fn streamed(problem: &Problem, tiling: &Tiling, specs: &Specs, cut_steps: usize)
         // Most is left for prompts if all other sequences have one query.
         let prompt_rows = (sizes.query_rows + 1).saturating_sub(sizes.sequences);
         let full_tiles = prompt_rows / tiling.positions() * members;
-        return if (full_tiles as f64) < enough_tiles { Streamed::All } else { Streamed::Thin };
+        return if (full_tiles as f64) < enough_tiles || !tiling.sorts { Streamed::All } else { Streamed::Thin };
     }
     if sizes.query_rows > DECODED_QUERIES && tiles as f64 >= enough_tiles {
         return Streamed::None;
@@ -107,7 +107,8 @@ fn streamed(problem: &Problem, tiling: &Tiling, specs: &Specs, cut_steps: usize)
     }
     // The lengths are known here, so a cut that does not pay need not cost a launch either.
     let steps = problem.most_keys_seen().div_ceil(tiling.keys);
-    let whole = tiles.div_ceil(specs.multiprocessors) * steps;
-    let cut = (tiles * steps).div_ceil(specs.multiprocessors) + cut_steps + MERGE_LAUNCH_KEYS.div_ceil(tiling.keys);
+    let places = (specs.multiprocessors / tiling.blocks_per_tile).max(1);
+    let whole = tiles.div_ceil(places) * steps;
+    let cut = (tiles * steps).div_ceil(places) + cut_steps + MERGE_LAUNCH_KEYS.div_ceil(tiling.keys);
     if cut < whole { Streamed::All } else { Streamed::None }
 }

@@ -1,9 +1,9 @@
 //! How a kernel cuts a problem into tiles. All of this is compiled in.
 
-use flashcore_runtime::compile::{Source, Target};
+use flashcore_runtime::compile::Source;
 use flashcore_runtime::cuda::Specs;
 
-use crate::device::DeviceBatch;
+use crate::device::{DeviceBatch, starts_early};
 use crate::problem::Problem;
 
 /// Packed heads must fill this share of a tile's rows, unless there are too few queries to fill one anyway.
@@ -24,6 +24,13 @@ pub(crate) struct Tiling {
     pub blocks_per_sm: usize,
     /// The neighbouring row tiles that share their loads of K and V.
     pub cluster_blocks: usize,
+    /// The blocks of a cluster that each take a part of one tile's rows. The scheduler sees them as one.
+    pub blocks_per_tile: usize,
+    /// The warps that share 16 rows, each with a slice of a step's keys, and each with a slice of V's columns.
+    pub key_slices: usize,
+    pub column_slices: usize,
+    /// Whether a tile has one query, and goes through the keys that this has selected.
+    pub selects: bool,
     /// Whether blocks loop over tiles, which hides a tile's first loads behind the last one's epilogue.
     pub persistent: bool,
     /// The query heads that share a tile.
@@ -49,19 +56,23 @@ impl Tiling {
             value_columns,
             blocks_per_sm: 1,
             cluster_blocks: 1,
+            blocks_per_tile: 1,
+            key_slices: 1,
+            column_slices: 1,
+            selects: problem.selected_keys.is_some(),
             persistent: false,
             packed_heads: packed_heads(problem, rows),
-            classes_masks: problem.scoring.has_masks(),
-            sorts: problem.is_ragged() || problem.scoring.has_masks(),
+            classes_masks: skips_by_masks(problem),
+            sorts: problem.is_ragged() || skips_by_masks(problem),
             streams: may_stream(problem),
             shares_per_block: 1.0,
-            early_start: specs.target.0 >= Target::HOPPER.0,
+            early_start: starts_early(specs),
         }
     }
 
     /// The queries of a tile.
     pub fn positions(&self) -> usize {
-        self.rows / self.packed_heads
+        if self.selects { 1 } else { self.rows / self.packed_heads }
     }
 
     pub fn head_groups(&self, problem: &Problem) -> usize {
@@ -91,9 +102,15 @@ impl Tiling {
         self.row_tiles(problem).saturating_mul(problem.query_batches())
     }
 
-    /// The blocks that the GPU holds at once.
+    /// The blocks that share their loads, for either reason.
+    pub fn cluster_size(&self) -> usize {
+        self.cluster_blocks * self.blocks_per_tile
+    }
+
+    /// The blocks that the GPU holds at once, with those of one tile as one.
     pub fn resident_blocks(&self, specs: &Specs) -> usize {
-        (specs.multiprocessors * self.blocks_per_sm / self.cluster_blocks).max(1) * self.cluster_blocks
+        let clusters = specs.multiprocessors * self.blocks_per_sm / self.cluster_size();
+        clusters.max(1) * self.cluster_blocks
     }
 
     /// Adds the settings that `cuda/schedule` reads. No length and no batch size is among them.
@@ -103,7 +120,8 @@ impl Tiling {
         DeviceBatch::configure(source, &problem.storage, scoring.bottom_right && is_positional)
             .set("window_left", scoring.window[0].is_some())
             .set("window_right", scoring.window[1].is_some())
-            .set("has_masks", scoring.has_masks())
+            .set("has_masks", skips_by_masks(problem))
+            .set("selects", self.selects)
             .set("tile_rows", self.rows)
             .set("tile_keys", self.keys)
             .set("packed_heads", self.packed_heads)
@@ -117,16 +135,23 @@ impl Tiling {
         self.configure(source, problem)
             .set("persistent", self.persistent)
             .set("sorts", self.sorts)
-            .with_cluster(self.cluster_blocks)
+            .set("blocks_per_tile", self.blocks_per_tile)
+            .with_cluster(self.cluster_size())
     }
+}
+
+/// Whether steps are classed by their masks. Selected keys come in no order, so each is looked up on its own.
+pub(super) fn skips_by_masks(problem: &Problem) -> bool {
+    problem.scoring.has_masks() && problem.selected_keys.is_none()
 }
 
 /// As many as fill the tile well. It does not depend on a prompt's length, so that a model needs few kernels.
 fn packed_heads(problem: &Problem, rows: usize) -> usize {
     let group = problem.group();
     let is_decoding = !problem.batch_invariant && problem.typical_queries() <= DECODED_QUERIES;
+    let has_one_query = is_decoding || problem.selected_keys.is_some();
     let fills_tile = |heads: usize| (rows / heads * heads) as f64 >= LEAST_FILL * rows as f64;
-    let suits = |&heads: &usize| group.is_multiple_of(heads) && (is_decoding || fills_tile(heads));
+    let suits = |&heads: &usize| group.is_multiple_of(heads) && (has_one_query || fills_tile(heads));
     (1..=group.min(rows)).rfind(suits).unwrap_or(1)
 }
 
@@ -138,7 +163,7 @@ fn may_stream(problem: &Problem) -> bool {
     }
     // Packed queries over a cache are a server's step, in which any sequence may be decoding.
     let is_serving = problem.storage.packed_queries && problem.storage.key_counts;
-    let has_long_tiles =
-        sizes.max_keys > TOO_FEW_KEYS_TO_STREAM && sizes.max_keys >= KEYS_PER_QUERY_TO_STREAM * sizes.query_rows;
+    let keys = problem.selected_keys.unwrap_or(sizes.max_keys);
+    let has_long_tiles = keys > TOO_FEW_KEYS_TO_STREAM && keys >= KEYS_PER_QUERY_TO_STREAM * sizes.query_rows;
     is_serving || has_long_tiles
 }

@@ -1,6 +1,6 @@
 //! The host's side of `work.cuh`, and where its arrays lie in the workspace.
 
-use flashcore_runtime::cuda::{Divisor, Specs};
+use flashcore_runtime::cuda::{Divisor, Operand, Specs};
 use flashcore_runtime::{Run, View};
 
 use super::deal::{Deal, Streamed};
@@ -54,9 +54,17 @@ pub(crate) struct Stream {
 
 #[derive(Clone, Copy)]
 #[repr(C)]
+struct Selection {
+    indices: Operand,
+    slots: u32,
+}
+
+#[derive(Clone, Copy)]
+#[repr(C)]
 pub(crate) struct Work {
     batch: DeviceBatch,
     window: [u32; 2],
+    selection: Selection,
     pub(super) classes: u64,
     pub(super) class_stride: u32,
     row_tiles: Divisor,
@@ -149,8 +157,7 @@ pub(super) fn distinct_slots(call: &Call, tiling: &Tiling) -> usize {
 
 /// The keys of one KV head that a section may have.
 pub(super) fn keys_in_l2(problem: &Problem, specs: &Specs) -> usize {
-    let storage = &problem.storage;
-    (L2_SHARE * specs.l2_bytes as f64) as usize / ((storage.head_dim + storage.value_dim) * storage.float.size())
+    (L2_SHARE * specs.l2_bytes as f64) as usize / problem.storage.key_bytes()
 }
 
 /// The members of a slot that read the same keys.
@@ -196,6 +203,10 @@ impl Work {
         Self {
             batch: DeviceBatch::of(&call.batch, run.fault_word),
             window: problem.scoring.window.map(|side| side.unwrap_or(0) as u32),
+            selection: Selection {
+                indices: Operand::of(call.serving.key_indices),
+                slots: problem.selected_keys.unwrap_or(0) as u32,
+            },
             classes: if has_classes { address(layout.classes) } else { 0 },
             class_stride: class_stride(problem, tiling) as u32,
             row_tiles: Divisor::new(tiling.row_tiles(problem)),

@@ -135,3 +135,7 @@ inline void store_global(void* to, uint4 piece) {
     asm volatile("st.global.v4.b32 [%0], {%1, %2, %3, %4};"
                  :: "l"(to), "r"(piece.x), "r"(piece.y), "r"(piece.z), "r"(piece.w) : "memory");
 }
+
+inline void store_global(void* to, float4 values) {
+    store_global(to, uint4{__float_as_uint(values.x), __float_as_uint(values.y), __float_as_uint(values.z), __float_as_uint(values.w)});
+}

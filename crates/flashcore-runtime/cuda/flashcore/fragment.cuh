@@ -31,7 +31,8 @@ template <int Columns> struct Fragment {
     }
 
     // Rounds it into the A operand of a following product: four registers for each 16 columns.
-    template <class T> INLINE void round_into(u32 (&operand)[Columns / 16][4]) const {
+    template <class T, int Steps> INLINE void round_into(u32 (&operand)[Steps][4]) const {
+        static_assert(16 * Steps == Columns);
         UNROLL
         for (int at = 0; at < count / 2; ++at) operand[at / 4][at % 4] = pack<T>(values[2 * at], values[2 * at + 1]);
     }

@@ -110,10 +110,11 @@ template <int Stages, int Blocks = 1> struct Ring {
 
     MBarrier empty(Cursor<Stages> at) const { return {barriers + 8 * (Stages + at.stage)}; }
 
-    void init(u32 consumer_warps) const {
+    // Warps that fill a stage by hand each arrive once.
+    void init(u32 consumer_warps, u32 filling_warps = 1) const {
         UNROLL
         for (u32 stage = 0; stage < Stages; ++stage) {
-            full({stage}).init(1);
+            full({stage}).init(filling_warps);
             empty({stage}).init(Blocks * consumer_warps);
         }
     }

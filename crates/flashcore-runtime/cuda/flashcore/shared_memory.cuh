@@ -13,13 +13,17 @@ template <class T> inline T* shared_array(u32 offset) { return reinterpret_cast<
 // The offset of a 16-byte piece in a tile of 128-byte rows, under the 128-byte swizzle.
 inline u32 swizzled(u32 row, u32 piece) { return row * 128 + (piece ^ row % 8) * 16; }
 
+// Four 8x8 matrices of 16-bit values. Lane 8j + y gives the address of row y of matrix j (sm_90).
+inline void store_matrices(u32 address, const u32 (&pairs)[4]) {
+    asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};"
+                 :: "r"(address), "r"(pairs[0]), "r"(pairs[1]), "r"(pairs[2]), "r"(pairs[3]) : "memory");
+}
+
 // Writes 16x16 rounded values from an accumulator's layout to columns 16 * step and up of a swizzled tile.
 inline void store_square(u32 tile, int step, const u32 (&pairs)[4]) {
     const int lane = lane_index();
 #if __CUDA_ARCH__ >= 900
-    asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};"
-                 :: "r"(tile + swizzled(lane % 16, 2 * step + lane / 16)), "r"(pairs[0]), "r"(pairs[1]), "r"(pairs[2]),
-                    "r"(pairs[3]) : "memory");
+    store_matrices(tile + swizzled(lane % 16, 2 * step + lane / 16), pairs);
 #else
     UNROLL
     for (int r = 0; r < 4; ++r) {

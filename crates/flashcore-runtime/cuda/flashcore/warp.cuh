@@ -10,6 +10,8 @@ inline float warp_float_sum(float value) {
     return value;
 }
 
+inline u32 warp_min(u32 value) { return __reduce_min_sync(all_lanes, value); }
+
 inline u32 warp_max(u32 value) { return __reduce_max_sync(all_lanes, value); }
 
 inline int lowest_lane(u32 lanes) { return 31 - __clz(lanes & -lanes); }

@@ -106,14 +106,15 @@ impl Source {
     }
 
     /// The registers that each thread must start with, if it moves any. A block with no whole warpgroup for its
-    /// producer moves none.
+    /// producer moves none, nor does one that gives both as many.
     pub fn needed_registers(&self) -> Option<usize> {
         const WARPGROUP: usize = 128;
         let number = |name| self.setting(name)?.parse::<usize>().ok();
         let threads = number("threads").filter(|threads| threads.is_multiple_of(WARPGROUP))?;
         let warpgroups = threads / WARPGROUP;
-        let total = number("producer_registers")? + (warpgroups - 1) * number("consumer_registers")?;
-        Some(total.div_ceil(warpgroups))
+        let producer = number("producer_registers")?;
+        let consumer = number("consumer_registers").filter(|&consumer| consumer != producer)?;
+        Some((producer + (warpgroups - 1) * consumer).div_ceil(warpgroups))
     }
 
     /// Provides `Wgmma<format, columns>`, for a type of 8 or 16 bits.

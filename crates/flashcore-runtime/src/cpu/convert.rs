@@ -2,9 +2,9 @@
 
 use half::{bf16, f16};
 
-use super::Stored;
+use super::{E4M3, E5M2, Stored};
 use crate::check::try_zeroed;
-use crate::{DType, Float8, Result, View};
+use crate::{DType, Result, View};
 
 /// The bytes that caches move at a time.
 pub const CACHE_LINE: usize = 64;
@@ -62,8 +62,8 @@ impl HostArray {
                 DType::F32 => gather(self.at(offset), stride, into, |value: f32| value),
                 DType::I32 => gather(self.at(offset), stride, into, |value: i32| value as f32),
                 DType::Bool => gather(self.at(offset), stride, into, |byte: u8| (byte != 0).into()),
-                DType::E4M3 => gather(self.at(offset), stride, into, |byte| Float8::E4M3.widen(byte)),
-                DType::E5M2 => gather(self.at(offset), stride, into, |byte| Float8::E5M2.widen(byte)),
+                DType::E4M3 => gather(self.at(offset), stride, into, E4M3::widen),
+                DType::E5M2 => gather(self.at(offset), stride, into, E5M2::widen),
             }
         }
     }
@@ -118,8 +118,8 @@ impl HostArray {
                 DType::F32 => scatter(self.at(offset), stride, from, |value| value),
                 DType::I32 => scatter(self.at(offset), stride, from, |value| value.round_ties_even() as i32),
                 DType::Bool => scatter(self.at(offset), stride, from, |value| value != 0.0),
-                DType::E4M3 => scatter(self.at(offset), stride, from, |value| Float8::E4M3.narrow(value)),
-                DType::E5M2 => scatter(self.at(offset), stride, from, |value| Float8::E5M2.narrow(value)),
+                DType::E4M3 => scatter(self.at(offset), stride, from, E4M3::narrow),
+                DType::E5M2 => scatter(self.at(offset), stride, from, E5M2::narrow),
             }
         }
     }

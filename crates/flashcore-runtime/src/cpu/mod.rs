@@ -2,6 +2,7 @@
 
 mod convert;
 mod exp;
+mod float8;
 mod isa;
 mod lent;
 mod panel;
@@ -20,6 +21,7 @@ use std::sync::{Arc, LazyLock};
 
 pub use convert::{CACHE_LINE, HostArray, from_bytes, prefetch, to_bytes};
 pub use exp::{Exponential, exp2};
+pub use float8::{E4M3, E5M2};
 pub use isa::Isa;
 pub use lent::Broadcast;
 pub use panel::{Lines, PANEL_VECTORS, Panel, Scalars, UNROLLED_STEPS, multiply, panel_width, tile_rows};
@@ -30,7 +32,7 @@ pub use stored::Stored;
 pub use terms::{Arithmetic, Halves, Pairs, Singles, load_first, prefetch_near};
 pub use transpose::{Square, columns_of_square, transpose};
 pub use vector::{MAX_LANES, mul_add, nonzero_bits, outlined, sum_each};
-pub use word::{Word, join, pair_up};
+pub use word::{Word, join, pair_neighbours, pair_up};
 
 use self::pool::Pool;
 use crate::check::invalid;

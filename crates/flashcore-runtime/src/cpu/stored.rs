@@ -33,7 +33,7 @@ macro_rules! with_stored {
     };
 }
 
-/// f16, bf16 or f32.
+/// The Rust type of a [`Format`](crate::Format).
 pub trait Stored: Copy {
     /// Its value, by steps that a compiler vectorises.
     fn widen(self) -> f32;

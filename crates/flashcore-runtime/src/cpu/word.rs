@@ -149,6 +149,17 @@ pub fn join<S: Simd>(simd: S, first: S::f32s, second: S::f32s) -> S::f32s {
     simd.transmute_f32s_u32s(simd.or_u32s(low, high))
 }
 
+/// Two vectors of values that bf16 holds, as one of pairs in which each value keeps its place.
+#[inline(always)]
+pub fn pair_neighbours<S: Simd>(simd: S, first: S::f32s, second: S::f32s) -> S::f32s {
+    let both = [first, second];
+    let mut pairs = [simd.splat_f32s(0.0)];
+    for (half, &bits) in cast_slice_mut::<_, u16>(&mut pairs).iter_mut().zip(cast_slice::<_, u32>(&both)) {
+        *half = (bits >> 16) as u16;
+    }
+    pairs[0]
+}
+
 /// Rounds two vectors of weights to one of pairs. Ties go away from zero.
 #[inline(always)]
 pub fn pair_up<S: Simd>(simd: S, first: S::f32s, second: S::f32s) -> S::f32s {

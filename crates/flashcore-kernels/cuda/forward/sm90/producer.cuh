@@ -8,9 +8,9 @@
 constexpr Eviction query_eviction = Config::cache_hints ? Eviction::first : Eviction::normal;
 constexpr Eviction key_eviction = Config::cache_hints && Config::keys_are_reused ? Eviction::last : query_eviction;
 
-// The two blocks of a cluster have neighbouring tiles of one head, and each loads half of K and V for both.
-constexpr int own_keys = tile_keys / Config::cluster_blocks;
-constexpr int boxes = own_keys / Config::box_keys;
+// The two blocks of a cluster have neighbouring rows of one KV head, and each loads half of K and V for both.
+constexpr int boxes = tile_keys / Config::box_keys;
+constexpr int own_boxes = boxes / Config::cluster_blocks;
 static_assert(boxes <= 32);
 
 // Where one step's keys lie.
@@ -25,38 +25,41 @@ struct KeyPlaces {
     }
 };
 
-template <int Chunks, class KeyRing, class KeyCursor>
-INLINE inline void load_keys(const TensorMap& map, const KeyRing& ring, KeyCursor& at, u32 first_stage, const Tile& tile,
-                             const KeyPlaces& places) {
+// Fills the stage of `ring` that lies at `stage` with `Chunks` chunks from `first_column` on.
+template <int Chunks>
+INLINE inline void load_step(const TensorMap& map, const Shared::CacheRing& ring, Cursor<Config::stages>& at, u32 stage,
+                             int first_column, const Tile& tile, const KeyPlaces& places) {
     constexpr u32 box_bytes = Chunks * Config::box_keys * 128;
     const Sequence& sequence = tile.sequence;
     // Pages past the sequence's end are not loaded. Consumers mask what is left of K there, and clear V.
     const int used_boxes = is_paged ? min(boxes, int(ceil_div(sequence.keys - places.first_key, Config::box_keys))) : boxes;
-    const u32 stage = first_stage + at.stage * Chunks * key_chunk_bytes;
+    const int first_box = Config::cluster_blocks > 1 ? cluster_rank() * own_boxes : 0;
+    const int own_used_boxes = is_paged ? min(own_boxes, used_boxes - first_box) : own_boxes;
     const MBarrier done = ring.full(at);
-    ring.fill(at, Config::cluster_blocks * used_boxes * box_bytes, [](u32, MBarrier) {});
-#pragma unroll(is_paged ? 1 : boxes)
-    for (int box = 0; box < used_boxes; ++box) {
-        const int offset = box * Config::box_keys + (Config::cluster_blocks > 1 ? cluster_rank() * own_keys : 0);
+    ring.fill(at, used_boxes * box_bytes, [](u32, MBarrier) {});
+#pragma unroll(is_paged ? 1 : own_boxes)
+    for (int box = 0; box < own_used_boxes; ++box) {
+        const int offset = (first_box + box) * Config::box_keys;
         const int key = places.first_key + offset;
         // A page outside the cache reads as zeros.
-        const int outer = is_paged ? __shfl_sync(all_lanes, places.page, box) : sequence.key_batch();
+        const int outer = is_paged ? __shfl_sync(all_lanes, places.page, first_box + box) : sequence.key_batch();
         const int row = is_paged ? key % page_keys : sequence.key_start + key;
         if (!elect_one()) continue;
         UNROLL
         for (int chunk = 0; chunk < Chunks; ++chunk) {
             const u32 to = stage + chunk * key_chunk_bytes + offset * 128;
-            map.load<Config::cluster_blocks>(to, done, 64 * chunk, row, tile.kv_head, outer, key_eviction);
+            map.load<Config::cluster_blocks>(to, done, first_column + chunk_columns * chunk, row, tile.kv_head, outer, key_eviction);
         }
     }
 }
 
 INLINE inline void load_queries(const Sm90Params& all, Shared& shared, const Tile& tile) {
+    const int first_row = first_row_of_block();
     shared.queries.fill(shared.query_at, head_chunks * all.query_box_rows * 128, [&](u32 stage, MBarrier done) INLINE {
         UNROLL
         for (int chunk = 0; chunk < head_chunks; ++chunk) {
-            all.q.load(shared.query(stage) + chunk * query_chunk_bytes, done, 64 * chunk, tile.first_head,
-                       tile.sequence.query_start + tile.first_position, tile.sequence.query_batch(), query_eviction);
+            all.q.load(shared.query(stage) + chunk * query_chunk_bytes, done, chunk_columns * chunk, tile.head(first_row),
+                       tile.sequence.query_start + tile.position(first_row), tile.sequence.query_batch(), query_eviction);
         }
     });
 }
@@ -66,22 +69,27 @@ INLINE inline void load_tile(const Sm90Params& all, Shared& shared, const Tile& 
     KeyTiles keys(work, tile);
     if (!keys.advance(work, tile)) return;
     KeyPlaces next(work.batch, tile.sequence, keys.first_key());
+    const auto load_next_keys = [&]() INLINE {
+        load_step<key_chunks>(all.k, shared.keys, shared.key_at, shared.key(shared.key_at.stage), 0, tile, next);
+    };
     load_queries(all, shared, tile);
-    load_keys<head_chunks>(all.k, shared.keys, shared.key_at, shared.key(0), tile, next);
-    // K runs one step ahead of V, as the consumers do.
+    load_next_keys();
+    // K runs one step ahead of V, as the consumers do. The two parts of a latent key go together.
     NO_UNROLL
     for (bool more = true; more;) {
         const KeyPlaces current = next;
         more = !Config::single_pass && keys.advance(work, tile);
         if (more) {
             next = KeyPlaces(work.batch, tile.sequence, keys.first_key());
-            load_keys<head_chunks>(all.k, shared.keys, shared.key_at, shared.key(0), tile, next);
+            if (!Config::latent) load_next_keys();
         }
         if (is_paged && !__all_sync(all_lanes, work.batch.has_page(current.page)) && elect_one()) {
             work.batch.report(tile.sequence.index, page_table);
             shared.handover().has_stray_page = true;
         }
-        load_keys<value_chunks>(all.v, shared.values, shared.value_at, shared.value(0), tile, current);
+        const u32 stage = shared.loaded_value(shared.value_at.stage);
+        load_step<value_chunks>(all.v, shared.loaded_values(), shared.value_at, stage, first_value_column, tile, current);
+        if (Config::latent && more) load_next_keys();
     }
 }
 

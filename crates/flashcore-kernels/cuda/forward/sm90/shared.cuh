@@ -3,18 +3,35 @@
 #include "flashcore/tma.cuh"
 #include "forward/epilogue.cuh"
 
-constexpr int consumers = Config::tile_rows / 64;
+// A latent kernel's two consumers share their rows, and its tile may have a second block for more.
+constexpr int block_rows = Config::tile_rows / Config::blocks_per_tile;
+constexpr int consumers = block_rows / 64 * Config::column_slices;
 constexpr int consumer_warps = 4 * consumers;
 constexpr int tile_keys = Config::tile_keys;
 
-// A tile lies in shared memory as chunks of 64 columns, the width of the swizzle.
-constexpr u32 head_chunks = ceil_div(Config::head_dim, 64);
-constexpr u32 value_chunks = ceil_div(Config::value_columns, 64);
-constexpr u32 query_chunk_bytes = Config::tile_rows * 128;
+inline int first_row_of_block() { return Config::blocks_per_tile > 1 ? block_rows * cluster_rank() : 0; }
+
+// The warps that fill a stage by hand: see `gatherer.cuh` and `transposer.cuh`.
+constexpr int gathering_warps = 2;
+constexpr int transposing_warps = 3;
+constexpr bool transposes_values = sizeof(ValueFactor) == 1;
+
+constexpr u32 larger(u32 a, u32 b) { return a > b ? a : b; }
+
+// A tile lies in shared memory as chunks of 128 bytes of each row, the width of the swizzle.
+constexpr u32 chunk_columns = 128 / sizeof(KeyFactor);
+constexpr u32 head_chunks = ceil_div(Config::head_dim, chunk_columns);
+constexpr u32 query_chunk_bytes = block_rows * 128;
 constexpr u32 key_chunk_bytes = tile_keys * 128;
+// What is loaded into the two rings. In a latent kernel they hold the first and the later columns of a key, and the
+// second has room for a chunk that is no part of a value.
+constexpr u32 key_chunks = Config::latent ? Config::value_columns / 128 : head_chunks;
+constexpr u32 value_chunks = Config::latent ? larger(head_chunks - key_chunks, key_chunks) : ceil_div(Config::value_columns, chunk_columns);
+constexpr int first_value_column = Config::latent ? chunk_columns * key_chunks : 0;
 constexpr u32 query_bytes = head_chunks * query_chunk_bytes;
-constexpr u32 key_bytes = head_chunks * key_chunk_bytes;
-constexpr u32 value_bytes = value_chunks * key_chunk_bytes;
+constexpr u32 key_bytes = key_chunks * key_chunk_bytes;
+constexpr u32 value_bytes = (Config::latent ? larger(value_chunks, key_chunks + 1) : value_chunks) * key_chunk_bytes;
+constexpr u32 transposed_bytes = transposes_values ? ceil_div(tile_keys, 128) * Config::value_columns * 128 : 0;
 
 // The producer finds each tile ahead and hands it over. Consumers read it where they need it, and keep none of it in
 // registers. The producer may be this many tiles ahead of the last row that is being written.
@@ -35,30 +52,50 @@ struct Sm90Params {
 };
 static_assert(sizeof(Sm90Params) == Config::params_bytes);
 
+// What the two consumers of a latent kernel tell each other, and what they are told of selected keys.
+struct Exchange {
+    // A pair for each thread's two rows, from each consumer.
+    float2 peaks[64];
+    // One consumer may be a tile ahead of the other.
+    float sums[handover_stages][2 * 64];
+    int slots[Config::stages][tile_keys];
+};
+
 struct Shared {
     static constexpr u32 keys_at = Config::query_stages * query_bytes;
     static constexpr u32 values_at = keys_at + Config::stages * key_bytes;
-    static constexpr u32 staging_at = values_at + Config::stages * value_bytes;
-    static constexpr u32 handovers_at = staging_at + consumer_warps * staging_bytes;
+    static constexpr u32 transposed_at = values_at + Config::stages * value_bytes;
+    static constexpr u32 staging_at = transposed_at + Config::stages * transposed_bytes;
+    static constexpr u32 handovers_at = staging_at + (Config::latent ? sizeof(Exchange) : consumer_warps * staging_bytes);
     static constexpr u32 barriers_at = handovers_at + handover_stages * sizeof(Handover);
-    static_assert(barriers_at + 16 * (handover_stages + Config::query_stages + 2 * Config::stages) == Config::shared_bytes);
+    static constexpr u32 cache_rings = transposes_values ? 3 : 2;
+    static_assert(barriers_at + 16 * (handover_stages + Config::query_stages + cache_rings * Config::stages) == Config::shared_bytes);
+
+    using CacheRing = Ring<Config::stages, Config::cluster_blocks>;
 
     u32 base = shared_base();
     Ring<handover_stages> tiles{base + barriers_at, "ring of tiles"};
     Ring<Config::query_stages> queries{tiles.barriers + tiles.barrier_bytes, "ring of queries"};
-    Ring<Config::stages, Config::cluster_blocks> keys{queries.barriers + queries.barrier_bytes, "ring of keys"};
-    Ring<Config::stages, Config::cluster_blocks> values{keys.barriers + keys.barrier_bytes, "ring of values"};
+    CacheRing keys{queries.barriers + queries.barrier_bytes, "ring of keys"};
+    CacheRing values{keys.barriers + keys.barrier_bytes, "ring of values"};
     // Each warp's own places in the rings.
     Cursor<handover_stages> tile_at;
     Cursor<Config::query_stages> query_at;
     Cursor<Config::stages> key_at, value_at;
 
+    // The ring that TMA fills with V. It is the consumers' own, unless V is transposed for them.
+    CacheRing loaded_values() const {
+        return transposes_values ? CacheRing{values.barriers + values.barrier_bytes, "ring of loaded values"} : values;
+    }
+
     // By one thread, before the block synchronises.
     void init_barriers() const {
-        tiles.init(consumer_warps);
-        queries.init(consumer_warps);
-        keys.init(consumer_warps);
-        values.init(consumer_warps);
+        constexpr u32 filling_warps = Config::gathers ? gathering_warps : 1;
+        tiles.init(consumer_warps + (Config::gathers ? 2 * gathering_warps : transposes_values ? transposing_warps : 0));
+        queries.init(consumer_warps, filling_warps);
+        keys.init(Config::latent ? 4 : consumer_warps, filling_warps);
+        values.init(consumer_warps, transposes_values ? transposing_warps : filling_warps);
+        if (transposes_values) loaded_values().init(transposing_warps);
         publish_barriers();
     }
 
@@ -66,9 +103,29 @@ struct Shared {
 
     u32 key(u32 stage) const { return base + keys_at + stage * key_bytes; }
 
-    u32 value(u32 stage) const { return base + values_at + stage * value_bytes; }
+    u32 loaded_value(u32 stage) const { return base + values_at + stage * value_bytes; }
+
+    u32 value(u32 stage) const { return transposes_values ? base + transposed_at + stage * transposed_bytes : loaded_value(stage); }
 
     u32 staging(int warp) const { return base + staging_at + warp * staging_bytes; }
 
+    float2* peaks() const { return shared_array<Exchange>(staging_at)->peaks; }
+
+    float* sums() const { return shared_array<Exchange>(staging_at)->sums[tile_at.stage]; }
+
+    int* slots(u32 stage) const { return shared_array<Exchange>(staging_at)->slots[stage]; }
+
     Handover& handover() const { return shared_array<Handover>(handovers_at)[tile_at.stage]; }
+
+    // The block's next tile, or null after the last. The whole warp takes part.
+    INLINE const Tile* await_tile() const {
+        tiles.wait_full(tile_at);
+        const Tile* tile = &handover().tile;
+        return uniform(tile->sequence.index) < 0 ? nullptr : tile;
+    }
+
+    INLINE void release_tile() {
+        __syncwarp();
+        tiles.release(tile_at);
+    }
 };

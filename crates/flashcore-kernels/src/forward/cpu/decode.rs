@@ -7,7 +7,7 @@ use std::ops::Range;
 
 use bytemuck::{Zeroable, cast_slice, cast_slice_mut};
 use flashcore_runtime::cpu::{CACHE_LINE, Scratch, Simd, Stored, Word, mul_add, outlined, prefetch, sum_each};
-use flashcore_runtime::{View, with_stored};
+use flashcore_runtime::{View, with_format};
 
 use super::softmax::Softmax;
 use super::task::{Destination, KeyTile, Sums, Task};
@@ -62,6 +62,7 @@ pub(super) fn attend<S: Simd>(simd: S, task: &Task, destination: &mut Destinatio
         corrections: take(rows),
         biases: take(score_pitch),
         widened: take(widened_vectors),
+        scales: task.context.rules.scales(task.block),
     };
 
     decode.start();
@@ -75,7 +76,7 @@ pub(super) fn attend<S: Simd>(simd: S, task: &Task, destination: &mut Destinatio
     decode.finish(destination);
 }
 
-/// A task's working memory. All but the last two parts have a run of vectors for each row.
+/// A task's working memory. All but the last three parts have a run of vectors for each row.
 struct Decode<'a, S: Simd> {
     simd: S,
     task: &'a Task<'a>,
@@ -94,6 +95,7 @@ struct Decode<'a, S: Simd> {
     biases: &'a mut [S::f32s],
     /// A tile of K or V, if those cannot be read in place.
     widened: &'a mut [S::f32s],
+    scales: Option<[f32; MAX_ROWS]>,
 }
 
 #[derive(Clone, Copy)]
@@ -117,9 +119,14 @@ impl<S: Simd> Decode<'_, S> {
         let Task { context, block, .. } = *self.task;
         let mask = context.visibility.mask(block, &current.keys, current.class);
         let visible = context.visibility.visible(simd, block, &current.keys, current.class, mask.as_ref(), TILE_KEYS);
-        let bias = mask.as_ref().filter(|_| current.class.has_bias());
+        let mut memory = Vec::new();
+        // SAFETY: the memory stays as it is to the end of this call.
+        let gathered =
+            context.biases.map(|biases| unsafe { biases.of(context.host, block, &current.keys, &mut memory) });
+        let bias = gathered.as_ref().or(mask.as_ref().filter(|_| current.class.has_bias()));
+        let scales = self.scales;
         let alibi = context.rules.alibi(block, current.keys.start);
-        let tile = Tile { visible: visible.as_ref(), bias, alibi: alibi.as_ref() };
+        let tile = Tile { visible: visible.as_ref(), bias, alibi: alibi.as_ref(), scales: scales.as_ref() };
         let seen = tile.visible.map_or(u64::MAX, |visible| visible[..block.len()].iter().fold(0, |any, row| any | row));
         if seen == 0 {
             return;
@@ -161,7 +168,8 @@ impl<S: Simd> Decode<'_, S> {
         let kv_heads = block.kv_heads().len();
         let keys_ahead = (BYTES_AHEAD / (kv_heads * current.contiguous_bytes()).max(1)).clamp(SUMS, TILE_KEYS);
         let both = [*current.starts(), *next.starts()];
-        if self.task.context.host.problem.storage.page_size.is_some() {
+        let host = self.task.context.host;
+        if host.problem.storage.page_size.is_some() || host.batch.is_selecting() {
             for &start in next.starts().iter().step_by(KEYS_PER_TOUCH) {
                 prefetch(start, 1);
             }
@@ -180,7 +188,7 @@ impl<S: Simd> Decode<'_, S> {
             let count = ROW_GROUP.min(cache.rows_per_head - first_row);
             // SAFETY: the rows of each KV head were checked, or made, to be `pitch` whole vectors of their type.
             unsafe {
-                with_stored!(rows.float(), T => match count {
+                with_format!(rows.format(), T => match count {
                     1 => self.multiply_rows::<T, 1, 8>(product, &cache, first_row),
                     2 => self.multiply_rows::<T, 2, 4>(product, &cache, first_row),
                     3 => self.multiply_rows::<T, 3, 2>(product, &cache, first_row),

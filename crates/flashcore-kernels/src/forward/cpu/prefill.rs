@@ -134,8 +134,12 @@ impl<S: Simd> Prefill<'_, S> {
         let mask = context.visibility.mask(&panel.block, keys, class);
         let visible = context.visibility.visible(simd, &panel.block, keys, class, mask.as_ref(), VECTORS_AT_ONCE);
         let alibi = context.rules.alibi(&panel.block, keys.start);
-        let bias = mask.as_ref().filter(|_| class.has_bias());
-        let tile = Tile { visible: visible.as_ref(), bias, alibi: alibi.as_ref() };
+        let mut memory = Vec::new();
+        // SAFETY: the memory stays as it is to the end of this call.
+        let gathered = context.biases.map(|biases| unsafe { biases.of(context.host, &panel.block, keys, &mut memory) });
+        let bias = gathered.as_ref().or(mask.as_ref().filter(|_| class.has_bias()));
+        let scales = context.rules.scales(&panel.block);
+        let tile = Tile { visible: visible.as_ref(), bias, alibi: alibi.as_ref(), scales: scales.as_ref() };
         let Some(stairs) = Stairs::new::<S>(&tile, panel.block.len(), keys.len()) else { return };
         if !step.has_packed_values {
             self.v.pack_across(&step.tile.v);

@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use flashcore_runtime::cpu::{HostArray, Simd, outlined};
 
-use crate::host::{Block, Class, Host, MAX_ROWS, Mass, Rows, Rules, Total, Visibility};
+use crate::host::{Biases, Block, Class, Host, MAX_ROWS, Mass, Rows, Rules, Total, Visibility};
 use crate::problem::Results;
 
 /// What all tasks of a run share.
@@ -12,6 +12,8 @@ pub(super) struct Context<'a> {
     pub host: &'a Host<'a>,
     pub rules: Rules<'a>,
     pub visibility: Visibility<'a>,
+    /// In place of a mask, where keys are selected.
+    pub biases: Option<Biases<'a>>,
 }
 
 /// A block of queries against some keys, which start with a tile.
@@ -105,7 +107,10 @@ impl Destination<'_> {
 
     /// Takes the rows of `block`, which is the part of the task's from `first_row` on.
     #[inline(always)]
-    pub fn take<S: Simd>(&mut self, simd: S, context: &Context, block: &Block, first_row: usize, sums: Sums<S>) {
+    pub fn take<S: Simd>(&mut self, simd: S, context: &Context, block: &Block, first_row: usize, mut sums: Sums<S>) {
+        if context.host.problem.scoring.has_scales {
+            sums.scale_values(simd, context, block);
+        }
         outlined(
             simd,
             #[inline(always)]
@@ -127,6 +132,19 @@ impl<S: Simd> Sums<'_, S> {
     #[inline(always)]
     fn mass(&self, context: &Context, row: usize) -> Mass {
         Mass { peak: f64::from(self.peaks[row]) * f64::from(context.rules.late_scale), sum: self.sums[row].into() }
+    }
+
+    #[inline(always)]
+    fn scale_values(&mut self, simd: S, context: &Context, block: &Block) {
+        block.for_each(
+            #[inline(always)]
+            |row, query| {
+                let [_, _, scale] = context.host.scales(&query);
+                for vector in &mut self.values[row * self.pitch..][..self.pitch] {
+                    *vector = simd.mul_f32s(*vector, simd.splat_f32s(scale));
+                }
+            },
+        );
     }
 
     /// Normalises whole rows into [`Destination::Results`].

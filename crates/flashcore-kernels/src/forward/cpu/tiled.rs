@@ -6,7 +6,7 @@ use flashcore_runtime::{Candidate, Kernel, Result, Run, Scope};
 use super::schedule::{Schedule, is_decoded, only_decodes};
 use super::task::{Context, Destination, Task};
 use super::{decode, prefill};
-use crate::host::{Block, Host, Rules, Survey, TILE_KEYS, Total, Visibility};
+use crate::host::{Biases, Block, Host, Rules, Survey, TILE_KEYS, Total, Visibility, with_selection};
 use crate::problem::{Call, MAX_HEAD_DIM, Problem, Results};
 
 /// The most rows in a block, for the tuner to choose from. Each block packs all its keys, so taller ones pack less.
@@ -57,6 +57,16 @@ impl Kernel<Problem> for Tiled {
         if host.problem.output_rows() == 0 || host.problem.sizes.sequences == 0 {
             return Ok(());
         }
+        if host.problem.selected_keys.is_some() {
+            return with_selection(host, |host, biases| self.compute(run, host, biases, results));
+        }
+        self.compute(run, host, None, results)
+    }
+}
+
+impl Tiled {
+    /// `results` is host memory, as the call's tensors are.
+    fn compute(&self, run: &Run, host: &Host, biases: Option<Biases>, results: &Results) -> Result<()> {
         let schedule = Schedule::new(host, run.cpu().threads(), self.isa.lanes(), self.height);
         let tasks = schedule.blocks * schedule.splits;
         let task_words = schedule.block_rows() * Total::words(host.problem.storage.value_dim);
@@ -65,8 +75,12 @@ impl Kernel<Problem> for Tiled {
         let survey_bytes = Survey::bytes(host);
         let mut scratch = Scratch::try_new(survey_bytes.saturating_add(split_words * size_of::<f64>()))?;
         let mut arena = scratch.arena();
-        let context =
-            Context { host, rules: Rules::new(host), visibility: Visibility::new(host, arena.take(survey_bytes)) };
+        let context = Context {
+            host,
+            rules: Rules::new(host),
+            visibility: Visibility::new(host, arena.take(survey_bytes)),
+            biases,
+        };
         let pass = Pass { kernel: self, cpu: run.cpu(), schedule, context, results };
         if split_words == 0 {
             pass.for_each(tasks, |index| pass.with_task(index, |task| pass.compute_whole(task)));

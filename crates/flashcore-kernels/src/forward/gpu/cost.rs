@@ -40,11 +40,14 @@ pub(super) fn cycles(problem: &Problem, tiling: &Tiling, specs: &Specs, step: &S
     let problem = &Problem { sizes: if problem.batch_invariant { LARGE_SIZES } else { problem.sizes }, ..*problem };
     let row_tiles = problem.typical_queries().div_ceil(tiling.positions());
     let tiles = row_tiles as f64 * problem.sizes.sequences as f64 * tiling.members(problem) as f64;
-    let tiles_per_sm = tiles / specs.multiprocessors as f64;
+    let tiles_per_sm = tiles * tiling.blocks_per_tile as f64 / specs.multiprocessors as f64;
     let [steps, longest_steps] = mean_and_longest_steps(problem, tiling, row_tiles);
 
-    let step_bytes = tiling.keys * (problem.storage.head_dim + tiling.value_columns) * problem.storage.float.size();
-    let keys_are_reused = problem.typical_queries() * problem.group() > tiling.rows;
+    let storage = &problem.storage;
+    // Only a team takes the values of a latent cache from its keys.
+    let value_columns = if storage.latent && tiling.column_slices > 1 { 0 } else { tiling.value_columns };
+    let step_bytes = tiling.keys * (storage.head_dim + value_columns) * storage.cache.size();
+    let keys_are_reused = problem.typical_queries() * problem.group() > tiling.rows / tiling.blocks_per_tile;
     let loading = step_bytes as f64 / BYTES_PER_CYCLE / if keys_are_reused { L2_SPEEDUP } else { 1.0 };
     let with_loads = |computing: f64| computing.max(loading) + EXPOSED_ARITHMETIC * computing;
     let hiders = tiling.blocks_per_sm.max(if tiling.persistent { 2 } else { 1 });
@@ -67,6 +70,9 @@ pub(super) fn cycles(problem: &Problem, tiling: &Tiling, specs: &Specs, step: &S
 /// Of a typical sequence's tiles, from a sample of them.
 fn mean_and_longest_steps(problem: &Problem, tiling: &Tiling, row_tiles: usize) -> [f64; 2] {
     let keys = problem.typical_keys();
+    if tiling.selects {
+        return [keys.div_ceil(tiling.keys) as f64; 2];
+    }
     let queries = problem.typical_queries();
     let [before, after] = problem.scoring.window.map(|side| side.unwrap_or(keys + queries) as i64);
     let shift = if problem.scoring.bottom_right { keys as i64 - queries as i64 } else { 0 };

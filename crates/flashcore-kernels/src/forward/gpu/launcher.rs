@@ -33,7 +33,7 @@ pub(super) struct Launcher {
     attention: Function,
     launch: Launch,
     merge: Option<Function>,
-    is_ragged: bool,
+    may_find_faults: bool,
 }
 
 impl Launcher {
@@ -51,7 +51,7 @@ impl Launcher {
             attention: gpu.function(&variant.source)?,
             launch: variant.launch,
             merge: merge_source(problem, &variant.tiling).map(|source| gpu.function(&source)).transpose()?,
-            is_ragged: problem.is_ragged(),
+            may_find_faults: problem.may_find_faults(),
         })
     }
 }
@@ -81,6 +81,6 @@ impl Kernel<Problem> for Launcher {
     }
 
     fn reports_faults(&self) -> bool {
-        self.is_ragged
+        self.may_find_faults
     }
 }

@@ -3,6 +3,7 @@
 use flashcore_runtime::compile::Source;
 use flashcore_runtime::cuda::Operand;
 
+use super::factors::Factors;
 use crate::device::DeviceScoring;
 use crate::problem::{Access, Call, Problem, Results, access};
 use crate::schedule::{Tiling, Work};
@@ -50,9 +51,19 @@ impl Params {
 
     /// Adds the settings that the shared headers read. `polynomial_pairs` is how many of each eight pairs of
     /// exponentials a polynomial computes.
-    pub fn configure(source: Source, problem: &Problem, tiling: &Tiling, polynomial_pairs: usize) -> Source {
+    pub fn configure(
+        source: Source,
+        problem: &Problem,
+        tiling: &Tiling,
+        factors: Factors,
+        polynomial_pairs: usize,
+    ) -> Source {
         let source = DeviceScoring::configure(tiling.configure_scheduler(source, problem), &problem.scoring);
-        DeviceResults::configure(source, problem, tiling)
+        DeviceResults::configure(factors.configure(source), problem, tiling)
+            .set_type("QueryElement", problem.storage.query.dtype())
+            .set_type("CacheElement", problem.storage.cache.dtype())
+            .set("key_slices", tiling.key_slices)
+            .set("column_slices", tiling.column_slices)
             .set("head_dim", problem.storage.head_dim)
             .set("blocks_per_sm", tiling.blocks_per_sm)
             .set("polynomial_pairs", polynomial_pairs)

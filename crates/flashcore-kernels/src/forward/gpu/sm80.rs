@@ -1,10 +1,11 @@
 //! The configurations of `attention_sm80.cu`.
 
-use flashcore_runtime::Scope;
 use flashcore_runtime::compile::{Source, Target};
 use flashcore_runtime::cuda::Specs;
+use flashcore_runtime::{Float, Scope};
 
 use super::cost::{StepCycles, cycles};
+use super::factors::Factors;
 use super::params::Params;
 use super::variant::{LAUNCH_PLAIN, Variant};
 use crate::device::FILES;
@@ -45,14 +46,16 @@ const ADDRESS_REGISTERS: usize = 48;
 const PAGE_REGISTERS: usize = 32;
 /// More blocks would leave each too few registers.
 const MOST_BLOCKS_PER_SM: usize = 2;
-/// `Walk` in the kernel.
-const WALK_BYTES: usize = 128;
+/// `walk_bytes` in `walk.cuh`.
+pub(super) const WALK_BYTES: usize = 128;
 
 /// An SM's tensor cores do this many multiply-adds a cycle through `mma.sync`.
-const MULTIPLY_ADDS_PER_CYCLE: f64 = 1024.0;
+pub(super) const MULTIPLY_ADDS_PER_CYCLE: f64 = 1024.0;
 /// `ldmatrix` takes this share of the products' issue slots again, if each fragment is used once.
 const FRAGMENT_LOADS: f64 = 0.5;
-const SCORES_PER_CYCLE: f64 = 12.0;
+pub(super) const SCORES_PER_CYCLE: f64 = 12.0;
+/// An SM widens this many 8-bit values a cycle, on their way through shared memory.
+const WIDENED_PER_CYCLE: f64 = 32.0;
 /// A step's two barriers and its waits for copies.
 const STEP_LATENCY: f64 = 300.0;
 /// A second block on the SM hides this much of the first one's stalls.
@@ -61,7 +64,7 @@ const OVERLAP_OF_BLOCKS: f64 = 0.25;
 const HANDICAP_ON_HOPPER: f64 = 1e3;
 
 pub(super) fn variants(problem: &Problem, specs: &Specs, scope: Scope) -> Vec<Variant> {
-    if problem.storage.float.half().is_none() {
+    if problem.storage.query == Float::F32.into() || problem.selected_keys.is_some() {
         return Vec::new();
     }
     let wanted = if scope == Scope::All { TUNABLE_SHAPES } else { DEFAULT_SHAPES };
@@ -95,7 +98,8 @@ fn variant(problem: &Problem, specs: &Specs, Shape { warps, rows, keys }: Shape)
     let products = scores * (storage.head_dim.next_multiple_of(16) + value_columns) as f64 / MULTIPLY_ADDS_PER_CYCLE;
     // Each warp issues to one of the SM's four tensor cores.
     let issue = products * (1.0 + FRAGMENT_LOADS / row_groups as f64) * (4 / warps) as f64;
-    let alone = issue + scores / SCORES_PER_CYCLE + STEP_LATENCY;
+    let widened = if storage.cache.is_8_bit() { keys * (storage.head_dim + value_columns) } else { 0 };
+    let alone = issue + scores / SCORES_PER_CYCLE + widened as f64 / WIDENED_PER_CYCLE + STEP_LATENCY;
     let among_others = if tiling.blocks_per_sm > 1 { (1.0 - OVERLAP_OF_BLOCKS) * alone } else { alone };
     let handicap = if specs.target == Target::HOPPER { HANDICAP_ON_HOPPER } else { 1.0 };
 
@@ -104,7 +108,7 @@ fn variant(problem: &Problem, specs: &Specs, Shape { warps, rows, keys }: Shape)
         name: format!("sm80_attention_{rows}x{keys}"),
         cost: handicap * cycles(problem, &tiling, specs, &StepCycles { alone, among_others }),
         tiling,
-        source: Params::configure(source, problem, &tiling, 0).set("aligned", is_aligned),
+        source: Params::configure(source, problem, &tiling, Factors::of(storage), 0).set("aligned", is_aligned),
         launch: LAUNCH_PLAIN,
     })
 }

@@ -1,4 +1,4 @@
-//! The tensor maps of `attention_sm90.cu`, and its launch.
+//! The tensor maps of Hopper's kernels, and their launches.
 
 use flashcore_runtime::cuda::{Function, TensorMap};
 use flashcore_runtime::{Result, Stream, View};
@@ -7,8 +7,8 @@ use crate::forward::gpu::params::Params;
 use crate::problem::{Call, Problem};
 use crate::schedule::Tiling;
 
-/// The columns of a box: one swizzled row.
-const BOX_COLUMNS: usize = 64;
+/// The width of a box: one swizzled row.
+const BOX_BYTES: usize = 128;
 /// A box must cover whole repeats of the swizzle.
 const SWIZZLE_ROWS: usize = 8;
 
@@ -21,7 +21,7 @@ pub(super) struct Sm90Params {
 
 /// The keys of one TMA copy: a block's whole share of a step, or as many as never cross a page's end.
 pub(super) fn box_keys(problem: &Problem, tiling: &Tiling) -> Option<usize> {
-    let own_keys = tiling.keys / tiling.cluster_blocks;
+    let own_keys = tiling.keys / tiling.cluster_size();
     let page_size = problem.storage.page_size.unwrap_or(own_keys);
     let sizes = (1..=own_keys / SWIZZLE_ROWS).map(|repeats| repeats * SWIZZLE_ROWS);
     sizes.rev().find(|&keys| own_keys.is_multiple_of(keys) && page_size.is_multiple_of(keys))
@@ -38,14 +38,32 @@ pub(super) unsafe fn launch(
     common: Params,
 ) -> Result<()> {
     let gpu = function.gpu();
-    let positions = tiling.positions().min(call.problem.sizes.query_rows);
-    // With the heads inside the positions, one box holds a tile's interleaved rows.
-    let q = TensorMap::new(gpu, &call.q.transpose(1, 2)?, &[BOX_COLUMNS, tiling.packed_heads, positions])?;
-    let key_box = [BOX_COLUMNS, box_keys(&call.problem, tiling).expect("the kernel was compiled with a box")];
+    let columns = BOX_BYTES / call.q.dtype().size();
+    let heads = tiling.packed_heads.min(tiling.rows / tiling.blocks_per_tile);
+    let positions = (tiling.positions() / tiling.blocks_per_tile).clamp(1, call.problem.sizes.query_rows);
+    // With the heads inside the positions, one box holds a block's interleaved rows.
+    let q = TensorMap::new(gpu, &call.q.transpose(1, 2)?, &[columns, heads, positions])?;
+    let key_box = [columns, box_keys(&call.problem, tiling).expect("the kernel was compiled with a box")];
     // An empty cache has no map of its own. None is read through, but each is prefetched.
     let map = |cache: &View| if cache.is_empty() { Ok(q) } else { TensorMap::new(gpu, cache, &key_box) };
-    let maps = [q, map(&call.batch.k)?, map(&call.batch.v)?];
-    let params = Sm90Params { maps, common, query_box_rows: (positions * tiling.packed_heads) as u32 };
+    // The latent kernel's second ring takes the later columns of a key.
+    let second = if tiling.column_slices > 1 { &call.batch.k } else { &call.batch.v };
+    let maps = [q, map(&call.batch.k)?, map(second)?];
+    let params = Sm90Params { maps, common, query_box_rows: (positions * heads) as u32 };
     // SAFETY: the caller's promise; the maps describe the call's own tensors.
     unsafe { function.launch(stream, blocks, &params) }
+}
+
+/// # Safety
+/// As for `Launch`, and the kernel gathers.
+pub(super) unsafe fn launch_without_maps(
+    function: &Function,
+    stream: &Stream,
+    blocks: usize,
+    _: &Call,
+    _: &Tiling,
+    common: Params,
+) -> Result<()> {
+    // SAFETY: the caller's promise; such a kernel uses no map.
+    unsafe { function.launch(stream, blocks, &Sm90Params { maps: [TensorMap::UNUSED; 3], common, query_box_rows: 0 }) }
 }

@@ -1,21 +1,26 @@
 //! The configurations of `attention_sm90.cu` that serve a problem, and what the cost model makes of them.
 
+mod feed;
+mod fp8;
+mod latent;
 mod launch;
 mod resources;
 mod tunings;
 
+use flashcore_runtime::Scope;
 use flashcore_runtime::compile::{Source, Target};
 use flashcore_runtime::cuda::Specs;
-use flashcore_runtime::{Half, Scope};
 
-use self::launch::{Sm90Params, box_keys, launch};
+use self::feed::Feed;
+use self::launch::Sm90Params;
 use self::resources::Resources;
-use self::tunings::{DEFAULT, Shape, TUNINGS, Tuning};
+use self::tunings::{DEFAULT, Shape, THREE_STAGES, TUNINGS, Tuning};
 use super::cost::{LARGE_SIZES, StepCycles, cycles};
+use super::factors::Factors;
 use super::params::Params;
 use super::variant::Variant;
 use crate::device::FILES;
-use crate::problem::{Access, Problem, Sizes};
+use crate::problem::{Problem, Sizes};
 use crate::schedule::Tiling;
 
 const MAX_HEAD_DIM: usize = 256;
@@ -43,7 +48,7 @@ const SHORT_PROMPT: Shape = Shape { consumers: 1, keys: 128 };
 
 struct Configuration<'a> {
     problem: &'a Problem,
-    half: Half,
+    feed: Feed,
     shape: Shape,
     tuning: &'a Tuning,
     tiling: Tiling,
@@ -51,19 +56,25 @@ struct Configuration<'a> {
 }
 
 pub(super) fn variants(problem: &Problem, specs: &Specs, scope: Scope) -> Vec<Variant> {
-    let storage = &problem.storage;
-    let Some(half) = storage.float.half() else { return Vec::new() };
-    if specs.target != Target::HOPPER
-        || problem.access != Access::Tma
-        || storage.head_dim.max(storage.value_dim) > MAX_HEAD_DIM
-    {
+    if specs.target != Target::HOPPER {
         return Vec::new();
     }
-    let menu = menu(problem, specs, half);
+    let mut variants = variants_in_16_bits(problem, specs, scope);
+    variants.extend(fp8::variants(problem, specs, scope));
+    variants.extend(latent::variants(problem, specs));
+    variants
+}
+
+fn variants_in_16_bits(problem: &Problem, specs: &Specs, scope: Scope) -> Vec<Variant> {
+    let storage = &problem.storage;
+    if storage.head_dim.max(storage.value_dim) > MAX_HEAD_DIM || problem.selected_keys.is_some() {
+        return Vec::new();
+    }
+    let menu = menu(problem, specs);
     let mut variants: Vec<Variant> = Vec::new();
-    for tuning in TUNINGS.iter().filter(|tuning| tuning.is_modelled || scope == Scope::All) {
+    for tuning in TUNINGS.iter().filter(|tuning| is_modelled(problem, tuning) || scope == Scope::All) {
         for &shape in tuning.shapes() {
-            let Some(configuration) = Configuration::new(problem, specs, half, shape, tuning) else { continue };
+            let Some(configuration) = Configuration::new(problem, specs, shape, tuning) else { continue };
             let mut variant = configuration.variant(specs);
             if menu.as_ref().is_some_and(|menu| !menu.has(shape, tuning)) {
                 variant.cost *= OFF_THE_MENU;
@@ -77,6 +88,10 @@ pub(super) fn variants(problem: &Problem, specs: &Specs, scope: Scope) -> Vec<Va
     variants
 }
 
+fn is_modelled(problem: &Problem, tuning: &Tuning) -> bool {
+    tuning.is_modelled || (problem.storage.cache.is_8_bit() && tuning.suffix == THREE_STAGES.suffix)
+}
+
 /// A language model meets every length, and each tile shape costs it a compilation. So it keeps to three: the best for
 /// prompts, the best for decoding, and one for short prompts in a single pass.
 struct Menu(Vec<Shape>);
@@ -88,7 +103,7 @@ impl Menu {
 }
 
 /// An encoder's few shapes each get their own best, so it has none.
-fn menu(problem: &Problem, specs: &Specs, half: Half) -> Option<Menu> {
+fn menu(problem: &Problem, specs: &Specs) -> Option<Menu> {
     if !problem.is_ragged() && problem.scoring.window == [None; 2] {
         return None;
     }
@@ -98,15 +113,14 @@ fn menu(problem: &Problem, specs: &Specs, half: Half) -> Option<Menu> {
         let query_rows = sizes.query_rows * copies(problem.storage.packed_queries);
         let max_keys = sizes.max_keys * copies(problem.storage.packed_keys);
         let problem = &Problem { sizes: Sizes { query_rows, max_keys, ..sizes }, ..*problem };
-        let fitting =
-            DEFAULT.shapes().iter().filter_map(|&shape| Configuration::new(problem, specs, half, shape, &DEFAULT));
+        let fitting = DEFAULT.shapes().iter().filter_map(|&shape| Configuration::new(problem, specs, shape, &DEFAULT));
         fitting.min_by(|a, b| a.cost(specs).total_cmp(&b.cost(specs))).map(|best| best.shape)
     };
     Some(Menu([LARGE_SIZES, DECODING_SIZES].into_iter().filter_map(best_for).collect()))
 }
 
 impl<'a> Configuration<'a> {
-    fn new(problem: &'a Problem, specs: &Specs, half: Half, shape: Shape, tuning: &'a Tuning) -> Option<Self> {
+    fn new(problem: &'a Problem, specs: &Specs, shape: Shape, tuning: &'a Tuning) -> Option<Self> {
         let value_columns = problem.storage.value_dim.next_multiple_of(tuning.value_multiple);
         let mut tiling = Tiling::new(problem, specs, [shape.rows(), shape.keys], value_columns);
         tiling.persistent = tuning.persistent;
@@ -124,28 +138,24 @@ impl<'a> Configuration<'a> {
         if tuning.single_pass && !suits_single_pass(problem, shape) {
             return None;
         }
-        box_keys(problem, &tiling)?;
-        let resources = Resources::new(problem, specs, shape, tuning, &tiling)?;
+        let feed = Feed::for_16_bits(problem, &tiling)?;
+        if feed == Feed::Gathered && (tuning.single_pass || tuning.cluster_blocks > 1 || tuning.cache_hints) {
+            return None;
+        }
+        let resources = Resources::new(problem, specs, shape, tuning, &tiling, feed)?;
         tiling.blocks_per_sm = resources.blocks_per_sm;
-        Some(Self { problem, half, shape, tuning, tiling, resources })
+        Some(Self { problem, feed, shape, tuning, tiling, resources })
     }
 
     fn cost(&self, specs: &Specs) -> f64 {
-        let Self { problem, shape, tuning, tiling, .. } = self;
-        let scores = (tiling.rows * tiling.keys) as f64;
+        let Self { problem, feed, shape, tuning, tiling, .. } = self;
         let columns = problem.storage.head_dim.next_multiple_of(16) + tiling.value_columns;
-        let products = scores * columns as f64 / MULTIPLY_ADDS_PER_CYCLE;
-        let softmax = scores / SCORES_PER_CYCLE;
-        let rescaling = (tiling.rows * tiling.value_columns) as f64 / RESCALED_PER_CYCLE;
-        // The more warpgroups an SM holds, the more of the lesser part hides behind the greater.
-        let step = |warpgroups: usize| {
-            let exposed = (products.min(softmax) + HIDEABLE_LATENCY) / warpgroups.pow(2) as f64;
-            products.max(softmax) + exposed + rescaling + STEP_LATENCY
-        };
-        let step =
-            StepCycles { alone: step(shape.consumers), among_others: step(shape.consumers * tiling.blocks_per_sm) };
+        let products = (tiling.rows * tiling.keys * columns) as f64 / MULTIPLY_ADDS_PER_CYCLE;
+        let computing = step_cycles(tiling, shape.consumers, products);
+        let fed = |computing| feed.cycles(problem, tiling, Factors::of(&problem.storage), tuning.stages, computing);
+        let step = StepCycles { alone: fed(computing.alone), among_others: fed(computing.among_others) };
         let mut cost = cycles(problem, tiling, specs, &step);
-        if !tuning.is_modelled {
+        if !is_modelled(problem, tuning) {
             cost *= UNMODELLED;
         }
         if !tuning.overlap_softmax && !tuning.single_pass {
@@ -155,24 +165,38 @@ impl<'a> Configuration<'a> {
     }
 
     fn variant(&self, specs: &Specs) -> Variant {
-        let Self { problem, half, shape, tuning, tiling, resources } = self;
+        let Self { problem, feed, shape, tuning, tiling, resources } = self;
         let keys_are_reused = problem.sizes.query_rows * problem.group() > tiling.rows;
         let source = Source::new::<Sm90Params>("attention_sm90", FILES, resources.threads, resources.shared_bytes);
-        let source = Params::configure(source, problem, tiling, tuning.polynomial_pairs)
+        let factors = Factors::of(&problem.storage);
+        let source = feed
+            .configure(Params::configure(source, problem, tiling, factors, tuning.polynomial_pairs), tiling)
+            .set("latent", false)
             .set("stages", tuning.stages)
             .set("query_stages", resources.query_stages)
-            .set("box_keys", box_keys(problem, tiling).expect("a configuration has a box"))
             .set("single_pass", tuning.single_pass)
             .set("take_turns", tuning.take_turns && shape.consumers > 1)
             .set("overlap_softmax", tuning.overlap_softmax)
             .set("cache_hints", tuning.cache_hints)
             .set("keys_are_reused", tuning.cache_hints && keys_are_reused)
             .with_register_split(resources.producer_registers, resources.consumer_registers)
-            .with_wgmma(*half, tiling.keys)
-            .with_wgmma(*half, tiling.value_columns);
-        let name = format!("sm90_attention_{}x{}{}", tiling.rows, tiling.keys, tuning.suffix);
-        Variant { name, cost: self.cost(specs), tiling: *tiling, source, launch }
+            .with_wgmma(factors.key, tiling.keys)
+            .with_wgmma(factors.value, tiling.value_columns);
+        let name = format!("sm90_attention_{}x{}{}{}", tiling.rows, tiling.keys, feed.suffix(), tuning.suffix);
+        Variant { name, cost: self.cost(specs), tiling: *tiling, source, launch: feed.launch() }
     }
+}
+
+/// What a step costs `consumers` warpgroups of 64 rows each, if its products take this many cycles.
+fn step_cycles(tiling: &Tiling, consumers: usize, products: f64) -> StepCycles {
+    let softmax = (tiling.rows * tiling.keys) as f64 / SCORES_PER_CYCLE;
+    let rescaling = (tiling.rows * tiling.value_columns) as f64 / RESCALED_PER_CYCLE;
+    // The more warpgroups an SM holds, the more of the lesser part hides behind the greater.
+    let step = |warpgroups: usize| {
+        let exposed = (products.min(softmax) + HIDEABLE_LATENCY) / warpgroups.pow(2) as f64;
+        products.max(softmax) + exposed + rescaling + STEP_LATENCY
+    };
+    StepCycles { alone: step(consumers), among_others: step(consumers * tiling.blocks_per_sm) }
 }
 
 /// Whether all keys fit one step, and would not fit a much narrower one.

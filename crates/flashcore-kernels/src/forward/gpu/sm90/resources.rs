@@ -2,17 +2,18 @@
 
 use flashcore_runtime::cuda::Specs;
 
+use super::feed::Feed;
 use super::tunings::{Shape, Tuning};
 use crate::problem::Problem;
 use crate::schedule::Tiling;
 
 /// `handover_stages` and the size of a `Handover`, in `shared.cuh`.
-const HANDOVER_STAGES: usize = 3;
-const HANDOVER_BYTES: usize = 80;
+pub(super) const HANDOVER_STAGES: usize = 3;
+pub(super) const HANDOVER_BYTES: usize = 80;
 /// A row of a swizzled chunk, and a row of a warp's staging memory.
-const ROW_BYTES: usize = 128;
+pub(super) const ROW_BYTES: usize = 128;
 /// A stage's two barriers.
-const BARRIER_BYTES: usize = 16;
+pub(super) const BARRIER_BYTES: usize = 16;
 
 /// What a consumer needs beside its accumulators: for the softmax and the rings alone, with a cap or ALiBi, and with
 /// masks. The audit finds any spill that these let through.
@@ -34,11 +35,21 @@ pub(super) struct Resources {
 }
 
 impl Resources {
-    pub fn new(problem: &Problem, specs: &Specs, shape: Shape, tuning: &Tuning, tiling: &Tiling) -> Option<Self> {
+    pub fn new(
+        problem: &Problem,
+        specs: &Specs,
+        shape: Shape,
+        tuning: &Tuning,
+        tiling: &Tiling,
+        feed: Feed,
+    ) -> Option<Self> {
         let needed = needed_registers(problem, shape, tuning, tiling.value_columns);
         // The splits add up to the SM's registers. A producer that walks a stream or follows pages needs most.
         let has_busy_producer = tiling.streams || problem.storage.page_size.is_some();
+        let gathers = feed == Feed::Gathered;
         let [producer_registers, consumer_registers] = match shape.consumers {
+            3 if gathers => return None,
+            2 if gathers => [72, 216],
             3 if has_busy_producer || tiling.sorts => return None,
             3 => [32, 160],
             2 if has_busy_producer => [56, 224],
@@ -50,7 +61,7 @@ impl Resources {
             return None;
         }
         let mut blocks_per_sm = 1;
-        if shape.consumers == 1 {
+        if shape.consumers == 1 && !gathers {
             let by_registers = LONE_CONSUMER_REGISTERS.iter().filter(|&&most| needed <= most).count();
             let useful = if tuning.single_pass { 3 } else { 2 };
             blocks_per_sm = by_registers.min(useful).min(specs.blocks_that_fit(bytes_with(1)));
@@ -58,7 +69,7 @@ impl Resources {
         // A second stage lets the next tile's Q arrive during this one.
         let query_stages =
             if tuning.persistent && specs.blocks_that_fit(bytes_with(2)) >= blocks_per_sm { 2 } else { 1 };
-        let producer_threads = if shape.consumers == 1 { 32 } else { 128 };
+        let producer_threads = if shape.consumers == 1 && !gathers { 32 } else { 128 };
         Some(Self {
             threads: 128 * shape.consumers + producer_threads,
             producer_registers,
@@ -81,14 +92,18 @@ fn needed_registers(problem: &Problem, shape: Shape, tuning: &Tuning, value_colu
     } else {
         scores + output
     };
-    let others = if problem.scoring.has_masks() {
+    accumulators + other_registers(problem)
+}
+
+/// What a consumer needs beside its accumulators.
+pub(super) fn other_registers(problem: &Problem) -> usize {
+    if problem.scoring.has_masks() {
         MASK_REGISTERS
     } else if problem.scoring.is_elaborate() {
         ELABORATE_REGISTERS
     } else {
         BASE_REGISTERS
-    };
-    accumulators + others
+    }
 }
 
 /// As `Shared` in `shared.cuh` lays it out.

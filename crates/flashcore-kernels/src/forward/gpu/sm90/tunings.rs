@@ -84,12 +84,15 @@ const SINGLE_PASS: Tuning = Tuning {
     ..DEFAULT
 };
 
+/// Where the producer gathers, a third stage lets it copy one step while it widens another.
+pub(super) const THREE_STAGES: Tuning = Tuning { suffix: "_stages3", stages: 3, ..MEASURED };
+
 const MEASURED: Tuning = Tuning { is_modelled: false, ..DEFAULT };
 
 pub(super) const TUNINGS: &[Tuning] = &[
     DEFAULT,
     SINGLE_PASS,
-    Tuning { suffix: "_stages3", stages: 3, ..MEASURED },
+    THREE_STAGES,
     Tuning { suffix: "_free", take_turns: false, ..MEASURED },
     Tuning { suffix: "_serial", overlap_softmax: false, ..MEASURED },
     Tuning { suffix: "_plain", persistent: false, ..MEASURED },

@@ -1,0 +1,158 @@
+// All that a step does before attention, in one launch: it rotates new queries and keys, divides by the scales of 8-bit
+// types, and writes the keys and values at the end of their sequences. A block takes one token of one of the tensors.
+#include "attention/branchless.cuh"
+#include "attention/scales.cuh"
+#include "attention/sequence.cuh"
+#include "cache/values.cuh"
+#include "flashcore/early_start.cuh"
+
+// A tensor of any type, with strides in elements.
+struct Tensor {
+    void* data;
+    i64 batch_stride, head_stride, row_stride, column_stride;
+    Type type;
+
+    i64 offset(int batch, int head, int row) const { return batch * batch_stride + head * head_stride + row * row_stride; }
+};
+
+struct Rotary {
+    Tensor cos, sin;
+    // Null if a token's position is its key's.
+    Operand<const int> positions;
+    int rows, pairs, first_column;
+    u32 is_interleaved, queries_share_position;
+};
+
+enum Role : u32 { keys, values, queries };
+
+// One tensor's way to its place.
+struct Transfer {
+    Tensor from, to;
+    Scale scale;
+    Role role;
+    int rows, heads, columns;
+    // Whether a thread can take eight columns at a time.
+    u32 is_in_eights;
+};
+
+struct AppendParams {
+    Transfer transfers[3];
+    Rotary rotary;
+    Batch batch;
+    // The rows of the longest transfer.
+    Divisor rows;
+};
+static_assert(sizeof(AppendParams) == Config::params_bytes);
+
+// What turns `Count` columns: each becomes itself times `cos`, plus its partner times `sin`.
+template <int Count> struct Turn {
+    Values<Count> cos, sin;
+    // From a column to its partner, if that is among other columns.
+    int distance;
+    bool is_due;
+
+    INLINE Turn(const Rotary& rotary, Role role, int position, int column) {
+        const int place = column - rotary.first_column;
+        is_due = role != values && u32(place) < 2 * rotary.pairs;
+        if (!is_due) return;
+        const bool is_second = rotary.is_interleaved ? place % 2 : place >= rotary.pairs;
+        distance = (rotary.is_interleaved ? 1 : rotary.pairs) * (is_second ? -1 : 1);
+        const auto read_row = [&](const Tensor& table, Values<Count>& into) INLINE {
+            with_type(table.type, table.data, [&](auto* first) INLINE {
+                UNROLL
+                for (int at = 0; at < Count; ++at) {
+                    const int pair = rotary.is_interleaved ? (place + at) / 2 : place + at - (is_second ? rotary.pairs : 0);
+                    into.each[at] = widen(first[position * table.row_stride + pair * table.column_stride]);
+                }
+            });
+        };
+        read_row(rotary.cos, cos);
+        read_row(rotary.sin, sin);
+        UNROLL
+        for (int at = 0; at < Count; ++at) {
+            const bool is_first = rotary.is_interleaved ? (place + at) % 2 == 0 : !is_second;
+            sin.each[at] = is_first ? -sin.each[at] : sin.each[at];
+        }
+    }
+
+    // `own` was read at `offset`.
+    INLINE void apply(Values<Count>& own, const Tensor& from, i64 offset) const {
+        if (!is_due) return;
+        Values<Count> partners;
+        if (Count > 1 && distance == 1) {
+            UNROLL
+            for (int at = 0; at < Count; ++at) partners.each[at] = own.each[(at ^ 1) % Count];
+        } else {
+            partners = Values<Count>::read(from.type, from.data, offset + distance * from.column_stride);
+        }
+        UNROLL
+        for (int at = 0; at < Count; ++at) own.each[at] = fmaf(own.each[at], cos.each[at], __fmul_rn(partners.each[at], sin.each[at]));
+    }
+};
+
+// As exact as a division wherever an 8-bit type can tell, with no branch on a value.
+inline float divide(float value, float scale, float inverse) {
+    const float estimate = value * inverse;
+    return select(fabsf(estimate) < infinity(), fmaf(fmaf(-estimate, scale, value), inverse, estimate), estimate);
+}
+
+// A thread keeps to its columns and goes through the heads, so it reads their angles once.
+template <int Count>
+INLINE inline void transfer_token(const Transfer& transfer, const Rotary& rotary, int sequence, int position, i64 from, i64 to) {
+    const u32 pieces = transfer.columns / Count;
+    const u32 heads_at_once = max(1u, Config::threads / pieces);
+    NO_UNROLL
+    for (u32 slot = threadIdx.x; slot < pieces * min(heads_at_once, transfer.heads); slot += Config::threads) {
+        const int column = slot % pieces * Count;
+        const Turn<Count> turn(rotary, transfer.role, position, column);
+#pragma unroll 2
+        for (int head = slot / pieces; head < transfer.heads; head += heads_at_once) {
+            const i64 offset = from + head * transfer.from.head_stride + column * transfer.from.column_stride;
+            auto own = Values<Count>::read(transfer.from.type, transfer.from.data, offset);
+            turn.apply(own, transfer.from, offset);
+            if (transfer.scale.data) {
+                const float scale = transfer.scale.of(sequence, head);
+                const float inverse = reciprocal(scale);
+                UNROLL
+                for (int at = 0; at < Count; ++at) own.each[at] = divide(own.each[at], scale, inverse);
+            }
+            own.write(transfer.to.type, transfer.to.data, to + head * transfer.to.head_stride + column * transfer.to.column_stride);
+        }
+    }
+}
+
+// Where a key lies in the cache, or -1 if its page does not.
+INLINE inline i64 offset_in_cache(const Batch& batch, const Tensor& cache, const Sequence& sequence, u32 key) {
+    if constexpr (!is_paged) return cache.offset(sequence.key_batch(), 0, sequence.key_start + key);
+    const int page = batch.page(sequence, key);
+    return batch.expect(batch.has_page(page), sequence.index, page_table) ? cache.offset(page, 0, key % page_keys) : -1;
+}
+
+extern "C" __global__ void __launch_bounds__(Config::threads) append(const __grid_constant__ AppendParams params) {
+    start_early();
+    const Batch& batch = params.batch;
+    const Rotary& rotary = params.rotary;
+    const Transfer& transfer = params.transfers[blockIdx.y];
+    u32 query_batch = blockIdx.x;
+    const int row = params.rows.take(query_batch);
+    const auto first_row = [](int, int start) { return start; };
+    const Sequence sequence = batch.sequence(Config::packed_queries ? batch.search(row, first_row) : query_batch);
+    const int token = row - sequence.query_start;
+    if (token < 0 || token >= (Config::packed_queries ? sequence.queries : transfer.rows)) return;
+    if (!batch.expect(sequence.queries <= sequence.keys, sequence.index, kv_lens)) return;
+
+    const int first_new_key = sequence.keys - sequence.queries;
+    int position = first_new_key + (transfer.role == queries && rotary.queries_share_position ? 0 : token);
+    if (rotary.positions.data) position = *rotary.positions.row(query_batch, 0, row);
+    if (rotary.pairs > 0 && !batch.expect(u32(position) < rotary.rows, sequence.index, Culprit::rotary)) return;
+
+    const i64 from = transfer.from.offset(query_batch, 0, row);
+    const i64 to = transfer.role == queries ? transfer.to.offset(query_batch, 0, row)
+                                            : offset_in_cache(batch, transfer.to, sequence, first_new_key + token);
+    if (to < 0) return;
+    if (transfer.is_in_eights) {
+        transfer_token<8>(transfer, rotary, sequence.index, position, from, to);
+    } else {
+        transfer_token<1>(transfer, rotary, sequence.index, position, from, to);
+    }
+}

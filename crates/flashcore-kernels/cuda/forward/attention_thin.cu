@@ -1,0 +1,100 @@
+// Attention for tiles of few rows, whose speed is that of reading the cache: decoding, and selected keys. It runs on
+// mma.sync on every GPU, and is also what keeps f32 queries at f32 accuracy.
+//
+// A team of warps shares 16 rows. For QK^T each member takes a slice of the step's keys, and for PV a slice of the
+// columns. So no warp idles, a team reads each value from shared memory once, and V may be as wide as a latent cache's.
+// Several steps' copies are always in flight.
+#include "flashcore/early_start.cuh"
+#include "flashcore/pipeline.cuh"
+#include "forward/selected_scores.cuh"
+#include "forward/thin/products.cuh"
+
+static_assert(sizeof(Params) == Config::params_bytes);
+
+inline int* slots_of(u32 stage) { return shared_array<int>(slots_at) + stage * tile_keys; }
+
+// Runs `Config::stages - 1` steps ahead of the products.
+class Loader {
+    KeyRows<warps> rows;
+    Cursor<Config::stages> at;
+    bool has_step;
+
+  public:
+    INLINE Loader(const Work& work, const Tile& tile) : rows(work, tile, warp_index()), has_step(rows.advance(work, tile)) {}
+
+    // Each call makes one group of copies, which is empty after the last step.
+    INLINE void start_step(const Params& params, const Tile& tile) {
+        if (has_step) {
+            const Batch& batch = params.work.batch;
+            const u32 stage = shared_base() + at.stage * stage_bytes;
+            rows.start_copy<KeyTile>(stage, batch, params.k, tile, 0, Config::head_dim);
+            if (!Config::latent) rows.start_copy<ValueTile>(stage + values_in_stage, batch, params.v, tile, 0, Config::value_dim);
+            if (Config::selects) rows.write_keys(slots_of(at.stage));
+            at.advance();
+            has_step = rows.advance(params.work, tile);
+        }
+        commit_copies();
+    }
+
+    // For the whole block, after its next barrier.
+    INLINE void publish_faults() const {
+        const bool is_spoiled = __any_sync(all_lanes, rows.is_spoiled);
+        if (lane_index() == 0) shared_array<u32>(spoiled_at)[threadIdx.x / 32] = is_spoiled;
+    }
+
+    INLINE static bool any_is_spoiled() { return __any_sync(all_lanes, shared_array<u32>(spoiled_at)[lane_index() % warps]); }
+};
+
+INLINE inline void compute_tile(const Params& params, const Tile& tile) {
+    const int member = warp_index() % team_size;
+    const int first_row = warp_index() / team_size * 16;
+    const int first_key = member * slice_keys;
+    float* table = shared_array<float>(table_at) + first_row * team_size;
+    const auto sync = [] { __syncthreads(); };
+
+    Loader loader(params.work, tile);
+    NO_UNROLL
+    for (int ahead = 1; ahead < Config::stages; ++ahead) loader.start_step(params, tile);
+    stage_queries(params, tile);
+    Output out = {};
+    Softmax softmax(params.scoring, tile, first_row);
+    KeyTiles keys(params.work, tile);
+    NO_UNROLL
+    for (Cursor<Config::stages> at; keys.advance(params.work, tile); at.advance()) {
+        wait_for_groups<Config::stages - 2>();
+        __syncthreads();
+        loader.start_step(params, tile);
+
+        const u32 stage = shared_base() + at.stage * stage_bytes;
+        Scores scores = {};
+        multiply_queries_by_keys(scores, first_row, stage, first_key);
+        softmax.orient(scores);
+        if constexpr (Config::selects) {
+            apply_rules_to_selected(scores, params, tile, slots_of(at.stage) + first_key, first_row);
+        } else {
+            apply_rules(scores, params, tile, keys, first_row, first_key);
+        }
+        float peaks[2] = {softmax.new_peak(scores, 0), softmax.new_peak(scores, 1)};
+        combine_across_team(peaks, table, member, sync, [](float a, float b) { return fmaxf(a, b); });
+        UNROLL
+        for (int half = 0; half < 2; ++half) softmax.weigh(scores, half, peaks[half]);
+        stage_weights(scores, first_row, first_key);
+        softmax.rescale(out);
+        __syncthreads();
+        add_weighted_values(out, first_row, stage + values_in_stage, member);
+    }
+
+    loader.publish_faults();
+    add_up_team(softmax, table, member, sync);
+    float lse[2];
+    softmax.finish(params.scoring, tile, first_row, lse);
+    softmax.rescale(out);
+    if (Loader::any_is_spoiled()) spoil_rows(tile, out, lse);
+    store_slice<column_order>(params, tile, first_row, member, out, lse);
+}
+
+extern "C" __global__ void __launch_bounds__(Config::threads, Config::blocks_per_sm)
+    attention_thin(const __grid_constant__ Params params) {
+    start_early();
+    for_each_tile(params.work, walk_at, [&](const Tile& tile) INLINE { compute_tile(params, tile); });
+}

@@ -1,0 +1,62 @@
+// Three warps that transpose V, since 8-bit products take only operands whose steps of k are neighbours.
+//
+// They also put the keys in the order in which a thread holds its weights: of each 16, keys 2t, 2t + 1, 2t + 8 and
+// 2t + 9 become steps 4t to 4t + 3. So the weights need no shuffle.
+#pragma once
+#include "flashcore/float8.cuh"
+#include "flashcore/mma.cuh"
+#include "forward/sm90/shared.cuh"
+#include "schedule/key_tiles.cuh"
+
+// Transposes the 16 columns of one piece of all keys. Those from `valid_keys` on become zeros, as they may be NaN.
+INLINE inline void transpose_piece(u32 from, u32 to, u32 piece, int valid_keys) {
+    constexpr int groups = tile_keys / 32;
+    const int lane = lane_index();
+    // Each word has an even and an odd column of two keys.
+    u32 words[groups][4];
+    const u32 source = from + piece / 8 * key_chunk_bytes + swizzled(lane, piece % 8);
+    UNROLL
+    for (int group = 0; group < groups; ++group) load_matrices_transposed(words[group], source + 32 * group * 128);
+    if (keys_are_ragged && valid_keys < tile_keys) {
+        UNROLL
+        for (int word = 0; word < 4 * groups; ++word) {
+            const int left = valid_keys - 2 * (lane % 4) - 8 * word;
+            words[word / 4][word % 4] &= left >= 2 ? 0xffffffff : left == 1 ? 0xffff : 0;
+        }
+    }
+    // Eight even columns would share banks, so a matrix has the even ones of the first eight and the odd ones of the rest.
+    const u32 first_bytes = lane < 16 ? 0x6420 : 0x7531;
+    const u32 second_bytes = first_bytes ^ 0x1111;
+    const u32 column = 16 * piece + 2 * (lane % 8) + (lane / 4 % 2 ^ lane / 8 % 2);
+    const u32 destination = to + swizzled(column, lane / 16);
+    UNROLL
+    for (int group = 0; group < groups; ++group) {
+        const u32 (&own)[4] = words[group];
+        store_matrices(fragment_address<Config::value_columns>(destination, 0, group),
+                       {permute_bytes(own[0], own[1], first_bytes), permute_bytes(own[0], own[1], second_bytes),
+                        permute_bytes(own[2], own[3], first_bytes), permute_bytes(own[2], own[3], second_bytes)});
+    }
+}
+
+INLINE inline void transpose_values(const Work& work, Shared& shared, int member) {
+    NO_UNROLL
+    while (const Tile* tile = shared.await_tile()) {
+        NO_UNROLL
+        for (KeyTiles keys(work, *tile); keys.advance(work, *tile);) {
+            Cursor<Config::stages> loaded_at = shared.value_at;
+            shared.loaded_values().wait_full(loaded_at);
+            shared.values.wait_empty(shared.value_at);
+            NO_UNROLL
+            for (u32 piece = member; piece < Config::value_columns / 16; piece += transposing_warps) {
+                transpose_piece(shared.loaded_value(loaded_at.stage), shared.value(shared.value_at.stage), piece,
+                                tile->sequence.keys - keys.first_key());
+            }
+            fence_async_proxy();
+            __syncwarp();
+            if (lane_index() == 0) shared.values.full(shared.value_at).arrive();
+            shared.loaded_values().release(loaded_at);
+            shared.value_at.advance();
+        }
+        shared.release_tile();
+    }
+}

@@ -1,0 +1,89 @@
+// What consumers of 64 rows each do alike, whatever their products' type: they take tiles, and turns on the tensor cores.
+#pragma once
+#include "flashcore/wgmma.cuh"
+#include "forward/sm90/shared.cuh"
+#include "forward/softmax.cuh"
+
+// Named barriers: 0 is the block's, then one for the consumers together and one for each consumer's turn.
+constexpr int tail_barrier = 1;
+constexpr int first_turn_barrier = 2;
+
+// Passes the tensor cores round the consumers.
+struct Turns {
+    int consumer;
+    // In a tile that leaves a consumer idle, the others do not wait for it.
+    bool are_taken;
+
+    void wait() const {
+        if (Config::take_turns && are_taken) named_barrier_sync<256>(first_turn_barrier + consumer);
+    }
+
+    void pass() const {
+        const int next = consumer + 1 == consumers ? 0 : consumer + 1;
+        if (Config::take_turns && are_taken) named_barrier_arrive<256>(first_turn_barrier + next);
+    }
+};
+
+// TMA clips at the tensor's edge, not the sequence's, and a weight of zero does not stop a NaN in V. Warps that
+// fill the stages by hand see to that themselves.
+INLINE inline void clear_values_past_end(Shared& shared, int valid_keys) {
+    if (!keys_are_ragged || Config::gathers || transposes_values || valid_keys >= tile_keys) return;
+    shared.values.wait_full(shared.value_at);
+    NO_UNROLL
+    for (u32 at = 128 * valid_keys + 16 * threadIdx.x; at < key_chunk_bytes; at += 16 * 128 * consumers) {
+        UNROLL
+        for (int chunk = 0; chunk < value_chunks; ++chunk) {
+            store_shared_piece(shared.value(shared.value_at.stage) + chunk * key_chunk_bytes + at, {0, 0, 0, 0});
+        }
+    }
+    fence_async_proxy();
+    named_barrier_sync<128 * consumers>(tail_barrier);
+}
+
+// A consumer with no rows, as in a decoding sequence among long ones, leaves the tensor cores to the others.
+INLINE inline void let_tile_pass(const Work& work, Shared& shared, const Tile& tile) {
+    KeyTiles keys(work, tile);
+    if (!keys.advance(work, tile)) return;
+    shared.queries.wait_full(shared.query_at);
+    shared.queries.release(shared.query_at);
+    NO_UNROLL
+    do {
+        shared.keys.wait_full(shared.key_at);
+        shared.keys.release(shared.key_at);
+        clear_values_past_end(shared, tile.sequence.keys - keys.first_key());
+        shared.values.wait_full(shared.value_at);
+        shared.values.release(shared.value_at);
+    } while (keys.advance(work, tile));
+}
+
+// Starts QK^T for a consumer's rows, on the stages that its cursors are at.
+INLINE inline void start_scores(Scores& scores, const Shared& shared, int consumer) {
+    const auto q = describe<Major::K>(shared.query(shared.query_at.stage) + consumer * 64 * 128);
+    const auto k = describe<Major::K>(shared.key(shared.key_at.stage));
+    wgmma_fence();
+    UNROLL
+    for (int step = 0; 32 * step < Config::head_dim * sizeof(KeyFactor); ++step) {
+        const u32 chunk = step / 4;
+        const u32 within = step % 4 * 32;
+        Wgmma<KeyFactor, tile_keys>::issue<Config::negative_scale ? -1 : 1>(
+            scores.values, q + (chunk * query_chunk_bytes + within), k + (chunk * key_chunk_bytes + within), step > 0);
+    }
+    wgmma_commit();
+}
+
+template <auto ComputeTile> INLINE inline void consume(const Params& params, Shared& shared, int warp) {
+    const int consumer = warp / 4;
+    const Turns all_turns{consumer, true};
+    if (consumer == consumers - 1) all_turns.pass();
+    NO_UNROLL
+    while (const Tile* tile = shared.await_tile()) {
+        const int rows = consumers > 1 ? uniform(tile->rows()) : Config::tile_rows;
+        if (rows > 64 * consumer) {
+            ComputeTile(params, shared, *tile, warp, {consumer, rows > 64 * (consumers - 1)});
+        } else {
+            let_tile_pass(params.work, shared, *tile);
+        }
+        shared.release_tile();
+    }
+    if (consumer == 0) all_turns.wait();
+}

@@ -1,0 +1,87 @@
+// For kernels in which a **team** of warps shares 16 rows, and each **member** accumulates a slice of their columns.
+#pragma once
+#include "forward/softmax.cuh"
+
+constexpr int team_size = Config::column_slices;
+constexpr int slice_columns = Config::value_columns / team_size;
+
+// Gives each member the combination of all members' values for its two rows. `table` has `team_size` entries for each of
+// the team's rows, and `sync` waits for the team.
+template <class Sync, class Combine>
+INLINE inline void combine_across_team(float (&values)[2], float* table, int member, Sync sync, Combine combine) {
+    struct alignas(team_size * sizeof(float)) Entries {
+        float of_members[team_size];
+    };
+    Entries* rows = reinterpret_cast<Entries*>(table);
+    UNROLL
+    for (int half = 0; half < 2; ++half) {
+        if (Output::first_column() == 0) rows[Output::row(half)].of_members[member] = values[half];
+    }
+    sync();
+    UNROLL
+    for (int half = 0; half < 2; ++half) {
+        const Entries entries = rows[Output::row(half)];
+        values[half] = entries.of_members[0];
+        UNROLL
+        for (int other = 1; other < team_size; ++other) values[half] = combine(values[half], entries.of_members[other]);
+    }
+}
+
+// Each member has summed the weights of its own keys. Afterwards each has the sum of all.
+template <class Sync> INLINE inline void add_up_team(Softmax& softmax, float* table, int member, Sync sync) {
+    float sums[2] = {softmax.row_sum(0), softmax.row_sum(1)};
+    combine_across_team(sums, table, member, sync, [](float a, float b) { return a + b; });
+    softmax.set_row_sums(sums);
+}
+
+// How a thread's four values of each 16 columns of a row lie.
+enum class ColumnOrder {
+    // As tensor cores leave them: columns 2t and 2t + 1, then 2t + 8 and 2t + 9.
+    pairs,
+    // As from values that were widened crosswise: columns 4t and 4t + 2, then 4t + 1 and 4t + 3.
+    crosswise
+};
+
+// Columns 4t to 4t + 3 of the 16 from `16 * step`, so that the four lanes of a row write whole sectors.
+template <ColumnOrder Order> INLINE inline float4 four_neighbours(const Output& out, int half, int step) {
+    const auto own = [&](int at) INLINE { return out.in_row(half, 4 * step + at); };
+    if constexpr (Order == ColumnOrder::crosswise) return {own(0), own(2), own(1), own(3)};
+    // Even lanes keep their first pairs and odd ones their second, and they swap the others.
+    const bool is_odd = lane_index() % 2;
+    const float first = __shfl_xor_sync(all_lanes, is_odd ? own(0) : own(2), 1);
+    const float second = __shfl_xor_sync(all_lanes, is_odd ? own(1) : own(3), 1);
+    return is_odd ? float4{first, second, own(2), own(3)} : float4{own(0), own(1), first, second};
+}
+
+template <ColumnOrder Order> inline int first_of_four_neighbours() {
+    const int lane = lane_index() % 4;
+    return Order == ColumnOrder::crosswise ? 4 * lane : 8 * (lane % 2) + 4 * (lane / 2);
+}
+
+// Writes one member's slice of the finished rows from `first_row` of the tile. It needs no shared memory.
+template <ColumnOrder Order>
+INLINE inline void store_slice(const Params& params, const Tile& tile, int first_row, int member, const Output& out,
+                               const float (&lse)[2]) {
+    const Results& results = params.results;
+    const Stream& stream = params.work.stream;
+    const int first_column = member * slice_columns + first_of_four_neighbours<Order>();
+    UNROLL
+    for (int half = 0; half < 2; ++half) {
+        const int row = first_row + Output::row(half);
+        const bool has_row = row < tile.rows();
+        const bool is_part = tile.is_part();
+        const u32 place = tile.part * stream.part_rows + row;
+        if (has_row && first_column == 0) {
+            if (is_part) stream.lse[place] = lse[half];
+            if (!is_part && results.lse.data) *row_in(results.lse, tile, row) = lse[half];
+        }
+        Element* whole = row_in(results.out, tile, row);
+        UNROLL
+        for (int step = 0; step < slice_columns / 16; ++step) {
+            const float4 values = four_neighbours<Order>(out, half, step);
+            const int column = first_column + 16 * step;
+            if (has_row && is_part) store_global(stream.values + place * Config::value_columns + column, values);
+            if (has_row && !is_part) store_four(results, whole, column, values);
+        }
+    }
+}

@@ -1,0 +1,122 @@
+//! Random calls with narrow and latent caches, selected keys, draft tokens and shared prefixes, on every device.
+
+mod scenario;
+
+use fastrand::Rng;
+use flashcore_runtime::DType::{BF16, E4M3, E5M2, F16, F32};
+use flashcore_runtime::compile::Target;
+use flashcore_runtime::testing::seeds;
+use flashcore_runtime::{Device, Hardware};
+
+use self::scenario::{Menu, Scenario};
+
+const NARROW: Menu = Menu {
+    types: &[[BF16, E4M3], [BF16, E4M3], [F16, E4M3], [F16, E5M2], [BF16, E5M2], [E4M3, E4M3], [E4M3, E5M2]],
+    sizes: &[[128, 128], [128, 128], [64, 64], [80, 80], [192, 128], [256, 256], [32, 48], [40, 24]],
+    groups: &[1, 2, 4, 7],
+    most_queries: &[1, 1, 4, 16, 70, 150],
+    page_sizes: &[0, 0, 1, 16, 16, 48, 256],
+    is_latent: false,
+    selects: false,
+    shares_prefixes: false,
+    has_rules: true,
+};
+const ANY_TYPE: Menu = Menu { types: &[[BF16, BF16], [F16, F16], [BF16, E4M3], [F16, E5M2], [E4M3, E4M3]], ..NARROW };
+const WIDE_QUERIES: Menu = Menu { types: &[[F32, F16], [F32, BF16], [F32, E4M3], [F32, E5M2]], ..NARROW };
+const ALL_IN_8_BITS: Menu = Menu { types: &[[E4M3, E4M3]], ..NARROW };
+const LATENT: Menu = Menu {
+    sizes: &[[576, 512], [576, 512], [288, 256], [512, 512], [320, 200], [96, 64]],
+    groups: &[5, 16, 20, 64, 128],
+    most_queries: &[1, 1, 2, 5],
+    is_latent: true,
+    ..ANY_TYPE
+};
+const PLAIN_LATENT: Menu = Menu { types: &[[BF16, BF16]], groups: &[32, 64, 128], ..LATENT };
+const SELECTED: Menu = Menu { groups: &[1, 4, 12], most_queries: &[1, 1, 3, 20], selects: true, ..ANY_TYPE };
+const SELECTED_LATENT: Menu = Menu { selects: true, ..LATENT };
+const SHARED: Menu =
+    Menu { most_queries: &[1, 1, 3, 40], page_sizes: &[1, 16, 16, 32], shares_prefixes: true, ..ANY_TYPE };
+const SHARED_LATENT: Menu = Menu { groups: &[16], page_sizes: &[16, 64], shares_prefixes: true, ..LATENT };
+
+/// Checks the first scenario from `seed` on that a kernel with `wanted` in its name serves.
+fn check(device: &Device, menu: &Menu, wanted: &str, seed: u64) {
+    const ATTEMPTS: usize = 50;
+    let random = &mut Rng::with_seed(seed);
+    let label = format!("seed {seed}");
+    let is_served = (0..ATTEMPTS).any(|_| Scenario::draw(random, menu).check(random, device, wanted, &label));
+    assert!(is_served, "{label}: no kernel named {wanted} on {device}");
+}
+
+fn check_on_cpu(menus: &[Menu]) {
+    let devices = [1, 3].map(|threads| Device::cpu_with_threads(threads).unwrap());
+    for seed in seeds(8) {
+        check(&devices[seed as usize % 2], &menus[seed as usize / 2 % menus.len()], "", seed);
+    }
+}
+
+/// Each case is a menu, and a part of the names of its kernels. Only Hopper has those of `sm90`.
+fn check_on_gpus(cases: &[(Menu, &str)]) {
+    flashcore_emulator::install();
+    let gpus = Device::all().split_off(1);
+    let has_own_kernels = |gpu: &&Device| match Hardware::of(gpu) {
+        Hardware::Gpu(specs) => specs.target == Target::HOPPER,
+        Hardware::Cpu(_) => false,
+    };
+    let hoppers: Vec<&Device> = gpus.iter().filter(has_own_kernels).collect();
+    for seed in seeds(cases.len() as u64) {
+        let (menu, wanted) = &cases[seed as usize % cases.len()];
+        let turn = seed as usize + seed as usize / cases.len();
+        if !wanted.starts_with("sm90") {
+            check(&gpus[turn % gpus.len()], menu, wanted, seed);
+        } else if !hoppers.is_empty() {
+            check(hoppers[turn % hoppers.len()], menu, wanted, seed);
+        }
+    }
+}
+
+#[test]
+fn narrow_caches_on_the_cpu() {
+    check_on_cpu(&[NARROW, NARROW, NARROW, WIDE_QUERIES]);
+}
+
+#[test]
+fn latent_caches_and_selected_keys_on_the_cpu() {
+    check_on_cpu(&[LATENT, SELECTED, SELECTED, SELECTED_LATENT]);
+}
+
+#[test]
+fn shared_prefixes_on_the_cpu() {
+    check_on_cpu(&[SHARED, SHARED, SHARED, SHARED_LATENT]);
+}
+
+#[test]
+fn narrow_caches_on_gpus() {
+    check_on_gpus(&[
+        (NARROW, "sm90_attention_128"),
+        (NARROW, "sm90_attention_64"),
+        (NARROW, "thin"),
+        (NARROW, "sm80_attention_64"),
+        (WIDE_QUERIES, "thin"),
+        (NARROW, "portable"),
+    ]);
+}
+
+#[test]
+fn products_in_8_bits_on_gpus() {
+    check_on_gpus(&[(ALL_IN_8_BITS, "sm90_attention_fp8"); 2]);
+}
+
+#[test]
+fn latent_caches_on_gpus() {
+    check_on_gpus(&[(LATENT, "sm90_attention_latent"), (PLAIN_LATENT, "sm90_attention_latent_128"), (LATENT, "thin")]);
+}
+
+#[test]
+fn selected_keys_on_gpus() {
+    check_on_gpus(&[(SELECTED, "thin"), (SELECTED_LATENT, "sm90_attention_latent"), (SELECTED, "portable")]);
+}
+
+#[test]
+fn shared_prefixes_on_gpus() {
+    check_on_gpus(&[(SHARED, "sm90_attention"), (SHARED, "sm80_attention"), (SHARED_LATENT, "sm90_attention_latent")]);
+}
