@@ -56,15 +56,26 @@ impl<'a> HostRows<'a> {
         [batch, kv_head, sequence.keys.start + key]
     }
 
+    /// A query's value in `lse` or `d_lse`.
+    fn value(&self, view: &View, query: &Query) -> f32 {
+        let mut value = [0.0];
+        // SAFETY: the view is host memory, and the row is that of a checked query.
+        unsafe { HostArray::of(view).read(query.offset(view), 0, &mut value) };
+        value[0]
+    }
+
     pub fn facts(&self, query: &Query) -> RowFacts {
-        let lse = self.read(&self.call.lse, query)[0];
+        let [out, d_out] = [&self.call.out, &self.call.d_out].map(|view| self.read(view, query));
+        self.facts_from(query, out.iter().zip(&d_out).map(|(&out, &d_out)| f64::from(out) * f64::from(d_out)).sum())
+    }
+
+    /// `dot` is the query's `d_out · out`.
+    pub fn facts_from(&self, query: &Query, dot: f64) -> RowFacts {
+        let lse = self.value(&self.call.lse, query);
         if lse == f32::NEG_INFINITY {
             return RowFacts { lse: f32::INFINITY, lse_remainder: 0.0, delta: 0.0 };
         }
-        let out = self.read(&self.call.out, query);
-        let d_out = self.read(&self.call.d_out, query);
-        let dot: f64 = out.iter().zip(&d_out).map(|(&out, &d_out)| f64::from(out) * f64::from(d_out)).sum();
-        let d_lse = self.call.d_lse.map_or(0.0, |d_lse| self.read(&d_lse, query)[0]);
+        let d_lse = self.call.d_lse.map_or(0.0, |d_lse| self.value(&d_lse, query));
         RowFacts { lse, lse_remainder: self.lse_remainder(query, lse), delta: dot - f64::from(d_lse) }
     }
 

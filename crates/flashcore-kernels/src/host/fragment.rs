@@ -4,7 +4,7 @@
 use std::ops::Range;
 
 use bytemuck::{Zeroable, cast_slice, cast_slice_mut};
-use flashcore_runtime::cpu::{Panel, Simd, Square, columns_of_square};
+use flashcore_runtime::cpu::{Panel, Simd, Square, columns_of_square, pair_up};
 
 use super::rows::{MAX_ROWS, TILE_KEYS};
 
@@ -67,6 +67,17 @@ pub(crate) struct AcrossQueries<'a, S: Simd> {
     pub vector: usize,
     /// The key of the first line, which is a multiple of the lanes.
     pub first_key: usize,
+}
+
+impl<S: Simd> AcrossQueries<'_, S> {
+    /// Rounds each two keys' values to a pair. Those take the first half of the lines.
+    #[inline(always)]
+    pub fn pair_up(&mut self, simd: S) {
+        for pair in 0..self.len() / 2 {
+            let [first, second] = self.load(2 * pair);
+            *self.vector(pair) = pair_up(simd, first, second);
+        }
+    }
 }
 
 impl<S: Simd> Fragment<S> for AcrossQueries<'_, S> {

@@ -1,7 +1,9 @@
 //! How the CPU reads a call, in parts that any pass over its scores can share. Each imports only those before it:
 //!
-//! - `batch`, `call`, `dropout` and `serving`: its lengths and pages, and its values and dropped weights one at a time.
+//! - `configuration`: what a tuned kernel can be set to.
+//! - `batch`, `call` and `serving`: its lengths and pages, and its values one at a time.
 //! - `rows`, `fetcher` and `block`: rows of a tensor, their way into cache, and the queries that are taken together.
+//! - `dropout`: the weights that are dropped.
 //! - `selection`: a call with selected keys, as one without.
 //! - `survey` and `visibility`: which tiles of scores are empty, full or partial, and what a partial one hides.
 //! - `fragment` and `rules`: scores in vectors, and how dot products become logits.
@@ -11,6 +13,7 @@
 mod batch;
 mod block;
 mod call;
+mod configuration;
 mod dropout;
 mod fetcher;
 mod fragment;
@@ -27,10 +30,12 @@ mod visibility;
 pub(crate) use batch::{HostBatch, Sequence};
 pub(crate) use block::Block;
 pub(crate) use call::{Host, Query, write_row};
+pub(crate) use configuration::{Configuration, Shared};
+pub(crate) use dropout::Dropper;
 pub(crate) use fetcher::Fetcher;
-pub(crate) use fragment::{AlongKeys, Fragment, VECTORS_AT_ONCE};
+pub(crate) use fragment::{AcrossQueries, AlongKeys, Fragment, VECTORS_AT_ONCE};
 pub(crate) use packed::Packed;
-pub(crate) use products::Stairs;
+pub(crate) use products::{Stairs, panel_rows};
 pub(crate) use rows::{MAX_ROWS, Rows, TILE_KEYS};
 pub(crate) use rules::{Rules, Weigher};
 pub(crate) use selection::{Biases, with_selection};

@@ -11,6 +11,18 @@ use super::packed::Packed;
 use super::rows::TILE_KEYS;
 use super::visibility::Tile;
 
+/// Those of a block's `rows` that one panel has.
+#[inline(always)]
+pub(crate) fn panel_rows(panel: usize, rows: usize, lanes: usize) -> Range<usize> {
+    // One vector alone multiplies slowly, so the last two panels share four evenly.
+    let first_row = |panel: usize| {
+        let first = rows.min(panel * PANEL_VECTORS * lanes);
+        let has_one_vector = (1..=lanes).contains(&(rows - first));
+        if panel > 0 && has_one_vector { first - lanes } else { first }
+    };
+    first_row(panel)..first_row(panel + 1)
+}
+
 /// The keys of a tile that each vector of a panel takes. Under a causal mask, each takes more than the one before.
 #[derive(Clone, Copy)]
 pub(crate) struct Stairs {
@@ -40,6 +52,12 @@ impl Stairs {
         }
         let start = seen.trailing_zeros() as usize / S::F32_LANES * S::F32_LANES;
         Some(Self { vectors, start, ends: ends.map(|end| end.max(start)) })
+    }
+
+    /// The keys that any vector takes.
+    #[inline(always)]
+    pub fn keys(self) -> Range<usize> {
+        self.start..self.ends[PANEL_VECTORS - 1]
     }
 
     /// A fragment has whole groups of keys, so a few more are scored, and then hidden.

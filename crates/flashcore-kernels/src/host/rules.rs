@@ -74,6 +74,23 @@ impl<'a> Rules<'a> {
             && 2.0 * dot_product * self.early_scale.unwrap_or(1.0) + bias + (CUTOFF as f32) < peak
     }
 
+    /// Whether a logit's derivative by its scaled dot product is anything but 1.
+    #[inline(always)]
+    pub fn has_derivatives(&self) -> bool {
+        self.host.problem.scoring.softcap().is_some()
+    }
+
+    /// Sets those derivatives, if it has any.
+    #[inline(always)]
+    pub fn differentiate<S: Simd, F: Fragment<S>>(&self, simd: S, dot_products: &F, derivatives: &mut F) {
+        let (Some(scale), Some(cap)) = (self.early_scale, self.host.problem.scoring.softcap()) else { return };
+        for index in 0..dot_products.len() {
+            let [dot_product] = dot_products.load(index);
+            let share = tanh(simd, simd.mul_f32s(dot_product, simd.splat_f32s(scale / cap)));
+            *derivatives.vector(index) = mul_add(simd, simd.neg_f32s(share), share, simd.splat_f32s(1.0));
+        }
+    }
+
     /// Turns dot products into logits, but for [`Self::late_scale`]. `spare` has a tile's keys for each of their rows.
     #[inline(always)]
     pub fn apply<S: Simd>(&self, simd: S, tile: &Tile, scores: &mut impl Fragment<S>, spare: &mut [S::f32s]) {

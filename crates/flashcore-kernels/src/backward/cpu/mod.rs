@@ -1,12 +1,25 @@
-//! The CPU's kernels.
+//! The CPU's kernels. The tuned one is in parts, of which each imports only those before it:
+//!
+//! - `key_sums`: the gradients of one KV head's keys and values, while they are summed.
+//! - `panels`: a block of queries in the forms that the five products take.
+//! - `scores`: from dot products to weights and their gradients.
+//! - `band`: one block of queries against all its keys.
+//! - `tiled`: its configurations, and a run.
 
+mod band;
+mod key_sums;
+mod panels;
 mod portable;
+mod scores;
+mod tiled;
 
 use flashcore_runtime::cpu::Cpu;
 use flashcore_runtime::{Candidate, Scope};
 
 use super::problem::Backward;
 
-pub(super) fn candidates<'a>(_: &Backward, _: &Cpu, _: Scope) -> Vec<Candidate<'a, Backward>> {
-    vec![portable::candidate()]
+pub(super) fn candidates<'a>(problem: &Backward, cpu: &Cpu, scope: Scope) -> Vec<Candidate<'a, Backward>> {
+    let mut candidates = tiled::candidates(problem, cpu, scope);
+    candidates.push(portable::candidate());
+    candidates
 }

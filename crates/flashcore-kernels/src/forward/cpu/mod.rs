@@ -22,9 +22,6 @@ use flashcore_runtime::{Candidate, Scope};
 use crate::problem::Problem;
 
 pub(super) fn candidates<'a>(problem: &Problem, cpu: &Cpu, scope: Scope) -> Vec<Candidate<'a, Problem>> {
-    if problem.scoring.dropout.is_some() {
-        return vec![portable::candidate()];
-    }
     let mut candidates = tiled::candidates(problem, cpu, scope);
     candidates.push(portable::candidate());
     candidates

@@ -4,10 +4,10 @@ use std::ops::Range;
 
 use flashcore_runtime::cpu::{Arena, PANEL_VECTORS, Panel, Simd, Word};
 
-use crate::host::{Block, Host};
+use crate::host::{Block, Host, panel_rows};
 
-/// A panel's lines of peaks and of sums.
-const SOFTMAX_LINES: usize = 2;
+/// A panel's lines of peaks, of sums and of dropout's words.
+const SOFTMAX_LINES: usize = 3;
 
 #[derive(Clone, Copy)]
 pub(super) struct Sizes {
@@ -37,15 +37,7 @@ impl Sizes {
     /// The task's rows that a panel has.
     #[inline(always)]
     pub fn rows_of(self, panel: usize) -> Range<usize> {
-        self.first_row(panel)..self.first_row(panel + 1)
-    }
-
-    /// One vector alone multiplies slowly, so the last two panels share four evenly.
-    #[inline(always)]
-    fn first_row(self, panel: usize) -> usize {
-        let first = self.rows.min(panel * PANEL_VECTORS * self.lanes);
-        let has_one_vector = (1..=self.lanes).contains(&(self.rows - first));
-        if panel > 0 && has_one_vector { first - self.lanes } else { first }
+        panel_rows(panel, self.rows, self.lanes)
     }
 }
 
@@ -63,6 +55,7 @@ pub(super) struct QueryPanel<'a, S: Simd> {
     pub vectors: usize,
     pub peaks: &'a mut Panel<S>,
     pub sums: &'a mut Panel<S>,
+    pub dropout_words: &'a mut Panel<S>,
     /// `Qᵀ`: a line for each word of a query.
     pub queries: &'a mut [Panel<S>],
     /// `Oᵀ`: a line for each column of the output.
@@ -79,8 +72,18 @@ impl<'a, S: Simd> Panels<'a, S> {
     pub fn get(&mut self, index: usize) -> QueryPanel<'_, S> {
         let block = self.block.part(self.sizes.rows_of(index));
         let lines = &mut self.lines[index * self.sizes.lines..][..self.sizes.lines];
-        let ([peaks, sums], rest) = lines.split_first_chunk_mut::<SOFTMAX_LINES>().expect("a panel has these lines");
+        let ([peaks, sums, dropout_words], rest) =
+            lines.split_first_chunk_mut::<SOFTMAX_LINES>().expect("a panel has these lines");
         let (queries, out) = rest.split_at_mut(self.sizes.key_pitch * S::F32_LANES);
-        QueryPanel { index, vectors: block.len().div_ceil(S::F32_LANES), block, peaks, sums, queries, out }
+        QueryPanel {
+            index,
+            vectors: block.len().div_ceil(S::F32_LANES),
+            block,
+            peaks,
+            sums,
+            dropout_words,
+            queries,
+            out,
+        }
     }
 }

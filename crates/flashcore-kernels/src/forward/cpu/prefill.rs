@@ -10,7 +10,7 @@ use flashcore_runtime::cpu::{PANEL_VECTORS, Panel, Scratch, Simd, Word, outlined
 use super::panels::{Panels, QueryPanel, Sizes};
 use super::softmax::Softmax;
 use super::task::{Destination, KeyTile, Sums, Task};
-use crate::host::{Class, Fetcher, Packed, Rows, Stairs, TILE_KEYS, Tile, VECTORS_AT_ONCE};
+use crate::host::{Class, Dropper, Fetcher, Packed, Rows, Stairs, TILE_KEYS, Tile, VECTORS_AT_ONCE};
 use crate::problem::MaskType;
 
 /// The fewest rows of the next tile that one panel fetches. A mask may leave only a few panels to fetch them all.
@@ -113,6 +113,7 @@ impl<S: Simd> Prefill<'_, S> {
                 }
                 *panel.peaks = [self.simd.splat_f32s(f32::NEG_INFINITY); PANEL_VECTORS];
                 *panel.sums = Zeroable::zeroed();
+                *panel.dropout_words = context.host.query_words::<S>(&panel.block);
                 panel.out.fill(Zeroable::zeroed());
             },
         );
@@ -162,7 +163,7 @@ impl<S: Simd> Prefill<'_, S> {
         // SAFETY: the caller's promise.
         unsafe {
             stairs.score(simd, self.scores, &self.k, (&panel.queries[..self.sizes.depth], self.least_query), &fetcher);
-            let corrections = self.weigh(panel, &tile, stairs);
+            let corrections = self.weigh(panel, &tile, keys.start, stairs);
             stairs.add_weighted(simd, (&mut panel.out[..value_dim], corrections), &self.v, self.scores, &fetcher);
         }
     }
@@ -209,19 +210,29 @@ impl<S: Simd> Prefill<'_, S> {
 
     /// Turns the scores into weights, and returns what the panel's earlier output must be multiplied by.
     #[inline(always)]
-    fn weigh(&mut self, panel: &mut QueryPanel<S>, tile: &Tile, stairs: Stairs) -> Panel<S> {
+    fn weigh(&mut self, panel: &mut QueryPanel<S>, tile: &Tile, first_key: usize, stairs: Stairs) -> Panel<S> {
         let simd = self.simd;
         let rules = &self.task.context.rules;
         outlined(
             simd,
             #[inline(always)]
             || {
+                let dropper = Dropper::new(self.task.context.host, &panel.block, first_key);
+                // Weights are dropped after they are summed, and before they are paired.
+                let word = if dropper.is_some() { Word::Single } else { self.v.word() };
                 let mut corrections = Panel::<S>::zeroed();
                 for (vector, correction) in corrections.iter_mut().enumerate().take(panel.vectors) {
                     let mut scores = stairs.fragment(self.scores, vector);
                     rules.apply(simd, tile, &mut scores, self.biases);
                     let softmax = Softmax { peak: &mut panel.peaks[vector], sum: &mut panel.sums[vector] };
-                    *correction = softmax.absorb(simd, rules.weigher, self.v.word(), &mut scores);
+                    *correction = softmax.absorb(simd, rules.weigher, word, &mut scores);
+                    let Some(dropper) = &dropper else { continue };
+                    for (key, line) in (scores.first_key..).zip(scores.lines.iter_mut()) {
+                        line[vector] = dropper.kept(simd, panel.dropout_words[vector], key, line[vector]);
+                    }
+                    if self.v.word() == Word::Pair {
+                        scores.pair_up(simd);
+                    }
                 }
                 corrections
             },

@@ -18,12 +18,16 @@ const LEAST_SHARED_WORK: usize = 1 << 17;
 
 /// Whether no sequence can have more rows than `decode` takes.
 pub(super) fn only_decodes(problem: &Problem) -> bool {
-    !problem.storage.packed_queries && problem.sizes.query_rows * problem.group() <= decode::MAX_ROWS_PER_HEAD
+    !problem.storage.packed_queries && can_decode(problem, problem.sizes.query_rows)
 }
 
 /// Whether `decode` takes a sequence. It depends on nothing else, so neither do the sequence's bits.
 pub(super) fn is_decoded(problem: &Problem, sequence: &Sequence) -> bool {
-    sequence.queries.len() * problem.group() <= decode::MAX_ROWS_PER_HEAD
+    can_decode(problem, sequence.queries.len())
+}
+
+fn can_decode(problem: &Problem, queries: usize) -> bool {
+    queries * problem.group() <= decode::MAX_ROWS_PER_HEAD && problem.scoring.dropout.is_none()
 }
 
 /// What a [`Block`] borrows.

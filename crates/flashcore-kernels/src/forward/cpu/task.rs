@@ -108,7 +108,8 @@ impl Destination<'_> {
     /// Takes the rows of `block`, which is the part of the task's from `first_row` on.
     #[inline(always)]
     pub fn take<S: Simd>(&mut self, simd: S, context: &Context, block: &Block, first_row: usize, mut sums: Sums<S>) {
-        if context.host.problem.scoring.has_scales {
+        let scoring = &context.host.problem.scoring;
+        if scoring.has_scales || scoring.dropout.is_some() {
             sums.scale_values(simd, context, block);
         }
         outlined(
@@ -136,12 +137,13 @@ impl<S: Simd> Sums<'_, S> {
 
     #[inline(always)]
     fn scale_values(&mut self, simd: S, context: &Context, block: &Block) {
+        let gain = context.host.dropout_gain();
         block.for_each(
             #[inline(always)]
             |row, query| {
                 let [_, _, scale] = context.host.scales(&query);
                 for vector in &mut self.values[row * self.pitch..][..self.pitch] {
-                    *vector = simd.mul_f32s(*vector, simd.splat_f32s(scale));
+                    *vector = simd.mul_f32s(*vector, simd.splat_f32s(scale * gain));
                 }
             },
         );

@@ -1,54 +1,34 @@
 //! The tuned CPU kernel: its configurations, and a run.
 
-use flashcore_runtime::cpu::{CACHE_LINE, Cpu, Isa, Scratch, Simd, WithSimd, Word, outlined};
+use flashcore_runtime::cpu::{CACHE_LINE, Cpu, Scratch, Simd, WithSimd, Word, outlined};
 use flashcore_runtime::{Candidate, Kernel, Result, Run, Scope};
 
 use super::schedule::{Schedule, is_decoded, only_decodes};
 use super::task::{Context, Destination, Task};
 use super::{decode, prefill};
-use crate::host::{Biases, Block, Host, Rules, Survey, TILE_KEYS, Total, Visibility, with_selection};
+use crate::host::{
+    Biases, Block, Configuration, Host, Rules, Shared, Survey, TILE_KEYS, Total, Visibility, with_selection,
+};
 use crate::problem::{Call, MAX_HEAD_DIM, Problem, Results};
 
-/// The most rows in a block, for the tuner to choose from. Each block packs all its keys, so taller ones pack less.
-const HEIGHTS: [usize; 4] = [96, 192, 384, 768];
-/// The defaults, whose queries and outputs take at most half of L2: 1 MiB beside AVX-512, and often less otherwise.
+/// The rows of a block, whose queries and outputs take at most half of L2: 1 MiB beside AVX-512, and often less otherwise.
 const AVX512_HEIGHT: usize = 384;
 const OTHER_HEIGHT: usize = 192;
-/// Each instruction set costs this many times the one before, so that the tuner leaves narrower ones out.
-const NARROWER_COST: f64 = 1e3;
 /// The most keys that are summed in f32. The error of that grows with their number, so a longer row goes on in f64.
 const SEGMENT_KEYS: usize = 128 * TILE_KEYS;
 /// The most rows of splits that are put together sooner than another thread could join in.
 const SERIAL_MERGE_ROWS: usize = 256;
 
 pub(super) fn candidates<'a>(problem: &Problem, cpu: &Cpu, scope: Scope) -> Vec<Candidate<'a, Problem>> {
-    let mut candidates = Vec::new();
-    for (rank, isa) in cpu.isas().into_iter().enumerate() {
-        let usual_height = if isa.lanes() == 16 { AVX512_HEIGHT } else { OTHER_HEIGHT };
-        let mut heights = vec![usual_height];
-        if scope == Scope::All && rank == 0 {
-            heights.extend(HEIGHTS.into_iter().filter(|&height| height != usual_height));
-        }
+    let all = Configuration::all(cpu, scope, "attention", |isa| {
         // Decode is bound by memory, and always widens.
         let words = if only_decodes(problem) { &[Word::Single] } else { isa.words(problem.storage.float) };
-        for (place, &word) in words.iter().enumerate() {
-            for &height in &heights {
-                let suffix = if height == usual_height { String::new() } else { format!("_rows{height}") };
-                let name = format!("{}_attention{}{suffix}", isa.name(), word.suffix());
-                let cost = (1 + place) as f64 * NARROWER_COST.powi(rank as i32);
-                candidates.push(Candidate::on_cpu(name, cost, move |_| Ok(Tiled { isa, word, height })));
-            }
-        }
-    }
-    candidates
+        (words, if isa.lanes() == 16 { AVX512_HEIGHT } else { OTHER_HEIGHT })
+    });
+    all.into_iter().map(|(name, cost, kernel)| Candidate::on_cpu(name, cost, move |_| Ok(Tiled(kernel)))).collect()
 }
 
-struct Tiled {
-    isa: Isa,
-    /// One of `isa`'s, for the problem's type.
-    word: Word,
-    height: usize,
-}
+struct Tiled(Configuration);
 
 impl Kernel<Problem> for Tiled {
     unsafe fn run(&self, run: &Run, call: &Call, results: &Results) -> Result<()> {
@@ -67,7 +47,7 @@ impl Kernel<Problem> for Tiled {
 impl Tiled {
     /// `results` is host memory, as the call's tensors are.
     fn compute(&self, run: &Run, host: &Host, biases: Option<Biases>, results: &Results) -> Result<()> {
-        let schedule = Schedule::new(host, run.cpu().threads(), self.isa.lanes(), self.height);
+        let schedule = Schedule::new(host, run.cpu().threads(), self.0.isa.lanes(), self.0.height);
         let tasks = schedule.blocks * schedule.splits;
         let task_words = schedule.block_rows() * Total::words(host.problem.storage.value_dim);
         let task_words = task_words.next_multiple_of(CACHE_LINE / size_of::<f64>());
@@ -81,7 +61,7 @@ impl Tiled {
             visibility: Visibility::new(host, arena.take(survey_bytes)),
             biases,
         };
-        let pass = Pass { kernel: self, cpu: run.cpu(), schedule, context, results };
+        let pass = Pass { kernel: self.0, cpu: run.cpu(), schedule, context, results };
         if split_words == 0 {
             pass.for_each(tasks, |index| pass.with_task(index, |task| pass.compute_whole(task)));
         } else {
@@ -93,7 +73,7 @@ impl Tiled {
 
 /// One run. Its results are host memory, and no two of its blocks share a row.
 struct Pass<'a> {
-    kernel: &'a Tiled,
+    kernel: Configuration,
     cpu: &'a Cpu,
     schedule: Schedule<'a>,
     context: Context<'a>,
@@ -199,21 +179,6 @@ impl Pass<'_> {
 
     fn attend(&self, task: &Task, destination: &mut Destination) {
         self.kernel.isa.run(Attend { task, word: self.kernel.word, destination });
-    }
-}
-
-/// Memory of which each thread takes its own parts.
-struct Shared(*mut f64);
-
-// SAFETY: `part` leaves it to its callers to keep threads apart.
-unsafe impl Sync for Shared {}
-
-impl Shared {
-    /// # Safety
-    /// The memory has these words, and nothing else uses them while the result lives.
-    unsafe fn part<'a>(&self, first: usize, words: usize) -> &'a mut [f64] {
-        // SAFETY: the caller's promise.
-        unsafe { std::slice::from_raw_parts_mut(self.0.add(first), words) }
     }
 }
 

@@ -1,0 +1,304 @@
+//! One block of queries against all the keys that it sees. As in the forward pass, queries lie along the vector lanes.
+//!
+//! Each panel takes five products with each tile: `Sᵀ = K·Qᵀ`, `dPᵀ = V·dOᵀ`, `dV += Pᵀ·dO`, `dK += dSᵀ·Q` and
+//! `dQᵀ += Kᵀ·dSᵀ`. The scale and dropout's gain are left for when the sums are stored.
+
+use std::ops::Range;
+
+use bytemuck::Zeroable;
+use flashcore_runtime::cpu::{PANEL_VECTORS, Panel, Scratch, Simd, Word, outlined, panel_width};
+
+use super::panels::{QueryPanel, Sizes};
+use super::scores::{add_to_mask, along_queries, differentiate, weigh};
+use crate::backward::GradientViews;
+use crate::backward::rows::HostRows;
+use crate::host::{
+    Block, Dropper, Fetcher, Fragment, MAX_ROWS, Packed, Rows, Rules, Stairs, TILE_KEYS, Tile, VECTORS_AT_ONCE,
+    Visibility,
+};
+
+/// A line for each key: the weights, their gradients, and a spare.
+const SCORE_MATRICES: usize = 3;
+
+/// What all tasks of a run share. The gradients are host memory.
+pub(super) struct Context<'a> {
+    pub rows: &'a HostRows<'a>,
+    pub rules: Rules<'a>,
+    pub visibility: Visibility<'a>,
+    pub gradients: &'a GradientViews<'a>,
+}
+
+/// Writes the block's rows of `d_q`, and adds to `sums`, which has [`Sizes::tile_lines`] for each tile of its sequence.
+///
+/// # Safety
+/// `S` comes from an instruction set that has the word of `sizes`. No other thread is using the block's rows of `d_q`
+/// and `d_mask`.
+#[inline(always)]
+pub(super) unsafe fn compute<S: Simd>(simd: S, context: &Context, sizes: Sizes, block: &Block, sums: &mut [Panel<S>]) {
+    let Sizes { word, key, value, .. } = sizes;
+    let host = &context.rows.host;
+    let panels = block.len().div_ceil(panel_width(S::F32_LANES));
+    let lines = panels * sizes.panel_lines() + SCORE_MATRICES * TILE_KEYS;
+    let spare_vectors = TILE_KEYS.max(2 * value.strips.pitch);
+    let vectors = MAX_ROWS * (key.word_pitch + key.strips.pitch + value.word_pitch) + spare_vectors;
+    let mut scratch = Scratch::new(lines * size_of::<Panel<S>>() + vectors * size_of::<S::f32s>());
+    let mut arena = scratch.arena();
+    let memory = arena.take(panels * sizes.panel_lines());
+    let mut band = Band {
+        simd,
+        context,
+        sizes,
+        weights: arena.take(TILE_KEYS),
+        gradients: arena.take(TILE_KEYS),
+        spare_lines: arena.take(TILE_KEYS),
+        spare_vectors: arena.take(spare_vectors),
+        k: Packed::new(simd, word, key.word_pitch, &mut arena),
+        k_across: Packed::new(simd, word, key.strips.pitch, &mut arena),
+        v: Packed::new(simd, word, value.word_pitch, &mut arena),
+    };
+
+    for index in 0..panels {
+        band.start(&mut QueryPanel::of(block, index, sizes, memory));
+    }
+    let window = context.visibility.window(block, &(0..block.sequence.keys.len()));
+    let tile_from = |first_key: usize| {
+        let (keys, _) = context.visibility.first_tile(simd, block, first_key..window.end)?;
+        // SAFETY: they are the host's K and V.
+        let [k, v] = [host.k(), host.v()].map(|cache| unsafe { block.keys_of(host, cache, &keys) });
+        Some(KeyTile { keys, k, v })
+    };
+    let mut current = if window.is_empty() { None } else { tile_from(window.start / TILE_KEYS * TILE_KEYS) };
+    while let Some(tile) = current {
+        let next = tile_from(tile.keys.end);
+        band.pack(&tile);
+        let sums = &mut sums[tile.keys.start / TILE_KEYS * sizes.tile_lines()..][..sizes.tile_lines()];
+        let share = TILE_KEYS.div_ceil(panels);
+        for index in 0..panels {
+            let mut fetcher = Fetcher::default();
+            for rows in next.iter().flat_map(|next| [&next.k, &next.v]) {
+                fetcher.add(rows, index * share..(index + 1) * share);
+            }
+            // SAFETY: the caller's promise.
+            unsafe { band.visit(&mut QueryPanel::of(block, index, sizes, memory), &tile.keys, sums, fetcher) };
+        }
+        current = next;
+    }
+    for index in 0..panels {
+        // SAFETY: the caller's promise.
+        unsafe { band.finish(&QueryPanel::of(block, index, sizes, memory)) };
+    }
+}
+
+struct KeyTile {
+    keys: Range<usize>,
+    k: Rows,
+    v: Rows,
+}
+
+/// A block's working memory.
+struct Band<'a, S: Simd> {
+    simd: S,
+    context: &'a Context<'a>,
+    sizes: Sizes,
+    /// `Sᵀ`, and then `Pᵀ`.
+    weights: &'a mut [Panel<S>],
+    /// `dPᵀ`, and then `dSᵀ`.
+    gradients: &'a mut [Panel<S>],
+    /// A soft cap's derivatives, and then a matrix in pairs.
+    spare_lines: &'a mut [Panel<S>],
+    spare_vectors: &'a mut [S::f32s],
+    /// The tile. Before the first and after the last, these hold a panel's rows on their way.
+    k: Packed<'a, S>,
+    k_across: Packed<'a, S>,
+    v: Packed<'a, S>,
+}
+
+impl<S: Simd> Band<'_, S> {
+    #[inline(always)]
+    fn start(&mut self, panel: &mut QueryPanel<S>) {
+        let Self { simd, context, sizes, .. } = *self;
+        let call = context.rows.call;
+        outlined(
+            simd,
+            #[inline(always)]
+            || {
+                // SAFETY: both have the rows of `q`, in host memory.
+                unsafe {
+                    panel.q.load(
+                        simd,
+                        &panel.block,
+                        (&call.forward.q, context.rules.query_sign),
+                        sizes.key,
+                        &mut self.k,
+                    );
+                    panel.d_out.load(simd, &panel.block, (&call.d_out, 1.0), sizes.value, &mut self.v);
+                }
+                panel.facts.load(simd, context.rows, &panel.block, sizes.value.strips.pitch, self.spare_vectors);
+                panel.d_q.fill(Zeroable::zeroed());
+            },
+        );
+    }
+
+    #[inline(always)]
+    fn pack(&mut self, tile: &KeyTile) {
+        let scored_keys = tile.keys.len().next_multiple_of(VECTORS_AT_ONCE);
+        self.k.pack_along(&tile.k, scored_keys);
+        self.v.pack_along(&tile.v, scored_keys);
+        self.k_across.pack_across(&tile.k);
+    }
+
+    /// Adds what a panel and a tile give to the gradients of both.
+    ///
+    /// # Safety
+    /// As for [`compute`].
+    #[inline(always)]
+    unsafe fn visit(
+        &mut self,
+        panel: &mut QueryPanel<S>,
+        keys: &Range<usize>,
+        sums: &mut [Panel<S>],
+        mut fetcher: Fetcher,
+    ) {
+        let Self { simd, context, sizes, .. } = *self;
+        let Some(class) = context.visibility.classify(simd, &panel.block, keys) else { return };
+        let mask = context.visibility.mask(&panel.block, keys, class);
+        let visible = context.visibility.visible(simd, &panel.block, keys, class, mask.as_ref(), VECTORS_AT_ONCE);
+        let alibi = context.rules.alibi(&panel.block, keys.start);
+        let bias = mask.as_ref().filter(|_| class.has_bias());
+        let tile = Tile { visible: visible.as_ref(), bias, alibi: alibi.as_ref(), scales: None };
+        let Some(stairs) = Stairs::new::<S>(&tile, panel.block.len(), keys.len()) else { return };
+        fetcher.spread_over(stairs.fetcher_steps::<S>(sizes.key.columns));
+
+        let queries = (&panel.q.transposed[..sizes.key.depth], *panel.q.least_term);
+        let d_out = (&panel.d_out.transposed[..sizes.value.depth], *panel.d_out.least_term);
+        // SAFETY: the caller's promise.
+        unsafe {
+            stairs.score(simd, self.weights, &self.k, queries, &fetcher);
+            if !self.weigh(panel, &tile, stairs) {
+                return;
+            }
+            stairs.score(simd, self.gradients, &self.v, d_out, &fetcher);
+            self.differentiate(panel, keys.start, stairs);
+            self.add_to_keys(panel, stairs, sums);
+            let d_q = (&mut panel.d_q[..sizes.key.columns], [simd.splat_f32s(1.0); PANEL_VECTORS]);
+            stairs.add_weighted(simd, d_q, &self.k_across, self.gradients, &fetcher);
+        }
+    }
+
+    /// Turns the dot products into weights. Returns whether any is not zero.
+    #[inline(always)]
+    fn weigh(&mut self, panel: &QueryPanel<S>, tile: &Tile, stairs: Stairs) -> bool {
+        let simd = self.simd;
+        let rules = &self.context.rules;
+        outlined(
+            simd,
+            #[inline(always)]
+            || {
+                let mut has_weight = false;
+                for vector in 0..panel.vectors {
+                    let mut scores = stairs.fragment(self.weights, vector);
+                    rules.differentiate(simd, &scores, &mut stairs.fragment(self.spare_lines, vector));
+                    rules.apply(simd, tile, &mut scores, self.spare_vectors);
+                    has_weight |= weigh(simd, &mut scores, &panel.facts, rules.late_scale);
+                }
+                has_weight
+            },
+        )
+    }
+
+    /// Leaves the kept weights and the scaled dot products' gradients, with zeros above the stairs.
+    ///
+    /// # Safety
+    /// As for [`compute`].
+    #[inline(always)]
+    unsafe fn differentiate(&mut self, panel: &QueryPanel<S>, first_key: usize, stairs: Stairs) {
+        let Self { simd, context, .. } = *self;
+        let host = &context.rows.host;
+        let keys = stairs.keys();
+        outlined(
+            simd,
+            #[inline(always)]
+            || {
+                let dropper = Dropper::new(host, &panel.block, first_key);
+                let dropout = dropper.as_ref().map(|dropper| (dropper, host.dropout_gain()));
+                for vector in 0..panel.vectors {
+                    let mut weights = stairs.fragment(self.weights, vector);
+                    differentiate(
+                        simd,
+                        &mut weights,
+                        &mut stairs.fragment(self.gradients, vector),
+                        &panel.facts,
+                        dropout,
+                    );
+                    for key in keys.start + weights.len()..keys.end {
+                        self.weights[key][vector] = simd.splat_f32s(0.0);
+                        self.gradients[key][vector] = simd.splat_f32s(0.0);
+                    }
+                }
+                if let Some(d_mask) = &context.gradients.d_mask {
+                    // SAFETY: the caller's promise, and the stairs end within the sequence.
+                    unsafe {
+                        add_to_mask::<S>(d_mask, &panel.block, first_key + keys.start, &self.gradients[keys.clone()])
+                    };
+                }
+                if context.rules.has_derivatives() {
+                    for vector in 0..panel.vectors {
+                        let derivatives = stairs.fragment::<S>(self.spare_lines, vector).lines;
+                        for (line, derivatives) in self.gradients[keys.start..].iter_mut().zip(derivatives) {
+                            line[vector] = simd.mul_f32s(line[vector], derivatives[vector]);
+                        }
+                    }
+                }
+            },
+        );
+    }
+
+    /// The two products over queries. The gradients are then put in the form for the one over keys.
+    ///
+    /// # Safety
+    /// As for [`compute`].
+    #[inline(always)]
+    unsafe fn add_to_keys(&mut self, panel: &QueryPanel<S>, stairs: Stairs, sums: &mut [Panel<S>]) {
+        let Self { simd, sizes, .. } = *self;
+        let keys = stairs.keys();
+        outlined(
+            simd,
+            #[inline(always)]
+            || {
+                let (d_k, d_v) = sums.split_at_mut(sizes.key.strips.lines());
+                let products =
+                    [(d_v, sizes.value, &self.weights, &panel.d_out), (d_k, sizes.key, &self.gradients, &panel.q)];
+                for (sums, width, lines, operand) in products {
+                    let factors =
+                        along_queries(simd, &lines[keys.clone()], sizes.word, *operand.least_term, self.spare_lines);
+                    // SAFETY: the caller's promise.
+                    unsafe { width.strips.add_product(simd, (sums, keys.clone()), factors, operand.rows) };
+                }
+                if sizes.word == Word::Pair {
+                    for vector in 0..panel.vectors {
+                        stairs.fragment(self.gradients, vector).pair_up(simd);
+                    }
+                }
+            },
+        );
+    }
+
+    /// # Safety
+    /// As for [`compute`].
+    #[inline(always)]
+    unsafe fn finish(&mut self, panel: &QueryPanel<S>) {
+        let Self { simd, context, sizes, .. } = *self;
+        outlined(
+            simd,
+            #[inline(always)]
+            || {
+                let values = self.k_across.transpose_from(panel.d_q, panel.vectors);
+                let factors = [context.rows.host.problem.scoring.scale(); MAX_ROWS];
+                // SAFETY: the caller's promise, and `d_q` has the rows of `q`.
+                unsafe {
+                    panel.block.rows_of(&context.gradients.d_q).store(simd, values, sizes.key.strips.pitch, &factors)
+                };
+            },
+        );
+    }
+}

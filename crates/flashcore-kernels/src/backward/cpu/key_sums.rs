@@ -1,0 +1,103 @@
+//! The sums that become `d_k` or `d_v`, and the product over queries that adds to them.
+//!
+//! Here a row's columns lie along the vector lanes, in strips of up to a panel's width. A tile has a line for each of
+//! its keys in one strip, and then in the next.
+
+use std::ops::Range;
+
+use flashcore_runtime::cpu::{Lines, PANEL_VECTORS, Panel, Scalars, Simd, multiply};
+
+use crate::host::TILE_KEYS;
+
+/// How rows of `pitch` vectors are cut.
+#[derive(Clone, Copy)]
+pub(super) struct Strips {
+    pub pitch: usize,
+    count: usize,
+}
+
+impl Strips {
+    #[inline(always)]
+    pub fn new(columns: usize, lanes: usize) -> Self {
+        let pitch = columns.div_ceil(lanes);
+        Self { pitch, count: pitch.div_ceil(PANEL_VECTORS) }
+    }
+
+    /// The lines of one tile of keys.
+    #[inline(always)]
+    pub fn lines(self) -> usize {
+        self.count * TILE_KEYS
+    }
+
+    /// The vectors of each. They are as even as can be, since one vector alone multiplies slowly.
+    #[inline(always)]
+    fn each(self) -> impl Iterator<Item = Range<usize>> {
+        (0..self.count).map(move |strip| strip * self.pitch / self.count..(strip + 1) * self.pitch / self.count)
+    }
+
+    /// Adds `factors · rows` to these keys of a tile. `factors` has a run for each of the keys, and `rows` a row of
+    /// words for each word of such a run.
+    ///
+    /// # Safety
+    /// `S` comes from an instruction set that has the word of `factors`.
+    #[inline(always)]
+    pub unsafe fn add_product<S: Simd>(
+        self,
+        simd: S,
+        (tile, keys): (&mut [Panel<S>], Range<usize>),
+        factors: Scalars<false>,
+        rows: &[S::f32s],
+    ) {
+        let steps = rows.len() / self.pitch;
+        for (vectors, sums) in self.each().zip(tile.chunks_exact_mut(TILE_KEYS)) {
+            let strip = Strip::<S> { rows: &rows[vectors.start..], pitch: self.pitch, steps };
+            // SAFETY: the caller's promise, and each step's row has the strip's vectors.
+            unsafe {
+                multiply(
+                    simd,
+                    &mut sums[keys.clone()],
+                    vectors.len(),
+                    factors,
+                    strip,
+                    #[inline(always)]
+                    move |old, product, _| simd.add_f32s(old, product),
+                );
+            }
+        }
+    }
+
+    /// Adds a tile's sums to `rows`, which has one for each of its keys.
+    #[inline(always)]
+    pub fn add_to_rows<S: Simd>(self, simd: S, tile: &[Panel<S>], rows: &mut [S::f32s]) {
+        for (vectors, sums) in self.each().zip(tile.chunks_exact(TILE_KEYS)) {
+            for (row, sums) in rows.chunks_exact_mut(self.pitch).zip(sums) {
+                for (total, &sum) in row[vectors.clone()].iter_mut().zip(sums) {
+                    *total = simd.add_f32s(*total, sum);
+                }
+            }
+        }
+    }
+}
+
+/// Some vectors of each of a matrix's rows. A product reads only as many of a line as it is told to.
+#[derive(Clone, Copy)]
+struct Strip<'a, S: Simd> {
+    rows: &'a [S::f32s],
+    pitch: usize,
+    steps: usize,
+}
+
+impl<S: Simd> Lines<S> for Strip<'_, S> {
+    const IN_RUNS: bool = false;
+
+    #[inline(always)]
+    fn steps(self) -> usize {
+        self.steps
+    }
+
+    #[inline(always)]
+    unsafe fn line(self, step: usize) -> *const Panel<S> {
+        // SAFETY: the caller's promise, and there is a row for each step.
+        unsafe { self.rows.as_ptr().add(step * self.pitch).cast() }
+    }
+}

@@ -1,0 +1,183 @@
+//! A block of queries in the forms that the five products take.
+
+use bytemuck::{Zeroable, cast_slice, cast_slice_mut};
+use flashcore_runtime::View;
+use flashcore_runtime::cpu::{PANEL_VECTORS, Panel, Simd, Word, panel_width};
+
+use super::key_sums::Strips;
+use crate::backward::rows::HostRows;
+use crate::host::{Block, Host, Packed, panel_rows};
+
+/// The lines of a panel's [`Facts`].
+const FACT_LINES: usize = 5;
+/// The sums of a dot product that are kept apart, so that the compiler can vectorise it.
+const PARTIAL_SUMS: usize = 4;
+
+/// The sizes of the rows of Q and K, or of those of `d_out` and V.
+#[derive(Clone, Copy)]
+pub(super) struct Width {
+    pub columns: usize,
+    /// The words of a row, for a product that sums over its columns, and their vectors.
+    pub depth: usize,
+    pub word_pitch: usize,
+    pub strips: Strips,
+}
+
+impl Width {
+    #[inline(always)]
+    fn new(columns: usize, word: Word, lanes: usize) -> Self {
+        let depth = word.count(columns);
+        Self { columns, depth, word_pitch: depth.div_ceil(lanes), strips: Strips::new(columns, lanes) }
+    }
+}
+
+#[derive(Clone, Copy)]
+pub(super) struct Sizes {
+    pub word: Word,
+    pub key: Width,
+    pub value: Width,
+    lanes: usize,
+}
+
+impl Sizes {
+    #[inline(always)]
+    pub fn new(host: &Host, word: Word, lanes: usize) -> Self {
+        let storage = &host.problem.storage;
+        Self {
+            word,
+            key: Width::new(storage.head_dim, word, lanes),
+            value: Width::new(storage.value_dim, word, lanes),
+            lanes,
+        }
+    }
+
+    /// The lines of a tile's sums: those for `d_k`, and then those for `d_v`.
+    #[inline(always)]
+    pub fn tile_lines(self) -> usize {
+        self.key.strips.lines() + self.value.strips.lines()
+    }
+
+    /// The lines that hold a panel's rows of one tensor, for a product that sums over them.
+    #[inline(always)]
+    fn row_lines(self, width: Width) -> usize {
+        self.word.count(panel_width(self.lanes)) * width.strips.pitch / PANEL_VECTORS
+    }
+
+    #[inline(always)]
+    pub fn panel_lines(self) -> usize {
+        let transposed = (self.key.word_pitch + self.value.word_pitch + self.key.strips.pitch) * self.lanes;
+        FACT_LINES + transposed + self.row_lines(self.key) + self.row_lines(self.value)
+    }
+}
+
+/// A [`RowFacts`](crate::backward::rows::RowFacts) in each lane, and what else a panel keeps of its rows.
+pub(super) struct Facts<'a, S: Simd> {
+    pub lse: &'a mut Panel<S>,
+    pub lse_remainder: &'a mut Panel<S>,
+    pub delta: &'a mut Panel<S>,
+    pub dropout_words: &'a mut Panel<S>,
+}
+
+/// A panel's rows of Q or of `d_out`.
+pub(super) struct Operand<'a, S: Simd> {
+    /// A line for each word of a row.
+    pub transposed: &'a mut [Panel<S>],
+    /// As [`Strips::add_product`] takes them.
+    pub rows: &'a mut [S::f32s],
+    pub least_term: &'a mut f32,
+}
+
+/// Up to a panel's width of a block's rows.
+pub(super) struct QueryPanel<'a, S: Simd> {
+    pub block: Block<'a>,
+    pub vectors: usize,
+    pub facts: Facts<'a, S>,
+    pub q: Operand<'a, S>,
+    pub d_out: Operand<'a, S>,
+    /// A line for each column.
+    pub d_q: &'a mut [Panel<S>],
+}
+
+impl<'a, S: Simd> QueryPanel<'a, S> {
+    /// The panel at `index` of `whole`. `memory` has [`Sizes::panel_lines`] for each.
+    #[inline(always)]
+    pub fn of(whole: &Block<'a>, index: usize, sizes: Sizes, memory: &'a mut [Panel<S>]) -> Self {
+        let block = whole.part(panel_rows(index, whole.len(), S::F32_LANES));
+        let lines = &mut memory[index * sizes.panel_lines()..][..sizes.panel_lines()];
+        let ([lse, lse_remainder, delta, dropout_words, terms], mut rest) =
+            lines.split_first_chunk_mut::<FACT_LINES>().expect("a panel has these lines");
+        let [least_of_q, least_of_d_out, ..] = cast_slice_mut::<_, f32>(terms) else { panic!("a line has two lanes") };
+        let mut operand = |width: Width, least_term| {
+            let mut take = |count: usize| rest.split_off_mut(..count).expect("a panel has these lines");
+            let transposed = take(width.word_pitch * S::F32_LANES);
+            let rows = take(sizes.row_lines(width)).as_flattened_mut();
+            Operand { transposed, rows: &mut rows[..sizes.word.count(block.len()) * width.strips.pitch], least_term }
+        };
+        let q = operand(sizes.key, least_of_q);
+        let d_out = operand(sizes.value, least_of_d_out);
+        let vectors = block.len().div_ceil(S::F32_LANES);
+        Self { block, vectors, facts: Facts { lse, lse_remainder, delta, dropout_words }, q, d_out, d_q: rest }
+    }
+}
+
+impl<S: Simd> Operand<'_, S> {
+    /// Loads a panel's rows of `view` by way of `spare`. Only the transposed ones are multiplied by `sign`.
+    ///
+    /// # Safety
+    /// As for [`Block::rows_of`].
+    #[inline(always)]
+    pub unsafe fn load(
+        &mut self,
+        simd: S,
+        block: &Block,
+        (view, sign): (&View, f32),
+        width: Width,
+        spare: &mut Packed<S>,
+    ) {
+        // SAFETY: the caller's promise.
+        let rows = unsafe { block.rows_of(view) };
+        rows.pack_across(simd, spare.word(), self.rows, width.strips.pitch);
+        spare.pack_along(&rows, block.len().next_multiple_of(S::F32_LANES));
+        spare.apply_sign(sign);
+        spare.transpose_into(self.transposed);
+        *self.least_term = spare.least_term;
+    }
+}
+
+impl<S: Simd> Facts<'_, S> {
+    /// `spare` has room for two rows of `out` as f32.
+    #[inline(always)]
+    pub fn load(&mut self, simd: S, rows: &HostRows, block: &Block, pitch: usize, spare: &mut [S::f32s]) {
+        // A lane with no row has no weights.
+        *self.lse = [simd.splat_f32s(f32::INFINITY); PANEL_VECTORS];
+        *self.lse_remainder = Zeroable::zeroed();
+        *self.delta = Zeroable::zeroed();
+        *self.dropout_words = rows.host.query_words::<S>(block);
+        // SAFETY: both were checked to have the rows of `q`, and are host memory.
+        let (out, d_out) = unsafe { (block.rows_of(&rows.call.out), block.rows_of(&rows.call.d_out)) };
+        let (out_row, d_out_row) = spare[..2 * pitch].split_at_mut(pitch);
+        block.for_each(
+            #[inline(always)]
+            |row, query| {
+                out.pack_along(simd, Word::Single, row..row + 1, out_row, pitch);
+                d_out.pack_along(simd, Word::Single, row..row + 1, d_out_row, pitch);
+                let facts = rows.facts_from(&query, dot(cast_slice(out_row), cast_slice(d_out_row)));
+                cast_slice_mut(self.lse)[row] = facts.lse;
+                cast_slice_mut(self.lse_remainder)[row] = facts.lse_remainder;
+                cast_slice_mut(self.delta)[row] = facts.delta as f32;
+            },
+        );
+    }
+}
+
+/// In f64, since `dP − delta` often cancels. The rows fill whole vectors.
+#[inline(always)]
+fn dot(first: &[f32], second: &[f32]) -> f64 {
+    let mut sums = [0.0; PARTIAL_SUMS];
+    for (first, second) in first.as_chunks::<PARTIAL_SUMS>().0.iter().zip(second.as_chunks::<PARTIAL_SUMS>().0) {
+        for at in 0..PARTIAL_SUMS {
+            sums[at] += f64::from(first[at]) * f64::from(second[at]);
+        }
+    }
+    sums.iter().sum()
+}

@@ -1,0 +1,120 @@
+//! From a panel's dot products to its weights and their gradients. Each function takes a line for each key.
+
+use std::f32::consts::LOG2_E;
+
+use bytemuck::{cast_slice, cast_slice_mut};
+use flashcore_runtime::cpu::{Exponential, PANEL_VECTORS, Panel, Scalars, Simd, Stored, Word, mul_add};
+use flashcore_runtime::{View, bf16};
+
+use super::panels::Facts;
+use crate::host::{AcrossQueries, Block, Dropper, Fragment, VECTORS_AT_ONCE};
+use crate::problem::{extents, offset};
+
+/// A weight under about `2^-CUTOFF` is 0. That is far below f32's rounding, and keeps a weight times a small gradient
+/// from being subnormal, which Intel's cores are slow on.
+const CUTOFF: u32 = 64;
+
+/// Turns logits, but for `late_scale`, into weights. Returns whether any is not zero.
+#[inline(always)]
+pub(super) fn weigh<S: Simd>(simd: S, scores: &mut AcrossQueries<S>, facts: &Facts<S>, late_scale: f32) -> bool {
+    let exponential = Exponential::<CUTOFF>::new(LOG2_E);
+    let zero = simd.splat_f32s(0.0);
+    let scale = simd.splat_f32s(late_scale);
+    let minus_lse = simd.neg_f32s(facts.lse[scores.vector]);
+    let remainder = facts.lse_remainder[scores.vector];
+    let mut all_bits = zero;
+    for first in (0..scores.len()).step_by(VECTORS_AT_ONCE) {
+        let mut powers = scores.load::<VECTORS_AT_ONCE>(first);
+        for power in &mut powers {
+            let exact = simd.sub_f32s(mul_add(simd, *power, scale, minus_lse), remainder);
+            // No weight is above 1, but the rounding of a large logit can make it seem so. A NaN passes.
+            *power = simd.select_f32s(simd.greater_than_f32s(exact, zero), zero, exact);
+        }
+        let weights = exponential.of_each(simd, powers);
+        for weight in weights {
+            all_bits = simd.or_f32s(all_bits, weight);
+        }
+        scores.store(first, &weights);
+    }
+    cast_slice::<_, u32>(&[all_bits]).iter().fold(0, |all, bits| all | bits) != 0
+}
+
+/// Turns `d_out · V` into the logits' gradients, and zeroes the weights that dropout drops.
+#[inline(always)]
+pub(super) fn differentiate<S: Simd>(
+    simd: S,
+    weights: &mut AcrossQueries<S>,
+    gradients: &mut AcrossQueries<S>,
+    facts: &Facts<S>,
+    dropout: Option<(&Dropper, f32)>,
+) {
+    let vector = weights.vector;
+    let minus_delta = simd.neg_f32s(facts.delta[vector]);
+    let lines = weights.lines.iter_mut().zip(gradients.lines.iter_mut());
+    let Some((dropper, gain)) = dropout else {
+        for (weight, gradient) in lines {
+            gradient[vector] = simd.mul_f32s(weight[vector], simd.add_f32s(gradient[vector], minus_delta));
+        }
+        return;
+    };
+    let words = facts.dropout_words[vector];
+    for (key, (weight, gradient)) in (weights.first_key..).zip(lines) {
+        let kept_weight = dropper.kept(simd, words, key, weight[vector]);
+        let by_value = simd.mul_f32s(kept_weight, simd.splat_f32s(gain));
+        gradient[vector] = mul_add(simd, by_value, gradient[vector], simd.mul_f32s(weight[vector], minus_delta));
+        weight[vector] = kept_weight;
+    }
+}
+
+/// Adds the logits' gradients to the mask's. The first line is that of the sequence's `first_key`.
+///
+/// # Safety
+/// `d_mask` is writable f32 host memory of the mask's shape, and no other thread is using the block's rows of it. The
+/// sequence has a key for each line.
+#[inline(always)]
+pub(super) unsafe fn add_to_mask<S: Simd>(d_mask: &View, block: &Block, first_key: usize, gradients: &[Panel<S>]) {
+    let shape = extents(d_mask);
+    // An axis of 1 stands for all that it is broadcast to.
+    let along = |axis: usize, index: usize| if shape[axis] == 1 { 0 } else { index };
+    let stride = along(3, d_mask.strides()[3]);
+    let first_column = block.sequence.skipped_keys + first_key;
+    let entries = d_mask.as_ptr().cast::<f32>().cast_mut();
+    block.for_each(
+        #[inline(always)]
+        |row, query| {
+            let start = offset(d_mask, along(0, query.sequence.index), along(1, query.head), along(2, query.position));
+            let of_row = gradients.iter().map(|line| cast_slice::<_, f32>(line)[row]);
+            // SAFETY: the caller's promise, and a mask has a row for each query and a column for each key.
+            unsafe {
+                if stride == 0 {
+                    *entries.add(start) += of_row.map(f64::from).sum::<f64>() as f32;
+                    return;
+                }
+                for (column, gradient) in (first_column..).zip(of_row) {
+                    *entries.add(start + column * stride) += gradient;
+                }
+            }
+        },
+    );
+}
+
+/// `lines` as the broadcast operand of a product over queries. Pairs of neighbouring lanes are rounded into `spare`.
+#[inline(always)]
+pub(super) fn along_queries<'a, S: Simd>(
+    simd: S,
+    lines: &'a [Panel<S>],
+    word: Word,
+    least_product: f32,
+    spare: &'a mut [Panel<S>],
+) -> Scalars<'a, false> {
+    let pitch = word.count(PANEL_VECTORS * S::F32_LANES);
+    if word == Word::Single {
+        return Scalars { values: cast_slice(lines.as_flattened()), pitch, word, least_product };
+    }
+    let halves = cast_slice_mut::<_, bf16>(spare.as_flattened_mut());
+    for (&vector, halves) in lines.as_flattened().iter().zip(halves.chunks_exact_mut(S::F32_LANES)) {
+        // SAFETY: the chunk has a value for each lane.
+        unsafe { bf16::store(simd, halves.as_mut_ptr(), vector) };
+    }
+    Scalars { values: cast_slice(spare.as_flattened()), pitch, word, least_product }
+}
