@@ -10,7 +10,7 @@ from pathlib import Path
 SDPA = {"FlashCore", "FlashCore from Python", "PyTorch SDPA flash", "OpenVINO", "ONNX Runtime"}
 FOLDED = SDPA | {"PyTorch SDPA flash, heads folded"}
 DENSE = {"FlashCore", "PyTorch dense"}
-SPMM = DENSE | {"FlashCore from Python", "PyTorch BSR", "SciPy"}
+SPMM = DENSE | {"FlashCore from Python", "PyTorch BSR", "SciPy", "OpenVINO dense"}
 GROUPED = {"FlashCore", "FlashCore from Python", "PyTorch grouped_mm", "PyTorch loop"}
 # Each case, and the contenders that must be timed in it.
 CASES = {

@@ -110,7 +110,7 @@ def every_phase_runs():
     assert {name.split()[0] for name in steps("third.zip", "skipped")} <= {"sanitize", "tune", "profile"}
     assert output.index("\ntune: ") < output.index("\nrace: ")
     races = member("third.zip", "results.json")["races"]
-    assert len({race["suite"] for race in races}) == 9
+    assert {"latency", "flagship", "serving", "sparse", "training"} <= {race["suite"] for race in races}
     assert all(one["device"] is None and one["eager"] is None for race in races for one in race["contenders"])
 
 

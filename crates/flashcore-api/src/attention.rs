@@ -82,6 +82,13 @@ impl Attention {
         self
     }
 
+    /// Adds your own [rules](crate::rules). The score rule follows the scale, the soft cap and ALiBi, and comes before an
+    /// additive mask. The mask rule intersects with all other masks.
+    pub fn rules(mut self, rules: crate::rules::Rules) -> Self {
+        self.options.rules = Some(rules);
+        self
+    }
+
     /// Makes a sequence's bits independent of what else is in the batch. Small batches of long sequences get slower.
     pub fn batch_invariant(mut self) -> Self {
         self.options.batch_invariant = true;

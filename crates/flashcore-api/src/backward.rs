@@ -1,5 +1,7 @@
 //! The backward pass of attention: its results, its plans, and the ways to run it.
 
+use std::collections::BTreeMap;
+
 use flashcore_kernels::{Backward, BackwardCall, Options};
 
 use crate::attention_plan::Allocate;
@@ -38,15 +40,28 @@ pub struct Gradients {
     pub d_mask: Option<Tensor>,
     /// In f32, if there are sinks.
     pub d_sinks: Option<Tensor>,
+    /// In f32, by each captured table's number, if [`BackwardInputs::table_gradient`] asked for it.
+    pub d_tables: BTreeMap<usize, Tensor>,
 }
 
 impl Gradients {
     fn for_call(device: &Device, call: &BackwardCall, allocate: Allocate) -> Result<Self> {
         let tensors = call.gradient_forms().map(|form| form.map(|(dtype, shape)| allocate(device, dtype, shape)));
-        let [Some(d_q), Some(d_k), Some(d_v), d_mask, d_sinks] = tensors else {
+        let [Some(d_q), Some(d_k), Some(d_v), d_mask, d_sinks, tables @ ..] = tensors else {
             unreachable!("every call has the first three gradients")
         };
-        Ok(Self { d_q: d_q?, d_k: d_k?, d_v: d_v?, d_mask: d_mask.transpose()?, d_sinks: d_sinks.transpose()? })
+        let mut d_tables = BTreeMap::new();
+        for (table, tensor) in tables.into_iter().enumerate() {
+            d_tables.extend(tensor.transpose()?.map(|tensor| (table, tensor)));
+        }
+        Ok(Self {
+            d_q: d_q?,
+            d_k: d_k?,
+            d_v: d_v?,
+            d_mask: d_mask.transpose()?,
+            d_sinks: d_sinks.transpose()?,
+            d_tables,
+        })
     }
 }
 
@@ -58,6 +73,9 @@ impl<'a> From<&'a mut Gradients> for GradientsMut<'a> {
         }
         if let Some(d_sinks) = &mut gradients.d_sinks {
             views = views.d_sinks(d_sinks);
+        }
+        for (&table, d_table) in &mut gradients.d_tables {
+            views = views.d_table(table, d_table);
         }
         views
     }

@@ -14,7 +14,8 @@
 //! plans. `plan` chooses and compiles a kernel once; the plan's runs then take your stream and output, allocate
 //! nothing, and can be captured in a [`Graph`]. A [`PlanCache`] makes and keeps such plans for shapes that are not
 //! known ahead.
-//! [`Attention::backward`] and [`Attention::plan_backward`] are the same two forms for training.
+//! [`Attention::backward`] and [`Attention::plan_backward`] are the same two forms for training, and [`rules`] has
+//! score and mask functions of your own.
 
 #[cfg(doctest)]
 #[doc = include_str!("../README.md")]
@@ -29,6 +30,7 @@ mod plan;
 mod plan_cache;
 mod policy;
 mod recent;
+pub mod rules;
 mod table;
 mod tuning;
 

@@ -1,6 +1,6 @@
 //! The recent plans of every operation.
 
-use flashcore_kernels::{Append, AppendCall, Backward, CopyPages, CopyPagesCall, Merge};
+use flashcore_kernels::{Append, AppendCall, Backward, Classify, CopyPages, CopyPagesCall, Merge};
 
 use crate::policy::Policy;
 use crate::recent::Recent;
@@ -28,6 +28,7 @@ pub struct PlanCache {
     pub(crate) attention: Recent<flashcore_kernels::Problem>,
     pub(crate) backward: Recent<Backward>,
     pub(crate) append: Recent<Append>,
+    pub(crate) classify: Recent<Classify>,
     pub(crate) copy_pages: Recent<CopyPages>,
     pub(crate) merge: Recent<Merge>,
     pub(crate) matmul: Recent<flashcore_sparse::Problem>,
@@ -45,6 +46,7 @@ impl PlanCache {
             attention: Recent::new(),
             backward: Recent::new(),
             append: Recent::new(),
+            classify: Recent::new(),
             copy_pages: Recent::new(),
             merge: Recent::new(),
             matmul: Recent::new(),
@@ -96,7 +98,7 @@ impl PlanCache {
     /// The plans that it holds.
     #[doc(hidden)]
     pub fn plan_count(&self) -> usize {
-        let of_attention = self.attention.len() + self.backward.len() + self.merge.len();
+        let of_attention = self.attention.len() + self.backward.len() + self.classify.len() + self.merge.len();
         of_attention + self.append.len() + self.copy_pages.len() + self.matmul.len()
     }
 }

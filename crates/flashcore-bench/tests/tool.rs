@@ -148,7 +148,7 @@ fn a_cpus_page_gets_a_summary_and_its_rows_go_beside_it() {
     std::fs::write(&page, "<!-- cpu figures -->\n<!-- end of cpu figures -->").unwrap();
     Findings::read(&[results]).unwrap().publish(&page).unwrap();
     let text = std::fs::read_to_string(&page).unwrap();
-    assert!(text.contains("1.50×") && !text.contains("µs a call"), "{text}");
+    assert!(text.contains("| 2 | 1.06× | 1 | 0.75× |") && !text.contains("µs a call"), "{text}");
     assert!(std::fs::read_to_string(folder.path().join("cpu-results.md")).unwrap().contains("µs a call"));
 }
 

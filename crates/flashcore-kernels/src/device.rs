@@ -4,6 +4,7 @@ use flashcore_runtime::compile::{File, Source, Target};
 use flashcore_runtime::cuda::{Divisor, Operand, Specs};
 use flashcore_runtime::{DType, View, cuda_file};
 
+use crate::expression::{DeviceCaptures, Rules};
 use crate::problem::{Batch, Call, MaskType, Scales, Scoring, Storage};
 
 /// Every CUDA source of this crate.
@@ -23,7 +24,9 @@ pub const FILES: &[File] = &[
     cuda_file!("backward/backward_sm80.cu"),
     cuda_file!("backward/backward_sm90.cu"),
     cuda_file!("backward/clear_padding.cu"),
+    cuda_file!("backward/convert_table.cu"),
     cuda_file!("backward/finish_queries.cu"),
+    cuda_file!("backward/fixed_point.cuh"),
     cuda_file!("backward/mask_gradient.cu"),
     cuda_file!("backward/owners.cuh"),
     cuda_file!("backward/params.cuh"),
@@ -42,11 +45,16 @@ pub const FILES: &[File] = &[
     cuda_file!("backward/sm90/shared.cuh"),
     cuda_file!("backward/sm90/writer.cuh"),
     cuda_file!("backward/steps.cuh"),
+    cuda_file!("backward/table_gradients.cu"),
+    cuda_file!("backward/table_sums.cuh"),
     cuda_file!("backward/unit.cuh"),
     cuda_file!("backward/walk_units.cu"),
     cuda_file!("cache/append.cu"),
     cuda_file!("cache/copy_pages.cu"),
     cuda_file!("cache/values.cuh"),
+    cuda_file!("expression/classify_rule.cu"),
+    cuda_file!("expression/evaluate.cuh"),
+    cuda_file!("expression/routines.cuh"),
     cuda_file!("forward/attention_portable.cu"),
     cuda_file!("forward/attention_sm80.cu"),
     cuda_file!("forward/attention_sm90.cu"),
@@ -156,6 +164,7 @@ impl DeviceBatch {
 pub(crate) struct DeviceMasks {
     dense: Operand,
     blocks: Operand,
+    full_blocks: Operand,
     block_shape: [Divisor; 2],
     has_pairs: u32,
     draft_columns: u32,
@@ -167,6 +176,7 @@ impl DeviceMasks {
         Self {
             dense: Operand::of(call.mask),
             blocks: Operand::of(call.block_mask),
+            full_blocks: Operand::of(call.full_blocks),
             block_shape: call.problem.scoring.block_mask.unwrap_or([1; 2]).map(Divisor::new),
             has_pairs: (call.mask.as_ref().is_some_and(has_aligned_pairs) && !call.problem.storage.key_skips).into(),
             draft_columns: call.serving.draft_mask.map_or(0, |mask| mask.shape()[3] as u32),
@@ -181,6 +191,7 @@ impl DeviceMasks {
             .set("boolean_mask", scoring.mask == Some(MaskType::Boolean))
             .set("additive_mask", matches!(scoring.mask, Some(MaskType::Additive(_))))
             .set("block_mask", scoring.block_mask.is_some())
+            .set("mask_rule", scoring.mask_rule().is_some())
             .set("draft_mask", scoring.draft_mask)
     }
 }
@@ -258,6 +269,7 @@ pub(crate) struct DeviceScoring {
     softcap: f32,
     dropout: DeviceDropout,
     scales: DeviceScales,
+    captures: DeviceCaptures,
 }
 
 impl DeviceScoring {
@@ -271,12 +283,13 @@ impl DeviceScoring {
             softcap: scoring.softcap().unwrap_or(0.0),
             dropout: DeviceDropout::of(call),
             scales: DeviceScales::of(&call.serving.scales, call.problem.group()),
+            captures: DeviceCaptures::of(call.rules.as_ref()),
         }
     }
 
     /// Adds the settings that `rules.cuh` reads, but for the window's.
     pub fn configure(source: Source, scoring: &Scoring) -> Source {
-        DeviceMasks::configure(source, scoring)
+        Rules::configure(scoring.rules, DeviceMasks::configure(source, scoring))
             .set("negative_scale", scoring.scale() < 0.0)
             .set("softcap", scoring.softcap().is_some())
             .set("alibi", scoring.alibi)

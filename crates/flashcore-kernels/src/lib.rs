@@ -1,12 +1,14 @@
 //! Fused attention: the problem, its validation, and the kernels that can serve it. It never chooses among them.
 //!
-//! `problem` says what a call is, `host` and `device` say how the CPU and a GPU read it, `schedule` how a GPU's
+//! `problem` says what a call is, `expression` what users' own rules are, `host` and `device` say how the CPU and a GPU read it, `schedule` how a GPU's
 //! blocks share it, and each operation has a folder.
 //! Only what `flashcore-api` re-exports is stable.
 
 mod append;
 mod backward;
+mod classes;
 mod device;
+mod expression;
 mod forward;
 mod host;
 mod merge;
@@ -20,9 +22,15 @@ pub use backward::{
     Backward, BackwardCall, BackwardInputs, BackwardWalk, GradientViews, GradientsMut, WalkedUnit,
     reference as backward_reference, walk_backward_schedule,
 };
+pub use classes::{Classify, ClassifyCall};
 pub use device::FILES;
 pub use forward::{reference, walk_default_schedule};
 pub use merge::{Merge, MergeCall};
 pub use pages::{CopyPages, CopyPagesCall};
 pub use problem::{Alignment, AttentionInputs, Call, Layout, Options, Problem, Results};
 pub use schedule::{Unit, Walk};
+
+/// Users' own score and mask rules.
+pub mod rules {
+    pub use crate::expression::{Bool, Captures, Float, Int, MAX_TABLES, Operand, RuleBuilder, Rules, Table};
+}

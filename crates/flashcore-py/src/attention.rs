@@ -1,14 +1,13 @@
-//! Attention, cache updates and merges. Errors use the names of `flashcore-api`, which `_spelling.py` translates.
-#![allow(clippy::too_many_arguments, reason = "positional arguments are the cheapest way in from Python")]
+//! Attention and merges. Errors use the names of `flashcore-api`, which `_spelling.py` translates.
 
 use std::time::Duration;
 
-use flashcore_api::{CacheUpdate, Layout, PlanCache, Result, Stream};
+use flashcore_api::{PlanCache, Result, Stream};
 use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
 use pyo3::types::PyTuple;
 
-use crate::call::Call;
+use crate::call::{Call, Pass};
 use crate::error::{Names, to_python};
 use crate::tensors::{Site, Tensor};
 
@@ -22,7 +21,8 @@ thread_local! {
 #[pyo3(signature = (threads, call, out, lse, /))]
 pub fn attention(py: Python, threads: usize, call: &Bound<PyTuple>, out: Tensor, lse: Option<Tensor>) -> PyResult<()> {
     let fields = Vec::from_iter(call);
-    let Call { site, attention, inputs } = Call::read(threads, &fields)?;
+    let mut captures = None;
+    let Call { site, attention, inputs } = Call::read(threads, call, &fields, &mut captures, Pass::Forward)?;
     let out = site.write("out", out)?;
     let lse = match lse {
         Some(lse) => Some(site.write("lse", lse)?),
@@ -66,34 +66,9 @@ fn with_call<R: Send>(
     work: impl FnOnce(&Call, &Stream) -> Result<R> + Send,
 ) -> PyResult<R> {
     let fields = Vec::from_iter(packed);
-    let call = Call::read(threads, &fields)?;
+    let mut captures = None;
+    let call = Call::read(threads, packed, &fields, &mut captures, Pass::Forward)?;
     call.site.run(packed.py(), |stream| work(&call, stream))
-}
-
-/// Copies `k` and `v` into the caches. `kv_lens` already counts them.
-#[pyfunction]
-#[pyo3(signature = (threads, k_cache, v_cache, k, v, kv_lens, page_table, cu_seqlens_new, /))]
-pub fn append(
-    threads: usize,
-    k_cache: Tensor,
-    v_cache: Tensor,
-    k: Tensor,
-    v: Tensor,
-    kv_lens: Tensor,
-    page_table: Option<Tensor>,
-    cu_seqlens_new: Option<Tensor>,
-) -> PyResult<()> {
-    let site = Site::of("k", k_cache, threads, &[])?;
-    let new = (site.read("new_k", k)?, site.read("new_v", v)?);
-    let cache = (site.write("k", k_cache)?, site.write("v", v_cache)?);
-    let mut update = CacheUpdate::new(new, cache, site.read("kv_lens", kv_lens)?);
-    if let Some(table) = page_table {
-        update = update.page_table(site.read("page_table", table)?);
-    }
-    if let Some(starts) = cu_seqlens_new {
-        update = update.cu_seqlens_q(site.read("cu_seqlens_q", starts)?);
-    }
-    site.run(k.py(), |stream| PLANS.with(|plans| plans.append(Layout::Bshd, stream, update)))
 }
 
 /// Fills `out` and `lse` with the merge of two results.

@@ -1,11 +1,17 @@
 //! An attention call, as `_call.py` packs it.
 
+use flashcore_api::rules::Captures;
 use flashcore_api::{Alignment, Attention, AttentionInputs, Layout, View};
 use pyo3::conversion::FromPyObjectOwned;
 use pyo3::exceptions::PyTypeError;
 use pyo3::prelude::*;
+use pyo3::types::PyTuple;
 
+use crate::rules::Parsed;
 use crate::tensors::{Site, Tensor};
+
+/// The fields for captured tensors.
+const TABLES: usize = 8;
 
 pub struct Call<'a> {
     pub site: Site,
@@ -13,16 +19,48 @@ pub struct Call<'a> {
     pub inputs: AttentionInputs<'a>,
 }
 
+#[derive(PartialEq)]
+pub enum Pass {
+    Forward,
+    Backward,
+}
+
+/// Whether `v` is the first columns of `k`, with the same scale. The kernels then read each key once.
+fn is_latent(packed: &Bound<PyTuple>, k: &View, v: &View) -> PyResult<bool> {
+    if k.as_ptr() != v.as_ptr() || k.dtype() != v.dtype() || k.strides() != v.strides() {
+        return Ok(false);
+    }
+    let (Some((key_columns, keys)), Some((value_columns, values))) = (k.shape().split_last(), v.shape().split_last())
+    else {
+        return Ok(false);
+    };
+    let is_part = keys == values && (1..*key_columns).contains(value_columns);
+    Ok(is_part
+        && packed.getattr("k_scale")?.is(packed.getattr("v_scale")?)
+        && !packed.getattr("dropout")?.is_truthy()?)
+}
+
 impl<'a> Call<'a> {
-    /// Reads the fields in their order.
-    pub fn read(threads: usize, fields: &'a [Bound<PyAny>]) -> PyResult<Self> {
-        let mut fields = Fields(fields.iter());
+    /// Reads `fields`, which are those of `packed`, in their order. What rules capture is kept in `captures`.
+    pub fn read(
+        threads: usize,
+        packed: &Bound<PyTuple>,
+        fields: &'a [Bound<PyAny>],
+        captures: &'a mut Option<Captures<'a>>,
+        pass: Pass,
+    ) -> PyResult<Self> {
+        let mut fields = Fields::new(fields);
         let q = fields.next("q")?;
         let site = Site::of("q", q, threads, &[])?;
         let q = site.read("q", q)?;
         let k = site.read("k", fields.next("k")?)?;
         let v = site.read("v", fields.next("v")?)?;
-        let mut call = Self { site, attention: Attention::new(), inputs: AttentionInputs::new(q, k, v) };
+        let is_latent = pass == Pass::Forward && is_latent(packed, &k, &v)?;
+        let inputs = match v.shape().last() {
+            Some(&columns) if is_latent => AttentionInputs::latent(q, k, columns),
+            _ => AttentionInputs::new(q, k, v),
+        };
+        let mut call = Self { site, attention: Attention::new(), inputs };
 
         let layout = if fields.value("heads_first")? { Layout::Bhsd } else { Layout::Bshd };
         let alignment = if fields.value("bottom_right")? { Alignment::BottomRight } else { Alignment::TopLeft };
@@ -40,7 +78,7 @@ impl<'a> Call<'a> {
         call.add(&mut fields, "cu_seqlens_k", AttentionInputs::cu_seqlens_k)?;
         call.add(&mut fields, "page_table", AttentionInputs::page_table)?;
         fields.next("spelling")?;
-        fields.next("dropout")?;
+        call.attention = call.attention.dropout(fields.value("dropout")?);
         call.add(&mut fields, "q_lens", AttentionInputs::q_lens)?;
         call.add(&mut fields, "kv_starts", AttentionInputs::kv_starts)?;
         let block = [fields.value("block_size")?, fields.value("block_size")?];
@@ -50,6 +88,25 @@ impl<'a> Call<'a> {
         }
         if let Some(name) = fields.value::<Option<String>>("kernel")? {
             call.attention = call.attention.kernel(name);
+        }
+        call.add(&mut fields, "dropout_seed", AttentionInputs::dropout_seed)?;
+        call.add(&mut fields, "q_scale", AttentionInputs::q_scale)?;
+        call.add(&mut fields, "k_scale", AttentionInputs::k_scale)?;
+        call.add(&mut fields, "v_scale", |inputs, scale| if is_latent { inputs } else { inputs.v_scale(scale) })?;
+        call.add(&mut fields, "key_indices", AttentionInputs::key_indices)?;
+        call.add(&mut fields, "draft_mask", AttentionInputs::draft_mask)?;
+        if fields.value("share_prefixes")? {
+            call.attention = call.attention.share_prefixes();
+        }
+        call.add(&mut fields, "full_blocks", AttentionInputs::full_blocks)?;
+        let text: String = fields.value("rules")?;
+        if !text.is_empty() {
+            let parsed = Parsed::of(&text)?;
+            let scalars: Option<Vec<f64>> = fields.value("rule_scalars")?;
+            let tables: Vec<Tensor> = fields.0.take(TABLES).collect();
+            let found = parsed.captures(&call.site, &tables, &scalars.unwrap_or_default())?;
+            call.inputs = call.inputs.captures(captures.insert(found));
+            call.attention = call.attention.rules(parsed.rules);
         }
         Ok(call)
     }
@@ -61,22 +118,32 @@ impl<'a> Call<'a> {
         name: &'static str,
         set: impl FnOnce(AttentionInputs<'a>, View<'a>) -> AttentionInputs<'a>,
     ) -> PyResult<()> {
-        let tensor = fields.next(name)?;
-        if !tensor.is_none() {
-            self.inputs = set(self.inputs, self.site.read(name, tensor)?);
+        if let Some(view) = fields.view(&self.site, name)? {
+            self.inputs = set(self.inputs, view);
         }
         Ok(())
     }
 }
 
-struct Fields<'a, 'py>(std::slice::Iter<'a, Bound<'py, PyAny>>);
+/// The fields of a named tuple that are still to be read.
+pub struct Fields<'a, 'py>(std::slice::Iter<'a, Bound<'py, PyAny>>);
 
 impl<'a, 'py> Fields<'a, 'py> {
-    fn next(&mut self, name: &str) -> PyResult<Tensor<'a, 'py>> {
+    pub fn new(fields: &'a [Bound<'py, PyAny>]) -> Self {
+        Self(fields.iter())
+    }
+
+    pub fn next(&mut self, name: &str) -> PyResult<Tensor<'a, 'py>> {
         self.0.next().ok_or_else(|| PyTypeError::new_err(format!("{name}: missing from the call")))
     }
 
-    fn value<T: FromPyObjectOwned<'py>>(&mut self, name: &str) -> PyResult<T> {
+    /// The next field, unless it is `None`.
+    pub fn view(&mut self, site: &Site, name: &'static str) -> PyResult<Option<View<'a>>> {
+        let tensor = self.next(name)?;
+        if tensor.is_none() { Ok(None) } else { site.read(name, tensor).map(Some) }
+    }
+
+    pub fn value<T: FromPyObjectOwned<'py>>(&mut self, name: &str) -> PyResult<T> {
         let field = self.next(name)?;
         field.extract::<T>().map_err(|cause| {
             let cause: PyErr = cause.into();

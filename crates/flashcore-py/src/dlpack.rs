@@ -115,6 +115,8 @@ fn dtype(name: &str, dtype: DLDataType) -> PyResult<DType> {
         (DLDataTypeCode::FLOAT, 16, 1) => return Ok(DType::F16),
         (DLDataTypeCode::BFLOAT, 16, 1) => return Ok(DType::BF16),
         (DLDataTypeCode::FLOAT, 32, 1) => return Ok(DType::F32),
+        (DLDataTypeCode::FLOAT8_E4M3FN, 8, 1) => return Ok(DType::E4M3),
+        (DLDataTypeCode::FLOAT8_E5M2, 8, 1) => return Ok(DType::E5M2),
         (DLDataTypeCode::INT, 32, 1) => return Ok(DType::I32),
         (DLDataTypeCode::BOOL, 8, 1) => return Ok(DType::Bool),
         (DLDataTypeCode::INT, ..) => "int",
@@ -122,6 +124,6 @@ fn dtype(name: &str, dtype: DLDataType) -> PyResult<DType> {
         (DLDataTypeCode::COMPLEX, ..) => "complex",
         _ => "float",
     };
-    let expected = "float16, bfloat16 or float32 values, int32 indices or a bool mask";
+    let expected = "float16, bfloat16, float32, float8_e4m3fn or float8_e5m2 values, int32 indices or a bool mask";
     Err(PyTypeError::new_err(format!("{name}: expected {expected}, got {kind}{}", dtype.bits)))
 }

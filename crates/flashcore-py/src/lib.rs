@@ -1,10 +1,13 @@
 //! `flashcore._native`: FlashCore's operations on DLPack tensors. The caller allocates every output.
 
 mod attention;
+mod backward;
+mod cache;
 mod call;
 mod dlpack;
 mod error;
 mod grouped;
+mod rules;
 mod sparse;
 mod tensors;
 mod threads;
@@ -12,9 +15,15 @@ mod threads;
 #[pyo3::pymodule(name = "_native")]
 mod native {
     #[pymodule_export]
-    use crate::attention::{append, attention, check_lengths, explain, merge, tune, warm_up};
+    use crate::attention::{attention, check_lengths, explain, merge, tune, warm_up};
+    #[pymodule_export]
+    use crate::backward::attention_backward;
+    #[pymodule_export]
+    use crate::cache::{append, copy_pages};
     #[pymodule_export]
     use crate::grouped::grouped;
+    #[pymodule_export]
+    use crate::rules::classify;
     #[pymodule_export]
     use crate::sparse::Pattern;
     #[pymodule_export]

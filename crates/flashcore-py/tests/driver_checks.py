@@ -8,6 +8,7 @@ import torch
 from driver_tensors import DriverTensor, call, create, stream
 from flashcore import _native, check_lengths
 from flashcore._call import Call
+from flashcore._kv_cache import Update
 from reference import assert_rounded, flash_reference
 
 
@@ -41,7 +42,7 @@ def test_a_graph_of_the_current_stream_outlives_the_cache_of_plans():
     q, new = random(1, 1, 2, 64), random(1, 1, 2, 64)
 
     def decode(out, new):
-        _native.append(1, k_cache, v_cache, new, new, lengths, table, None)
+        _native.append(1, Update(k_cache, v_cache, new, new, lengths, table))
         attend(out, q, k_cache, v_cache, lengths, table)
 
     decode(random(1, 1, 2, 64), q)

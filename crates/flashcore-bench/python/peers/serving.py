@@ -30,7 +30,8 @@ class ServingCase(Case):
 
     def stacked(self, tensors: Tensors) -> list[Tensor]:
         """Q, K and V as `[batch, heads, tokens, size]`. A latent cache's V is all of K."""
-        require(self.is_even and not self.window and not self.block_period, "it is given only even batches with no mask")
+        is_plain = self.is_even and not self.window and not self.block_period
+        require(is_plain, "it is given only even batches with no mask")
         q, k, v = map(heads_first, self.sequences({"v": tensors["k"]} | tensors))
         return [q, k, k if self.latent else v]
 

@@ -28,3 +28,13 @@ INLINE inline void hide_unless(Fragment<Columns>& scores, int half, int first, i
         if (!(visible >> at & 1)) scores.in_row(half, at) = -infinity();
     }
 }
+
+// The same for the user's mask rule. A light one is cheaper than the loop.
+template <int Columns, class IsVisible>
+INLINE inline void apply_mask_rule(Fragment<Columns>& scores, int half, int first, int end, IsVisible is_visible) {
+    if constexpr (!Config::mask_rule_is_light) return hide_unless(scores, half, first, end, is_visible);
+    UNROLL
+    for (int at = first; at < end; ++at) {
+        if (!is_visible(scores.offset(at))) scores.in_row(half, at) = -infinity();
+    }
+}

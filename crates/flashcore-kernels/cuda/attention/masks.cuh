@@ -14,6 +14,8 @@ template <class T> inline float bias_of(T bias) { return widen(bias); }
 struct Masks {
     Operand<const MaskElement> dense;
     Operand<const u8> blocks;
+    // The blocks in which the mask rule shows every score. It may be null.
+    Operand<const u8> full_blocks;
     Divisor block_rows, block_columns;
     // Whether each even key's entry of the dense mask and the next can be read in one load.
     u32 has_pairs;
@@ -31,6 +33,10 @@ struct Masks {
 
     bool is_open(const Sequence& sequence, int head, int block_row, int block_column) const {
         return *blocks.at(sequence.index, head, block_row, block_column);
+    }
+
+    bool is_full(const Sequence& sequence, int head, int block_row, int block_column) const {
+        return full_blocks.data && *full_blocks.at(sequence.index, head, block_row, block_column);
     }
 
     bool draft_is_open(const Sequence& sequence, int position, int key) const {

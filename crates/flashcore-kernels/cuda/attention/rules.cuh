@@ -6,9 +6,12 @@
 #include "attention/masks.cuh"
 #include "attention/scales.cuh"
 #include "attention/window.cuh"
+#include "expression/routines.cuh"
 
+// Whether any number at all may be added to a score.
+constexpr bool has_bias = Config::additive_mask || Config::score_rule;
 // Without a cap or a bias the scale is left to the softmax, where it shares a multiply-add with the subtraction.
-constexpr bool scores_are_scaled = Config::softcap || Config::alibi || Config::additive_mask;
+constexpr bool scores_are_scaled = Config::softcap || Config::alibi || has_bias;
 
 struct Scoring {
     Masks masks;
@@ -17,6 +20,7 @@ struct Scoring {
     float scale, softcap;
     Dropout dropout;
     Scales scales;
+    Captures captures;
 
     // What a head's dot products are multiplied by. It is negative only if a scale of 8-bit values is.
     float scale_of(const Sequence& sequence, int head) const {
@@ -48,9 +52,6 @@ struct Place {
 using Query = Place;
 using Key = Place;
 
-// Tensor-core kernels round their weights to 16 bits, so the hardware's approximations are good enough for them.
-enum class Precision { approximate, exact };
-
 // A score after the rules, and its derivative by the scaled dot product.
 struct Score {
     float value, derivative;
@@ -70,7 +71,7 @@ struct HeadRules {
     int head;
 
     // The scale, the soft cap and ALiBi.
-    template <Precision Wanted> INLINE Score score(float dot, Query query, Key key) const {
+    template <Precision Wanted> INLINE Score before_rule(float dot, Query query, Key key) const {
         constexpr bool is_exact = Wanted == Precision::exact;
         const float scale = scoring.scale_of(sequence, head);
         Score score{is_exact ? __fmul_rn(dot, scale) : dot * scale, 1.0f};
@@ -85,6 +86,19 @@ struct HeadRules {
         }
         return score;
     }
+
+    Indices indices(Query query, Key key) const { return {sequence.index, head, query.index(), sequence.mask_column(key.base) + key.offset}; }
+
+    // Those, and then the user's score rule.
+    template <Precision Wanted> INLINE Score score(float dot, Query query, Key key) const {
+        const Score given = before_rule<Wanted>(dot, query, key);
+        if constexpr (!Config::score_rule) return given;
+        const Indices at = indices(query, key);
+        const float slope = Config::rule_has_slope ? ScoreRuleSlope::value<Wanted>(scoring.captures, at, given.value) : 1.0f;
+        return {ScoreRule::value<Wanted>(scoring.captures, at, given.value), given.derivative * slope};
+    }
+
+    INLINE bool rule_shows(Query query, Key key) const { return !Config::mask_rule || mask_rule_shows(scoring.captures, indices(query, key)); }
 
     const MaskElement* mask_entry(int position, Key key) const {
         return scoring.masks.entry(sequence, head, position, min(key.index(), sequence.keys - 1));
@@ -121,7 +135,7 @@ struct QueryRules : HeadRules {
     INLINE float with_masks(float score, Key key) const {
         if (has_dense_mask) score = with_mask_entry(score, *mask_entry(key));
         const bool is_open = (!Config::block_mask || block_is_open(key)) && (!Config::draft_mask || draft_is_open(key));
-        return is_open ? score : -infinity();
+        return is_open && rule_shows({position, 0}, key) ? score : -infinity();
     }
 
     bool is_in_window(Key key) const {

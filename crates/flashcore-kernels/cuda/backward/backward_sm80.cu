@@ -31,7 +31,7 @@ template <bool Transposed> inline SharedTile<tile_keys, Transposed> weights_tile
 template <bool Transposed> inline SharedTile<tile_keys, Transposed> gradients_tile() { return {shared_base() + scores_at, tile_rows / 16}; }
 
 INLINE inline void share_scores(const Params& params, const Unit& unit, const Step& step) {
-    const auto share = [](const u32 (&weights)[4], const Fragment<16>& gradients, int i, int j) INLINE {
+    const auto share = [](const u32 (&weights)[4], const Fragment<16>& gradients, const Fragment<16>&, int i, int j) INLINE {
         const auto store = [&](int column, const u32 (&pairs)[4]) INLINE {
             const u32 row = column / 64 * tile_keys + Operands::Scores::first_row(i);
             store_square(shared_base() + scores_at + 128 * row, column % 64 / 16, pairs);

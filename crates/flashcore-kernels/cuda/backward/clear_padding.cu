@@ -16,7 +16,7 @@ INLINE inline void clear_rows(const Params& params, const Operand<Element>& grad
         Element* first = gradient.row(__shfl_sync(all_lanes, batch, lane), 0, __shfl_sync(all_lanes, row, lane));
         if (Columns % piece == 0 && params.gradients_are_aligned) {
             for (i64 at = lane_index() * piece; at < i64(heads) * Columns; at += 32 * piece) {
-                store_global(first + at / Columns * gradient.plane_stride + at % Columns, {0, 0, 0, 0});
+                store_global(first + at / Columns * gradient.plane_stride + at % Columns, uint4{0, 0, 0, 0});
             }
         } else {
             for (i64 at = lane_index(); at < i64(heads) * Columns; at += 32) {

@@ -9,7 +9,7 @@ constexpr int items = Sums::column_groups * Config::tile_rows / 2;
 INLINE inline void store_columns(const Params& params, Element* row, int first_column, const float (&values)[8]) {
     if (Config::head_dim % 8 == 0 && params.gradients_are_aligned) {
         const auto pair = [&](int at) { return pack<Element>(values[at], values[at + 1]); };
-        if (first_column < Config::head_dim) store_global(row + first_column, {pair(0), pair(2), pair(4), pair(6)});
+        if (first_column < Config::head_dim) store_global(row + first_column, uint4{pair(0), pair(2), pair(4), pair(6)});
         return;
     }
     UNROLL

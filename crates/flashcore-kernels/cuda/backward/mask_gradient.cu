@@ -35,7 +35,7 @@ INLINE inline void add_step(const Params& params, const Sequence& sequence, int 
     Operands::copy_queries(params, sequence, step, facts_at);
     wait_for_copies();
     __syncthreads();
-    Operands::for_each_square(params, sequence, first_key, step, facts_at, [&](const u32 (&)[4], const Fragment<16>& gradients, int i, int j) INLINE {
+    Operands::for_each_square(params, sequence, first_key, step, facts_at, [&](const u32 (&)[4], const Fragment<16>& gradients, const Fragment<16>&, int i, int j) INLINE {
         UNROLL
         for (int at = 0; at < gradients.count; ++at) totals.squares[i][j].values[at] += gradients.values[at];
     });
@@ -88,7 +88,7 @@ extern "C" __global__ void __launch_bounds__(Config::threads) mask_gradient(cons
         const Steps column_tiles = corner.along(params, 3, sequence.mask_column(sequence.keys), tile_columns);
         for (int head = heads.first; head < heads.end; ++head) {
             for (int row_tile = row_tiles.first; row_tile < row_tiles.end; ++row_tile) {
-                const Step step{row_tile * tile_rows, head, needs_dense_mask | needs_block_mask | crosses_an_edge};
+                const Step step{row_tile * tile_rows, head, needs_all_masks | crosses_an_edge};
                 NO_UNROLL
                 for (int column_tile = column_tiles.first; column_tile < column_tiles.end; ++column_tile) {
                     add_step(params, sequence, column_tile * tile_columns - sequence.mask_column(0), step, totals);

@@ -4,26 +4,27 @@
 // of its rows, the f32 sums of its dQ, and a count of the key tiles that have added to those.
 #pragma once
 #include "attention/rules.cuh"
+#include "backward/fixed_point.cuh"
 #include "backward/unit.cuh"
 
 using Element = Config::Element;
 
 // A record's facts lie in planes, with a value for each row.
 struct Facts {
-    // Without an additive mask the log-sum-exp is in base 2, where a weight takes one multiply-add. With one it may be
+    // Without a bias the log-sum-exp is in base 2, where a weight takes one multiply-add. With one it may be
     // so large that this would overflow. It is +inf for a row with no weights.
     static constexpr int lse = 0;
     // d_out . out - d_lse, times dropout's kept share.
     static constexpr int delta = 1;
     // What rounding took from a huge log-sum-exp.
     static constexpr int lse_remainder = 2;
-    static constexpr int dropout_word = lse_remainder + Config::additive_mask;
+    static constexpr int dropout_word = lse_remainder + has_bias;
     static constexpr int sink_gradient = dropout_word + Config::dropout;
 
     static constexpr u32 count = (sink_gradient + Config::sinks) * Config::tile_rows;
     static constexpr u32 bytes = 4 * count;
     static constexpr float log_unit = Config::exact ? 1.0f : log2_e;
-    static constexpr bool lse_is_natural = Config::additive_mask || Config::exact;
+    static constexpr bool lse_is_natural = has_bias || Config::exact;
 
     // The four rows that a thread of a fragment has in each 16 lie together, so that one load fetches them.
     static constexpr int place(int plane, int row) {
@@ -60,6 +61,8 @@ struct Params {
     float* facts;
     float* sums;
     u32* turns;
+    u64* all_table_sums;
+    FixedPoint table_sums[max_tables];
 
     int heads() const { return work.head_groups.value; }
 

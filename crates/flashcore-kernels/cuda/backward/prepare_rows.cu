@@ -59,8 +59,7 @@ INLINE inline float count_equal_keys(const Params& params, const Sequence& seque
     int count = 0;
     NO_UNROLL
     for (int key = rules.first_key + threadIdx.x % lanes_per_row; key < rules.end_key; key += lanes_per_row) {
-        const bool is_open = !Config::block_mask || rules.block_is_open({key, 0});
-        count += is_open && bias_of(*rules.mask_entry({key, 0})) == lse;
+        count += rules.with_masks(rules.score<Precision::exact>(0.0f, {key, 0}), {key, 0}) == lse;
     }
     return count;
 }
@@ -91,7 +90,7 @@ INLINE inline void prepare_record(const Params& params, u32 slot, int head) {
         const bool has_weights = tile.has_row(row) & lse != -infinity();
         const float delta = select(has_weights, sum_across_lanes(dots[pass]) - d_lses[pass], 0.0f);
         float equal_keys = 0.0f;
-        if constexpr (Config::additive_mask) {
+        if constexpr (has_bias) {
             if (has_weights && fabsf(lse) >= huge_logit) equal_keys = count_equal_keys(params, sequence, head, tile.position(row), lse);
             equal_keys = sum_across_lanes(equal_keys);
         }
@@ -101,7 +100,7 @@ INLINE inline void prepare_record(const Params& params, u32 slot, int head) {
         const Dropout& dropout = params.scoring.dropout;
         put(Facts::lse, select(has_weights, Facts::lse_is_natural ? lse : without_overflow(lse * log2_e), infinity()));
         put(Facts::delta, Config::dropout ? delta * dropout.kept_share : delta);
-        if (Config::additive_mask) put(Facts::lse_remainder, logf(fmaxf(equal_keys, 1.0f)) * Facts::log_unit);
+        if (has_bias) put(Facts::lse_remainder, logf(fmaxf(equal_keys, 1.0f)) * Facts::log_unit);
         if (Config::dropout) put(Facts::dropout_word, __uint_as_float(dropout.seed().query_word(sequence.index, head, tile.position(row))));
         if (Config::sinks) put(Facts::sink_gradient, select(has_weights, -expf(*params.scoring.sinks.row(0, head, 0) - lse) * delta, 0.0f));
     }

@@ -7,7 +7,7 @@
 #include "backward/steps.cuh"
 
 // The rules' derivative takes the weights' registers, so those are then rounded at once, 16 columns at a time.
-constexpr bool has_derivative = Config::softcap && !Config::for_logits;
+constexpr bool has_derivative = (Config::softcap || Config::rule_has_slope) && !Config::for_logits;
 
 template <int Columns> class StepScores {
     using Scores = Fragment<Columns>;
@@ -44,8 +44,12 @@ template <int Columns> class StepScores {
                 };
                 hide_unless(scores, half, first, end, is_open);
             }
+            if (Config::mask_rule && step.flags & needs_mask_rule) {
+                apply_mask_rule(scores, half, first, end, [&](int offset) INLINE { return rules.rule_shows({first_position, offset}, key(half)); });
+            }
         }
         if (!(step.flags & crosses_an_edge)) return;
+        constexpr bool has_end = Config::window_left || Config::score_rule;
         UNROLL
         for (int half = 0; half < 2; ++half) {
             const int index = key(half).index();
@@ -54,7 +58,7 @@ template <int Columns> class StepScores {
             const int end_offset = params.work.window.end_query(sequence, index) - first_position;
             UNROLL
             for (int at = first; at < end; ++at) {
-                const bool is_seen = Scores::offset(at) >= first_offset && (!Config::window_left || Scores::offset(at) < end_offset);
+                const bool is_seen = Scores::offset(at) >= first_offset && (!has_end || Scores::offset(at) < end_offset);
                 if (!is_seen) scores.in_row(half, at) = -infinity();
             }
         }
@@ -64,11 +68,11 @@ template <int Columns> class StepScores {
         // A scale of zero would turn the -inf of a hidden key into NaN; the least normal one gives the same weights.
         const float rate = scores_are_scaled ? log2_e : fmaxf(params.scoring.scale, 0x1p-126f) * log2_e;
         const Four lse = facts_in(Facts::lse, slab);
-        const Four remainder = Config::additive_mask ? facts_in(Facts::lse_remainder, slab) : Four{};
+        const Four remainder = has_bias ? facts_in(Facts::lse_remainder, slab) : Four{};
         UNROLL
         for (int at = 0; at < 8; ++at) {
             float& value = scores.in_row(at / 4, 4 * slab + at % 4);
-            if constexpr (Config::additive_mask) {
+            if constexpr (has_bias) {
                 value = fast_exp2(at_most_zero(fmaf(value - lse.values[at % 4], rate, -remainder.values[at % 4])));
             } else {
                 value = fast_exp2(fmaf(value, rate, -lse.values[at % 4]));
@@ -133,7 +137,11 @@ template <int Columns> class StepScores {
             if constexpr (has_derivative) {
                 round_slab(scores, first, weights[first]);
                 UNROLL
-                for (int at = 8 * first; at < 8 * end; ++at) scores.values[at] *= derivatives.values[at];
+                for (int at = 8 * first; at < 8 * end; ++at) {
+                    const float weight = scores.values[at];
+                    // A rule's derivative may be anything where the score is hidden.
+                    scores.values[at] = Config::rule_has_slope ? select(weight == 0.0f, 0.0f, weight * derivatives.values[at]) : weight * derivatives.values[at];
+                }
             }
         }
     }

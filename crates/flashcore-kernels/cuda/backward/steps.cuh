@@ -44,11 +44,13 @@ class StepWalk {
         const int head = unit.first_head + index - row_tiles_before * unit.heads;
         const Tile tile = work.tile(unit.sequence, row_tile, head);
         const Steps earlier = Config::last_keys_first ? Steps{unit.key_tile + 1, tile.steps.end} : Steps{tile.steps.first, unit.key_tile};
-        Step step{tile.first_position, head, visible | needs_dense_mask | needs_block_mask, u32(earlier.count())};
+        Step step{tile.first_position, head, visible | needs_all_masks, u32(earlier.count())};
 
         const bool sees_start = work.window.first_key(unit.sequence, tile.last_position()) <= unit.first_key();
         const bool sees_end = work.window.end_key(unit.sequence, tile.first_position) >= unit.first_key() + Config::tile_keys;
         u32 flags = sees_start && sees_end ? 0 : crosses_an_edge;
+        // A rule may give anything for a row past the end.
+        if (Config::score_rule && tile.rows() < Config::tile_rows) flags |= crosses_an_edge;
         if (queries_are_ragged && tile.rows() < Config::tile_rows) flags |= has_stray_rows;
         if (Config::has_masks && work.classes) {
             const u8* classes = work.classes + u64(tile.slot) * work.class_stride;

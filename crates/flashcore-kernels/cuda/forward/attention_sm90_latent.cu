@@ -19,7 +19,7 @@ constexpr int first_weights_barrier = 1;
 constexpr int team_barrier = 3;
 constexpr int tail_barrier = 4;
 
-using Place = Cursor<Config::stages>;
+using Stage = Cursor<Config::stages>;
 
 // One warp's work on a tile.
 class Member {
@@ -59,7 +59,7 @@ class Member {
     }
 
     // It starts on the first part of the keys while the second is still arriving.
-    INLINE void start_scores(Place at) {
+    INLINE void start_scores(Stage at) {
         const auto q = describe<Major::K>(shared.query(0));
         const auto first_part = describe<Major::K>(shared.key(at.stage));
         const auto second_part = describe<Major::K>(shared.value(at.stage));
@@ -78,7 +78,7 @@ class Member {
     }
 
     // Turns finished scores into weights, and hands those over with the rows' new peaks.
-    INLINE void lead(Place at) {
+    INLINE void lead(Stage at) {
         pin(scores.values);
         softmax.orient(scores);
         if constexpr (Config::selects) {
@@ -128,7 +128,7 @@ class Member {
     INLINE void finish_output() {
         wgmma_wait<0>();
         pin(out.values);
-        Place in_keys = shared.key_at;
+        Stage in_keys = shared.key_at;
         if (member == 0) shared.keys.release(in_keys);
         shared.values.release(shared.key_at);
     }
@@ -153,7 +153,7 @@ class Member {
     INLINE void lead_odd_steps() {
         NO_UNROLL
         while (keys.advance(params.work, tile)) {
-            Place own = shared.key_at;
+            Stage own = shared.key_at;
             own.advance();
             start_scores(own);
             await_other_weights();

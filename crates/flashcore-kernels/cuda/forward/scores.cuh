@@ -57,6 +57,14 @@ INLINE inline void apply_rules(Scores& scores, const Params& params, const Tile&
             hide_unless(scores, half, 0, Scores::values_in_row, [&](int offset) INLINE { return rules.block_is_open({first_key, offset}); });
         }
     }
+    if (Config::mask_rule && keys.needs_rule()) {
+        UNROLL
+        for (int half = 0; half < 2; ++half) {
+            const QueryRules rules = rules_of(half);
+            const auto is_shown = [&](int offset) INLINE { return rules.rule_shows({rules.position, 0}, {first_key, offset}); };
+            apply_mask_rule(scores, half, 0, Scores::values_in_row, is_shown);
+        }
+    }
     if (Config::draft_mask && keys.first_key() + Config::tile_keys > tile.sequence.keys - tile.sequence.queries) {
         UNROLL
         for (int half = 0; half < 2; ++half) {

@@ -19,11 +19,12 @@ static_assert(sizeof(ClassifyParams) == Config::params_bytes);
 struct Findings {
     bool any_visible = false;
     bool any_change = false;
+    bool any_partial = Config::mask_rule;
 };
 
 INLINE inline Findings look_at_blocks(const Masks& masks, const Tile& tile, int first_key, int last_key) {
-    Findings found;
-    const int heads = masks.blocks.plane_stride == 0 ? 1 : Config::packed_heads;
+    Findings found{false, false, false};
+    const int heads = masks.blocks.plane_stride == 0 && masks.full_blocks.plane_stride == 0 ? 1 : Config::packed_heads;
     const int first_column = masks.block_column(tile.sequence, first_key);
     const int last_column = masks.block_column(tile.sequence, last_key);
     for (int head = tile.first_head; head < tile.first_head + heads; ++head) {
@@ -32,6 +33,7 @@ INLINE inline Findings look_at_blocks(const Masks& masks, const Tile& tile, int 
                 const bool is_open = masks.is_open(tile.sequence, head, row, column);
                 found.any_visible |= is_open;
                 found.any_change |= !is_open;
+                found.any_partial |= Config::mask_rule && is_open && !masks.is_full(tile.sequence, head, row, column);
             }
         }
     }
@@ -78,6 +80,7 @@ extern "C" __global__ void __launch_bounds__(Config::threads) classify_tiles(con
         if (reads_dense && blocks.any_visible) entries = look_at_entries(params.masks, tile, first_key, last_key);
         if (blocks.any_visible && entries.any_visible) {
             found_class = visible | (blocks.any_change ? needs_block_mask : 0) | (entries.any_change ? needs_dense_mask : 0);
+            found_class |= blocks.any_partial ? needs_mask_rule : 0;
         }
     }
     if (!reads_dense || threadIdx.x == 0) params.work.classes[index] = found_class;

@@ -11,16 +11,17 @@ class KeyTiles {
     int clear_start, clear_end;
     // With masks: a bit for each of the 32 steps from `batch_top` down that is still to come, and that needs each mask.
     int batch_top;
-    u32 wanted = 0, dense = 0, blocks = 0;
+    u32 wanted = 0, dense = 0, blocks = 0, rule = 0;
 
     // Each lane reads one step's class, so that the latency is paid once in 32 steps.
     INLINE void read_classes(const Work& work, const Tile& tile) {
         const int step = batch_top - lane_index();
-        u32 own = step >= lowest ? visible | needs_dense_mask | needs_block_mask : 0;
+        u32 own = step >= lowest ? visible | needs_all_masks : 0;
         if (own && work.classes) own = work.classes[u64(tile.slot) * work.class_stride + step];
         wanted = __ballot_sync(all_lanes, own & visible);
         dense = __ballot_sync(all_lanes, own & needs_dense_mask);
         blocks = __ballot_sync(all_lanes, own & needs_block_mask);
+        if (Config::mask_rule) rule = __ballot_sync(all_lanes, own & needs_mask_rule);
     }
 
   public:
@@ -51,4 +52,6 @@ class KeyTiles {
     bool needs_dense() const { return dense >> (batch_top - current) & 1; }
 
     bool needs_blocks() const { return blocks >> (batch_top - current) & 1; }
+
+    bool needs_rule() const { return rule >> (batch_top - current) & 1; }
 };

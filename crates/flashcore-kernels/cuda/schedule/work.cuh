@@ -70,7 +70,7 @@ struct Stream {
 };
 
 // A byte for each step of each slot, from `classify_tiles.cu`. Zero means that the masks hide all of it.
-enum Class : u8 { visible = 1, needs_dense_mask = 2, needs_block_mask = 4 };
+enum Class : u8 { visible = 1, needs_dense_mask = 2, needs_block_mask = 4, needs_mask_rule = 8, needs_all_masks = 14 };
 
 // The keys that each query has selected. A tile's steps then go over its query's slots, and not over the sequence.
 struct Selection {

@@ -2,6 +2,7 @@
 
 use flashcore_runtime::{View, ViewMut};
 
+use crate::expression::MAX_TABLES;
 use crate::problem::AttentionInputs;
 
 /// What the backward pass reads: the inputs of the forward pass, its results, and their gradients.
@@ -28,6 +29,8 @@ pub struct BackwardInputs<'a> {
     pub(crate) d_out: View<'a>,
     pub(crate) d_lse: Option<View<'a>>,
     pub(crate) mask_gradient: bool,
+    /// The last stands for every index that is out of range.
+    pub(crate) table_gradients: [bool; MAX_TABLES + 1],
 }
 
 impl<'a> BackwardInputs<'a> {
@@ -45,6 +48,7 @@ impl<'a> BackwardInputs<'a> {
             d_out: d_out.into(),
             d_lse: None,
             mask_gradient: false,
+            table_gradients: [false; MAX_TABLES + 1],
         }
     }
 
@@ -56,6 +60,12 @@ impl<'a> BackwardInputs<'a> {
     /// Asks for the gradient of a float mask too, which costs about half as much again.
     pub fn mask_gradient(self) -> Self {
         Self { mask_gradient: true, ..self }
+    }
+
+    /// The same for one of the float tables that the rules capture, by its number among them.
+    pub fn table_gradient(mut self, table: usize) -> Self {
+        self.table_gradients[table.min(MAX_TABLES)] = true;
+        self
     }
 }
 
@@ -78,12 +88,21 @@ pub struct GradientsMut<'a> {
     pub(crate) d_v: ViewMut<'a>,
     pub(crate) d_mask: Option<ViewMut<'a>>,
     pub(crate) d_sinks: Option<ViewMut<'a>>,
+    /// The last stands for every index that is out of range.
+    pub(crate) d_tables: [Option<ViewMut<'a>>; MAX_TABLES + 1],
 }
 
 impl<'a> GradientsMut<'a> {
     /// Each has the shape and the type of its tensor, and any strides.
     pub fn new(d_q: impl Into<ViewMut<'a>>, d_k: impl Into<ViewMut<'a>>, d_v: impl Into<ViewMut<'a>>) -> Self {
-        Self { d_q: d_q.into(), d_k: d_k.into(), d_v: d_v.into(), d_mask: None, d_sinks: None }
+        Self {
+            d_q: d_q.into(),
+            d_k: d_k.into(),
+            d_v: d_v.into(),
+            d_mask: None,
+            d_sinks: None,
+            d_tables: Default::default(),
+        }
     }
 
     /// f32, of the mask's shape: it sums over the axes that the mask is broadcast along. The inputs must have asked for
@@ -95,5 +114,12 @@ impl<'a> GradientsMut<'a> {
     /// f32, `[Hq]`, if there are sinks and their gradient is wanted.
     pub fn d_sinks(self, d_sinks: impl Into<ViewMut<'a>>) -> Self {
         Self { d_sinks: Some(d_sinks.into()), ..self }
+    }
+
+    /// Contiguous f32, of a captured table's shape. The inputs must have asked for it with
+    /// [`BackwardInputs::table_gradient`].
+    pub fn d_table(mut self, table: usize, d_table: impl Into<ViewMut<'a>>) -> Self {
+        self.d_tables[table.min(MAX_TABLES)] = Some(d_table.into());
+        self
     }
 }

@@ -2,6 +2,7 @@
 
 mod call;
 mod cpu;
+mod fixed_point;
 mod gpu;
 mod inputs;
 mod problem;
@@ -66,9 +67,7 @@ impl Tunable for Backward {
         device: &Device,
         tensors: &'o mut [Tensor],
     ) -> Result<GradientViews<'o>> {
-        let [d_q, d_k, d_v, d_mask, d_sinks] = call.sort_gradients(tensors.iter_mut().map(Tensor::view_mut));
-        let (Some(d_q), Some(d_k), Some(d_v)) = (d_q, d_k, d_v) else { panic!("there are three gradients or more") };
-        call.gradients(device, GradientsMut { d_q, d_k, d_v, d_mask, d_sinks })
+        call.sorted_gradients(device, call.sort_gradients(tensors.iter_mut().map(Tensor::view_mut)))
     }
 
     fn is_accurate(call: &BackwardCall, tensors: &[Tensor]) -> Result<bool> {

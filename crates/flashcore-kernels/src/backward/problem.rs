@@ -3,6 +3,7 @@
 use flashcore_runtime::check::{expect_as_planned, invalid};
 use flashcore_runtime::{Mistake, Operation, Result};
 
+use crate::expression::MAX_TABLES;
 use crate::problem::{Problem, Sizes};
 
 /// A class of sizes keeps this many of their leading bits. The workspace is as large as Q, so its classes are finer than
@@ -17,6 +18,9 @@ pub struct Backward {
     /// The extent of `k`'s row axis. In a packed batch a mask may limit each sequence to fewer.
     pub(crate) key_rows: usize,
     pub(crate) mask_gradient: bool,
+    /// The captured tables whose gradients are wanted, and the elements of all those.
+    pub(crate) table_gradients: [bool; MAX_TABLES],
+    pub(crate) table_elements: usize,
 }
 
 impl Backward {
@@ -31,12 +35,22 @@ impl Backward {
         let query_rows = round_up(query_rows);
         let sizes =
             Sizes { sequences: round_up(sequences), query_rows, max_queries: query_rows, max_keys: round_up(max_keys) };
-        Self { forward: Problem { sizes, ..self.forward }, key_rows: round_up(self.key_rows), ..*self }
+        Self {
+            forward: Problem { sizes, ..self.forward },
+            key_rows: round_up(self.key_rows),
+            table_elements: round_up(self.table_elements),
+            ..*self
+        }
     }
 
     pub(super) fn expect_admitted(&self, other: &Self) -> Result<()> {
         expect_as_planned(Mistake::Value, "mask_gradient", "presence", self.mask_gradient, other.mask_gradient)?;
+        expect_as_planned(Mistake::Value, "table_gradient", "tables", self.table_gradients, other.table_gradients)?;
         self.forward.admits(&other.forward)?;
+        if other.table_elements > self.table_elements {
+            let expected = format!("at most the plan's {} elements with gradients", self.table_elements);
+            return Err(invalid(Mistake::Shape, "captures", expected, other.table_elements));
+        }
         if other.key_rows > self.key_rows {
             return Err(invalid(
                 Mistake::Shape,

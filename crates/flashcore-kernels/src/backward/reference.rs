@@ -8,7 +8,7 @@ use std::ops::Range;
 use flashcore_runtime::check::expect_device;
 use flashcore_runtime::{Device, Float, Result, View, sample};
 
-use super::call::{BackwardCall, GradientViews};
+use super::call::{BackwardCall, FIRST_TABLE, GRADIENTS, GradientViews};
 use super::rows::{HostRows, RowFacts};
 use crate::forward::reference::{Deviation, Precision, dot, logit};
 use crate::host::{Query, Sequence};
@@ -19,6 +19,9 @@ const NAIVE_ERRORS: f64 = 3.0;
 
 /// Tensor cores truncate their sums, which leaves `dP` a few ulps short. That shows where `dP − delta` cancels.
 const TRUNCATION: f64 = 2.0 * f32::EPSILON as f64;
+
+/// A table's gradient cannot be sampled, so it is checked only in a call with at most this many scores.
+const MOST_SCORES_WITH_TABLES: usize = 1 << 22;
 
 /// A query with all that its keys need of it.
 struct QueryRow<'a> {
@@ -34,6 +37,7 @@ struct Pair {
     d_logit: f64,
     /// The gradient of the dot product.
     d_dot: f64,
+    before_rule: f64,
 }
 
 #[derive(Clone, Copy)]
@@ -73,11 +77,17 @@ impl Reference<'_> {
     fn pair(&self, row: &QueryRow, key: usize, [k, v]: &[Vec<f32>; 2]) -> Option<Pair> {
         let host = &self.rows.host;
         let precision = self.precision;
-        // Only a soft cap's approximation makes a kernel's logits worse than f32.
-        let is_rough = matches!(precision, Precision::Exact) || host.problem.scoring.softcap().is_some();
+        // Only the approximations in a soft cap or a rule make a kernel's logits worse than f32.
+        let scoring = &host.problem.scoring;
+        let is_rough =
+            matches!(precision, Precision::Exact) || scoring.softcap().is_some() || scoring.score_rule().is_some();
         let of_logits = if is_rough { precision } else { Precision::Naive(Float::F32) };
         let logit = logit(host, &row.query, key, || dot(&row.q, k, precision), of_logits)?;
         let weight = precision.summed(row.facts.weight(logit.value));
+        // A rule may hide a key by -∞, and its derivative there may be anything.
+        if weight == 0.0 {
+            return None;
+        }
         let factor = host.dropout_factor(&row.query, key);
         let shortfall = if matches!(precision, Precision::Exact) { 0.0 } else { TRUNCATION };
         let d_weight = dot(&row.d_out, v, precision) * (1.0 - shortfall);
@@ -86,6 +96,7 @@ impl Reference<'_> {
             kept_weight: precision.stored(weight * factor),
             d_logit,
             d_dot: precision.stored(d_logit * logit.derivative) * f64::from(host.problem.scoring.scale()),
+            before_rule: logit.before_rule,
         })
     }
 
@@ -154,6 +165,33 @@ impl Reference<'_> {
         sums
     }
 
+    /// The row-major gradient of a captured table.
+    pub fn d_table(&self, table: usize, elements: usize) -> Vec<f64> {
+        let host = &self.rows.host;
+        let rules = host.call.rules.expect("a call with tables has rules");
+        let mut sums = vec![0.0; elements];
+        for index in 0..host.problem.sizes.sequences {
+            let sequence = &host.batch.sequence(index);
+            for (head, position) in
+                (0..host.problem.query_heads).flat_map(|head| (0..sequence.queries.len()).map(move |at| (head, at)))
+            {
+                let row = self.query_row(Query { sequence, head, position });
+                for key in self.window(&row.query) {
+                    let key_rows = self.key_rows(sequence, head / host.problem.group(), key);
+                    let Some(pair) = self.pair(&row, key, &key_rows) else { continue };
+                    for lookup in rules.rules.0.lookups.iter().filter(|lookup| lookup.table == table) {
+                        let round = |x| self.precision.summed(x);
+                        // SAFETY: the captured tensors are host memory.
+                        let (place, slope) =
+                            unsafe { rules.lookup(lookup, row.query.indices(key), pair.before_rule, round) };
+                        sums[place] = round(sums[place] + pair.d_logit * slope);
+                    }
+                }
+            }
+        }
+        sums
+    }
+
     /// A sink has no value, so its `dP` is 0.
     pub fn d_sink(&self, head: usize) -> f64 {
         let host = &self.rows.host;
@@ -170,9 +208,9 @@ impl Reference<'_> {
     }
 }
 
-/// How gradients compare with the reference: `d_q`, `d_k`, `d_v`, `d_mask` and `d_sinks`.
+/// How gradients compare with the reference: `d_q`, `d_k`, `d_v`, `d_mask`, `d_sinks` and those of the tables.
 #[derive(Clone, Copy, Debug, Default)]
-pub struct Accuracy(pub [Deviation; 5]);
+pub struct Accuracy(pub [Deviation; GRADIENTS]);
 
 /// Row-major values, and a view that says where each row of them lies.
 struct Checked<'a> {
@@ -225,13 +263,13 @@ impl Accuracy {
         let references =
             [Precision::Exact, Precision::Naive(float)].map(|precision| Reference { rows: &host_rows, precision });
         let values = call.sort_gradients(gradients.iter());
-        let mut views = [None; 5];
+        let mut views = [None; GRADIENTS];
         for ((view, values), form) in views.iter_mut().zip(values).zip(call.gradient_forms()) {
             if let (Some(values), Some((_, shape))) = (values, form) {
                 *view = Some(View::from_slice(values, shape)?);
             }
         }
-        let GradientViews { d_q, d_k, d_v, d_mask, d_sinks } = call.arrange(views)?;
+        let GradientViews { d_q, d_k, d_v, d_mask, d_sinks, .. } = call.arrange(views)?;
         let checked = |at: usize, order, float| Checked::new(values[at].map_or(&[], Vec::as_slice), order, float);
 
         let mut accuracy = Self::default();
@@ -249,6 +287,16 @@ impl Accuracy {
                 checked.compare([0, head, 0], [&exact, &naive]);
             }
             accuracy.0[4] = checked.deviation;
+        }
+        let forward = &call.problem.forward;
+        if forward.output_rows().saturating_mul(forward.typical_keys()) <= MOST_SCORES_WITH_TABLES {
+            for (table, (values, deviation)) in values.iter().zip(&mut accuracy.0).skip(FIRST_TABLE).enumerate() {
+                let Some(values) = values else { continue };
+                let [exact, naive] = references.map(|reference| reference.d_table(table, values.len()));
+                for ((&got, &naive), &exact) in values.iter().zip(&naive).zip(&exact) {
+                    deviation.add(got, Precision::Naive(float).stored(naive), exact, float);
+                }
+            }
         }
         Ok(accuracy)
     }

@@ -4,8 +4,9 @@ use flashcore_runtime::cpu::HostArray;
 use flashcore_runtime::{Result, View};
 
 use super::call::BackwardCall;
+use crate::forward::reference::{Precision, logit};
 use crate::host::{Host, Query, Sequence};
-use crate::problem::{MaskType, offset};
+use crate::problem::offset;
 
 /// From here on a log-sum-exp has no digits left for the number of keys, nor a logit for its dot product.
 const HUGE_LOGIT: f32 = (1 << 28) as f32;
@@ -82,11 +83,12 @@ impl<'a> HostRows<'a> {
     /// Masks often hide keys by a huge finite value. A row with no other keys then weighs those equally, and its
     /// log-sum-exp is that value, without the logarithm of their number.
     pub fn lse_remainder(&self, query: &Query, lse: f32) -> f32 {
-        if lse.abs() < HUGE_LOGIT || !matches!(self.host.problem.scoring.mask, Some(MaskType::Additive(_))) {
+        if lse.abs() < HUGE_LOGIT || !self.host.problem.scoring.has_bias() {
             return 0.0;
         }
         let window = self.host.window(query.sequence, query.position, &(0..query.sequence.keys.len()));
-        let equal_keys = window.filter(|&key| self.host.bias(query, key) == lse).count();
+        let equal_keys = window.filter_map(|key| logit(&self.host, query, key, || 0.0, Precision::Exact));
+        let equal_keys = equal_keys.filter(|logit| logit.value as f32 == lse).count();
         (equal_keys.max(1) as f32).ln()
     }
 }

@@ -67,9 +67,11 @@ pub(crate) struct Logit {
     pub value: f64,
     /// By the scaled dot product.
     pub derivative: f64,
+    /// What the score rule was given.
+    pub before_rule: f64,
 }
 
-/// For a key within a query's window: the scale, the soft cap, ALiBi and the masks, in that order. None if those hide it.
+/// For a key within a query's window: the scale, the soft cap, ALiBi, the score rule and the masks. None if those hide it.
 pub(crate) fn logit(
     host: &Host,
     query: &Query,
@@ -90,7 +92,14 @@ pub(crate) fn logit(
     }
     let distance = (key as f64 - host.diagonal(query.sequence, query.position) as f64).abs();
     value = precision.stored(value - f64::from(host.slope(query)) * distance);
-    Some(Logit { value: precision.stored(value + bias), derivative })
+    let before_rule = value;
+    if let Some(rules) = &host.call.rules {
+        // SAFETY: the captured tensors are host memory.
+        let changed = unsafe { rules.score(query.indices(key), value, |x| precision.summed(x)) };
+        value = precision.stored(changed.value);
+        derivative *= changed.slope;
+    }
+    Some(Logit { value: precision.stored(value + bias), derivative, before_rule })
 }
 
 /// Each key that a query sees, with its logit.

@@ -6,6 +6,7 @@ use flashcore_runtime::cpu::HostArray;
 use flashcore_runtime::{Result, View};
 
 use super::batch::{HostBatch, Sequence};
+use crate::expression::Indices;
 use crate::problem::{Call, MaskType, Problem, Results, offset};
 
 /// One query row. Its head and position are within the problem's and the sequence's.
@@ -21,6 +22,11 @@ impl Query<'_> {
     #[inline(always)]
     pub fn place(&self) -> [usize; 3] {
         [self.sequence.query_batch, self.head, self.sequence.queries.start + self.position]
+    }
+
+    /// Where a rule is told that its score with `key` stands.
+    pub fn indices(&self, key: usize) -> Indices {
+        [self.sequence.index, self.head, self.position, self.sequence.skipped_keys + key]
     }
 
     pub fn offset(&self, view: &View) -> usize {
@@ -115,6 +121,10 @@ impl<'a> Host<'a> {
     /// What the masks add to one score: -∞ if they hide it.
     pub fn bias(&self, query: &Query, key: usize) -> f32 {
         if self.draft_is_hidden(query.sequence, query.position, key) {
+            return f32::NEG_INFINITY;
+        }
+        // SAFETY: the captured tensors are host memory.
+        if self.call.rules.is_some_and(|rules| !unsafe { rules.shows(query.indices(key)) }) {
             return f32::NEG_INFINITY;
         }
         let column = query.sequence.skipped_keys + key;

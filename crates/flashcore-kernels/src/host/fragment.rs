@@ -4,15 +4,23 @@
 use std::ops::Range;
 
 use bytemuck::{Zeroable, cast_slice, cast_slice_mut};
-use flashcore_runtime::cpu::{Panel, Simd, Square, columns_of_square, pair_up};
+use flashcore_runtime::cpu::{PANEL_VECTORS, Panel, Simd, Square, columns_of_square, pair_up};
 
 use super::rows::{MAX_ROWS, TILE_KEYS};
+use crate::expression::Strided;
 
 /// A fragment has a multiple of this many vectors. Taking them together overlaps their latencies.
 pub(crate) const VECTORS_AT_ONCE: usize = 4;
 
 /// Rows are counted from the first of the tile's block, and keys from the tile's first.
 pub(crate) trait Fragment<S: Simd> {
+    const HAS_KEYS_ALONG_LANES: bool;
+
+    fn first_key(&self) -> usize;
+
+    /// Where its vectors lie.
+    fn strided(&mut self) -> Strided<S>;
+
     /// Its count of vectors.
     fn len(&self) -> usize;
 
@@ -81,6 +89,19 @@ impl<S: Simd> AcrossQueries<'_, S> {
 }
 
 impl<S: Simd> Fragment<S> for AcrossQueries<'_, S> {
+    const HAS_KEYS_ALONG_LANES: bool = false;
+
+    #[inline(always)]
+    fn first_key(&self) -> usize {
+        self.first_key
+    }
+
+    #[inline(always)]
+    fn strided(&mut self) -> Strided<S> {
+        assert!(self.vector < PANEL_VECTORS);
+        Strided { first: self.lines.as_mut_ptr().cast::<S::f32s>().wrapping_add(self.vector), step: PANEL_VECTORS }
+    }
+
     #[inline(always)]
     fn len(&self) -> usize {
         self.lines.len()
@@ -166,6 +187,18 @@ pub(crate) struct AlongKeys<'a, S: Simd> {
 }
 
 impl<S: Simd> Fragment<S> for AlongKeys<'_, S> {
+    const HAS_KEYS_ALONG_LANES: bool = true;
+
+    #[inline(always)]
+    fn first_key(&self) -> usize {
+        0
+    }
+
+    #[inline(always)]
+    fn strided(&mut self) -> Strided<S> {
+        Strided { first: self.scores[..TILE_KEYS / S::F32_LANES].as_mut_ptr(), step: 1 }
+    }
+
     #[inline(always)]
     fn len(&self) -> usize {
         TILE_KEYS / S::F32_LANES

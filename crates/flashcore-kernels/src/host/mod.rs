@@ -5,8 +5,9 @@
 //! - `rows`, `fetcher` and `block`: rows of a tensor, their way into cache, and the queries that are taken together.
 //! - `dropout`: the weights that are dropped.
 //! - `selection`: a call with selected keys, as one without.
+//! - `fragment` and `places`: scores in vectors, and a user's rules over them.
 //! - `survey` and `visibility`: which tiles of scores are empty, full or partial, and what a partial one hides.
-//! - `fragment` and `rules`: scores in vectors, and how dot products become logits.
+//! - `rules`: how dot products become logits.
 //! - `packed` and `products`: a tile's rows as an operand, and its two products with a panel of queries.
 //! - `total`: the parts of a row's softmax, put together.
 
@@ -18,6 +19,7 @@ mod dropout;
 mod fetcher;
 mod fragment;
 mod packed;
+mod places;
 mod products;
 mod rows;
 mod rules;
@@ -35,6 +37,7 @@ pub(crate) use dropout::Dropper;
 pub(crate) use fetcher::Fetcher;
 pub(crate) use fragment::{AcrossQueries, AlongKeys, Fragment, VECTORS_AT_ONCE};
 pub(crate) use packed::Packed;
+pub(crate) use places::Places;
 pub(crate) use products::{Stairs, panel_rows};
 pub(crate) use rows::{MAX_ROWS, Rows, TILE_KEYS};
 pub(crate) use rules::{Rules, Weigher};

@@ -1,15 +1,16 @@
-//! How dot products become logits on the CPU: the scale, the soft cap, ALiBi and the masks, in that order.
+//! How dot products become logits on the CPU: the scale, the soft cap, ALiBi, the score rule and the masks, in that order.
 
 use std::f32::consts::LOG2_E;
 
-use flashcore_runtime::cpu::{Exponential, Simd, Word, exp2, mul_add};
+use flashcore_runtime::cpu::{Exponential, Simd, Word, mul_add, tanh};
 
 use super::block::Block;
 use super::call::{Host, Query};
 use super::fragment::Fragment;
+use super::places::Places;
 use super::rows::{MAX_ROWS, Rows, TILE_KEYS};
 use super::visibility::Tile;
-use crate::problem::MaskType;
+use crate::expression::Evaluator;
 
 /// A weight of less than about `2^-CUTOFF` of its row's largest is 0. All of those together are far below f32's
 /// rounding, and a weight that is kept times any value from `2⁻²⁶` up, so any f16, is a normal number.
@@ -27,16 +28,15 @@ pub(crate) struct Rules<'a> {
     /// What is left of it for the weights, which apply it for nothing. It is positive.
     pub late_scale: f32,
     pub weigher: Weigher,
+    score_rule: Option<Evaluator>,
 }
 
 impl<'a> Rules<'a> {
     pub fn new(host: &'a Host<'a>) -> Self {
         let scoring = &host.problem.scoring;
         let magnitude = if scoring.scale() == 0.0 { 1.0 } else { scoring.scale().abs() };
-        let is_early = scoring.softcap().is_some()
-            || scoring.alibi
-            || matches!(scoring.mask, Some(MaskType::Additive(_)))
-            || magnitude < Weigher::LEAST_RATE;
+        let is_early =
+            scoring.softcap().is_some() || scoring.alibi || scoring.has_bias() || magnitude < Weigher::LEAST_RATE;
         let late_scale = if is_early { 1.0 } else { magnitude };
         Self {
             host,
@@ -44,6 +44,7 @@ impl<'a> Rules<'a> {
             early_scale: is_early.then_some(magnitude),
             late_scale,
             weigher: Weigher::new(late_scale * LOG2_E),
+            score_rule: scoring.score_rule().map(|routine| host.evaluator(routine)),
         }
     }
 
@@ -55,6 +56,12 @@ impl<'a> Rules<'a> {
         }
         let diagonal = |query: Query| (self.host.diagonal(query.sequence, query.position) - first_key as isize) as f32;
         Some([block.map(|query| self.host.slope(&query)), block.map(diagonal)])
+    }
+
+    /// The value of [`Tile::places`].
+    #[inline(always)]
+    pub fn places(&self, block: &Block, first_key: usize) -> Option<Places> {
+        if self.score_rule.is_some() { Some(Places::new(block, first_key)) } else { None }
     }
 
     /// What each row's dot products are multiplied by, if its values have 8 bits.
@@ -70,19 +77,13 @@ impl<'a> Rules<'a> {
     #[inline(always)]
     pub fn is_weightless(&self, dot_product: f32, bias: f32, peak: f32) -> bool {
         // A slope may be negative, and a scale large. Twice the product covers its rounding, and a natural logit counts more than a bit.
-        !(self.host.problem.scoring.alibi || self.host.problem.scoring.has_scales)
+        !(self.host.problem.scoring.alibi || self.host.problem.scoring.has_scales || self.score_rule.is_some())
             && 2.0 * dot_product * self.early_scale.unwrap_or(1.0) + bias + (CUTOFF as f32) < peak
     }
 
-    /// Whether a logit's derivative by its scaled dot product is anything but 1.
+    /// Sets the soft cap's derivatives, if there is one.
     #[inline(always)]
-    pub fn has_derivatives(&self) -> bool {
-        self.host.problem.scoring.softcap().is_some()
-    }
-
-    /// Sets those derivatives, if it has any.
-    #[inline(always)]
-    pub fn differentiate<S: Simd, F: Fragment<S>>(&self, simd: S, dot_products: &F, derivatives: &mut F) {
+    pub fn differentiate_cap<S: Simd, F: Fragment<S>>(&self, simd: S, dot_products: &F, derivatives: &mut F) {
         let (Some(scale), Some(cap)) = (self.early_scale, self.host.problem.scoring.softcap()) else { return };
         for index in 0..dot_products.len() {
             let [dot_product] = dot_products.load(index);
@@ -94,34 +95,55 @@ impl<'a> Rules<'a> {
     /// Turns dot products into logits, but for [`Self::late_scale`]. `spare` has a tile's keys for each of their rows.
     #[inline(always)]
     pub fn apply<S: Simd>(&self, simd: S, tile: &Tile, scores: &mut impl Fragment<S>, spare: &mut [S::f32s]) {
+        let scale = self.apply_before_rule(simd, tile, scores);
+        self.apply_from_rule(simd, tile, scores, scale, spare);
+    }
+
+    /// Returns the scale, if the bias is still to apply it: the first rule that there is does so on its way.
+    #[inline(always)]
+    pub fn apply_before_rule<S: Simd>(&self, simd: S, tile: &Tile, scores: &mut impl Fragment<S>) -> Option<f32> {
         if let Some(scales) = tile.scales {
-            let scales = scores.of_rows(simd, scales);
-            for index in 0..scores.len() {
-                *scores.vector(index) = simd.mul_f32s(*scores.vector(index), scales);
-            }
+            multiply(simd, scores.of_rows(simd, scales), scores);
         }
-        if let Some(scale) = self.early_scale {
-            let scoring = &self.host.problem.scoring;
-            // The first rule that there is applies the scale on its way.
-            let mut scale = Some(scale);
-            if let Some(cap) = scoring.softcap() {
-                soft_cap(simd, scores, scale.take().unwrap_or(1.0), cap);
-            }
-            if let Some(alibi) = tile.alibi {
-                add_alibi(simd, alibi, scores, scale.take().unwrap_or(1.0));
-            }
-            if let Some(bias) = tile.bias {
-                add_bias(simd, bias, scores, scale.take().unwrap_or(1.0), spare);
-            }
-            if let Some(scale) = scale {
-                for index in 0..scores.len() {
-                    *scores.vector(index) = simd.mul_f32s(*scores.vector(index), simd.splat_f32s(scale));
-                }
-            }
+        let mut scale = self.early_scale;
+        if let Some(cap) = self.host.problem.scoring.softcap() {
+            soft_cap(simd, scores, scale.take().unwrap_or(1.0), cap);
+        }
+        if let Some(alibi) = tile.alibi {
+            add_alibi(simd, alibi, scores, scale.take().unwrap_or(1.0));
+        }
+        if let Some(scale) = scale.take_if(|_| tile.bias.is_none() || self.score_rule.is_some()) {
+            multiply(simd, simd.splat_f32s(scale), scores);
+        }
+        scale
+    }
+
+    /// The rest of [`Self::apply`].
+    #[inline(always)]
+    pub fn apply_from_rule<S: Simd>(
+        &self,
+        simd: S,
+        tile: &Tile,
+        scores: &mut impl Fragment<S>,
+        scale: Option<f32>,
+        spare: &mut [S::f32s],
+    ) {
+        if let (Some(rule), Some(places)) = (&self.score_rule, tile.places) {
+            places.evaluate(simd, rule, scores, None);
+        }
+        if let Some(bias) = tile.bias {
+            add_bias(simd, bias, scores, scale.unwrap_or(1.0), spare);
         }
         if let Some(visible) = tile.visible {
             scores.hide(simd, visible);
         }
+    }
+}
+
+#[inline(always)]
+fn multiply<S: Simd>(simd: S, factors: S::f32s, scores: &mut impl Fragment<S>) {
+    for index in 0..scores.len() {
+        *scores.vector(index) = simd.mul_f32s(*scores.vector(index), factors);
     }
 }
 
@@ -159,25 +181,4 @@ fn add_bias<S: Simd>(simd: S, bias: &Rows, scores: &mut impl Fragment<S>, scale:
             }
         }
     }
-}
-
-#[inline(always)]
-fn tanh<S: Simd>(simd: S, x: S::f32s) -> S::f32s {
-    // Below this the quotient loses its digits to cancellation, and the Taylor series takes over.
-    const NEAR_ZERO: f32 = 0.4;
-    const SERIES: [f32; 6] =
-        [21_844.0 / 6_081_075.0, -1382.0 / 155_925.0, 62.0 / 2835.0, -17.0 / 315.0, 2.0 / 15.0, -1.0 / 3.0];
-    let one = simd.splat_f32s(1.0);
-    let magnitude = simd.abs_f32s(x);
-    let decay = exp2(simd, simd.mul_f32s(magnitude, simd.splat_f32s(-2.0 * LOG2_E)));
-    let quotient = simd.div_f32s(simd.sub_f32s(one, decay), simd.add_f32s(one, decay));
-    let far = simd.or_f32s(quotient, simd.and_f32s(x, simd.splat_f32s(-0.0)));
-
-    let square = simd.mul_f32s(x, x);
-    let mut series = simd.splat_f32s(SERIES[0]);
-    for &coefficient in &SERIES[1..] {
-        series = mul_add(simd, series, square, simd.splat_f32s(coefficient));
-    }
-    let near = mul_add(simd, simd.mul_f32s(series, square), x, x);
-    simd.select_f32s(simd.less_than_f32s(magnitude, simd.splat_f32s(NEAR_ZERO)), near, far)
 }

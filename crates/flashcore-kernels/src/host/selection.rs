@@ -48,6 +48,7 @@ fn call_of_single_queries<'a>(call: &Call<'a>, queries: usize, has_biases: bool)
         block_mask: None,
         alibi: false,
         draft_mask: false,
+        rules: None,
         ..problem.scoring
     };
     let max_keys = problem.selected_keys.unwrap_or(0);
@@ -60,6 +61,8 @@ fn call_of_single_queries<'a>(call: &Call<'a>, queries: usize, has_biases: bool)
     };
     single.mask = None;
     single.block_mask = None;
+    single.full_blocks = None;
+    single.rules = None;
     single.alibi_slopes = None;
     single.serving.draft_mask = None;
     single

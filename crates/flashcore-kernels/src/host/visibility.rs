@@ -1,4 +1,4 @@
-//! Which keys of a tile a block of queries sees: the window, the block mask and the dense mask together.
+//! Which keys of a tile a block of queries sees: the window, the block mask, the dense mask and the mask rule together.
 //!
 //! Classing a tile is cheap. An empty one is never loaded, and a full one pays nothing more. Only a partial one reads
 //! the masks, into a bit for each score.
@@ -11,8 +11,10 @@ use flashcore_runtime::cpu::{Simd, Word, nonzero_bits, outlined};
 
 use super::block::Block;
 use super::call::Host;
+use super::places::Places;
 use super::rows::{MAX_ROWS, Rows, TILE_KEYS};
 use super::survey::{BIASED, Entries, FAINT, FAINT_BIAS, HIDDEN, PLAIN, Survey};
+use crate::expression::Evaluator;
 use crate::problem::{MaskType, offset};
 
 /// A tile that may not be empty.
@@ -21,6 +23,7 @@ pub(crate) struct Class {
     is_cut_by_window: bool,
     is_cut_by_blocks: bool,
     is_cut_by_drafts: bool,
+    is_cut_by_rule: bool,
     entries: Entries,
 }
 
@@ -52,11 +55,14 @@ pub(crate) struct Tile<'a> {
     pub alibi: Option<&'a [[f32; MAX_ROWS]; 2]>,
     /// What each row's dot products of 8-bit values are multiplied by.
     pub scales: Option<&'a [f32; MAX_ROWS]>,
+    /// There if the call has a score rule.
+    pub places: Option<&'a Places>,
 }
 
 pub(crate) struct Visibility<'a> {
     host: &'a Host<'a>,
     survey: Option<Survey<'a>>,
+    rule: Option<Evaluator>,
 }
 
 /// The bits of `range`, which ends by 64.
@@ -69,7 +75,8 @@ fn bits_of(range: Range<usize>) -> u64 {
 impl<'a> Visibility<'a> {
     /// `memory` is [`Survey::bytes`] long.
     pub fn new(host: &'a Host<'a>, memory: &'a mut [u8]) -> Self {
-        Self { host, survey: Survey::new(host, memory) }
+        let rule = host.problem.scoring.mask_rule().map(|routine| host.evaluator(routine));
+        Self { host, survey: Survey::new(host, memory), rule }
     }
 
     /// The part of `keys` that is in any row's window.
@@ -126,7 +133,9 @@ impl<'a> Visibility<'a> {
         let sequence = block.sequence;
         let is_cut_by_drafts =
             self.host.problem.scoring.draft_mask && keys.end + sequence.queries.len() > sequence.keys.len();
-        Some(Class { is_cut_by_window, is_cut_by_blocks: blocks != PLAIN, is_cut_by_drafts, entries })
+        let is_cut_by_rule =
+            self.rule.is_some() && self.full_blocks().is_none_or(|full| full.entries(block, keys) != PLAIN);
+        Some(Class { is_cut_by_window, is_cut_by_blocks: blocks != PLAIN, is_cut_by_drafts, is_cut_by_rule, entries })
     }
 
     /// The dense mask's entries for a tile, if one of its class must read them.
@@ -152,7 +161,7 @@ impl<'a> Visibility<'a> {
     ) -> Option<[u64; MAX_ROWS]> {
         let is_cut =
             class.is_cut_by_window || class.is_cut_by_blocks || class.is_cut_by_drafts || class.is_cut_by_mask();
-        if !is_cut && keys.len().is_multiple_of(keys_at_once) {
+        if !is_cut && !class.is_cut_by_rule && keys.len().is_multiple_of(keys_at_once) {
             return None;
         }
         outlined(
@@ -171,6 +180,9 @@ impl<'a> Visibility<'a> {
                 }
                 if class.is_cut_by_drafts {
                     self.apply_drafts(block, keys, &mut visible);
+                }
+                if let Some(rule) = self.rule.as_ref().filter(|_| class.is_cut_by_rule) {
+                    Places::new(block, keys.start).apply_mask(simd, rule, &mut visible[..block.len()]);
                 }
                 Some(visible)
             },
@@ -211,6 +223,11 @@ impl<'a> Visibility<'a> {
             }
             *visible &= bits;
         }
+    }
+
+    #[inline(always)]
+    fn full_blocks(&self) -> Option<BlockMask<'a>> {
+        Some(BlockMask { view: self.host.call.full_blocks.as_ref()?, ..self.block_mask()? })
     }
 
     #[inline(always)]

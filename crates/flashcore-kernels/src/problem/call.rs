@@ -11,6 +11,7 @@ use super::inputs::AttentionInputs;
 use super::options::{Alignment, Options};
 use super::serving::Serving;
 use super::value::{Access, MAX_LENGTH, MaskType, Problem, Scoring};
+use crate::expression::Bound;
 
 /// Validated inputs. Every view is `[batch, head, row, column]`, with a stride of zero where it broadcasts.
 #[derive(Clone, Copy)]
@@ -21,6 +22,9 @@ pub struct Call<'a> {
     pub(crate) batch: Batch<'a>,
     pub(crate) mask: Option<View<'a>>,
     pub(crate) block_mask: Option<View<'a>>,
+    pub(crate) full_blocks: Option<View<'a>>,
+    /// There if the problem has rules.
+    pub(crate) rules: Option<Bound<'a>>,
     pub(crate) alibi_slopes: Option<View<'a>>,
     pub(crate) sinks: Option<View<'a>>,
     /// There if the problem has dropout.
@@ -74,6 +78,22 @@ impl<'a> Call<'a> {
         if let Some((view, block)) = blocks {
             block_mask = Some(broadcast("block_mask", view, &[DType::Bool], grid(block), device)?);
         }
+        let mut full_blocks = None;
+        if let Some(view) = inputs.full_blocks {
+            let missing = || invalid(Mistake::Value, "block_mask", "one beside full_blocks", "none");
+            let block = scoring.block_mask.ok_or_else(missing)?;
+            full_blocks = Some(broadcast("full_blocks", view, &[DType::Bool], grid(block), device)?);
+        }
+        let rules = match options.rules {
+            Some(rules) => Some(Bound::new(device, rules, inputs.captures)?),
+            None if inputs.captures.is_some() => {
+                return Err(invalid(Mistake::Value, "rules", "some beside captures", "none"));
+            }
+            None => None,
+        };
+        if scoring.score_rule().is_some() && serving.key_indices.is_some() {
+            return Err(invalid(Mistake::Value, "key_indices", "none beside a score rule", "some"));
+        }
         let mut alibi_slopes = None;
         if let Some(view) = inputs.alibi_slopes {
             alibi_slopes = Some(per_head("alibi_slopes", view, Some(sizes.sequences), query_heads, device)?);
@@ -108,7 +128,20 @@ impl<'a> Call<'a> {
         if problem.scoring.dropout.is_some() {
             problem.expect_trainable("dropout")?;
         }
-        Ok(Self { problem, q, batch, mask, block_mask, alibi_slopes, sinks, dropout_seed, serving, given_q: inputs.q })
+        Ok(Self {
+            problem,
+            q,
+            batch,
+            mask,
+            block_mask,
+            full_blocks,
+            rules,
+            alibi_slopes,
+            sinks,
+            dropout_seed,
+            serving,
+            given_q: inputs.q,
+        })
     }
 
     /// The type of `out`.
@@ -169,6 +202,7 @@ fn scoring(options: &Options, inputs: &AttentionInputs, head_dim: usize) -> Resu
         dropout: Dropout::with_probability(options.dropout),
         draft_mask: inputs.serving.draft_mask.is_some(),
         has_scales: Format::of(inputs.k.dtype()).is_some_and(Format::is_8_bit),
+        rules: options.rules,
     })
 }
 
@@ -213,6 +247,17 @@ fn per_head<'a>(
     }
     expect_shape(name, &view, &[heads])?;
     view.with_strides(&[1, heads, 1, 1], &[0, view.strides()[0], 0, 0])
+}
+
+pub(crate) fn expect_contiguous(name: &'static str, view: &View) -> Result<()> {
+    let mut row_major = 1;
+    for (&extent, &stride) in view.shape().iter().zip(view.strides()).rev() {
+        if extent > 1 && stride != row_major && !view.is_empty() {
+            return Err(invalid(Mistake::Stride, name, "a contiguous tensor", format!("strides {:?}", view.strides())));
+        }
+        row_major *= extent;
+    }
+    Ok(())
 }
 
 pub(crate) fn access(view: &View) -> Access {

@@ -3,6 +3,7 @@
 use flashcore_runtime::View;
 
 use super::serving::Serving;
+use crate::expression::Captures;
 
 /// The tensors that attention reads. A `(q, k, v)` tuple converts into it.
 ///
@@ -27,6 +28,8 @@ pub struct AttentionInputs<'a> {
     pub(crate) v: View<'a>,
     pub(crate) mask: Option<View<'a>>,
     pub(crate) block_mask: Option<(View<'a>, [usize; 2])>,
+    pub(crate) full_blocks: Option<View<'a>>,
+    pub(crate) captures: Option<&'a Captures<'a>>,
     pub(crate) alibi_slopes: Option<View<'a>>,
     pub(crate) sinks: Option<View<'a>>,
     pub(crate) dropout_seed: Option<View<'a>>,
@@ -58,6 +61,8 @@ impl<'a> AttentionInputs<'a> {
             v: v.into(),
             mask: None,
             block_mask: None,
+            full_blocks: None,
+            captures: None,
             alibi_slopes: None,
             sinks: None,
             dropout_seed: None,
@@ -75,6 +80,17 @@ impl<'a> AttentionInputs<'a> {
     /// A bool mask over blocks of `[queries, keys]`, which broadcasts to `[B, Hq, ⌈Sq / queries⌉, ⌈Sk / keys⌉]`.
     pub fn block_mask(self, mask: impl Into<View<'a>>, block: [usize; 2]) -> Self {
         Self { block_mask: Some((mask.into(), block)), ..self }
+    }
+
+    /// A bool mask over the blocks of [`Self::block_mask`]: those in which the mask rule shows every score, and so need
+    /// not be evaluated.
+    pub fn full_blocks(self, mask: impl Into<View<'a>>) -> Self {
+        Self { full_blocks: Some(mask.into()), ..self }
+    }
+
+    /// The tensors and scalars that the call's rules read.
+    pub fn captures(self, captures: &'a Captures<'a>) -> Self {
+        Self { captures: Some(captures), ..self }
     }
 
     /// f32 slopes, `[Hq]` or `[B, Hq]`: each score loses its slope times the key's distance from the query.

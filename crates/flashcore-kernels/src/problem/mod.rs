@@ -12,8 +12,8 @@ mod value;
 
 pub(crate) use axes::{canonical, extents, offset, with_column};
 pub(crate) use batch::Batch;
-pub(crate) use call::access;
 pub use call::{Call, Results};
+pub(crate) use call::{access, expect_contiguous};
 pub(crate) use culprit::Culprit;
 pub(crate) use dropout::{Dropout, Seed};
 pub use inputs::AttentionInputs;

@@ -48,6 +48,7 @@ pub struct Options {
     pub batch_invariant: bool,
     pub dropout: f32,
     pub shares_prefixes: bool,
+    pub rules: Option<crate::expression::Rules>,
 }
 
 impl Options {

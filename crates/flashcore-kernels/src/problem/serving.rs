@@ -235,9 +235,11 @@ impl Problem {
             block_mask,
             alibi,
             dropout,
+            rules,
         } = self.scoring;
         let sees_all_earlier_keys = window[0].is_none() && (window[1].is_none() || bottom_right);
-        let has_placed_rules = mask.is_some() || block_mask.is_some() || alibi || self.selected_keys.is_some();
+        let has_placed_rules =
+            mask.is_some() || block_mask.is_some() || alibi || rules.is_some() || self.selected_keys.is_some();
         let storage = &self.storage;
         let has_whole_sequences = storage.page_size.is_some() && !storage.query_counts;
         sees_all_earlier_keys && !has_placed_rules && dropout.is_none() && has_whole_sequences && !self.batch_invariant

@@ -6,6 +6,7 @@ use flashcore_runtime::{DType, Float, Format, Mistake, Result};
 
 use super::dropout::Dropout;
 use super::options::Layout;
+use crate::expression::{Routine, Rules};
 
 /// The longest sequence and the most rows. A position plus a shift plus a window then fits an i32.
 pub(crate) const MAX_LENGTH: usize = 1 << 29;
@@ -80,6 +81,7 @@ pub(crate) struct Scoring {
     pub draft_mask: bool,
     /// Whether there are 8-bit values, whose scales go into the scores and the output.
     pub has_scales: bool,
+    pub rules: Option<Rules>,
 }
 
 impl Scoring {
@@ -91,13 +93,32 @@ impl Scoring {
         Some(f32::from_bits(self.softcap_bits)).filter(|&cap| cap != 0.0)
     }
 
+    pub fn score_rule(&self) -> Option<&'static Routine> {
+        self.rules?.0.score.as_ref()
+    }
+
+    pub fn mask_rule(&self) -> Option<&'static Routine> {
+        self.rules?.0.mask.as_ref()
+    }
+
+    /// Whether a logit's derivative by its scaled dot product is anything but 1.
+    pub fn has_derivative(&self) -> bool {
+        self.softcap().is_some() || self.rules.is_some_and(|rules| rules.0.slope.is_some())
+    }
+
+    /// Whether any number at all may be added to a score.
+    pub fn has_bias(&self) -> bool {
+        matches!(self.mask, Some(MaskType::Additive(_))) || self.score_rule().is_some()
+    }
+
     pub fn has_masks(&self) -> bool {
-        self.mask.is_some() || self.block_mask.is_some()
+        self.mask.is_some() || self.block_mask.is_some() || self.mask_rule().is_some()
     }
 
     /// Whether anything but a window changes or hides scores.
     pub fn is_elaborate(&self) -> bool {
-        self.softcap().is_some() || self.has_masks() || self.alibi || self.draft_mask || self.dropout.is_some()
+        let has_biases = self.alibi || self.score_rule().is_some();
+        self.softcap().is_some() || self.has_masks() || has_biases || self.draft_mask || self.dropout.is_some()
     }
 }
 
@@ -207,6 +228,7 @@ impl Problem {
             &mut words,
         );
         words.extend(self.selected_keys.map(|keys| format!("selected={keys}")));
+        words.extend(scoring.rules.map(|rules| format!("rules={:016x}", rules.digest())));
         if cache != query {
             words.push(format!("cache={cache}"));
         }

@@ -121,6 +121,7 @@ impl Tiling {
             .set("window_left", scoring.window[0].is_some())
             .set("window_right", scoring.window[1].is_some())
             .set("has_masks", skips_by_masks(problem))
+            .set("mask_rule", scoring.mask_rule().is_some())
             .set("selects", self.selects)
             .set("tile_rows", self.rows)
             .set("tile_keys", self.keys)

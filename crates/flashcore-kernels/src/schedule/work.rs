@@ -151,7 +151,7 @@ pub(super) fn classes_dense_mask(call: &Call, tiling: &Tiling) -> bool {
 
 /// The slots that are classed and sorted: those of all sequences, for each group of heads if heads have their own masks.
 pub(super) fn distinct_slots(call: &Call, tiling: &Tiling) -> usize {
-    let heads_have_slots = call.block_mask.as_ref().is_some_and(differs_between_heads);
+    let heads_have_slots = call.block_mask.iter().chain(&call.full_blocks).any(differs_between_heads);
     tiling.slots(&call.problem) * if heads_have_slots { tiling.head_groups(&call.problem) } else { 1 }
 }
 

@@ -1,14 +1,16 @@
 """Fused attention and block-sparse matrix products for PyTorch, on NVIDIA GPUs and CPUs."""
 
 from . import _native, _nvrtc, _threads, bert_padding, flash_attn_3, flash_attn_interface, varlen
+from ._flex import flex_attention
 from ._general import attention
 from ._grouped import grouped_mm
-from ._kv_cache import check_lengths
+from ._kv_cache import check_lengths, copy_pages
 from ._linear import BlockSparseLinear
 from ._matmul import bsr_matmul, sampled_matmul
 from ._merge import merge_attention
 from ._modes import batch_invariant, explain, tune, warm_up
-from ._ring import ring_attention
+from ._ring import ring_attention, zigzag_part
+from ._rules import create_block_mask
 from ._sdpa import scaled_dot_product_attention
 from ._sparsify import sparsify
 from ._transformers import register_with_transformers
@@ -31,6 +33,8 @@ __all__ = [
     "bert_padding",
     "bsr_matmul",
     "check_lengths",
+    "copy_pages",
+    "create_block_mask",
     "explain",
     "flash_attn_3",
     "flash_attn_func",
@@ -41,6 +45,7 @@ __all__ = [
     "flash_attn_varlen_kvpacked_func",
     "flash_attn_varlen_qkvpacked_func",
     "flash_attn_with_kvcache",
+    "flex_attention",
     "grouped_mm",
     "merge_attention",
     "register_with_transformers",
@@ -53,6 +58,7 @@ __all__ = [
     "varlen_attn",
     "varlen_attn_out",
     "warm_up",
+    "zigzag_part",
 ]
 
 _nvrtc.point_at_installed_wheel()

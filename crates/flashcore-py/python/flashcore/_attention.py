@@ -1,25 +1,30 @@
 """The one call, and the one operator, behind every form of attention."""
 
-import inspect
-from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor, empty_like, get_num_threads
 
 from . import _native
-from ._call import OPTIONAL_TENSORS, Call
-from ._no_gradient import refuse_gradients
+from ._call import OPTIONAL_TENSORS, TABLES, Call, has_rows_first, hooks, schema_after
+from ._gradients import NO_SECOND_DERIVATIVES, backward, keep_for_backward
+from ._operators import define
+from ._private import is_transforming
 from ._routing import autocast, expect_tensors, is_direct
 from ._spelling import respelled
 from ._vmap import map_attention
 
-# Each sees every call just before it runs, also from a compiled graph, and may change it. `_modes.py` fills this.
-hooks: list[Callable[[Call], Call]] = []
+_SEED_WORDS = 2
+
+
+def _is_direct(call: Call) -> bool:
+    if call.rules and not is_direct(*[getattr(call, name) for name in TABLES]):
+        return False
+    return is_direct(call.q, call.k, call.v, call.mask, call.alibi_slopes, call.sinks)
 
 
 def attend(call: Call, follows_autocast: bool = False) -> Tensor:
-    if is_direct(call.q, call.k, call.v, call.mask, call.alibi_slopes, call.sinks):
+    if _is_direct(call):
         out = _new_out(call)
         run(call, out, None)
         return out
@@ -28,7 +33,7 @@ def attend(call: Call, follows_autocast: bool = False) -> Tensor:
 
 def attend_with_lse(call: Call, follows_autocast: bool = False) -> tuple[Tensor, Tensor]:
     """`lse` is `[batch, heads, queries]` in every layout, or `[heads, tokens]` for packed queries."""
-    if is_direct(call.q, call.k, call.v, call.mask, call.alibi_slopes, call.sinks):
+    if _is_direct(call):
         return _compute(*call)
     return _dispatch(call, follows_autocast)
 
@@ -40,7 +45,18 @@ def _dispatch(call: Call, follows_autocast: bool) -> tuple[Tensor, Tensor]:
         if mask is not None and mask.dtype != torch.float32:
             mask = autocast(mask)
         call = call._replace(q=autocast(call.q), k=autocast(call.k), v=autocast(call.v), mask=mask)
+    call = _seeded(call)
+    if not torch.compiler.is_compiling() and is_transforming():
+        return _Transformable.apply(*call)
     return operator(*call)
+
+
+def _seeded(call: Call) -> Call:
+    """PyTorch's own generator draws the seed, so checkpointing, compilers and graphs treat it as any random tensor."""
+    if not call.dropout or call.dropout_seed is not None:
+        return call
+    seed = torch.randint(torch.iinfo(torch.int32).max, (_SEED_WORDS,), dtype=torch.int32, device=call.q.device)
+    return call._replace(dropout_seed=seed)
 
 
 def _expect_types(call: Call) -> None:
@@ -61,7 +77,9 @@ def _new_out(call: Call) -> Tensor:
         _expect_types(call)
     q_shape = q.shape
     v_shape = call.v.shape
-    if q_shape and v_shape and q_shape[-1] != v_shape[-1]:
+    if q.itemsize == 1:
+        out = q.new_empty((*q_shape[:-1], *v_shape[-1:]), dtype=torch.bfloat16)
+    elif q_shape and v_shape and q_shape[-1] != v_shape[-1]:
         out = q.new_empty((*q_shape[:-1], v_shape[-1]))
     elif call.heads_first or q.is_contiguous():
         # In the memory order of `q`, which spares a model the copy when it joins the heads again.
@@ -72,13 +90,9 @@ def _new_out(call: Call) -> Tensor:
     return out if call.cu_seqlens_q is None and call.q_lens is None else out.zero_()
 
 
-def _has_rows_first(call: Call) -> bool:
-    return call.q.dim() > 2 and (call.cu_seqlens_q is not None or not call.heads_first)
-
-
 def _new_lse(call: Call) -> Tensor:
     shape = list(call.q.shape[:-1])
-    if _has_rows_first(call):
+    if has_rows_first(call):
         shape[-2], shape[-1] = shape[-1], shape[-2]
     lse = call.q.new_empty(shape, dtype=torch.float32)
     return lse if call.cu_seqlens_q is None and call.q_lens is None else lse.fill_(-torch.inf)
@@ -88,11 +102,11 @@ def run(call: Call, out: Tensor, lse: Tensor | None) -> None:
     """Fills the outputs, behind the back of PyTorch: the caller is the operator, or has asked `is_direct`."""
     try:
         if call.dropout:
-            raise NotImplementedError(f"dropout: FlashCore does not serve dropout; expected 0, got {call.dropout}")
+            call = _seeded(call)
         for hook in hooks:
             call = hook(call)
         _native.attention(get_num_threads(), call, out, lse)
-    except (TypeError, ValueError, NotImplementedError) as error:
+    except (TypeError, ValueError) as error:
         raise respelled(error, call.spelling) from error.__cause__
 
 
@@ -100,7 +114,7 @@ def _compute(*fields: Any) -> tuple[Tensor, Tensor]:
     call = Call(*fields)
     out = _new_out(call)
     lse = _new_lse(call)
-    run(call, out, lse.mT if _has_rows_first(call) else lse)
+    run(call, out, lse.mT if has_rows_first(call) else lse)
     return out, lse
 
 
@@ -114,9 +128,42 @@ def _vmap(info: Any, axes: tuple[int | None, ...], *fields: Any) -> tuple[tuple[
     return map_attention(operator, Call(*fields), mapped, info.batch_size), (0, 0)
 
 
-# PyTorch infers the operator's schema from this.
-_compute.__signature__ = inspect.signature(Call).replace(return_annotation=tuple[Tensor, Tensor])  # type: ignore[attr-defined]
-operator = torch.library.custom_op("flashcore::attention", _compute, mutates_args=())
-operator.register_fake(_fake)
-operator.register_vmap(_vmap)
-refuse_gradients(operator)
+_compute.__signature__ = schema_after({}, tuple[Tensor, Tensor])  # type: ignore[attr-defined]
+operator = define("attention", _compute, _fake)
+torch.library.register_vmap(operator, _vmap)
+torch.library.register_autograd(operator, backward, setup_context=keep_for_backward)
+
+
+class _Transformable(torch.autograd.Function):
+    """The operator for `torch.func`, which does not take an operator's own rule for gradients."""
+
+    generate_vmap_rule = True
+    setup_context = staticmethod(keep_for_backward)
+
+    @staticmethod
+    def forward(*fields: Any) -> Any:
+        return operator(*fields)
+
+    @staticmethod
+    def backward(ctx: Any, *upstream: Any) -> Any:
+        with torch.no_grad():
+            gradients = backward(ctx, *upstream)
+        return tuple(x if x is None else _Final.apply(x, *ctx.saved_tensors[:2], *upstream) for x in gradients)
+
+
+class _Final(torch.autograd.Function):
+    """Marks a gradient as depending on its sources in a way that cannot be differentiated."""
+
+    generate_vmap_rule = True
+
+    @staticmethod
+    def forward(gradient: Tensor, *sources: Tensor | None) -> Tensor:
+        return gradient.view_as(gradient)
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: Any, output: Any) -> None:
+        """It needs nothing."""
+
+    @staticmethod
+    def backward(ctx: Any, *upstream: Any) -> Any:
+        raise NotImplementedError(NO_SECOND_DERIVATIVES)

@@ -1,6 +1,8 @@
 """All that an attention call is made of."""
 
-from typing import NamedTuple
+import inspect
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
@@ -39,9 +41,46 @@ class Call(NamedTuple):
     batch_invariant: bool = False
     # Inductor passes fields by name, beside a `kernel` of its own.
     kernel_name: str | None = None
+    # Two int32, drawn for each call that has dropout.
+    dropout_seed: Tensor | None = None
+    q_scale: Tensor | None = None
+    k_scale: Tensor | None = None
+    v_scale: Tensor | None = None
+    key_indices: Tensor | None = None
+    draft_mask: Tensor | None = None
+    share_prefixes: bool = False
+    full_blocks: Tensor | None = None
+    # The text of a `Trace`, and what that captures.
+    rules: str = ""
+    rule_scalars: list[float] | None = None
+    table_0: Tensor | None = None
+    table_1: Tensor | None = None
+    table_2: Tensor | None = None
+    table_3: Tensor | None = None
+    table_4: Tensor | None = None
+    table_5: Tensor | None = None
+    table_6: Tensor | None = None
+    table_7: Tensor | None = None
 
 
 OPTIONAL_TENSORS = tuple(name for name, kind in Call.__annotations__.items() if kind == Tensor | None)
+TABLES = tuple(name for name in Call._fields if name.startswith("table_"))
+TENSORS = ("q", "k", "v", *OPTIONAL_TENSORS)
+
+# Each sees every call just before it runs, also from a compiled graph, and may change it. `_modes.py` fills this.
+hooks: list[Callable[[Call], Call]] = []
+
+
+def schema_after(first: dict[str, Any], result: Any) -> inspect.Signature:
+    """The signature, from which PyTorch infers an operator's schema, of these typed arguments and then a call's."""
+    kind = inspect.Parameter.POSITIONAL_OR_KEYWORD
+    leading = [inspect.Parameter(name, kind, annotation=annotation) for name, annotation in first.items()]
+    return inspect.Signature([*leading, *inspect.signature(Call).parameters.values()], return_annotation=result)
+
+
+def has_rows_first(call: Call) -> bool:
+    """Whether the axes of the kernels' `lse` are swapped from those of Python's."""
+    return call.q.dim() > 2 and (call.cu_seqlens_q is not None or not call.heads_first)
 
 
 def window_sides(name: str, window: tuple[int, int], causal: bool) -> tuple[int, int]:

@@ -7,9 +7,10 @@ from torch import Tensor
 from typing_extensions import Unpack
 
 from ._attention import attend, attend_with_lse
-from ._call import Call
-from ._flash_call import SPELLING, CacheExtras, check_extras, flash_call, int32_table, room_for_keys, with_extras
-from ._kv_cache import append
+from ._call import Call, window_sides
+from ._flash_call import SPELLING, CacheExtras, check_extras, descale, flash_call, int32_table, room_for_keys, with_extras
+from ._kv_cache import Update, append
+from ._rotary import Rotary, append_and_rotate
 from ._routing import expect_tensors
 
 _SPELLING = f"{SPELLING} k=k_cache v=v_cache kv_lens=cache_seqlens"
@@ -46,10 +47,12 @@ def flash_attn_with_kvcache(
     """Writes `k` and `v` into the caches after their first `cache_seqlens` keys, then attends to the caches.
 
     These are `[batch, room, heads, head size]`, or with `block_table` `[pages, page size, heads, head size]`, for any
-    page size. `cache_seqlens` counts the keys that `cache_leftpad` leaves out. Rotary embeddings are not served.
+    page size. `cache_seqlens` counts the keys that `cache_leftpad` leaves out. An 8-bit cache gets the new values divided
+    by its descales. Rotary embeddings turn `k` and `q` on the way.
     """
-    if rotary_cos is not None or rotary_sin is not None:
-        raise NotImplementedError("rotary_cos, rotary_sin: FlashCore does not serve rotary embeddings")
+    has_rotary = rotary_cos is not None or rotary_sin is not None
+    if has_rotary and k is None:
+        raise ValueError("k and v: expected new ones beside rotary_cos and rotary_sin, got None")
     if extras:
         # Before the cache is written.
         check_extras(extras)
@@ -70,8 +73,18 @@ def flash_attn_with_kvcache(
     if k is not None or v is not None:
         if not isinstance(k, Tensor) or not isinstance(v, Tensor):
             raise TypeError(f"k and v: expected two tensors or none, got {type(k).__name__} and {type(v).__name__}")
-        kv_lens = _lengths_after_append(kv_lens, k, cu_seqlens_k_new)
-        append(k_cache, v_cache, k, v, kv_lens, page_table, cu_seqlens_k_new, spelling)
+        if kv_lens is None:
+            raise ValueError("cache_seqlens: expected the lengths after which k and v go, got None")
+        new_lens = _lengths_after_append(kv_lens, k, cu_seqlens_k_new)
+        scales = (descale("k_descale", extras, k_cache), descale("v_descale", extras, v_cache))
+        update = Update(k_cache, v_cache, k, v, new_lens, page_table, cu_seqlens_k_new, spelling, *scales)
+        if has_rotary:
+            is_plain = window_sides("window_size", window_size, causal) == (-1, -1)
+            rotary = Rotary(rotary_cos, rotary_sin, rotary_interleaved, rotary_seqlens, queries_share_position=is_plain)
+            q = append_and_rotate(update, rotary, q, cu_seqlens_q, kv_lens)
+        else:
+            append(update)
+        kv_lens = new_lens
 
     scoring = (0.0, softmax_scale, causal, window_size, softcap, alibi_slopes, spelling)
     call = flash_call(
@@ -130,9 +143,7 @@ def _lengths(cache_seqlens: int | Tensor | None, batch: int, q: Tensor) -> Tenso
     return torch.full((batch,), cache_seqlens, dtype=torch.int32, device=q.device)
 
 
-def _lengths_after_append(kv_lens: Tensor | None, k: Tensor, cu_seqlens_k_new: Tensor | None) -> Tensor:
-    if kv_lens is None:
-        raise ValueError("cache_seqlens: expected the lengths after which k and v go, got None")
+def _lengths_after_append(kv_lens: Tensor, k: Tensor, cu_seqlens_k_new: Tensor | None) -> Tensor:
     if cu_seqlens_k_new is None:
         if k.dim() != 4:
             raise ValueError(f"k: expected 4 axes, got shape {list(k.shape)}")

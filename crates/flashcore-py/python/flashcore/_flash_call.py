@@ -1,13 +1,16 @@
 """Turns FlashAttention's arguments into a call."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 from typing_extensions import TypedDict
 
 from ._call import Call, window_sides
-from ._routing import expect_tensors
+from ._routing import expect_tensors, is_direct
 
 SPELLING = "scale=softmax_scale dropout=dropout_p window=window_size q_lens=seqused_q kv_starts=cache_leftpad"
+SPELLING += " q_scale=q_descale k_scale=k_descale v_scale=v_descale"
 
 
 class CacheExtras(TypedDict, total=False):
@@ -32,7 +35,6 @@ class Extras(CacheExtras, total=False):
 
 
 _EXTRAS = tuple(Extras.__annotations__)
-_NOT_SERVED = ("q_descale", "k_descale", "v_descale")
 
 
 def flash_call(
@@ -87,11 +89,9 @@ def int32_table(name: str, table: Tensor | None, rank: int) -> Tensor:
 
 
 def check_extras(extras: CacheExtras) -> None:
-    for name, value in extras.items():
+    for name in extras:
         if name not in _EXTRAS:
             raise TypeError(f"{name}: FlashCore's flash_attn functions have no such argument")
-        if name in _NOT_SERVED and value is not None:
-            raise NotImplementedError(f"{name}: FlashCore does not serve 8-bit attention")
     if extras.get("attention_chunk", 0) < 0:
         raise ValueError(f"attention_chunk: expected a size, or 0 for none, got {extras['attention_chunk']}")
 
@@ -108,9 +108,33 @@ def with_extras(call: Call, extras: Extras, max_seqlen_q: int | None = None, max
     if chunk := extras.get("attention_chunk"):
         mask = _same_chunk(call, chunk, max_seqlen_q, max_seqlen_k)
         call = call._replace(mask=mask if call.mask is None else mask & call.mask)
+    call = call._replace(
+        q_scale=_for_each_query_head(descale("q_descale", extras, call.q), call),
+        k_scale=descale("k_descale", extras, call.k),
+        v_scale=descale("v_descale", extras, call.v),
+    )
     if (qv := extras.get("qv")) is not None:
         call = _with_value_queries(call, qv)
     return call
+
+
+def descale(name: str, extras: CacheExtras, tensor: Tensor) -> Tensor | None:
+    """As in FlashAttention-3, only a tensor of 8 bits has one. Engines pass theirs beside any type."""
+    scale: Any = extras.get(name)
+    if scale is None or not isinstance(tensor, Tensor) or tensor.itemsize != 1:
+        return None
+    expect_tensors(**{name: scale})
+    return scale
+
+
+def _for_each_query_head(scale: Tensor | None, call: Call) -> Tensor | None:
+    """FlashAttention-3 has one for each KV head."""
+    if scale is None or scale.dim() == 0 or min(call.q.dim(), call.k.dim()) < 2:
+        return scale
+    kv_heads = call.k.shape[-2]
+    if scale.shape[-1] != kv_heads or kv_heads == 1:
+        return scale
+    return scale.repeat_interleave(call.q.shape[-2] // kv_heads, -1)
 
 
 def room_for_keys(call: Call) -> int:
@@ -125,7 +149,27 @@ def _with_value_queries(call: Call, qv: Tensor) -> Call:
     shape = (*call.q.shape[:-1], call.v.shape[-1])
     if qv.shape != shape:
         raise ValueError(f"qv: expected shape {list(shape)}, got {list(qv.shape)}")
-    return call._replace(q=torch.cat([call.q, qv], -1), k=torch.cat([call.k, call.v], -1))
+    if call.k_scale is not call.v_scale:
+        raise ValueError("v_descale: expected the very tensor that k_descale is, beside qv")
+    k = call.k
+    v = call.v
+    if is_direct(k, v) and _follows(k, v):
+        # They are the two parts of a latent cache, which is then read in place, and once.
+        joined = v.as_strided((*v.shape[:-1], v.shape[-1] + k.shape[-1]), v.stride())
+    else:
+        joined = torch.cat([v, k], -1)
+    return call._replace(q=torch.cat([qv, call.q], -1), k=joined, v=joined[..., : v.shape[-1]])
+
+
+def _follows(second: Tensor, first: Tensor) -> bool:
+    """Whether each row of `second` lies right after that of `first`, in one storage."""
+    return (
+        first.dtype == second.dtype
+        and first.shape[:-1] == second.shape[:-1]
+        and first.stride() == second.stride()
+        and first.untyped_storage().data_ptr() == second.untyped_storage().data_ptr()
+        and second.storage_offset() == first.storage_offset() + first.shape[-1] * first.stride(-1)
+    )
 
 
 def _same_chunk(call: Call, chunk: int, max_seqlen_q: int | None, max_seqlen_k: int | None) -> Tensor:

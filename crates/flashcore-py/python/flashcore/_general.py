@@ -1,5 +1,6 @@
 """Attention with all of FlashCore's options."""
 
+from collections.abc import Callable
 from typing import Any, Literal
 
 from torch import Tensor
@@ -7,6 +8,7 @@ from torch import Tensor
 from ._attention import attend, attend_with_lse
 from ._call import Call, window_sides
 from ._routing import expect_tensors
+from ._rules import with_rules
 
 
 def attention(
@@ -21,7 +23,7 @@ def attention(
     window: tuple[int, int] = (-1, -1),
     align: Literal["top-left", "bottom-right"] | None = None,
     mask: Tensor | None = None,
-    block_mask: Tensor | None = None,
+    block_mask: Any = None,
     block_size: tuple[int, int] | None = None,
     alibi_slopes: Tensor | None = None,
     sinks: Tensor | None = None,
@@ -31,6 +33,15 @@ def attention(
     cu_seqlens_q: Tensor | None = None,
     cu_seqlens_k: Tensor | None = None,
     page_table: Tensor | None = None,
+    q_scale: Tensor | None = None,
+    k_scale: Tensor | None = None,
+    v_scale: Tensor | None = None,
+    key_indices: Tensor | None = None,
+    draft_mask: Tensor | None = None,
+    share_prefixes: bool = False,
+    dropout: float = 0.0,
+    score_mod: Callable[..., Any] | None = None,
+    mask_mod: Callable[..., Any] | None = None,
     batch_invariant: bool = False,
     kernel: str | None = None,
     return_lse: bool = False,
@@ -38,7 +49,9 @@ def attention(
     """Any mix of masks, lengths, packed batches and pages. `docs/attention.md` says what each argument means.
 
     `block_size` is the queries and keys that each entry of `block_mask` stands for. Rows past `q_lens` are zeros. With
-    `return_lse` it returns `out` and `lse`, which is `[batch, heads, queries]`, or `[heads, tokens]` if packed.
+    `return_lse` it returns `out` and `lse`, which is `[batch, heads, queries]`, or `[heads, tokens]` if packed. For a latent
+    cache, pass `k[..., :n]` as `v`, and any `k_scale` as `v_scale` too. `score_mod` and `mask_mod` are as for
+    `flex_attention`, and `block_mask` may be PyTorch's `BlockMask`, with which a mask function skips blocks.
 
     >>> x = torch.randn(1, 8, 256, 64)
     >>> blocks = torch.eye(4, dtype=torch.bool)
@@ -49,6 +62,9 @@ def attention(
     if layout not in ("bhsd", "bshd"):
         raise ValueError(f"layout: expected 'bhsd' or 'bshd', got {layout!r}")
     before, after = window_sides("window", window, causal)
+    flex_mask = None
+    if hasattr(block_mask, "mask_mod"):
+        flex_mask, block_mask = block_mask, None
     block_rows, block_columns = _block(block_mask, block_size)
     call = Call(
         q,
@@ -74,12 +90,21 @@ def attention(
         block_mask=block_mask,
         batch_invariant=batch_invariant,
         kernel_name=kernel,
+        dropout=dropout,
+        q_scale=q_scale,
+        k_scale=k_scale,
+        v_scale=v_scale,
+        key_indices=key_indices,
+        draft_mask=draft_mask,
+        share_prefixes=share_prefixes,
     )
     if align not in ("top-left", "bottom-right") and (align is not None or _alignment_matters(call)):
         raise ValueError(
             "align: expected 'top-left' or 'bottom-right', as a causal mask, a window or ALiBi needs when a sequence's "
             f"queries and keys may differ in number, got {align!r}"
         )
+    if score_mod is not None or mask_mod is not None or flex_mask is not None:
+        call = with_rules(call, score_mod, mask_mod, flex_mask)
     if return_lse:
         return attend_with_lse(call, follows_autocast=True)
     return attend(call, follows_autocast=True)

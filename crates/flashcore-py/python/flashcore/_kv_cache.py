@@ -1,10 +1,13 @@
-"""The operator that writes new keys and values into a cache."""
+"""The operators that write to a cache of keys and values."""
+
+import inspect
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, get_num_threads
 
 from . import _native
-from ._routing import is_direct
+from ._routing import expect_tensors, is_direct
 from ._spelling import respelled
 
 # An update's own names, which follow those of the attention call.
@@ -16,42 +19,80 @@ _LATE_SPELLING = (
 )
 
 
-def _compute(
-    k_cache: Tensor,
-    v_cache: Tensor,
-    k: Tensor,
-    v: Tensor,
-    kv_lens: Tensor,
-    page_table: Tensor | None,
-    cu_seqlens_new: Tensor | None = None,
-    spelling: str = "",
-) -> None:
+class Update(NamedTuple):
+    """The arguments of the operator `flashcore::append`, which `cache.rs` reads in this order. A new one goes last."""
+
+    k_cache: Tensor
+    v_cache: Tensor
+    k: Tensor
+    v: Tensor
+    # It already counts the new keys.
+    kv_lens: Tensor
+    page_table: Tensor | None
+    # Where each sequence starts in packed `k` and `v`.
+    cu_seqlens_new: Tensor | None = None
+    spelling: str = ""
+    k_scale: Tensor | None = None
+    v_scale: Tensor | None = None
+    # The rest count only beside these two.
+    rotary_cos: Tensor | None = None
+    rotary_sin: Tensor | None = None
+    rotary_interleaved: bool = False
+    queries_share_position: bool = False
+    # Each new token's, where that is not its place in the cache.
+    positions: Tensor | None = None
+    q: Tensor | None = None
+    rotated_q: Tensor | None = None
+
+
+def _run(update: Update) -> None:
     try:
-        _native.append(get_num_threads(), k_cache, v_cache, k, v, kv_lens, page_table, cu_seqlens_new)
+        _native.append(get_num_threads(), update)
     except (TypeError, ValueError) as error:
-        raise respelled(error, spelling + _SPELLING) from error.__cause__
+        raise respelled(error, update.spelling + _SPELLING) from error.__cause__
 
 
-_operator = torch.library.custom_op("flashcore::append", _compute, mutates_args=("k_cache", "v_cache"))
+def _compute(*fields: Any) -> None:
+    _run(Update(*fields))
 
 
-def append(
-    k_cache: Tensor,
-    v_cache: Tensor,
-    k: Tensor,
-    v: Tensor,
-    kv_lens: Tensor,
-    page_table: Tensor | None,
-    cu_seqlens_new: Tensor | None,
-    spelling: str,
-) -> None:
-    """`kv_lens` already counts the new keys. `cu_seqlens_new` says where each sequence starts in packed `k` and `v`."""
-    arguments = (k_cache, v_cache, k, v, kv_lens, page_table, cu_seqlens_new, spelling)
-    if is_direct(k_cache, v_cache, k, v):
-        _compute(*arguments)
-        torch.autograd.graph.increment_version((k_cache, v_cache))
+# PyTorch infers the operator's schema from this.
+_compute.__signature__ = inspect.signature(Update).replace(return_annotation=None)  # type: ignore[attr-defined]
+_operator = torch.library.custom_op("flashcore::append", _compute, mutates_args=("k_cache", "v_cache", "rotated_q"))
+
+
+def append(update: Update) -> None:
+    if is_direct(update.k_cache, update.v_cache, update.k, update.v, update.q):
+        _run(update)
+        torch.autograd.graph.increment_version((update.k_cache, update.v_cache))
     else:
-        _operator(*arguments)
+        _operator(*update)
+
+
+def _copy_pages(cache: Tensor, pairs: Tensor) -> None:
+    _native.copy_pages(get_num_threads(), cache, pairs)
+
+
+_copy_operator = torch.library.custom_op("flashcore::copy_pages", _copy_pages, mutates_args=("cache",))
+
+
+def copy_pages(cache: Tensor, pairs: Tensor) -> None:
+    """Copies whole pages within `cache`, whose first axis counts them, as when a sequence forks.
+
+    `pairs` is int32, `[copies, 2]`: from which page to which. A pair with a -1 does nothing. No pair may write a page
+    that another reads or writes.
+
+    >>> cache = torch.arange(3.0).view(3, 1)
+    >>> flashcore.copy_pages(cache, torch.tensor([[2, 0]], dtype=torch.int32))
+    >>> cache.flatten()
+    tensor([2., 1., 2.])
+    """
+    expect_tensors(cache=cache, pairs=pairs)
+    if is_direct(cache, pairs):
+        _copy_pages(cache, pairs)
+        torch.autograd.graph.increment_version(cache)
+    else:
+        _copy_operator(cache, pairs)
 
 
 def check_lengths() -> None:

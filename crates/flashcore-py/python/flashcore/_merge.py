@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, get_num_threads
 
 from . import _native
-from ._no_gradient import refuse_gradients
+from ._operators import define
 from ._routing import expect_tensors, is_direct
 from ._vmap import mapped_first
 
@@ -21,12 +21,29 @@ def _compute(first_out: Tensor, first_lse: Tensor, second_out: Tensor, second_ls
     return out, lse
 
 
-_operator = torch.library.custom_op("flashcore::merge", _compute, mutates_args=())
-_operator.register_fake(_new_results)
-refuse_gradients(_operator)
+def _keep(ctx: Any, inputs: tuple[Tensor, ...], output: tuple[Tensor, Tensor]) -> None:
+    ctx.save_for_backward(*inputs, *output)
 
 
-@_operator.register_vmap
+def _backward(ctx: Any, d_out: Tensor, d_lse: Tensor) -> tuple[Tensor, ...]:
+    first_out, first_lse, second_out, second_lse, out, lse = ctx.saved_tensors
+    # In a row that neither part sees, both shares are 0.
+    lse = lse.masked_fill(lse.isneginf(), 0)
+    gradients: list[Tensor] = []
+    for part_out, part_lse in ((first_out, first_lse), (second_out, second_lse)):
+        share = (part_lse - lse).exp()
+        pull = (d_out.float() * (part_out.float() - out.float())).sum(-1).mT
+        # A part that sees nothing may hold anything.
+        d_part_lse = torch.where(share == 0, 0, share * (d_lse + pull))
+        gradients += [(d_out * share.mT.unsqueeze(-1)).to(part_out.dtype), d_part_lse]
+    return tuple(gradients)
+
+
+_operator = define("merge", _compute, _new_results)
+torch.library.register_autograd(_operator, _backward, setup_context=_keep)
+
+
+@torch.library.register_vmap(_operator)
 def _(info: Any, axes: tuple[int | None, ...], *parts: Tensor) -> tuple[tuple[Tensor, Tensor], tuple[int, int]]:
     stacks = [mapped_first(part, axis) for part, axis in zip(parts, axes, strict=True)]
     stacks = [stack.expand(info.batch_size, *stack.shape[1:]) for stack in stacks]

@@ -7,8 +7,7 @@ from contextlib import AbstractContextManager, contextmanager
 from torch import get_num_threads
 
 from . import _native
-from ._attention import hooks
-from ._call import Call
+from ._call import Call, hooks
 
 
 @contextmanager

@@ -1,15 +1,20 @@
+from collections.abc import Callable
 from typing import final
 
 from torch import Tensor
 
 from ._call import Call
+from ._kv_cache import Update
 
 __all__ = [
     "VERSION",
     "Pattern",
     "append",
     "attention",
+    "attention_backward",
     "check_lengths",
+    "classify",
+    "copy_pages",
     "explain",
     "forget_threads",
     "grouped",
@@ -25,17 +30,25 @@ def attention(threads: int, call: Call, out: Tensor, lse: Tensor | None, /) -> N
 def explain(threads: int, call: Call, /) -> str: ...
 def warm_up(threads: int, call: Call, /) -> None: ...
 def tune(threads: int, call: Call, seconds: float, /) -> None: ...
-def append(
+def attention_backward(
     threads: int,
-    k_cache: Tensor,
-    v_cache: Tensor,
-    k: Tensor,
-    v: Tensor,
-    kv_lens: Tensor,
-    page_table: Tensor | None,
-    cu_seqlens_new: Tensor | None,
+    call: Call,
+    results: tuple[Tensor, Tensor, Tensor, Tensor | None],
+    gradients: list[Tensor | None],
+    allocate: Callable[[int], Tensor],
     /,
 ) -> None: ...
+def append(threads: int, update: Update, /) -> None: ...
+def classify(
+    threads: int,
+    like: Tensor,
+    traced: tuple[str, list[Tensor], list[float]],
+    scores: tuple[int, int, int, int],
+    block: tuple[int, int],
+    allocate: Callable[[list[int]], Tensor],
+    /,
+) -> list[Tensor]: ...
+def copy_pages(threads: int, cache: Tensor, pairs: Tensor, /) -> None: ...
 def merge(
     threads: int,
     out: Tensor,

@@ -1,4 +1,4 @@
-"""What the operators of products share."""
+"""What the operators share."""
 
 from collections.abc import Callable
 from typing import Any
@@ -16,13 +16,32 @@ _ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
 }
 
 
-def define(name: str, compute: Callable[..., Tensor], allocate: Callable[..., Tensor]) -> Any:
+def define(name: str, compute: Callable[..., Any], allocate: Callable[..., Any]) -> Any:
     """As `torch.library.custom_op`, whose operators import the compiler when they first run. That takes seconds."""
     _LIBRARY.define(name + torch.library.infer_schema(compute, mutates_args=()), tags=[torch.Tag.pt2_compliant_tag])
     _LIBRARY.impl(name, compute, "CompositeExplicitAutograd")
     operator = getattr(torch.ops.flashcore, name).default
     torch.library.register_fake(operator, allocate, lib=_LIBRARY)
     return operator
+
+
+def _refuse(upstream: Tensor, like: Tensor, message: str) -> Tensor:
+    raise NotImplementedError(message)
+
+
+# As an operator it raises when the backward pass runs, and not when torch.compile traces that pass in advance.
+refuse_gradient: Callable[[Tensor, Tensor, str], Tensor] = define(
+    "refuse_gradient", _refuse, lambda upstream, like, message: torch.empty_like(like)
+)
+
+
+def refuse_gradients(operator: Any, message: str) -> None:
+    """Lets `operator` run on tensors that require gradients, and fail only if those are then asked for."""
+
+    def backward(ctx: Any, *upstream: Any) -> None:
+        raise NotImplementedError(message)
+
+    torch.library.register_autograd(operator, backward, lib=_LIBRARY)
 
 
 def needs_gradient(*tensors: Tensor | None) -> bool:

@@ -29,8 +29,22 @@ if tuple(int(part) for part in torch.__version__.split(".")[:2]) <= NEWEST_TESTE
             or _is_tracing()
         )
 
+    def is_transforming() -> bool:
+        """Whether a transform of `torch.func` may be in force."""
+        return _are_functorch_transforms_active()
+
+    def version_of(tensor: torch.Tensor) -> int | None:
+        """A number that changes when the tensor is written in place, if it has one."""
+        return None if tensor.is_inference() else tensor._version
+
 else:
 
     def may_intercept() -> bool:
         """Every call then goes through the dispatcher, which is public, and slower."""
         return True
+
+    def is_transforming() -> bool:
+        return True
+
+    def version_of(tensor: torch.Tensor) -> int | None:
+        return None

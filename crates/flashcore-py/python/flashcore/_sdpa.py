@@ -24,7 +24,7 @@ def scaled_dot_product_attention(
     scale: float | None = None,
     enable_gqa: bool = False,
 ) -> Tensor:
-    """`torch.nn.functional.scaled_dot_product_attention`, without dropout or gradients.
+    """`torch.nn.functional.scaled_dot_product_attention`.
 
     Tensors are `[..., heads, sequence, head size]`, and their leading axes broadcast. With `is_causal` the first query
     stands at the first key. A row that sees no key gives zeros.
@@ -68,6 +68,8 @@ def _out_if_plain(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None
     )
     if not is_plain:
         return None
+    if query.itemsize == 1:
+        return None
     return empty_like(query) if q[3] == v[3] else query.new_empty((*q[:3], v[3]))
 
 
@@ -78,7 +80,9 @@ def _attend_broadcast(call: Call, enable_gqa: bool) -> Tensor:
     rank = max(query.dim(), key.dim(), value.dim())
     shape = (*batch, heads, query.shape[-2], value.shape[-1])[-rank:]
     if heads == 0 or value.shape[-1] == 0:
-        return autocast(query).new_zeros(shape)
+        # A sum over no values ties the result to its inputs, whose gradients are zeros.
+        nothing = sum(tensor[..., :0].sum() for tensor in (query, key, value))
+        return autocast(query).new_zeros(shape) + nothing
     if query.shape[-1] == key.shape[-1] == 0:
         # A dot product over no columns is 0, as one of zeros is.
         query = torch.nn.functional.pad(query, (0, 1))
@@ -155,6 +159,9 @@ def _four_axes(name: str, tensor: Tensor, batch: tuple[int, ...], heads: int | N
     own_heads, rows, columns = shape[-3:]
     if heads is None:
         heads = own_heads
+        # Its gradient would otherwise be summed only after it was written out for every sequence.
+        if all(extent == 1 for extent in shape[:-3]):
+            return tensor.reshape(1, heads, rows, columns)
     elif own_heads != 1 and own_heads != heads:
         tensor = tensor.repeat_interleave(heads // own_heads, dim=-3)
     return tensor.expand(*batch, heads, rows, columns).reshape(math.prod(batch), heads, rows, columns)

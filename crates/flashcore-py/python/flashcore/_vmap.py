@@ -12,7 +12,8 @@ Operator = Callable[..., tuple[Tensor, Tensor]]
 
 # The fields whose first axis counts sequences, each with its full number of axes.
 _RANKS = {"q": 4, "k": 4, "v": 4, "mask": 4, "block_mask": 4, "alibi_slopes": 2}
-_RANKS |= {"q_lens": 1, "kv_lens": 1, "kv_starts": 1}
+_RANKS |= {"q_lens": 1, "kv_lens": 1, "kv_starts": 1, "q_scale": 2, "k_scale": 2, "v_scale": 2}
+_RANKS |= {"key_indices": 3, "draft_mask": 3}
 _BROADCAST_FIELDS = ("mask", "block_mask")
 
 
@@ -25,8 +26,10 @@ def map_attention(operator: Operator, call: Call, axes: dict[str, int], count: i
     """The stacked results of `count` calls. `axes` has the mapped axis of each field that has one."""
     is_batched = call.cu_seqlens_q is None and call.cu_seqlens_k is None and call.page_table is None
     q = mapped_first(call.q, axes.get("q"))
-    if not is_batched or q.dim() != _RANKS["q"] + 1 or not axes.keys() <= _RANKS.keys():
-        return _one_by_one(operator, call, axes, count)
+    # Joined sequences would each get a pattern of dropout, and a number in rules, of their own.
+    if call.dropout or call.rules or call.full_blocks is not None or not is_batched or q.dim() != _RANKS["q"] + 1 or not axes.keys() <= _RANKS.keys():
+        out, lse = map_one_by_one(operator, call, tuple(axes.get(name) for name in Call._fields), count)
+        return out, lse
 
     sequences = q.shape[1]
     joined: dict[str, Any] = {}
@@ -44,12 +47,10 @@ def map_attention(operator: Operator, call: Call, axes: dict[str, int], count: i
     return out.unflatten(0, (count, sequences)), lse.unflatten(0, (count, sequences))
 
 
-def _one_by_one(operator: Operator, call: Call, axes: dict[str, int], count: int) -> tuple[Tensor, Tensor]:
-    outs = []
-    lses = []
+def map_one_by_one(operator: Any, arguments: tuple[Any, ...], axes: tuple[Any, ...], count: int) -> list[Tensor]:
+    """Each of an operator's results, stacked over `count` calls."""
+    results = []
     for index in range(count):
-        parts = {name: getattr(call, name).select(axis, index).contiguous() for name, axis in axes.items()}
-        out, lse = operator(*call._replace(**parts))
-        outs.append(out)
-        lses.append(lse)
-    return torch.stack(outs), torch.stack(lses)
+        pairs = zip(arguments, axes, strict=False)
+        results.append(operator(*[x.select(at, index).contiguous() if isinstance(at, int) else x for x, at in pairs]))
+    return [torch.stack(parts) for parts in zip(*results, strict=True)]

@@ -1,7 +1,7 @@
 """FlashAttention-2's functions. They also take FlashAttention-3's keywords; `flash_attn_3` has that one's order.
 
-All are deterministic. With `return_attn_probs` they return `out`, `lse`, and the empty tensor that FlashAttention gives
-in place of probabilities when there is no dropout.
+All are deterministic. With `return_attn_probs` they return `out`, `lse`, and an empty tensor in place of the
+probabilities.
 """
 
 from typing import Any

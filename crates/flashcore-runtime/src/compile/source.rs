@@ -8,6 +8,8 @@ use super::files::{File, SHARED_HEADERS};
 use crate::check::invalid;
 use crate::{DType, Format, Mistake, Result};
 
+const LIST: &str = "list_";
+
 /// One kernel in one configuration. It is named as its file, and reads its settings from `config.cuh`.
 ///
 /// It prints as one line, which is how a list of kernels for an ahead-of-time pack names it.
@@ -15,7 +17,7 @@ use crate::{DType, Format, Mistake, Result};
 pub struct Source {
     entry: &'static str,
     files: &'static [File],
-    /// Each is `name=value`, `Name=type` or `wgmma=type/columns`.
+    /// Each is `name=value`, `name=list_1_2`, `Name=type` or `wgmma=type/columns`.
     settings: Vec<String>,
     /// Threads in a block: `Config::threads`.
     pub threads: u32,
@@ -77,6 +79,12 @@ impl Source {
             self.settings.push(setting);
         }
         self
+    }
+
+    /// Adds one or more numbers to `Config`, as a constant function of their index.
+    pub fn set_list(self, name: &str, values: impl IntoIterator<Item = u32>) -> Self {
+        let numbers: Vec<String> = values.into_iter().map(|value| value.to_string()).collect();
+        self.set(name, format_args!("{LIST}{}", numbers.join("_")))
     }
 
     /// Adds a type to `Config`. Its name starts with a capital.
@@ -159,6 +167,9 @@ impl Source {
         for (name, value) in self.settings.iter().filter_map(|setting| setting.split_once('=')) {
             if name.starts_with(char::is_uppercase) {
                 members += &format!("    using {name} = {value};\n");
+            } else if let Some(numbers) = value.strip_prefix(LIST) {
+                let list = format!("constexpr u32 list[] = {{{}}};", numbers.replace('_', ", "));
+                members += &format!("    static constexpr u32 {name}(int index) {{ {list} return list[index]; }}\n");
             } else if name != "wgmma" {
                 members += &format!("    static constexpr auto {name} = {value};\n");
             }

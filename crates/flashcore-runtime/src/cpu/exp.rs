@@ -81,3 +81,25 @@ fn at_least<S: Simd>(simd: S, x: S::f32s, floor: f32) -> S::f32s {
 pub fn exp2<S: Simd>(simd: S, x: S::f32s) -> S::f32s {
     Exponential::<126>::new(1.0).of_each(simd, [x])[0]
 }
+
+/// The hyperbolic tangent.
+#[inline(always)]
+pub fn tanh<S: Simd>(simd: S, x: S::f32s) -> S::f32s {
+    // Below this the quotient loses its digits to cancellation, and the Taylor series takes over.
+    const NEAR_ZERO: f32 = 0.4;
+    const SERIES: [f32; 6] =
+        [21_844.0 / 6_081_075.0, -1382.0 / 155_925.0, 62.0 / 2835.0, -17.0 / 315.0, 2.0 / 15.0, -1.0 / 3.0];
+    let one = simd.splat_f32s(1.0);
+    let magnitude = simd.abs_f32s(x);
+    let decay = exp2(simd, simd.mul_f32s(magnitude, simd.splat_f32s(-2.0 * std::f32::consts::LOG2_E)));
+    let quotient = simd.div_f32s(simd.sub_f32s(one, decay), simd.add_f32s(one, decay));
+    let far = simd.or_f32s(quotient, simd.and_f32s(x, simd.splat_f32s(-0.0)));
+
+    let square = simd.mul_f32s(x, x);
+    let mut series = simd.splat_f32s(SERIES[0]);
+    for &coefficient in &SERIES[1..] {
+        series = mul_add(simd, series, square, simd.splat_f32s(coefficient));
+    }
+    let near = mul_add(simd, simd.mul_f32s(series, square), x, x);
+    simd.select_f32s(simd.less_than_f32s(magnitude, simd.splat_f32s(NEAR_ZERO)), near, far)
+}

@@ -20,13 +20,13 @@ mod word;
 use std::sync::{Arc, LazyLock};
 
 pub use convert::{CACHE_LINE, HostArray, from_bytes, prefetch, to_bytes};
-pub use exp::{Exponential, exp2};
+pub use exp::{Exponential, exp2, tanh};
 pub use float8::{E4M3, E5M2};
 pub use isa::Isa;
 pub use lent::Broadcast;
 pub use panel::{Lines, PANEL_VECTORS, Panel, Scalars, UNROLLED_STEPS, multiply, panel_width, tile_rows};
 pub use peak::fma_peak;
-pub use pulp::{Simd, WithSimd};
+pub use pulp::{Scalar, Simd, WithSimd};
 pub use scratch::{Arena, Scratch};
 pub use stored::Stored;
 pub use terms::{Arithmetic, Halves, Pairs, Singles, load_first, prefetch_near};

@@ -30,6 +30,13 @@ impl Scratch {
         spare.filter(|spare| spare.len() >= bytes).map(Self).ok_or(bytes)
     }
 
+    /// What the first [`Arena::take`] gave, to read again.
+    #[inline]
+    pub fn first_part<T: bytemuck::Pod>(&self, count: usize) -> &[T] {
+        let padding = self.0.as_ptr().addr().wrapping_neg() % CACHE_LINE;
+        bytemuck::cast_slice(&self.0[padding..padding + count * size_of::<T>()])
+    }
+
     /// Hands out its parts.
     pub fn arena(&mut self) -> Arena<'_> {
         Arena(&mut self.0)

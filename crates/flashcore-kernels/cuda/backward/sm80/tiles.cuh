@@ -44,7 +44,7 @@ template <int Keys> struct Tiles {
 
     using Scores = Squares<Keys, rows>;
 
-    // Calls `visit(weights, gradients, i, j)` for each of this warp's squares, with its rounded weights and its dS.
+    // Calls `visit(weights, gradients, dots, i, j)` for each of this warp's squares: its rounded weights, dS and dot products.
     template <class Visit>
     INLINE static void for_each_square(const Params& params, const Sequence& sequence, int first_key, const Step& step, u32 facts_at,
                                        Visit visit) {
@@ -56,11 +56,12 @@ template <int Keys> struct Tiles {
             const int key = first_key + Scores::first_row(i);
             const StepScores<16> scores(params, sequence, step, shared_array<float>(facts_at), key, Scores::first_column(j),
                                         StepScores<16>::KeyWords::from(params, sequence, key));
+            const Fragment<16> dots = square;
             u32 weights[1][4];
             scores.weigh(square, weights);
             scores.round_weights(square, weights);
             scores.differentiate(square, gradients.squares[i][j]);
-            visit(weights[0], gradients.squares[i][j], i, j);
+            visit(weights[0], gradients.squares[i][j], dots, i, j);
         });
     }
 };

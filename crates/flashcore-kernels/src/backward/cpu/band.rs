@@ -9,22 +9,27 @@ use bytemuck::Zeroable;
 use flashcore_runtime::cpu::{PANEL_VECTORS, Panel, Scratch, Simd, Word, outlined, panel_width};
 
 use super::panels::{QueryPanel, Sizes};
-use super::scores::{add_to_mask, along_queries, differentiate, weigh};
+use super::scores::{add_to_mask, along_queries, chain, differentiate, weigh};
+use super::tables::Tables;
 use crate::backward::GradientViews;
 use crate::backward::rows::HostRows;
+use crate::expression::Evaluator;
 use crate::host::{
     Block, Dropper, Fetcher, Fragment, MAX_ROWS, Packed, Rows, Rules, Stairs, TILE_KEYS, Tile, VECTORS_AT_ONCE,
     Visibility,
 };
 
-/// A line for each key: the weights, their gradients, and a spare.
-const SCORE_MATRICES: usize = 3;
+/// A line for each key: the weights, their gradients, two kinds of derivative, and a spare.
+const SCORE_MATRICES: usize = 5;
 
 /// What all tasks of a run share. The gradients are host memory.
 pub(super) struct Context<'a> {
     pub rows: &'a HostRows<'a>,
     pub rules: Rules<'a>,
+    /// The score rule's derivative, unless that is 1.
+    pub slope: Option<Evaluator>,
     pub visibility: Visibility<'a>,
+    pub tables: Tables<'a>,
     pub gradients: &'a GradientViews<'a>,
 }
 
@@ -50,6 +55,8 @@ pub(super) unsafe fn compute<S: Simd>(simd: S, context: &Context, sizes: Sizes, 
         sizes,
         weights: arena.take(TILE_KEYS),
         gradients: arena.take(TILE_KEYS),
+        cap_slopes: arena.take(TILE_KEYS),
+        rule_scores: arena.take(TILE_KEYS),
         spare_lines: arena.take(TILE_KEYS),
         spare_vectors: arena.take(spare_vectors),
         k: Packed::new(simd, word, key.word_pitch, &mut arena),
@@ -104,7 +111,9 @@ struct Band<'a, S: Simd> {
     weights: &'a mut [Panel<S>],
     /// `dPᵀ`, and then `dSᵀ`.
     gradients: &'a mut [Panel<S>],
-    /// A soft cap's derivatives, and then a matrix in pairs.
+    cap_slopes: &'a mut [Panel<S>],
+    /// What the score rule was given, and then its derivatives.
+    rule_scores: &'a mut [Panel<S>],
     spare_lines: &'a mut [Panel<S>],
     spare_vectors: &'a mut [S::f32s],
     /// The tile. Before the first and after the last, these hold a panel's rows on their way.
@@ -165,7 +174,9 @@ impl<S: Simd> Band<'_, S> {
         let visible = context.visibility.visible(simd, &panel.block, keys, class, mask.as_ref(), VECTORS_AT_ONCE);
         let alibi = context.rules.alibi(&panel.block, keys.start);
         let bias = mask.as_ref().filter(|_| class.has_bias());
-        let tile = Tile { visible: visible.as_ref(), bias, alibi: alibi.as_ref(), scales: None };
+        let places = context.rules.places(&panel.block, keys.start);
+        let tile =
+            Tile { visible: visible.as_ref(), bias, alibi: alibi.as_ref(), scales: None, places: places.as_ref() };
         let Some(stairs) = Stairs::new::<S>(&tile, panel.block.len(), keys.len()) else { return };
         fetcher.spread_over(stairs.fetcher_steps::<S>(sizes.key.columns));
 
@@ -178,7 +189,7 @@ impl<S: Simd> Band<'_, S> {
                 return;
             }
             stairs.score(simd, self.gradients, &self.v, d_out, &fetcher);
-            self.differentiate(panel, keys.start, stairs);
+            self.differentiate(panel, &tile, keys.start, stairs);
             self.add_to_keys(panel, stairs, sums);
             let d_q = (&mut panel.d_q[..sizes.key.columns], [simd.splat_f32s(1.0); PANEL_VECTORS]);
             stairs.add_weighted(simd, d_q, &self.k_across, self.gradients, &fetcher);
@@ -189,7 +200,7 @@ impl<S: Simd> Band<'_, S> {
     #[inline(always)]
     fn weigh(&mut self, panel: &QueryPanel<S>, tile: &Tile, stairs: Stairs) -> bool {
         let simd = self.simd;
-        let rules = &self.context.rules;
+        let Context { rules, slope, tables, .. } = self.context;
         outlined(
             simd,
             #[inline(always)]
@@ -197,8 +208,14 @@ impl<S: Simd> Band<'_, S> {
                 let mut has_weight = false;
                 for vector in 0..panel.vectors {
                     let mut scores = stairs.fragment(self.weights, vector);
-                    rules.differentiate(simd, &scores, &mut stairs.fragment(self.spare_lines, vector));
-                    rules.apply(simd, tile, &mut scores, self.spare_vectors);
+                    rules.differentiate_cap(simd, &scores, &mut stairs.fragment(self.cap_slopes, vector));
+                    let scale = rules.apply_before_rule(simd, tile, &mut scores);
+                    if slope.is_some() || tables.are_wanted() {
+                        for (kept, line) in self.rule_scores[scores.first_key..].iter_mut().zip(scores.lines.iter()) {
+                            kept[vector] = line[vector];
+                        }
+                    }
+                    rules.apply_from_rule(simd, tile, &mut scores, scale, self.spare_vectors);
                     has_weight |= weigh(simd, &mut scores, &panel.facts, rules.late_scale);
                 }
                 has_weight
@@ -211,7 +228,7 @@ impl<S: Simd> Band<'_, S> {
     /// # Safety
     /// As for [`compute`].
     #[inline(always)]
-    unsafe fn differentiate(&mut self, panel: &QueryPanel<S>, first_key: usize, stairs: Stairs) {
+    unsafe fn differentiate(&mut self, panel: &QueryPanel<S>, tile: &Tile, first_key: usize, stairs: Stairs) {
         let Self { simd, context, .. } = *self;
         let host = &context.rows.host;
         let keys = stairs.keys();
@@ -241,12 +258,19 @@ impl<S: Simd> Band<'_, S> {
                         add_to_mask::<S>(d_mask, &panel.block, first_key + keys.start, &self.gradients[keys.clone()])
                     };
                 }
-                if context.rules.has_derivatives() {
-                    for vector in 0..panel.vectors {
-                        let derivatives = stairs.fragment::<S>(self.spare_lines, vector).lines;
-                        for (line, derivatives) in self.gradients[keys.start..].iter_mut().zip(derivatives) {
-                            line[vector] = simd.mul_f32s(line[vector], derivatives[vector]);
-                        }
+                for vector in 0..panel.vectors {
+                    let mut gradients = stairs.fragment(self.gradients, vector);
+                    let mut given = stairs.fragment(self.rule_scores, vector);
+                    if let Some(places) = tile.places.filter(|_| context.tables.are_wanted()) {
+                        let rows = S::F32_LANES.min(panel.block.len() - vector * S::F32_LANES);
+                        context.tables.add(simd, (places, rows), &mut given, gradients.lines, self.spare_lines);
+                    }
+                    if let (Some(places), Some(slope)) = (tile.places, &context.slope) {
+                        places.evaluate(simd, slope, &mut given, None);
+                        chain(simd, &mut gradients, &given);
+                    }
+                    if host.problem.scoring.softcap().is_some() {
+                        chain(simd, &mut gradients, &stairs.fragment(self.cap_slopes, vector));
                     }
                 }
             },

@@ -3,6 +3,7 @@
 //! - `key_sums`: the gradients of one KV head's keys and values, while they are summed.
 //! - `panels`: a block of queries in the forms that the five products take.
 //! - `scores`: from dot products to weights and their gradients.
+//! - `tables`: the gradients of what a score rule looks up.
 //! - `band`: one block of queries against all its keys.
 //! - `tiled`: its configurations, and a run.
 
@@ -11,6 +12,7 @@ mod key_sums;
 mod panels;
 mod portable;
 mod scores;
+mod tables;
 mod tiled;
 
 use flashcore_runtime::cpu::Cpu;

@@ -1,6 +1,6 @@
 //! The plain kernel: the reference's rows, rounded.
 
-use flashcore_runtime::cpu::Cpu;
+use flashcore_runtime::cpu::{Cpu, HostArray};
 use flashcore_runtime::{Candidate, Kernel, PORTABLE, Result, Run, View};
 
 use crate::backward::reference::Reference;
@@ -39,7 +39,7 @@ impl Kernel<Backward> for Portable {
         // SAFETY: this kernel's device is the host.
         let rows = unsafe { HostRows::new(call) }?;
         let reference = Reference { rows: &rows, precision: Precision::Exact };
-        let GradientViews { d_q, d_k, d_v, d_mask, d_sinks } = gradients;
+        let GradientViews { d_q, d_k, d_v, d_mask, d_sinks, d_tables } = gradients;
         let cpu = run.cpu();
         // SAFETY: the gradients are this call's.
         unsafe {
@@ -52,6 +52,11 @@ impl Kernel<Backward> for Portable {
             }
             if let Some(d_sinks) = d_sinks {
                 fill_rows(cpu, d_sinks, |[_, head, _]| vec![reference.d_sink(head)]);
+            }
+            for (table, view) in d_tables.iter().enumerate() {
+                let Some(view) = view else { continue };
+                let values = rounded(&reference.d_table(table, view.shape().iter().product()));
+                HostArray::of(view).write(0, 1, &values);
             }
         }
 

@@ -66,6 +66,17 @@ pub(super) fn differentiate<S: Simd>(
     }
 }
 
+/// Multiplies the logits' gradients by derivatives, which may be anything where a score is hidden.
+#[inline(always)]
+pub(super) fn chain<S: Simd>(simd: S, gradients: &mut AcrossQueries<S>, derivatives: &AcrossQueries<S>) {
+    let zero = simd.splat_f32s(0.0);
+    let vector = gradients.vector;
+    for (line, derivatives) in gradients.lines.iter_mut().zip(derivatives.lines.iter()) {
+        let product = simd.mul_f32s(line[vector], derivatives[vector]);
+        line[vector] = simd.select_f32s(simd.equal_f32s(line[vector], zero), zero, product);
+    }
+}
+
 /// Adds the logits' gradients to the mask's. The first line is that of the sequence's `first_key`.
 ///
 /// # Safety

@@ -12,6 +12,7 @@ use flashcore_runtime::{Candidate, Kernel, Result, Run, Scope, View};
 
 use super::band::{self, Context};
 use super::panels::Sizes;
+use super::tables::Tables;
 use crate::backward::reference::Reference;
 use crate::backward::rows::{HostRows, write_gradient};
 use crate::backward::{Backward, BackwardCall, GradientViews};
@@ -54,12 +55,16 @@ impl Kernel<Backward> for Tiled {
         }
 
         let survey_bytes = Survey::bytes(host);
-        let mut scratch = Scratch::try_new(survey_bytes)?;
-        let visibility = Visibility::new(host, scratch.arena().take(survey_bytes));
+        let mut scratch = Scratch::try_new(survey_bytes.saturating_add(Tables::bytes(gradients)))?;
+        let mut arena = scratch.arena();
+        let visibility = Visibility::new(host, arena.take(survey_bytes));
+        let tables = Tables::new(host, gradients, &mut arena);
+        let slope =
+            host.problem.scoring.rules.and_then(|rules| rules.0.slope.as_ref()).map(|routine| host.evaluator(routine));
         let pass = Pass {
             kernel: self.0,
             cpu,
-            context: Context { rows, rules: Rules::new(host), visibility, gradients },
+            context: Context { rows, rules: Rules::new(host), slope, visibility, tables, gradients },
             sizes: Sizes::new(host, self.0.word, self.0.isa.lanes()),
             band_positions: (self.0.height / host.problem.group()).max(1),
         };
@@ -74,6 +79,8 @@ impl Kernel<Backward> for Tiled {
                 pass.compute(sequences.clone(), kv_heads, !is_shared(2) && !host.problem.batch_invariant)?;
             }
         }
+        // SAFETY: they are this call's.
+        unsafe { pass.context.tables.store(gradients) };
         Ok(())
     }
 }

@@ -7,6 +7,7 @@ use flashcore_runtime::cuda::{Function, Gpu, Specs};
 use flashcore_runtime::{Kernel, Result, Run};
 
 use super::params::Params;
+use super::tables::{self, Conversion};
 use super::variant::{Launch, Scheme, Variant};
 use super::workspace::{Arrays, records};
 use super::{portable, sm80};
@@ -25,6 +26,8 @@ struct Helpers<T> {
     clear_padding: Option<T>,
     sink_gradient: Option<T>,
     mask_gradient: Option<T>,
+    table_gradients: Option<T>,
+    convert_table: Option<T>,
 }
 
 pub(super) fn prepare_source(problem: &Problem, scheme: &Scheme) -> Source {
@@ -39,12 +42,15 @@ impl Helpers<Source> {
             |entry, threads| Params::configure(Source::new::<Params>(entry, FILES, threads, 0), forward, scheme);
         // The portable kernel writes all gradients but the sinks' itself.
         let is_tuned = !scheme.is_exact;
+        let has_tables = problem.table_gradients.contains(&true);
         Self {
             prepare_rows: prepare_source(forward, scheme),
             finish_queries: is_tuned.then(|| source("finish_queries", THREADS)),
             clear_padding: (is_tuned && forward.is_ragged()).then(|| source("clear_padding", THREADS)),
             sink_gradient: forward.scoring.sinks.then(|| source("sink_gradient", SINK_THREADS)),
             mask_gradient: (is_tuned && problem.mask_gradient).then(|| sm80::mask_gradient_source(forward, scheme)),
+            table_gradients: (is_tuned && has_tables).then(|| sm80::table_gradients_source(problem, scheme)),
+            convert_table: has_tables.then(|| tables::convert_source(scheme)),
         }
     }
 
@@ -56,6 +62,8 @@ impl Helpers<Source> {
             clear_padding: load(&self.clear_padding)?,
             sink_gradient: load(&self.sink_gradient)?,
             mask_gradient: load(&self.mask_gradient)?,
+            table_gradients: load(&self.table_gradients)?,
+            convert_table: load(&self.convert_table)?,
         })
     }
 }
@@ -75,10 +83,18 @@ pub(super) struct Launcher {
 impl Launcher {
     /// The main kernel, then those around it.
     pub fn sources(problem: &Backward, variant: &Variant) -> Vec<Source> {
-        let Helpers { prepare_rows, finish_queries, clear_padding, sink_gradient, mask_gradient } =
-            Helpers::new(problem, &variant.scheme);
+        let Helpers {
+            prepare_rows,
+            finish_queries,
+            clear_padding,
+            sink_gradient,
+            mask_gradient,
+            table_gradients,
+            convert_table,
+        } = Helpers::new(problem, &variant.scheme);
         let mut sources = vec![variant.source.clone(), prepare_rows];
         sources.extend([finish_queries, clear_padding, sink_gradient, mask_gradient].into_iter().flatten());
+        sources.extend([table_gradients, convert_table].into_iter().flatten());
         sources.extend(Preparation::sources(&problem.forward, &variant.scheme.tiling));
         sources
     }
@@ -126,6 +142,15 @@ impl Kernel<Backward> for Launcher {
         let records = records(problem, &self.scheme);
         let [query_rows, key_rows] = [gradients.d_q, gradients.d_k].map(|view| view.shape()[0] * view.shape()[2]);
 
+        let convert_tables = |conversion| match &helpers.convert_table {
+            // SAFETY: as above.
+            Some(function) => unsafe {
+                tables::convert(function, run.stream, conversion, (gradients, params.table_sums))
+            },
+            None => Ok(()),
+        };
+
+        convert_tables(Conversion::Clear)?;
         launch(helpers.clear_padding.as_ref(), query_rows.max(key_rows).div_ceil(THREADS))?;
         launch(Some(&helpers.prepare_rows), 1 + records)?;
         let blocks = self.main_blocks(gradients, &arrays);
@@ -140,7 +165,8 @@ impl Kernel<Backward> for Launcher {
         if let Some(d_mask) = &gradients.d_mask {
             launch(helpers.mask_gradient.as_ref(), sm80::mask_gradient_blocks(extents(d_mask), &self.scheme.tiling))?;
         }
-        Ok(())
+        launch(helpers.table_gradients.as_ref(), records)?;
+        convert_tables(Conversion::Store)
     }
 
     fn workspace_bytes(&self) -> usize {

@@ -5,6 +5,7 @@ mod params;
 mod portable;
 mod sm80;
 mod sm90;
+mod tables;
 mod variant;
 mod walk;
 mod workspace;

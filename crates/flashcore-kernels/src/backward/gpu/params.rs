@@ -3,10 +3,12 @@
 use flashcore_runtime::compile::Source;
 use flashcore_runtime::cuda::{Operand, rows_are_aligned};
 
+use super::tables;
 use super::variant::Scheme;
 use super::workspace::{Arrays, facts_bytes};
 use crate::backward::{BackwardCall, GradientViews};
 use crate::device::DeviceScoring;
+use crate::expression::MAX_TABLES;
 use crate::problem::{Problem, extents};
 use crate::schedule::Work;
 
@@ -23,12 +25,13 @@ pub(super) struct Params {
     scoring: DeviceScoring,
     work: Work,
     arrays: Arrays,
+    pub table_sums: [u64; MAX_TABLES],
 }
 
 impl Params {
     pub fn new(call: &BackwardCall, gradients: &GradientViews, work: Work, arrays: Arrays) -> Self {
         let BackwardCall { forward, out, d_out, lse, d_lse, .. } = call;
-        let GradientViews { d_q, d_k, d_v, d_mask, d_sinks } = *gradients;
+        let GradientViews { d_q, d_k, d_v, d_mask, d_sinks, .. } = *gradients;
         let [q, k, v, out_operand, d_out_operand, lse] =
             [forward.q, forward.batch.k, forward.batch.v, *out, *d_out, *lse].map(Operand::of);
         Self {
@@ -41,6 +44,7 @@ impl Params {
             scoring: DeviceScoring::of(forward),
             work,
             arrays,
+            table_sums: tables::lay_out(gradients, arrays.table_sums),
         }
     }
 

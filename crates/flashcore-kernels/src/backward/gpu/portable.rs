@@ -5,6 +5,7 @@ use flashcore_runtime::cuda::Specs;
 use flashcore_runtime::{PORTABLE, View};
 
 use super::params::Params;
+use super::tables;
 use super::variant::{LAUNCH_PLAIN, Scheme, Variant};
 use crate::backward::{Backward, GradientViews};
 use crate::device::FILES;
@@ -21,7 +22,7 @@ pub(super) fn variant(problem: &Backward, specs: &Specs) -> Variant {
     scheme.tiling.classes_masks = false;
     scheme.tiling.early_start = false;
     let source = Source::new::<Params>("backward_portable", FILES, 32 * WARPS, 0);
-    let source = Params::configure(source, &problem.forward, &scheme);
+    let source = tables::configure(Params::configure(source, &problem.forward, &scheme), problem);
     Variant { name: PORTABLE.into(), cost: f64::INFINITY, scheme, source, launch: LAUNCH_PLAIN }
 }
 

@@ -5,6 +5,7 @@ use flashcore_runtime::compile::{Source, Target};
 use flashcore_runtime::cuda::Specs;
 
 use super::params::Params;
+use super::tables;
 use super::variant::{LAUNCH_PLAIN, Scheme, Variant};
 use super::workspace::facts_bytes;
 use crate::backward::Backward;
@@ -130,13 +131,22 @@ fn mask_columns(tiling: &Tiling) -> usize {
 }
 
 pub(super) fn mask_gradient_source(problem: &Problem, scheme: &Scheme) -> Source {
+    let totals = scheme.tiling.rows * (mask_columns(&scheme.tiling) + 4) * size_of::<f32>();
+    source_for_logits("mask_gradient", problem, scheme, totals)
+}
+
+pub(super) fn table_gradients_source(problem: &Backward, scheme: &Scheme) -> Source {
+    tables::configure(source_for_logits("table_gradients", &problem.forward, scheme, 0), problem)
+}
+
+/// A kernel that computes the logits' gradients again. It has at least `spare_bytes` where its operands are.
+fn source_for_logits(entry: &'static str, problem: &Problem, scheme: &Scheme, spare_bytes: usize) -> Source {
     const WARPS: usize = 4;
     let rows = scheme.tiling.rows;
     let columns = mask_columns(&scheme.tiling);
     let operands = (rows + columns) * row_bytes(problem);
-    let totals = rows * (columns + 4) * size_of::<f32>();
-    let shared_bytes = operands.max(totals) + facts_bytes(problem, rows);
-    Params::configure(Source::new::<Params>("mask_gradient", FILES, 32 * WARPS, shared_bytes), problem, scheme)
+    let shared_bytes = operands.max(spare_bytes) + facts_bytes(problem, rows);
+    Params::configure(Source::new::<Params>(entry, FILES, 32 * WARPS, shared_bytes), problem, scheme)
         .set("mask_columns", columns)
         .set("aligned", problem.access >= Access::Aligned)
         .set("last_keys_first", false)

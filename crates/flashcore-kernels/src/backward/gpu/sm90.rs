@@ -106,9 +106,9 @@ impl Shape {
 
     fn registers(&self, problem: &Problem) -> usize {
         let scoring = &problem.scoring;
-        // A soft cap's derivative takes the weights' place, so they are rounded while both accumulators are live.
-        let early_weights = if scoring.softcap().is_some() && !self.divides_roles() { self.rows / 4 } else { 0 };
-        let has_rules = scoring.has_masks() || scoring.alibi || scoring.dropout.is_some();
+        // The rules' derivative takes the weights' place, so they are rounded while both accumulators are live.
+        let early_weights = if scoring.has_derivative() && !self.divides_roles() { self.rows / 4 } else { 0 };
+        let has_rules = scoring.has_masks() || scoring.alibi || scoring.has_bias() || scoring.dropout.is_some();
         let others = BASE_REGISTERS + if has_rules { RULE_REGISTERS } else { 0 };
         self.place_values(problem) + self.rows + early_weights + others
     }

@@ -70,7 +70,14 @@ pub fn walk_backward_schedule(device: &Device, specs: Specs, call: &BackwardCall
     let stream = &device.default_stream();
     let run = Run { device, stream, workspace: address(&classes), fault_word: address(&fault_word) };
     let batch = &call.forward.batch;
-    let unwritten = GradientViews { d_q: call.forward.q, d_k: batch.k, d_v: batch.v, d_mask: None, d_sinks: None };
+    let unwritten = GradientViews {
+        d_q: call.forward.q,
+        d_k: batch.k,
+        d_v: batch.v,
+        d_mask: None,
+        d_sinks: None,
+        d_tables: Default::default(),
+    };
     // SAFETY: all three were made for this call. The planner's one block and the walk read only its tables and masks,
     // and there is room for all that they write.
     unsafe {

@@ -4,9 +4,10 @@ use flashcore_runtime::check::invalid;
 use flashcore_runtime::cuda::Specs;
 use flashcore_runtime::{Mistake, Result};
 
+use super::tables;
 use super::variant::Scheme;
 use crate::backward::Backward;
-use crate::problem::{MaskType, Problem};
+use crate::problem::Problem;
 
 /// `summing_warps` and the size of a `Unit`, in `unit.cuh`; and `fewest_steps_in_part` in `plan_units.cuh`.
 const SUMMING_WARPS: usize = 8;
@@ -37,11 +38,12 @@ pub(super) struct Arrays {
     facts: u64,
     sums: u64,
     turns: u64,
+    pub table_sums: u64,
 }
 
 pub(super) fn facts_bytes(problem: &Problem, rows: usize) -> usize {
     let scoring = &problem.scoring;
-    let optional = [matches!(scoring.mask, Some(MaskType::Additive(_))), scoring.dropout.is_some(), scoring.sinks];
+    let optional = [scoring.has_bias(), scoring.dropout.is_some(), scoring.sinks];
     let planes = 2 + optional.into_iter().filter(|&is_there| is_there).count();
     planes * rows * size_of::<f32>()
 }
@@ -107,6 +109,7 @@ impl Arrays {
             turns: place(summed_records, size_of::<u32>()),
             list: place(tiles + places, UNIT_BYTES),
             ended_parts: place(places * SUMMING_WARPS, size_of::<u32>()),
+            table_sums: place(tables::words(backward), size_of::<u64>()),
             count: place(1, size_of::<u32>()),
             tickets: place(1, size_of::<u32>()),
             capacity: (tiles + places) as u32,

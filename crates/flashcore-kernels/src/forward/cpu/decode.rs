@@ -126,7 +126,14 @@ impl<S: Simd> Decode<'_, S> {
         let bias = gathered.as_ref().or(mask.as_ref().filter(|_| current.class.has_bias()));
         let scales = self.scales;
         let alibi = context.rules.alibi(block, current.keys.start);
-        let tile = Tile { visible: visible.as_ref(), bias, alibi: alibi.as_ref(), scales: scales.as_ref() };
+        let places = context.rules.places(block, current.keys.start);
+        let tile = Tile {
+            visible: visible.as_ref(),
+            bias,
+            alibi: alibi.as_ref(),
+            scales: scales.as_ref(),
+            places: places.as_ref(),
+        };
         let seen = tile.visible.map_or(u64::MAX, |visible| visible[..block.len()].iter().fold(0, |any, row| any | row));
         if seen == 0 {
             return;

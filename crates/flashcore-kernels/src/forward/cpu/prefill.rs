@@ -140,7 +140,14 @@ impl<S: Simd> Prefill<'_, S> {
         let gathered = context.biases.map(|biases| unsafe { biases.of(context.host, &panel.block, keys, &mut memory) });
         let bias = gathered.as_ref().or(mask.as_ref().filter(|_| class.has_bias()));
         let scales = context.rules.scales(&panel.block);
-        let tile = Tile { visible: visible.as_ref(), bias, alibi: alibi.as_ref(), scales: scales.as_ref() };
+        let places = context.rules.places(&panel.block, keys.start);
+        let tile = Tile {
+            visible: visible.as_ref(),
+            bias,
+            alibi: alibi.as_ref(),
+            scales: scales.as_ref(),
+            places: places.as_ref(),
+        };
         let Some(stairs) = Stairs::new::<S>(&tile, panel.block.len(), keys.len()) else { return };
         if !step.has_packed_values {
             self.v.pack_across(&step.tile.v);

@@ -8,7 +8,7 @@ from torch import Tensor
 from transformers.generation.continuous_batching import continuous_api, initialization
 
 from .._call import Call
-from .._kv_cache import append
+from .._kv_cache import Update, append
 from .name import NAME
 
 _SPELLING = "cu_seqlens_q=cu_seq_lens_q cu_seqlens_k=cu_seq_lens_k kv_lens=cu_seq_lens_k page_table=block_table"
@@ -76,5 +76,5 @@ def with_batching_cache(
     if block_table is None:
         return call._replace(cu_seqlens_k=step["cu_seq_lens_k"])
     kv_lens = step["cu_seq_lens_k"].diff()
-    append(step["k_cache"], step["v_cache"], call.k, call.v, kv_lens, block_table, call.cu_seqlens_q, _SPELLING)
+    append(Update(step["k_cache"], step["v_cache"], call.k, call.v, kv_lens, block_table, call.cu_seqlens_q, _SPELLING))
     return call._replace(k=step["k_cache"], v=step["v_cache"], kv_lens=kv_lens, page_table=block_table)

@@ -97,7 +97,7 @@ fn needed_registers(problem: &Problem, shape: Shape, tuning: &Tuning, value_colu
 
 /// What a consumer needs beside its accumulators.
 pub(super) fn other_registers(problem: &Problem) -> usize {
-    if problem.scoring.has_masks() {
+    if problem.scoring.has_masks() || problem.scoring.score_rule().is_some_and(|rule| rule.loads()) {
         MASK_REGISTERS
     } else if problem.scoring.is_elaborate() {
         ELABORATE_REGISTERS

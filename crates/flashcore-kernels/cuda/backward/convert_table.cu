@@ -1,0 +1,24 @@
+// Clears the sums of a captured table's gradient before the backward pass, or turns them into f32 after it.
+#include "backward/fixed_point.cuh"
+#include "flashcore/early_start.cuh"
+
+struct ConvertTableParams {
+    FixedPoint sums;
+    // Null to clear them.
+    float* gradient;
+    u64 count;
+};
+static_assert(sizeof(ConvertTableParams) == Config::params_bytes);
+
+extern "C" __global__ void __launch_bounds__(Config::threads) convert_table(const __grid_constant__ ConvertTableParams params) {
+    start_early();
+    const u64 place = u64(blockIdx.x) * Config::threads + threadIdx.x;
+    if (place >= params.count) return;
+    if (params.gradient) {
+        params.gradient[place] = params.sums.total(place);
+        return;
+    }
+    if (place == 0) params.sums.words[0] = 0;
+    params.sums.words[1 + 2 * place] = 0;
+    params.sums.words[2 + 2 * place] = 0;
+}

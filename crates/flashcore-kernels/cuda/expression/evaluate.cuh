@@ -1,0 +1,150 @@
+// Evaluates a user's routine. That comes as a list of numbers in `Config`, which templates unfold at compile time, so no
+// text of the user's is ever compiled. `src/expression/node.rs` says what each operation means.
+#pragma once
+#include "attention/branchless.cuh"
+
+constexpr int max_tables = 8;
+
+struct Captures {
+    const void* tables[max_tables];
+    u32 words[96];
+};
+
+struct Indices {
+    int sequence, head, query, key;
+};
+
+// Tensor-core kernels round their weights to 16 bits, so the hardware's approximations are good enough for them.
+enum class Precision { approximate, exact };
+
+enum class Op : u32 {
+    score, sequence, head, query, key, int_literal, float_literal, int_word, float_word,
+    load_f16, load_bf16, load_f32, load_int, load_bool, copy, to_float, to_int, int_abs, abs, negate, floor, sqrt, exp, log, tanh, sigmoid,
+    int_add, int_sub, int_mul, int_div, int_rem, int_min, int_max, bit_and, bit_or, bit_xor, int_less, int_at_most, int_equal,
+    add, sub, mul, div, min, max, less, at_most, equal,
+    select,
+};
+
+// Both round down. The divisor is kept from 0 and -1, where the hardware's result is not defined.
+INLINE inline int floor_remainder(int a, int b) {
+    const int remainder = a % (b == 0 || b == -1 ? 1 : b);
+    return remainder != 0 && (remainder ^ b) < 0 ? remainder + b : remainder;
+}
+
+INLINE inline int floor_quotient(int a, int b) {
+    const int divisor = b == 0 || b == -1 ? 1 : b;
+    const int quotient = a / divisor - (a % divisor != 0 && (a ^ b) < 0);
+    return b == 0 ? 0 : b == -1 ? int(0u - u32(a)) : quotient;
+}
+
+template <Op What> INLINE inline u32 int_function(u32 a, u32 b) {
+    if constexpr (What == Op::int_add) return a + b;
+    if constexpr (What == Op::int_sub) return a - b;
+    if constexpr (What == Op::int_mul) return a * b;
+    if constexpr (What == Op::int_div) return floor_quotient(a, b);
+    if constexpr (What == Op::int_rem) return floor_remainder(a, b);
+    if constexpr (What == Op::int_min) return min(int(a), int(b));
+    if constexpr (What == Op::int_max) return max(int(a), int(b));
+    if constexpr (What == Op::bit_and) return a & b;
+    if constexpr (What == Op::bit_or) return a | b;
+    if constexpr (What == Op::bit_xor) return a ^ b;
+    if constexpr (What == Op::int_less) return int(a) < int(b);
+    if constexpr (What == Op::int_at_most) return int(a) <= int(b);
+    return a == b;
+}
+
+// A decisive value is rounded at each step, as on the host. Only it may take a path that depends on its operands.
+template <Op What, bool IsExact, bool IsDecisive> INLINE inline float float_function(float x, float y) {
+    constexpr bool is_exact = IsExact || IsDecisive;
+    float result = x;
+    if constexpr (What == Op::abs) result = fabsf(x);
+    if constexpr (What == Op::negate) result = -x;
+    if constexpr (What == Op::floor) result = floorf(x);
+    if constexpr (What == Op::sqrt && IsDecisive) result = __fsqrt_rn(x);
+    if constexpr (What == Op::sqrt && !IsDecisive) asm("sqrt.approx.f32 %0, %0;" : "+f"(result));
+    if constexpr (What == Op::exp) result = is_exact ? expf(x) : fast_exp2(x * log2_e);
+    if constexpr (What == Op::log) result = is_exact ? logf(x) : fast_log2(x) * ln_2;
+    if constexpr (What == Op::tanh) result = is_exact ? exact_tanh(x) : fast_tanh(x);
+    if constexpr (What == Op::sigmoid) result = fast_reciprocal(1.0f + (is_exact ? expf(-x) : fast_exp2(-x * log2_e)));
+    if constexpr (What == Op::add) result = IsDecisive ? __fadd_rn(x, y) : x + y;
+    if constexpr (What == Op::sub) result = IsDecisive ? __fsub_rn(x, y) : x - y;
+    if constexpr (What == Op::mul) result = IsDecisive ? __fmul_rn(x, y) : x * y;
+    if constexpr (What == Op::div) result = is_exact ? __fdiv_rn(x, y) : x * fast_reciprocal(y);
+    if constexpr (What == Op::min) asm("min.NaN.f32 %0, %0, %1;" : "+f"(result) : "f"(y));
+    if constexpr (What == Op::max) asm("max.NaN.f32 %0, %0, %1;" : "+f"(result) : "f"(y));
+    return result;
+}
+
+// The routine at `Index` of a list. `List::at` gives each routine's count of nodes, and then three words for each node.
+template <class List, int Index> class Routine {
+    static constexpr int find_start() {
+        int start = 0;
+        for (int skipped = 0; skipped < Index; ++skipped) start += 1 + 3 * List::at(start);
+        return start;
+    }
+
+    static constexpr int start = find_start();
+    static constexpr int count = List::at(start);
+
+    struct State {
+        const Captures& captures;
+        const Indices& at;
+        float score;
+        u32 values[count + 1];
+    };
+
+    template <Precision Wanted, int Node> INLINE static u32 value_of(const State& state) {
+        constexpr u32 head = List::at(start + 1 + 3 * Node);
+        constexpr u32 rest = List::at(start + 2 + 3 * Node);
+        constexpr u32 immediate = List::at(start + 3 + 3 * Node);
+        constexpr Op op = Op(head & 0xff);
+        constexpr bool is_decisive = head >> 8 & 1;
+        if constexpr (op <= Op::float_word) {
+            const int indices[] = {__float_as_int(state.score), state.at.sequence, state.at.head, state.at.query, state.at.key};
+            if constexpr (op <= Op::key) return indices[u32(op)];
+            if constexpr (op == Op::int_word || op == Op::float_word) return state.captures.words[immediate];
+            return immediate;
+        }
+        const u32 a = state.values[head >> 16];
+        const u32 b = state.values[rest & 0xffff];
+        const float x = __uint_as_float(a);
+        const float y = __uint_as_float(b);
+        if constexpr (op >= Op::load_f16 && op <= Op::load_bool) {
+            const void* table = state.captures.tables[immediate];
+            if constexpr (op == Op::load_f16) return __float_as_uint(widen(static_cast<const f16*>(table)[a]));
+            if constexpr (op == Op::load_bf16) return __float_as_uint(widen(static_cast<const bf16*>(table)[a]));
+            if constexpr (op == Op::load_bool) return static_cast<const u8*>(table)[a] != 0;
+            return static_cast<const u32*>(table)[a];
+        }
+        if constexpr (op == Op::to_float) return __float_as_uint(float(int(a)));
+        if constexpr (op == Op::to_int) return __float2int_rz(x);
+        if constexpr (op == Op::int_abs) return int(a) < 0 ? 0u - a : a;
+        if constexpr (op >= Op::int_add && op <= Op::int_equal) return int_function<op>(a, b);
+        if constexpr (op == Op::less) return x < y;
+        if constexpr (op == Op::at_most) return x <= y;
+        if constexpr (op == Op::equal) return x == y;
+        if constexpr (op == Op::select) return a ? b : state.values[rest >> 16];
+        return __float_as_uint(float_function<op, Wanted == Precision::exact, is_decisive>(x, y));
+    }
+
+    // By halves, which keeps the templates shallow.
+    template <Precision Wanted, int First, int End> INLINE static void run(State& state) {
+        if constexpr (End - First == 1) {
+            state.values[First] = value_of<Wanted, First>(state);
+        } else if constexpr (End > First) {
+            run<Wanted, First, (First + End) / 2>(state);
+            run<Wanted, (First + End) / 2, End>(state);
+        }
+    }
+
+  public:
+    template <Precision Wanted> INLINE static u32 bits(const Captures& captures, const Indices& at, float score) {
+        State state{captures, at, score, {}};
+        run<Wanted, 0, count>(state);
+        return state.values[count > 0 ? count - 1 : 0];
+    }
+
+    template <Precision Wanted> INLINE static float value(const Captures& captures, const Indices& at, float score) {
+        return __uint_as_float(bits<Wanted>(captures, at, score));
+    }
+};

@@ -1,0 +1,72 @@
+//! Where the sums of captured tables' gradients lie, and the launches of `convert_table.cu`.
+
+use flashcore_runtime::compile::Source;
+use flashcore_runtime::cuda::Function;
+use flashcore_runtime::{Result, Stream, View};
+
+use super::variant::Scheme;
+use crate::backward::fixed_point::FixedPoint;
+use crate::backward::{Backward, GradientViews};
+use crate::device::FILES;
+use crate::expression::{MAX_TABLES, Rules};
+
+const THREADS: usize = 256;
+
+#[repr(C)]
+struct ConvertTableParams {
+    sums: u64,
+    gradient: u64,
+    count: u64,
+}
+
+pub(super) fn convert_source(scheme: &Scheme) -> Source {
+    Source::new::<ConvertTableParams>("convert_table", FILES, THREADS, 0).with_early_start(scheme.tiling.early_start)
+}
+
+/// Adds the settings that `table_sums.cuh` reads.
+pub(super) fn configure(source: Source, problem: &Backward) -> Source {
+    Rules::configure_lookups(problem.forward.scoring.rules, source, |table| problem.table_gradients[table])
+}
+
+/// The 64-bit words of all sums.
+pub(super) fn words(problem: &Backward) -> usize {
+    if problem.table_elements == 0 { 0 } else { MAX_TABLES + FixedPoint::words(problem.table_elements) }
+}
+
+fn elements(view: &View) -> usize {
+    view.shape().iter().product()
+}
+
+/// Each table's sums, one after another from `start` on.
+pub(super) fn lay_out(gradients: &GradientViews, start: u64) -> [u64; MAX_TABLES] {
+    let mut end = start;
+    gradients.d_tables.map(|view| {
+        let address = end;
+        end += view.map_or(0, |view| FixedPoint::words(elements(&view)) * size_of::<u64>()) as u64;
+        address
+    })
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Conversion {
+    Clear,
+    Store,
+}
+
+/// # Safety
+/// `function` is `convert_table`, and `sums` were laid out for `gradients` on the stream's GPU.
+pub(super) unsafe fn convert(
+    function: &Function,
+    stream: &Stream,
+    conversion: Conversion,
+    (gradients, sums): (&GradientViews, [u64; MAX_TABLES]),
+) -> Result<()> {
+    for (view, sums) in gradients.d_tables.iter().zip(sums) {
+        let Some(view) = view else { continue };
+        let gradient = if conversion == Conversion::Store { view.as_ptr() as u64 } else { 0 };
+        let params = ConvertTableParams { sums, gradient, count: elements(view) as u64 };
+        // SAFETY: the caller's promise.
+        unsafe { function.launch(stream, elements(view).div_ceil(THREADS), &params) }?;
+    }
+    Ok(())
+}

@@ -1,0 +1,28 @@
+//! Users' own score and mask rules. Each part imports only those before it:
+//!
+//! - `node`: the operations, and a graph of them.
+//! - `derivative`: a graph's derivatives, as more nodes.
+//! - `schedule`: how the CPU takes a routine through its registers.
+//! - `program`: the routines of a pair of rules.
+//! - `builder` and `values`: the typed way to write those.
+//! - `captures`: the tensors and scalars that they read in one call.
+//! - `reference` and `vectors`: their evaluation, for one score in f64 and for a fragment. `cuda/expression` is the GPU's.
+
+mod builder;
+mod captures;
+mod derivative;
+mod node;
+mod program;
+mod reference;
+mod schedule;
+mod values;
+mod vectors;
+
+pub use builder::RuleBuilder;
+pub use captures::Captures;
+pub(crate) use captures::{Bound, DeviceCaptures};
+pub(crate) use program::Routine;
+pub use program::{MAX_TABLES, Rules};
+pub(crate) use reference::Indices;
+pub use values::{Bool, Float, Int, Operand, Table};
+pub(crate) use vectors::{Evaluator, Grid, Strided};

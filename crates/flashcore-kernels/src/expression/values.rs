@@ -1,0 +1,282 @@
+//! The typed values of an expression, and their operations.
+
+use std::f32::consts::FRAC_1_PI;
+
+use flashcore_runtime::DType;
+
+use super::builder::RuleBuilder;
+use super::node::{Id, Op};
+
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Value<'b> {
+    pub builder: &'b RuleBuilder,
+    pub id: Id,
+}
+
+impl<'b> Value<'b> {
+    fn unary(self, op: Op) -> Self {
+        self.builder.node(op, &[self], 0)
+    }
+
+    fn binary(self, op: Op, other: Value) -> Self {
+        self.builder.node(op, &[self, other], 0)
+    }
+}
+
+/// An i32 in a rule. Arithmetic wraps. `/` and `%` round down, as in Python, and give 0 for a divisor of 0.
+#[derive(Clone, Copy, Debug)]
+#[must_use]
+pub struct Int<'b>(pub(super) Value<'b>);
+
+/// An f32 in a rule.
+#[derive(Clone, Copy, Debug)]
+#[must_use]
+pub struct Float<'b>(pub(super) Value<'b>);
+
+/// A truth in a rule. It has `&`, `|`, `^` and `!`.
+#[derive(Clone, Copy, Debug)]
+#[must_use]
+pub struct Bool<'b>(pub(super) Value<'b>);
+
+/// A captured tensor. An index out of range reads the nearest entry along its axis.
+#[derive(Clone, Copy, Debug)]
+#[must_use]
+pub struct Table<'b> {
+    pub(super) builder: &'b RuleBuilder,
+    pub(super) index: usize,
+}
+
+/// A `T`, or a plain number that stands for one.
+pub trait Operand<'b, T> {
+    #[doc(hidden)]
+    fn in_rule(self, builder: &'b RuleBuilder) -> T;
+}
+
+macro_rules! operands {
+    ($($value:ident from $plain:ident by $constant:ident),*) => {$(
+        impl<'b> Operand<'b, $value<'b>> for $value<'b> {
+            fn in_rule(self, _: &'b RuleBuilder) -> Self {
+                self
+            }
+        }
+
+        impl<'b> Operand<'b, $value<'b>> for $plain {
+            fn in_rule(self, builder: &'b RuleBuilder) -> $value<'b> {
+                builder.$constant(self)
+            }
+        }
+
+        impl<'b> $value<'b> {
+            fn with(self, op: Op, other: impl Operand<'b, Self>) -> Value<'b> {
+                self.0.binary(op, other.in_rule(self.0.builder).0)
+            }
+
+            /// Itself where `condition` holds, and `otherwise` elsewhere.
+            pub fn when(self, condition: Bool<'b>, otherwise: impl Operand<'b, Self>) -> Self {
+                let builder = self.0.builder;
+                Self(builder.node(Op::Select, &[condition.0, self.0, otherwise.in_rule(builder).0], 0))
+            }
+        }
+    )*};
+}
+
+operands!(Int from i32 by int, Float from f32 by float, Bool from bool by bool);
+
+macro_rules! operators {
+    ($value:ident and $plain:ident: $($trait:ident $method:ident $op:ident),*) => {$(
+        impl<'b, T: Operand<'b, $value<'b>>> std::ops::$trait<T> for $value<'b> {
+            type Output = Self;
+
+            fn $method(self, other: T) -> Self {
+                Self(self.with(Op::$op, other))
+            }
+        }
+
+        impl<'b> std::ops::$trait<$value<'b>> for $plain {
+            type Output = $value<'b>;
+
+            fn $method(self, other: $value<'b>) -> $value<'b> {
+                std::ops::$trait::$method(self.in_rule(other.0.builder), other)
+            }
+        }
+    )*};
+}
+
+operators!(Int and i32: Add add IntAdd, Sub sub IntSub, Mul mul IntMul, Div div IntDiv, Rem rem IntRem);
+operators!(Int and i32: BitAnd bitand And, BitOr bitor Or, BitXor bitxor Xor);
+operators!(Float and f32: Add add Add, Sub sub Sub, Mul mul Mul, Div div Div);
+operators!(Bool and bool: BitAnd bitand And, BitOr bitor Or, BitXor bitxor Xor);
+
+macro_rules! ordering {
+    ($value:ident: $less:ident $at_most:ident $equal:ident $min:ident $max:ident $abs:ident) => {
+        impl<'b> $value<'b> {
+            /// `self < other`.
+            pub fn less_than(self, other: impl Operand<'b, Self>) -> Bool<'b> {
+                Bool(self.with(Op::$less, other))
+            }
+
+            /// `self <= other`.
+            pub fn at_most(self, other: impl Operand<'b, Self>) -> Bool<'b> {
+                Bool(self.with(Op::$at_most, other))
+            }
+
+            /// `self > other`.
+            pub fn greater_than(self, other: impl Operand<'b, Self>) -> Bool<'b> {
+                other.in_rule(self.0.builder).less_than(self)
+            }
+
+            /// `self >= other`.
+            pub fn at_least(self, other: impl Operand<'b, Self>) -> Bool<'b> {
+                other.in_rule(self.0.builder).at_most(self)
+            }
+
+            /// `self == other`.
+            pub fn equals(self, other: impl Operand<'b, Self>) -> Bool<'b> {
+                Bool(self.with(Op::$equal, other))
+            }
+
+            /// The lesser of the two.
+            pub fn min(self, other: impl Operand<'b, Self>) -> Self {
+                Self(self.with(Op::$min, other))
+            }
+
+            /// The greater of the two.
+            pub fn max(self, other: impl Operand<'b, Self>) -> Self {
+                Self(self.with(Op::$max, other))
+            }
+
+            /// The nearest value from `least` to `most`.
+            pub fn clamp(self, least: impl Operand<'b, Self>, most: impl Operand<'b, Self>) -> Self {
+                self.max(least).min(most)
+            }
+
+            /// Its magnitude.
+            pub fn abs(self) -> Self {
+                Self(self.0.unary(Op::$abs))
+            }
+        }
+    };
+}
+
+ordering!(Int: IntLess IntAtMost IntEqual IntMin IntMax IntAbs);
+ordering!(Float: Less AtMost Equal Min Max Abs);
+
+impl std::ops::Neg for Int<'_> {
+    type Output = Self;
+
+    fn neg(self) -> Self {
+        0 - self
+    }
+}
+
+impl std::ops::Neg for Float<'_> {
+    type Output = Self;
+
+    fn neg(self) -> Self {
+        Self(self.0.unary(Op::Negate))
+    }
+}
+
+impl std::ops::Not for Bool<'_> {
+    type Output = Self;
+
+    fn not(self) -> Self {
+        self ^ true
+    }
+}
+
+impl<'b> Bool<'b> {
+    /// 1 or 0.
+    pub fn to_int(self) -> Int<'b> {
+        Int(self.0)
+    }
+}
+
+impl<'b> Int<'b> {
+    /// The nearest f32.
+    pub fn to_float(self) -> Float<'b> {
+        Float(self.0.unary(Op::ToFloat))
+    }
+}
+
+macro_rules! functions {
+    ($($(#[$doc:meta])* $method:ident $op:ident),*) => {$(
+        $(#[$doc])*
+        pub fn $method(self) -> Self {
+            Self(self.0.unary(Op::$op))
+        }
+    )*};
+}
+
+impl<'b> Float<'b> {
+    functions!(
+        /// The greatest whole number that is not above it.
+        floor Floor,
+        /// Its square root.
+        sqrt Sqrt,
+        /// `e` to its power.
+        exp Exp,
+        /// Its natural logarithm.
+        ln Log,
+        /// Its hyperbolic tangent.
+        tanh Tanh,
+        /// `1 / (1 + exp(-self))`.
+        sigmoid Sigmoid
+    );
+
+    /// As Rust's `as i32`: towards zero, saturating, and 0 for NaN.
+    pub fn to_int(self) -> Int<'b> {
+        Int(self.0.unary(Op::ToInt))
+    }
+
+    /// Its sine, within 10⁻⁶ for magnitudes up to 10,000. It counts as about 35 operations.
+    pub fn sin(self) -> Self {
+        self.sine_after(0.0)
+    }
+
+    /// As [`Self::sin`], for the cosine.
+    pub fn cos(self) -> Self {
+        self.sine_after(0.5)
+    }
+
+    /// `sin(self + half_turns · π)`, by the Taylor series about the nearest multiple of π.
+    fn sine_after(self, half_turns: f32) -> Self {
+        // A multiple of the first part is exact.
+        const PI_HIGH: f32 = 3.140_625;
+        const PI_LOW: f32 = (std::f64::consts::PI - PI_HIGH as f64) as f32;
+        const SERIES: [f32; 5] = [-1.0 / 39_916_800.0, 1.0 / 362_880.0, -1.0 / 5040.0, 1.0 / 120.0, -1.0 / 6.0];
+        let nearest = (self * FRAC_1_PI + (half_turns + 0.5)).floor();
+        let turns = nearest - half_turns;
+        let rest = self - turns * PI_HIGH - turns * PI_LOW;
+        let square = rest * rest;
+        let mut series = self.0.builder.float(SERIES[0]);
+        for coefficient in SERIES.into_iter().skip(1) {
+            series = series * square + coefficient;
+        }
+        let sine = rest + rest * square * series;
+        sine.when((nearest.to_int() & 1).equals(0), -sine)
+    }
+}
+
+impl<'b> Table<'b> {
+    /// An entry of a table of f16, bf16 or f32.
+    pub fn float_at(self, indices: &[Int]) -> Float<'b> {
+        let loads = [(DType::F16, Op::LoadF16), (DType::BF16, Op::LoadBF16), (DType::F32, Op::LoadF32)];
+        Float(self.builder.look_up(self.index, indices, &loads))
+    }
+
+    /// An entry of a table of i32.
+    pub fn int_at(self, indices: &[Int]) -> Int<'b> {
+        Int(self.builder.look_up(self.index, indices, &[(DType::I32, Op::LoadInt)]))
+    }
+
+    /// An entry of a table of bool.
+    pub fn bool_at(self, indices: &[Int]) -> Bool<'b> {
+        Bool(self.builder.look_up(self.index, indices, &[(DType::Bool, Op::LoadBool)]))
+    }
+
+    /// The extent of one of its axes, in the tensor that a call gives.
+    pub fn extent(self, axis: usize) -> Int<'b> {
+        self.builder.extent(self.index, axis)
+    }
+}

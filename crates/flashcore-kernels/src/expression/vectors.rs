@@ -1,0 +1,365 @@
+//! Rules over a fragment of a CPU's scores. It takes one operation at a time across the whole fragment, so that
+//! interpreting costs little beside computing.
+
+use std::f32::consts::{LOG2_E, SQRT_2};
+
+use bytemuck::{Zeroable, cast_slice, cast_slice_mut};
+use flashcore_runtime::cpu::{Exponential, Scalar, Scratch, Simd, Stored, outlined, tanh};
+use flashcore_runtime::{bf16, f16};
+
+use super::captures::{Bound, DeviceCaptures};
+use super::node::Op;
+use super::program::Routine;
+use super::schedule::{Register, Schedule, Step};
+
+/// The most keys of a grid, and so its most vectors.
+const KEYS: usize = 64;
+const SIGN_BIT: u32 = 1 << 31;
+
+/// Vectors that lie `step` apart. With a step of 0 one vector stands for all.
+#[derive(Clone, Copy)]
+pub(crate) struct Strided<S: Simd> {
+    pub first: *mut S::f32s,
+    pub step: usize,
+}
+
+/// Which score each lane of each of some vectors stands for.
+#[derive(Clone, Copy)]
+pub(crate) struct Grid<S: Simd> {
+    pub sequence: usize,
+    /// The bits of each lane's head and query.
+    pub heads: S::f32s,
+    pub queries: S::f32s,
+    pub first_key: usize,
+    /// Whether each lane has the next key. Otherwise each vector has.
+    pub has_keys_along_lanes: bool,
+    /// Those of up to 64 keys.
+    pub vectors: usize,
+}
+
+/// One routine with one call's captures.
+pub(crate) struct Evaluator {
+    schedule: &'static Schedule,
+    captures: DeviceCaptures,
+    /// The values of the schedule's constants.
+    constants: Scratch,
+}
+
+impl Evaluator {
+    /// # Safety
+    /// The captured tensors are host memory, and outlive it.
+    pub unsafe fn new(routine: &'static Routine, bound: &Bound) -> Self {
+        let schedule = &routine.schedule;
+        let captures = DeviceCaptures::of(Some(bound));
+        let mut constants = Scratch::new(schedule.singles * size_of::<f32>());
+        let values = constants.arena().take::<f32>(schedule.singles);
+        let simd = Scalar::new();
+        let first = values.as_mut_ptr();
+        let locate = |register| match register {
+            Register::Single(index) => Strided { first: first.wrapping_add(index), step: 0 },
+            _ => unreachable!("what does not vary is one vector"),
+        };
+        let grid = Grid { sequence: 0, heads: 0.0, queries: 0.0, first_key: 0, has_keys_along_lanes: true, vectors: 1 };
+        for step in &schedule.once {
+            // SAFETY: the caller's promise, and there is a value for each single register.
+            unsafe { run(simd, step, &captures, &grid, 1, locate) };
+        }
+        Self { schedule, captures, constants }
+    }
+
+    /// Writes the routine's value at each place of `grid` to `output`.
+    ///
+    /// # Safety
+    /// Both have the grid's vectors, and `output` is writable. They may be the same.
+    #[inline(always)]
+    pub unsafe fn evaluate<S: Simd>(&self, simd: S, grid: &Grid<S>, scores: Strided<S>, output: Strided<S>) {
+        outlined(
+            simd,
+            #[inline(always)]
+            // SAFETY: the caller's promise.
+            || unsafe { self.evaluate_inline(simd, grid, scores, output) },
+        );
+    }
+
+    #[inline(always)]
+    unsafe fn evaluate_inline<S: Simd>(&self, simd: S, grid: &Grid<S>, scores: Strided<S>, output: Strided<S>) {
+        let schedule = self.schedule;
+        let key_vectors = KEYS / S::F32_LANES;
+        assert!(grid.vectors <= if grid.has_keys_along_lanes { key_vectors } else { KEYS });
+        let first_keys = schedule.singles;
+        let first_full = first_keys + schedule.key_registers * key_vectors;
+        let vectors = first_full + schedule.full_registers * grid.vectors;
+        let mut scratch = Scratch::new(vectors * size_of::<S::f32s>());
+        let memory = scratch.arena().take::<S::f32s>(vectors);
+        let constants = self.constants.first_part::<f32>(schedule.singles);
+        for &index in &schedule.constants {
+            memory[index] = simd.splat_f32s(constants[index]);
+        }
+
+        let first = memory.as_mut_ptr();
+        let at = |index: usize, step: usize| Strided::<S> { first: first.wrapping_add(index), step };
+        let locate = |register| match register {
+            Register::Single(index) => at(index, 0),
+            Register::Keys(index) => at(first_keys + index * key_vectors, 1),
+            Register::Full(index) => at(first_full + index * grid.vectors, 1),
+            Register::Input => scores,
+            Register::Output => output,
+        };
+        // SAFETY: the caller's promise, and the memory has all of the schedule's registers.
+        unsafe {
+            for (index, step) in schedule.outer.iter().chain(&schedule.inner).enumerate() {
+                if index == schedule.outer.len() {
+                    for &[keys, full] in &schedule.spreads {
+                        spread(simd, grid, locate(Register::Keys(keys)).first, locate(Register::Full(full)).first);
+                    }
+                }
+                let count = match step.result {
+                    Register::Single(_) => 1,
+                    Register::Keys(_) => key_vectors,
+                    _ => grid.vectors,
+                };
+                run(simd, step, &self.captures, grid, count, locate);
+            }
+        }
+    }
+}
+
+/// # Safety
+/// `keys` has a value for each of 64 keys, and `full` the grid's vectors.
+#[inline(always)]
+unsafe fn spread<S: Simd>(simd: S, grid: &Grid<S>, keys: *const S::f32s, full: *mut S::f32s) {
+    for index in 0..grid.vectors {
+        // SAFETY: the caller's promise.
+        unsafe {
+            *full.add(index) = if grid.has_keys_along_lanes {
+                *keys.add(index)
+            } else {
+                simd.splat_f32s(*keys.cast::<f32>().add(index))
+            };
+        }
+    }
+}
+
+/// Applies `function`, which the compiler vectorises, to the bits of each lane.
+#[inline(always)]
+fn by_lane<S: Simd>(operands: [S::f32s; 3], function: impl Fn(u32, u32, u32) -> u32) -> S::f32s {
+    let mut result = [S::f32s::zeroed()];
+    let bits = cast_slice::<_, u32>(&operands);
+    for (lane, value) in cast_slice_mut::<_, u32>(&mut result).iter_mut().enumerate() {
+        *value = function(bits[lane], bits[S::F32_LANES + lane], bits[2 * S::F32_LANES + lane]);
+    }
+    result[0]
+}
+
+/// One step, for `count` vectors.
+///
+/// # Safety
+/// Its registers have that many, and the captured tensors are live host memory.
+#[inline(always)]
+unsafe fn run<S: Simd>(
+    simd: S,
+    step: &Step,
+    captures: &DeviceCaptures,
+    grid: &Grid<S>,
+    count: usize,
+    locate: impl Fn(Register) -> Strided<S>,
+) {
+    let result = locate(step.result);
+    let [first, second, third] = [locate(step.operands[0]), locate(step.operands[1]), locate(step.operands[2])];
+    let immediate = step.immediate;
+    let splat = |bits: u32| simd.splat_f32s(f32::from_bits(bits));
+    macro_rules! each {
+        (|$index:ident, $operands:pat_param| $value:expr) => {
+            for $index in 0..count {
+                // SAFETY: the caller's promise.
+                let $operands = unsafe {
+                    [
+                        *first.first.add($index * first.step),
+                        *second.first.add($index * second.step),
+                        *third.first.add($index * third.step),
+                    ]
+                };
+                let value = $value;
+                // SAFETY: the caller's promise.
+                unsafe { *result.first.add($index * result.step) = value };
+            }
+        };
+    }
+    macro_rules! vectors {
+        (|$a:pat_param, $b:pat_param| $value:expr) => {
+            each!(|index, [$a, $b, _]| $value)
+        };
+    }
+    macro_rules! bits {
+        (|$a:pat_param, $b:pat_param, $c:pat_param| $value:expr) => {
+            each!(|index, operands| by_lane::<S>(
+                operands,
+                #[inline(always)]
+                |$a, $b, $c| $value
+            ))
+        };
+    }
+    macro_rules! ints {
+        (|$a:pat_param, $b:pat_param| $value:expr) => {
+            bits!(|a, b, _| {
+                let [$a, $b] = [a as i32, b as i32];
+                i32::from($value) as u32
+            })
+        };
+    }
+    macro_rules! floats {
+        (|$a:pat_param, $b:pat_param| $bits:expr) => {
+            bits!(|a, b, _| {
+                let [$a, $b] = [f32::from_bits(a), f32::from_bits(b)];
+                $bits
+            })
+        };
+    }
+    macro_rules! load {
+        ($entry:ty, $to_bits:expr) => {{
+            let table = captures.tables[immediate as usize] as *const $entry;
+            // SAFETY: the caller's promise, and an offset comes from clamped indices.
+            bits!(|offset, _, _| $to_bits(unsafe { table.add(offset as usize).read_unaligned() }))
+        }};
+    }
+    match step.op {
+        Op::Score => unreachable!("the score is read where it lies"),
+        Op::Sequence => vectors!(|_, _| splat(grid.sequence as u32)),
+        Op::Head => vectors!(|_, _| grid.heads),
+        Op::Query => vectors!(|_, _| grid.queries),
+        Op::Key => each!(|index, _| ascending::<S>(grid.first_key + index * S::F32_LANES)),
+        Op::IntLiteral | Op::FloatLiteral => vectors!(|_, _| splat(immediate)),
+        Op::IntWord | Op::FloatWord => vectors!(|_, _| splat(captures.words[immediate as usize])),
+        Op::LoadF16 => load!(f16, |entry: f16| entry.widen().to_bits()),
+        Op::LoadBF16 => load!(bf16, |entry: bf16| entry.widen().to_bits()),
+        Op::LoadF32 | Op::LoadInt => load!(u32, std::convert::identity),
+        Op::LoadBool => load!(u8, |entry: u8| u32::from(entry != 0)),
+        Op::Copy => vectors!(|a, _| a),
+        Op::ToFloat => bits!(|a, _, _| (a as i32 as f32).to_bits()),
+        Op::ToInt => floats!(|a, _| a as i32 as u32),
+        Op::IntAbs => ints!(|a, _| a.wrapping_abs()),
+        Op::Abs => bits!(|a, _, _| a & !SIGN_BIT),
+        Op::Negate => bits!(|a, _, _| a ^ SIGN_BIT),
+        Op::Floor => floats!(|a, _| a.floor().to_bits()),
+        Op::Sqrt => floats!(|a, _| a.sqrt().to_bits()),
+        Op::Exp => vectors!(|a, _| exp(simd, a)),
+        Op::Log => floats!(|a, _| ln(a).to_bits()),
+        Op::Tanh => vectors!(|a, _| tanh(simd, a)),
+        Op::Sigmoid => vectors!(|a, _| sigmoid(simd, a)),
+        Op::IntAdd => bits!(|a, b, _| a.wrapping_add(b)),
+        Op::IntSub => bits!(|a, b, _| a.wrapping_sub(b)),
+        Op::IntMul => bits!(|a, b, _| a.wrapping_mul(b)),
+        Op::IntDiv => ints!(|a, b| quotient(a, b)),
+        Op::IntRem => ints!(|a, b| if b == 0 { 0 } else { a.wrapping_sub(quotient(a, b).wrapping_mul(b)) }),
+        Op::IntMin => ints!(|a, b| a.min(b)),
+        Op::IntMax => ints!(|a, b| a.max(b)),
+        Op::And => bits!(|a, b, _| a & b),
+        Op::Or => bits!(|a, b, _| a | b),
+        Op::Xor => bits!(|a, b, _| a ^ b),
+        Op::IntLess => ints!(|a, b| a < b),
+        Op::IntAtMost => ints!(|a, b| a <= b),
+        Op::IntEqual => ints!(|a, b| a == b),
+        Op::Add => vectors!(|a, b| simd.add_f32s(a, b)),
+        Op::Sub => vectors!(|a, b| simd.sub_f32s(a, b)),
+        Op::Mul => vectors!(|a, b| simd.mul_f32s(a, b)),
+        Op::Div => vectors!(|a, b| simd.div_f32s(a, b)),
+        Op::Min => floats!(|a, b| if (a <= b) | a.is_nan() { a } else { b }.to_bits()),
+        Op::Max => floats!(|a, b| if (a >= b) | a.is_nan() { a } else { b }.to_bits()),
+        Op::Less => floats!(|a, b| u32::from(a < b)),
+        Op::AtMost => floats!(|a, b| u32::from(a <= b)),
+        Op::Equal => floats!(|a, b| u32::from(a == b)),
+        Op::Select => bits!(|a, b, c| if a != 0 { b } else { c }),
+    }
+}
+
+/// The bits of `first` and the numbers after it.
+#[inline(always)]
+fn ascending<S: Simd>(first: usize) -> S::f32s {
+    let mut vector = [S::f32s::zeroed()];
+    for (lane, value) in cast_slice_mut::<_, u32>(&mut vector).iter_mut().enumerate() {
+        *value = (first as u32).wrapping_add(lane as u32);
+    }
+    vector[0]
+}
+
+/// Rounded down. No vector divides integers, but an f64 quotient of two i32 is near enough to round rightly.
+#[inline(always)]
+fn quotient(a: i32, b: i32) -> i32 {
+    // Adding `1.5 · 2⁵²` leaves a whole number in the low bits.
+    const ROUNDER: f64 = 6_755_399_441_055_744.0;
+    let whole = (f64::from(a) / f64::from(b)).floor();
+    if b == 0 { 0 } else { (whole + ROUNDER).to_bits() as i32 }
+}
+
+/// `exp(-|x|)`.
+#[inline(always)]
+fn decay<S: Simd>(simd: S, x: S::f32s) -> S::f32s {
+    let [power] = Exponential::<126>::new(LOG2_E).of_each(simd, [simd.neg_f32s(simd.abs_f32s(x))]);
+    power
+}
+
+#[inline(always)]
+fn exp<S: Simd>(simd: S, x: S::f32s) -> S::f32s {
+    let decay = decay(simd, x);
+    simd.select_f32s(simd.greater_than_f32s(x, simd.splat_f32s(0.0)), simd.div_f32s(simd.splat_f32s(1.0), decay), decay)
+}
+
+#[inline(always)]
+fn sigmoid<S: Simd>(simd: S, x: S::f32s) -> S::f32s {
+    let one = simd.splat_f32s(1.0);
+    let decay = decay(simd, x);
+    let numerator = simd.select_f32s(simd.greater_than_f32s(x, simd.splat_f32s(0.0)), one, decay);
+    simd.div_f32s(numerator, simd.add_f32s(one, decay))
+}
+
+/// By the series of `2·atanh((m − 1) / (m + 1))`, for `x = m · 2ᵉ`. It is in f64, so nearly always rounds as the true
+/// value does: rules round logarithms into buckets.
+#[inline(always)]
+fn ln(x: f32) -> f32 {
+    const FRACTION_BITS: u32 = 52;
+    const TERMS: usize = 7;
+    let bits = f64::from(x).to_bits();
+    let exponent = (bits.wrapping_sub(f64::from(SQRT_2 / 2.0).to_bits()) as i64 >> FRACTION_BITS) as i32;
+    let fraction = f64::from_bits(bits.wrapping_sub((i64::from(exponent) << FRACTION_BITS) as u64));
+    let ratio = (fraction - 1.0) / (fraction + 1.0);
+    let mut series = 0.0;
+    for term in (0..TERMS).rev() {
+        series = series * (ratio * ratio) + 2.0 / (2 * term + 1) as f64;
+    }
+    let finite = (f64::from(exponent) * std::f64::consts::LN_2 + ratio * series) as f32;
+    let special = if x == 0.0 {
+        f32::NEG_INFINITY
+    } else if x < 0.0 {
+        f32::NAN
+    } else {
+        x
+    };
+    if x > 0.0 && x < f32::INFINITY { finite } else { special }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_logarithm_rounds_as_f64s_does() {
+        let mut random = fastrand::Rng::with_seed(0);
+        let special = [0.0, -0.0, -1.0, 1.0, 2.0, 16.0, f32::INFINITY, f32::NAN, f32::MAX, 1e-45];
+        for x in special.into_iter().chain((0..20_000).map(|_| f32::from_bits(random.u32(..0x7f80_0000)))) {
+            let exact = f64::from(x).ln() as f32;
+            assert!(ln(x) == exact || (ln(x).is_nan() && exact.is_nan()), "{x}");
+        }
+    }
+
+    #[test]
+    fn quotients_round_down_at_the_extremes() {
+        let values = [i32::MIN, i32::MIN + 1, -7, -2, -1, 1, 2, 7, i32::MAX - 1, i32::MAX];
+        for a in values {
+            assert_eq!(quotient(a, 0), 0);
+            for b in values {
+                let exact = (i64::from(a) * i64::from(b.signum())).div_euclid(i64::from(b).abs());
+                assert_eq!(quotient(a, b), exact as i32, "{a} / {b}");
+            }
+        }
+    }
+}
