@@ -7,7 +7,10 @@ import sys
 import tempfile
 from pathlib import Path
 
-SDPA = {"FlashCore", "FlashCore from Python", "PyTorch SDPA flash", "OpenVINO", "ONNX Runtime"}
+OURS = {"FlashCore", "FlashCore from Python"}
+SDPA = OURS | {"PyTorch SDPA flash", "OpenVINO", "ONNX Runtime"}
+SERVING = {"FlashCore", "PyTorch matmul", "PyTorch SDPA flash"}
+RULES = OURS | {"PyTorch SDPA, dense mask"}
 FOLDED = SDPA | {"PyTorch SDPA flash, heads folded"}
 DENSE = {"FlashCore", "PyTorch dense"}
 SPMM = DENSE | {"FlashCore from Python", "PyTorch BSR", "SciPy", "OpenVINO dense"}
@@ -22,6 +25,12 @@ CASES = {
     "attention:h=2,q=70,d=32,f32,mask=bias": SDPA,
     "attention:h=4,kv=2,q=1,k=300+3x20,d=32,page=16": FOLDED,
     "attention:h=4,kv=2,q=20+3x1,k=50+3x5..90,d=32,page=16,causal": FOLDED,
+    "attention:b=2,h=4,kv=2,q=1,k=90,d=32,page=16,bf16,cache=e4m3": SERVING,
+    "attention:b=2,h=4,kv=2,q=70,d=32,f32,causal,training": OURS | {"PyTorch SDPA flash"},
+    "attention:h=2,q=3x5..60,d=32,f32,causal,backward": OURS | {"PyTorch SDPA flash"},
+    "attention:h=2,q=70,d=32,f32,dropout": OURS | {"PyTorch SDPA math"},
+    "attention:h=2,q=200,d=32,f32,rule=documents": RULES,
+    "attention:h=2,q=200,d=32,f32,rule=relative,training": RULES,
     "spmm:m=128,block=32,percent=25,skewed": SPMM,
     "linear:m=128,n=40,block=32,percent=50": DENSE | {"PyTorch BSR"},
     "sampled:m=100,block=32,percent=50": DENSE,

@@ -6,7 +6,7 @@ use anyhow::{Result, ensure};
 use xshell::{Shell, cmd};
 
 use crate::files::{copy_folder, files_under};
-use crate::places::{built_program, root};
+use crate::places::{built, built_program, root};
 use crate::{python, tools, yardsticks};
 
 /// A borrowed machine may take 64 MiB, which must also hold the checkout and an archive to resume from.
@@ -15,7 +15,7 @@ const PROGRAMS: [&str; 2] = ["flashcore-bench", "flashcore"];
 /// The crates whose `cuda` folders hold FlashCore's kernels.
 const KERNEL_CRATES: [&str; 3] = ["flashcore-runtime", "flashcore-kernels", "flashcore-sparse"];
 /// Folders of `../shared`, which go along if they are there.
-const SHARED_CASES: [&str; 2] = ["calibration", "conformance"];
+const SHARED_CASES: [&str; 3] = ["calibration", "conformance", "feature-cases"];
 
 pub fn pack(shell: &Shell) -> Result<()> {
     let cutlass = yardsticks::cutlass(shell)?;
@@ -24,13 +24,15 @@ pub fn pack(shell: &Shell) -> Result<()> {
     shell.remove_path(&bundle)?;
     copy_folder(shell, Path::new("crates/flashcore-bench/python/bundle"), &bundle)?;
     copy_folder(shell, &cutlass, &bundle.join("cutlass"))?;
-    for name in PROGRAMS {
-        shell.copy_file(built_program(name)?, &bundle)?;
-    }
     for name in KERNEL_CRATES {
         copy_folder(shell, &Path::new("crates").join(name).join("cuda"), &bundle.join("cuda"))?;
     }
     python::lay_out_package(shell, &bundle.join("python"))?;
+    // Compressed, they take a third of the room. `run.py` unpacks them.
+    let programs = built("")?;
+    cmd!(shell, "tar --create --gzip --file {bundle}/programs.tar.gz --directory {programs} {PROGRAMS...}")
+        .quiet()
+        .run()?;
     shell.copy_file("crates/flashcore-py/examples/beside_pytorch.py", bundle.join("python"))?;
     for name in SHARED_CASES {
         let cases = Path::new("../shared").join(name);
@@ -60,6 +62,6 @@ pub fn import(shell: &Shell, archives: &[PathBuf]) -> Result<()> {
     let shipped = root().join("crates/flashcore-api/tables/shipped.tsv");
     let import = cmd!(shell, "{program} import {archives...} docs/performance.md").env("FLASHCORE_TUNING", &shipped);
     let outcome = import.quiet().run();
-    shell.remove_path(shipped.with_extension("lock"))?;
+    shell.remove_path(shipped.with_file_name(".shipped.tsv.lock"))?;
     Ok(outcome?)
 }

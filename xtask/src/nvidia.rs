@@ -23,6 +23,9 @@ const TOOLKIT_WHEELS: [&str; 8] = [
 /// Its machine code runs on every CUDA 12 driver.
 const NVRTC_12_WHEEL: &str = "nvidia-cuda-nvrtc-cu12==12.9.86";
 const TOOLKIT: &str = "target/tools/nvidia/cu13";
+/// Where the wheels of CUDA 13 and of CUDA 12 have their libraries.
+const LIBRARIES_13: &str = if cfg!(windows) { "bin/x86_64" } else { "lib" };
+const LIBRARIES_12: &str = if cfg!(windows) { "nvidia/cuda_nvrtc/bin" } else { "nvidia/cuda_nvrtc/lib" };
 const DRIVER_LIBRARY: &str = if cfg!(windows) { "nvcuda.dll" } else { "libcuda.so.1" };
 
 /// Installs the CUDA 13 tools, and returns the folder that has their `bin` and `lib`.
@@ -52,9 +55,9 @@ pub fn nvrtc_for_driver(shell: &Shell) -> Result<()> {
         return Ok(());
     }
     let folder = if driver_major() == Some(12) {
-        wheels(shell, "nvrtc-12", Path::new(SYSTEM_PYTHON), &[NVRTC_12_WHEEL])?.join("nvidia/cuda_nvrtc/lib")
+        wheels(shell, "nvrtc-12", Path::new(SYSTEM_PYTHON), &[NVRTC_12_WHEEL])?.join(LIBRARIES_12)
     } else {
-        toolkit(shell)?.join("lib")
+        toolkit(shell)?.join(LIBRARIES_13)
     };
     shell.set_var("FLASHCORE_NVRTC", folder);
     Ok(())

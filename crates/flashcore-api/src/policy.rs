@@ -57,6 +57,8 @@ impl Policy {
             };
             return Ok(Choice { candidate, reason: "it was asked for by name".into() });
         }
+        // A damaged table is reported at the first plan, whether or not that has a class.
+        table::load();
         // A class spans many sizes, and its kernel may not serve them all.
         if let Some(key) = Key::of(device, problem)?
             && let Some(entry) = table::look_up(&key)

@@ -111,7 +111,9 @@ fn write(path: &Path, table: &Table) -> Result<()> {
 fn merge_into(path: &Path, added: Table) -> Result<()> {
     let lock = || {
         path.parent().map_or(Ok(()), create_private)?;
-        let file = std::fs::File::create(path.with_extension("lock"))?;
+        // The table itself is replaced, so it cannot hold the lock.
+        let name = format!(".{}.lock", path.file_name().unwrap_or_default().display());
+        let file = std::fs::File::options().create(true).write(true).truncate(false).open(path.with_file_name(name))?;
         file.lock().map(|()| file)
     };
     let _locked = lock().map_err(|error| Error::file(path, error))?;
@@ -128,6 +130,10 @@ fn add(added: Table) -> Result<()> {
     });
     REVISION.fetch_add(1, Ordering::Release);
     merge_into(&user_path()?, added)
+}
+
+pub(crate) fn load() {
+    LazyLock::force(&IN_FORCE);
 }
 
 /// Changes whenever an entry does.

@@ -34,8 +34,6 @@ pub struct Counters {
     pub input_sectors: Option<f64>,
     /// Tensor-core FLOPs over useful ones.
     pub issued_flops: f64,
-    /// The mean SM's work over the busiest one's.
-    pub balance: f64,
 }
 
 /// The bytes of the sectors that were moved, over those of the tensors.
@@ -51,9 +49,15 @@ fn traffic(profiles: &[Profile], tensors: &[&Tensor], count: fn(&Sectors) -> u64
 }
 
 impl Counters {
-    /// Checks `output` against the reference, and sums up the launches that made it.
-    pub fn of(host: &Workload, profiles: &[Profile], output: &Tensor, read_once: &[&Tensor]) -> Result<Self> {
-        let verdict = host.check(&output.to_f32()?)?;
+    /// Checks `result` against the reference, and sums up the launches that wrote it to `output`.
+    pub fn of(
+        host: &Workload,
+        result: &[f32],
+        profiles: &[Profile],
+        output: &Tensor,
+        read_once: &[&Tensor],
+    ) -> Result<Self> {
+        let verdict = host.check(result)?;
         ensure!(verdict.is_accurate, "its result is off by {:e}", verdict.error);
         let conflicts = profiles.iter().flat_map(|profile| &profile.bank_conflicts);
         let worst = conflicts.clone().max_by_key(|(_, count)| *count);
@@ -66,7 +70,6 @@ impl Counters {
             output_sectors: traffic(profiles, &[output], |sectors| sectors.written),
             input_sectors: if read_once.is_empty() { None } else { Some(input_sectors) },
             issued_flops: flops(&main) as f64 / host.work().useful_flops,
-            balance: main.balance(),
         })
     }
 }

@@ -107,7 +107,6 @@ impl Finding {
             ("output sectors", cell(counters, |counters| ratio(counters.output_sectors))),
             ("input sectors", cell(counters.and_then(|counters| counters.input_sectors), ratio)),
             ("issued FLOPs", cell(tensor_counters, |counters| ratio(counters.issued_flops))),
-            ("balance", cell(tensor_counters, |counters| ratio(counters.balance))),
             ("broken rules", self.broken.join("; ")),
         ]
     }

@@ -111,6 +111,7 @@ impl<'a> Subject<'a> {
         let mut planned = workload.plan(Some(kernel))?;
         let profiles = profiled(device, true, || workload.runner()(&mut planned, &device.default_stream()))?;
         let read_once: Vec<_> = self.case.read_once.iter().map(|name| &workload.inputs.tensors[name]).collect();
-        Counters::of(&self.small, &profiles, &planned.output, &read_once)
+        let result = workload.case.operation.read(&planned)?;
+        Counters::of(&self.small, &result, &profiles, &planned.output, &read_once)
     }
 }

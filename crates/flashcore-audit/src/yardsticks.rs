@@ -29,7 +29,8 @@ pub fn cutlass(gpu: &EmulatedGpu) -> Result<Vec<Finding>> {
         let kernel = format!("CUTLASS {build}");
         let prepared = cutlass::prepare(&gemm, build).context(kernel.clone())?;
         let profiles = profiled(&gpu.device, false, || prepared.run()).context(kernel.clone())?;
-        let counters = Counters::of(&host, &profiles, prepared.output(), &[]).context(kernel.clone())?;
+        let counters = Counters::of(&host, &prepared.output().to_f32()?, &profiles, prepared.output(), &[])
+            .context(kernel.clone())?;
         let code = MachineCode::of(&cutlass::binary(build)?)?;
         let shared_bytes = profiles[0].shared_bytes as usize;
         let blocks = code.blocks_per_sm(profiles[0].threads as usize, shared_bytes, &gpu.specs);
@@ -59,7 +60,7 @@ pub fn flash_attention_4() -> Result<Vec<Finding>> {
             Some(case) => (case, "FlashAttention-4, deterministic"),
             None => (line, "FlashAttention-4"),
         };
-        let is_known = case.ends_with(",backward") || CASES.iter().any(|own| own.full == case);
+        let is_known = CASES.iter().any(|own| own.full == case);
         ensure!(is_known, "FlashAttention-4's case {case} is not one of the audit's");
         let code = MachineCode::of_file(&folder.join(format!("{number}.cubin")), "")?;
         ensure!(code.instructions_per_key().is_some(), "FlashAttention-4's main loop was not found for {case}");

@@ -6,11 +6,13 @@ use flashcore_bench::workload::Workload;
 use flashcore_runtime::sample::normal;
 
 /// Each case, and the start of the names of the kernels that it tries.
-const SCENARIOS: [(&str, &[&str]); 8] = [
+const SCENARIOS: [(&str, &[&str]); 10] = [
     ("attention:h=2,q=150,d=64,causal", &["sm90_attention_128x128_poly2", "sm90_attention_192", "sm80", "portable"]),
     ("attention:h=2,q=70,k=300,d=128,causal,window=100,biased,bf16", &["sm90", "sm80", "portable"]),
     ("attention:h=4,kv=1,q=1,k=4096,length=4000,d=64,page=16", &["sm90", "sm80"]),
     ("attention:h=1,q=256,d=64,blocks=2", &["sm90", "sm80"]),
+    ("attention:h=1,q=150,d=64,causal,dropout,training", &["sm90", "sm80"]),
+    ("attention:h=1,q=150,d=64,rule=relative,training", &["sm90"]),
     ("attention:h=1,q=20,d=12,biased,f32", &["portable"]),
     ("attention:h=2,q=70,k=200,d=64,bf16,fp8", &["sm90_attention_fp8", "sm90_attention_128"]),
     ("attention:h=4,kv=1,q=1,k=300,d=64,f32,cache=e4m3", &["sm80_attention_thin"]),

@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 
 use flashcore_api::Device;
 use flashcore_audit::counters::profiled;
+use flashcore_bench::operation::Planned;
 use flashcore_bench::workload::Workload;
 use flashcore_emulator::{Conditions, Mutation, Schedule, set_conditions, take_outcome};
 use flashcore_runtime::testing::is_full;
@@ -20,6 +21,9 @@ const SCENARIOS: &[(&str, &str)] = &[
     ("attention:h=1,q=128,k=256,length=200,d=64,page=16", "sm90_attention_128x64"),
     ("attention:h=3,q=300,k=200,d=64", "sm90_attention_128x64_pair"),
     ("attention:h=1,q=64,k=200,d=128", "sm80_attention_64x64"),
+    ("attention:h=5,q=300,k=256,d=64,backward", "sm90_backward"),
+    ("attention:h=1,q=200,k=128,d=256,causal,backward", "sm90_backward"),
+    ("attention:h=1,q=200,k=256,d=64,backward", "sm80_backward"),
     ("spmm:m=512,n=512,k=448,block=256x112,per_row=4", "sm90_matmul_128x128_pair_down_persistent"),
     ("spmm:m=640,n=256,k=384,block=128,per_row=3", "sm90_matmul_128x256_persistent"),
     ("spmm:m=1024,n=384,k=192,block=128x64,per_row=2", "sm90_matmul_128x192_turns"),
@@ -68,14 +72,22 @@ fn every_mutant_is_caught() {
     let device = Device::cuda(0).unwrap();
     let workload = |(case, _): &(&str, &str)| Workload::generate(&case.parse().unwrap()).unwrap().to(&device).unwrap();
     let workloads: Vec<Workload> = SCENARIOS.iter().map(workload).collect();
-    let run = |at: usize| {
-        let mut planned = workloads[at].plan(Some(SCENARIOS[at].1))?;
+    // Planning a backward pass runs its forward pass, which must not see the mutation.
+    let plan = |at: usize| {
+        set_conditions(0, Conditions::default());
+        let start = SCENARIOS[at].1;
+        let names = workloads[at].kernels().unwrap();
+        let best_backward = names.iter().find(|name| start.ends_with("backward") && name.starts_with(start));
+        workloads[at].plan(Some(best_backward.map_or(start, String::as_str))).unwrap()
+    };
+    let run = |at: usize, mut planned: Planned| {
         workloads[at].runner()(&mut planned, &device.default_stream())?;
         anyhow::Ok(planned.output.to_bytes()?)
     };
     let (mut reached_by, mut outputs) = (BTreeMap::<Mutation, Vec<usize>>::new(), Vec::new());
     for at in 0..SCENARIOS.len() {
-        let profiles = profiled(&device, true, || run(at).map(|output| outputs.push(output))).unwrap();
+        let planned = plan(at);
+        let profiles = profiled(&device, true, || run(at, planned).map(|output| outputs.push(output))).unwrap();
         profiles
             .into_iter()
             .flat_map(|profile| profile.mutations)
@@ -87,11 +99,12 @@ fn every_mutant_is_caught() {
     mutants.truncate(if is_full() { usize::MAX } else { QUICK_MUTANTS });
 
     let is_caught = |mutation: &Mutation, at: usize, schedule| {
+        let planned = plan(at);
         set_conditions(
             0,
             Conditions { schedule, mutation: Some(mutation.clone()), strict: true, ..Conditions::default() },
         );
-        let output = run(at);
+        let output = run(at, planned);
         take_outcome(0).fault.is_some() || output.unwrap() != outputs[at]
     };
     let schedules = [Schedule::Late, Schedule::Seeded(1), Schedule::Seeded(2)];

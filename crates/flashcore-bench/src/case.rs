@@ -9,6 +9,7 @@ use crate::operation::Operation;
 use crate::operations::attention::Attention;
 use crate::operations::grouped::Grouped;
 use crate::operations::product::{Form, Product};
+use crate::operations::training::Training;
 use crate::settings::Settings;
 
 /// A benchmark, such as `attention:b=8,h=8,q=512,d=64,causal`.
@@ -24,6 +25,8 @@ pub struct Case {
 fn parse_operation(kind: &str, settings: &str) -> Result<Arc<dyn Operation>> {
     let mut settings = Settings::parse(settings)?;
     let operation: Arc<dyn Operation> = match kind {
+        "attention" if settings.flag("backward") => Arc::new(Training::new(Attention::parse(&mut settings)?, false)?),
+        "attention" if settings.flag("training") => Arc::new(Training::new(Attention::parse(&mut settings)?, true)?),
         "attention" => Arc::new(Attention::parse(&mut settings)?),
         "spmm" => Arc::new(Product::parse(Form::Spmm, &mut settings)?),
         "linear" => Arc::new(Product::parse(Form::Linear, &mut settings)?),
@@ -62,6 +65,8 @@ mod tests {
             ("attention:q=2x9..3,d=1", "is empty"),
             ("attention:q=1,k=4,length=5,d=1", "length"),
             ("attention:b=16777216,q=16777216,d=1", "tokens"),
+            ("attention:q=1,d=8,page=16,backward", "no pages"),
+            ("attention:q=1,k=2,d=8,rule=causal", "as many queries"),
             ("spmm:m=8,block=2,per_row=1,odd", "odd"),
         ] {
             let message = format!("{:#}", name.parse::<Case>().unwrap_err());

@@ -70,7 +70,7 @@ impl Periodic {
         element_count(&self.shape)
     }
 
-    fn to_device(&self, device: &Device) -> Result<Tensor> {
+    pub(crate) fn to_device(&self, device: &Device) -> Result<Tensor> {
         let bytes = repeat(&self.bytes, self.count().saturating_mul(self.dtype.size()))?;
         Ok(Tensor::from_bytes(device, self.dtype, &bytes, &self.shape)?)
     }

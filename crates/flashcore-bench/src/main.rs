@@ -15,7 +15,7 @@ use flashcore_bench::results::Results;
 use flashcore_bench::suites::{Entry, Scale, select};
 use flashcore_bench::workload::Workload;
 use flashcore_bench::{machine, nsight, pack};
-use flashcore_runtime::compile::Target;
+use flashcore_runtime::compile::{Target, replace_file};
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 
 #[derive(clap::Args)]
@@ -160,9 +160,9 @@ fn bench(selection: &Selection, rules: Rules, old_file: Option<PathBuf>, out: &P
     if let Some(old) = old {
         summary += &compare::changes(&old, &results);
     }
-    std::fs::write(out.join("results.md"), summary.clone() + &markdown::details(&results))?;
+    replace_file(&out.join("results.md"), (summary.clone() + &markdown::details(&results)).as_bytes())?;
     for (name, svg) in plot::charts(&results)? {
-        std::fs::write(out.join(name), svg)?;
+        replace_file(&out.join(name), svg.as_bytes())?;
     }
     println!("{summary}\nEvery contender's P50, P95 and P99, the JSON and the curves are in {}.", out.display());
     let mut contenders = results.races.iter().flat_map(|race| &race.contenders);

@@ -19,6 +19,11 @@ pub trait Operation: std::fmt::Debug + Send + Sync {
     /// Some elements of its output, in f64. Every contender is compared with them.
     fn exact_sample(&self, recipe: &Recipe) -> Sample;
 
+    /// The row-major result of a plan's last run.
+    fn read(&self, planned: &Planned) -> Result<Vec<f32>> {
+        Ok(planned.output.to_f32()?)
+    }
+
     /// Holds a row-major result to FlashCore's own bounds. The inputs are on the host.
     fn check(&self, inputs: &Inputs, out: &[f32]) -> Result<Verdict>;
 
@@ -108,6 +113,7 @@ pub type Runner<'a> = Box<dyn Fn(&mut Planned, &Stream) -> Result<()> + 'a>;
 #[allow(missing_docs, clippy::large_enum_variant)]
 pub enum Call<'a> {
     Attention(flashcore_kernels::Call<'a>),
+    Backward(flashcore_kernels::BackwardCall<'a>),
     Product(flashcore_sparse::Call<'a>),
 }
 

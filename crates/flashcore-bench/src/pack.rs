@@ -37,6 +37,7 @@ fn ranked(problem: &impl Operation, specs: Specs, scope: Scope) -> Result<Vec<Co
 pub fn configurations(call: &Call, specs: Specs, scope: Scope) -> Result<Vec<Configuration>> {
     match call {
         Call::Attention(call) => ranked(&call.problem, specs, scope),
+        Call::Backward(call) => ranked(&call.problem, specs, scope),
         Call::Product(call) => ranked(&call.problem, specs, scope),
     }
 }
@@ -60,6 +61,7 @@ fn sources_of_case(name: &str, specs: Specs) -> Result<Vec<Source>> {
             }
             Ok(sources)
         }
+        Call::Backward(call) => default_sources(&call.problem, specs),
         Call::Product(call) => default_sources(&call.problem, specs),
     }
 }

@@ -40,7 +40,7 @@ struct Suite {
 const LATENCY_GRID: &[&str] = &["attention:h=8,d=64,b={8|16|32|1|2|4},q={128|256|512}"];
 
 /// The suites that are timed, in order of value. The first two are the headline.
-const TIMED: [Suite; 17] = [
+const TIMED: [Suite; 20] = [
     Suite { name: "latency", gpu: LATENCY_GRID, cpu: LATENCY_GRID, emulator: &["attention:h=2,q=128,d=64"] },
     Suite {
         name: "flagship",
@@ -148,6 +148,36 @@ const TIMED: [Suite; 17] = [
         ],
         emulator: &["attention:h=4,kv=1,q=1,k=1000+3x100,d=128,page=16,bf16,cache=e4m3"],
     },
+    // On a GPU the backward pass alone, as in FlashAttention's figures. On a CPU both passes.
+    Suite {
+        name: "training",
+        gpu: &[
+            "attention:bf16,backward,{|causal,}{b=1,h=16,q=16384,d=128|b=4,h=16,q=4096,d=128|b=16,h=16,q=1024,d=128|\
+             b=1,h=32,q=16384,d=64|b=4,h=32,q=4096,d=64|b=16,h=32,q=1024,d=64|b=4,h=8,q=4096,d=256}",
+            "attention:bf16,training,causal,{h=32,kv=8,d=128|h=9,kv=3,d=64},{b=4,q=2311|q=16x100..2000}",
+        ],
+        cpu: &[
+            "attention:{f32|bf16},training,{|causal,}{b=8,h=8,q=128,d=64|b=2,h=8,q=512,d=64|h=4,q=2048,d=128}",
+            "attention:{f32|bf16},training,causal,h=9,kv=3,d=64,{b=2,q=577|q=8x50..500}",
+            "attention:{f32|bf16},training,b=4,h=12,q=256,d=32,mask=padding",
+        ],
+        emulator: &["attention:h=2,kv=1,q=150,d=64,causal,bf16,training"],
+    },
+    // Each shape runs without dropout and with it.
+    Suite {
+        name: "dropout",
+        gpu: &["attention:bf16,{|backward,}{b=4,h=16,q=4096,d=128,causal|b=32,h=12,q=512,d=64}{|,dropout}"],
+        cpu: &["attention:{f32|bf16},{|training,}b=2,h=8,q=512,d=64{|,dropout}"],
+        emulator: &["attention:h=1,q=100,d=64,dropout"],
+    },
+    Suite {
+        name: "rules",
+        gpu: &["attention:bf16,{|backward,}b=2,h=16,q=8192,d={128|64},\
+                rule={causal|window|alibi|softcap|documents|prefix|local-global|neighbourhood|relative}"],
+        cpu: &["attention:{f32|bf16},h=4,q=4096,d=64,\
+                rule={causal|window|alibi|softcap|documents|prefix|local-global|neighbourhood|relative}"],
+        emulator: &["attention:h=1,q=260,d=64,rule=documents"],
+    },
     Suite {
         name: "sparse",
         gpu: &[
@@ -229,8 +259,11 @@ const TIMED: [Suite; 17] = [
             "attention:b=16,h=32,kv=8,q=1,k=8192,d=128,{length=8192|page=16},f16",
             "attention:b=2,h=16,q=8192,d=128,{f16|causal,window=1024|blocks=4}",
             "attention:b=16,h=128,kv=1,q=1,k=8192,d=576,dv=512",
+            // The options that the first four of the `rules` stand for.
+            "attention:bf16,{|backward,}b=2,h=16,q=8192,d={128|64},{causal|causal,window=512|alibi|softcap}",
         ],
         cpu: &[
+            "attention:{f32|bf16},h=4,q=4096,d=64,{causal|causal,window=512|alibi|softcap}",
             "attention:b=2,h=32,kv=8,q=1,k=8192,d=128,{length=8192|page=16},f16",
             "attention:h=4,q=4096,d=128,{f16|causal,window=512|blocks=4}",
         ],
@@ -257,6 +290,9 @@ const SMALL_CASES: &[&str] = &[
     "attention:h=4,q=700,d=128,causal,bf16,fp8",
     "attention:b=2,h=128,kv=1,q=1,k=1000,d=576,latent=512,page=64,{bf16|bf16,cache=e4m3,selected=300}",
     "attention:b=5,h=8,kv=2,q=1,k=1100,prefix=1024,d=128,page=16,{shared|f32,cache=f16}",
+    "attention:b=2,h=4,kv=2,q=700,d={64|128|256},causal,bf16,training",
+    "attention:h=9,kv=3,d=64,q=5x1..700,causal,window=100,biased,dropout,training",
+    "attention:h=2,q=1100,d=128,rule={documents|relative},training",
     "spmm:m=1024,k=1000,block={512x112|32|3x5},percent=40",
     "spmm:m=1024,n=7,k=8192,block=64,percent=20,skewed,{bf16|f32}",
     "spmm:m=256,n=1001,block=64,percent=50,narrow",
@@ -269,7 +305,7 @@ const SMALL_CASES: &[&str] = &[
 const PROFILED_CASES: &[&str] = &[
     "spmm:m=8192,block=512x112,per_row=16",
     "attention:h=8,d=64,{b=8,q=128|b=32,q=512}",
-    "attention:b=2,h=16,q=8192,d=128,{f16|causal,bf16}",
+    "attention:b=2,h=16,q=8192,d=128,{f16|causal,bf16|bf16,backward}",
     "attention:h=32,kv=8,q=1,k=32768+31x1024,d=128,page=16",
 ];
 
@@ -297,6 +333,9 @@ const UNTIMED: [Suite; 3] = [
             "attention:b=2,h=32,kv=8,q=2100,d=128,causal,bf16,{fp8|cache=e4m3}",
             "attention:h=32,kv=8,q=1,k=32768+31x1024,d=128,page=16,bf16,cache=e4m3",
             "attention:h=128,kv=1,q=1,k=200x100..3000,d=576,latent=512,page=64,bf16",
+            "attention:b=2,h=32,kv=8,q=2100,d={128|64},{causal,bf16|dropout},backward",
+            "attention:h=9,kv=3,d=64,q=24x100..2000,causal,bf16,backward",
+            "attention:b=2,h=16,q=4096,d=128,rule=local-global,training",
             "spmm:m=4096,skewed,block={128|32|16},percent=10",
             "{linear|sampled}:m=4096,block=128,percent=20,narrow",
             "linear:m=4096,n={1|2048},block={16|32},percent=30,narrow",

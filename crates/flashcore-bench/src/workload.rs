@@ -84,7 +84,7 @@ impl Workload {
         let device = &self.inputs.device;
         planned.output = Tensor::zeros(device, planned.output.dtype(), planned.output.shape())?;
         self.runner()(planned, &device.default_stream())?;
-        Ok(planned.output.to_f32()?)
+        self.case.operation.read(planned)
     }
 
     /// Runs one kernel twice on `device`, and compares it with itself, the portable kernel and the f64 reference. The

@@ -1,11 +1,11 @@
 //! Attention with any of its options.
 
-use candle_core::{DType, Result, Tensor};
-use flashcore_api::{Alignment, AttentionInputs, Error, Layout, View, ViewMut};
+use candle_core::{Result, Tensor};
 
+use crate::backward::tracked_forward;
+use crate::call::{Call, Input, Settings, Spelling};
 use crate::memory;
-use crate::output::{Coverage, Output};
-use crate::place::{ATTENTION_PLANS, Place};
+use crate::place::Place;
 
 /// Attention over `[batch, sequence, heads, head size]` tensors, with masks and caches. The last query stands at its
 /// sequence's last key, and a row that sees no key gives zeros.
@@ -26,30 +26,8 @@ use crate::place::{ATTENTION_PLANS, Place};
 #[derive(Clone, Debug, Default)]
 #[must_use]
 pub struct Attention<'a> {
-    scale: Option<f32>,
-    softcap: f32,
-    causal: bool,
-    window: [Option<usize>; 2],
-    batch_invariant: bool,
-    mask: Option<&'a Tensor>,
-    block_mask: Option<&'a Tensor>,
-    block: [usize; 2],
-    alibi_slopes: Option<&'a Tensor>,
-    sinks: Option<&'a Tensor>,
-    q_lens: Option<&'a Tensor>,
-    kv_lens: Option<&'a Tensor>,
-    kv_starts: Option<&'a Tensor>,
-    cu_seqlens_q: Option<&'a Tensor>,
-    cu_seqlens_k: Option<&'a Tensor>,
-    page_table: Option<&'a Tensor>,
-    spelling: Spelling,
+    pub(crate) call: Call<'a>,
 }
-
-/// The caller's names for arguments, each after its name in `flashcore-api`.
-pub(crate) type Spelling = &'static [(&'static str, &'static str)];
-
-/// Adds a view to the inputs. It is also given the size of a block, which one input needs.
-type Setter = for<'v> fn(AttentionInputs<'v>, View<'v>, [usize; 2]) -> AttentionInputs<'v>;
 
 impl<'a> Attention<'a> {
     /// Plain attention, scaled by `1 / √head size`.
@@ -80,7 +58,7 @@ impl<'a> Attention<'a> {
     /// # Ok::<(), candle_core::Error>(())
     /// ```
     pub fn scale(self, scale: f32) -> Self {
-        Self { scale: Some(scale), ..self }
+        self.set(|settings| settings.scale = Some(scale))
     }
 
     /// Turns each scaled score `s` into `cap · tanh(s / cap)`. 0 is off.
@@ -96,7 +74,7 @@ impl<'a> Attention<'a> {
     /// # Ok::<(), candle_core::Error>(())
     /// ```
     pub fn softcap(self, cap: f32) -> Self {
-        Self { softcap: cap, ..self }
+        self.set(|settings| settings.softcap = cap)
     }
 
     /// Hides the keys after each query's own place.
@@ -111,7 +89,7 @@ impl<'a> Attention<'a> {
     /// # Ok::<(), candle_core::Error>(())
     /// ```
     pub fn causal(self) -> Self {
-        Self { causal: true, ..self }
+        self.set(|settings| settings.causal = true)
     }
 
     /// Shows each query only this many keys before and after its own place. `None` is unbounded.
@@ -126,7 +104,7 @@ impl<'a> Attention<'a> {
     /// # Ok::<(), candle_core::Error>(())
     /// ```
     pub fn window(self, before: Option<usize>, after: Option<usize>) -> Self {
-        Self { window: [before, after], ..self }
+        self.set(|settings| settings.window = [before, after])
     }
 
     /// Makes a sequence's bits independent of what else is in the batch. Small batches of long sequences get slower.
@@ -141,7 +119,7 @@ impl<'a> Attention<'a> {
     /// # Ok::<(), candle_core::Error>(())
     /// ```
     pub fn batch_invariant(self) -> Self {
-        Self { batch_invariant: true, ..self }
+        self.set(|settings| settings.batch_invariant = true)
     }
 
     /// A mask that broadcasts to `[batch, heads, queries, keys]`: u8, where zero hides a key, or f32 or `q`'s type,
@@ -158,7 +136,7 @@ impl<'a> Attention<'a> {
     /// # Ok::<(), candle_core::Error>(())
     /// ```
     pub fn mask(self, mask: &'a Tensor) -> Self {
-        Self { mask: Some(mask), ..self }
+        self.with(Input::Mask, mask)
     }
 
     /// A u8 mask over blocks of `[queries, keys]`. A block whose entry is zero is skipped.
@@ -174,7 +152,7 @@ impl<'a> Attention<'a> {
     /// # Ok::<(), candle_core::Error>(())
     /// ```
     pub fn block_mask(self, mask: &'a Tensor, block: [usize; 2]) -> Self {
-        Self { block_mask: Some(mask), block, ..self }
+        self.with(Input::BlockMask, mask).set(|settings| settings.block = block)
     }
 
     /// f32, `[heads]` or `[batch, heads]`: each score loses its slope times the key's distance from the query.
@@ -190,7 +168,7 @@ impl<'a> Attention<'a> {
     /// # Ok::<(), candle_core::Error>(())
     /// ```
     pub fn alibi_slopes(self, slopes: &'a Tensor) -> Self {
-        Self { alibi_slopes: Some(slopes), ..self }
+        self.with(Input::AlibiSlopes, slopes)
     }
 
     /// f32, `[heads]`: one more logit in each row's softmax, with no value.
@@ -206,7 +184,7 @@ impl<'a> Attention<'a> {
     /// # Ok::<(), candle_core::Error>(())
     /// ```
     pub fn sinks(self, sinks: &'a Tensor) -> Self {
-        Self { sinks: Some(sinks), ..self }
+        self.with(Input::Sinks, sinks)
     }
 
     /// u32 or i32, `[batch]`: the valid queries of each sequence. The rows past them are zeros.
@@ -222,7 +200,7 @@ impl<'a> Attention<'a> {
     /// # Ok::<(), candle_core::Error>(())
     /// ```
     pub fn q_lens(self, lengths: &'a Tensor) -> Self {
-        Self { q_lens: Some(lengths), ..self }
+        self.with(Input::QLens, lengths)
     }
 
     /// u32 or i32, `[batch]`: the valid keys of each sequence in a cache.
@@ -238,7 +216,7 @@ impl<'a> Attention<'a> {
     /// # Ok::<(), candle_core::Error>(())
     /// ```
     pub fn kv_lens(self, lengths: &'a Tensor) -> Self {
-        Self { kv_lens: Some(lengths), ..self }
+        self.with(Input::KvLens, lengths)
     }
 
     /// u32 or i32, `[batch]`: the first valid key of each sequence, as after left padding. Lengths and masks still
@@ -255,7 +233,7 @@ impl<'a> Attention<'a> {
     /// # Ok::<(), candle_core::Error>(())
     /// ```
     pub fn kv_starts(self, starts: &'a Tensor) -> Self {
-        Self { kv_starts: Some(starts), ..self }
+        self.with(Input::KvStarts, starts)
     }
 
     /// u32 or i32, `[batch + 1]`: where each sequence starts in a packed `q` of `[tokens, heads, head size]`.
@@ -271,7 +249,7 @@ impl<'a> Attention<'a> {
     /// # Ok::<(), candle_core::Error>(())
     /// ```
     pub fn cu_seqlens_q(self, starts: &'a Tensor) -> Self {
-        Self { cu_seqlens_q: Some(starts), ..self }
+        self.with(Input::CuSeqlensQ, starts)
     }
 
     /// As [`Self::cu_seqlens_q`], for packed `k` and `v`.
@@ -288,7 +266,7 @@ impl<'a> Attention<'a> {
     /// # Ok::<(), candle_core::Error>(())
     /// ```
     pub fn cu_seqlens_k(self, starts: &'a Tensor) -> Self {
-        Self { cu_seqlens_k: Some(starts), ..self }
+        self.with(Input::CuSeqlensK, starts)
     }
 
     /// u32 or i32, `[batch, pages]`: each sequence's pages in `k` and `v` of `[pages, page size, heads, head size]`.
@@ -307,10 +285,49 @@ impl<'a> Attention<'a> {
     /// # Ok::<(), candle_core::Error>(())
     /// ```
     pub fn page_table(self, table: &'a Tensor) -> Self {
-        Self { page_table: Some(table), ..self }
+        self.with(Input::PageTable, table)
     }
 
-    /// The result has the shape of `q`, with the head size of `v`. `k` and `v` may have fewer heads than `q`.
+    /// f32, broadcast to `[batch, heads]`: a query of `F8E4M3` is what `q` holds times this. The result is then bf16.
+    pub fn q_scale(self, scale: &'a Tensor) -> Self {
+        self.with(Input::QScale, scale)
+    }
+
+    /// As [`Self::q_scale`], for `k` and its heads. A cache of `F8E4M3` goes with queries of any type.
+    /// [`CacheUpdate`](crate::CacheUpdate) has an example.
+    pub fn k_scale(self, scale: &'a Tensor) -> Self {
+        self.with(Input::KScale, scale)
+    }
+
+    /// As [`Self::k_scale`], for `v`.
+    pub fn v_scale(self, scale: &'a Tensor) -> Self {
+        self.with(Input::VScale, scale)
+    }
+
+    /// i32 or u32, `[batch, queries, slots]`: each query sees only these keys, and no other is read. -1 is an empty slot.
+    pub fn key_indices(self, indices: &'a Tensor) -> Self {
+        self.with(Input::KeyIndices, indices)
+    }
+
+    /// u8, `[queries, queries]` or one for each sequence: a tree of draft tokens, whose keys are the sequence's last. A
+    /// query sees the `j`th of them only if its entry `j` is not zero.
+    pub fn draft_mask(self, mask: &'a Tensor) -> Self {
+        self.with(Input::DraftMask, mask)
+    }
+
+    /// Reads the first pages that neighbouring sequences of a paged cache have in common only once.
+    pub fn share_prefixes(self) -> Self {
+        self.set(|settings| settings.shares_prefixes = true)
+    }
+
+    /// Zeroes each weight with this probability, and scales the others up. `seed` is two u32 or i32, which decide what is
+    /// dropped: give each layer and step its own.
+    pub fn dropout(self, probability: f32, seed: &'a Tensor) -> Self {
+        self.with(Input::DropoutSeed, seed).set(|settings| settings.dropout = probability)
+    }
+
+    /// The result has the shape of `q`, with the head size of `v`. `k` and `v` may have fewer heads than `q`. `backward`
+    /// gives gradients to those three, to a mask of floats and to the sinks.
     ///
     /// ```
     /// # use candle_core::{Device::Cpu, Tensor, test_utils::to_vec1_round};
@@ -324,85 +341,45 @@ impl<'a> Attention<'a> {
     /// ```
     pub fn forward(&self, q: &Tensor, k: &Tensor, v: &Tensor) -> Result<Tensor> {
         let place = Place::of(q.device())?;
-        let required = [("q", q), ("k", k), ("v", v)];
-        let output = memory::read(&place, required, [], |views, []| self.compute(&place, views, q.dtype()))?;
-        let optional = self.optional().into_iter().filter_map(|(_, tensor, _)| tensor);
-        output.into_tensor([q, k, v].into_iter().chain(optional))
+        let call = &self.call;
+        let tracked = || call.given().filter(|(_, tensor)| tensor.track_op() && tensor.dtype().is_float());
+        let needs_gradients = [q, k, v].iter().any(|tensor| tensor.track_op()) || tracked().next().is_some();
+        // The result hangs from an input that has no gradient here, so that `backward` fails and does not pass it by.
+        let unserved = tracked().find(|(input, _)| ![Input::Mask, Input::Sinks].contains(input));
+        if needs_gradients && unserved.is_none() {
+            return tracked_forward(call, &place, [q, k, v]);
+        }
+        let named = [("q", q), ("k", k), ("v", v)];
+        let output = memory::read(&place, named, [], |views, []| call.forward(&place, views, q.dtype(), None))?;
+        output.into_tensor(unserved.map(|(_, tensor)| tensor))
+    }
+
+    /// As [`Self::forward`] on a latent cache, as in DeepSeek's MLA: a key's value is its first `value_size` columns.
+    ///
+    /// ```
+    /// # use candle_core::{Device::Cpu, Tensor, test_utils::to_vec1_round};
+    /// # use flashcore_candle::Attention;
+    /// let q = Tensor::new(&[0_f32; 2], &Cpu)?.reshape((1, 1, 1, 2))?;
+    /// let cache = Tensor::new(&[1_f32, 9.0, 3.0, 9.0], &Cpu)?.reshape((1, 2, 1, 2))?;
+    /// let out = Attention::new().forward_latent(&q, &cache, 1)?;
+    /// assert_eq!(to_vec1_round(&out.flatten_all()?, 3)?, [2.0]);
+    /// # Ok::<(), candle_core::Error>(())
+    /// ```
+    pub fn forward_latent(&self, q: &Tensor, k: &Tensor, value_size: usize) -> Result<Tensor> {
+        self.clone().set(|settings| settings.latent = Some(value_size)).forward(q, k, k)
     }
 
     pub(crate) fn spelled(self, spelling: Spelling) -> Self {
-        Self { spelling, ..self }
+        self.set(|settings| settings.spelling = spelling)
     }
 
-    /// Attends to views of `q`, `k` and `v`, which are on `place`.
-    pub(crate) fn compute(&self, place: &Place, [q, k, v]: [View; 3], dtype: DType) -> Result<Output> {
-        // A wrong rank is left for the kernel's checks to name.
-        let mut shape = q.shape().to_vec();
-        shape.pop();
-        shape.extend(v.shape().last());
-        let skips_rows = self.cu_seqlens_q.is_some() || self.q_lens.is_some();
-        let coverage = if skips_rows { Coverage::Part } else { Coverage::Whole };
-
-        let optional = self.optional();
-        let named = optional.map(|(name, tensor, _)| (self.callers_name(name), tensor));
-        memory::read(place, [], named, |[], views| {
-            let mut inputs = AttentionInputs::new(q, k, v);
-            for (view, (_, _, set)) in views.into_iter().zip(optional) {
-                if let Some(view) = view {
-                    inputs = set(inputs, view, self.block);
-                }
-            }
-            let run = |out: ViewMut| {
-                let outcome =
-                    ATTENTION_PLANS.with(|plans| plans.attention(&self.options(), &place.stream, inputs, out, None));
-                outcome.map_err(|error| self.respelled(error))
-            };
-            Output::compute(place, (shape.into(), dtype), coverage, run)
-        })
+    pub(crate) fn with(mut self, input: Input, tensor: &'a Tensor) -> Self {
+        self.call.set(input, tensor);
+        self
     }
 
-    fn options(&self) -> flashcore_api::Attention {
-        let [before, after] = self.window;
-        let mut options = flashcore_api::Attention::new().layout(Layout::Bshd).align(Alignment::BottomRight);
-        options = options.softcap(self.softcap).window(before, after);
-        if let Some(scale) = self.scale {
-            options = options.scale(scale);
-        }
-        if self.causal {
-            options = options.causal();
-        }
-        if self.batch_invariant {
-            options = options.batch_invariant();
-        }
-        options
-    }
-
-    fn optional(&self) -> [(&'static str, Option<&'a Tensor>, Setter); 10] {
-        [
-            ("mask", self.mask, |inputs, view, _| inputs.mask(view)),
-            ("block_mask", self.block_mask, |inputs, view, block| inputs.block_mask(view, block)),
-            ("alibi_slopes", self.alibi_slopes, |inputs, view, _| inputs.alibi_slopes(view)),
-            ("sinks", self.sinks, |inputs, view, _| inputs.sinks(view)),
-            ("q_lens", self.q_lens, |inputs, view, _| inputs.q_lens(view)),
-            ("kv_lens", self.kv_lens, |inputs, view, _| inputs.kv_lens(view)),
-            ("kv_starts", self.kv_starts, |inputs, view, _| inputs.kv_starts(view)),
-            ("cu_seqlens_q", self.cu_seqlens_q, |inputs, view, _| inputs.cu_seqlens_q(view)),
-            ("cu_seqlens_k", self.cu_seqlens_k, |inputs, view, _| inputs.cu_seqlens_k(view)),
-            ("page_table", self.page_table, |inputs, view, _| inputs.page_table(view)),
-        ]
-    }
-
-    fn callers_name(&self, name: &'static str) -> &'static str {
-        match self.spelling.iter().find(|(ours, _)| *ours == name) {
-            Some((_, theirs)) => theirs,
-            None => name,
-        }
-    }
-
-    fn respelled(&self, mut error: Error) -> Error {
-        if let Error::InvalidArgument { argument, .. } = &mut error {
-            *argument = self.callers_name(argument);
-        }
-        error
+    fn set(mut self, change: impl FnOnce(&mut Settings)) -> Self {
+        change(&mut self.call.settings);
+        self
     }
 }

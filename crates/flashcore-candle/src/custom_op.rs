@@ -3,6 +3,8 @@
 use candle_core::backend::BackendStorage;
 use candle_core::{CpuStorage, CustomOp3, DType, Device, Layout, Result, Shape, Tensor};
 
+use crate::attention::Attention;
+use crate::backward::{forward_with_lse, gradients};
 use crate::flash_attn::scored;
 use crate::memory::Buffer;
 use crate::output::Output;
@@ -58,15 +60,32 @@ impl FlashAttn {
                 v.buffer.view("v", place, v.dtype, v.layout)?,
             ]
         };
+        self.attention().call.forward(place, views, q.dtype, None)
+    }
+
+    fn attention(&self) -> Attention<'_> {
         let window = [self.window_size_left, self.window_size_right];
-        let attention = scored(self.alibi_slopes.as_ref(), self.softmax_scale, window, self.softcap.unwrap_or(0.0));
-        attention.compute(place, views, q.dtype)
+        scored(self.alibi_slopes.as_ref(), self.softmax_scale, window, self.softcap.unwrap_or(0.0))
     }
 }
 
 impl CustomOp3 for FlashAttn {
     fn name(&self) -> &'static str {
         "flashcore"
+    }
+
+    /// It has nowhere to keep the softmax's sums, so it runs the forward pass again. The functions need not.
+    fn bwd(
+        &self,
+        q: &Tensor,
+        k: &Tensor,
+        v: &Tensor,
+        out: &Tensor,
+        d_out: &Tensor,
+    ) -> Result<(Option<Tensor>, Option<Tensor>, Option<Tensor>)> {
+        let call = self.attention().call;
+        let (_, lse) = forward_with_lse(&call, &Place::of(q.device())?, [q, k, v])?;
+        Ok(gradients(&call, [q, k, v], [out, &lse, d_out])?.0)
     }
 
     fn cpu_fwd(

@@ -3,7 +3,9 @@
 
 use candle_core::{DType, Result, Tensor, bail};
 
-use crate::attention::{Attention, Spelling};
+use crate::attention::Attention;
+use crate::call::Spelling;
+use crate::prefix_ranges::PrefixMask;
 
 const SPELLING: Spelling = &[
     ("scale", "softmax_scale"),
@@ -323,7 +325,10 @@ pub fn flash_attn_varlen_alibi_windowed_softcap(
 }
 
 /// Packed queries over `k` and `v` of `[pages, page_block_size, heads, head size]`. `block_table` lists each sequence's
-/// pages, and the steps of `seqlens_k` are their lengths. `mm_prefix_ranges` is not served, and must be `None`.
+/// pages, and the steps of `seqlens_k` are their lengths.
+///
+/// `mm_prefix_ranges` is i32, `[batch, ranges, 2]`: the start and the end of each run of tokens that all see each other,
+/// whatever the window. With it the call waits for a GPU, to read the ranges and the lengths.
 ///
 /// ```
 /// # use candle_core::{Device::Cpu, Tensor, test_utils::to_vec1_round};
@@ -355,15 +360,16 @@ pub fn flash_attn_varlen_paged_windowed(
     page_block_size: usize,
     softcap: Option<f32>,
 ) -> Result<Tensor> {
-    if mm_prefix_ranges.is_some() {
-        bail!("flashcore: mm_prefix_ranges is not served; give `Attention` a mask instead");
-    }
     if k.dims().get(1) != Some(&page_block_size) {
         bail!("flashcore: page_block_size: expected axis 1 of k, which is {:?}, got {page_block_size}", k.dims());
     }
     let kv_lens = steps(seqlens_k)?;
-    let attention = scored(None, softmax_scale, [window_size_left, window_size_right], softcap.unwrap_or(0.0));
-    attention.cu_seqlens_q(seqlens_q).kv_lens(&kv_lens).page_table(block_table).forward(q, k, v)
+    let window = [window_size_left, window_size_right];
+    let attention = scored(None, softmax_scale, window, softcap.unwrap_or(0.0));
+    let attention = attention.cu_seqlens_q(seqlens_q).kv_lens(&kv_lens).page_table(block_table);
+    let Some(ranges) = mm_prefix_ranges else { return attention.forward(q, k, v) };
+    let room = [q.dim(0)?, block_table.dim(1)? * page_block_size];
+    PrefixMask::new(ranges, [seqlens_q, seqlens_k], room, window)?.add_to(attention)?.forward(q, k, v)
 }
 
 pub(crate) fn scored(

@@ -66,7 +66,8 @@ impl GroupedMatmul {
             let got = format!("{:?} and {:?}", x.dims(), experts.dims());
             bail!("flashcore: x and experts: expected [tokens, in] and [experts, out, in], got {got}");
         };
-        let mut product = flashcore_api::GroupedMatmul::new().activation(self.activation).out_dtype(dtype_of("x", x.dtype())?);
+        let mut product =
+            flashcore_api::GroupedMatmul::new().activation(self.activation).out_dtype(dtype_of("x", x.dtype())?);
         let mut shape = (self.gather.as_ref().map_or(tokens, Tensor::elem_count), outputs);
         if self.gated {
             product = product.gated();

@@ -13,12 +13,14 @@
 //! # Ok::<(), candle_core::Error>(())
 //! ```
 //!
-//! [`Attention`] adds masks and caches, [`append_kv`] fills a cache, [`BlockSparseLinear`] is a pruned layer, and
+//! [`Attention`] adds masks, caches and dropout, [`CacheUpdate`] fills a cache, [`BlockSparseLinear`] is a pruned layer, and
 //! [`GroupedMatmul`] multiplies tokens by their experts.
-//! Tensors are read where they are, with their offsets and strides, and work is queued on candle's stream. There are
-//! no gradients: `backward` through a result is an error.
+//! Tensors are read where they are, with their offsets and strides, and work is queued on candle's stream. Attention has
+//! gradients; `backward` through a product is an error.
 
 mod attention;
+mod backward;
+mod call;
 mod custom_op;
 mod flash_attn;
 mod grouped;
@@ -27,11 +29,12 @@ mod linear;
 mod memory;
 mod output;
 mod place;
+mod prefix_ranges;
 
 pub use attention::Attention;
 pub use custom_op::FlashAttn;
 pub use flash_attn::*;
 pub use flashcore_api::{Activation, BsrMatrix, Keep};
 pub use grouped::GroupedMatmul;
-pub use kv_cache::{append_kv, check_lengths};
+pub use kv_cache::{CacheUpdate, append_kv, check_lengths, copy_pages};
 pub use linear::BlockSparseLinear;

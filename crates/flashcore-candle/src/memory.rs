@@ -16,6 +16,7 @@ macro_rules! with_buffer {
             $kind::F16($slice) => $body,
             $kind::BF16($slice) => $body,
             $kind::F32($slice) => $body,
+            $kind::F8E4M3($slice) => $body,
             $kind::U32($slice) => $body,
             $kind::I32($slice) => $body,
             $kind::U8($slice) => $body,
@@ -30,10 +31,11 @@ pub(crate) fn dtype_of(name: &str, dtype: DType) -> Result<flashcore_api::DType>
         DType::F16 => flashcore_api::DType::F16,
         DType::BF16 => flashcore_api::DType::BF16,
         DType::F32 => flashcore_api::DType::F32,
+        DType::F8E4M3 => flashcore_api::DType::E4M3,
         DType::U32 | DType::I32 => flashcore_api::DType::I32,
         DType::U8 => flashcore_api::DType::Bool,
         other => bail!(
-            "flashcore: {name}: expected f16, bf16 or f32 values, u32 or i32 indices, or a u8 mask, got {}",
+            "flashcore: {name}: expected f16, bf16 or f32 values, an f8e4m3 cache, u32 or i32 indices, or a u8 mask, got {}",
             other.as_str()
         ),
     })
@@ -164,6 +166,23 @@ pub(crate) fn read<const N: usize, const M: usize, R>(
 pub(crate) fn write(place: &Place, (name, tensor): Named, work: impl FnOnce(ViewMut) -> Result<()>) -> Result<()> {
     expect_usable(name, tensor, place)?;
     tensor.inplace_op1(&Write { name, place, dtype: tensor.dtype(), work: Cell::new(Some(work)) })
+}
+
+/// As [`write`], for several tensors, of which no two share storage.
+pub(crate) fn write_each(
+    place: &Place,
+    tensors: &[Named],
+    work: &mut dyn FnMut(Vec<ViewMut>) -> Result<()>,
+) -> Result<()> {
+    let Some((&last, others)) = tensors.split_last() else { return work(Vec::new()) };
+    write(place, last, |view| {
+        let mut view = Some(view);
+        write_each(place, others, &mut |views| {
+            let mut views: Vec<ViewMut> = views;
+            views.extend(view.take());
+            work(views)
+        })
+    })
 }
 
 pub(crate) fn share_storage(first: &Tensor, second: &Tensor) -> bool {

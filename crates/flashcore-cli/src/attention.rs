@@ -9,7 +9,7 @@ use flashcore_api::{Alignment, Attention, AttentionInputs, DType, Device, Error,
 use flashcore_sparse::files::{Array, Scalar, check_output, read_tensors, write_tensors};
 
 use crate::backward::{self, GRADIENTS};
-use crate::common::{RunOptions, block_shape};
+use crate::common::{RunOptions, block_shape, note};
 
 const VALUES: [&str; 11] =
     ["q", "k", "v", "mask", "block_mask", "alibi_slopes", "sinks", "q_scale", "k_scale", "v_scale", "draft_mask"];
@@ -230,7 +230,7 @@ fn upload(
     let known = [&VALUES[..], &TABLES, gradients].concat();
     for name in arrays.keys().filter(|name| !known.contains(&name.as_str())) {
         let why = if GRADIENTS.contains(&name.as_str()) { "needs --backward" } else { "is not an input of attention" };
-        eprintln!("warning: the tensor {name:?} {why}, and is not used");
+        note(format!("warning: the tensor {name:?} {why}, and is not used"));
     }
     let mut tensors = BTreeMap::new();
     for (name, array) in known.into_iter().filter_map(|name| Some((name, arrays.get(name)?))) {
@@ -240,8 +240,9 @@ fn upload(
                 array.integers(name)?.into_iter().map(|entry| entry.clamp(i32::MIN.into(), i32::MAX.into()) as i32);
             Tensor::from_slice(device, &entries.collect::<Vec<_>>(), &array.shape).context(name)?
         } else {
-            let dtype =
-                array.scalar.dtype().with_context(|| format!("{name}: the type {} is not supported", array.scalar))?;
+            // NumPy's default type is taken as `spmm` takes it.
+            let dtype = if array.scalar == Scalar::F64 { Some(DType::F32) } else { array.scalar.dtype() };
+            let dtype = dtype.with_context(|| format!("{name}: the type {} is not supported", array.scalar))?;
             array.to_device(name, device, dtype)?
         };
         tensors.insert(name, tensor);

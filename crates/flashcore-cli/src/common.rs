@@ -1,5 +1,6 @@
 //! The options and the report that the operations share.
 
+use std::io::Write;
 use std::path::PathBuf;
 use std::time::Instant;
 
@@ -76,7 +77,7 @@ impl RunOptions {
         let emulated = device.is_emulated();
         let times = Percentiles::of(&seconds[1..]).filter(|_| !emulated);
         if self.repeat.is_some() && emulated {
-            eprintln!("note: the emulator gives no times");
+            note("note: the emulator gives no times");
         }
         if !self.json {
             let times = times.map(|Percentiles { p50_us, p95_us, p99_us }| {
@@ -115,6 +116,11 @@ impl From<Float> for DType {
     fn from(float: Float) -> Self {
         flashcore_runtime::Float::from(float).dtype()
     }
+}
+
+/// A line on stderr. One that nobody can read is no reason to lose the result.
+pub fn note(text: impl std::fmt::Display) {
+    writeln!(std::io::stderr(), "{text}").ok();
 }
 
 /// Parses `RxC`.

@@ -1,14 +1,15 @@
 //! `flashcore convert` and `flashcore prune`.
 
 use std::cell::Cell;
-use std::io::Write;
 use std::path::PathBuf;
 
 use anyhow::{Context, Result, ensure};
 use flashcore_api::{BsrMatrix, Keep};
-use flashcore_sparse::files::{Checkpoint, Pruned, Pruning, Rewrite, Scalar, write_dense, write_sparse};
+use flashcore_sparse::files::{
+    Checkpoint, Pruned, Pruning, Rewrite, Scalar, check_sparse_output, write_dense, write_sparse,
+};
 
-use crate::common::Float;
+use crate::common::{Float, note};
 use crate::matrix_file::{MatrixFile, summary};
 
 /// Parts of the names of a model's matrices that are not pruned unless asked for: tables, routers and output heads.
@@ -48,6 +49,7 @@ pub struct Convert {
 impl Convert {
     pub fn run(self) -> Result<String> {
         if !self.is_of_checkpoint() {
+            check_sparse_output(&self.output)?;
             let stored = self.input.read()?;
             return self.write(&stored.matrix, stored.scalar);
         }
@@ -109,11 +111,6 @@ pub struct Prune {
     skip: Vec<String>,
 }
 
-/// Progress that nobody reads is no reason to lose the result.
-fn note(text: &str) {
-    writeln!(std::io::stderr(), "{text}").ok();
-}
-
 impl Prune {
     pub fn run(self) -> Result<String> {
         let keep = self.density.map_or(Keep::PerRow(self.top_k.unwrap_or_default()), Keep::Density);
@@ -121,11 +118,12 @@ impl Prune {
             return self.prune_checkpoint(keep);
         }
         ensure!(self.only.is_empty() && self.skip.is_empty(), "--only and --skip pick among a checkpoint's matrices");
+        check_sparse_output(&self.files.output)?;
         let stored = self.files.input.read()?;
         let pruned = stored.matrix.prune(keep)?;
         let energy = |matrix: &BsrMatrix| matrix.values().iter().map(|x| x * x).sum::<f64>();
         if energy(&stored.matrix).is_normal() {
-            note(&format!("kept {:.1}% of the sum of squares", 100.0 * energy(&pruned) / energy(&stored.matrix)));
+            note(format!("kept {:.1}% of the sum of squares", 100.0 * energy(&pruned) / energy(&stored.matrix)));
         }
         self.files.write(&pruned, stored.scalar)
     }
@@ -154,7 +152,7 @@ impl Prune {
         let count = Cell::new(0);
         let report = |Pruned { name, pattern, norm_kept }: &Pruned| {
             count.set(count.get() + 1);
-            note(&format!("{}: {}, {:.1}% of the norm", name.escape_debug(), summary(pattern), 100.0 * norm_kept));
+            note(format!("{}: {}, {:.1}% of the norm", name.escape_debug(), summary(pattern), 100.0 * norm_kept));
         };
         let pruning = Pruning { block, keep, wants: &|name| self.wants(name), report: &report };
         Rewrite { pruning: Some(pruning), dense: *dense, scalar: self.files.scalar() }.run(&checkpoint, output)?;

@@ -1,10 +1,10 @@
 //! `flashcore info`.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use flashcore_api::{Attention, BsrMatrix, DType, Device, Matmul, Result, Tensor, Tuner};
 use flashcore_runtime::Backend;
-use flashcore_runtime::compile::{Nvrtc, cache_folder};
+use flashcore_runtime::compile::{Nvrtc, cache_folder, is_private};
 use flashcore_runtime::cuda::{driver_version, gpu_count};
 
 pub fn report() -> String {
@@ -18,11 +18,15 @@ pub fn report() -> String {
         Err(error) => error.to_string(),
     });
     lines.push(cache_folder().map_or("cache: none; set FLASHCORE_CACHE to a folder".into(), |folder| {
-        format!("cache: {}", folder.display())
+        format!("cache: {}{}", folder.display(), distrust(&folder))
     }));
     lines.push(match std::env::var_os("FLASHCORE_PACK").filter(|folder| !folder.is_empty()).map(PathBuf::from) {
         Some(folder) => {
-            format!("pack: {}{}", folder.display(), if folder.is_dir() { "" } else { ", which is not a folder" })
+            format!(
+                "pack: {}{}",
+                folder.display(),
+                if folder.is_dir() { distrust(&folder) } else { ", which is not a folder" }
+            )
         }
         None => "pack: none; FLASHCORE_PACK may name one".into(),
     });
@@ -34,6 +38,15 @@ pub fn report() -> String {
         )
     ));
     lines.join("\n")
+}
+
+/// Why a folder of kernels is not used, if it is not.
+fn distrust(folder: &Path) -> &'static str {
+    if folder.exists() && !is_private(folder) {
+        ", which is never read, since another user can write it; `chmod go-w` mends that if it is yours"
+    } else {
+        ""
+    }
 }
 
 fn describe(device: &Device) -> String {

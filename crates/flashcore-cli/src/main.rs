@@ -1,5 +1,7 @@
 //! The `flashcore` command.
 
+#![deny(clippy::print_stdout, clippy::print_stderr, reason = "they panic on a stream that is closed")]
+
 mod attention;
 mod backward;
 mod common;
@@ -12,9 +14,10 @@ mod setup;
 mod spmm;
 mod tune;
 
-use std::io::Write;
+use std::io::{ErrorKind, Write};
 use std::process::ExitCode;
 
+use anyhow::Context;
 use clap::{CommandFactory, Parser};
 
 /// Fused attention and block-sparse matrix products, on NVIDIA GPUs and CPUs.
@@ -55,6 +58,14 @@ fn show_warnings() {
     printer.fmt_fields(fields).without_time().with_level(false).with_target(false).log_internal_errors(false).init();
 }
 
+fn print(report: &str) -> anyhow::Result<()> {
+    match writeln!(std::io::stdout(), "{}", report.trim_end()) {
+        // A reader that has gone away, as `head` does, is no failure.
+        Err(error) if error.kind() == ErrorKind::BrokenPipe => Ok(()),
+        outcome => outcome.context("the report could not be written"),
+    }
+}
+
 fn main() -> ExitCode {
     show_warnings();
     let report = match Command::parse() {
@@ -69,14 +80,10 @@ fn main() -> ExitCode {
         Command::Info => Ok(info::report()),
         Command::Completions { shell } => completions(shell),
     };
-    match report {
-        Ok(report) => {
-            // A reader that has gone away, as `head` does, is no failure.
-            writeln!(std::io::stdout(), "{}", report.trim_end()).ok();
-            ExitCode::SUCCESS
-        }
+    match report.and_then(|report| print(&report)) {
+        Ok(()) => ExitCode::SUCCESS,
         Err(error) => {
-            eprintln!("error: {error:#}");
+            common::note(format_args!("error: {error:#}"));
             ExitCode::FAILURE
         }
     }

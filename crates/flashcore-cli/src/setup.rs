@@ -24,10 +24,10 @@ pub fn run() -> Result<String> {
     } else {
         "nvidia-cuda-nvrtc==13.0.88"
     };
-    let mut pip = Command::new("python3");
+    let mut pip = Command::new(if cfg!(windows) { "python" } else { "python3" });
     pip.args(["-m", "pip", "install", "--disable-pip-version-check", "--no-deps", "--upgrade", wheel, "--target"])
         .arg(&folder);
     let installed = pip.stdout(std::io::stderr()).status().is_ok_and(|status| status.success());
-    ensure!(installed, "could not install {wheel}: this needs python3 with pip, and access to a package index");
+    ensure!(installed, "could not install {wheel}: this needs Python with pip, and access to a package index");
     Ok(found(Nvrtc::get()?))
 }

@@ -6,7 +6,7 @@ use anyhow::{Context, Result, ensure};
 use flashcore_api::{BsrTensor, DType, Device, Matmul, Tensor};
 use flashcore_sparse::files::{Array, Scalar, check_output, read_dense, write_tensors};
 
-use crate::common::{Float, RunOptions};
+use crate::common::{Float, RunOptions, note};
 use crate::matrix_file::MatrixFile;
 
 /// Multiply a sparse matrix by a dense one, and write `c`
@@ -71,7 +71,7 @@ impl Arguments {
         let lost = c.values().filter(|value| !value.is_finite()).count();
         if lost > 0 {
             let cause = if is_finite { "" } else { ", or come from operands that are not finite" };
-            eprintln!("warning: {lost} results are infinite or NaN: they overflow {out_dtype}{cause}");
+            note(format!("warning: {lost} results are infinite or NaN: they overflow {out_dtype}{cause}"));
         }
         write_tensors(&self.run.output, &[("c", &c)])?;
         Ok(report)

@@ -7,7 +7,7 @@ use anyhow::{Result, ensure};
 use flashcore_api::{Tuner, TuningReport};
 use indicatif::{ProgressBar, ProgressFinish};
 
-use crate::common::DeviceOptions;
+use crate::common::{DeviceOptions, note};
 use crate::{attention, backward, spmm};
 
 /// Find and save the fastest kernel for inputs like these, or move tunings between machines
@@ -46,7 +46,7 @@ impl Search {
     fn tuner(&self) -> Tuner<'static> {
         let bar = ProgressBar::new(self.seconds.into()).with_finish(ProgressFinish::AndClear);
         Tuner::within(Duration::from_secs(self.seconds.into())).on_trial(move |trial| {
-            bar.suspend(|| eprintln!("{trial}"));
+            bar.suspend(|| note(trial));
             bar.set_position(bar.elapsed().as_secs());
         })
     }

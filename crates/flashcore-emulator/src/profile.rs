@@ -5,9 +5,9 @@ use std::hash::{DefaultHasher, Hash, Hasher};
 
 use serde::{Deserialize, Serialize};
 
+use crate::GlobalMemory;
 use crate::isa::Kernel;
 use crate::mutation::{Change, Mutation};
-use crate::{GlobalMemory, Target};
 
 const SECTOR_BYTES: u64 = 32;
 const BANKS: u64 = 32;
@@ -36,24 +36,10 @@ pub struct Profile {
     pub threads: u32,
     /// The dynamic shared memory of a block.
     pub shared_bytes: u32,
-    /// The blocks in a cluster.
-    pub cluster_blocks: u32,
     /// A hash of each instruction that ran, its lanes after its guard, and each address that it touched.
     pub trace: u64,
     /// Every way to spoil a wait, fence or barrier that ran.
     pub mutations: Vec<Mutation>,
-}
-
-impl Profile {
-    /// The mean SM's tensor-core work as a share of the busiest one's, if each cluster goes to the first that is free.
-    pub fn balance(&self) -> f64 {
-        let mut loads = vec![0; (Target::MULTIPROCESSORS / self.cluster_blocks.max(1)).max(1) as usize];
-        for flops in &self.flops {
-            *loads.iter_mut().min().expect("there is an SM") += flops;
-        }
-        loads.iter().sum::<u64>() as f64
-            / (loads.len() as u64 * loads.iter().max().map_or(1, |&most| most.max(1))) as f64
-    }
 }
 
 /// Gathers a [`Profile`] while a kernel runs.

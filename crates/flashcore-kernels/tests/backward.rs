@@ -1,4 +1,5 @@
 //! The backward pass against the f64 reference, on every device: random batches, and those that make schedules hard.
+//! With random rules, the forward pass is checked too.
 
 mod training;
 
@@ -7,7 +8,7 @@ use flashcore_kernels::{Alignment, Layout, Options};
 use flashcore_runtime::sample::normal;
 use flashcore_runtime::testing::{Strided, pick, seeds};
 use flashcore_runtime::{DType, Device, Hardware, Operation, Scope};
-use training::{Batch, PLAIN, Side};
+use training::{Batch, PLAIN, Side, expressions};
 
 const DTYPES: [DType; 5] = [DType::F16, DType::F16, DType::BF16, DType::BF16, DType::F32];
 const HEAD_DIMS: [[usize; 2]; 12] = [
@@ -106,13 +107,22 @@ fn draw(random: &mut Rng) -> Batch {
     batch
 }
 
-fn check_random(device: &Device, seed: u64) {
+fn check_random(device: &Device, seed: u64, has_rules: bool) {
     let random = &mut Rng::with_seed(seed);
-    let batch = draw(random);
+    let mut batch = draw(random);
+    if has_rules {
+        let (rules, tables) = expressions::draw(random, batch.dtype);
+        batch.options.rules = Some(rules);
+        batch.tables = tables;
+        batch.table_gradients = expressions::FLOAT_TABLES.into_iter().filter(|_| random.bool()).collect();
+    }
     let prepared = batch.prepare(random);
+    let scope = if device.is_cuda() { Scope::All } else { Scope::Defaults };
+    if has_rules {
+        prepared.check_forward(random, device, scope, &format!("seed {seed}"));
+    }
     let memory = prepared.upload(device);
     let call = prepared.call(device, &memory);
-    let scope = if device.is_cuda() { Scope::All } else { Scope::Defaults };
     for candidate in pick(random, device, call.problem.candidates(Hardware::of(device), scope).unwrap()) {
         let context = format!("seed {seed}, {} on {device}", candidate.name);
         prepared.assert_accurate(&prepared.run(random, device, &call, candidate), &context);
@@ -147,13 +157,25 @@ fn causal() -> Options {
 #[test]
 fn cpu_kernels_match_the_reference() {
     let devices = [1, 3].map(|threads| Device::cpu_with_threads(threads).unwrap());
-    seeds(16).for_each(|seed| check_random(&devices[seed as usize % 2], seed));
+    seeds(16).for_each(|seed| check_random(&devices[seed as usize % 2], seed, false));
 }
 
 #[test]
 fn gpu_kernels_match_the_reference() {
     let gpus = gpus();
-    seeds(18).for_each(|seed| check_random(&gpus[seed as usize % gpus.len()], seed));
+    seeds(18).for_each(|seed| check_random(&gpus[seed as usize % gpus.len()], seed, false));
+}
+
+#[test]
+fn random_rules_match_the_reference_on_the_cpu() {
+    let devices = [1, 3].map(|threads| Device::cpu_with_threads(threads).unwrap());
+    seeds(24).for_each(|seed| check_random(&devices[seed as usize % 2], seed, true));
+}
+
+#[test]
+fn random_rules_match_the_reference_on_gpus() {
+    let gpus = gpus();
+    seeds(10).for_each(|seed| check_random(&gpus[seed as usize % gpus.len()], seed, true));
 }
 
 #[test]

@@ -15,6 +15,7 @@ mod float;
 mod format;
 mod graph;
 mod operation;
+pub mod output;
 mod runner;
 pub mod sample;
 mod stream;

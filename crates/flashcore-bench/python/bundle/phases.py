@@ -10,10 +10,11 @@ from dataclasses import dataclass
 from session import BENCH, HERE, Session, Step
 
 HEADLINE = ["flagship", "latency"]
-OTHER_SUITES = ["serving", "decode", "inference", "throughput", "sparse", "products", "features", "scaling"]
+OTHER_SUITES = ["serving", "decode", "inference", "throughput", "training", "rules", "sparse", "layers", "experts"]
+OTHER_SUITES += ["short-decode", "masks", "sharp", "dropout", "csr", "cliffs", "products", "features", "scaling"]
 TUNING_SECONDS = 6
-# Folders of cases for the command, each with a `run.py` beside it that takes them.
-SHARED_CASES = ["conformance"]
+# Folders of cases for the command. The first has the `run.py` that takes them.
+SHARED_CASES = ["conformance", "feature-cases"]
 NOT_INSTALLED = "failed to run command"
 # The runtime tries a launch before it binds its context, which is no error of a kernel.
 SANITIZER = ["compute-sanitizer", "--error-exitcode", "1", "--report-api-errors", "no"]
@@ -56,7 +57,7 @@ def sanitize(session: Session) -> None:
 def conform(session: Session) -> None:
     steps = []
     for name in SHARED_CASES:
-        runner = [sys.executable, str(HERE / name / "run.py"), str(HERE / "flashcore"), "--device", "cuda"]
+        runner = [sys.executable, str(HERE / SHARED_CASES[0] / "run.py"), str(HERE / "flashcore"), "--device", "cuda"]
         for case in sorted(HERE.joinpath(name).rglob("case.json")):
             steps.append(Step(f"conform to {case.parent.relative_to(HERE)}", [*runner, str(case.parent)]))
     session.take_all(steps)

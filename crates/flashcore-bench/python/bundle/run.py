@@ -11,6 +11,7 @@ import json
 import os
 import shutil
 import signal
+import subprocess
 import sys
 import tempfile
 import time
@@ -83,11 +84,8 @@ def environment(scratch: Path, archive: Archive) -> dict[str, str]:
 
 
 def prepare(session: Session) -> None:
-    """Finds the GPU, and takes in the earlier archive."""
-    for program in (HERE / "flashcore-bench", HERE / "flashcore"):
-        # Not every way of copying keeps a file's mode.
-        if not os.access(program, os.X_OK):
-            program.chmod(0o755)
+    """Unpacks the programs, finds the GPU, and takes in the earlier archive."""
+    subprocess.run(["tar", "--extract", "--no-same-owner", "--file", "programs.tar.gz"], cwd=HERE, check=True)
     described = session.bench("machine", "--gpu")
     if described.outcome != "passed":
         raise Refusal(f"there is no GPU that FlashCore can use.\n{described.log}")

@@ -31,7 +31,8 @@ class Case:
         self.group: int = settings["heads"] // settings["kv_heads"]
         self.window: int | None = settings["window"]
         self.block_period: int | None = settings["block_period"]
-        self.biased: bool = settings["biased"]
+        self.biased: bool = settings["has_softcap"] or settings["has_alibi"]
+        self.rule: str = settings["rule"]["kind"] if settings["rule"] else ""
         self.has_mask: bool = settings.get("mask") is not None
         self.needs_mask = bool(self.has_mask or self.window or self.block_period)
         self.is_decode = max(self.queries) == 1
@@ -46,7 +47,7 @@ class Case:
 
     def sequences(self, tensors: Tensors) -> list[list[Tensor]]:
         """For Q, K and V: each sequence's `[tokens, heads, size]`."""
-        require(not self.biased, "it has no soft cap with ALiBi and sinks")
+        require(not self.biased, "it is given no soft cap and no ALiBi")
         q = tensors["q"]
         queries = q.split(self.queries) if self.has_packed_queries else q.transpose(1, 2).unbind()
         return [list(queries), *(self._cached(tensors[name], tensors) for name in "kv")]

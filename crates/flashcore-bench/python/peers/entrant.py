@@ -1,6 +1,7 @@
 """Times one way of a peer, by the same method as `native.rs` and the runtime's `Stopwatch`."""
 
 import time
+from collections.abc import Callable
 
 import torch
 from peer import Call, Way
@@ -23,7 +24,8 @@ class Entrant:
         self.count = 0
         self.launches = 1
         self.is_slow = False
-        self.graph: torch.cuda.CUDAGraph | None = None
+        self.can_be_captured = calls[0].can_be_captured
+        self.replay: Callable[[], None] | None = None
 
     def call_seconds(self) -> float:
         """What a caller waits for one call, with nothing else in flight."""
@@ -40,25 +42,31 @@ class Entrant:
         # Nothing may be compiled or planned inside a capture, so each copy runs first.
         self.is_slow = min(self.call_seconds() for _ in range(len(self.runs) + 1)) > SLOW_SECONDS
         self.launches = 1 if self.is_slow else launches
-        self.graph = torch.cuda.CUDAGraph()
-        try:
-            with torch.cuda.graph(self.graph):
-                for launch in range(self.launches):
-                    self.runs[launch % len(self.runs)]()
-        except Exception as error:
-            raise CaptureFailed(error) from error
+        self.replay = self.launch_all
+        if self.can_be_captured:
+            graph = torch.cuda.CUDAGraph()
+            try:
+                with torch.cuda.graph(graph):
+                    self.launch_all()
+            except Exception as error:
+                raise CaptureFailed(error) from error
+            self.replay = graph.replay
         self.device_seconds()
 
+    def launch_all(self) -> None:
+        for launch in range(self.launches):
+            self.runs[launch % len(self.runs)]()
+
     def device_seconds(self) -> float:
-        if self.graph is None:
+        if self.replay is None:
             return self.call_seconds()
         start = torch.cuda.Event(enable_timing=True)
         end = torch.cuda.Event(enable_timing=True)
-        if not self.is_slow:
+        if not self.is_slow or not self.can_be_captured:
             # The GPU is then still busy when the timed graph is queued, and does not wait for its launch.
-            self.graph.replay()
+            self.replay()
         start.record()
-        self.graph.replay()
+        self.replay()
         end.record()
         end.synchronize()
         return float(start.elapsed_time(end)) / 1e3 / self.launches

@@ -41,6 +41,8 @@ class Call:
     run: Callable[[], Any]
     # Turns what `run` returns into FlashCore's layout. It is not timed.
     finish: Callable[[Any], Tensor] = unchanged
+    # Autograd queues a backward pass on the stream of its forward pass, which a capture does not hold.
+    can_be_captured: bool = True
 
 
 @dataclass

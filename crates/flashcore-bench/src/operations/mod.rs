@@ -5,4 +5,6 @@ mod batch;
 pub mod grouped;
 mod mask;
 pub mod product;
+mod rule;
 mod serving;
+pub mod training;

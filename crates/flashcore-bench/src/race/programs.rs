@@ -15,7 +15,7 @@ macro_rules! embedded {
 }
 
 /// The program carries them, so that it works wherever it is copied.
-const SCRIPTS: [(&str, &str); 9] = embedded!(
+const SCRIPTS: [(&str, &str); 12] = embedded!(
     "serve.py",
     "peer.py",
     "entrant.py",
@@ -24,6 +24,9 @@ const SCRIPTS: [(&str, &str); 9] = embedded!(
     "grouped.py",
     "openvino_product.py",
     "product.py",
+    "rules.py",
+    "serving.py",
+    "training.py",
     "wheels.py"
 );
 const ONLY_AVX2: [(&str, &str); 3] =

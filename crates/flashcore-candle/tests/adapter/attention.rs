@@ -3,7 +3,7 @@ use std::ops::Range;
 use candle_core::{DType, Device, Result, Tensor, Var};
 use flashcore_candle::*;
 
-use crate::reference::{Reference, SCALE, assert_close, assert_refused, device, values};
+use crate::reference::{Reference, SCALE, assert_close, assert_refused, device, exact, values};
 
 const CAUSAL: [Option<usize>; 2] = [None, Some(0)];
 const LEFT: Option<usize> = Some(4);
@@ -124,7 +124,7 @@ fn padding_on_both_sides_is_left_out() -> Result<()> {
 fn mistakes_are_errors_that_name_the_argument() -> Result<()> {
     let [q, k, v] = &inputs(&device());
     assert_refused(flash_attn(&q.to_dtype(DType::F64)?, k, v, SCALE, false), "q: expected f16, bf16 or f32");
-    assert_refused(flash_attn(q, &k.to_dtype(DType::F16)?, v, SCALE, false), "k: expected type f32, got f16");
+    assert_refused(flash_attn(&q.to_dtype(DType::F16)?, k, v, SCALE, false), "k: expected type f16");
     assert_refused(flash_attn(&q.get(0)?, k, v, SCALE, false), "q: expected 4 axes");
     assert_refused(flash_attn(&q.unsqueeze(0)?, k, v, SCALE, false), "q: shape: expected at most 4 axes");
     assert_refused(flash_attn(q, k, &v.narrow(1, 0, 5)?, SCALE, false), "v: expected the shape of k");
@@ -138,10 +138,53 @@ fn mistakes_are_errors_that_name_the_argument() -> Result<()> {
 }
 
 #[test]
-fn backward_fails_and_does_not_drop_the_gradient() -> Result<()> {
-    let [q, k, v] = &inputs(&device());
-    let out = flash_attn(q, k, Var::from_tensor(v)?.as_tensor(), SCALE, false)?;
-    assert_close(&out, &Reference::default().attend(q, k, v)?);
+fn gradients_match_those_of_candles_own_operations() -> Result<()> {
+    let device = &device();
+    let [q, k, v] = inputs(device);
+    let variables =
+        [q, k, v, values((2, 1, 7, 19), 5, device), values(4, 6, device)].map(|x| Var::from_tensor(&x).unwrap());
+    let [q, k, v, bias, sinks] = variables.each_ref().map(Var::as_tensor);
+    let d_out = values((2, 7, 4, 16), 7, device);
+    let assert_same_gradients = |got: Tensor, wanted: Tensor, of: &[&Tensor]| {
+        let got = (got * &d_out)?.sum_all()?.backward()?;
+        let wanted = (wanted * exact(&d_out)?)?.sum_all()?.backward()?;
+        of.iter().for_each(|x| assert_close(got.get(x).unwrap(), wanted.get(x).unwrap()));
+        Ok::<(), candle_core::Error>(())
+    };
+
+    let causal = Reference { window: CAUSAL, ..Default::default() };
+    assert_same_gradients(flash_attn(q, k, v, SCALE, true)?, causal.attend(q, k, v)?, &[q, k, v])?;
+    assert_same_gradients(flash_attn(q, k, k, SCALE, true)?, causal.attend(q, k, k)?, &[q, k])?;
+    let operation = FlashAttn {
+        softmax_scale: SCALE,
+        alibi_slopes: None,
+        window_size_left: None,
+        window_size_right: Some(0),
+        softcap: None,
+    };
+    assert_same_gradients(q.apply_op3(k, v, operation)?, causal.attend(q, k, v)?, &[q, k, v])?;
+
+    let attention = Attention::new().scale(SCALE).causal().mask(bias).sinks(sinks);
+    let biased = Reference { bias: Some(bias), sinks: Some(sinks), ..causal };
+    assert_same_gradients(attention.forward(q, k, v)?, biased.attend(q, k, v)?, &[q, k, v, bias, sinks])?;
+    let [q, k, v] = &[q, k, v].map(Tensor::detach);
+    assert_same_gradients(attention.forward(q, k, v)?, biased.attend(q, k, v)?, &[bias, sinks])?;
+
+    let out = flash_attn_alibi(q, k, v, sinks, SCALE, false)?;
     assert_refused(out.sum_all()?.backward(), "backward is not supported for flashcore");
+    Ok(())
+}
+
+#[test]
+fn both_passes_drop_the_same_weights() -> Result<()> {
+    let device = &device();
+    let [q, k] = &[1, 2].map(|seed| values((1, 16, 1, 16), seed, device));
+    let identity = Var::from_tensor(&Tensor::eye(16, DType::F32, device)?.reshape((1, 16, 1, 16))?)?;
+    let seed = Tensor::new(&[3_u32, 4], device)?;
+    let weights = Attention::new().dropout(0.5, &seed).forward(q, k, &identity)?;
+    let dropped = weights.eq(0.0)?.to_dtype(DType::F32)?.sum_all()?.to_scalar::<f32>()?;
+    assert!((90.0..166.0).contains(&dropped), "{dropped} of 256 were dropped");
+    let gradients = (&weights * identity.detach())?.sum_all()?.backward()?;
+    assert_close(gradients.get(&identity).unwrap(), &weights.transpose(1, 3)?);
     Ok(())
 }

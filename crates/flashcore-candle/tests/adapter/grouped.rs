@@ -31,7 +31,9 @@ fn mistakes_are_errors_that_name_the_argument() -> Result<()> {
     let device = &device();
     let x = values((5, 8), 1, device);
     let experts = values((2, 4, 8), 2, device);
-    let run = |ends: &[u32]| GroupedMatmul::new().forward(&x, &experts, &Tensor::new(ends, device)?).and_then(|_| check_lengths());
+    let run = |ends: &[u32]| {
+        GroupedMatmul::new().forward(&x, &experts, &Tensor::new(ends, device)?).and_then(|_| check_lengths())
+    };
     assert_refused(run(&[3, 6]), "offsets: expected");
     assert_refused(run(&[5]), "for 1 offsets");
     assert_refused(GroupedMatmul::new().forward(&x, &x, &x), "x and experts: expected");

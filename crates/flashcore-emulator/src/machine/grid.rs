@@ -38,7 +38,6 @@ impl Launch<'_> {
         Ok(Profile {
             threads: volume(self.block),
             shared_bytes: self.shared_bytes,
-            cluster_blocks: volume(self.cluster),
             ..probe.expect("it was profiled").into_profile(self.kernel)
         })
     }

@@ -1,17 +1,21 @@
 //! A batch as training has it, in any layout, and the check of its backward pass. All padding holds NaN.
 
+pub mod expressions;
+
 use std::collections::BTreeMap;
 use std::ops::Range;
 
 use fastrand::Rng;
 use flashcore_kernels::backward_reference::Accuracy;
-use flashcore_kernels::{AttentionInputs, BackwardCall, BackwardInputs, Call, GradientsMut, Layout, Options};
+use flashcore_kernels::rules::Captures;
+use flashcore_kernels::{AttentionInputs, BackwardCall, BackwardInputs, Call, Layout, Options, reference};
 use flashcore_runtime::sample::normal;
-use flashcore_runtime::testing::{Strided, run};
+use flashcore_runtime::testing::{Strided, pick, run};
 use flashcore_runtime::{Candidate, DType, Device, Hardware, Operation, Scope, Tensor};
 
 /// The rows of each gradient that are held against the reference.
 const CHECKED_ROWS: usize = 60;
+const TABLES: [&str; 4] = ["table_0", "table_1", "table_2", "table_3"];
 
 /// One side of a batch: its queries, or its keys.
 #[derive(Clone, Debug)]
@@ -101,6 +105,9 @@ pub struct Batch {
     pub mask_block: [usize; 2],
     pub has_d_lse: bool,
     pub mask_gradient: bool,
+    /// What the rules of [`expressions`] capture, and the numbers of those whose gradients are wanted.
+    pub tables: Vec<Strided>,
+    pub table_gradients: Vec<usize>,
 }
 
 /// A batch with all its tensors, the forward pass's results among them.
@@ -124,6 +131,8 @@ impl Batch {
             mask_block: [1, 1],
             has_d_lse: false,
             mask_gradient: false,
+            tables: Vec::new(),
+            table_gradients: Vec::new(),
         }
     }
 
@@ -148,6 +157,7 @@ impl Batch {
     pub fn prepare(&self, random: &mut Rng) -> Prepared<'_> {
         let [head_dim, value_dim] = self.head_dims.map(Some);
         let mut tensors = self.extras.clone();
+        tensors.extend(TABLES.into_iter().zip(self.tables.clone()));
         tensors.extend(self.queries.tables(["cu_seqlens_q", "q_lens", "none"]));
         tensors.extend(self.keys.tables(["cu_seqlens_k", "kv_lens", "kv_starts"]));
         tensors.insert("dropout_seed", table([random.usize(..1 << 24), random.usize(..1 << 24)].into_iter()));
@@ -168,6 +178,16 @@ impl Batch {
         prepared.tensors.insert("lse", self.tensor(random, &self.queries, DType::F32, None, lse));
         prepared
     }
+}
+
+fn run_forward(device: &Device, call: &Call, candidate: Candidate<flashcore_kernels::Problem>) -> [Vec<f32>; 2] {
+    let shape = call.output_shape();
+    let mut out = Tensor::zeros(device, call.dtype(), &shape).unwrap();
+    let mut lse = Tensor::zeros(device, DType::F32, &shape[..shape.len() - 1]).unwrap();
+    let results = call.results(device, out.view_mut(), Some(lse.view_mut())).unwrap();
+    // SAFETY: the candidate and the results are this call's, on this device.
+    unsafe { run(candidate, device, call, &results) }.unwrap();
+    [out, lse].map(|tensor| tensor.to_f32().unwrap())
 }
 
 impl Prepared<'_> {
@@ -193,6 +213,11 @@ impl Prepared<'_> {
                 _ => inputs,
             };
         }
+        if self.batch.options.rules.is_some() {
+            let scalars = Captures::new().int(expressions::INT_SCALAR).float(expressions::FLOAT_SCALAR);
+            let captures = TABLES.into_iter().fold(scalars, |captures, name| captures.table(view(name)));
+            inputs = inputs.captures(Box::leak(Box::new(captures)));
+        }
         inputs
     }
 
@@ -200,14 +225,21 @@ impl Prepared<'_> {
         let cpu = Device::cpu();
         let memory = self.upload(&cpu);
         let call = Call::new(&cpu, &self.batch.options, &self.inputs(&memory)).unwrap();
-        let shape = call.output_shape();
-        let mut out = Tensor::zeros(&cpu, call.dtype(), &shape).unwrap();
-        let mut lse = Tensor::zeros(&cpu, DType::F32, &shape[..shape.len() - 1]).unwrap();
-        let results = call.results(&cpu, out.view_mut(), Some(lse.view_mut())).unwrap();
-        let best = call.problem.ranked(Hardware::of(&cpu), Scope::Defaults).unwrap().remove(0);
-        // SAFETY: the candidate and the results are this call's, on this device.
-        unsafe { run(best, &cpu, &call, &results) }.unwrap();
-        [out, lse].map(|tensor| tensor.to_f32().unwrap())
+        run_forward(&cpu, &call, call.problem.ranked(Hardware::of(&cpu), Scope::Defaults).unwrap().remove(0))
+    }
+
+    /// Holds some of a device's forward kernels against the reference.
+    pub fn check_forward(&self, random: &mut Rng, device: &Device, scope: Scope, context: &str) {
+        let [on_host, on_device] = [&Device::cpu(), device].map(|device| self.upload(device));
+        let host_call = Call::new(&Device::cpu(), &self.batch.options, &self.inputs(&on_host)).unwrap();
+        let call = Call::new(device, &self.batch.options, &self.inputs(&on_device)).unwrap();
+        for candidate in pick(random, device, call.problem.candidates(Hardware::of(device), scope).unwrap()) {
+            let name = candidate.name.clone();
+            let [out, lse] = run_forward(device, &call, candidate);
+            let stride = flashcore_runtime::sample::stride(lse.len(), CHECKED_ROWS);
+            let accuracy = reference::Accuracy::of(&host_call, &out, Some(&lse), stride).unwrap();
+            assert!(accuracy.is_within_bounds(), "{context}, {name} on {device}: {:?}: {accuracy:?}", call.problem);
+        }
     }
 
     pub fn call<'m>(&self, device: &Device, memory: &'m Memory) -> BackwardCall<'m> {
@@ -218,6 +250,9 @@ impl Prepared<'_> {
         }
         if self.batch.mask_gradient {
             inputs = inputs.mask_gradient();
+        }
+        for &table in &self.batch.table_gradients {
+            inputs = inputs.table_gradient(table);
         }
         BackwardCall::new(device, &self.batch.options, &inputs).unwrap()
     }
@@ -231,20 +266,17 @@ impl Prepared<'_> {
         candidate: Candidate<flashcore_kernels::Backward>,
     ) -> Vec<Vec<f32>> {
         let context = format!("{} on {device}: {:?}", candidate.name, call.problem);
-        let forms = call.gradient_forms().into_iter().flatten();
-        let layouts: Vec<Strided> = forms.map(|(dtype, shape)| (self.batch.lay)(random, dtype, shape, &[])).collect();
+        let mut layouts = Vec::new();
+        for (at, form) in call.gradient_forms().into_iter().enumerate() {
+            // After those of Q, K, V, the mask and the sinks come the tables' gradients, which are contiguous.
+            let lay = if at < 5 { self.batch.lay } else { PLAIN };
+            layouts.extend(form.map(|(dtype, shape)| lay(random, dtype, shape, &[])));
+        }
         let mut memory: Vec<Tensor> = layouts.iter().map(|layout| layout.upload(device)).collect();
         let views = layouts.iter().zip(&mut memory).map(|(layout, memory)| layout.view_mut(memory));
-        let [d_q, d_k, d_v, d_mask, d_sinks] = call.sort_gradients(views);
-        let mut gradients = GradientsMut::new(d_q.unwrap(), d_k.unwrap(), d_v.unwrap());
-        if let Some(d_mask) = d_mask {
-            gradients = gradients.d_mask(d_mask);
-        }
-        if let Some(d_sinks) = d_sinks {
-            gradients = gradients.d_sinks(d_sinks);
-        }
+        let gradients = call.sorted_gradients(device, call.sort_gradients(views)).unwrap();
         // SAFETY: the candidate and the gradients are this call's, on this device.
-        unsafe { run(candidate, device, call, &call.gradients(device, gradients).unwrap()) }.expect(&context);
+        unsafe { run(candidate, device, call, &gradients) }.expect(&context);
         layouts.iter().zip(&memory).map(|(layout, memory)| layout.read(memory)).collect()
     }
 

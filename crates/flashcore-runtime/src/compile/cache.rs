@@ -4,13 +4,13 @@
 //! PTX and the log, each after its length as a little-endian u64.
 
 use std::borrow::Cow;
-use std::io::Write;
 use std::path::{Path, PathBuf};
 
 use etcetera::BaseStrategy;
 use sha2::{Digest, Sha256};
 
 use super::Binary;
+use crate::output::{Writers, write_bytes};
 
 const HEADER: &[u8; 12] = b"FCKERNEL\x01\0\0\0";
 
@@ -28,18 +28,10 @@ pub fn create_private(folder: &Path) -> std::io::Result<()> {
     builder.recursive(true).create(folder)
 }
 
-/// Replaces a file by an atomic rename, so that other processes see all of it or none, even if this one is killed.
+/// Writes a file that others cannot write, and makes its folder if need be.
 pub fn replace_file(path: &Path, bytes: &[u8]) -> std::io::Result<()> {
-    let folder = path.parent().filter(|folder| !folder.as_os_str().is_empty()).unwrap_or(Path::new("."));
-    create_private(folder)?;
-    let mut builder = tempfile::Builder::new();
-    #[cfg(unix)]
-    builder.permissions(std::os::unix::fs::PermissionsExt::from_mode(0o644));
-    let mut file = builder.tempfile_in(folder)?;
-    file.write_all(bytes)?;
-    file.as_file().sync_data()?;
-    file.persist(path)?;
-    Ok(())
+    path.parent().map_or(Ok(()), create_private)?;
+    write_bytes(path, Writers::Owner, bytes)
 }
 
 /// The name of a kernel's file, which covers all that it is compiled from.
@@ -74,14 +66,15 @@ impl Entry {
 
 /// Entries are code that will run, so only what this user or root alone can write is trusted.
 #[cfg(unix)]
-fn is_private(path: &Path) -> bool {
+pub fn is_private(path: &Path) -> bool {
     use std::os::unix::fs::MetadataExt;
     let owners = [0, rustix::process::geteuid().as_raw()];
     std::fs::metadata(path).is_ok_and(|data| data.mode() & 0o022 == 0 && owners.contains(&data.uid()))
 }
 
+/// Elsewhere a user's cache is private by its place.
 #[cfg(not(unix))]
-fn is_private(path: &Path) -> bool {
+pub fn is_private(path: &Path) -> bool {
     path.exists()
 }
 

@@ -10,7 +10,7 @@ use std::collections::HashSet;
 use std::path::{Path, PathBuf};
 use std::sync::OnceLock;
 
-pub use cache::{cache_folder, create_private, replace_file};
+pub use cache::{cache_folder, create_private, is_private, replace_file};
 pub use files::{File, fingerprint};
 pub use nvrtc::{Nvrtc, installation_folder};
 pub use source::Source;
@@ -102,10 +102,16 @@ pub(crate) fn recompile(source: &Source, target: Target) -> Result<Binary> {
     let nvrtc = Nvrtc::get()?;
     let _span = tracing::info_span!("compile", kernel = source.entry(), %target).entered();
     let binary = nvrtc.compile(&source.files()?, &options(target))?;
-    if let Some(folder) = cache_folder()
-        && let Err(error) = entry(source, target)?.write(&folder, &binary)
-    {
-        tracing::warn!(%error, "could not cache a kernel");
+    if let Some(folder) = cache_folder() {
+        if let Err(error) = entry(source, target)?.write(&folder, &binary) {
+            tracing::warn!(%error, "could not cache a kernel");
+        } else if !is_private(&folder) {
+            static WARNED: std::sync::Once = std::sync::Once::new();
+            let folder = folder.display();
+            WARNED.call_once(
+                || tracing::warn!(%folder, "the kernel cache is never read, since another user can write it"),
+            );
+        }
     }
     Ok(binary)
 }

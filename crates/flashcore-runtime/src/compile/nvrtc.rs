@@ -12,7 +12,12 @@ use super::Binary;
 use crate::cuda::driver_version;
 use crate::{Error, Result};
 
-const LIBRARY_NAMES: [&str; 2] = ["libnvrtc.so.13", "libnvrtc.so.12"];
+const LIBRARY_NAMES: [&str; 2] =
+    if cfg!(windows) { ["nvrtc64_130_0.dll", "nvrtc64_120_0.dll"] } else { ["libnvrtc.so.13", "libnvrtc.so.12"] };
+/// Where a toolkit or a wheel has its libraries.
+const LIBRARY_FOLDERS: &[&str] =
+    if cfg!(windows) { &["bin/x64", "bin/x86_64", "bin", "lib"] } else { &["lib64", "lib"] };
+const PYTHON: &str = if cfg!(windows) { "python.exe" } else { "python3" };
 const OLDEST: (i32, i32) = (12, 4);
 
 type Program = *mut c_void;
@@ -71,7 +76,12 @@ impl Nvrtc {
                 &mut major, &mut minor,
             );
             // NVRTC opens its builtins by bare name, which finds them in a wheel only if they are already loaded.
-            let builtins = Library::new(path.with_file_name(format!("libnvrtc-builtins.so.{major}.{minor}"))).ok();
+            let builtins = if cfg!(windows) {
+                format!("nvrtc-builtins64_{major}{minor}.dll")
+            } else {
+                format!("libnvrtc-builtins.so.{major}.{minor}")
+            };
+            let builtins = Library::new(path.with_file_name(builtins)).ok();
             Ok(Self { path: path.into(), version: (major, minor), library, _builtins: builtins })
         }
     }
@@ -145,33 +155,48 @@ pub fn installation_folder() -> Option<PathBuf> {
     super::cache_folder().map(|folder| folder.join("nvrtc"))
 }
 
+/// The folders of packages of every Python that the environment points to.
+fn package_folders() -> Vec<PathBuf> {
+    let mut prefixes: Vec<PathBuf> = variables(["VIRTUAL_ENV", "CONDA_PREFIX"]).collect();
+    prefixes.extend(std::env::home_dir().map(|home| home.join(".local")));
+    for folder in std::env::split_paths(&std::env::var_os("PATH").unwrap_or_default()) {
+        if folder.is_absolute() && folder.join(PYTHON).exists() {
+            // On Windows an interpreter lies in its prefix itself, unless that is a virtual environment.
+            prefixes.extend([folder.with_file_name(""), folder]);
+        }
+    }
+    prefixes.push("/usr/local".into());
+
+    let mut folders = Vec::new();
+    for prefix in prefixes {
+        folders.push(prefix.join("Lib/site-packages"));
+        for python in prefix.join("lib").read_dir().into_iter().flatten().flatten() {
+            if python.file_name().to_string_lossy().starts_with("python") {
+                folders.extend(["site-packages", "dist-packages"].map(|packages| python.path().join(packages)));
+            }
+        }
+    }
+    folders
+}
+
+fn variables(names: [&str; 2]) -> impl Iterator<Item = PathBuf> {
+    names.into_iter().filter_map(std::env::var_os).map(PathBuf::from)
+}
+
 fn usual_folders() -> Vec<PathBuf> {
-    let variables = |names: [&'static str; 2]| names.into_iter().filter_map(std::env::var_os).map(PathBuf::from);
-    let toolkits =
-        variables(["CUDA_HOME", "CUDA_PATH"]).chain(["/usr/local/cuda".into()]).map(|root| root.join("lib64"));
-    let path = std::env::var_os("PATH").unwrap_or_default();
-    let on_path = std::env::split_paths(&path)
-        .filter(|folder| folder.is_absolute() && folder.join("python3").exists())
-        .map(|bin| bin.with_file_name(""));
-    let prefixes = variables(["VIRTUAL_ENV", "CONDA_PREFIX"])
-        .chain(std::env::home_dir().map(|home| home.join(".local")))
-        .chain(on_path);
-    let pythons = prefixes
-        .chain(["/usr/local".into()])
-        .filter_map(|prefix| prefix.join("lib").read_dir().ok())
-        .flatten()
-        .flatten();
-    let packages = (pythons.filter(|python| python.file_name().to_string_lossy().starts_with("python")))
-        .flat_map(|python| ["site-packages", "dist-packages"].map(|packages| python.path().join(packages)));
-    let wheels = |packages: PathBuf| ["cu13", "cuda_nvrtc"].map(|wheel| packages.join(format!("nvidia/{wheel}/lib")));
+    let wheels = |packages: PathBuf| ["nvidia/cu13", "nvidia/cuda_nvrtc", "torch"].map(|wheel| packages.join(wheel));
+    let mut roots: Vec<PathBuf> = installation_folder().into_iter().flat_map(wheels).collect();
+    roots.extend(variables(["CUDA_HOME", "CUDA_PATH"]));
+    roots.push("/usr/local/cuda".into());
+    roots.extend(package_folders().into_iter().flat_map(wheels));
+
+    let mut folders = Vec::new();
+    for root in roots {
+        folders.extend(LIBRARY_FOLDERS.iter().map(|name| root.join(name)));
+    }
     // An empty folder leaves the bare name, for the system's loader to find.
-    installation_folder()
-        .into_iter()
-        .flat_map(wheels)
-        .chain(toolkits)
-        .chain(packages.flat_map(wheels))
-        .chain([PathBuf::new()])
-        .collect()
+    folders.push(PathBuf::new());
+    folders
 }
 
 #[cfg(test)]

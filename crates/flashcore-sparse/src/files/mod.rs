@@ -28,4 +28,4 @@ pub use output::write_whole;
 pub use read::{read_dense, read_matrix, read_sparse, read_tensors};
 pub use rewrite::{Pruned, Pruning, Rewrite};
 pub use stored::{Matrix, StoredMatrix};
-pub use write::{check_output, write_dense, write_sparse, write_tensors};
+pub use write::{check_output, check_sparse_output, write_dense, write_sparse, write_tensors};

@@ -5,6 +5,7 @@ use std::io::{BufWriter, Write};
 use std::path::Path;
 
 use flashcore_runtime::Result;
+use flashcore_runtime::output::expect_writable;
 
 use super::array::{Array, Scalar};
 use super::dense_blocks::matrix_of;
@@ -21,10 +22,27 @@ fn extension(path: &Path) -> String {
 
 /// Checks that [`write_tensors`] can write a first tensor of this type to `path`, before the work of computing it.
 pub fn check_output(path: &Path, scalar: Scalar) -> Result<()> {
-    in_file(path, || match extension(path).as_str() {
-        "safetensors" => Ok(()),
-        "npy" => npy::descriptor(scalar).map(drop),
-        _ => refuse!("expected a name that ends in .safetensors or .npy"),
+    in_file(path, || {
+        match extension(path).as_str() {
+            "safetensors" => {}
+            "npy" => npy::descriptor(scalar).map(drop)?,
+            _ => refuse!("expected a name that ends in .safetensors or .npy"),
+        }
+        Ok(expect_writable(path)?)
+    })
+}
+
+/// The same for [`write_sparse`].
+pub fn check_sparse_output(path: &Path) -> Result<()> {
+    in_file(path, || {
+        // A plain `.gz` has always meant Matrix Market, but one such as `.npz.gz` promises something else.
+        let inner = extension(&path.with_extension(""));
+        match extension(path).as_str() {
+            "npz" | "safetensors" | "mtx" | "npy" => {}
+            "gz" if !["npz", "npy", "safetensors", "smtx", "tar", "csv"].contains(&inner.as_str()) => {}
+            _ => refuse!("expected a name that ends in .npz, .safetensors, .mtx, .mtx.gz or .npy"),
+        }
+        Ok(expect_writable(path)?)
     })
 }
 
@@ -54,6 +72,7 @@ pub fn write_dense(path: &Path, name: &str, matrix: &BsrMatrix, scalar: Scalar) 
 /// Writes a matrix as `.npz`, `.safetensors`, `.mtx` or `.mtx.gz`, or dense as `.npy`, with its values rounded to
 /// `scalar`.
 pub fn write_sparse(path: &Path, matrix: &BsrMatrix, scalar: Scalar) -> Result<()> {
+    check_sparse_output(path)?;
     if extension(path) == "npy" {
         return write_dense(path, "", matrix, scalar);
     }
@@ -65,12 +84,11 @@ pub fn write_sparse(path: &Path, matrix: &BsrMatrix, scalar: Scalar) -> Result<(
             tensors::write(file, tensors, HashMap::new())
         }
         "mtx" => matrix_market::write(file, matrix, scalar),
-        "gz" => {
+        _ => {
             let mut compressed = BufWriter::new(flate2::write::GzEncoder::new(file, flate2::Compression::default()));
             matrix_market::write(&mut compressed, matrix, scalar)?;
             Ok(compressed.into_inner().map_err(|error| error.into_error())?.finish()?.flush()?)
         }
-        _ => refuse!("expected a name that ends in .npz, .safetensors, .mtx, .mtx.gz or .npy"),
     })
 }
 

@@ -1,5 +1,7 @@
 //! Attention, such as `attention:b=8,h=8,q=512,d=64,causal`.
 
+mod exact;
+
 use std::ops::Range;
 
 use anyhow::{Context, Result, ensure};
@@ -8,10 +10,11 @@ use flashcore_kernels::reference::Accuracy;
 use flashcore_runtime::sample;
 use serde::Serialize;
 
-use super::batch::{Batch, longest};
+use super::batch::{Batch, Storage, longest};
 use super::mask::Mask;
+use super::rule::{self, Rule, SOFTCAP};
 use super::serving::{MOST_DRAFTS, Serving};
-use crate::inputs::{Inputs, PERIOD, Periodic, Recipe};
+use crate::inputs::{Inputs, Periodic, Recipe};
 use crate::operation::{Call, Curve, Operation, Planned, Runner, Sample, Verdict, Work};
 use crate::settings::Settings;
 
@@ -19,13 +22,11 @@ use crate::settings::Settings;
 const MASK_BLOCK: usize = 128;
 /// A block mask is built on the host a block at a time.
 const MAX_MASK_BLOCKS: usize = 1 << 28;
-/// Gemma 2's cap on its final logits.
-const SOFTCAP: f32 = 30.0;
+const DROPOUT: f32 = 0.1;
 /// It spreads a row's weights over all of f32's exponents, the subnormal ones too.
 const SHARPNESS: f32 = 25.0;
-/// The elements of K that the two references may read, which keeps each to a fraction of a second.
+/// The elements of K that the reference may read, which keeps it to a fraction of a second.
 const BOUNDS_BUDGET: usize = 1 << 25;
-const SAMPLE_BUDGET: usize = 1 << 24;
 
 /// One case's sizes and settings. Causal masks and windows are aligned bottom-right.
 #[derive(Clone, Debug, Serialize)]
@@ -41,8 +42,11 @@ pub struct Attention {
     window: Option<usize>,
     /// One block of the block mask in this many is open.
     block_period: Option<usize>,
-    /// With a soft cap, ALiBi and sinks.
-    biased: bool,
+    has_softcap: bool,
+    has_alibi: bool,
+    has_sinks: bool,
+    dropout: f32,
+    rule: Option<Rule>,
     mask: Option<Mask>,
     /// With queries, and so scores, [`SHARPNESS`] times as large.
     sharp: bool,
@@ -62,6 +66,12 @@ impl Attention {
             ensure!(batch.is_plain(), "mask: it needs sequences of one length, with no pages and no unused keys");
             mask = Some(Mask::new(name, [batch.sequences(), heads, batch.queries[0], batch.keys[0]])?);
         }
+        let mut rule = None;
+        if let Some(name) = settings.word("rule") {
+            ensure!(batch.is_plain(), "rule: it needs sequences of one length, with no pages and no unused keys");
+            rule = Some(Rule::new(name, [batch.sequences(), heads, batch.queries[0], batch.keys[0]])?);
+        }
+        let is_biased = settings.flag("biased");
         let dtype = settings.dtype();
         let serving = Serving::parse(settings, &batch, dtype)?;
         let case = Self {
@@ -73,7 +83,11 @@ impl Attention {
             causal: settings.flag("causal"),
             window: settings.size("window")?,
             block_period: settings.size("blocks")?,
-            biased: settings.flag("biased"),
+            has_softcap: settings.flag("softcap") || is_biased,
+            has_alibi: settings.flag("alibi") || is_biased,
+            has_sinks: is_biased,
+            dropout: if settings.flag("dropout") { DROPOUT } else { 0.0 },
+            rule,
             mask,
             sharp: settings.flag("sharp"),
             serving,
@@ -85,12 +99,16 @@ impl Attention {
             "latent: expected at most d, and no other dv"
         );
         if case.block_period.is_some() {
-            ensure!(case.serving.selected.is_none(), "blocks: it does not go with selected");
+            ensure!(case.serving.selected.is_none() && rule.is_none(), "blocks: it does not go with selected or rule");
             ensure!(case.batch.is_even(), "blocks: it needs sequences of one length");
             let [rows, columns] = case.mask_grid();
             ensure!(rows * columns <= MAX_MASK_BLOCKS, "blocks: the mask has more than 2^28 blocks");
         }
         Ok(case)
+    }
+
+    pub fn is_trainable(&self) -> bool {
+        self.serving.is_plain() && self.batch.key_storage != Storage::Paged
     }
 
     fn mask_grid(&self) -> [usize; 2] {
@@ -115,6 +133,7 @@ impl Attention {
         let first_draft = self.batch.keys[sequence].saturating_sub(self.batch.queries[sequence]);
         keys.retain(|&key| key < first_draft || self.serving.sees_draft(position, key - first_draft));
         keys.retain(|&key| self.mask.is_none_or(|mask| mask.shows(sequence, position, key)));
+        keys.retain(|&key| self.rule.is_none_or(|rule| rule.shows(position, key)));
         keys
     }
 
@@ -131,7 +150,7 @@ impl Attention {
         let mut pairs = 0;
         for (sequence, &queries) in self.batch.queries.iter().enumerate() {
             for position in 0..queries {
-                if self.serving.tree || self.mask.is_some() {
+                if self.serving.tree || self.mask.is_some() || self.rule.is_some_and(|rule| rule.is_mask()) {
                     pairs += self.seen_keys(sequence, position).len();
                     continue;
                 }
@@ -147,82 +166,62 @@ impl Attention {
         budget / (self.batch.total_keys().div_ceil(self.batch.sequences()) * self.head_dim)
     }
 
-    /// One row of the output, as the definition reads.
-    fn exact_row(&self, recipe: &Recipe, sequence: usize, head: usize, position: usize) -> Vec<f64> {
-        let [q, k] = ["q", "k"].map(|name| &recipe.tensors[name]);
-        let v = recipe.tensors.get("v").unwrap_or(k);
-        let value_pitch = v.shape[v.shape.len() - 1];
-        let kv_head = head / (self.heads / self.kv_heads);
-        let [query_scale, cache_scale] = [q.dtype, k.dtype].map(|dtype| Serving::scale(dtype, kv_head));
-        let query = self.batch.query_row(sequence, head, self.heads, position) * self.head_dim;
-        let key_rows = self.batch.key_rows(sequence, kv_head, self.kv_heads);
-        let own_place = (position + key_rows.len()) as f64 - self.batch.queries[sequence] as f64;
-        // Even sharp scores are far too small to overflow an f64 exponential.
-        let mut total_weight = if self.biased { recipe.tensors["sinks"].at(head).exp() } else { 0.0 };
-        let mut sums = vec![0.0; self.value_dim];
-        for key in self.seen_keys(sequence, position) {
-            let row = key_rows[key];
-            let products = (0..self.head_dim).map(|column| q.at(query + column) * k.at(row * self.head_dim + column));
-            let mut score = products.sum::<f64>() * query_scale * cache_scale / (self.head_dim as f64).sqrt();
-            if self.biased {
-                score = f64::from(SOFTCAP) * (score / f64::from(SOFTCAP)).tanh();
-                score -= recipe.tensors["alibi_slopes"].at(head) * (own_place - key as f64).abs();
-            }
-            if let Some(mask) = &self.mask {
-                score += mask.bias(&recipe.tensors["mask"], head, position, key);
-            }
-            let weight = score.exp();
-            total_weight += weight;
-            for (column, sum) in sums.iter_mut().enumerate() {
-                *sum += weight * cache_scale * v.at(row * value_pitch + column);
-            }
-        }
-        sums.iter().map(|sum| if total_weight > 0.0 { sum / total_weight } else { 0.0 }).collect()
-    }
-
     fn softcap(&self) -> f32 {
-        if self.biased { SOFTCAP } else { 0.0 }
+        if self.has_softcap { SOFTCAP } else { 0.0 }
     }
 
-    fn builder(&self) -> flashcore_api::Attention {
+    pub fn builder(&self) -> Result<flashcore_api::Attention> {
         let keys_after = if self.causal { Some(0) } else { None };
         let mut attention = flashcore_api::Attention::new().window(self.window, keys_after);
         if self.serving.shares_prefixes {
             attention = attention.share_prefixes();
         }
-        attention.align(Alignment::BottomRight).softcap(self.softcap())
+        if let Some(rule) = &self.rule {
+            attention = attention.rules(rule.rules()?);
+        }
+        Ok(attention.align(Alignment::BottomRight).softcap(self.softcap()).dropout(self.dropout))
     }
 
-    fn validate<'a>(&self, inputs: &'a Inputs) -> Result<flashcore_kernels::Call<'a>> {
-        let options = flashcore_kernels::Options {
+    /// The same, as the kernels' crate takes it.
+    pub fn options(&self) -> Result<flashcore_kernels::Options> {
+        Ok(flashcore_kernels::Options {
             causal: self.causal,
             window: [self.window, None],
             alignment: Some(Alignment::BottomRight),
             softcap: self.softcap(),
             shares_prefixes: self.serving.shares_prefixes,
+            dropout: self.dropout,
+            rules: self.rule.as_ref().map(Rule::rules).transpose()?,
             ..Default::default()
-        };
-        Ok(flashcore_kernels::Call::new(&inputs.device, &options, &arguments(&self.serving, inputs))?)
+        })
     }
-}
 
-fn arguments<'a>(serving: &Serving, inputs: &'a Inputs) -> AttentionInputs<'a> {
-    let tensors = &inputs.tensors;
-    let mut arguments = serving.arguments(tensors);
-    for (&name, tensor) in tensors {
-        arguments = match name {
-            "cu_seqlens_q" => arguments.cu_seqlens_q(tensor),
-            "cu_seqlens_k" => arguments.cu_seqlens_k(tensor),
-            "kv_lens" => arguments.kv_lens(tensor),
-            "page_table" => arguments.page_table(tensor),
-            "mask" => arguments.mask(tensor),
-            "block_mask" => arguments.block_mask(tensor, [MASK_BLOCK; 2]),
-            "alibi_slopes" => arguments.alibi_slopes(tensor),
-            "sinks" => arguments.sinks(tensor),
-            _ => arguments,
-        };
+    fn validate<'a>(&self, inputs: &'a Inputs) -> Result<flashcore_kernels::Call<'a>> {
+        Ok(flashcore_kernels::Call::new(&inputs.device, &self.options()?, &self.arguments(inputs))?)
     }
-    arguments
+
+    pub fn arguments<'a>(&self, inputs: &'a Inputs) -> AttentionInputs<'a> {
+        let tensors = &inputs.tensors;
+        let mut arguments = self.serving.arguments(tensors);
+        for (&name, tensor) in tensors {
+            arguments = match name {
+                "cu_seqlens_q" => arguments.cu_seqlens_q(tensor),
+                "cu_seqlens_k" => arguments.cu_seqlens_k(tensor),
+                "kv_lens" => arguments.kv_lens(tensor),
+                "page_table" => arguments.page_table(tensor),
+                "mask" => arguments.mask(tensor),
+                "block_mask" => arguments.block_mask(tensor, [MASK_BLOCK; 2]),
+                "full_blocks" => arguments.full_blocks(tensor),
+                "alibi_slopes" => arguments.alibi_slopes(tensor),
+                "sinks" => arguments.sinks(tensor),
+                "dropout_seed" => arguments.dropout_seed(tensor),
+                // The arguments borrow this small list, and a case asks for them only a few times.
+                rule::TABLE => arguments.captures(Box::leak(Box::new(rule::captures(Some(tensor))))),
+                _ => arguments,
+            };
+        }
+        arguments
+    }
 }
 
 impl Operation for Attention {
@@ -246,11 +245,17 @@ impl Operation for Attention {
         if let Some(mask) = &self.mask {
             tensors.insert("mask", mask.tensor(5, self.dtype)?);
         }
-        if self.biased {
-            // ALiBi's own slopes, from 2^(-8 / heads) down to 2^-8.
-            let slopes = (1..=self.heads).map(|head| (-8.0 * head as f32 / self.heads as f32).exp2());
-            tensors.insert("alibi_slopes", Periodic::floats(slopes.collect(), DType::F32, &[self.heads])?);
+        if let Some(rule) = &self.rule {
+            tensors.extend(rule.tensors(MASK_BLOCK)?);
+        }
+        if self.has_alibi {
+            tensors.insert("alibi_slopes", rule::alibi_slopes(self.heads)?);
+        }
+        if self.has_sinks {
             tensors.insert("sinks", Periodic::normal(4, DType::F32, &[self.heads])?);
+        }
+        if self.dropout > 0.0 {
+            tensors.insert("dropout_seed", Periodic::integers([1, 2], &[2]));
         }
         Ok(Recipe { tensors, matrices: Vec::new() })
     }
@@ -272,53 +277,42 @@ impl Operation for Attention {
         }
     }
 
-    /// Its rows go evenly through the sequences, so that short ones are seen beside long ones.
     fn exact_sample(&self, recipe: &Recipe) -> Sample {
-        let rows = self.affordable_rows(SAMPLE_BUDGET).clamp(4, 64);
-        let mut sample = Sample::default();
-        for number in 0..rows {
-            let sequence = number * self.batch.sequences() / rows;
-            let head = number * PERIOD % self.heads;
-            let position = (number + 1) * PERIOD % self.batch.queries[sequence];
-            let start = self.batch.query_row(sequence, head, self.heads, position) * self.value_dim;
-            sample.places.extend(start..start + self.value_dim);
-            sample.values.extend(self.exact_row(recipe, sequence, head, position));
-        }
-        sample
+        self.exact_out_sample(recipe)
     }
 
     fn check(&self, inputs: &Inputs, out: &[f32]) -> Result<Verdict> {
         let stride = sample::stride(out.len() / self.value_dim, self.affordable_rows(BOUNDS_BUDGET).clamp(8, 512));
         let accuracy = Accuracy::of(&self.validate(inputs)?, out, None, stride)?;
-        let has_f16_tolerance = self.dtype == DType::F16 && !self.biased && !self.sharp;
+        let has_f16_tolerance = self.dtype == DType::F16 && !self.has_sinks && !self.sharp;
         let meets_tolerance = !has_f16_tolerance || accuracy.share_of_f16_tolerance <= 1.0;
         Ok(Verdict { error: accuracy.out.error, is_accurate: accuracy.is_within_bounds() && meets_tolerance })
     }
 
     fn kernels(&self, inputs: &Inputs) -> Result<Vec<String>> {
-        Ok(self.builder().kernels(&inputs.device, arguments(&self.serving, inputs))?)
+        Ok(self.builder()?.kernels(&inputs.device, self.arguments(inputs))?)
     }
 
     fn tune(&self, inputs: &Inputs, tuner: Tuner) -> Result<TuningReport> {
-        Ok(self.builder().tune(&inputs.device, arguments(&self.serving, inputs), tuner)?)
+        Ok(self.builder()?.tune(&inputs.device, self.arguments(inputs), tuner)?)
     }
 
     fn plan(&self, inputs: &Inputs, kernel: Option<&str>) -> Result<Planned> {
-        let mut builder = self.builder();
+        let mut builder = self.builder()?;
         if let Some(kernel) = kernel {
             builder = builder.kernel(kernel);
         }
-        let plan = builder.plan(&inputs.device, arguments(&self.serving, inputs))?;
+        let plan = builder.plan(&inputs.device, self.arguments(inputs))?;
         Ok(Planned {
             kernel: plan.kernel().into(),
             workspace_bytes: plan.workspace_bytes(),
-            output: plan.new_output(arguments(&self.serving, inputs))?.out,
+            output: plan.new_output(self.arguments(inputs))?.out,
             plan: Box::new(plan),
         })
     }
 
     fn runner<'a>(&self, inputs: &'a Inputs) -> Runner<'a> {
-        let arguments = arguments(&self.serving, inputs);
+        let arguments = self.arguments(inputs);
         Box::new(move |planned, stream| {
             let plan: &AttentionPlan = planned.plan.downcast_ref().context("the plan is for another operation")?;
             Ok(plan.run(stream, arguments, &mut planned.output, None)?)
@@ -330,7 +324,16 @@ impl Operation for Attention {
     }
 
     fn python_peers(&self) -> (&'static str, serde_json::Value) {
-        (if self.serving.is_plain() { "attention" } else { "serving" }, serde_json::json!(self))
+        let module = if !self.serving.is_plain() {
+            "serving"
+        } else if self.dropout > 0.0 {
+            "training"
+        } else if self.rule.is_some() {
+            "rules"
+        } else {
+            "attention"
+        };
+        (module, serde_json::json!(self))
     }
 
     fn has_8_bit_products(&self) -> bool {
@@ -366,6 +369,7 @@ mod tests {
         assert!(pairs("q=200,d=8,mask=random").abs_diff(20_100) < 400);
         assert_eq!(pairs("q=4,d=8,causal,selected=2"), 7);
         assert_eq!(pairs("q=4,k=14,d=8,causal,tree"), 40 + 8);
+        assert_eq!(pairs("q=16,d=8,rule=documents"), 15 + 1 + 6 + 21 + 1);
         assert_eq!(pairs("q=3+2x1,k=5+7+9,d=8,causal"), 12 + 7 + 9);
     }
 }
