@@ -68,11 +68,13 @@ def test_a_layer_trains(compile_whole, device):
     torch.testing.assert_close(*[torch.autograd.grad(loss, [x, *layer.parameters()]) for loss in losses])
 
 
-def test_gradients_of_attention_fail_only_in_the_backward_pass(compile_whole, device):
+def test_gradients_of_attention_compile(compile_whole, device):
     q = torch.randn(1, 5, 2, 8, device=device, requires_grad=True)
-    out = compile_whole(lambda q: flashcore.flash_attn_func(q, q, q))(q)
-    with pytest.raises(NotImplementedError, match="gradients of attention"):
-        out.sum().backward()
+
+    def loss(q):
+        return flashcore.flash_attn_func(q, q, q, causal=True).square().sum()
+
+    torch.testing.assert_close(*[torch.autograd.grad(form(q), q) for form in (loss, compile_whole(loss))])
 
 
 def test_a_product_with_a_sparse_tensor_runs_between_graphs(device):

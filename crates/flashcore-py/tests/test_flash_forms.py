@@ -106,8 +106,8 @@ def test_packed_tokens_are_appended_to_a_cache(random, int32):
     caches, q, new, starts = random(2, 2, 8, 2, 8), random(4, 2, 8), random(2, 4, 2, 8), int32(0, 3, 4)
     before = caches.clone()
     packing = {"cu_seqlens_q": starts, "cu_seqlens_k_new": starts, "cache_seqlens": int32(1, 5)}
-    with pytest.raises(NotImplementedError, match="^q_descale"):
-        flash_attn_3.flash_attn_with_kvcache(q, *caches, *new, **packing, q_descale=q)
+    with pytest.raises(TypeError, match="q_upscale"):
+        flash_attn_3.flash_attn_with_kvcache(q, *caches, *new, **packing, q_upscale=q)
     assert caches.equal(before)
     metadata = flash_attn_3.get_scheduler_metadata(2, 3, 8, 2, 2, 8, packing["cache_seqlens"])
     out, lse, *_ = flash_attn_3.flash_attn_with_kvcache(

@@ -7,6 +7,21 @@ import torch.distributed as dist
 from reference import assert_rounded, flash_reference
 
 
+def check_gradients(rank, size, device, causal, zigzag):
+    *whole, d_out = (torch.randn(2, 47, heads, 16).to(device).requires_grad_() for heads in (4, 2, 2, 4))
+
+    def own(x):
+        return flashcore.zigzag_part(x, rank, size) if zigzag else x.tensor_split(size, dim=1)[rank]
+
+    parts = [own(x).detach().requires_grad_() for x in whole]
+    out = flashcore.ring_attention(*parts, causal=causal, zigzag=zigzag)
+    wanted = flash_reference(*whole, causal=causal)[0]
+    assert_rounded(out, own(wanted))
+    gradients = torch.autograd.grad(out, parts, own(d_out))
+    for got, exact in zip(gradients, torch.autograd.grad(wanted, whole, d_out.double()), strict=True):
+        assert_rounded(got, own(exact))
+
+
 def check_one_rank(rank, size, rendezvous):
     on_gpus = torch.cuda.device_count() >= size
     device = f"cuda:{rank}" if on_gpus else "cpu"
@@ -26,6 +41,8 @@ def check_one_rank(rank, size, rendezvous):
                     flash_reference(q, k, v, causal=causal)[0],
                 ):
                     assert_rounded(out, whole.split(lengths, dim=1)[rank])
+    for causal, zigzag in ((False, False), (True, False), (True, True)):
+        check_gradients(rank, size, device, causal, zigzag)
     with pytest.raises(ValueError, match="rank 1: expected the batch size"):
         flashcore.ring_attention(q[rank:], k[rank:], v[rank:])
     with pytest.raises(ValueError, match="q, k and v of rank 1"):

@@ -139,7 +139,7 @@ X = torch.ones(2, 4, 3, 8)
 @pytest.mark.parametrize(
     ("change", "error", "message"),
     [
-        ({"dropout_p": 0.1}, NotImplementedError, "dropout_p"),
+        ({"dropout_p": 1.1}, ValueError, "dropout_p"),
         ({"query": X.numpy()}, TypeError, "query: expected a torch.Tensor, got ndarray"),
         ({"key": None}, TypeError, "key: expected a torch.Tensor"),
         ({"attn_mask": [True]}, TypeError, "attn_mask: expected a torch.Tensor"),
@@ -163,12 +163,7 @@ def test_mistakes_name_the_argument(change, error, message):
         sdpa(**{"query": X, "key": X, "value": X} | change)
 
 
-def test_gradients_are_refused_when_they_are_asked_for(device):
-    q = torch.randn(1, 2, 5, 8, device=device, requires_grad=True)
-    out = sdpa(q, q, q)
-    assert_rounded(out.detach(), pytorch(q, q, q).detach())
-    with pytest.raises(NotImplementedError, match="gradients of attention"):
-        out.sum().backward()
+def test_forward_mode_gradients_are_refused():
     with torch.autograd.forward_ad.dual_level(), pytest.raises(NotImplementedError, match="forward-mode"):
         sdpa(torch.autograd.forward_ad.make_dual(X, X), X, X)
 

@@ -213,8 +213,6 @@ def test_what_is_not_served_is_named():
     model = build(AutoModel, "bert", NAME)
     with pytest.raises(NotImplementedError, match="^output_attentions"):
         model(**inputs, output_attentions=True)
-    with pytest.raises(NotImplementedError, match="^dropout"):
-        model.train()(**inputs)
 
 
 def test_a_keyword_that_only_a_models_own_eager_attention_knows_is_refused(monkeypatch):

@@ -64,14 +64,18 @@ def sdpa(case: TrainingCase, backend: SDPBackend | None, tensors: Tensors) -> Ca
     if on_cpu and backend is not None:
         # On a CPU only the unfused form has dropout.
         require(backend == (SDPBackend.MATH if case.dropout else SDPBackend.FLASH_ATTENTION), "it does not serve here")
-    function = scaled_dot_product_attention if backend is not None else installed("flashcore").scaled_dot_product_attention
+    function = (
+        scaled_dot_product_attention if backend is not None else installed("flashcore").scaled_dot_product_attention
+    )
     sequences = with_d_out(case, tensors)
     parts = []
     for members in case.alike.values():
         q, k, v, d_out = (heads_first([each[member] for member in members]) for each in sequences)
         mask = additive_mask(case, tensors, q, k) if case.needs_mask else None
         options = {"is_causal": case.causal and mask is None, "enable_gqa": case.group > 1}
-        parts.append(Part(functools.partial(function, attn_mask=mask, dropout_p=case.dropout, **options), [q, k, v], d_out))
+        parts.append(
+            Part(functools.partial(function, attn_mask=mask, dropout_p=case.dropout, **options), [q, k, v], d_out)
+        )
 
     def finish(results: list[Tensor]) -> Tensor:
         by_sequence: dict[int, Tensor] = {}

@@ -8,7 +8,16 @@ from typing_extensions import Unpack
 
 from ._attention import attend, attend_with_lse
 from ._call import Call, window_sides
-from ._flash_call import SPELLING, CacheExtras, check_extras, descale, flash_call, int32_table, room_for_keys, with_extras
+from ._flash_call import (
+    SPELLING,
+    CacheExtras,
+    check_extras,
+    descale,
+    flash_call,
+    int32_table,
+    room_for_keys,
+    with_extras,
+)
 from ._kv_cache import Update, append
 from ._rotary import Rotary, append_and_rotate
 from ._routing import expect_tensors
@@ -47,8 +56,8 @@ def flash_attn_with_kvcache(
     """Writes `k` and `v` into the caches after their first `cache_seqlens` keys, then attends to the caches.
 
     These are `[batch, room, heads, head size]`, or with `block_table` `[pages, page size, heads, head size]`, for any
-    page size. `cache_seqlens` counts the keys that `cache_leftpad` leaves out. An 8-bit cache gets the new values divided
-    by its descales. Rotary embeddings turn `k` and `q` on the way.
+    page size. `cache_seqlens` counts the keys that `cache_leftpad` leaves out. An 8-bit cache gets the new values
+    divided by its descales. Rotary embeddings turn `k` and `q` on the way.
     """
     has_rotary = rotary_cos is not None or rotary_sin is not None
     if has_rotary and k is None:

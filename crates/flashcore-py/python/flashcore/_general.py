@@ -49,8 +49,8 @@ def attention(
     """Any mix of masks, lengths, packed batches and pages. `docs/attention.md` says what each argument means.
 
     `block_size` is the queries and keys that each entry of `block_mask` stands for. Rows past `q_lens` are zeros. With
-    `return_lse` it returns `out` and `lse`, which is `[batch, heads, queries]`, or `[heads, tokens]` if packed. For a latent
-    cache, pass `k[..., :n]` as `v`, and any `k_scale` as `v_scale` too. `score_mod` and `mask_mod` are as for
+    `return_lse` it returns `out` and `lse`, which is `[batch, heads, queries]`, or `[heads, tokens]` if packed. For a
+    latent cache, pass `k[..., :n]` as `v`, and any `k_scale` as `v_scale` too. `score_mod` and `mask_mod` are as for
     `flex_attention`, and `block_mask` may be PyTorch's `BlockMask`, with which a mask function skips blocks.
 
     >>> x = torch.randn(1, 8, 256, 64)

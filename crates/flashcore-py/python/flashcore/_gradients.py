@@ -18,7 +18,9 @@ _DIFFERENTIABLE = ("q", "k", "v", "mask", "sinks", *TABLES)
 _RESULTS = {"out": Tensor, "lse": Tensor, "d_out": Tensor, "d_lse": Tensor | None, "wanted": list[bool]}
 
 
-def _new_gradients(out: Tensor, lse: Tensor, d_out: Tensor, d_lse: Any, wanted: list[bool], *fields: Any) -> list[Tensor]:
+def _new_gradients(
+    out: Tensor, lse: Tensor, d_out: Tensor, d_lse: Any, wanted: list[bool], *fields: Any
+) -> list[Tensor]:
     """`wanted` has an entry for each gradient after the first three. One that is not wanted is empty."""
     call = Call(*fields)
     gradients = [torch.empty_like(x) for x in (call.q, call.k, call.v)]
@@ -47,7 +49,9 @@ def _compute(out: Tensor, lse: Tensor, d_out: Tensor, d_lse: Any, wanted: list[b
         # Any other name is that of a forward kernel.
         if call.kernel_name != "portable":
             call = call._replace(kernel_name=None)
-        _native.attention_backward(get_num_threads(), call, (out, lse, d_out, d_lse), [*gradients[:3], *optional], allocate)
+        _native.attention_backward(
+            get_num_threads(), call, (out, lse, d_out, d_lse), [*gradients[:3], *optional], allocate
+        )
     except (TypeError, ValueError) as error:
         raise respelled(error, call.spelling) from error.__cause__
     return gradients

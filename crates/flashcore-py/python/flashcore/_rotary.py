@@ -19,7 +19,9 @@ class Rotary(NamedTuple):
     queries_share_position: bool
 
 
-def append_and_rotate(update: Update, rotary: Rotary, q: Tensor, cu_seqlens_q: Tensor | None, old_lens: Tensor) -> Tensor:
+def append_and_rotate(
+    update: Update, rotary: Rotary, q: Tensor, cu_seqlens_q: Tensor | None, old_lens: Tensor
+) -> Tensor:
     """Runs `update` with its keys rotated, and returns the rotated queries."""
     expect_tensors(rotary_cos=rotary.cos, rotary_sin=rotary.sin)
     if q.dtype.itemsize == 1:

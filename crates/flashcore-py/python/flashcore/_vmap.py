@@ -27,7 +27,14 @@ def map_attention(operator: Operator, call: Call, axes: dict[str, int], count: i
     is_batched = call.cu_seqlens_q is None and call.cu_seqlens_k is None and call.page_table is None
     q = mapped_first(call.q, axes.get("q"))
     # Joined sequences would each get a pattern of dropout, and a number in rules, of their own.
-    if call.dropout or call.rules or call.full_blocks is not None or not is_batched or q.dim() != _RANKS["q"] + 1 or not axes.keys() <= _RANKS.keys():
+    if (
+        call.dropout
+        or call.rules
+        or call.full_blocks is not None
+        or not is_batched
+        or q.dim() != _RANKS["q"] + 1
+        or not axes.keys() <= _RANKS.keys()
+    ):
         out, lse = map_one_by_one(operator, call, tuple(axes.get(name) for name in Call._fields), count)
         return out, lse
 

@@ -17,7 +17,9 @@ class Blocks(NamedTuple):
 
 
 # A model passes one mask to all its layers. Each entry is what the tables were made from, and then those.
-_KNOWN: "weakref.WeakKeyDictionary[Any, tuple[list[Tensor | None], list[int | None], Blocks]]" = weakref.WeakKeyDictionary()
+_KNOWN: "weakref.WeakKeyDictionary[Any, tuple[list[Tensor | None], list[int | None], Blocks]]" = (
+    weakref.WeakKeyDictionary()
+)
 
 
 def blocks_of(mask: Any) -> Blocks:

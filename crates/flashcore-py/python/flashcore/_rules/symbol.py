@@ -25,7 +25,9 @@ def node_of(trace: Trace, value: object) -> Node:
     if isinstance(value, Tensor) and value.numel() == 1:
         return trace.look_up(value, [trace.literal(0)] * value.dim())
     if isinstance(value, numbers.Real):
-        number = value if isinstance(value, bool) else int(value) if isinstance(value, numbers.Integral) else float(value)
+        number = (
+            value if isinstance(value, bool) else int(value) if isinstance(value, numbers.Integral) else float(value)
+        )
         return trace.literal(number) if _is_written_in_the_rule(value) else trace.scalar(number)
     if isinstance(value, (Tensor, _PartlyIndexed)):
         raise NotImplementedError("a rule computes with one element at a time; index each axis of a captured tensor")
@@ -109,7 +111,9 @@ class Symbol:
         return self.node.trace.device
 
     @classmethod
-    def __torch_function__(cls, function: Callable[..., Any], types: Any, arguments: Any = (), options: Any = None) -> Any:
+    def __torch_function__(
+        cls, function: Callable[..., Any], types: Any, arguments: Any = (), options: Any = None
+    ) -> Any:
         options = options or {}
         name = function.__name__.strip("_")
         given = [part for argument in (*arguments, *options.values()) for part in _as_tuple(argument)]
@@ -140,7 +144,9 @@ class Symbol:
                 return Symbol(convert(self.node, Kind.of(dtype)))
         return self
 
-    def new_full(self, size: object, fill_value: object, dtype: torch.dtype | None = None, device: object = None) -> "Symbol":
+    def new_full(
+        self, size: object, fill_value: object, dtype: torch.dtype | None = None, device: object = None
+    ) -> "Symbol":
         return Symbol(convert(node_of(self.node.trace, fill_value), Kind.of(dtype or self.dtype)))
 
     def new_zeros(self, size: object, **options: Any) -> "Symbol":
