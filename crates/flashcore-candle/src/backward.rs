@@ -8,7 +8,7 @@ use std::sync::{Arc, Mutex, PoisonError};
 use std::thread::ThreadId;
 
 use candle_core::{CpuStorage, CudaStorage, CustomOp3, DType, Layout, Result, Shape, Tensor, bail};
-use flashcore_api::{BackwardInputs, GradientsMut, ViewMut};
+use flashcore_api::{BackwardInputs, GradientsMut};
 
 use crate::call::{Call, Input};
 use crate::memory::{read, write_each};
@@ -78,13 +78,13 @@ fn run_backward(call: &Call, place: &Place, inputs: BackwardInputs, gradients: G
     // It is freed in the order of the streams that use it.
     let mut workspace = None;
     let slot = &mut workspace;
-    let allocate = move |bytes: usize| -> flashcore_api::Result<ViewMut> {
-        let words = [bytes.div_ceil(size_of::<i32>())];
-        let tensor = flashcore_api::Tensor::for_output(place.stream.device(), flashcore_api::DType::I32, &words)?;
-        Ok(Option::insert(slot, tensor).view_mut())
-    };
-    let outcome = ATTENTION_PLANS
-        .with(|plans| plans.attention_backward(&call.options(), &place.stream, inputs, gradients, allocate));
+    let outcome = ATTENTION_PLANS.with(|plans| {
+        plans.attention_backward(&call.options(), &place.stream, inputs, gradients, |bytes| {
+            let words = [bytes.div_ceil(size_of::<i32>())];
+            let tensor = flashcore_api::Tensor::for_output(place.stream.device(), flashcore_api::DType::I32, &words)?;
+            Ok(Option::insert(slot, tensor).view_mut())
+        })
+    });
     outcome.map_err(|error| to_candle(call.respelled(error)))
 }
 

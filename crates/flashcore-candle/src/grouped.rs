@@ -3,10 +3,9 @@
 use candle_core::{Result, Tensor, bail};
 use flashcore_api::{Activation, GroupedInputs, ViewMut};
 
-use crate::ATTENTION_PLANS;
 use crate::memory::{dtype_of, read};
 use crate::output::{Coverage, Output};
-use crate::place::Place;
+use crate::place::{ATTENTION_PLANS, Place};
 
 /// Multiplies each group of tokens by its own expert: `activation(x Wᵀ + bias)`. The groups' ends are read on the device,
 /// and [`check_lengths`](crate::check_lengths) reports a bad one that a GPU found.

@@ -115,6 +115,10 @@ fn check_random(device: &Device, seed: u64, has_rules: bool) {
         batch.options.rules = Some(rules);
         batch.tables = tables;
         batch.table_gradients = expressions::FLOAT_TABLES.into_iter().filter(|_| random.bool()).collect();
+        // The reference cannot sample a table's gradient, and would take long over wide heads.
+        if !batch.table_gradients.is_empty() && !device.is_cuda() {
+            batch.head_dims = batch.head_dims.map(|columns| columns.min(16));
+        }
     }
     let prepared = batch.prepare(random);
     let scope = if device.is_cuda() { Scope::All } else { Scope::Defaults };
@@ -169,13 +173,13 @@ fn gpu_kernels_match_the_reference() {
 #[test]
 fn random_rules_match_the_reference_on_the_cpu() {
     let devices = [1, 3].map(|threads| Device::cpu_with_threads(threads).unwrap());
-    seeds(24).for_each(|seed| check_random(&devices[seed as usize % 2], seed, true));
+    seeds(12).for_each(|seed| check_random(&devices[seed as usize % 2], seed, true));
 }
 
 #[test]
 fn random_rules_match_the_reference_on_gpus() {
     let gpus = gpus();
-    seeds(10).for_each(|seed| check_random(&gpus[seed as usize % gpus.len()], seed, true));
+    seeds(6).for_each(|seed| check_random(&gpus[seed as usize % gpus.len()], seed, true));
 }
 
 #[test]

@@ -87,7 +87,10 @@ struct HeadRules {
         return score;
     }
 
-    Indices indices(Query query, Key key) const { return {sequence.index, head, query.index(), sequence.mask_column(key.base) + key.offset}; }
+    INLINE Indices indices(Query query, Key key) const {
+        const int column = sequence.mask_column(key.base);
+        return {sequence.index, head, query.index(), column + key.offset, float(column - query.base) + (key.offset - query.offset)};
+    }
 
     // Those, and then the user's score rule.
     template <Precision Wanted> INLINE Score score(float dot, Query query, Key key) const {

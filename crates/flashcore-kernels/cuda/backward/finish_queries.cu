@@ -4,7 +4,7 @@
 
 static_assert(sizeof(Params) == Config::params_bytes);
 
-constexpr int items = Sums::column_groups * Config::tile_rows / 2;
+constexpr int items = Sums::column_groups * Config::tile_rows;
 
 INLINE inline void store_columns(const Params& params, Element* row, int first_column, const float (&values)[8]) {
     if (Config::head_dim % 8 == 0 && params.gradients_are_aligned) {
@@ -29,31 +29,29 @@ extern "C" __global__ void __launch_bounds__(Config::threads) finish_queries(con
     const Tile tile = params.work.tile_in_slot(slot, head);
     const float factor = params.key_factor();
 
-    // An item is 16 columns of two rows: what eight lanes of the tensor cores' layout hold between them.
+    // An item is 8 columns of two rows: half of what eight lanes of the tensor cores' layout hold between them. The next
+    // lane has the other half, so that together they read and write whole sectors.
     NO_UNROLL
     for (int item = threadIdx.x; item < items; item += Config::threads) {
-        const int pair = item % 4;
-        const int column_group = item / 4 % Sums::column_groups;
-        const int row_group = item / 4 / Sums::column_groups;
+        const int half = item % 2;
+        const int pair = item / 2 % 4;
+        const int column_group = item / 8 % Sums::column_groups;
+        const int row_group = item / 8 / Sums::column_groups;
         const int row = 8 * row_group + 2 * pair;
         if (!tile.has_row(row)) continue;
-        // By the row, and by the half of the columns.
-        float values[2][2][8];
+        float values[2][8];
         UNROLL
         for (int column = 0; column < 8; ++column) {
-            const float* from = params.sums_of(record) + Sums::place(column_group, row_group, 4 * column + pair);
-            const float4 four = has_sums ? *reinterpret_cast<const float4*>(from) : float4{};
-            values[0][0][column] = four.x * factor;
-            values[1][0][column] = four.y * factor;
-            values[0][1][column] = four.z * factor;
-            values[1][1][column] = four.w * factor;
+            const float* from = params.sums_of(record) + Sums::place(column_group, row_group, 4 * column + pair) + 2 * half;
+            const float2 two = has_sums ? *reinterpret_cast<const float2*>(from) : float2{};
+            values[0][column] = two.x * factor;
+            values[1][column] = two.y * factor;
         }
         UNROLL
         for (int which = 0; which < 2; ++which) {
             if (!tile.has_row(row + which)) continue;
             Element* to = query_row(params.d_q, tile.sequence, head, tile.position(row + which));
-            store_columns(params, to, 16 * column_group, values[which][0]);
-            store_columns(params, to, 16 * column_group + 8, values[which][1]);
+            store_columns(params, to, 16 * column_group + 8 * half, values[which]);
         }
     }
 }

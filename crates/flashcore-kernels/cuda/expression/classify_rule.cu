@@ -27,7 +27,7 @@ extern "C" __global__ void __launch_bounds__(Config::threads) classify_rule(cons
     u32 found = 0;
     for (int query = first_query + warp_index(); query < end_query && found != (some_shown | some_hidden); query += warps) {
         for (int key = first_key + lane_index(); key < end_key; key += 32) {
-            found |= mask_rule_shows(params.captures, {int(sequence), head, query, key}) ? some_shown : some_hidden;
+            found |= mask_rule_shows(params.captures, {int(sequence), head, query, key, float(key - query)}) ? some_shown : some_hidden;
         }
         found = __reduce_or_sync(all_lanes, found);
     }

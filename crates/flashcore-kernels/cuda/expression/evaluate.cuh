@@ -12,6 +12,8 @@ struct Captures {
 
 struct Indices {
     int sequence, head, query, key;
+    // `key - query`, which a caller that knows part of it at compile time has for one addition. It is exact up to 2^24.
+    float distance;
 };
 
 // Tensor-core kernels round their weights to 16 bits, so the hardware's approximations are good enough for them.
@@ -93,6 +95,27 @@ template <class List, int Index> class Routine {
         u32 values[count + 1];
     };
 
+    static constexpr Op op_of(int node) { return Op(List::at(start + 1 + 3 * node) & 0xff); }
+    static constexpr int first_operand(int node) { return List::at(start + 1 + 3 * node) >> 16; }
+    static constexpr int second_operand(int node) { return List::at(start + 2 + 3 * node) & 0xffff; }
+
+    // 1 for the node `key - query`, -1 for `query - key`, and else 0.
+    static constexpr int sign_of_distance(int node) {
+        if (op_of(node) != Op::int_sub) return 0;
+        const Op first = op_of(first_operand(node));
+        const Op second = op_of(second_operand(node));
+        return first == Op::key && second == Op::query ? 1 : first == Op::query && second == Op::key ? -1 : 0;
+    }
+
+    // Nearly every bias converts a distance, and conversions run at a fraction of the rate of additions.
+    template <int Node> INLINE static float as_float(const State& state) {
+        constexpr int sign = sign_of_distance(Node);
+        constexpr bool is_magnitude = op_of(Node) == Op::int_abs && sign_of_distance(first_operand(Node)) != 0;
+        if constexpr (sign != 0) return sign > 0 ? state.at.distance : 0.0f - state.at.distance;
+        if constexpr (is_magnitude) return fabsf(state.at.distance);
+        return float(int(state.values[Node]));
+    }
+
     template <Precision Wanted, int Node> INLINE static u32 value_of(const State& state) {
         constexpr u32 head = List::at(start + 1 + 3 * Node);
         constexpr u32 rest = List::at(start + 2 + 3 * Node);
@@ -116,7 +139,7 @@ template <class List, int Index> class Routine {
             if constexpr (op == Op::load_bool) return static_cast<const u8*>(table)[a] != 0;
             return static_cast<const u32*>(table)[a];
         }
-        if constexpr (op == Op::to_float) return __float_as_uint(float(int(a)));
+        if constexpr (op == Op::to_float) return __float_as_uint(is_decisive ? float(int(a)) : as_float<(head >> 16)>(state));
         if constexpr (op == Op::to_int) return __float2int_rz(x);
         if constexpr (op == Op::int_abs) return int(a) < 0 ? 0u - a : a;
         if constexpr (op >= Op::int_add && op <= Op::int_equal) return int_function<op>(a, b);
