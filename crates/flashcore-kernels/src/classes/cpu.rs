@@ -6,7 +6,7 @@ use flashcore_runtime::cpu::{Cpu, Isa, Simd, WithSimd};
 use flashcore_runtime::{Candidate, Kernel, Result, Run, View};
 
 use super::call::{Classify, ClassifyCall};
-use crate::expression::Evaluator;
+use crate::expression::{Evaluator, RowRun};
 use crate::host::{MAX_ROWS, Places, TILE_KEYS};
 
 pub(super) fn candidate<'a>(cpu: &Cpu) -> Candidate<'a, Classify> {
@@ -60,10 +60,11 @@ impl WithSimd for Look<'_> {
         for first_query in queries.clone().step_by(MAX_ROWS) {
             let heads = [f32::from_bits(head as u32); MAX_ROWS];
             let positions = std::array::from_fn(|row| f32::from_bits((first_query + row) as u32));
+            let rows = Some(RowRun { first_head: head, heads: 1, first_row: first_query });
             for first_key in keys.clone().step_by(TILE_KEYS) {
                 let real_keys = u64::MAX >> (first_key + TILE_KEYS).saturating_sub(keys.end);
                 let visible = &mut [real_keys; MAX_ROWS][..MAX_ROWS.min(queries.end - first_query)];
-                Places { sequence, heads, queries: positions, first_key }.apply_mask(simd, mask, visible);
+                Places { sequence, heads, queries: positions, rows, first_key }.apply_mask(simd, mask, visible);
                 shows_any |= visible.iter().any(|&row| row != 0);
                 shows_all &= visible.iter().all(|&row| row == real_keys);
                 if shows_any && !shows_all {

@@ -2,7 +2,7 @@
 //!
 //! - `node`: the operations, and a graph of them.
 //! - `derivative`: a graph's derivatives, as more nodes.
-//! - `schedule`: how the CPU takes a routine through its registers.
+//! - `diagonals` and `schedule`: how the CPU takes a routine through its registers.
 //! - `program`: the routines of a pair of rules.
 //! - `builder` and `values`: the typed way to write those.
 //! - `captures`: the tensors and scalars that they read in one call.
@@ -11,6 +11,7 @@
 mod builder;
 mod captures;
 mod derivative;
+mod diagonals;
 mod node;
 mod program;
 mod reference;
@@ -21,6 +22,7 @@ mod vectors;
 pub use builder::RuleBuilder;
 pub use captures::Captures;
 pub(crate) use captures::{Bound, DeviceCaptures};
+pub(crate) use diagonals::RowRun;
 pub(crate) use program::Routine;
 pub use program::{MAX_TABLES, Rules};
 pub(crate) use reference::Indices;

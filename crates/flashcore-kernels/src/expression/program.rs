@@ -33,6 +33,8 @@ pub(crate) struct Routine {
     /// Whether a node's float is compared or rounded, and does not depend on the score. Every device then rounds it alike.
     pub(super) is_decisive: Vec<bool>,
     pub(super) schedule: Schedule,
+    /// A faster one for rows that are in order, if any node follows the distance.
+    pub(super) by_diagonals: Option<Schedule>,
 }
 
 impl Routine {
@@ -53,7 +55,7 @@ impl Routine {
                 node.operands().for_each(|operand| is_decisive[operand] = true);
             }
         }
-        Self { schedule: Schedule::new(&nodes), nodes, is_decisive }
+        Self { schedule: Schedule::new(&nodes), by_diagonals: Schedule::by_diagonals(&nodes), nodes, is_decisive }
     }
 
     pub fn loads(&self) -> bool {

@@ -1,7 +1,11 @@
 //! How the CPU takes a routine through its registers. Each node is worked out only as often as it varies: once in a
-//! call, once for a vector of rows, once for a tile's keys, or for every score.
+//! call, once for a vector of rows, once for a tile's keys, once for each diagonal, or for every score.
 
+use super::diagonals::follow_distance;
 use super::node::{BY_KEY, BY_ROW, Node, Op, variations};
+
+/// What the first registers of diagonals hold.
+const PLACES: [Op; 3] = [Op::Head, Op::Query, Op::Key];
 
 /// Where a value lies.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -10,6 +14,10 @@ pub(super) enum Register {
     Single(usize),
     /// A value for each key of a tile.
     Keys(usize),
+    /// A value for each diagonal. The first three are those of the head, the query and the key.
+    Diagonals(usize),
+    /// The same, as each score sees it.
+    Sliding(usize),
     /// A value for each score.
     Full(usize),
     /// The caller's scores, and where it wants the result.
@@ -32,41 +40,53 @@ pub(super) struct Schedule {
     pub once: Vec<Step>,
     /// The results of those that later stages read.
     pub constants: Vec<usize>,
-    /// Those for the rows and for the keys.
+    /// Those for the diagonals, the rows and the keys.
     pub outer: Vec<Step>,
     /// Each copies a register of keys to a full one.
     pub spreads: Vec<[usize; 2]>,
     pub inner: Vec<Step>,
     pub singles: usize,
     pub key_registers: usize,
+    pub diagonal_registers: usize,
     pub full_registers: usize,
 }
 
 impl Schedule {
     /// The last node is the result.
     pub fn new(nodes: &[Node]) -> Self {
+        Self::with_diagonals(nodes, vec![false; nodes.len()])
+    }
+
+    pub fn by_diagonals(nodes: &[Node]) -> Option<Self> {
+        let follows_distance = follow_distance(nodes);
+        if follows_distance.contains(&true) { Some(Self::with_diagonals(nodes, follows_distance)) } else { None }
+    }
+
+    fn with_diagonals(nodes: &[Node], mut is_diagonal: Vec<bool>) -> Self {
         let mut nodes = nodes.to_vec();
         let mut varies = variations(&nodes);
         let last = nodes.len() - 1;
-        let is_inner = |varies: u8| varies & (BY_ROW | BY_KEY) == BY_ROW | BY_KEY;
-        if !is_inner(varies[last]) || nodes[last].op == Op::Score {
+        let is_for_each_score = |varies: u8| varies & (BY_ROW | BY_KEY) == BY_ROW | BY_KEY;
+        if !is_for_each_score(varies[last]) || is_diagonal[last] || nodes[last].op == Op::Score {
             nodes.push(Node::new(Op::Copy, &[last as u16], 0));
             varies.push(BY_ROW | BY_KEY);
+            is_diagonal.push(false);
         }
+        let is_inner = |id: usize| is_for_each_score(varies[id]) && !is_diagonal[id];
 
         let mut schedule = Self { singles: nodes.len(), ..Self::default() };
-        let mut registers = vec![Register::Input; nodes.len()];
+        let mut registers = schedule.add_diagonal_steps(&nodes, &varies, &is_diagonal);
         let mut last_inner_use = vec![None; nodes.len()];
         for (id, node) in nodes.iter().enumerate() {
             for operand in node.operands() {
                 if varies[operand] == 0 && varies[id] != 0 && !schedule.constants.contains(&operand) {
                     schedule.constants.push(operand);
                 }
-                if is_inner(varies[id]) {
+                if is_inner(id) {
                     last_inner_use[operand] = Some(id);
                 }
             }
-            if is_inner(varies[id]) {
+            if is_for_each_score(varies[id]) {
                 continue;
             }
             registers[id] = Register::Single(id);
@@ -87,7 +107,7 @@ impl Schedule {
         }
         // A full register is taken again after its last use, so that they stay in L1.
         let mut free = Vec::new();
-        for (id, node) in nodes.iter().enumerate().filter(|&(id, node)| is_inner(varies[id]) && node.op != Op::Score) {
+        for (id, node) in nodes.iter().enumerate().filter(|&(id, node)| is_inner(id) && node.op != Op::Score) {
             for operand in node.operands().filter(|&operand| last_inner_use[operand] == Some(id)) {
                 if matches!(registers[operand], Register::Full(_)) && !free.contains(&registers[operand]) {
                     free.push(registers[operand]);
@@ -97,6 +117,35 @@ impl Schedule {
             schedule.inner.push(step(node, registers[id], &registers));
         }
         schedule
+    }
+
+    /// Returns the registers in which scores find the diagonal nodes. All other nodes are left as the input.
+    fn add_diagonal_steps(&mut self, nodes: &[Node], varies: &[u8], is_diagonal: &[bool]) -> Vec<Register> {
+        let mut for_scores = vec![Register::Input; nodes.len()];
+        if !is_diagonal.contains(&true) {
+            return for_scores;
+        }
+        let mut is_needed = is_diagonal.to_vec();
+        for (id, node) in nodes.iter().enumerate().rev() {
+            if is_needed[id] {
+                node.operands().for_each(|operand| is_needed[operand] = true);
+            }
+        }
+        self.diagonal_registers = PLACES.len();
+        let mut registers: Vec<Register> = (0..nodes.len()).map(Register::Single).collect();
+        for (id, node) in nodes.iter().enumerate().filter(|&(id, _)| is_needed[id] && varies[id] != 0) {
+            if let Some(given) = PLACES.iter().position(|&place| place == node.op) {
+                registers[id] = Register::Diagonals(given);
+                continue;
+            }
+            registers[id] = Register::Diagonals(self.diagonal_registers);
+            if is_diagonal[id] {
+                for_scores[id] = Register::Sliding(self.diagonal_registers);
+            }
+            self.diagonal_registers += 1;
+            self.outer.push(step(node, registers[id], &registers));
+        }
+        for_scores
     }
 
     fn full_register(&mut self, free: &mut Vec<Register>) -> Register {

@@ -8,19 +8,33 @@ use flashcore_runtime::cpu::{Exponential, Scalar, Scratch, Simd, Stored, outline
 use flashcore_runtime::{bf16, f16};
 
 use super::captures::{Bound, DeviceCaptures};
+use super::diagonals::RowRun;
 use super::node::Op;
 use super::program::Routine;
-use super::schedule::{Register, Schedule, Step};
+use super::schedule::{Register, Step};
 
 /// The most keys of a grid, and so its most vectors.
 const KEYS: usize = 64;
 const SIGN_BIT: u32 = 1 << 31;
 
-/// Vectors that lie `step` apart. With a step of 0 one vector stands for all.
+/// Vectors that lie `step` bytes apart. With a step of 0 one vector stands for all.
 #[derive(Clone, Copy)]
 pub(crate) struct Strided<S: Simd> {
     pub first: *mut S::f32s,
-    pub step: usize,
+    step: isize,
+}
+
+impl<S: Simd> Strided<S> {
+    /// `step` counts vectors.
+    #[inline(always)]
+    pub fn new(first: *mut S::f32s, step: usize) -> Self {
+        Self { first, step: (step * size_of::<S::f32s>()) as isize }
+    }
+
+    #[inline(always)]
+    fn at(self, index: usize) -> *mut S::f32s {
+        self.first.wrapping_byte_offset(index as isize * self.step)
+    }
 }
 
 /// Which score each lane of each of some vectors stands for.
@@ -30,6 +44,8 @@ pub(crate) struct Grid<S: Simd> {
     /// The bits of each lane's head and query.
     pub heads: S::f32s,
     pub queries: S::f32s,
+    /// There if the lanes have rows that are in order.
+    pub rows: Option<RowRun>,
     pub first_key: usize,
     /// Whether each lane has the next key. Otherwise each vector has.
     pub has_keys_along_lanes: bool,
@@ -39,9 +55,9 @@ pub(crate) struct Grid<S: Simd> {
 
 /// One routine with one call's captures.
 pub(crate) struct Evaluator {
-    schedule: &'static Schedule,
+    routine: &'static Routine,
     captures: DeviceCaptures,
-    /// The values of the schedule's constants.
+    /// The values of the constants, which both schedules number alike.
     constants: Scratch,
 }
 
@@ -56,15 +72,23 @@ impl Evaluator {
         let simd = Scalar::new();
         let first = values.as_mut_ptr();
         let locate = |register| match register {
-            Register::Single(index) => Strided { first: first.wrapping_add(index), step: 0 },
+            Register::Single(index) => Strided::new(first.wrapping_add(index), 0),
             _ => unreachable!("what does not vary is one vector"),
         };
-        let grid = Grid { sequence: 0, heads: 0.0, queries: 0.0, first_key: 0, has_keys_along_lanes: true, vectors: 1 };
+        let grid = Grid {
+            sequence: 0,
+            heads: 0.0,
+            queries: 0.0,
+            rows: None,
+            first_key: 0,
+            has_keys_along_lanes: true,
+            vectors: 1,
+        };
         for step in &schedule.once {
             // SAFETY: the caller's promise, and there is a value for each single register.
             unsafe { run(simd, step, &captures, &grid, 1, locate) };
         }
-        Self { schedule, captures, constants }
+        Self { routine, captures, constants }
     }
 
     /// Writes the routine's value at each place of `grid` to `output`.
@@ -83,25 +107,46 @@ impl Evaluator {
 
     #[inline(always)]
     unsafe fn evaluate_inline<S: Simd>(&self, simd: S, grid: &Grid<S>, scores: Strided<S>, output: Strided<S>) {
-        let schedule = self.schedule;
+        let rows = grid.rows.filter(|rows| rows.has_few_heads() && grid.vectors > 0 && !grid.has_keys_along_lanes);
+        let by_diagonals = self.routine.by_diagonals.as_ref().zip(rows);
+        let schedule = by_diagonals.map_or(&self.routine.schedule, |(schedule, _)| schedule);
+        // The key before a row's own is at the same distance from it as its own is from the next position. So the last key
+        // stands for all, against further rows.
+        let [heads, further_rows] = rows.map_or([0; 2], |rows| [rows.heads, rows.heads * (grid.vectors - 1)]);
+        let diagonal_vectors = 1 + further_rows.div_ceil(S::F32_LANES);
         let key_vectors = KEYS / S::F32_LANES;
         assert!(grid.vectors <= if grid.has_keys_along_lanes { key_vectors } else { KEYS });
         let first_keys = schedule.singles;
         let first_full = first_keys + schedule.key_registers * key_vectors;
-        let vectors = first_full + schedule.full_registers * grid.vectors;
+        let first_diagonals = first_full + schedule.full_registers * grid.vectors;
+        let vectors = first_diagonals + schedule.diagonal_registers * diagonal_vectors;
         let mut scratch = Scratch::new(vectors * size_of::<S::f32s>());
         let memory = scratch.arena().take::<S::f32s>(vectors);
-        let constants = self.constants.first_part::<f32>(schedule.singles);
+        let constants = self.constants.first_part::<f32>(self.routine.schedule.singles);
         for &index in &schedule.constants {
             memory[index] = simd.splat_f32s(constants[index]);
         }
 
+        if let Some((_, rows)) = by_diagonals {
+            let length = diagonal_vectors * S::F32_LANES;
+            let (heads, rest) = cast_slice_mut::<_, u32>(&mut memory[first_diagonals..]).split_at_mut(length);
+            let (queries, rest) = rest.split_at_mut(length);
+            rows.fill(heads, queries);
+            rest[..length].fill((grid.first_key + grid.vectors - 1) as u32);
+        }
+
         let first = memory.as_mut_ptr();
-        let at = |index: usize, step: usize| Strided::<S> { first: first.wrapping_add(index), step };
+        let at = |index: usize, step: usize| Strided::<S>::new(first.wrapping_add(index), step);
         let locate = |register| match register {
             Register::Single(index) => at(index, 0),
             Register::Keys(index) => at(first_keys + index * key_vectors, 1),
             Register::Full(index) => at(first_full + index * grid.vectors, 1),
+            Register::Diagonals(index) => at(first_diagonals + index * diagonal_vectors, 1),
+            Register::Sliding(index) => {
+                let diagonals = first.wrapping_add(first_diagonals + index * diagonal_vectors);
+                let step = -((heads * size_of::<f32>()) as isize);
+                Strided { first: diagonals.wrapping_byte_add(further_rows * size_of::<f32>()), step }
+            }
             Register::Input => scores,
             Register::Output => output,
         };
@@ -116,6 +161,7 @@ impl Evaluator {
                 let count = match step.result {
                     Register::Single(_) => 1,
                     Register::Keys(_) => key_vectors,
+                    Register::Diagonals(_) => diagonal_vectors,
                     _ => grid.vectors,
                 };
                 run(simd, step, &self.captures, grid, count, locate);
@@ -174,14 +220,14 @@ unsafe fn run<S: Simd>(
                 // SAFETY: the caller's promise.
                 let $operands = unsafe {
                     [
-                        *first.first.add($index * first.step),
-                        *second.first.add($index * second.step),
-                        *third.first.add($index * third.step),
+                        first.at($index).read_unaligned(),
+                        second.at($index).read_unaligned(),
+                        third.at($index).read_unaligned(),
                     ]
                 };
                 let value = $value;
                 // SAFETY: the caller's promise.
-                unsafe { *result.first.add($index * result.step) = value };
+                unsafe { *result.at($index) = value };
             }
         };
     }

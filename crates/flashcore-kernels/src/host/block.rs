@@ -7,6 +7,7 @@ use flashcore_runtime::View;
 use super::batch::Sequence;
 use super::call::{Host, Query};
 use super::rows::{MAX_ROWS, Rows};
+use crate::expression::RowRun;
 use crate::problem::offset;
 
 /// The same rows of one or more KV heads of a sequence, one head after another. It is never empty.
@@ -63,6 +64,13 @@ impl<'a> Block<'a> {
     #[inline(always)]
     pub fn positions(&self) -> Range<usize> {
         self.positions.clone()
+    }
+
+    /// Its rows, unless they are those of several KV heads.
+    #[inline(always)]
+    pub fn row_run(&self) -> Option<RowRun> {
+        let run = RowRun { first_head: self.heads().start, heads: self.group, first_row: self.rows.start };
+        if self.kv_heads.len() == 1 { Some(run) } else { None }
     }
 
     /// Calls `visit` with each row's index and query, in order.

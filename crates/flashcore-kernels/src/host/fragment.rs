@@ -99,7 +99,7 @@ impl<S: Simd> Fragment<S> for AcrossQueries<'_, S> {
     #[inline(always)]
     fn strided(&mut self) -> Strided<S> {
         assert!(self.vector < PANEL_VECTORS);
-        Strided { first: self.lines.as_mut_ptr().cast::<S::f32s>().wrapping_add(self.vector), step: PANEL_VECTORS }
+        Strided::new(self.lines.as_mut_ptr().cast::<S::f32s>().wrapping_add(self.vector), PANEL_VECTORS)
     }
 
     #[inline(always)]
@@ -196,7 +196,7 @@ impl<S: Simd> Fragment<S> for AlongKeys<'_, S> {
 
     #[inline(always)]
     fn strided(&mut self) -> Strided<S> {
-        Strided { first: self.scores[..TILE_KEYS / S::F32_LANES].as_mut_ptr(), step: 1 }
+        Strided::new(self.scores[..TILE_KEYS / S::F32_LANES].as_mut_ptr(), 1)
     }
 
     #[inline(always)]

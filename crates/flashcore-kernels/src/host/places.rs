@@ -7,7 +7,7 @@ use super::block::Block;
 use super::call::{Host, Query};
 use super::fragment::{AcrossQueries, Fragment};
 use super::rows::{MAX_ROWS, TILE_KEYS};
-use crate::expression::{Evaluator, Grid, Routine, Strided};
+use crate::expression::{Evaluator, Grid, Routine, RowRun, Strided};
 
 impl Host<'_> {
     /// `routine` is one of the call's.
@@ -23,6 +23,7 @@ pub(crate) struct Places {
     /// The bits of each row's head and position.
     pub heads: [f32; MAX_ROWS],
     pub queries: [f32; MAX_ROWS],
+    pub rows: Option<RowRun>,
     /// That of the tile, as a mask's columns count.
     pub first_key: usize,
 }
@@ -34,6 +35,7 @@ impl Places {
             sequence: block.sequence.index,
             heads: block.map(|query: Query| f32::from_bits(query.head as u32)),
             queries: block.map(|query: Query| f32::from_bits(query.position as u32)),
+            rows: block.row_run(),
             first_key: block.sequence.skipped_keys + first_key,
         }
     }
@@ -51,6 +53,7 @@ impl Places {
             sequence: self.sequence,
             heads: scores.of_rows(simd, &self.heads),
             queries: scores.of_rows(simd, &self.queries),
+            rows: self.rows.map(|rows| rows.skip(scores.rows().start)),
             first_key: self.first_key + scores.first_key(),
             has_keys_along_lanes: F::HAS_KEYS_ALONG_LANES,
             vectors: scores.len(),
@@ -73,11 +76,12 @@ impl Places {
                 sequence: self.sequence,
                 heads: of_rows(&self.heads),
                 queries: of_rows(&self.queries),
+                rows: self.rows.map(|rows| rows.skip(vector * S::F32_LANES)),
                 first_key: self.first_key,
                 has_keys_along_lanes: false,
                 vectors: TILE_KEYS,
             };
-            let output = Strided::<S> { first: shown.as_mut_ptr(), step: 1 };
+            let output = Strided::<S>::new(shown.as_mut_ptr(), 1);
             // SAFETY: it has a vector for each key.
             unsafe { mask.evaluate(simd, &grid, output, output) };
 

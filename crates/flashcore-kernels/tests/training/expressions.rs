@@ -70,8 +70,10 @@ impl<'b> Drawer<'b> {
     /// Its magnitude stays near that of a score.
     fn float(&mut self, depth: u32) -> Float<'b> {
         if depth == 0 {
-            return match self.random.u32(..6) {
+            return match self.random.u32(..7) {
                 0 | 1 => self.rule.score(),
+                // The CPU works this out once for each diagonal.
+                6 => self.matrix.float_at(&[self.rule.head(), self.rule.key() - self.rule.query() + 70]),
                 2 => self.vector.float_at(&[self.int(1)]),
                 3 => self.matrix.float_at(&[self.int(0), self.int(1)]),
                 4 => (self.int(1) % 16).to_float() / 8.0,
