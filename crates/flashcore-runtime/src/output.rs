@@ -3,6 +3,7 @@
 //! The bytes go to a file with no name, which gets one only when it is complete. A link is followed, a file that is replaced
 //! keeps its permissions, and a device or a pipe is written to as it is.
 
+use std::ffi::{OsStr, OsString};
 use std::fs::{File, OpenOptions};
 use std::io::{self, BufWriter, Seek, Write};
 use std::path::{Path, PathBuf};
@@ -59,11 +60,7 @@ pub fn write<E: From<io::Error>>(
     let is_special = existing.as_ref().is_some_and(|existing| !existing.is_file());
     let target = behind_links(path)?;
     let mut unnamed = if is_special { tempfile::tempfile()? } else { tempfile::tempfile_in(folder_of(&target)?)? };
-    let mut buffered = BufWriter::new(&unnamed);
-    fill(&mut buffered)?;
-    buffered.flush()?;
-    drop(buffered);
-    unnamed.rewind()?;
+    fill_and_rewind(&unnamed, fill)?;
     if is_special {
         io::copy(&mut unnamed, &mut OpenOptions::new().write(true).open(path)?)?;
         return Ok(());
@@ -79,15 +76,73 @@ pub fn write<E: From<io::Error>>(
         file.sync_data()
     };
     finish(&unnamed)?;
-    let named = tempfile::Builder::new().make_in(folder_of(&target)?, |name| {
-        if give_name(&unnamed, name).is_ok() {
-            return Ok(());
-        }
-        let mut copy = File::create_new(name)?;
-        let copied = finish(&copy).and_then(|()| io::copy(&mut &unnamed, &mut copy)).and_then(|_| copy.sync_data());
-        copied.inspect_err(|_| drop(std::fs::remove_file(name)))
-    })?;
+    let named = tempfile::Builder::new().make_in(folder_of(&target)?, |name| name_or_copy(&unnamed, name, finish))?;
     Ok(named.persist(&target).map_err(|failure| failure.error)?)
+}
+
+/// A folder that appears with all its files at once. Until then they have no names.
+pub struct NewFolder {
+    path: PathBuf,
+    files: Vec<(OsString, File)>,
+}
+
+impl NewFolder {
+    /// One that exists is replaced only if it is empty.
+    pub fn new(path: &Path) -> io::Result<Self> {
+        let path = behind_links(&path.canonicalize().unwrap_or_else(|_| path.components().collect()))?;
+        if path.exists() && !path.read_dir().is_ok_and(|mut entries| entries.next().is_none()) {
+            return Err(io::Error::other("it exists: expected the name of a new or empty folder"));
+        }
+        Ok(Self { path, files: Vec::new() })
+    }
+
+    /// Has `fill` write one of its files.
+    pub fn add<E: From<io::Error>>(
+        &mut self,
+        name: &OsStr,
+        fill: impl FnOnce(&mut BufWriter<&File>) -> Result<(), E>,
+    ) -> Result<(), E> {
+        let unnamed = tempfile::tempfile_in(folder_of(&self.path)?)?;
+        fill_and_rewind(&unnamed, fill)?;
+        unnamed.sync_data()?;
+        self.files.push((name.into(), unnamed));
+        Ok(())
+    }
+
+    /// Gives the folder and its files their names.
+    pub fn finish(self) -> io::Result<()> {
+        let folder = tempfile::tempdir_in(folder_of(&self.path)?)?;
+        for (name, unnamed) in &self.files {
+            name_or_copy(unnamed, &folder.path().join(name), |_| Ok(()))?;
+        }
+        if let Ok(existing) = self.path.metadata() {
+            std::fs::set_permissions(folder.path(), existing.permissions())?;
+            // Windows does not rename over a folder.
+            std::fs::remove_dir(&self.path)?;
+        }
+        std::fs::rename(folder.path(), &self.path)?;
+        drop(folder.keep());
+        Ok(())
+    }
+}
+
+fn fill_and_rewind<E: From<io::Error>>(
+    file: &File,
+    fill: impl FnOnce(&mut BufWriter<&File>) -> Result<(), E>,
+) -> Result<(), E> {
+    let mut buffered = BufWriter::new(file);
+    fill(&mut buffered)?;
+    Ok(buffered.rewind()?)
+}
+
+/// A copy gets `prepare` before its first byte.
+fn name_or_copy(mut unnamed: &File, name: &Path, prepare: impl Fn(&File) -> io::Result<()>) -> io::Result<()> {
+    if give_name(unnamed, name).is_ok() {
+        return Ok(());
+    }
+    let mut copy = File::create_new(name)?;
+    let copied = prepare(&copy).and_then(|()| io::copy(&mut unnamed, &mut copy)).and_then(|_| copy.sync_data());
+    copied.inspect_err(|_| drop(std::fs::remove_file(name)))
 }
 
 /// Only some of Linux's file systems can.
@@ -140,6 +195,21 @@ mod tests {
             Err(io::Error::other("full"))
         });
         assert!(failed.is_err() && names(folder.path()) == 0);
+    }
+
+    #[test]
+    fn a_folder_appears_only_with_all_its_files() {
+        let parent = tempfile::tempdir().unwrap();
+        let path = parent.path().join("new/");
+        let mut folder = NewFolder::new(&path).unwrap();
+        for name in ["first", "second"] {
+            folder.add(name.as_ref(), |file| file.write_all(name.as_bytes())).unwrap();
+        }
+        assert_eq!(names(parent.path()), 0);
+        folder.finish().unwrap();
+        assert_eq!([names(parent.path()), names(&path)], [1, 2]);
+        assert_eq!(std::fs::read(path.join("second")).unwrap(), b"second");
+        assert!(NewFolder::new(&path).is_err());
     }
 
     #[test]

@@ -1,16 +1,17 @@
 //! Writes a whole checkpoint again, pruned or made dense, with one matrix in memory at a time.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::io::Write;
+use std::fs::File;
+use std::io::{BufWriter, Write};
 use std::path::Path;
 
 use flashcore_runtime::Result;
+use flashcore_runtime::output::{self, NewFolder, Writers};
 use serde_json::{Value, json};
 
 use super::array::{Array, Scalar};
 use super::checkpoint::{Checkpoint, INDEX_SUFFIX, Shard, WEIGHT};
 use super::dense_blocks::{DenseBlocks, blocks_of, matrix_of};
-use super::output::{write_folder, write_whole};
 use super::parsed::{Parsed, in_file, refuse};
 use super::stored::{Matrix, parse_shape};
 use super::tensors::{self, Pending, scalar_of};
@@ -95,32 +96,44 @@ impl Rewrite<'_> {
     /// Writes a `.safetensors` file for a lone file, and else a folder, whole or not at all.
     pub fn run(&self, checkpoint: &Checkpoint, output: &Path) -> Result<()> {
         let is_file = output.extension().is_some_and(|extension| extension == "safetensors");
-        let mut summary = Summary::default();
         in_file(output, || match (&checkpoint.folder, is_file) {
-            (None, true) => self.write_shard(checkpoint, &checkpoint.shards[0], output, &mut summary),
+            (None, true) => output::write(output, Writers::Usual, |file| {
+                self.write_shard(checkpoint, &checkpoint.shards[0], file, &mut Summary::default())
+            }),
             (None, false) => {
                 refuse!("expected a name that ends in .safetensors for a whole checkpoint; --tensor picks one matrix")
             }
             (Some(_), true) => {
                 refuse!("expected the name of a new folder for a whole checkpoint; --tensor picks one matrix")
             }
-            (Some(folder), false) => write_folder(output, |new| {
-                for shard in &checkpoint.shards {
-                    let name = shard.path.file_name().unwrap_or_default();
-                    self.write_shard(checkpoint, shard, &new.join(name), &mut summary)?;
-                }
-                copy_settings(folder, new)?;
-                write_config(&new.join(CONFIG), &summary)?;
-                if checkpoint.shards.len() > 1 {
-                    let index = json!({"metadata": {"total_size": summary.bytes}, "weight_map": summary.shard_of});
-                    write_json(&new.join(format!("model{INDEX_SUFFIX}")), &index)?;
-                }
-                Ok(())
-            }),
+            (Some(folder), false) => self.write_folder(checkpoint, folder, NewFolder::new(output)?),
         })
     }
 
-    fn write_shard(&self, checkpoint: &Checkpoint, shard: &Shard, path: &Path, summary: &mut Summary) -> Parsed<()> {
+    fn write_folder(&self, checkpoint: &Checkpoint, old: &Path, mut new: NewFolder) -> Parsed<()> {
+        let mut summary = Summary::default();
+        for shard in &checkpoint.shards {
+            let name = shard.path.file_name().unwrap_or_default();
+            new.add(name, |file| self.write_shard(checkpoint, shard, file, &mut summary))?;
+        }
+        copy_settings(old, &mut new)?;
+        if old.join(CONFIG).exists() {
+            add_json(&mut new, CONFIG, &updated_config(&old.join(CONFIG), &summary)?)?;
+        }
+        if checkpoint.shards.len() > 1 {
+            let index = json!({"metadata": {"total_size": summary.bytes}, "weight_map": summary.shard_of});
+            add_json(&mut new, &format!("model{INDEX_SUFFIX}"), &index)?;
+        }
+        Ok(new.finish()?)
+    }
+
+    fn write_shard(
+        &self,
+        checkpoint: &Checkpoint,
+        shard: &Shard,
+        file: &mut BufWriter<&File>,
+        summary: &mut Summary,
+    ) -> Parsed<()> {
         let mut tensors = Vec::new();
         for name in shard.file.header.offset_keys() {
             let info = checkpoint.info(&name).expect("it has each of its names");
@@ -137,7 +150,7 @@ impl Rewrite<'_> {
                 }
             }
         }
-        let file_name = path.file_name().unwrap_or_default().to_string_lossy();
+        let file_name = shard.path.file_name().unwrap_or_default().to_string_lossy();
         for tensor in &tensors {
             summary.bytes += tensor.bytes();
             if summary.shard_of.insert(tensor.name.clone(), file_name.to_string()).is_some() {
@@ -145,7 +158,7 @@ impl Rewrite<'_> {
             }
         }
         let notes = shard.file.header.metadata().clone().unwrap_or_default();
-        Ok(write_whole(path, |file| tensors::write(file, tensors, notes))?)
+        tensors::write(file, tensors, notes)
     }
 
     fn pruning_of(&self, dense_name: &str) -> Option<&Pruning<'_>> {
@@ -196,25 +209,22 @@ impl Rewrite<'_> {
     }
 }
 
-/// Copies a model's settings and tokenizer.
-fn copy_settings(from: &Path, to: &Path) -> Parsed<()> {
+/// Copies a model's tokenizer, and the settings that do not change.
+fn copy_settings(from: &Path, to: &mut NewFolder) -> Parsed<()> {
     for entry in std::fs::read_dir(from)? {
         let path = entry?.path();
         let name = path.file_name().unwrap_or_default();
         let holds_weights =
             path.extension().is_some_and(|extension| WEIGHT_EXTENSIONS.iter().any(|own| extension == *own));
-        if path.is_file() && !holds_weights && !name.to_string_lossy().ends_with(".index.json") {
-            write_whole(&to.join(name), |file| Ok(std::io::copy(&mut std::fs::File::open(&path)?, file).map(drop)?))?;
+        if path.is_file() && !holds_weights && name != CONFIG && !name.to_string_lossy().ends_with(".index.json") {
+            to.add(name, |file| std::io::copy(&mut File::open(&path)?, file).map(drop))?;
         }
     }
     Ok(())
 }
 
-/// Brings the list of sparse layers in a copy of `config.json` up to date.
-fn write_config(path: &Path, summary: &Summary) -> Parsed<()> {
-    if !path.exists() {
-        return Ok(());
-    }
+/// A `config.json` with its list of sparse layers brought up to date.
+fn updated_config(path: &Path, summary: &Summary) -> Parsed<Value> {
     let Ok(Value::Object(mut config)) = serde_json::from_slice(&std::fs::read(path)?) else {
         refuse!("the model's {CONFIG} is not a JSON object");
     };
@@ -231,9 +241,9 @@ fn write_config(path: &Path, summary: &Summary) -> Parsed<()> {
     if !layers.is_empty() {
         config.insert(CONFIG_KEY.into(), json!({"quant_method": METHOD, "version": CONFIG_VERSION, "layers": layers}));
     }
-    write_json(path, &config.into())
+    Ok(config.into())
 }
 
-fn write_json(path: &Path, value: &Value) -> Parsed<()> {
-    Ok(write_whole(path, |file| Ok(serde_json::to_writer_pretty(file, value)?))?)
+fn add_json(folder: &mut NewFolder, name: &str, value: &Value) -> Parsed<()> {
+    folder.add(name.as_ref(), |file| Ok(serde_json::to_writer_pretty(file, value)?))
 }
