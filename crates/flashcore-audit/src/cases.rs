@@ -8,10 +8,14 @@ pub struct AuditCase {
     pub small: &'static str,
     /// The operands that its kernel should read once.
     pub read_once: &'static [&'static str],
+    /// The blocks that must each read those, where there is no multicast.
+    pub readers_without_multicast: u32,
+    /// The launches that write its output.
+    pub writers: u32,
 }
 
 const fn case(full: &'static str, small: &'static str, read_once: &'static [&'static str]) -> AuditCase {
-    AuditCase { full, small, read_once }
+    AuditCase { full, small, read_once, readers_without_multicast: 1, writers: 1 }
 }
 
 /// Between them they reach every default configuration.
@@ -64,21 +68,29 @@ pub const CASES: &[AuditCase] = &[
         "attention:h=16,kv=1,q=1,k=512,d=576,latent=512,page=64,bf16",
         &["k"],
     ),
-    case(
-        "attention:b=16,h=128,kv=1,q=1,k=4096,d=576,latent=512,page=64,bf16",
-        "attention:h=128,kv=1,q=1,k=384,d=576,latent=512,page=64,bf16",
-        &["k"],
-    ),
+    // With 99 KiB of shared memory a block has room for 16 of these heads.
+    AuditCase {
+        readers_without_multicast: 8,
+        ..case(
+            "attention:b=16,h=128,kv=1,q=1,k=4096,d=576,latent=512,page=64,bf16",
+            "attention:h=128,kv=1,q=1,k=384,d=576,latent=512,page=64,bf16",
+            &["k"],
+        )
+    },
     case(
         "attention:b=16,h=16,kv=1,q=1,k=8192,selected=2048,d=576,latent=512,page=64,bf16,cache=e4m3",
         "attention:h=16,kv=1,q=1,k=384,selected=384,d=576,latent=512,page=64,bf16,cache=e4m3",
         &["k"],
     ),
-    case(
-        "attention:b=32,h=32,kv=8,q=1,k=8448,prefix=8192,d=128,page=16,bf16,shared",
-        "attention:b=4,h=4,kv=1,q=1,k=640,prefix=512,d=128,page=16,bf16,shared",
-        &["k", "v"],
-    ),
+    // The prefix's result is merged into that of the sequences' own keys, in place.
+    AuditCase {
+        writers: 2,
+        ..case(
+            "attention:b=32,h=32,kv=8,q=1,k=8448,prefix=8192,d=128,page=16,bf16,shared",
+            "attention:b=4,h=4,kv=1,q=1,k=640,prefix=512,d=128,page=16,bf16,shared",
+            &["k", "v"],
+        )
+    },
     case("attention:b=2,h=32,q=4096,d=64,backward", "attention:h=2,q=256,d=64,backward", &[]),
     case("attention:b=2,h=16,q=8192,d=128,backward", "attention:h=2,q=256,d=128,backward", &[]),
     case("attention:b=2,h=16,q=8192,d=128,causal,bf16,backward", "attention:h=2,q=256,d=128,causal,bf16,backward", &[]),

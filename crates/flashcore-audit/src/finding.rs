@@ -3,6 +3,7 @@
 use flashcore_bench::report::table::{Row, cell};
 use flashcore_runtime::compile::Target;
 
+use crate::cases::AuditCase;
 use crate::counters::Counters;
 use crate::sass::MachineCode;
 
@@ -40,7 +41,8 @@ pub struct Finding {
 
 impl Finding {
     /// Holds one of FlashCore's kernels to the rules. It was planned for this many blocks on an SM.
-    pub fn judge(&mut self, planned_blocks: usize) {
+    pub fn judge(&mut self, case: &AuditCase, planned_blocks: usize) {
+        let readers = if self.target == Target::HOPPER { 1 } else { case.readers_without_multicast };
         let Self { kernel, code, broken, .. } = self;
         let needed: &[&str] = if kernel.contains("_stream") {
             &["HMMA"]
@@ -75,7 +77,9 @@ impl Finding {
         if counters.bank_conflicts > 0 {
             broken.push(format!("bank conflicts at {}", counters.worst_place));
         }
-        if counters.output_sectors.max(counters.input_sectors.unwrap_or(1.0)) > MAX_SECTOR_RATIO {
+        let written = counters.output_sectors / f64::from(case.writers);
+        let read = counters.input_sectors.unwrap_or(1.0) / f64::from(readers);
+        if written.max(read) > MAX_SECTOR_RATIO {
             broken.push("too many sectors".into());
         }
     }

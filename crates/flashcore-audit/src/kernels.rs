@@ -81,7 +81,7 @@ impl<'a> Subject<'a> {
                     // A tuning may change nothing in the small case, and so not be offered for it. A default must be.
                     finding.broken.push("the small case does not reach it".into());
                 }
-                finding.judge(source.setting("blocks_per_sm").map_or(Ok(1), str::parse)?);
+                finding.judge(self.case, source.setting("blocks_per_sm").map_or(Ok(1), str::parse)?);
                 if source.needed_registers().is_some_and(|needed| finding.code.registers.next_multiple_of(8) < needed) {
                     finding.broken.push("fewer registers than its setmaxnreg counts on".into());
                 }

@@ -5,6 +5,7 @@ use flashcore_audit::counters::profiled;
 use flashcore_bench::workload::Workload;
 use flashcore_runtime::sample::normal;
 
+const HUGE_FILLING: usize = 2;
 /// Each case, and the start of the names of the kernels that it tries.
 const SCENARIOS: [(&str, &[&str]); 10] = [
     ("attention:h=2,q=150,d=64,causal", &["sm90_attention_128x128_poly2", "sm90_attention_192", "sm80", "portable"]),
@@ -37,15 +38,18 @@ fn the_trace_is_the_same_for_random_zero_huge_and_nan_inputs() {
                     tensor.write_f32(&stream, &Vec::from_iter(values.into_iter().map(fill))).unwrap();
                 }
                 let profiles = profiled(&device, true, || workload.runner()(&mut planned, &stream)).unwrap();
-                (
-                    Vec::from_iter(profiles.into_iter().map(|profile| (profile.kernel, profile.trace))),
-                    planned.output.to_bytes().unwrap(),
-                )
+                let traces = Vec::from_iter(profiles.into_iter().map(|profile| (profile.kernel, profile.trace)));
+                (traces, planned.output.to_bytes().unwrap())
             });
             assert_ne!(runs[0].1, runs[1].1, "the inputs did not change");
-            runs.iter()
-                .enumerate()
-                .for_each(|(at, run)| assert_eq!(run.0, runs[0].0, "{kernel} on {case}, filling {at}"));
+            for (filling, (traces, _)) in runs.iter().enumerate() {
+                assert_eq!(traces.len(), runs[0].0.len());
+                for (trace, first) in traces.iter().zip(&runs[0].0) {
+                    // The manual's one exception: with a score function, rows with a huge `lse` are looked at again.
+                    let may_differ = case.contains("rule=") && filling == HUGE_FILLING && trace.0 == "prepare_rows";
+                    assert!(trace == first || may_differ, "{} of {kernel} on {case}, filling {filling}", trace.0);
+                }
+            }
         }
     }
 }

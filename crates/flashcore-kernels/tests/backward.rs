@@ -115,6 +115,10 @@ fn check_random(device: &Device, seed: u64, has_rules: bool) {
         batch.options.rules = Some(rules);
         batch.tables = tables;
         batch.table_gradients = expressions::FLOAT_TABLES.into_iter().filter(|_| random.bool()).collect();
+        // A lone key's weight is 1 whatever its score. The gradients are then 0, and have no size to hold an error against.
+        if batch.keys.valid.iter().all(|keys| keys.len() <= 1) {
+            batch.table_gradients.clear();
+        }
         // The reference cannot sample a table's gradient, and would take long over wide heads.
         if !batch.table_gradients.is_empty() && !device.is_cuda() {
             batch.head_dims = batch.head_dims.map(|columns| columns.min(16));

@@ -140,6 +140,8 @@ class Member {
             start_scores(shared.key_at);
             wgmma_wait<0>();
             lead(shared.key_at);
+            // One lane will free the slots that all have read.
+            if (Config::selects) __syncwarp();
             start_output_with_own_weights();
             finish_output();
             if (!keys.advance(params.work, tile)) return;

@@ -48,7 +48,9 @@ impl Deal {
     pub fn new(problem: &Problem, tiling: &Tiling, specs: &Specs) -> Self {
         let resident = tiling.resident_blocks(specs);
         let tiles = tiling.slots(problem).saturating_mul(tiling.members(problem));
-        let part_rows = tiling.rows.min(problem.typical_queries().min(tiling.positions()) * tiling.packed_heads);
+        // The blocks of one tile write their rows of a part side by side.
+        let block_rows = tiling.rows / tiling.blocks_per_tile;
+        let part_rows = block_rows.min(problem.typical_queries().min(tiling.positions()) * tiling.packed_heads);
         let cut_steps = KEYS_PER_PART_ROW * part_rows / tiling.keys;
         let streamed = streamed(problem, tiling, specs, cut_steps);
         let (shares, streamed_queries) = match streamed {

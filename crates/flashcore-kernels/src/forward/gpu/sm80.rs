@@ -41,9 +41,9 @@ const TUNABLE_SHAPES: usize = 5;
 const MAX_VALUE_COLUMNS: usize = 256;
 /// The registers of a thread that accumulators may take without spills.
 const ACCUMULATOR_REGISTERS: usize = 176;
-/// What masks or copies by element take from those, and what pages alone do.
+/// What masks or copies by element take from those, and what pages or widening alone do.
 const ADDRESS_REGISTERS: usize = 48;
-const PAGE_REGISTERS: usize = 32;
+const COPY_REGISTERS: usize = 32;
 /// More blocks would leave each too few registers.
 const MOST_BLOCKS_PER_SM: usize = 2;
 /// `walk_bytes` in `walk.cuh`.
@@ -82,8 +82,8 @@ fn variant(problem: &Problem, specs: &Specs, Shape { warps, rows, keys }: Shape)
     let mut registers = row_groups * (keys + value_columns) / 2;
     if problem.scoring.is_elaborate() || !is_aligned {
         registers += ADDRESS_REGISTERS;
-    } else if storage.page_size.is_some() {
-        registers += PAGE_REGISTERS;
+    } else if storage.page_size.is_some() || storage.cache.is_8_bit() {
+        registers += COPY_REGISTERS;
     }
     // The narrowest tiles have fragments to spare, and are all that is left for the widest values.
     let has_registers = registers <= ACCUMULATOR_REGISTERS || keys <= 16;
