@@ -32,7 +32,7 @@ CASES = {
     "attention:h=2,q=200,d=32,f32,rule=documents": RULES,
     "attention:h=2,q=200,d=32,f32,rule=relative,training": RULES,
     "spmm:m=128,block=32,percent=25,skewed": SPMM,
-    "linear:m=128,n=40,block=32,percent=50": DENSE | {"PyTorch BSR"},
+    "linear:m=128,n=40,block=32,percent=50": SPMM - {"SciPy"},
     "sampled:m=100,block=32,percent=50": DENSE,
     "spgemm:m=200,block=32x48,per_row=1": DENSE,
     "grouped:e=3,t=50,n=64,k=32,f32,fused": GROUPED,

@@ -1,4 +1,6 @@
 //! The benchmark's reports and the ahead-of-time packs.
+// They start the program on an emulator that Linux's loader finds.
+#![cfg(target_os = "linux")]
 
 use std::io::Write;
 use std::path::Path;
@@ -150,6 +152,7 @@ fn a_cpus_page_gets_a_summary_and_its_rows_go_beside_it() {
     let text = std::fs::read_to_string(&page).unwrap();
     assert!(text.contains("| 2 | 1.06× | 1 | 0.75× |") && !text.contains("µs a call"), "{text}");
     assert!(std::fs::read_to_string(folder.path().join("cpu-results.md")).unwrap().contains("µs a call"));
+    assert_eq!(std::fs::read_to_string(folder.path().join("cpu-ratios.svg")).unwrap().matches("<circle").count(), 2);
 }
 
 #[test]

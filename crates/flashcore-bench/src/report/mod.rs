@@ -4,4 +4,5 @@ pub mod compare;
 pub mod markdown;
 pub mod plot;
 pub mod publish;
+mod ratios;
 pub mod table;

@@ -11,6 +11,7 @@ use zip::ZipArchive;
 use zip::result::ZipError;
 
 use super::markdown::{overview, summary};
+use super::ratios;
 use super::table::escape;
 use crate::results::{Kind, Results};
 
@@ -154,6 +155,11 @@ impl Findings {
                 "# CPU results\n\nEach case behind the [CPU figures](performance.md#cpu-figures). Times are medians.";
             replace_file(&page.with_file_name(CPU_ROWS), format!("{heading}\n\n{figures}").as_bytes())?;
             figures = format!("{}\nEach case is in [{CPU_ROWS}]({CPU_ROWS}).\n", overview(results));
+        }
+        if let Some(svg) = ratios::chart(results)? {
+            let name = format!("{kind}-ratios.svg");
+            replace_file(&page.with_file_name(&name), svg.as_bytes())?;
+            figures += &format!("\n![Each case's speed over its best peer's]({name})\n");
         }
         Ok(replace_file(page, format!("{before}{start}\n{figures}{end}{after}").as_bytes())?)
     }
