@@ -59,7 +59,7 @@ enum Task {
     /// Run a command with the emulator as its CUDA driver
     Emulate {
         /// The GPU to present
-        #[arg(long, default_value = "sm_90a", value_parser = ["sm_80", "sm_89", "sm_90a"])]
+        #[arg(long, default_value = "sm_90a", value_parser = tools::TARGETS)]
         arch: String,
         /// Schedule warps and copies in an order drawn from this seed [default: copies land as late as they can]
         #[arg(long)]

@@ -54,6 +54,10 @@ pub fn nvrtc_for_driver(shell: &Shell) -> Result<()> {
     if shell.var_os("FLASHCORE_NVRTC").is_some_and(|chosen| Path::new(&chosen) != pinned) {
         return Ok(());
     }
+    // NVIDIA has no wheels for macOS, which has no CUDA.
+    if cfg!(target_os = "macos") {
+        return Ok(());
+    }
     let folder = if driver_major() == Some(12) {
         wheels(shell, "nvrtc-12", Path::new(SYSTEM_PYTHON), &[NVRTC_12_WHEEL])?.join(LIBRARIES_12)
     } else {

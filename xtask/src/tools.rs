@@ -16,6 +16,8 @@ const CPU_FLAGS: [&str; 3] = ["--cpu", "--threads", "--isa"];
 const PACKAGES: [&str; 4] = ["flashcore-audit", "flashcore-bench", "flashcore-cli", "flashcore-emulator"];
 /// Elsewhere only maturin knows how to link the Python module.
 const BUILDS_PYTHON_PACKAGE: bool = cfg!(target_os = "linux");
+/// All that the emulator can present.
+pub const TARGETS: [&str; 7] = ["sm_90a", "sm_80", "sm_86", "sm_89", "sm_100", "sm_120", "sm_121"];
 /// The audit's flags with which it reads no yardstick.
 const WITHOUT_YARDSTICKS: [&str; 4] = ["--no-yardsticks", "--schedules", "--help", "-h"];
 
@@ -103,7 +105,7 @@ pub fn audit(shell: &Shell, arguments: &[OsString]) -> Result<()> {
     }
     build(shell)?;
     let program = built_program("flashcore-audit")?;
-    hand_over(cmd!(shell, "{program} {arguments...}").env("FLASHCORE_EMULATOR_ARCH", "sm_90a,sm_80,sm_89"))
+    hand_over(cmd!(shell, "{program} {arguments...}").env("FLASHCORE_EMULATOR_ARCH", TARGETS.join(",")))
 }
 
 /// A folder in which the loader finds `library`, a path within it, under the driver's names.

@@ -22,6 +22,9 @@ struct Arguments {
     /// Instead, count each SM's work over a sweep of shapes on an H100
     #[arg(long, conflicts_with = "all")]
     schedules: bool,
+    /// Of sm_80, sm_86, sm_89, sm_90a, sm_100, sm_120 and sm_121
+    #[arg(long, value_delimiter = ',', default_value = "sm_90a,sm_80,sm_89", conflicts_with = "schedules")]
+    arch: Vec<Target>,
     /// Leave out CUTLASS and FlashAttention-4, which take minutes to install
     #[arg(long)]
     no_yardsticks: bool,
@@ -70,8 +73,15 @@ fn audit_kernels(arguments: &Arguments, gpus: &[EmulatedGpu]) -> Result<()> {
 fn main() -> Result<()> {
     let arguments = Arguments::parse();
     flashcore_emulator::install_always();
-    let gpus = EmulatedGpu::all();
-    let hopper = gpus.iter().find(|gpu| gpu.specs.target == Target::HOPPER);
-    let hopper = hopper.context("the audit needs the emulator: run `cargo xtask audit`")?;
-    if arguments.schedules { schedules::audit(&hopper.device) } else { audit_kernels(&arguments, &gpus) }
+    let mut gpus = EmulatedGpu::all();
+    ensure!(!gpus.is_empty(), "the audit needs the emulator: run `cargo xtask audit`");
+    let mut take = |target: Target| {
+        let place = gpus.iter().position(|gpu| gpu.specs.target == target);
+        place.map(|place| gpus.remove(place)).with_context(|| format!("the emulator has no further {target}"))
+    };
+    if arguments.schedules {
+        return schedules::audit(&take(Target::HOPPER)?.device);
+    }
+    let chosen: Result<Vec<EmulatedGpu>> = arguments.arch.iter().copied().map(take).collect();
+    audit_kernels(&arguments, &chosen?)
 }

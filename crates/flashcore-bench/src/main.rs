@@ -46,7 +46,7 @@ struct PackOptions {
     /// Cases and kernels, one a line [default: crates/flashcore-bench/default-pack.txt]
     #[arg(long, value_name = "FILE")]
     list: Option<PathBuf>,
-    /// The GPU's SMs [default: those of an A100, an L4 or an H100 SXM]
+    /// The GPU's SMs [default: those of the target's commonest card]
     #[arg(long, value_parser = clap::value_parser!(u16).range(1..))]
     sms: Option<u16>,
     /// The folder for FLASHCORE_PACK to name

@@ -14,11 +14,15 @@ use crate::workload::Workload;
 /// The list that a pack is built from unless another is given.
 pub const DEFAULT_LIST: &str = include_str!("../default-pack.txt");
 
-/// The commonest GPU of a target: the A100, the L4 or the H100 SXM. Others get Ada's shared memory.
+/// The commonest GPU of a target: the A100, A10, H100 SXM, B200, RTX 5090 or GB10, and else the L4.
 pub fn typical_specs(target: Target) -> Specs {
     let (multiprocessors, shared_kib, l2_mib) = match target.0 {
         80 => (108, 163, 40),
+        86 => (72, 99, 6),
         90 => (132, 227, 50),
+        100 | 103 => (148, 227, 126),
+        120 => (170, 99, 96),
+        121 => (48, 99, 24),
         _ => (58, 99, 48),
     };
     Specs { target, multiprocessors, shared_bytes: shared_kib << 10, l2_bytes: l2_mib << 20 }

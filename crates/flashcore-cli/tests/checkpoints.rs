@@ -1,4 +1,6 @@
 //! The commands on a model's files.
+// They start the program through `sh`, on an emulator that Linux's loader finds.
+#![cfg(target_os = "linux")]
 
 mod common;
 

@@ -1,4 +1,6 @@
 //! The commands, as a user types them.
+// They start the program through `sh`, on an emulator that Linux's loader finds.
+#![cfg(target_os = "linux")]
 
 mod common;
 

@@ -1,4 +1,6 @@
 //! Machines and caches that are broken: each gives a clear error or a recovery.
+// They start the program through `sh`, on an emulator that Linux's loader finds.
+#![cfg(target_os = "linux")]
 
 mod common;
 
@@ -58,7 +60,7 @@ fn a_process_killed_while_writing_leaves_no_entry() {
     let folder = Folder::new();
     // The signal for a file past this limit comes in the middle of the write.
     assert!(!folder.command("ulimit -c 0; ulimit -f 8; exec", &on_gpu()).status().unwrap().success());
-    assert_eq!((std::fs::read_dir(folder.path("cache")).unwrap().count(), entries(&folder).len()), (1, 0));
+    assert_eq!(std::fs::read_dir(folder.path("cache")).unwrap().count(), 0);
     folder.succeeds("", &on_gpu());
     folder.succeeds(NO_NVRTC, &on_gpu());
 }

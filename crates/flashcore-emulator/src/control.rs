@@ -76,7 +76,7 @@ fn ask<T: DeserializeOwned>(request: &Request) -> T {
     let mut answer = String::new();
     // SAFETY: a library of this name is a CUDA driver, and only the emulator has this function, with this signature.
     unsafe {
-        let library = libloading::Library::new("libcuda.so.1").expect("a driver is loaded");
+        let library = libloading::Library::new(crate::install::DRIVER_NAME).expect("a driver is loaded");
         let control =
             library.get::<unsafe extern "C" fn(*const c_char, Reply, &mut String)>("flashcore_emulator_control");
         control.expect("the driver is the emulator")(request.as_ptr(), keep, &mut answer);

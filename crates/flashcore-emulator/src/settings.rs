@@ -7,10 +7,18 @@ use std::str::FromStr;
 pub enum Target {
     /// Ampere (A100).
     Sm80,
+    /// Ampere (A10, RTX 30).
+    Sm86,
     /// Ada (L4, RTX 40).
     Sm89,
     /// Hopper (H100, H200).
     Sm90a,
+    /// Blackwell (B200), with no instruction beyond Hopper's portable ones.
+    Sm100,
+    /// Blackwell (RTX 50), likewise.
+    Sm120,
+    /// Blackwell (GB10), likewise.
+    Sm121,
 }
 
 impl Target {
@@ -21,16 +29,20 @@ impl Target {
     pub(crate) fn capability(self) -> u32 {
         match self {
             Self::Sm80 => 80,
+            Self::Sm86 => 86,
             Self::Sm89 => 89,
             Self::Sm90a => 90,
+            Self::Sm100 => 100,
+            Self::Sm120 => 120,
+            Self::Sm121 => 121,
         }
     }
 
     pub(crate) fn max_shared_bytes(self) -> u32 {
         match self {
             Self::Sm80 => 163 << 10,
-            Self::Sm89 => 99 << 10,
-            Self::Sm90a => 227 << 10,
+            Self::Sm86 | Self::Sm89 | Self::Sm120 | Self::Sm121 => 99 << 10,
+            Self::Sm90a | Self::Sm100 => 227 << 10,
         }
     }
 
@@ -40,11 +52,18 @@ impl Target {
     }
 
     pub(crate) fn threads_per_multiprocessor(self) -> u32 {
-        if self == Self::Sm89 { 1536 } else { 2048 }
+        match self {
+            Self::Sm80 | Self::Sm90a | Self::Sm100 => 2048,
+            Self::Sm86 | Self::Sm89 | Self::Sm120 | Self::Sm121 => 1536,
+        }
     }
 
     pub(crate) fn blocks_per_multiprocessor(self) -> u32 {
-        if self == Self::Sm89 { 24 } else { 32 }
+        match self {
+            Self::Sm80 | Self::Sm90a | Self::Sm100 => 32,
+            Self::Sm89 | Self::Sm120 | Self::Sm121 => 24,
+            Self::Sm86 => 16,
+        }
     }
 }
 
@@ -54,9 +73,13 @@ impl FromStr for Target {
     fn from_str(name: &str) -> Result<Self, String> {
         match name {
             "sm_80" => Ok(Self::Sm80),
+            "sm_86" => Ok(Self::Sm86),
             "sm_89" => Ok(Self::Sm89),
             "sm_90a" => Ok(Self::Sm90a),
-            _ => Err(format!("unknown target `{name}`: expected sm_80, sm_89 or sm_90a")),
+            "sm_100" => Ok(Self::Sm100),
+            "sm_120" => Ok(Self::Sm120),
+            "sm_121" => Ok(Self::Sm121),
+            _ => Err(format!("unknown target `{name}`: expected sm_80, 86, 89, 90a, 100, 120 or 121")),
         }
     }
 }

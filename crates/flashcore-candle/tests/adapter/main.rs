@@ -4,4 +4,5 @@ mod attention;
 mod cache;
 mod grouped;
 mod linear;
+mod manual;
 mod reference;

@@ -163,7 +163,7 @@ def _with_value_queries(call: Call, qv: Tensor) -> Call:
 
 def _follows(second: Tensor, first: Tensor) -> bool:
     """Whether each row of `second` lies right after that of `first`, in one storage."""
-    return (
+    return bool(
         first.dtype == second.dtype
         and first.shape[:-1] == second.shape[:-1]
         and first.stride() == second.stride()
