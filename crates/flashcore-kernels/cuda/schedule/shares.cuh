@@ -25,6 +25,9 @@ class Share {
         u32 tiles = 0, steps = 0, longest = 0;
     };
 
+    // Where several blocks share their tiles, the first lists the parts.
+    static bool lists_parts() { return lane_index() == 0 && blockIdx.x % Config::blocks_per_tile == 0; }
+
     // Within a sequence the stream has all members of the first row tile, then those of the next.
     INLINE static u32 row_tiles_of(const Work& work, const Sequence& sequence) {
         return work.is_streamed(sequence) ? ceil_div(sequence.queries, tile_positions) : 0;
@@ -90,7 +93,7 @@ class Share {
         start = min(share * length, stream_steps);
         end = min(start + length, stream_steps);
         place = {0, start};
-        if (lane_index() == 0) work.stream.parts[2 * share].count = work.stream.parts[2 * share + 1].count = 0;
+        if (lists_parts()) work.stream.parts[2 * share].count = work.stream.parts[2 * share + 1].count = 0;
     }
 
     // Gives the next tile of the share, or the part of it that lies in the share, if there is one.
@@ -115,7 +118,7 @@ class Share {
             const u32 first_share = tile_start / length;
             const u32 last_share = min((tile_start + tile_length - 1) / length, work.stream.shares - 1);
             tile.part = 2 * index + (skipped == 0);
-            if (lane_index() == 0) {
+            if (lists_parts()) {
                 work.stream.parts[tile.part] = {int(last_share - first_share + 1), int(index - first_share),
                                                 sequence.query_batch(), sequence.query_start + tile.first_position,
                                                 tile.rows(), tile.first_head, tile.slice};
