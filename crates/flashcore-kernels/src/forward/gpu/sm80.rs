@@ -44,6 +44,8 @@ const ACCUMULATOR_REGISTERS: usize = 176;
 /// What masks or copies by element take from those, and what pages or widening alone do.
 const ADDRESS_REGISTERS: usize = 48;
 const COPY_REGISTERS: usize = 32;
+/// After Hopper, ptxas needs more for the same source, and would spill 128x32 tiles at D=128.
+const BLACKWELL_REGISTERS: usize = 24;
 /// More blocks would leave each too few registers.
 const MOST_BLOCKS_PER_SM: usize = 2;
 /// `walk_bytes` in `walk.cuh`.
@@ -84,6 +86,8 @@ fn variant(problem: &Problem, specs: &Specs, Shape { warps, rows, keys }: Shape)
         registers += ADDRESS_REGISTERS;
     } else if storage.page_size.is_some() || storage.cache.is_8_bit() {
         registers += COPY_REGISTERS;
+    } else if specs.target.0 > Target::HOPPER.0 {
+        registers += BLACKWELL_REGISTERS;
     }
     // The narrowest tiles have fragments to spare, and are all that is left for the widest values.
     let has_registers = registers <= ACCUMULATOR_REGISTERS || keys <= 16;
