@@ -84,7 +84,7 @@ def check_commands(program):
             if name != "flashcore":
                 continue
             if arguments[:2] in (["tune", "attention"], ["tune", "spmm"]):
-                arguments += ["--seconds", "0.2"]
+                arguments += ["--seconds", "1"]
             run = subprocess.run([program, *arguments], capture_output=True, text=True)
             assert run.returncode == 0, f"{page}: {line}: {run.stderr}"
 

@@ -38,6 +38,7 @@ const SCENARIOS: &[(&str, &str)] = &[
     ("attention:h=5,q=128,k=300,d=64,cache=e4m3", "sm90_attention_128x64_gathered"),
     ("attention:h=5,q=64,k=400,d=64,cache=e4m3", "sm90_attention_64x64_gathered_stages3"),
     ("attention:h=5,q=128,k=400,d=128,bf16,fp8", "sm90_attention_fp8_128x96"),
+    ("attention:h=5,q=500,k=100,d=128,causal,bf16,fp8", "sm90_attention_fp8_128x96"),
     ("attention:b=9,h=64,kv=1,q=1,k=256,length=250,d=192,latent=128,page=64", "sm90_attention_latent_64x64"),
     ("attention:b=3,h=128,kv=1,q=1,k=192,length=190,d=192,latent=128,page=64", "sm90_attention_latent_128x64"),
     ("attention:b=9,h=64,kv=1,q=1,k=256,selected=250,d=192,latent=128", "sm90_attention_latent_64x64_gathered"),

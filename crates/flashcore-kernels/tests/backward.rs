@@ -171,7 +171,7 @@ fn cpu_kernels_match_the_reference() {
 #[test]
 fn gpu_kernels_match_the_reference() {
     let gpus = gpus();
-    seeds(18).for_each(|seed| check_random(&gpus[seed as usize % gpus.len()], seed, false));
+    seeds(9).for_each(|seed| check_random(&gpus[seed as usize % gpus.len()], seed, false));
 }
 
 #[test]

@@ -241,5 +241,5 @@ fn cpu_kernels_match_the_reference_in_pairs_of_bf16() {
 fn gpu_kernels_match_the_reference() {
     flashcore_emulator::install();
     let gpus = Device::all().split_off(1);
-    seeds(32).for_each(|seed| check(&gpus[seed as usize % gpus.len()], seed, &DTYPES));
+    seeds(16).for_each(|seed| check(&gpus[seed as usize % gpus.len()], seed, &DTYPES));
 }

@@ -53,7 +53,7 @@ fn draw(svg: &mut String, device: &str, names: &[&str], dots: &[(f64, i32)]) -> 
         .x_label_formatter(&|ratio| format!("{ratio}×"))
         .y_labels(names.len() + 2)
         .y_label_formatter(&|line| name_of(line).unwrap_or_default().into())
-        .max_light_lines(0)
+        .light_line_style(TRANSPARENT)
         .draw()?;
     plot.draw_series(LineSeries::new([(1.0, bottom), (1.0, 1)], BLACK))?;
     let colour = |ratio: f64| if ratio < 1.0 { RED } else { BLUE };

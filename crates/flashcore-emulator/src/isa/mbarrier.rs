@@ -71,6 +71,7 @@ fn arrive(d: &mut Decoder) -> Result<Action> {
         let addresses = address.in_lanes(step);
         let amounts = step.read::<u32>(amount);
         let mut phases = [0; 32];
+        step.warp.timeline.learn_of_copies(step.lanes);
         for lane in lanes_of(step.lanes) {
             let (barrier, warp) = step.mbarrier(addresses[lane], lane)?;
             phases[lane] = barrier.phase();

@@ -151,6 +151,7 @@ fn start_copy(d: &mut Decoder) -> Result<Action> {
         let sources = source.in_lanes(step);
         let source_sizes = step.read::<u32>(source_size);
         let group = step.warp.timeline.enqueue(Queue::Copy);
+        step.warp.timeline.copying_lanes |= step.lanes;
         for lane in lanes_of(step.lanes) {
             let to = destinations[lane];
             let from = sources[lane];

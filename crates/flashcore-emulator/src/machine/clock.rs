@@ -45,6 +45,12 @@ impl Epochs {
         self.0[entry] = self.0[entry].max(epoch);
     }
 
+    pub fn lower(&mut self, entry: usize, epoch: u32) {
+        if let Some(known) = self.0.get_mut(entry) {
+            *known = epoch.min(*known);
+        }
+    }
+
     pub fn include(&mut self, threads: Actor) {
         for lane in lanes_of(threads.lanes) {
             self.raise(usize::from(threads.entry) + lane, threads.epoch);

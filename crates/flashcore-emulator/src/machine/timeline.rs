@@ -60,6 +60,10 @@ pub(crate) struct Timeline {
     stores: BulkStores,
     /// The lanes that issue bulk stores together; only their commits and waits apply to them.
     pub storing_lanes: u32,
+    /// The lanes that have issued a `cp.async`. Each waits only for its own.
+    pub copying_lanes: u32,
+    /// The groups of copies that they had waited for when they last met. One lane can vouch for no more.
+    common_copies: u32,
     lanes: Box<[Lane; 32]>,
     /// The lanes that have acquired something since the warp last synchronised.
     acquiring_lanes: u32,
@@ -76,6 +80,8 @@ impl Timeline {
             latest: [0; QUEUE_COUNT],
             stores: BulkStores::default(),
             storing_lanes: 0,
+            copying_lanes: 0,
+            common_copies: 0,
             lanes: Box::default(),
             acquiring_lanes: 0,
         }
@@ -88,7 +94,11 @@ impl Timeline {
     /// Passes on what `lanes` know and have done.
     pub fn release(&mut self, lanes: u32, into: &mut Clock) {
         self.learn_of_stores(lanes);
+        self.learn_of_copies(lanes);
+        let copies = self.entry(Queue::Copy);
+        let passed_on = self.common_copies.max(into.cluster.get(copies));
         into.join(&self.clock);
+        into.cluster.lower(copies, passed_on);
         into.cluster.include(self.threads(lanes));
         for lane in lanes_of(lanes & self.acquiring_lanes) {
             into.grid.join(&self.lanes[lane].acquired);
@@ -98,6 +108,7 @@ impl Timeline {
 
     pub fn synchronise(&mut self, lanes: u32) {
         self.learn_of_stores(lanes);
+        self.learn_of_copies(lanes);
         self.clock.cluster.include(self.threads(lanes));
         for lane in lanes_of(lanes & self.acquiring_lanes) {
             self.clock.grid.join(&std::mem::take(&mut self.lanes[lane].acquired));
@@ -161,6 +172,13 @@ impl Timeline {
         if lanes & self.storing_lanes != 0 {
             self.clock.cluster.raise(self.entry(Queue::BulkStore), self.stores.read);
             self.clock.cluster.raise(self.first_entry + BULK_WRITES, self.stores.published);
+        }
+    }
+
+    /// Makes finished copies common knowledge, if all lanes that issued them are among `lanes`.
+    pub fn learn_of_copies(&mut self, lanes: u32) {
+        if self.copying_lanes & !lanes == 0 {
+            self.common_copies = self.finished(Queue::Copy);
         }
     }
 

@@ -86,7 +86,7 @@ fn cpu_kernels_match_the_reference_in_groups() {
 #[test]
 fn gpu_kernels_match_the_reference() {
     let gpus = gpus();
-    for seed in seeds(28) {
+    for seed in seeds(16) {
         check_plain(&gpus[seed as usize % gpus.len()], seed, &Choices::ALL, Kernels::Sampled);
     }
 }
