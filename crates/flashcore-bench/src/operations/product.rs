@@ -227,6 +227,10 @@ impl Operation for Product {
             Form::Spgemm => meeting_elements(pattern, recipe.matrices[1].pattern()),
         };
         let mut input_elements: usize = recipe.tensors.values().map(Periodic::count).sum();
+        if matches!(self.form, Form::Spmm | Form::Linear) {
+            // A wide matrix meets at most a line of the dense factor for each stored value.
+            input_elements = input_elements.min(products);
+        }
         if self.form != Form::Sampled {
             input_elements += recipe.matrices.iter().map(|matrix| matrix.values.count()).sum::<usize>();
         }

@@ -11,6 +11,8 @@ use super::work::Work;
 
 /// A slab's rows and words, for tiles. Its lines of one panel then fill half of L1.
 const TILE_SLAB: [usize; 2] = [64, 128];
+/// For a few columns, if the slab's rows are neighbours in memory. Its time is that of reading, so runs must be long.
+const WIDE_SLAB: [usize; 2] = [256, 32];
 /// For dot products, whose sums cross the lanes once for each slab.
 const DOT_SLAB: [usize; 2] = [16, 512];
 /// The values in a slab whose rows lie along the lanes, and its most rows. A line of them should be a long run of
@@ -59,7 +61,10 @@ impl Blocking {
         let width = if is_thin { 1 } else { lanes * panel_vectors(columns.div_ceil(lanes)) };
         let panels = Panels::new(work, word, width);
 
-        let [most_rows, slab_words] = if !is_thin {
+        let reads_across = !product.sides[0].k_major && !product.has_steps() && !product.sampled;
+        let [most_rows, slab_words] = if !is_thin && reads_across && columns <= width {
+            WIDE_SLAB
+        } else if !is_thin {
             TILE_SLAB
         } else if product.sides[0].k_major {
             DOT_SLAB

@@ -7,7 +7,7 @@ pub(super) const ROW_VECTORS: usize = 8;
 
 /// Adds some terms of some rows to `sums`, which has `columns` for each row.
 ///
-/// For each place, `right` reaches `columns` values from `place · pitch` on. There are at most [`ROW_VECTORS`] of them.
+/// For each place, `right` reaches `columns` aligned f32 from `place · pitch` on, in at most [`ROW_VECTORS`] vectors.
 pub(super) struct Rows<'a> {
     /// Where each row ends among all of the matrix's values, and the number of the first value that is given.
     pub ends: &'a [u32],
@@ -102,7 +102,9 @@ impl Rows<'_> {
                         let factor = *self.values.get_unchecked($term);
                         let line = self.right.add(*self.places.get_unchecked($term) as usize * self.pitch);
                         for part in 0..PARTS {
-                            let values = line.add(offsets[part]).cast::<L::Values>().read_unaligned();
+                            let first = line.add(offsets[part]).cast::<L::Values>();
+                            // The compiler would merge single values into a gather, which takes twice as long.
+                            let values = if lanes == 1 { first.read_volatile() } else { first.read_unaligned() };
                             $sums[part] = L::add(simd, factor, values, $sums[part]);
                         }
                     };

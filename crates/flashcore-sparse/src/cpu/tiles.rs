@@ -65,25 +65,14 @@ impl WithSimd for Tiles<'_> {
 /// As [`Word::least_term`], of a slab of pairs whose spans have no gaps.
 #[inline(always)]
 fn least_term(slab: &Slab) -> f32 {
-    const SIGNLESS: u16 = 0x7fff;
-    // One less than each magnitude, so that zero wraps round to the largest.
-    let below = |half: u16| (half & SIGNLESS).wrapping_sub(1);
-    let mut least = [SIGNLESS - 1; 32];
+    let mut least = f32::MAX;
     let spans = slab.spans();
     for span in 0..spans.count {
         // SAFETY: the span is part of a slab of words, which are live and aligned.
-        let halves = unsafe { std::slice::from_raw_parts(spans.start(span).cast::<u16>(), spans.bytes / 2) };
-        let (chunks, rest) = halves.as_chunks::<32>();
-        for chunk in chunks {
-            least = std::array::from_fn(|lane| least[lane].min(below(chunk[lane])));
-        }
-        if !rest.is_empty() {
-            let of_rest = rest.iter().fold(u16::MAX, |least, &half| least.min(below(half)));
-            least = least.map(|least| least.min(of_rest));
-        }
+        let words = unsafe { std::slice::from_raw_parts(spans.start(span).cast(), spans.bytes / size_of::<f32>()) };
+        least = least.min(Word::Pair.least_term(words));
     }
-    let least = least.into_iter().fold(u16::MAX, u16::min) + 1;
-    Word::Pair.least_term(&[f32::from_bits(least.into())])
+    least
 }
 
 /// Where one tile's operands start.
