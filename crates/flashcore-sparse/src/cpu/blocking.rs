@@ -4,15 +4,16 @@
 //! time, and k a **chunk** at a time. A chunk of the panels then stays in L2 while the stack's slabs go by, and a slab
 //! stays in L1 while it meets each panel.
 
-use super::method::{Method, Settings};
+use super::method::{MOST_THIN_COLUMNS, Method, Settings};
 use super::panels::Panels;
 use super::tiles::TILE_VECTORS;
 use super::work::Work;
 
 /// A slab's rows and words, for tiles. Its lines of one panel then fill half of L1.
 const TILE_SLAB: [usize; 2] = [64, 128];
-/// For a few columns, if the slab's rows are neighbours in memory. Its time is that of reading, so runs must be long.
-const WIDE_SLAB: [usize; 2] = [256, 32];
+/// Where its rows are neighbours in memory, short runs of them a power of two apart would crowd into a few sets of L2.
+/// For one panel, whose time is that of reading, and for more.
+const ACROSS_SLABS: [[usize; 2]; 2] = [[256, 32], [128, 64]];
 /// For dot products, whose sums cross the lanes once for each slab.
 const DOT_SLAB: [usize; 2] = [16, 512];
 /// The values in a slab whose rows lie along the lanes, and its most rows. A line of them should be a long run of
@@ -21,9 +22,8 @@ const THIN_SLAB_VALUES: usize = 8192;
 const MOST_THIN_ROWS: usize = 1024;
 /// The words that a row should have in a chunk, to make up for loading and storing its sums.
 const ROW_WORDS_IN_CHUNK: usize = 256;
-/// The most columns of a task, with tiles and without.
+/// The most columns of a task with tiles.
 const MOST_COLUMNS: usize = 288;
-const MOST_THIN_COLUMNS: usize = 8;
 /// The rows of a stack that meets one chunk. Its sums stay near, and fill whole lines of a transposed output.
 const SHORT_STACK: usize = 64;
 
@@ -62,8 +62,8 @@ impl Blocking {
         let panels = Panels::new(work, word, width);
 
         let reads_across = !product.sides[0].k_major && !product.has_steps() && !product.sampled;
-        let [most_rows, slab_words] = if !is_thin && reads_across && columns <= width {
-            WIDE_SLAB
+        let [most_rows, slab_words] = if !is_thin && reads_across {
+            ACROSS_SLABS[usize::from(columns > width)]
         } else if !is_thin {
             TILE_SLAB
         } else if product.sides[0].k_major {

@@ -4,6 +4,9 @@ use flashcore_runtime::cpu::{Isa, Word};
 
 use crate::product::Product;
 
+/// The most columns of a thin task. Each task reads the whole left factor.
+pub(super) const MOST_THIN_COLUMNS: usize = 8;
+
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum Method {
     /// The right factor's columns lie along the lanes, and a tile of rows shares each of its lines.
@@ -73,7 +76,9 @@ impl Method {
             }
             Self::Thin => {
                 let line = if product.sides[0].k_major && depth > 1.0 { depth } else { rows };
-                columns * THIN_CYCLES * (line / lanes).ceil() / line + per_step * (columns / 4.0).ceil()
+                // Columns of further tasks count twice, for their passes through memory.
+                let counted = columns + (columns - MOST_THIN_COLUMNS as f64).max(0.0);
+                counted * THIN_CYCLES * (line / lanes).ceil() / line + per_step * (columns / 4.0).ceil()
             }
             Self::Csr => 0.0,
         }

@@ -161,9 +161,10 @@ impl<S: Simd> Decode<'_, S> {
     fn multiply(&mut self, product: Product, view: &View, [current, next]: [&Rows; 2], keys: Range<usize>) {
         let simd = self.simd;
         let block = self.task.block;
-        let pitch = match product {
-            Product::Scores => self.key_pitch,
-            Product::Values => self.value_pitch,
+        // Each head goes through a group of keys in turn, so a row of the same group would be fetched too late.
+        let (pitch, group) = match product {
+            Product::Scores => (self.key_pitch, SUMS),
+            Product::Values => (self.value_pitch, VALUE_GROUP),
         };
         let widened;
         let mut rows = current;
@@ -173,7 +174,7 @@ impl<S: Simd> Decode<'_, S> {
             rows = &widened;
         }
         let kv_heads = block.kv_heads().len();
-        let keys_ahead = (BYTES_AHEAD / (kv_heads * current.contiguous_bytes()).max(1)).clamp(SUMS, TILE_KEYS);
+        let keys_ahead = (BYTES_AHEAD / (kv_heads * current.contiguous_bytes()).max(1)).clamp(group, TILE_KEYS);
         let both = [*current.starts(), *next.starts()];
         let host = self.task.context.host;
         if host.problem.storage.page_size.is_some() || host.batch.is_selecting() {
