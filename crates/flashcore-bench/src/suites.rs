@@ -10,7 +10,7 @@ use crate::case::Case;
 pub enum Scale {
     /// Full size.
     Gpu,
-    /// About ten minutes in all, with peers.
+    /// About an hour in all on two cores, with peers.
     Cpu,
     /// A few small cases, to rehearse.
     Emulator,
