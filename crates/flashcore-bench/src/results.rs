@@ -208,7 +208,7 @@ impl Results {
         }
         let commit = commits.join(" and ");
         let mut versions = std::mem::take(&mut self.machine.versions);
-        versions.extend(later.machine.versions);
+        versions.extend(later.machine.versions.clone());
         // A shared machine may have been slow while one run measured its roofline.
         let higher = |rate: fn(&Machine) -> Option<f64>| {
             [&self.machine, &later.machine].into_iter().filter_map(rate).reduce(f64::max)
