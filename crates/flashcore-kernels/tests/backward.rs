@@ -195,6 +195,11 @@ fn long_key_tiles_are_cut_by_heads_and_by_rows() {
 }
 
 #[test]
+fn a_narrow_head_leaves_some_warps_without_a_square() {
+    check_everywhere(&Batch::plain(DType::BF16, Side::even(1, 300, 1), Side::even(1, 40, 1), 16, Options::default()));
+}
+
+#[test]
 fn more_sequences_than_one_sort_takes() {
     let lengths: Vec<usize> = (0..270).map(|index| if index % 90 == 7 { 140 } else { index % 3 }).collect();
     let side = Side::packed(&lengths, 3, 1);

@@ -28,11 +28,15 @@ template <int Rows, bool Transposed> struct SharedTile {
     }
 };
 
+// Whether warps that take these groups of 16 in turn stay within the chunks that the groups fill.
+constexpr bool stays_in_chunks(int groups, int takers) { return ceil_div(groups, takers) * takers <= 4 * ceil_div(groups, 4); }
+
 // How many of the warps go side by side: so that each has the fewest squares, and then the fewest to load.
 constexpr int warps_across(int row_groups, int column_groups) {
     int best = 1;
     int least = 1 << 30;
     for (int across = 1; across <= warps; across *= 2) {
+        if (!stays_in_chunks(row_groups, warps / across) || !stays_in_chunks(column_groups, across)) continue;
         const int rows = ceil_div(row_groups, warps / across);
         const int columns = ceil_div(column_groups, across);
         const int cost = 64 * rows * columns + rows + columns;
