@@ -46,6 +46,15 @@ const SCENARIOS: &[(&str, &str)] = &[
     ("attention:b=2,h=4,kv=1,q=1,k=400,prefix=256,d=64,page=16,shared", "sm80_attention_thin_16x128_shared"),
 ];
 const QUICK_MUTANTS: usize = 40;
+/// Each still needs a scenario that catches it, an excuse, or its instruction's removal. Until then the full run fails.
+const UNEXPLAINED: &str = include_str!("unexplained_survivors.txt");
+
+/// A line of that list has the kernel, the change, the opcode and three files, so that it outlives edits to them.
+fn is_listed(mutation: &Mutation) -> bool {
+    let places = mutation.origin.split(" < ").take(4).filter_map(|place| place.split(':').next());
+    let line = format!("{} {:?} {}", mutation.kernel, mutation.change, Vec::from_iter(places).join(" "));
+    UNEXPLAINED.lines().any(|listed| listed == line)
+}
 
 /// The rule of the PTX ISA that makes a survivor's instruction redundant, if there is one. They stay because ptxas and
 /// NVIDIA's own kernels expect them.
@@ -96,6 +105,7 @@ fn every_mutant_is_caught() {
     }
     let mut mutants = Vec::from_iter(reached_by);
     assert!(mutants.len() > 100, "only {} mutants", mutants.len());
+    mutants.retain(|(mutation, _)| is_full() || !is_listed(mutation));
     fastrand::Rng::with_seed(1).shuffle(&mut mutants);
     mutants.truncate(if is_full() { usize::MAX } else { QUICK_MUTANTS });
 
