@@ -6,7 +6,7 @@ use flashcore_api::Device;
 use flashcore_audit::counters::profiled;
 use flashcore_bench::operation::Planned;
 use flashcore_bench::workload::Workload;
-use flashcore_emulator::{Conditions, Mutation, Schedule, set_conditions, take_outcome};
+use flashcore_emulator::{Change, Conditions, Mutation, Schedule, set_conditions, take_outcome};
 use flashcore_runtime::testing::is_full;
 
 /// Between them these run every such instruction, with each ring going round more than once.
@@ -23,10 +23,14 @@ const SCENARIOS: &[(&str, &str)] = &[
     ("attention:h=1,q=64,k=200,d=128", "sm80_attention_64x64"),
     ("attention:h=5,q=300,k=256,d=64,backward", "sm90_backward"),
     ("attention:h=1,q=200,k=128,d=256,causal,backward", "sm90_backward"),
+    ("attention:h=9,q=64,k=256,d=128,backward", "sm90_backward"),
+    ("attention:h=1,q=200,k=64,d=256,dropout,backward", "sm90_backward"),
     ("attention:h=1,q=200,k=256,d=64,backward", "sm80_backward"),
+    ("attention:h=1,q=40x2,k=20x3+20x5,d=64,backward", "sm80_backward"),
     ("spmm:m=512,n=512,k=448,block=256x112,per_row=4", "sm90_matmul_128x128_pair_down_persistent"),
     ("spmm:m=640,n=256,k=384,block=128,per_row=3", "sm90_matmul_128x256_persistent"),
     ("spmm:m=1024,n=384,k=192,block=128x64,per_row=2", "sm90_matmul_128x192_turns"),
+    ("spmm:m=1024,n=192,k=640,block=128x64,per_row=10", "sm90_matmul_128x192_turns"),
     ("spmm:m=256,n=64,k=1024,block=16,per_row=12", "sm90_matmul_bands_64x256"),
     ("linear:m=16,n=2,k=512,block=16,per_row=32", "sm90_matmul_stream_4_warps"),
     ("grouped:e=2,t=100,n=128,k=600,fused", "sm90_grouped_64x128_persistent"),
@@ -37,43 +41,47 @@ const SCENARIOS: &[(&str, &str)] = &[
     ("attention:h=1,q=1,k=2048,length=2000,d=64,page=16", "sm80_attention_64x64"),
     ("attention:h=5,q=128,k=300,d=64,cache=e4m3", "sm90_attention_128x64_gathered"),
     ("attention:h=5,q=64,k=400,d=64,cache=e4m3", "sm90_attention_64x64_gathered_stages3"),
+    ("attention:h=13,q=128,k=64,d=64,cache=e4m3", "sm90_attention_128x64_gathered"),
+    ("attention:h=2,q=1536,k=64,d=64,causal,cache=e4m3", "sm90_attention_128x64_gathered"),
+    ("attention:h=13,q=128,k=96,d=128,bf16,fp8", "sm90_attention_fp8_128x96"),
     ("attention:h=5,q=128,k=400,d=128,bf16,fp8", "sm90_attention_fp8_128x96"),
     ("attention:h=5,q=500,k=100,d=128,causal,bf16,fp8", "sm90_attention_fp8_128x96"),
     ("attention:b=9,h=64,kv=1,q=1,k=256,length=250,d=192,latent=128,page=64", "sm90_attention_latent_64x64"),
     ("attention:b=3,h=128,kv=1,q=1,k=192,length=190,d=192,latent=128,page=64", "sm90_attention_latent_128x64"),
     ("attention:b=9,h=64,kv=1,q=1,k=256,selected=250,d=192,latent=128", "sm90_attention_latent_64x64_gathered"),
+    ("attention:h=64,kv=1,q=24,k=4,d=192,latent=128,causal", "sm90_attention_latent_64x64"),
+    ("attention:h=64,kv=1,q=24,k=4,d=192,latent=128,causal,page=4", "sm90_attention_latent_64x64_gathered"),
     ("attention:b=5,h=4,kv=1,q=1,k=2048,length=2000,d=64,page=16,cache=e4m3", "sm80_attention_thin_16x128"),
     ("attention:b=2,h=4,kv=1,q=1,k=400,prefix=256,d=64,page=16,shared", "sm80_attention_thin_16x128_shared"),
 ];
 const QUICK_MUTANTS: usize = 40;
-/// Each still needs a scenario that catches it, an excuse, or its instruction's removal. Until then the full run fails.
-const UNEXPLAINED: &str = include_str!("unexplained_survivors.txt");
+/// An opcode, and the comment with which a line of CUDA says that its instruction of that kind is redundant. Such
+/// instructions stay where they are part of a shared routine, or ptxas and NVIDIA's own kernels expect them.
+const EXCUSES: [(&str, &str); 4] = [
+    // By the PTX ISA, one is due only after an access to the registers, other than by a wgmma of the same shape.
+    ("wgmma.fence", "// Already fenced."),
+    ("wgmma.commit_group", "// Spare commit: "),
+    ("mbarrier.try_wait", "// Spare wait: "),
+    ("bar.", "// Spare barrier: "),
+];
+/// By the PTX ISA, `bar.sync`, and `barrier.cluster` without `.relaxed`, order all earlier accesses.
+const REDUNDANT_OPCODE: &str = "fence.mbarrier_init";
 
-/// A line of that list has the kernel, the change, the opcode and three files, so that it outlives edits to them.
-fn is_listed(mutation: &Mutation) -> bool {
-    let places = mutation.origin.split(" < ").take(4).filter_map(|place| place.split(':').next());
-    let line = format!("{} {:?} {}", mutation.kernel, mutation.change, Vec::from_iter(places).join(" "));
-    UNEXPLAINED.lines().any(|listed| listed == line)
+/// The lines at a place such as `consumer.cuh:65`. An origin names no folder, so there can be several.
+fn lines_at(place: &str) -> Vec<&'static str> {
+    let Some((name, line)) = place.split_once(':') else { return Vec::new() };
+    let line: usize = line.parse().unwrap();
+    let files = flashcore_kernels::FILES.iter().chain(flashcore_sparse::FILES);
+    let namesakes = files.filter(|file| file.0.rsplit('/').next() == Some(name));
+    namesakes.filter_map(|file| file.1.lines().nth(line - 1)).collect()
 }
 
-/// The rule of the PTX ISA that makes a survivor's instruction redundant, if there is one. They stay because ptxas and
-/// NVIDIA's own kernels expect them.
-fn excuse(mutation: &Mutation) -> Option<&'static str> {
-    let text = |place: &str| {
-        let (file, line) = place.split_once(':')?;
-        let mut files = flashcore_kernels::FILES.iter().chain(flashcore_sparse::FILES);
-        files.find(|source| source.0.rsplit('/').next() == Some(file))?.1.lines().nth(line.parse::<usize>().ok()? - 1)
+fn is_excused(mutation: &Mutation) -> bool {
+    let lines: Vec<&str> = mutation.origin.split(" < ").skip(1).flat_map(lines_at).collect();
+    let applies = |(opcode, comment): &(&str, &str)| {
+        mutation.origin.starts_with(opcode) && lines.iter().any(|line| line.contains(comment))
     };
-    let is_marked = mutation.origin.split(" < ").filter_map(text).any(|line| line.ends_with("// Already fenced."));
-    match mutation.origin.split(' ').next()? {
-        "wgmma.fence.sync.aligned" if is_marked => Some(
-            "wgmma.fence: one is due only after an access to the registers, other than by a wgmma of the same shape",
-        ),
-        "fence.mbarrier_init.release.cluster" => {
-            Some("bar.sync, and barrier.cluster without .relaxed, order all earlier accesses")
-        }
-        _ => None,
-    }
+    mutation.change == Change::Remove && (mutation.origin.starts_with(REDUNDANT_OPCODE) || EXCUSES.iter().any(applies))
 }
 
 #[test]
@@ -105,7 +113,6 @@ fn every_mutant_is_caught() {
     }
     let mut mutants = Vec::from_iter(reached_by);
     assert!(mutants.len() > 100, "only {} mutants", mutants.len());
-    mutants.retain(|(mutation, _)| is_full() || !is_listed(mutation));
     fastrand::Rng::with_seed(1).shuffle(&mut mutants);
     mutants.truncate(if is_full() { usize::MAX } else { QUICK_MUTANTS });
 
@@ -123,7 +130,7 @@ fn every_mutant_is_caught() {
         !schedules.iter().any(|&schedule| scenarios.iter().any(|&at| is_caught(mutation, at, schedule)))
     });
     let (excused, unexcused): (Vec<_>, Vec<_>) =
-        survivors.map(|(mutation, _)| mutation).partition(|mutation| excuse(mutation).is_some());
+        survivors.map(|(mutation, _)| mutation).partition(|mutation| is_excused(mutation));
     println!("{} mutants, of which {} change a redundant instruction", mutants.len(), excused.len());
     assert!(unexcused.is_empty(), "these survive: {unexcused:#?}");
 }

@@ -63,6 +63,14 @@ fn wgmma_needs_its_fences_and_its_wait() {
 }
 
 #[test]
+fn wgmma_needs_a_proxy_fence_after_a_copy_has_landed() {
+    let copy = "@%first cp.async.cg.shared.global [%smem], [%zeros], 16;";
+    let orders = ["cp.async.wait_all; fence.proxy.async;", "fence.proxy.async; cp.async.wait_all;"];
+    let body = format!("{copy} ? bar.sync 0; {FENCE} {WGMMA} {COMMIT} {WAIT}");
+    block_of(128).expect(&body, orders, FaultKind::Race, "fence.proxy.async");
+}
+
+#[test]
 fn a_wrong_count_or_phase_is_a_deadlock_that_describes_the_barrier() {
     let wait = |count, bytes, parity| {
         format!(

@@ -152,6 +152,8 @@ fn start_copy(d: &mut Decoder) -> Result<Action> {
         let source_sizes = step.read::<u32>(source_size);
         let group = step.warp.timeline.enqueue(Queue::Copy);
         step.warp.timeline.copying_lanes |= step.lanes;
+        // The ISA asks for a proxy fence after these copies too. Only strict kernels are held to that.
+        let access = if step.grid.launch.strict { Access::CopyWrite } else { Access::Write };
         for lane in lanes_of(step.lanes) {
             let to = destinations[lane];
             let from = sources[lane];
@@ -163,7 +165,7 @@ fn start_copy(d: &mut Decoder) -> Result<Action> {
             if present > 0 {
                 bytes[..present].copy_from_slice(step.global(from, present, Access::Read, group, lane)?);
             }
-            step.shared(to as u32, size, Access::Write, group, 1 << lane)?.copy_from_slice(&bytes[..size]);
+            step.shared(to as u32, size, access, group, 1 << lane)?.copy_from_slice(&bytes[..size]);
         }
         Ok(())
     })

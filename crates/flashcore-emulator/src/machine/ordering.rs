@@ -4,6 +4,8 @@
 pub(crate) enum Access {
     Read,
     Write,
+    /// A write of shared memory by `cp.async`, which needs a proxy fence as an ordinary write does.
+    CopyWrite,
     Atomic,
     /// An atomic addition of floating-point numbers, whose result depends on the order.
     Sum,
@@ -18,7 +20,7 @@ pub(crate) enum Access {
 
 impl Access {
     pub fn writes(self) -> bool {
-        matches!(self, Self::Write | Self::Atomic | Self::Sum | Self::BarrierInit | Self::BarrierEnd)
+        matches!(self, Self::Write | Self::CopyWrite | Self::Atomic | Self::Sum | Self::BarrierInit | Self::BarrierEnd)
     }
 
     /// The words for a lack of order between the two.

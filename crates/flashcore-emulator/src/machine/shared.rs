@@ -83,7 +83,8 @@ fn conflict(earlier: &Record, visit: &Visit) -> Option<&'static str> {
     if !in_program_order && !visit.known.has_seen(others) {
         return Some(visit.access.unordered_after(earlier.access));
     }
-    let needs_fence = by_threads && matches!(visit.access, Access::ProxyRead | Access::BarrierSignal);
+    let is_generic = by_threads || earlier.access == Access::CopyWrite;
+    let needs_fence = is_generic && matches!(visit.access, Access::ProxyRead | Access::BarrierSignal);
     if needs_fence && !is_fenced(visit.known, earlier.actor) {
         return Some("has no fence.proxy.async after");
     }
@@ -93,10 +94,11 @@ fn conflict(earlier: &Record, visit: &Visit) -> Option<&'static str> {
 fn remember(history: &mut Vec<Record>, mut record: Record) {
     match record.access {
         Access::BarrierUse | Access::BarrierSignal => return,
-        Access::Write | Access::Sum | Access::BarrierInit | Access::BarrierEnd => history.retain_mut(|earlier| {
-            earlier.bytes &= !record.bytes;
-            earlier.bytes != 0
-        }),
+        Access::Write | Access::CopyWrite | Access::Sum | Access::BarrierInit | Access::BarrierEnd => history
+            .retain_mut(|earlier| {
+                earlier.bytes &= !record.bytes;
+                earlier.bytes != 0
+            }),
         // A thread's later read stands for its earlier ones, and lanes that read together share a record.
         Access::Read | Access::ProxyRead | Access::Atomic => history.retain_mut(|earlier| {
             if (earlier.actor.entry, earlier.bytes, earlier.access) != (record.actor.entry, record.bytes, record.access)

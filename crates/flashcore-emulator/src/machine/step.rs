@@ -154,7 +154,7 @@ impl<'launch> Step<'_, 'launch> {
         let (rank, offset) = self.locate(address)?;
         self.observe(|probe| {
             probe.address(address.into());
-            if matches!(access, Access::Read | Access::Write | Access::Atomic | Access::Sum) {
+            if matches!(access, Access::Read | Access::Write | Access::CopyWrite | Access::Atomic | Access::Sum) {
                 probe.shared(issuing.trailing_zeros() as usize, offset, length);
             }
         });

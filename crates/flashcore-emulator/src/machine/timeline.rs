@@ -21,12 +21,16 @@ const QUEUE_COUNT: usize = 3;
 /// Each lane's accesses that a proxy fence for shared memory has covered.
 const FENCED: usize = 32;
 const QUEUES: usize = 64;
+const COPIES: usize = QUEUES + Queue::Copy as usize;
 const BULK_WRITES: usize = QUEUES + QUEUE_COUNT;
-pub(super) const ENTRIES_PER_WARP: usize = BULK_WRITES + 1;
+/// The groups of `cp.async` that a proxy fence for shared memory has covered.
+const FENCED_COPIES: usize = BULK_WRITES + 1;
+pub(super) const ENTRIES_PER_WARP: usize = FENCED_COPIES + 1;
 
-/// Whether a proxy fence for shared memory has covered an access by threads.
-pub(super) fn is_fenced(epochs: &Epochs, threads: Actor) -> bool {
-    epochs.has_seen(Actor { entry: threads.entry + FENCED as u16, ..threads })
+/// Whether a proxy fence for shared memory has covered an access by threads or by their `cp.async`.
+pub(super) fn is_fenced(epochs: &Epochs, actor: Actor) -> bool {
+    let distance = if actor.lanes == 0 { FENCED_COPIES - COPIES } else { FENCED };
+    epochs.has_seen(Actor { entry: actor.entry + distance as u16, ..actor })
 }
 
 /// The groups of bulk stores that have reached each stage. At first only the lanes that issued them know.
@@ -119,11 +123,15 @@ impl Timeline {
 
     /// Makes the ordinary writes to shared memory that `lanes` have made or seen visible to asynchronous work.
     pub fn fence_shared_proxy(&mut self, lanes: u32, warps_in_cluster: usize) {
+        let has_all_copiers = self.copying_lanes & !lanes == 0;
+        let own_copies = if has_all_copiers { self.finished(Queue::Copy) } else { self.common_copies };
         let epochs = &mut self.clock.cluster;
-        for warp in 0..warps_in_cluster {
-            for thread in (warp * ENTRIES_PER_WARP..).take(32) {
+        for first in (0..warps_in_cluster).map(|warp| warp * ENTRIES_PER_WARP) {
+            for thread in (first..).take(32) {
                 epochs.raise(thread + FENCED, epochs.get(thread));
             }
+            let copies = if first == self.first_entry { own_copies } else { epochs.get(first + COPIES) };
+            epochs.raise(first + FENCED_COPIES, copies);
         }
         epochs.include(Actor { entry: (self.first_entry + FENCED) as u16, lanes, epoch: self.epoch });
         self.epoch += 1;

@@ -104,7 +104,7 @@ INLINE inline void take_steps(const Params& params, const Unit& unit, KeySums& d
         wait_for_copies();
         __syncthreads();
         if (threadIdx.x == passing_thread) raise_count(params.turns + record);
-        __syncwarp();
+        __syncwarp();  // Spare barrier: it only gathers the warp for the products.
     }
 }
 

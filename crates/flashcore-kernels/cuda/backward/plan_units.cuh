@@ -92,7 +92,7 @@ class Planner {
                 own_most = max(own_most, of_tile);
             }
         }
-        tiles = kv_heads * scan(tiles).total;
+        tiles = kv_heads * scan(tiles).total;  // Spare barrier: the first scan has no earlier readers to wait for.
         atomicMax(&most_steps, own_most);
         load = load_left = float(kv_heads * scan(steps).total) / units.resident_blocks;
         most_row_tiles = most_steps / group;
@@ -206,7 +206,6 @@ class Planner {
         __shared__ int keys[chunk];
         const bool has_one = threadIdx.x < count;
         const Sequence sequence = has_one ? work.batch.sequence(first + threadIdx.x) : Sequence{};
-        __syncthreads();
         keys[threadIdx.x] = sequence.keys;
         __syncthreads();
         int rank = is_ragged ? 0 : threadIdx.x;

@@ -54,7 +54,7 @@ template <int Rows, int Columns> struct Squares {
     static constexpr int down = ceil_div(Rows, 16 * row_warps);
     static constexpr int across = ceil_div(Columns, 16 * column_warps);
     static constexpr int values = 8 * down * across;
-    static_assert(ceil_div(down * row_warps, 4) == ceil_div(Rows, 64) && ceil_div(across * column_warps, 4) == ceil_div(Columns, 64));
+    static_assert(stays_in_chunks(ceil_div(Rows, 16), row_warps) && stays_in_chunks(ceil_div(Columns, 16), column_warps));
 
     Fragment<16> squares[down][across] = {};
 

@@ -13,7 +13,7 @@ INLINE inline void take_step(const Consumer& consumer, KeySums& d_k, ValueSums& 
     // The exponentials run beside the second product.
     start_dot_products<Config::head_dim, Config::negative_scale ? -1 : 1>(factors, shared.key() + own_keys, consumer.queries());
     consumer.await_d_outs();
-    start_dot_products<Config::value_dim>(gradients, shared.value() + own_keys, consumer.d_outs());
+    start_dot_products<Config::value_dim>(gradients, shared.value() + own_keys, consumer.d_outs());  // Already fenced.
     wgmma_wait<1>();
     pin(factors.values);
     const auto step = consumer.scores();
@@ -21,7 +21,7 @@ INLINE inline void take_step(const Consumer& consumer, KeySums& d_k, ValueSums& 
     pin(factors.values);
     // This returns at once, but its branch keeps ptxas from hoisting the wait for dP above the exponentials. A
     // derivative's own branches do that.
-    if (!has_derivative) consumer.await_d_outs();
+    if (!has_derivative) consumer.await_d_outs();  // Spare wait: see above.
     wgmma_wait<0>();
     pin(gradients.values);
     step.differentiate(factors, gradients);
@@ -32,15 +32,14 @@ INLINE inline void take_step(const Consumer& consumer, KeySums& d_k, ValueSums& 
 
     // dV covers the wait for the other consumer, and dK the staging of dQ.
     share_gradients(shared.gradients(consumer.steps_done), consumer.first_key(), rounded_gradients);
-    start_key_sums(d_v, weights, consumer.d_outs());
+    start_key_sums(d_v, weights, consumer.d_outs());  // Spare commit: it is waited for with dQ.
     fence_async_proxy();
     sync_consumers();
     QuerySums<0> d_q;
-    d_q.start(shared, consumer.warp / 4, consumer.steps_done);
+    d_q.start(shared, consumer.warp / 4, consumer.steps_done);  // Already fenced.
+    start_key_sums(d_k, rounded_gradients, consumer.queries());  // Already fenced.
     wgmma_wait<1>();
     consumer.release_d_outs();
-    start_key_sums(d_k, rounded_gradients, consumer.queries());
-    wgmma_wait<1>();
     d_q.stage(shared, consumer.warp, consumer.steps_done);
     wgmma_wait<0>();
     pin(d_k.values);

@@ -20,14 +20,14 @@ INLINE inline void take_values_step(const Consumer& consumer, ValueSums& d_v) {
     named_barrier_arrive<consumer_threads>(factors_barrier);
     step.round_weights(factors, weights);
     pin(weights);
-    __syncwarp();
+    __syncwarp();  // Spare barrier: the other consumer holds the stage until both have met.
     consumer.release_queries();
 
     consumer.await_d_outs();
     start_key_sums(d_v, weights, consumer.d_outs());
     sync_consumers();
     QuerySums<0> d_q;
-    d_q.start(shared, 0, consumer.steps_done);
+    d_q.start(shared, 0, consumer.steps_done);  // Already fenced.
     wgmma_wait<1>();
     consumer.release_d_outs();
     wgmma_wait<0>();
@@ -57,8 +57,8 @@ INLINE inline void take_keys_step(const Consumer& consumer, KeySums& d_k) {
     fence_async_proxy();
     sync_consumers();
     QuerySums<0> d_q;
-    d_q.start(shared, 1, consumer.steps_done);
-    start_key_sums(d_k, rounded_gradients, consumer.queries());
+    d_q.start(shared, 1, consumer.steps_done);  // Already fenced.
+    start_key_sums(d_k, rounded_gradients, consumer.queries());  // Already fenced.
     wgmma_wait<1>();
     d_q.stage(shared, consumer.warp, consumer.steps_done);
     wgmma_wait<0>();

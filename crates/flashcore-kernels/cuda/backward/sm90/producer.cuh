@@ -48,7 +48,7 @@ class Producer {
         shared.d_outs.fill(d_out_at, d_out_bytes, [&](u32 stage, MBarrier done) INLINE {
             load_chunks<value_chunks>(all.d_out, shared.d_out(stage), query_chunk_bytes, done, row, step.head, batch);
         });
-        give_job(steps_fed++, {record, step.turn});
+        give_job(steps_fed++, {record, step.turn});  // Spare wait: the sums of its last job left before these queries had room.
     }
 
     // The unit stays where it is put until this warp comes round to its stage again, so it is read from there.

@@ -76,7 +76,7 @@ template <int Round> struct QuerySums {
 INLINE inline void add_later_rounds(const Shared& shared, int warp, u32 step) {
     if constexpr (rounds > 1) {
         QuerySums<1> d_q;
-        d_q.start(shared, warp / 4, step);
+        d_q.start(shared, warp / 4, step);  // Already fenced.
         wgmma_wait<0>();
         d_q.stage(shared, warp, step);
     }
