@@ -91,6 +91,11 @@ impl Isa {
         }
     }
 
+    /// Whether [`shuffle`](super::shuffle) is one instruction.
+    pub fn shuffles_quickly(self) -> bool {
+        !matches!(self.0, Kind::Software128)
+    }
+
     /// Runs `job` compiled for this instruction set. Only code that is inlined into the job gains from it.
     #[inline]
     pub fn run<Job: WithSimd>(self, job: Job) -> Job::Output {

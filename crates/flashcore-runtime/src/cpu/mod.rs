@@ -31,7 +31,7 @@ pub use scratch::{Arena, Scratch};
 pub use stored::Stored;
 pub use terms::{Arithmetic, Halves, Pairs, Singles, load_first, prefetch_near};
 pub use transpose::{Square, columns_of_square, transpose};
-pub use vector::{MAX_LANES, mul_add, nonzero_bits, outlined, sum_each};
+pub use vector::{MAX_LANES, mul_add, nonzero_bits, outlined, shuffle, sum_each};
 pub use word::{Word, join, pair_neighbours, pair_up};
 
 use self::pool::Pool;

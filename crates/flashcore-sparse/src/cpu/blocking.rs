@@ -57,7 +57,8 @@ impl Blocking {
         let [rows, columns] = product.sides.map(|side| side.extent);
         let lanes = settings.isa.lanes();
         let word = settings.method.word();
-        let is_thin = settings.method == Method::Thin;
+        let is_thin = settings.method.is_thin();
+        let is_flat = settings.method == Method::Flat;
         let width = if is_thin { 1 } else { lanes * panel_vectors(columns.div_ceil(lanes)) };
         let panels = Panels::new(work, word, width);
 
@@ -71,12 +72,18 @@ impl Blocking {
         } else {
             [MOST_THIN_ROWS, THIN_SLAB_VALUES / rows.clamp(DOT_SLAB[0], MOST_THIN_ROWS)]
         };
-        let piece_rows = even(rows, most_rows, 16).min(rows);
+        let piece_rows = if is_flat { rows } else { even(rows, most_rows, 16).min(rows) };
         let slab_terms = even(product.depth, slab_words * word.terms(), 32).min(product.depth).max(1);
         let slab_steps = (slab_words * word.terms() / product.depth.max(1)).max(1);
 
         let panel_count = columns.div_ceil(width);
-        let mut task_panels = even(panel_count, if is_thin { MOST_THIN_COLUMNS } else { MOST_COLUMNS / width }, 1);
+        let most_panels = match settings.method {
+            Method::Thin => MOST_THIN_COLUMNS,
+            // A stack of blocks stays in L2 beside them.
+            Method::Flat => (settings.cache_floats / panels.lines().max(1)).clamp(MOST_THIN_COLUMNS, MOST_COLUMNS),
+            Method::Tiles(_) | Method::Csr => MOST_COLUMNS / width,
+        };
+        let mut task_panels = even(panel_count, most_panels, 1);
         let mut chunks = 1;
         if panels.follow_k() && !is_thin {
             let row_words = work.schedule.step_count() * panels.place_lines / work.schedule.job_count();

@@ -1,11 +1,15 @@
 //! The ways to compute a product, and what each costs.
 
+use flashcore_runtime::Float;
 use flashcore_runtime::cpu::{Isa, Word};
 
+use super::flat::TILE_COLUMNS;
 use crate::product::Product;
 
 /// The most columns of a thin task. Each task reads the whole left factor.
 pub(super) const MOST_THIN_COLUMNS: usize = 8;
+/// Larger blocks fill the thin loop's vectors anyway.
+const LONGEST_FLAT_SIDE: usize = 64;
 
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum Method {
@@ -13,6 +17,8 @@ pub(super) enum Method {
     Tiles(Word),
     /// The left factor's values lie along the lanes, for a right factor of a few columns.
     Thin,
+    /// Several rows of a small block share a vector. Blocks that lie otherwise in memory go as for `Thin`.
+    Flat,
     /// A row at a time, for blocks of 1×1.
     Csr,
 }
@@ -34,16 +40,28 @@ impl Method {
         let mut methods: Vec<_> = isa.words(product.float).iter().filter(fits).map(|&word| Self::Tiles(word)).collect();
         methods.push(Self::Thin);
         let [left, right] = product.sides;
-        if left.blocked && !right.blocked && left.extent == 1 && product.depth == 1 {
-            methods.push(Self::Csr);
+        if left.blocked && !right.blocked {
+            let lies_by_row = left.k_major || left.extent == 1 || product.depth == 1;
+            let fills_vectors = product.depth <= isa.lanes() || product.depth.is_multiple_of(isa.lanes());
+            if left.extent == 1 && product.depth == 1 {
+                methods.push(Self::Csr);
+            } else if lies_by_row && fills_vectors && left.extent.max(product.depth) <= LONGEST_FLAT_SIDE {
+                methods.extend(isa.shuffles_quickly().then_some(Self::Flat));
+            }
         }
         methods
+    }
+
+    /// Whether each of its panels is one column.
+    pub fn is_thin(self) -> bool {
+        matches!(self, Self::Thin | Self::Flat)
     }
 
     pub fn suffix(self) -> &'static str {
         match self {
             Self::Tiles(word) => word.suffix(),
             Self::Thin => "_thin",
+            Self::Flat => "_flat",
             Self::Csr => "_csr",
         }
     }
@@ -51,7 +69,7 @@ impl Method {
     pub fn word(self) -> Word {
         match self {
             Self::Tiles(word) => word,
-            Self::Thin | Self::Csr => Word::Single,
+            Self::Thin | Self::Flat | Self::Csr => Word::Single,
         }
     }
 
@@ -63,22 +81,38 @@ impl Method {
         const CHAINS: f64 = 8.0;
         // Each column loads the left factor's values again for every few.
         const THIN_CYCLES: f64 = 0.6;
+        // Putting a step into a slab and fetching it, and for tiles widening it by itself.
+        const LISTING_CYCLES: f64 = 9.0;
+        const WIDENING_CYCLES: f64 = 16.0;
+        // Each column of each vector is a load, a shuffle and a multiply-add.
+        const FLAT_CYCLES: f64 = 0.85;
         let lanes = isa.lanes() as f64;
         let [rows, columns] = product.sides.map(|side| side.extent.max(1) as f64);
         let depth = product.depth.max(1) as f64;
         let per_step = STEP_CYCLES / (depth * rows.min(CHAINS));
+        let steps_per_value = if product.has_steps() { 1.0 / (rows * depth) } else { 0.0 };
         match self {
             Self::Tiles(word) => {
+                let widens = word == Word::Single && product.float != Float::F32;
+                let listing = steps_per_value * (LISTING_CYCLES + if widens { WIDENING_CYCLES } else { 0.0 });
                 let is_preferred = word == isa.words(product.float)[0];
                 let speed = if is_preferred { word.terms() as f64 } else { 0.9 };
                 let vectors = (columns / lanes).ceil();
-                vectors.max(CHAINS / rows) * (0.5 + 0.5 / rows.min(CHAINS)) / speed + per_step * (vectors / 3.0).ceil()
+                let products = vectors.max(CHAINS / rows) * (0.5 + 0.5 / rows.min(CHAINS)) / speed;
+                products + per_step * (vectors / 3.0).ceil() + listing
             }
             Self::Thin => {
                 let line = if product.sides[0].k_major && depth > 1.0 { depth } else { rows };
-                // Columns of further tasks count twice, for their passes through memory.
-                let counted = columns + (columns - MOST_THIN_COLUMNS as f64).max(0.0);
-                counted * THIN_CYCLES * (line / lanes).ceil() / line + per_step * (columns / 4.0).ceil()
+                // With several tasks they count twice, for the further passes through memory.
+                let counted = if columns > MOST_THIN_COLUMNS as f64 { 2.0 * columns } else { columns };
+                let products = counted * THIN_CYCLES * (line / lanes).ceil() / line;
+                products + per_step * (columns / 4.0).ceil() + steps_per_value * LISTING_CYCLES
+            }
+            Self::Flat => {
+                let parts = (depth / lanes).ceil();
+                let vectors = parts * (rows / (parts * lanes / depth).floor()).ceil();
+                let passes = parts * (columns / TILE_COLUMNS as f64).ceil();
+                steps_per_value * (passes * STEP_CYCLES + columns * vectors * FLAT_CYCLES)
             }
             Self::Csr => 0.0,
         }

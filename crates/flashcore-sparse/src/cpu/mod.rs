@@ -1,7 +1,8 @@
 //! The CPU's kernels.
 //!
 //! `blocked` and `csr` cut a product into tasks, and `grouped` cuts a grouped product into products. The inner loops
-//! are in `tiles`, `thin` and `csr_rows`. They read the left factor where it lies, and the right one from `panels`.
+//! are in `tiles`, `thin`, `flat` and `csr_rows`. They read the left factor where it lies, and the right one from
+//! `panels`.
 
 mod blocked;
 mod blocking;
@@ -9,6 +10,7 @@ mod candidates;
 mod csr;
 mod csr_rows;
 mod epilogue;
+mod flat;
 mod grouped;
 mod method;
 mod panels;

@@ -123,8 +123,10 @@ impl Panels {
         let pitch = self.pitch();
         let bands = count.div_ceil((BAND_FLOATS / pitch).max(together));
         let band_panels = count.div_ceil(bands).next_multiple_of(together).min(count);
-        let mut scratch = Scratch::try_new(band_panels * pitch * size_of::<f32>())?;
-        let memory = scratch.arena().take::<f32>(band_panels * pitch);
+        // The flat loop loads a whole vector from the last line on.
+        let floats = band_panels * pitch + LINE_FLOATS;
+        let mut scratch = Scratch::try_new(floats * size_of::<f32>())?;
+        let memory = scratch.arena().take::<f32>(floats);
         for panels in runs(0..count, band_panels) {
             let address = memory.as_mut_ptr() as usize;
             // Packing a vector takes about as long as this many multiply-adds.

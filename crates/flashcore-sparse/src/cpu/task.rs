@@ -3,10 +3,11 @@
 use std::ops::Range;
 
 use flashcore_runtime::View;
-use flashcore_runtime::cpu::Scratch;
+use flashcore_runtime::cpu::{MAX_LANES, Scratch};
 
 use super::blocking::Blocking;
 use super::epilogue::{Buffers, Store, Sums};
+use super::flat::{Flat, FlatBlocks};
 use super::method::{Method, Settings};
 use super::panels::Band;
 use super::slab::{Fetch, Slab, Widen};
@@ -67,10 +68,16 @@ impl<'a> Task<'a> {
         let gated_sums = arena.take::<f32>(gated_floats);
         let mut room = Room { words: arena.take(slab_floats), holds: None, segments: arena.take(segments) };
         let mut buffers = Buffers::new(&mut arena);
+        let flat_blocks = self.flat_blocks();
         for stack in runs(pieces, stack_pieces) {
-            // SAFETY: the caller's promise.
+            // SAFETY: the caller's promise. The flat method has a piece for each job.
             unsafe {
-                self.add_up(&self.work.operands.factors[0], stack.clone(), sums, &mut room);
+                if let Some(blocks) = flat_blocks {
+                    let jobs = stack.clone();
+                    self.settings.isa.run(Flat { blocks, jobs, band: self.band, sums, pitch: self.pitch() });
+                } else {
+                    self.add_up(&self.work.operands.factors[0], stack.clone(), sums, &mut room);
+                }
                 if let Some(gated) = &self.work.gated {
                     self.add_up(&gated.factors[0], stack.clone(), gated_sums, &mut room);
                 }
@@ -79,8 +86,15 @@ impl<'a> Task<'a> {
         }
     }
 
+    fn flat_blocks(&self) -> Option<FlatBlocks<'a>> {
+        if self.settings.method != Method::Flat {
+            return None;
+        }
+        FlatBlocks::of(self.work, self.batch, self.blocking.panels.places(self.work).listed)
+    }
+
     fn is_thin(&self) -> bool {
-        self.settings.method == Method::Thin
+        self.settings.method.is_thin()
     }
 
     fn first_column(&self) -> usize {
@@ -93,7 +107,9 @@ impl<'a> Task<'a> {
 
     /// The distance between lines of sums, which are columns if it is thin, and else rows.
     fn pitch(&self) -> usize {
-        let line = if self.is_thin() { self.blocking.stack_pieces * self.blocking.piece_rows } else { self.columns() };
+        // The flat loop stores a whole vector from the last row on.
+        let column = self.blocking.stack_pieces * self.blocking.piece_rows + MAX_LANES;
+        let line = if self.is_thin() { column } else { self.columns() };
         (line.div_ceil(PADDING) | 1) * PADDING
     }
 

@@ -70,6 +70,13 @@ fn cpu_kernels_match_the_reference_for_csr() {
 }
 
 #[test]
+fn cpu_kernels_match_the_reference_for_small_blocks() {
+    let blocks = &[[2, 2], [3, 3], [1, 4], [4, 1], [4, 4], [6, 6], [5, 7], [8, 8], [1, 16], [16, 1], [2, 32], [40, 4]];
+    let choices = Choices { sizes: &[1, 2, 3, 4, 7, 9, 33], blocks, dtypes: &[DType::F32, DType::F16, DType::BF16] };
+    check_plain_kernel(&Device::cpu_with_threads(2).unwrap(), "_flat", 60, &choices);
+}
+
+#[test]
 fn cpu_kernels_match_the_reference_with_k_in_chunks() {
     check_plain_kernel(&Device::cpu_with_threads(2).unwrap(), "_cache128k", 30, &Choices::ALL);
 }
