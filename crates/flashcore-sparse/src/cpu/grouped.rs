@@ -16,6 +16,8 @@ use crate::schedule::Schedule;
 
 /// Each part packs its tokens again, which this many rows of weights make up for.
 const LEAST_PART_ROWS: usize = 128;
+/// For the same reason, threads get fewer tasks than in other products.
+const MOST_TASKS_PER_THREAD: usize = 4;
 /// Parts start at multiples of this many rows, and so on cache lines of the output.
 const ROW_UNIT: usize = 32;
 /// A group of fewer tokens takes as long as this many, since it waits for its weights.
@@ -64,17 +66,16 @@ pub(super) unsafe fn for_each_part(
         unsafe { clear_columns(&operands.out, used..tokens) };
     }
 
-    let threads = Threads(Some(cpu));
     let mut count = 0;
-    list_parts(product, ends, threads, |_| count += 1);
+    list_parts(product, ends, cpu, |_| count += 1);
     let mut scratch = Scratch::try_new(count * size_of::<Part>())?;
     let parts = scratch.arena().take::<Part>(count);
     let mut slots = parts.iter_mut();
-    list_parts(product, ends, threads, |part| *slots.next().expect("they were counted") = part);
+    list_parts(product, ends, cpu, |part| *slots.next().expect("they were counted") = part);
     parts.sort_unstable_by_key(|part| (std::cmp::Reverse(part.cost()), part.group, part.rows));
 
     let outcome = Mutex::new(Ok(()));
-    threads.for_each(count, |at| {
+    cpu.for_each(count, |at| {
         if let Err(error) = work_of(operands, gather, parts[at]).and_then(|work| multiply(&work)) {
             *outcome.lock().unwrap_or_else(PoisonError::into_inner) = Err(error);
         }
@@ -114,7 +115,7 @@ unsafe fn clear_columns(out: &View, columns: Range<usize>) {
     }
 }
 
-fn list_parts(product: &Product, ends: &[i32], threads: Threads, mut visit: impl FnMut(Part)) {
+fn list_parts(product: &Product, ends: &[i32], cpu: &Cpu, mut visit: impl FnMut(Part)) {
     let rows = product.sides[0].outer;
     let groups = || {
         let starts = [0].iter().chain(ends);
@@ -125,7 +126,8 @@ fn list_parts(product: &Product, ends: &[i32], threads: Threads, mut visit: impl
     let weight = |tokens: &Range<usize>| tokens.len().max(FREE_TOKENS);
     let total: usize = groups().map(|(_, tokens)| weight(&tokens)).sum();
     let other_axis = if product.has_row_groups() { product.inner } else { product.sides[1].outer };
-    let tasks = threads.tasks_for(total.saturating_mul(rows).saturating_mul(other_axis) / 16);
+    let vector_steps = total.saturating_mul(rows).saturating_mul(other_axis) / 16;
+    let tasks = Threads(Some(cpu)).tasks_for(vector_steps).min(MOST_TASKS_PER_THREAD * cpu.threads());
     for (group, tokens) in groups() {
         let token_parts = if product.has_row_groups() { tokens.len().div_ceil(MOST_PART_TOKENS) } else { 1 };
         let part_tokens = tokens.len().div_ceil(token_parts).next_multiple_of(48);
