@@ -58,15 +58,22 @@ def _compute(*fields: Any) -> None:
 
 # PyTorch infers the operator's schema from this.
 _compute.__signature__ = inspect.signature(Update).replace(return_annotation=None)  # type: ignore[attr-defined]
-_operator = torch.library.custom_op("flashcore::append", _compute, mutates_args=("k_cache", "v_cache", "rotated_q"))
+_CACHES = ("k_cache", "v_cache")
+_operator = torch.library.custom_op("flashcore::append", _compute, mutates_args=_CACHES)
+# PyTorch 2.10 fails on a written argument that is left at its default, so calls with `rotated_q` have their own operator.
+_rotating_operator = torch.library.custom_op(
+    "flashcore::append_and_rotate", _compute, mutates_args=(*_CACHES, "rotated_q")
+)
 
 
 def append(update: Update) -> None:
     if is_direct(update.k_cache, update.v_cache, update.k, update.v, update.q):
         _run(update)
         torch.autograd.graph.increment_version((update.k_cache, update.v_cache))
-    else:
+    elif update.rotated_q is None:
         _operator(*update)
+    else:
+        _rotating_operator(*update)
 
 
 def _copy_pages(cache: Tensor, pairs: Tensor) -> None:
