@@ -207,15 +207,16 @@ impl Results {
             }
         }
         let commit = commits.join(" and ");
-        let mut versions = std::mem::take(&mut self.machine.versions);
-        versions.extend(later.machine.versions.clone());
         // A shared machine may have been slow while one run measured its roofline.
         let higher = |rate: fn(&Machine) -> Option<f64>| {
             [&self.machine, &later.machine].into_iter().filter_map(rate).reduce(f64::max)
         };
         let peak_flops = higher(|machine| machine.peak_flops);
         let bf16_peak_flops = higher(|machine| machine.bf16_peak_flops);
-        self.machine = Machine { commit, versions, peak_flops, bf16_peak_flops, ..later.machine };
+        let bandwidth = higher(|machine| machine.bandwidth);
+        let mut versions = std::mem::take(&mut self.machine.versions);
+        versions.extend(later.machine.versions);
+        self.machine = Machine { commit, versions, peak_flops, bf16_peak_flops, bandwidth, ..later.machine };
         self.races.extend(later.races);
         self.sort()
     }
