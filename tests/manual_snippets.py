@@ -2,7 +2,8 @@
 
 usage: manual_snippets.py FLASHCORE [--full]
 
-A snippet that downloads a model runs only under --full.
+A snippet that downloads a model runs only under --full. Its `cargo xtask` lines take minutes or a GPU, so they are
+only parsed.
 """
 
 import os
@@ -89,6 +90,15 @@ def check_commands(program):
             assert run.returncode == 0, f"{page}: {line}: {run.stderr}"
 
 
+def check_tasks():
+    for page, text in snippets("sh"):
+        for line in text.splitlines():
+            if line.startswith("cargo xtask"):
+                # An unknown task or flag is an error before the help is reached.
+                run = subprocess.run([*shlex.split(line, comments=True), "--help"], capture_output=True, text=True)
+                assert run.returncode == 0, f"{page}: {line}: {run.stderr}"
+
+
 def main():
     program = Path(sys.argv[1]).resolve()
     check_rust()
@@ -99,6 +109,7 @@ def main():
         os.chdir(for_commands)
         check_commands(program)
         os.chdir(ROOT)
+    check_tasks()
     print("the manual's snippets work")
 
 
