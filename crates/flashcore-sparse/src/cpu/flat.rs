@@ -5,7 +5,7 @@
 
 use std::ops::Range;
 
-use flashcore_runtime::cpu::{MAX_LANES, Simd, Stored, WithSimd, load_first, mul_add, shuffle};
+use flashcore_runtime::cpu::{MAX_LANES, Simd, Stored, WithSimd, load_first, mul_add, prefetch, shuffle};
 use flashcore_runtime::{View, with_stored};
 
 use super::panels::Band;
@@ -16,6 +16,9 @@ use crate::definition::offset;
 pub(super) const TILE_COLUMNS: usize = 4;
 /// This many doublings add up a row that fills a vector.
 const MOST_FOLDS: usize = MAX_LANES.ilog2() as usize;
+
+/// How far blocks are fetched ahead, in bytes, beyond a block row. The hardware's own fetching does not keep up.
+const FETCH_LEAD: usize = 4096;
 
 /// A sparse factor whose blocks lie in memory row by row, and in the order of their steps.
 #[derive(Clone, Copy)]
@@ -114,6 +117,8 @@ struct Tile<'a> {
     /// The values in each of its vectors.
     values: usize,
     sums: *mut f32,
+    /// What to fetch next. It moves on as fast as blocks are read, in the order of memory.
+    ahead: &'a mut *const u8,
 }
 
 impl WithSimd for Flat<'_> {
@@ -157,6 +162,9 @@ impl Flat<'_> {
         let block_rows = work.operands.product.sides[0].extent;
         let panels: [_; COLUMNS] = std::array::from_fn(|column| self.band.panel(first_column + column).as_ptr());
         let mut sums = self.sums[first_column * self.pitch..].as_mut_ptr();
+        let [first_step, end_step] = [self.jobs.start, self.jobs.end].map(|job| starts[job] as usize);
+        let mean_steps = (end_step - first_step) / self.jobs.len();
+        let mut ahead = first.wrapping_add((first_step + mean_steps) * block_bytes + FETCH_LEAD);
         for job in self.jobs.clone() {
             let steps = starts[job] as usize..starts[job + 1] as usize;
             let mut row = 0;
@@ -164,16 +172,16 @@ impl Flat<'_> {
                 let rows_left = block_rows - row;
                 let left = first.wrapping_add(steps.start * block_bytes + row * lanes.depth * size_of::<T>());
                 let values = rows_left.min(lanes.rows) * lanes.row_lanes;
-                let tile = Tile { left, places: &places[steps.clone()], values, sums };
+                let tile = Tile { left, places: &places[steps.clone()], values, sums, ahead: &mut ahead };
                 // SAFETY: the caller's promise, and no tile has more rows than are left.
                 let vectors = unsafe {
                     // AVX2 has half the registers of AVX-512 and NEON.
                     if const { S::F32_LANES != 8 } && rows_left >= 4 * lanes.rows {
-                        self.tile::<S, T, 4, COLUMNS, 1>(simd, lanes, panels, &tile)
+                        self.tile::<S, T, 4, COLUMNS, 1>(simd, lanes, panels, tile)
                     } else if rows_left >= 2 * lanes.rows {
-                        self.tile::<S, T, 2, COLUMNS, 1>(simd, lanes, panels, &tile)
+                        self.tile::<S, T, 2, COLUMNS, 1>(simd, lanes, panels, tile)
                     } else {
-                        self.tile::<S, T, 1, COLUMNS, 2>(simd, lanes, panels, &tile)
+                        self.tile::<S, T, 1, COLUMNS, 2>(simd, lanes, panels, tile)
                     }
                 };
                 let rows = rows_left.min(vectors * lanes.rows);
@@ -193,12 +201,17 @@ impl Flat<'_> {
         simd: S,
         lanes: &Lanes<S>,
         panels: [*const f32; COLUMNS],
-        tile: &Tile,
+        tile: Tile,
     ) -> usize {
         let zero = simd.splat_f32s(0.0);
         let mut sums = [[[zero; VECTORS]; COLUMNS]; CHAINS];
         // SAFETY: the caller's promise, and the type's invariant.
         unsafe {
+            let mut ahead = *tile.ahead;
+            let mut fetch = |blocks: usize| {
+                prefetch(ahead, blocks * VECTORS * S::F32_LANES * size_of::<T>());
+                ahead = ahead.wrapping_add(blocks * VECTORS * tile.values * size_of::<T>());
+            };
             let (turns, rest) = tile.places.as_chunks::<CHAINS>();
             // Rows that are longer than a vector take a pass for each of theirs.
             let mut first_term = 0;
@@ -224,15 +237,18 @@ impl Flat<'_> {
                     };
                 }
                 for places in turns {
+                    fetch(CHAINS);
                     for chain in 0..CHAINS {
                         add!(places[chain], sums[chain]);
                     }
                 }
                 for &place in rest {
+                    fetch(1);
                     add!(place, sums[0]);
                 }
                 first_term += S::F32_LANES;
             }
+            *tile.ahead = ahead;
             for column in 0..COLUMNS {
                 for vector in 0..VECTORS {
                     let mut total = sums[0][column][vector];

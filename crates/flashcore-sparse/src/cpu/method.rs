@@ -8,8 +8,8 @@ use crate::product::Product;
 
 /// The most columns of a thin task. Each task reads the whole left factor.
 pub(super) const MOST_THIN_COLUMNS: usize = 8;
-/// Larger blocks fill the thin loop's vectors anyway.
-const LONGEST_FLAT_SIDE: usize = 64;
+/// The other loops are as fast for larger blocks.
+const MOST_FLAT_VALUES: usize = 128;
 
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum Method {
@@ -45,7 +45,7 @@ impl Method {
             let fills_vectors = product.depth <= isa.lanes() || product.depth.is_multiple_of(isa.lanes());
             if left.extent == 1 && product.depth == 1 {
                 methods.push(Self::Csr);
-            } else if lies_by_row && fills_vectors && left.extent.max(product.depth) <= LONGEST_FLAT_SIDE {
+            } else if lies_by_row && fills_vectors && left.extent * product.depth <= MOST_FLAT_VALUES {
                 methods.extend(isa.shuffles_quickly().then_some(Self::Flat));
             }
         }
