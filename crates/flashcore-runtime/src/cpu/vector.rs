@@ -102,11 +102,12 @@ pub fn sum_each<S: Simd>(simd: S, vectors: [S::f32s; 8]) -> [f32; 8] {
 /// In each lane, the lane of `values` that `sources` names. All must exist.
 #[inline(always)]
 pub fn shuffle<S: Simd>(_: S, values: S::f32s, sources: S::u32s) -> S::f32s {
-    use bytemuck::{cast, cast_slice, cast_slice_mut};
     // SAFETY: each branch has its instruction set, and touches only registers.
     #[cfg(target_arch = "x86_64")]
     unsafe {
         use std::arch::x86_64::*;
+
+        use bytemuck::cast;
         if is_avx512::<S>() {
             return cast(_mm512_permutexvar_ps(cast(sources), cast(values)));
         } else if is_avx2::<S>() {
@@ -117,12 +118,21 @@ pub fn shuffle<S: Simd>(_: S, values: S::f32s, sources: S::u32s) -> S::f32s {
     #[cfg(target_arch = "aarch64")]
     unsafe {
         use std::arch::aarch64::*;
+
+        use bytemuck::cast;
         if is_neon::<S>() {
             // NEON names bytes.
             let bytes = vmlaq_n_u32(vdupq_n_u32(0x0302_0100), cast(sources), 0x0404_0404);
             return cast(vqtbl1q_u8(cast(values), cast(bytes)));
         }
     }
+    shuffle_each_lane::<S>(values, sources)
+}
+
+/// No shipped kernel runs this, and inlining it would slow every build.
+#[inline(never)]
+fn shuffle_each_lane<S: Simd>(values: S::f32s, sources: S::u32s) -> S::f32s {
+    use bytemuck::{cast_slice, cast_slice_mut};
     let mut shuffled = [values];
     for (lane, &source) in cast_slice_mut::<_, f32>(&mut shuffled).iter_mut().zip(cast_slice::<_, u32>(&[sources])) {
         *lane = cast_slice(&[values])[source as usize % S::F32_LANES];

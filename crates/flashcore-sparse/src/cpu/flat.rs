@@ -5,7 +5,7 @@
 
 use std::ops::Range;
 
-use flashcore_runtime::cpu::{MAX_LANES, Simd, Stored, WithSimd, load_first, mul_add, prefetch, shuffle};
+use flashcore_runtime::cpu::{MAX_LANES, Simd, Stored, WithSimd, load_first, mul_add, outlined, prefetch, shuffle};
 use flashcore_runtime::{View, with_stored};
 
 use super::panels::Band;
@@ -61,6 +61,7 @@ pub(super) struct Flat<'a> {
 }
 
 /// Which lane holds what, for blocks of one depth.
+#[derive(Clone, Copy)]
 struct Lanes<S: Simd> {
     depth: usize,
     /// The terms of a row that are in one vector.
@@ -136,10 +137,10 @@ impl WithSimd for Flat<'_> {
             // SAFETY: the type's invariant, and the assertion.
             unsafe {
                 with_stored!(product.float, T => match columns.len() {
-                    1 => self.all_rows::<S, T, 1>(simd, &lanes, columns.start),
-                    2 => self.all_rows::<S, T, 2>(simd, &lanes, columns.start),
-                    3 => self.all_rows::<S, T, 3>(simd, &lanes, columns.start),
-                    _ => self.all_rows::<S, T, TILE_COLUMNS>(simd, &lanes, columns.start),
+                    1 => self.apart::<S, T, 1>(simd, &lanes, columns.start),
+                    2 => self.apart::<S, T, 2>(simd, &lanes, columns.start),
+                    3 => self.apart::<S, T, 3>(simd, &lanes, columns.start),
+                    _ => self.apart::<S, T, TILE_COLUMNS>(simd, &lanes, columns.start),
                 });
             }
         }
@@ -147,6 +148,25 @@ impl WithSimd for Flat<'_> {
 }
 
 impl Flat<'_> {
+    /// [`Self::all_rows`] in a function of its own. One function with all of them takes minutes to compile.
+    ///
+    /// # Safety
+    /// As for that.
+    #[inline(always)]
+    unsafe fn apart<S: Simd, T: Stored, const COLUMNS: usize>(
+        &mut self,
+        simd: S,
+        lanes: &Lanes<S>,
+        first_column: usize,
+    ) {
+        outlined(
+            simd,
+            #[inline(always)]
+            // SAFETY: the caller's promise.
+            || unsafe { self.all_rows::<S, T, COLUMNS>(simd, lanes, first_column) },
+        );
+    }
+
     /// Rows go in order, since each stores a whole vector and so runs over the sums of later ones.
     ///
     /// # Safety
@@ -158,6 +178,8 @@ impl Flat<'_> {
         lanes: &Lanes<S>,
         first_column: usize,
     ) {
+        // A copy, which no store can change, stays in registers.
+        let lanes = &{ *lanes };
         let FlatBlocks { work, first, block_bytes, starts, places } = self.blocks;
         let block_rows = work.operands.product.sides[0].extent;
         let panels: [_; COLUMNS] = std::array::from_fn(|column| self.band.panel(first_column + column).as_ptr());
