@@ -35,7 +35,8 @@ def inputs(queries, keys, window):
     is_packed = len(set(queries)) > 1
     storage = "packed" if is_packed else "batched"
     settings = {"queries": queries, "keys": keys, "query_storage": storage, "key_storage": storage, "window": window}
-    settings |= {"heads": HEADS, "kv_heads": KV_HEADS, "causal": True, "block_period": None, "biased": False}
+    settings |= {"heads": HEADS, "kv_heads": KV_HEADS, "causal": True, "block_period": None}
+    settings |= {"has_softcap": False, "has_alibi": False, "rule": None}
 
     def tensor(lengths, heads):
         shape = (sum(lengths), heads, SIZE) if is_packed else (len(lengths), heads, max(lengths), SIZE)
