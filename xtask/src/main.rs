@@ -106,13 +106,13 @@ fn set_up(shell: &Shell, extras: &Extras) -> Result<()> {
 fn test(shell: &Shell, full: bool) -> Result<()> {
     nvidia::nvrtc_for_driver(shell)?;
     shell.set_var("FLASHCORE_FULL_TESTS", if full { "1" } else { "0" });
-    let features = (!has_every_vector_width()).then_some("--features=flashcore-runtime/software-vectors");
+    let features = (!has_every_vector_kind()).then_some("--features=flashcore-runtime/software-vectors");
     Ok(cmd!(shell, "cargo test --workspace --no-fail-fast {features...}").run()?)
 }
 
-fn has_every_vector_width() -> bool {
+fn has_every_vector_kind() -> bool {
     #[cfg(target_arch = "x86_64")]
-    return is_x86_feature_detected!("avx512f");
+    return is_x86_feature_detected!("avx512bf16");
     #[cfg(not(target_arch = "x86_64"))]
     false
 }

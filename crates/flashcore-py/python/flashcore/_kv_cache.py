@@ -60,7 +60,7 @@ def _compute(*fields: Any) -> None:
 _compute.__signature__ = inspect.signature(Update).replace(return_annotation=None)  # type: ignore[attr-defined]
 _CACHES = ("k_cache", "v_cache")
 _operator = torch.library.custom_op("flashcore::append", _compute, mutates_args=_CACHES)
-# PyTorch 2.10 fails on a written argument that is left at its default, so calls with `rotated_q` have their own operator.
+# PyTorch 2.10 fails on a written argument that is left at its default, so `rotated_q` needs an operator of its own.
 _rotating_operator = torch.library.custom_op(
     "flashcore::append_and_rotate", _compute, mutates_args=(*_CACHES, "rotated_q")
 )

@@ -19,9 +19,9 @@ enum Kind {
     Neon(pulp::aarch64::Neon),
     /// Plain loops, which the compiler vectorises with what every processor of its target has, such as SSE2.
     Software128,
-    #[cfg(feature = "software-vectors")]
+    #[cfg(any(test, feature = "software-vectors"))]
     Software256,
-    #[cfg(feature = "software-vectors")]
+    #[cfg(any(test, feature = "software-vectors"))]
     Software512,
 }
 
@@ -35,9 +35,9 @@ impl Isa {
             #[cfg(target_arch = "aarch64")]
             pulp::aarch64::Neon::try_new().map(Kind::Neon),
             Some(Kind::Software128),
-            #[cfg(feature = "software-vectors")]
+            #[cfg(any(test, feature = "software-vectors"))]
             Some(Kind::Software256),
-            #[cfg(feature = "software-vectors")]
+            #[cfg(any(test, feature = "software-vectors"))]
             Some(Kind::Software512),
         ];
         kinds.into_iter().flatten().map(Self).collect()
@@ -54,9 +54,9 @@ impl Isa {
             Kind::Neon(_) => "neon",
             Kind::Software128 if cfg!(target_arch = "x86_64") => "sse2",
             Kind::Software128 => "software128",
-            #[cfg(feature = "software-vectors")]
+            #[cfg(any(test, feature = "software-vectors"))]
             Kind::Software256 => "software256",
-            #[cfg(feature = "software-vectors")]
+            #[cfg(any(test, feature = "software-vectors"))]
             Kind::Software512 => "software512",
         }
     }
@@ -85,7 +85,7 @@ impl Isa {
                     &[Word::Single, Word::Pair]
                 }
             }
-            #[cfg(feature = "software-vectors")]
+            #[cfg(any(test, feature = "software-vectors"))]
             Kind::Software512 => &[Word::Single, Word::Pair],
             _ => &[Word::Single],
         }
@@ -108,9 +108,9 @@ impl Isa {
             #[cfg(target_arch = "aarch64")]
             Kind::Neon(simd) => Simd::vectorize(simd, job),
             Kind::Software128 => pulp::Scalar128b.vectorize(job),
-            #[cfg(feature = "software-vectors")]
+            #[cfg(any(test, feature = "software-vectors"))]
             Kind::Software256 => pulp::Scalar256b.vectorize(job),
-            #[cfg(feature = "software-vectors")]
+            #[cfg(any(test, feature = "software-vectors"))]
             Kind::Software512 => pulp::Scalar512b.vectorize(job),
         }
     }
