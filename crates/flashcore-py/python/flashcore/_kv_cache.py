@@ -1,6 +1,7 @@
 """The operators that write to a cache of keys and values."""
 
 import inspect
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -20,7 +21,7 @@ _LATE_SPELLING = (
 
 
 class Update(NamedTuple):
-    """The arguments of the operator `flashcore::append`, which `cache.rs` reads in this order. A new one goes last."""
+    """The arguments of the operators that append, which `cache.rs` reads in this order. A new one goes last."""
 
     k_cache: Tensor
     v_cache: Tensor
@@ -52,18 +53,23 @@ def _run(update: Update) -> None:
         raise respelled(error, update.spelling + _SPELLING) from error.__cause__
 
 
-def _compute(*fields: Any) -> None:
-    _run(Update(*fields))
+def _define(name: str, field_count: int, written: tuple[str, ...]) -> Callable[..., None]:
+    """An operator that takes the first fields of an `Update`."""
+
+    def compute(*fields: Any) -> None:
+        _run(Update(*fields))
+
+    # PyTorch infers the operator's schema from this.
+    parameters = list(inspect.signature(Update).parameters.values())[:field_count]
+    compute.__signature__ = inspect.Signature(parameters, return_annotation=None)  # type: ignore[attr-defined]
+    return torch.library.custom_op(name, compute, mutates_args=written)
 
 
-# PyTorch infers the operator's schema from this.
-_compute.__signature__ = inspect.signature(Update).replace(return_annotation=None)  # type: ignore[attr-defined]
 _CACHES = ("k_cache", "v_cache")
-_operator = torch.library.custom_op("flashcore::append", _compute, mutates_args=_CACHES)
-# PyTorch 2.10 fails on a written argument that is left at its default, so `rotated_q` needs an operator of its own.
-_rotating_operator = torch.library.custom_op(
-    "flashcore::append_and_rotate", _compute, mutates_args=(*_CACHES, "rotated_q")
-)
+# PyTorch 2.10 fails on a written argument that is left at its default, so queries need an operator of their own.
+_FIELDS_WITHOUT_QUERIES = Update._fields.index("q")
+_operator = _define("flashcore::append", _FIELDS_WITHOUT_QUERIES, _CACHES)
+_rotating_operator = _define("flashcore::append_and_rotate", len(Update._fields), (*_CACHES, "rotated_q"))
 
 
 def append(update: Update) -> None:
@@ -71,7 +77,7 @@ def append(update: Update) -> None:
         _run(update)
         torch.autograd.graph.increment_version((update.k_cache, update.v_cache))
     elif update.rotated_q is None:
-        _operator(*update)
+        _operator(*update[:_FIELDS_WITHOUT_QUERIES])
     else:
         _rotating_operator(*update)
 
