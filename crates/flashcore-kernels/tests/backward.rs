@@ -130,7 +130,8 @@ fn check_random(device: &Device, seed: u64, has_rules: bool) {
         prepared.check_forward(random, device, scope, &format!("seed {seed}"));
     }
     let memory = prepared.upload(device);
-    let call = prepared.call(device, &memory);
+    let captures = prepared.captures(&memory);
+    let call = prepared.call(device, &memory, &captures);
     for candidate in pick(random, device, call.problem.candidates(Hardware::of(device), scope).unwrap()) {
         let context = format!("seed {seed}, {} on {device}", candidate.name);
         prepared.assert_accurate(&prepared.run(random, device, &call, candidate), &context);
@@ -148,7 +149,8 @@ fn check_everywhere(batch: &Batch) -> Vec<Vec<Vec<f32>>> {
     let prepared = batch.prepare(random);
     let check = |device: &Device| {
         let memory = prepared.upload(device);
-        let call = prepared.call(device, &memory);
+        let captures = prepared.captures(&memory);
+        let call = prepared.call(device, &memory, &captures);
         let best = call.problem.ranked(Hardware::of(device), Scope::Defaults).unwrap().remove(0);
         let context = format!("{} on {device}", best.name);
         let gradients = prepared.run(random, device, &call, best);

@@ -195,7 +195,14 @@ impl Prepared<'_> {
         self.tensors.iter().map(|(&name, tensor)| (name, tensor.upload(device))).collect()
     }
 
-    fn inputs<'m>(&self, memory: &'m Memory) -> AttentionInputs<'m> {
+    /// What the rules read, if there are any.
+    pub fn captures<'m>(&self, memory: &'m Memory) -> Option<Captures<'m>> {
+        self.batch.options.rules.as_ref()?;
+        let scalars = Captures::new().int(expressions::INT_SCALAR).float(expressions::FLOAT_SCALAR);
+        Some(TABLES.into_iter().fold(scalars, |captures, name| captures.table(self.tensors[name].view(&memory[name]))))
+    }
+
+    fn inputs<'m>(&self, memory: &'m Memory, captures: &'m Option<Captures<'m>>) -> AttentionInputs<'m> {
         let view = |name| self.tensors[name].view(&memory[name]);
         let mut inputs = AttentionInputs::new(view("q"), view("k"), view("v"));
         for &name in self.tensors.keys() {
@@ -213,10 +220,8 @@ impl Prepared<'_> {
                 _ => inputs,
             };
         }
-        if self.batch.options.rules.is_some() {
-            let scalars = Captures::new().int(expressions::INT_SCALAR).float(expressions::FLOAT_SCALAR);
-            let captures = TABLES.into_iter().fold(scalars, |captures, name| captures.table(view(name)));
-            inputs = inputs.captures(Box::leak(Box::new(captures)));
+        if let Some(captures) = captures {
+            inputs = inputs.captures(captures);
         }
         inputs
     }
@@ -224,15 +229,17 @@ impl Prepared<'_> {
     fn forward(&self) -> [Vec<f32>; 2] {
         let cpu = Device::cpu();
         let memory = self.upload(&cpu);
-        let call = Call::new(&cpu, &self.batch.options, &self.inputs(&memory)).unwrap();
+        let captures = self.captures(&memory);
+        let call = Call::new(&cpu, &self.batch.options, &self.inputs(&memory, &captures)).unwrap();
         run_forward(&cpu, &call, call.problem.ranked(Hardware::of(&cpu), Scope::Defaults).unwrap().remove(0))
     }
 
     /// Holds some of a device's forward kernels against the reference.
     pub fn check_forward(&self, random: &mut Rng, device: &Device, scope: Scope, context: &str) {
         let [on_host, on_device] = [&Device::cpu(), device].map(|device| self.upload(device));
-        let host_call = Call::new(&Device::cpu(), &self.batch.options, &self.inputs(&on_host)).unwrap();
-        let call = Call::new(device, &self.batch.options, &self.inputs(&on_device)).unwrap();
+        let [host_captures, captures] = [&on_host, &on_device].map(|memory| self.captures(memory));
+        let host_call = Call::new(&Device::cpu(), &self.batch.options, &self.inputs(&on_host, &host_captures)).unwrap();
+        let call = Call::new(device, &self.batch.options, &self.inputs(&on_device, &captures)).unwrap();
         for candidate in pick(random, device, call.problem.candidates(Hardware::of(device), scope).unwrap()) {
             let name = candidate.name.clone();
             let [out, lse] = run_forward(device, &call, candidate);
@@ -242,9 +249,14 @@ impl Prepared<'_> {
         }
     }
 
-    pub fn call<'m>(&self, device: &Device, memory: &'m Memory) -> BackwardCall<'m> {
+    pub fn call<'m>(
+        &self,
+        device: &Device,
+        memory: &'m Memory,
+        captures: &'m Option<Captures<'m>>,
+    ) -> BackwardCall<'m> {
         let view = |name| self.tensors[name].view(&memory[name]);
-        let mut inputs = BackwardInputs::new(self.inputs(memory), view("out"), view("lse"), view("d_out"));
+        let mut inputs = BackwardInputs::new(self.inputs(memory, captures), view("out"), view("lse"), view("d_out"));
         if self.batch.has_d_lse {
             inputs = inputs.d_lse(view("d_lse"));
         }
@@ -283,7 +295,8 @@ impl Prepared<'_> {
     pub fn assert_accurate(&self, gradients: &[Vec<f32>], context: &str) {
         let cpu = Device::cpu();
         let memory = self.upload(&cpu);
-        let call = self.call(&cpu, &memory);
+        let captures = self.captures(&memory);
+        let call = self.call(&cpu, &memory, &captures);
         let accuracy = Accuracy::of(&call, gradients, CHECKED_ROWS).unwrap();
         assert!(accuracy.is_within_bounds(), "{context}: {:?}: {accuracy:?}", call.problem);
         assert!(gradients.iter().flatten().all(|value| value.is_finite()), "{context}: {:?}: not finite", call.problem);
