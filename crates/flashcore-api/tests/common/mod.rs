@@ -1,6 +1,8 @@
 //! What the tests of the public interface share.
 #![allow(dead_code)]
 
+use std::sync::{Mutex, PoisonError};
+
 use flashcore_api::{DType, Device, Error, Mistake, Result, Tensor};
 
 /// The CPU and each GPU, which are the emulator's unless there is a real one.
@@ -9,6 +11,19 @@ pub fn devices() -> Vec<Device> {
     let devices = Device::all();
     assert!(devices.len() > 1, "there is neither a GPU nor the emulator");
     devices
+}
+
+/// Runs a test on the emulator while no other does.
+///
+/// A thread frees the plans of its one-line calls as it ends. So the test gets a thread that ends within its turn,
+/// or the next test would count those calls to the driver as its own.
+pub fn alone(test: fn()) {
+    static TURN: Mutex<()> = Mutex::new(());
+    flashcore_emulator::install_always();
+    let _turn = TURN.lock().unwrap_or_else(PoisonError::into_inner);
+    if let Err(panic) = std::thread::spawn(test).join() {
+        std::panic::resume_unwind(panic);
+    }
 }
 
 pub fn normal(device: &Device, seed: u64, shape: &[usize]) -> Tensor {
