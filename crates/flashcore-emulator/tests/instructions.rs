@@ -95,3 +95,12 @@ fn only_the_nan_form_of_min_keeps_a_nan() {
     assert!(out[0].is_nan());
     assert_eq!(out[1], 1.0);
 }
+
+#[test]
+fn lop3_follows_its_truth_table() {
+    let body = "
+        { .reg .b32 a0, b0; mov.b32 a0, 0x8001ffff; lop3.b32 b0, a0, 0x7fff7fff, 0, 0xc0; mov.b32 %r1, b0; }
+        lop3.b32 %r2, 0xf0, 0xcc, 0xaa, 0x6a;
+        st.global.v2.u32 [%out], {%r1, %r2};";
+    assert_eq!(block_of(1).run(body).unwrap().out[..2], [0x0001_7fff, 0x6a]);
+}

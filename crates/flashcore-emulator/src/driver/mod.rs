@@ -12,6 +12,7 @@ mod graph;
 mod injection;
 mod memory;
 mod module;
+mod pinned;
 mod pool;
 mod queue;
 mod status;

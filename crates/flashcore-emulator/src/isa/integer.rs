@@ -59,6 +59,15 @@ pub(super) fn bits(d: &mut Decoder) -> Result<Action> {
         ("clz", "b64") => d.unary(u64::leading_zeros),
         ("brev", "b32") => d.unary(u32::reverse_bits),
         ("prmt", "b32") => d.ternary(permute_bytes),
+        ("lop3", "b32") => {
+            let (to, operands) = (d.destination()?, [d.source()?, d.source()?, d.source()?]);
+            let table = d.literal()? as u8;
+            action(move |step| {
+                let [a, b, c] = operands.map(|slot| step.read::<u32>(slot));
+                step.write(to, std::array::from_fn(|lane| look_up_bits(table, [a[lane], b[lane], c[lane]])));
+                Ok(())
+            })
+        }
         ("shf", "b32") => {
             let left = d.require_one_of(&["l", "r"])? == "l";
             let wrap = d.require_one_of(&["wrap", "clamp"])? == "wrap";
@@ -86,6 +95,13 @@ pub(super) fn bits(d: &mut Decoder) -> Result<Action> {
         }
         _ => Err(d.unknown()),
     }
+}
+
+/// Each bit of the result is bit `4a + 2b + c` of `table`.
+fn look_up_bits(table: u8, [a, b, c]: [u32; 3]) -> u32 {
+    let matching = |operand: u32, bit: u8| if bit == 0 { !operand } else { operand };
+    let rows = (0..8).filter(|row| table >> row & 1 == 1);
+    rows.fold(0, |result, row| result | matching(a, row & 4) & matching(b, row & 2) & matching(c, row & 1))
 }
 
 fn low_bits(count: u32) -> u64 {

@@ -93,7 +93,7 @@ fn decode(d: &mut Decoder) -> Result<Action> {
         "fma" => float::fused_pairs(d),
         "add" | "sub" | "mul" | "mad" | "div" | "rem" | "min" | "max" | "neg" | "abs" => integer::arithmetic(d),
         "and" | "or" | "xor" | "not" | "shl" | "shr" => integer::logic(d),
-        "shf" | "bfe" | "bfi" | "prmt" | "popc" | "clz" | "brev" => integer::bits(d),
+        "shf" | "bfe" | "bfi" | "prmt" | "popc" | "clz" | "brev" | "lop3" => integer::bits(d),
         "mov" => select::mov(d),
         "setp" => select::setp(d),
         "selp" => select::selp(d),

@@ -2,6 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
+use std::ptr::NonNull;
 
 use crate::fault::{Result, ensure, fault};
 
@@ -13,11 +14,30 @@ const FAULT_WORD_BYTES: u64 = 4;
 /// A NaN in every floating-point format, and -1 as an index.
 pub(super) const POISON: u8 = 0xff;
 
+enum Storage {
+    Device(Vec<u8>),
+    /// Pinned memory of the host's, which has one address for the host and for all devices.
+    Host(NonNull<[u8]>),
+}
+
+// SAFETY: pinned memory belongs to no thread.
+unsafe impl Send for Storage {}
+
+impl Storage {
+    fn len(&self) -> usize {
+        match self {
+            Self::Device(data) => data.len(),
+            Self::Host(data) => data.len(),
+        }
+    }
+}
+
 /// The allocations of one device.
 #[derive(Default)]
 pub struct GlobalMemory {
-    allocations: BTreeMap<u64, Vec<u8>>,
-    /// The allocations of one word that a kernel has raised by an atomic `max`.
+    allocations: BTreeMap<u64, Storage>,
+    /// The words by which kernels report bad input: an allocation of one word that has had an atomic `max`, or a word
+    /// of the host's that has had a strong write.
     fault_words: BTreeSet<u64>,
     next: u64,
     used: usize,
@@ -31,15 +51,29 @@ impl GlobalMemory {
         self.used = self.used.checked_add(bytes).filter(|&used| used <= Self::CAPACITY)?;
         let address = FIRST_ADDRESS + self.next;
         self.next += (bytes as u64 + GAP).next_multiple_of(256);
-        self.allocations.insert(address, vec![POISON; bytes]);
+        self.allocations.insert(address, Storage::Device(vec![POISON; bytes]));
         Some(address)
     }
 
     pub(crate) fn free(&mut self, address: u64) -> Result<()> {
-        self.fault_words.remove(&address);
-        let freed = self.allocations.remove(&address);
-        self.used -= freed.ok_or_else(|| fault!(InvalidValue, "{address:#x} is not an allocation"))?.len();
+        let Some(Storage::Device(data)) = self.allocations.get(&address) else {
+            return Err(fault!(InvalidValue, "{address:#x} is not an allocation"));
+        };
+        self.used -= data.len();
+        self.unmap(address);
         Ok(())
+    }
+
+    /// # Safety
+    /// `host` stays allocated until it is unmapped.
+    pub(crate) unsafe fn map_host(&mut self, host: NonNull<[u8]>) {
+        self.allocations.insert(host.addr().get() as u64, Storage::Host(host));
+    }
+
+    pub(crate) fn unmap(&mut self, address: u64) {
+        if let Some(data) = self.allocations.remove(&address) {
+            self.fault_words.retain(|word| !(address..address + data.len() as u64).contains(word));
+        }
     }
 
     pub(crate) fn is_device_address(&self, address: u64) -> bool {
@@ -47,7 +81,7 @@ impl GlobalMemory {
     }
 
     pub(crate) fn allocation_count(&self) -> usize {
-        self.allocations.len()
+        self.allocations.values().filter(|data| matches!(data, Storage::Device(_))).count()
     }
 
     /// The addresses of the last allocation that starts at or below `address`.
@@ -63,9 +97,20 @@ impl GlobalMemory {
         }
     }
 
+    /// A volatile, relaxed or atomic write has been made at `address`.
+    pub(crate) fn note_strong_write(&mut self, address: u64) {
+        if !self.is_device_address(address) {
+            self.fault_words.insert(address);
+        }
+    }
+
     /// Whether a kernel has reported bad input that the host has not yet cleared.
-    pub(crate) fn has_raised_fault_word(&self) -> bool {
-        self.fault_words.iter().any(|address| self.allocations[address].iter().any(|&byte| byte != 0))
+    pub(crate) fn has_raised_fault_word(&mut self) -> bool {
+        let is_raised = |word: &mut [u8]| word.iter().any(|&byte| byte != 0);
+        self.fault_words
+            .clone()
+            .into_iter()
+            .any(|word| self.bytes(word, FAULT_WORD_BYTES as usize).is_ok_and(is_raised))
     }
 
     pub(crate) fn available(&self) -> usize {
@@ -80,7 +125,13 @@ impl GlobalMemory {
         let size = data.len();
         let inside = offset.checked_add(length).is_some_and(|end| end <= size);
         ensure!(inside, OutOfBounds, "{length} bytes at offset {offset} of the {size}-byte allocation at {start:#x}");
-        Ok(&mut data[offset..offset + length])
+        Ok(match data {
+            Storage::Device(data) => &mut data[offset..offset + length],
+            // SAFETY: the range lies in memory that is mapped, and so allocated.
+            Storage::Host(data) => unsafe {
+                std::slice::from_raw_parts_mut(data.cast::<u8>().as_ptr().add(offset), length)
+            },
+        })
     }
 }
 

@@ -30,6 +30,7 @@ impl Step<'_, '_> {
         }
         if synchronises && access.writes() {
             self.release(address, lane)?;
+            self.grid.memory.note_strong_write(address);
         }
         self.grid.memory.bytes(address, length)
     }
