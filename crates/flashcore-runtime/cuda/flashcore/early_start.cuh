@@ -2,8 +2,10 @@
 #pragma once
 #include "config.cuh"
 
-// Lets the next launch start, and waits until the last one has ended. Every block must get here, before it touches
+// Waits until the last launch has ended, and lets the next one start. Every block must get here, before it touches
 // global memory, and must not read by `__ldg`: the compiler may move such a load above the wait.
+//
+// The wait comes first, since another library's kernel may read, before its own wait, what was written two launches back.
 inline void start_early() {
-    if constexpr (Config::early_start) asm volatile("griddepcontrol.launch_dependents;\ngriddepcontrol.wait;" ::: "memory");
+    if constexpr (Config::early_start) asm volatile("griddepcontrol.wait;\ngriddepcontrol.launch_dependents;" ::: "memory");
 }
