@@ -7,17 +7,81 @@ use libloading::Library;
 
 use crate::{Error, Result};
 
-/// The first driver with tensor maps. cudarc panics on a function that the driver lacks, so older ones are refused.
+/// The first driver with tensor maps.
 const OLDEST_DRIVER: u32 = 12_000;
+
+const LIBRARY_NAME: &str = if cfg!(windows) { "nvcuda.dll" } else { "libcuda.so.1" };
+
+/// Calls a driver function, and gives its status.
+///
+/// cudarc only declares its type. Its own loader tries `libcuda.so` first, which may be a toolkit's stub.
+macro_rules! raw_driver {
+    ($function:ident($($argument:expr),* $(,)?)) => {{
+        static ADDRESS: std::sync::OnceLock<Option<usize>> = std::sync::OnceLock::new();
+        match *ADDRESS.get_or_init(|| $crate::cuda::driver::address_of(stringify!($function))) {
+            Some(address) => {
+                let declared: unsafe fn($($crate::cuda::driver::inferred!($argument)),*) -> _ = cudarc::driver::sys::$function;
+                $crate::cuda::driver::Declaration::at(declared, address)($($argument),*)
+            }
+            None => cudarc::driver::sys::CUresult::CUDA_ERROR_NOT_FOUND,
+        }
+    }};
+}
 
 /// Calls a driver function and turns its status into a `Result`.
 macro_rules! driver {
     ($function:ident($($argument:expr),* $(,)?)) => {
-        $crate::cuda::driver::status(stringify!($function), cudarc::driver::sys::$function($($argument),*))
+        $crate::cuda::driver::status(stringify!($function), $crate::cuda::driver::raw_driver!($function($($argument),*)))
     };
 }
 
-pub(super) use driver;
+/// One `_` for each argument.
+macro_rules! inferred {
+    ($argument:expr) => {
+        _
+    };
+}
+
+pub(super) use {driver, inferred, raw_driver};
+
+/// The type of one of cudarc's wrappers, which has the parameters of the C function.
+pub(super) trait Declaration {
+    type Function;
+
+    /// # Safety
+    /// `address` is that of the C function.
+    unsafe fn at(self, address: usize) -> Self::Function;
+}
+
+/// Implements [`Declaration`] for this many parameters, and for fewer.
+macro_rules! declare {
+    ($($first:ident $($rest:ident)*)?) => {
+        impl<$($first, $($rest),*)?> Declaration for unsafe fn($($first, $($rest),*)?) -> CUresult {
+            type Function = unsafe extern "C" fn($($first, $($rest),*)?) -> CUresult;
+
+            #[inline]
+            unsafe fn at(self, address: usize) -> Self::Function {
+                // SAFETY: the caller's promise.
+                unsafe { std::mem::transmute::<usize, Self::Function>(address) }
+            }
+        }
+        $(declare!($($rest)*);)?
+    };
+}
+
+declare!(A B C D E F G H I J K L);
+
+/// The driver's library, which stays loaded.
+fn library() -> Option<&'static Library> {
+    static LIBRARY: OnceLock<Option<Library>> = OnceLock::new();
+    // SAFETY: a library of this name is a CUDA driver.
+    LIBRARY.get_or_init(|| unsafe { Library::new(LIBRARY_NAME) }.ok()).as_ref()
+}
+
+pub(super) fn address_of(name: &'static str) -> Option<usize> {
+    // SAFETY: any function's address is a `usize`.
+    unsafe { function(library()?, name) }.ok()
+}
 
 #[inline]
 pub(super) fn status(call: &'static str, status: CUresult) -> Result<()> {
@@ -49,7 +113,6 @@ pub(super) struct Driver {
     version: u32,
     pub elapsed_time: ElapsedTime,
     pub capture_info: CaptureInfo,
-    _library: Library,
 }
 
 enum StartFailure {
@@ -72,13 +135,11 @@ impl Driver {
     }
 
     fn start() -> Result<Self, StartFailure> {
-        let name = if cfg!(windows) { "nvcuda.dll" } else { "libcuda.so.1" };
-        // SAFETY: a library of this name is a CUDA driver, which cudarc will find too.
-        let Ok(library) = (unsafe { Library::new(name) }) else {
-            return Err(StartFailure::Absent(format!("{name} was not found; it comes with the NVIDIA driver")));
+        let Some(library) = library() else {
+            return Err(StartFailure::Absent(format!("{LIBRARY_NAME} was not found; it comes with the NVIDIA driver")));
         };
         // SAFETY: the driver is loaded.
-        match unsafe { sys::cuInit(0) } {
+        match unsafe { raw_driver!(cuInit(0)) } {
             CUresult::CUDA_SUCCESS => {}
             absent @ (CUresult::CUDA_ERROR_NO_DEVICE | CUresult::CUDA_ERROR_STUB_LIBRARY) => {
                 return Err(StartFailure::Absent(format!("cuInit gave {absent:?}")));
@@ -87,7 +148,7 @@ impl Driver {
         }
         let mut version = 0;
         // SAFETY: `version` is writable.
-        match unsafe { sys::cuDriverGetVersion(&mut version) } {
+        match unsafe { raw_driver!(cuDriverGetVersion(&mut version)) } {
             CUresult::CUDA_SUCCESS => {}
             failure => return Err(StartFailure::Broken("cuDriverGetVersion", failure)),
         }
@@ -100,11 +161,10 @@ impl Driver {
         }
         Ok(Self {
             version,
-            // SAFETY: this is the function's type in `cuda.h`, and the library stays loaded beside it.
-            elapsed_time: unsafe { function(&library, "cuEventElapsedTime") }?,
+            // SAFETY: this is the function's type in `cuda.h`, and the library stays loaded.
+            elapsed_time: unsafe { function(library, "cuEventElapsedTime") }?,
             // SAFETY: as above.
-            capture_info: unsafe { function(&library, "cuStreamGetCaptureInfo_v2") }?,
-            _library: library,
+            capture_info: unsafe { function(library, "cuStreamGetCaptureInfo_v2") }?,
         })
     }
 }
