@@ -10,18 +10,20 @@ use xshell::Shell;
 use crate::install::{SYSTEM_PYTHON, wheels};
 use crate::places::root;
 
+/// NVRTC is the one that `flashcore setup` installs. nvcc builds only the yardsticks, whose PTX a 13.0 driver must load.
 const TOOLKIT_WHEELS: [&str; 8] = [
-    "nvidia-cuda-nvrtc==13.0.88",
+    "nvidia-cuda-nvrtc==13.4.92",
     "nvidia-cuda-nvcc==13.0.88",
     "nvidia-nvvm==13.0.88",
     "nvidia-cuda-crt==13.0.88",
     "nvidia-cuda-runtime==13.0.96",
     "nvidia-cuda-cccl==13.0.85",
-    "nvidia-cuda-cuobjdump==13.2.86",
-    "nvidia-cuda-nvdisasm==13.2.86",
+    "nvidia-cuda-cuobjdump==13.4.92",
+    "nvidia-cuda-nvdisasm==13.4.92",
 ];
-/// Its machine code runs on every CUDA 12 driver.
-const NVRTC_12_WHEEL: &str = "nvidia-cuda-nvrtc-cu12==12.9.86";
+/// Their machine code runs on every CUDA 12 driver. The first predates the miscompile of nested divergence, and only
+/// the second knows Blackwell. The runtime takes the first that serves the GPU.
+const NVRTC_12_VERSIONS: [&str; 2] = ["12.6.85", "12.9.86"];
 const TOOLKIT: &str = "target/tools/nvidia/cu13";
 /// Where the wheels of CUDA 13 and of CUDA 12 have their libraries.
 const LIBRARIES_13: &str = if cfg!(windows) { "bin/x86_64" } else { "lib" };
@@ -58,11 +60,23 @@ pub fn nvrtc_for_driver(shell: &Shell) -> Result<()> {
     if cfg!(target_os = "macos") {
         return Ok(());
     }
-    let folder = if driver_major() == Some(12) {
-        wheels(shell, "nvrtc-12", Path::new(SYSTEM_PYTHON), &[NVRTC_12_WHEEL])?.join(LIBRARIES_12)
+    if driver_major() == Some(12) {
+        let folders = NVRTC_12_VERSIONS.iter().map(|version| nvrtc(shell, version)).collect::<Result<Vec<_>>>()?;
+        shell.set_var("FLASHCORE_NVRTC", "");
+        shell.set_var("FLASHCORE_NVRTC_PATH", std::env::join_paths(folders)?);
     } else {
-        toolkit(shell)?.join(LIBRARIES_13)
-    };
-    shell.set_var("FLASHCORE_NVRTC", folder);
+        shell.set_var("FLASHCORE_NVRTC", toolkit(shell)?.join(LIBRARIES_13));
+    }
     Ok(())
+}
+
+/// Installs one version of NVRTC, and returns the folder of its library.
+pub fn nvrtc(shell: &Shell, version: &str) -> Result<PathBuf> {
+    let (package, libraries) = if version.starts_with("12.") {
+        ("nvidia-cuda-nvrtc-cu12", PathBuf::from(LIBRARIES_12))
+    } else {
+        ("nvidia-cuda-nvrtc", Path::new("nvidia/cu13").join(LIBRARIES_13))
+    };
+    let name = format!("nvrtc-{}", version.replace('.', "-"));
+    Ok(wheels(shell, &name, Path::new(SYSTEM_PYTHON), &[&format!("{package}=={version}")])?.join(libraries))
 }

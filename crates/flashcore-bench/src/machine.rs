@@ -47,9 +47,8 @@ pub fn describe(device: &Device) -> Result<Machine> {
         Backend::Cuda(gpu) => {
             // It is 1000 · major + 10 · minor.
             let driver = driver_version()?;
-            let (major, minor) = Nvrtc::get()?.version;
             machine.versions.insert("driver's CUDA".into(), format!("{}.{}", driver / 1000, driver % 1000 / 10));
-            machine.versions.insert("NVRTC".into(), format!("{major}.{minor}"));
+            machine.versions.insert("NVRTC".into(), Nvrtc::for_target(gpu.specs.target)?.version.to_string());
             machine.kind = Kind::Gpu;
             machine.peak_flops = Some(tensor_core_peak(gpu)?);
             machine.bandwidth = Some(copy_bandwidth(gpu, &stream)?);

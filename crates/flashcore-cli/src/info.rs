@@ -7,14 +7,16 @@ use flashcore_runtime::Backend;
 use flashcore_runtime::compile::{Nvrtc, cache_folder, is_private};
 use flashcore_runtime::cuda::{driver_version, gpu_count};
 
+use crate::setup::{miscompiles, newest_target};
+
 pub fn report() -> String {
     let mut lines = vec![format!("FlashCore {}", env!("CARGO_PKG_VERSION")), describe(&Device::cpu())];
     for ordinal in 0..gpu_count().unwrap_or(0).max(1) {
         lines.push(Device::cuda(ordinal).map_or_else(|error| error.to_string(), |device| describe(&device)));
     }
     lines.extend(driver_version().map(|version| format!("driver: CUDA {}.{}", version / 1000, version % 1000 / 10)));
-    lines.push(match Nvrtc::get() {
-        Ok(nvrtc) => format!("NVRTC: {}.{}, {}", nvrtc.version.0, nvrtc.version.1, nvrtc.path.display()),
+    lines.push(match Nvrtc::for_target(newest_target()) {
+        Ok(nvrtc) => format!("NVRTC: {}, {}{}", nvrtc.version, nvrtc.path.display(), miscompiles(nvrtc)),
         Err(error) => error.to_string(),
     });
     lines.push(cache_folder().map_or("cache: none; set FLASHCORE_CACHE to a folder".into(), |folder| {

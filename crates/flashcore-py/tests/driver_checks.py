@@ -24,8 +24,8 @@ def attend(out, q, k, v, kv_lens=None, table=None):
     _native.attention(1, Call(q, k, v, after=0, kv_lens=kv_lens, page_table=table), out, None)
 
 
-def test_nvrtc_is_that_of_a_wheel():
-    assert "site-packages/nvidia/" in os.environ["FLASHCORE_NVRTC"]
+def test_the_wheels_of_nvrtc_are_searched_and_none_is_forced():
+    assert "site-packages/nvidia/" in os.environ["FLASHCORE_NVRTC_PATH"] and "FLASHCORE_NVRTC" not in os.environ
 
 
 def test_attention_honours_offsets_and_strides():

@@ -1,23 +1,20 @@
-"""Finds the NVRTC that PyTorch or the `cuda` extra installed."""
+"""Tells the runtime where PyTorch or the `cuda` extra installed NVRTC."""
 
 import importlib.util
 import os
 from pathlib import Path
 
-import torch
-
-_LIBRARIES = {"13": "cu13/lib/libnvrtc.so.13", "12": "cuda_nvrtc/lib/libnvrtc.so.12"}
+_SEARCH_PATH = "FLASHCORE_NVRTC_PATH"
+# Where the wheels of CUDA 13 and of CUDA 12 have their libraries.
+_FOLDERS = ("cu13/lib", "cuda_nvrtc/lib")
 
 
 def point_at_installed_wheel() -> None:
-    """Sets FLASHCORE_NVRTC, unless the user has."""
+    """Adds this interpreter's wheels to the folders among which the runtime picks the soundest NVRTC."""
     spec = importlib.util.find_spec("nvidia")
-    if os.environ.get("FLASHCORE_NVRTC") or spec is None:
+    if spec is None:
         return
-    # The driver is known to run the CUDA version of PyTorch, so that one comes first.
-    ours = (torch.version.cuda or "").partition(".")[0]
-    for major in sorted(_LIBRARIES, key=lambda major: major != ours):
-        for folder in spec.submodule_search_locations or []:
-            if (library := Path(folder, _LIBRARIES[major])).is_file():
-                os.environ["FLASHCORE_NVRTC"] = str(library)
-                return
+    packages = spec.submodule_search_locations or []
+    wheels = [Path(package, folder).absolute() for package in packages for folder in _FOLDERS]
+    folders = os.environ.get(_SEARCH_PATH, "").split(os.pathsep) + [str(wheel) for wheel in wheels if wheel.is_dir()]
+    os.environ[_SEARCH_PATH] = os.pathsep.join(dict.fromkeys(filter(None, folders)))

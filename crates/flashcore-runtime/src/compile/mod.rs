@@ -3,7 +3,9 @@
 mod cache;
 mod files;
 mod nvrtc;
+mod search;
 mod source;
+mod version;
 mod wgmma;
 
 use std::collections::HashSet;
@@ -12,8 +14,10 @@ use std::sync::OnceLock;
 
 pub use cache::{cache_folder, create_private, is_private, replace_file};
 pub use files::{File, fingerprint};
-pub use nvrtc::{Nvrtc, installation_folder};
+pub use nvrtc::Nvrtc;
+pub use search::installation_folder;
 pub use source::Source;
+pub use version::Version;
 
 use crate::check::invalid;
 use crate::cpu::Cpu;
@@ -84,7 +88,14 @@ fn entry(source: &Source, target: Target) -> Result<cache::Entry> {
 pub fn compile(source: &Source, target: Target) -> Result<Binary> {
     let entry = entry(source, target)?;
     let pack = pack_folder(target);
-    if let Some(binary) = pack.iter().chain(&cache_folder()).find_map(|folder| entry.read(folder)) {
+    let cached = || {
+        let folder = cache_folder()?;
+        match Nvrtc::for_target(target) {
+            Ok(nvrtc) => entry.read_compiled_by(&folder, nvrtc.version),
+            Err(_) => entry.read_soundest(&folder),
+        }
+    };
+    if let Some(binary) = pack.as_ref().and_then(|folder| entry.read(folder)).or_else(cached) {
         return Ok(binary);
     }
     match (recompile(source, target), pack) {
@@ -99,11 +110,17 @@ pub fn compile(source: &Source, target: Target) -> Result<Binary> {
 
 /// The binary of `source` from NVRTC. It replaces the one in the disk cache.
 pub(crate) fn recompile(source: &Source, target: Target) -> Result<Binary> {
-    let nvrtc = Nvrtc::get()?;
+    let nvrtc = Nvrtc::for_target(target)?;
+    if let Some(sounder) = nvrtc.sounder(target) {
+        static WARNED: std::sync::Once = std::sync::Once::new();
+        let found = nvrtc.version;
+        WARNED
+            .call_once(|| tracing::warn!("NVRTC {found} has known miscompiles; `flashcore setup` installs {sounder}"));
+    }
     let _span = tracing::info_span!("compile", kernel = source.entry(), %target).entered();
     let binary = nvrtc.compile(&source.files()?, &options(target))?;
     if let Some(folder) = cache_folder() {
-        if let Err(error) = entry(source, target)?.write(&folder, &binary) {
+        if let Err(error) = entry(source, target)?.compiled_by(nvrtc.version).write(&folder, &binary) {
             tracing::warn!(%error, "could not cache a kernel");
         } else if !is_private(&folder) {
             static WARNED: std::sync::Once = std::sync::Once::new();

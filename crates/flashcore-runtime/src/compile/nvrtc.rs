@@ -1,6 +1,7 @@
 //! Finds and calls NVRTC. cudarc can load it only by name, which would let any toolkit on the path win.
 
 use std::borrow::Cow;
+use std::collections::HashSet;
 use std::ffi::{CString, c_char, c_int, c_void};
 use std::path::{Path, PathBuf};
 use std::ptr::null_mut;
@@ -8,17 +9,14 @@ use std::sync::OnceLock;
 
 use libloading::Library;
 
-use super::Binary;
+use super::search::usual_folders;
+use super::{Binary, Target, Version};
 use crate::cuda::driver_version;
 use crate::{Error, Result};
 
 const LIBRARY_NAMES: [&str; 2] =
     if cfg!(windows) { ["nvrtc64_130_0.dll", "nvrtc64_120_0.dll"] } else { ["libnvrtc.so.13", "libnvrtc.so.12"] };
-/// Where a toolkit or a wheel has its libraries.
-const LIBRARY_FOLDERS: &[&str] =
-    if cfg!(windows) { &["bin/x64", "bin/x86_64", "bin", "lib"] } else { &["lib64", "lib"] };
-const PYTHON: &str = if cfg!(windows) { "python.exe" } else { "python3" };
-const OLDEST: (i32, i32) = (12, 4);
+const OLDEST: Version = Version(12, 4, 0);
 
 type Program = *mut c_void;
 type Strings = *const *const c_char;
@@ -27,17 +25,38 @@ type Strings = *const *const c_char;
 pub struct Nvrtc {
     /// Where it came from.
     pub path: PathBuf,
-    /// Its major and minor version.
-    pub version: (i32, i32),
+    /// Its version.
+    pub version: Version,
     library: Library,
     _builtins: Option<Library>,
 }
 
+#[derive(Debug, thiserror::Error)]
+enum Unusable {
+    #[error("does not load: {0}")]
+    Unloadable(#[from] libloading::Error),
+    #[error("does not work: {0}")]
+    Broken(#[from] Error),
+    #[error("is version {0}, older than {OLDEST}")]
+    Old(Version),
+    #[error("is version {0}, too new for the driver")]
+    New(Version),
+}
+
 impl Nvrtc {
-    /// The library that `FLASHCORE_NVRTC` names (a file or its folder). Without that: the one from
-    /// `flashcore setup`, a toolkit's, a Python environment's, or the system's.
+    /// The library that `FLASHCORE_NVRTC` names (a file or its folder). Without that, the soundest that is installed.
     pub fn get() -> Result<&'static Self> {
-        static FOUND: OnceLock<Nvrtc> = OnceLock::new();
+        Ok(&Self::installed()?[0])
+    }
+
+    /// As [`Self::get`], among those that know `target`. If none does, the compiler is left to say so.
+    pub fn for_target(target: Target) -> Result<&'static Self> {
+        let installed = Self::installed()?;
+        Ok(installed.iter().find(|nvrtc| nvrtc.version.compiles_for(target)).unwrap_or(&installed[0]))
+    }
+
+    fn installed() -> Result<&'static [Self]> {
+        static FOUND: OnceLock<Vec<Nvrtc>> = OnceLock::new();
         if let Some(found) = FOUND.get() {
             return Ok(found);
         }
@@ -45,36 +64,53 @@ impl Nvrtc {
         Ok(FOUND.get_or_init(|| found))
     }
 
-    fn find(chosen: Option<PathBuf>) -> Result<Self> {
-        let folders = chosen.clone().map_or_else(usual_folders, |chosen| vec![chosen]);
-        let in_folders = folders.iter().flat_map(|folder| LIBRARY_NAMES.map(|name| folder.join(name)));
+    /// A version that this machine's driver can use, and that serves `target` better than this one.
+    pub fn sounder(&self, target: Target) -> Option<Version> {
+        let best = Self::recommended(target);
+        let is_worse =
+            !self.version.compiles_for(target) || self.version.miscompiles().len() > best.miscompiles().len();
+        is_worse.then_some(best)
+    }
+
+    /// The soundest version for `target` that this machine's driver can use.
+    pub fn recommended(target: Target) -> Version {
+        Version::recommended(driver_version().map_or(u32::MAX, |version| version / 1000), target)
+    }
+
+    /// One or more libraries, the best first.
+    fn find(chosen: Option<PathBuf>) -> Result<Vec<Self>> {
         let mut cause = match &chosen {
             Some(path) => format!("FLASHCORE_NVRTC is {}, where there is none", path.display()),
             None => "there is none in a CUDA toolkit, the Python environment or the system's libraries".into(),
         };
-        for path in chosen.into_iter().filter(|path| path.is_file()).chain(in_folders) {
-            match Self::open(&path) {
-                // Machine code runs on any driver of its major version or a later one.
-                Ok(new) if driver_version().is_ok_and(|driver| new.version.0 as u32 > driver / 1000) => {
-                    cause = format!("{} is version {:?}, too new for the driver", path.display(), new.version);
+        let mut found = Vec::new();
+        for path in candidates(chosen) {
+            match Self::open(&path).and_then(Self::usable) {
+                Ok(nvrtc) => {
+                    let is_sound = nvrtc.version.miscompiles().is_empty();
+                    found.push(nvrtc);
+                    // Each takes tens of milliseconds to load.
+                    if is_sound {
+                        break;
+                    }
                 }
-                Ok(found) if found.version >= OLDEST => return Ok(found),
-                Ok(old) => cause = format!("{} is version {:?}, older than {OLDEST:?}", path.display(), old.version),
-                Err(error) if path.is_file() => cause = format!("{} does not load: {error}", path.display()),
-                Err(_) => {}
+                Err(Unusable::Unloadable(_)) if !path.is_file() => {}
+                Err(unusable) => cause = format!("{} {unusable}", path.display()),
             }
         }
-        Err(Error::NoNvrtc { cause })
+        if found.is_empty() {
+            return Err(Error::NoNvrtc { cause });
+        }
+        found.sort_by_key(|nvrtc| nvrtc.version.rank());
+        Ok(found)
     }
 
-    fn open(path: &Path) -> Result<Self, libloading::Error> {
+    fn open(path: &Path) -> Result<Self, Unusable> {
         let (mut major, mut minor) = (0, 0);
         // SAFETY: the library is NVRTC, by its name or the user's word, and `nvrtcVersion` has this signature.
         unsafe {
             let library = Library::new(path)?;
-            library.get::<unsafe extern "C" fn(*mut c_int, *mut c_int) -> c_int>("nvrtcVersion")?(
-                &mut major, &mut minor,
-            );
+            library.get::<unsafe extern "C" fn(*mut u32, *mut u32) -> c_int>("nvrtcVersion")?(&mut major, &mut minor);
             // NVRTC opens its builtins by bare name, which finds them in a wheel only if they are already loaded.
             let builtins = if cfg!(windows) {
                 format!("nvrtc-builtins64_{major}{minor}.dll")
@@ -82,8 +118,22 @@ impl Nvrtc {
                 format!("libnvrtc-builtins.so.{major}.{minor}")
             };
             let builtins = Library::new(path.with_file_name(builtins)).ok();
-            Ok(Self { path: path.into(), version: (major, minor), library, _builtins: builtins })
+            Ok(Self { path: path.into(), version: Version(major, minor, 0), library, _builtins: builtins })
         }
+    }
+
+    /// Checks it, and completes its version: an update can mend a miscompile, and only the PTX has the build number.
+    fn usable(mut self) -> Result<Self, Unusable> {
+        let empty = self.compile(&[("empty.cu", "".into())], &["--gpu-architecture=compute_80".into()])?;
+        self.version = Version::of_ptx(&empty.ptx).unwrap_or(self.version);
+        if self.version < OLDEST {
+            return Err(Unusable::Old(self.version));
+        }
+        // Machine code runs on any driver of its major version or a later one.
+        if driver_version().is_ok_and(|driver| self.version.0 > driver / 1000) {
+            return Err(Unusable::New(self.version));
+        }
+        Ok(self)
     }
 
     /// Compiles the first of `files`, which may include the others.
@@ -146,57 +196,20 @@ impl Nvrtc {
     }
 }
 
+/// The paths to try, with each file once.
+fn candidates(chosen: Option<PathBuf>) -> Vec<PathBuf> {
+    let folders = match chosen {
+        Some(file) if file.is_file() => return vec![file],
+        Some(folder) => vec![folder],
+        None => usual_folders(),
+    };
+    let mut seen = HashSet::new();
+    let paths = folders.iter().flat_map(|folder| LIBRARY_NAMES.map(|name| folder.join(name)));
+    paths.filter(|path| seen.insert(path.canonicalize().unwrap_or_else(|_| path.clone()))).collect()
+}
+
 fn c_strings<'a>(texts: impl Iterator<Item = &'a str>) -> Vec<CString> {
     texts.map(|text| CString::new(text).expect("sources hold no zero byte")).collect()
-}
-
-/// Where `flashcore setup` has pip put NVIDIA's wheel.
-pub fn installation_folder() -> Option<PathBuf> {
-    super::cache_folder().map(|folder| folder.join("nvrtc"))
-}
-
-/// The folders of packages of every Python that the environment points to.
-fn package_folders() -> Vec<PathBuf> {
-    let mut prefixes: Vec<PathBuf> = variables(["VIRTUAL_ENV", "CONDA_PREFIX"]).collect();
-    prefixes.extend(std::env::home_dir().map(|home| home.join(".local")));
-    for folder in std::env::split_paths(&std::env::var_os("PATH").unwrap_or_default()) {
-        if folder.is_absolute() && folder.join(PYTHON).exists() {
-            // On Windows an interpreter lies in its prefix itself, unless that is a virtual environment.
-            prefixes.extend([folder.with_file_name(""), folder]);
-        }
-    }
-    prefixes.push("/usr/local".into());
-
-    let mut folders = Vec::new();
-    for prefix in prefixes {
-        folders.push(prefix.join("Lib/site-packages"));
-        for python in prefix.join("lib").read_dir().into_iter().flatten().flatten() {
-            if python.file_name().to_string_lossy().starts_with("python") {
-                folders.extend(["site-packages", "dist-packages"].map(|packages| python.path().join(packages)));
-            }
-        }
-    }
-    folders
-}
-
-fn variables(names: [&str; 2]) -> impl Iterator<Item = PathBuf> {
-    names.into_iter().filter_map(std::env::var_os).map(PathBuf::from)
-}
-
-fn usual_folders() -> Vec<PathBuf> {
-    let wheels = |packages: PathBuf| ["nvidia/cu13", "nvidia/cuda_nvrtc", "torch"].map(|wheel| packages.join(wheel));
-    let mut roots: Vec<PathBuf> = installation_folder().into_iter().flat_map(wheels).collect();
-    roots.extend(variables(["CUDA_HOME", "CUDA_PATH"]));
-    roots.push("/usr/local/cuda".into());
-    roots.extend(package_folders().into_iter().flat_map(wheels));
-
-    let mut folders = Vec::new();
-    for root in roots {
-        folders.extend(LIBRARY_FOLDERS.iter().map(|name| root.join(name)));
-    }
-    // An empty folder leaves the bare name, for the system's loader to find.
-    folders.push(PathBuf::new());
-    folders
 }
 
 #[cfg(test)]
@@ -208,6 +221,13 @@ mod tests {
         let empty = tempfile::tempdir().unwrap();
         let message = Nvrtc::find(Some(empty.path().into())).err().unwrap().to_string();
         assert!(message.contains("cargo xtask setup") && message.contains(empty.path().to_str().unwrap()), "{message}");
+    }
+
+    #[test]
+    fn the_version_is_that_in_the_ptx() {
+        let nvrtc = Nvrtc::get().unwrap();
+        let binary = nvrtc.compile(&[("a.cu", "__global__ void a() {}".into())], &[]).unwrap();
+        assert!(binary.ptx.contains(&format!(", V{}\n", nvrtc.version)), "{}", binary.ptx);
     }
 
     #[test]
