@@ -3,6 +3,8 @@
 #pragma once
 #include "flashcore/common.cuh"
 
+inline float not_a_number() { return __int_as_float(0x7fffffff); }
+
 // The compiler may turn `?:` into a branch, to skip the work of one side.
 inline float select(bool condition, float if_true, float if_false) {
     asm("{ .reg .pred p; setp.ne.u32 p, %2, 0; selp.f32 %0, %0, %1, p; }"
@@ -25,6 +27,20 @@ inline float reciprocal(float x) {
 // A sum of weights is 0, NaN, or at least 1.
 inline float log_of_weights(float sum) {
     return select(sum == 0.0f, -infinity(), logf(fmaxf(sum, 1.0f)) + (sum - sum));
+}
+
+// For main loops. Its relative error is below 2e-6, where that of `tanh.approx` is 5e-4, and it too takes only one slot of the
+// special function unit: tanh = sinh / sqrt(1 + sinh^2), which damps the error of a polynomial for sinh as that grows.
+inline float polynomial_tanh(float x) {
+    // From here on the result rounds to 1. A NaN passes.
+    constexpr float limit = 10.0f;
+    asm("min.NaN.f32 %0, %0, %1;" : "+f"(x) : "f"(limit));
+    asm("max.NaN.f32 %0, %0, %1;" : "+f"(x) : "f"(-limit));
+    const float square = x * x;
+    const float sinh = x * (1.0f + square * (0.1666588672f + square * (8.347794258e-3f + square * (1.922098261e-4f + square * 3.548684346e-6f))));
+    float inverse_cosh;
+    asm("rsqrt.approx.ftz.f32 %0, %1;" : "=f"(inverse_cosh) : "f"(fmaf(sinh, sinh, 1.0f)));
+    return sinh * inverse_cosh;
 }
 
 inline float exact_tanh(float x) {

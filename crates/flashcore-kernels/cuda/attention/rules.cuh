@@ -60,7 +60,7 @@ struct Score {
 // Selects rather than adds where a key is hidden, because its score may be NaN.
 inline float with_mask_entry(float score, MaskElement entry) {
     const float bias = bias_of(entry);
-    return bias == -infinity() ? -infinity() : Config::additive_mask ? score + bias : score;
+    return bias == -infinity() ? -infinity() : Config::additive_mask ? __fadd_rn(score, bias) : score;
 }
 
 // The rules for one head of one sequence. A key past the sequence's end reads what the last one does, and whoever asks
@@ -77,7 +77,7 @@ struct HeadRules {
         Score score{is_exact ? __fmul_rn(dot, scale) : dot * scale, 1.0f};
         if constexpr (Config::softcap) {
             const float share = is_exact ? exact_tanh(score.value * reciprocal(scoring.softcap))
-                                         : fast_tanh(dot * (scale * fast_reciprocal(scoring.softcap)));
+                                         : polynomial_tanh(dot * (scale * fast_reciprocal(scoring.softcap)));
             score = {is_exact ? __fmul_rn(scoring.softcap, share) : scoring.softcap * share, fmaf(-share, share, 1.0f)};
         }
         if constexpr (Config::alibi) {
