@@ -26,7 +26,12 @@ extern "C" __global__ void __launch_bounds__(Config::threads) merge(const __grid
     const int head = params.heads.take(batch);
     if (column >= params.columns) return;
 
-    const Merging merging(*params.parts[0].lse.row(batch, head, row), *params.parts[1].lse.row(batch, head, row));
+    // FlashAttention marks a row that saw no key by +inf.
+    const auto lse_of = [&](int part) {
+        const float lse = *params.parts[part].lse.row(batch, head, row);
+        return select(lse == infinity(), -infinity(), lse);
+    };
+    const Merging merging(lse_of(0), lse_of(1));
     const auto value_of = [&](int part) { return widen(*params.parts[part].out.at(batch, head, row, column)); };
     const float out = merging.value(value_of(0), value_of(1));
     if (column == 0) *params.merged.lse.row(batch, head, row) = merging.lse;

@@ -39,8 +39,12 @@ unsafe fn merge(cpu: &Cpu, call: &MergeCall, merged: &Results) {
             total.0.fill(0.0);
             // SAFETY: the caller's promise. Both parts have the result's shape, and no other task has this row.
             unsafe {
-                add_row(&call.first, place, &mut total, values);
-                add_row(&call.second, place, &mut total, values);
+                for part in [&call.first, &call.second] {
+                    // FlashAttention marks a row that saw no key by +∞.
+                    if lse_of(part, place) != f32::INFINITY {
+                        add_row(part, place, &mut total, values);
+                    }
+                }
                 total.finish(None, merged, place, values);
             }
         }
@@ -48,12 +52,21 @@ unsafe fn merge(cpu: &Cpu, call: &MergeCall, merged: &Results) {
 }
 
 /// # Safety
+/// `part` is host memory that has this row.
+unsafe fn lse_of(part: &Results, [batch, head, row]: [usize; 3]) -> f32 {
+    let Some(lse) = &part.lse else { return f32::NEG_INFINITY };
+    // SAFETY: the caller's promise.
+    unsafe { HostArray::of(lse).get(offset(lse, batch, head, row)) }
+}
+
+/// # Safety
 /// `part` is host memory that has this row, of as many columns as `spare`.
-pub(crate) unsafe fn add_row(part: &Results, [batch, head, row]: [usize; 3], total: &mut Total, spare: &mut [f32]) {
-    let Results { out, lse: Some(lse) } = part else { return };
+pub(crate) unsafe fn add_row(part: &Results, place: [usize; 3], total: &mut Total, spare: &mut [f32]) {
+    let [batch, head, row] = place;
+    let out = &part.out;
     // SAFETY: the caller's promise.
     unsafe {
         HostArray::of(out).read(offset(out, batch, head, row), out.strides()[3], spare);
-        total.add(Mass::of_logit(HostArray::of(lse).get(offset(lse, batch, head, row))), spare);
+        total.add(Mass::of_logit(lse_of(part, place)), spare);
     }
 }
