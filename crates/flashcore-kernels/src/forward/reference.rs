@@ -14,6 +14,8 @@ const F16_RELATIVE_TOLERANCE: f64 = 1e-3;
 pub(crate) struct Row {
     pub out: Vec<f64>,
     pub lse: f64,
+    /// The mean, by the softmax's weights, of its keys' [`Term::size`].
+    size: f64,
 }
 
 /// How a row is computed.
@@ -102,38 +104,52 @@ pub(crate) fn logit(
     Some(Logit { value: precision.stored(value + bias), derivative, before_rule })
 }
 
-/// Each key that a query sees, with its logit.
-fn logits(host: &Host, query: &Query, precision: Precision) -> Vec<(usize, f64)> {
+/// A key that a query sees.
+struct Term {
+    key: usize,
+    logit: f64,
+    /// The sum of the magnitudes of the scaled products that make up its dot product. Their sum's rounding grows with it.
+    size: f64,
+}
+
+fn terms(host: &Host, query: &Query, precision: Precision) -> Vec<Term> {
     let sequence = query.sequence;
     let mut q = vec![0.0; host.problem.storage.head_dim];
     let mut k = vec![0.0; q.len()];
     host.read_query(query, &mut q);
 
     let [q_scale, k_scale, _] = host.scales(query).map(f64::from);
+    let scale = (q_scale * k_scale * f64::from(host.problem.scoring.scale())).abs();
 
-    let mut logits = Vec::new();
+    let mut terms = Vec::new();
     for key in keys_in_window(host, query) {
+        let mut size = 0.0;
         let dot_product = || {
             host.read_cache(host.k(), sequence, query.head / host.problem.group(), key, &mut k);
+            size = scale * q.iter().zip(&k).map(|(&q, &k)| (f64::from(q) * f64::from(k)).abs()).sum::<f64>();
             precision.summed(precision.summed(dot(&q, &k, precision) * q_scale) * k_scale)
         };
-        logits.extend(logit(host, query, key, dot_product, precision).map(|logit| (key, logit.value)));
+        if let Some(logit) = logit(host, query, key, dot_product, precision) {
+            terms.push(Term { key, logit: logit.value, size });
+        }
     }
-    logits
+    terms
 }
 
 pub(crate) fn row(host: &Host, query: &Query, precision: Precision) -> Row {
-    let logits = logits(host, query, precision);
+    let terms = terms(host, query, precision);
     let sink = host.sink(query).map(f64::from);
-    let with_sink = logits.iter().map(|&(_, logit)| logit).chain(sink);
+    let with_sink = terms.iter().map(|term| term.logit).chain(sink);
     let peak = with_sink.clone().fold(f64::NEG_INFINITY, f64::max);
     let base = if peak == f64::NEG_INFINITY { 0.0 } else { peak };
     let sum = with_sink.fold(0.0, |sum, logit| precision.summed(sum + precision.summed((logit - base).exp())));
 
     let mut out = vec![0.0; host.problem.storage.value_dim];
     let mut v = vec![0.0; out.len()];
+    let mut mean_size = 0.0;
     if sum != 0.0 {
-        for (key, logit) in logits {
+        for Term { key, logit, size } in terms {
+            mean_size += size * (logit - base).exp() / sum;
             host.read_cache(host.v(), query.sequence, query.head / host.problem.group(), key, &mut v);
             let share = precision.multiplied(host.problem, (logit - base).exp()) / sum;
             let weight = precision.stored(share * host.dropout_factor(query, key));
@@ -144,7 +160,7 @@ pub(crate) fn row(host: &Host, query: &Query, precision: Precision) -> Row {
     }
     let [_, _, v_scale] = host.scales(query).map(f64::from);
     let out = out.into_iter().map(|value| precision.stored(value * v_scale)).collect();
-    Row { out, lse: precision.summed(base + precision.summed(sum.ln())) }
+    Row { out, lse: precision.summed(base + precision.summed(sum.ln())), size: mean_size }
 }
 
 /// How far `value` is from `exact`. A NaN is infinitely far from anything but another.
@@ -159,7 +175,7 @@ fn distance(value: f64, exact: f64) -> f64 {
 }
 
 /// The largest error against f64, and the largest allowed: twice that of a naive implementation in the same
-/// precision, plus one unit in the last place of the largest value.
+/// precision, plus one unit in the last place of the largest value, or of the terms whose sum it is.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Deviation {
     /// The kernel's.
@@ -174,6 +190,14 @@ impl Deviation {
         if exact.is_finite() && naive.is_finite() {
             self.naive_error = self.naive_error.max(distance(naive, exact));
             self.ulp = self.ulp.max(dtype.ulp(exact));
+        }
+    }
+
+    /// Counts a value as this large, if it is a sum in f32 of terms whose magnitudes add up to that. Where there are few
+    /// values, a naive sum may by luck be far more exact than its terms' rounding lets any order promise.
+    pub(crate) fn add_summed_size(&mut self, size: f64) {
+        if size.is_finite() {
+            self.ulp = self.ulp.max(f64::from(f32::EPSILON) * size);
         }
     }
 
@@ -234,6 +258,7 @@ impl Accuracy {
         }
         if let Some(lse) = lse {
             self.lse.add(lse, naive.lse, exact.lse, Float::F32);
+            self.lse.add_summed_size(exact.size);
         }
     }
 
