@@ -67,6 +67,9 @@ fn shared_bytes(problem: &Problem, tiling: &Tiling, stages: usize, query_stages:
     ROW_BYTES * rows + HANDOVER_STAGES * HANDOVER_BYTES + BARRIER_BYTES * (HANDOVER_STAGES + query_stages + 3 * stages)
 }
 
+/// A `wgmma` of eight columns may read sixteen from shared memory.
+const LEAST_BAND_COLUMNS: usize = 16;
+
 /// The widest band of PV's columns that leaves a consumer within its registers.
 fn band_columns(problem: &Problem, tiling: &Tiling, tuning: &Tuning, registers: usize) -> Option<usize> {
     let scores = tiling.keys / 2;
@@ -76,7 +79,7 @@ fn band_columns(problem: &Problem, tiling: &Tiling, tuning: &Tuning, registers: 
         return (scores + weights + tiling.value_columns / 2 <= free).then_some(tiling.value_columns);
     }
     let mut bands = [1, 2, 4].into_iter().map(|bands| tiling.value_columns / bands);
-    bands.find(|band| band.is_multiple_of(8) && scores.max(weights + band / 2) <= free)
+    bands.find(|&band| band >= LEAST_BAND_COLUMNS && band.is_multiple_of(8) && scores.max(weights + band / 2) <= free)
 }
 
 fn variant(problem: &Problem, specs: &Specs, keys: usize, tuning: &Tuning) -> Option<Variant> {
