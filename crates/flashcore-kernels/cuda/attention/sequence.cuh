@@ -1,5 +1,5 @@
 // Where each sequence of a batch keeps its queries and keys. Lengths and tables come from device memory, so none is
-// trusted: a bad length empties its sequence and is reported through the fault word.
+// trusted: a bad length is reported through the fault word, and leaves its sequence with no keys and results of NaN.
 //
 // The launch before may have written them, and a kernel may start before that has ended. So nothing here or in the
 // kernels reads by `__ldg`, which the compiler may move above the wait for that launch.
@@ -19,11 +19,16 @@ constexpr bool queries_are_ragged = Config::packed_queries || Config::query_coun
 constexpr bool is_ragged = keys_are_ragged || Config::key_skips || queries_are_ragged;
 
 struct Sequence {
+    static constexpr int bad_mark = -1;
+
     int index;
     int query_start, queries;
     int key_start, keys;
-    // The keys before `key_start` that `kv_starts` leaves out.
+    // The keys before `key_start` that `kv_starts` leaves out, or `bad_mark`.
     int skipped_keys;
+
+    // Whether one of its lengths is out of range. It then has no keys, and its queries are all that it has room for.
+    bool is_bad() const { return is_ragged && skipped_keys == bad_mark; }
 
     int query_batch() const { return Config::packed_queries ? 0 : index; }
 
@@ -59,24 +64,51 @@ struct Batch {
         const int query_count = Config::query_counts ? query_counts[index] : 0;
         const int key_count = Config::key_counts ? key_counts[index] : 0;
         const int key_skip = Config::key_skips ? key_skips[index] : 0;
+        bool is_good = true;
         if (Config::packed_queries) {
-            const bool fits = expect(span_fits(query_span, query_rows, max_queries), index, cu_seqlens_q);
-            found.query_start = fits ? query_span.x : 0;
-            found.queries = fits ? query_span.y - query_span.x : 0;
+            is_good = expect(query_span_fits(query_span), index, cu_seqlens_q);
+            found.query_start = is_good ? query_span.x : 0;
+            found.queries = is_good ? query_span.y - query_span.x : 0;
         }
         if (Config::packed_keys) {
             const bool fits = expect(span_fits(key_span, key_rows, max_keys), index, cu_seqlens_k);
             found.key_start = fits ? key_span.x : 0;
             found.keys = fits ? key_span.y - key_span.x : 0;
+            is_good &= fits;
         }
-        if (Config::query_counts) found.queries = expect(u32(query_count) <= found.queries, index, q_lens) ? query_count : 0;
-        if (Config::key_counts) found.keys = expect(u32(key_count) <= found.keys, index, kv_lens) ? key_count : 0;
-        if (Config::key_skips) {
-            found.skipped_keys = expect(u32(key_skip) <= found.keys, index, kv_starts) ? key_skip : found.keys;
-            found.key_start += found.skipped_keys;
-            found.keys -= found.skipped_keys;
+        if (Config::query_counts) {
+            const bool fits = expect(u32(query_count) <= found.queries, index, q_lens);
+            if (fits) found.queries = query_count;
+            is_good &= fits;
         }
+        if (Config::key_counts) {
+            const bool fits = expect(u32(key_count) <= found.keys, index, kv_lens);
+            if (fits) found.keys = key_count;
+            is_good &= fits;
+        }
+        if (Config::key_skips) is_good &= expect(u32(key_skip) <= found.keys, index, kv_starts);
+        found.skipped_keys = is_good ? key_skip : Sequence::bad_mark;
+        found.key_start += is_good ? key_skip : 0;
+        found.keys = is_good ? found.keys - key_skip : 0;
         return found;
+    }
+
+    // Whether all of `query_starts` is in range and in order; it reports what is not. The whole warp takes part.
+    INLINE bool expect_query_offsets() const {
+        if constexpr (!Config::packed_queries) return true;
+        int last_bad = -1;
+#pragma unroll 4
+        for (int index = lane_index(); index < sequences; index += 32) {
+            if (!query_span_fits(span(query_starts, index))) last_bad = index;
+        }
+        return __all_sync(all_lanes, expect(last_bad < 0, last_bad, cu_seqlens_q));
+    }
+
+    // With one bad offset, no row of a packed batch is known to be any sequence's own. The first sequence is then bad and has
+    // all rows, so that each is still written once.
+    INLINE Sequence sequence(int index, bool offsets_fit) const {
+        if (Config::packed_queries && !offsets_fit) return {index, 0, index == 0 ? query_rows : 0, 0, 0, Sequence::bad_mark};
+        return sequence(index);
     }
 
     // The last sequence whose `first(index, its first query)` is at most `target`.
@@ -129,4 +161,6 @@ struct Batch {
     static bool span_fits(int2 span, int rows, int most) {
         return 0 <= span.x && span.x <= span.y && span.y <= rows && span.y - span.x <= most;
     }
+
+    bool query_span_fits(int2 span) const { return span_fits(span, query_rows, max_queries); }
 };

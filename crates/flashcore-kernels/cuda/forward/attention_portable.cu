@@ -54,7 +54,7 @@ extern "C" __global__ void __launch_bounds__(Config::threads) attention_portable
     float out[columns_per_lane] = {};
     float peak = -infinity();
     float sum = 0.0f;
-    const bool is_sound = for_each_key(params.work, rules, [&](int index) INLINE {
+    const bool is_sound = !sequence.is_bad() && for_each_key(params.work, rules, [&](int index) INLINE {
         const Key key{index, 0};
         if (Config::block_mask && !rules.block_is_open(key)) return;
         const CacheElement* k = batch.key_row(params.k, sequence, tile.kv_head, index);
@@ -74,11 +74,11 @@ extern "C" __global__ void __launch_bounds__(Config::threads) attention_portable
             out[at] = out[at] * correction + kept * widen(v[column * params.v.column_stride]);
         }
     });
-    if (!is_sound) sum = 0.0f;
+    if (!is_sound) sum = not_a_number();
 
     const Results& results = params.results;
     float lse = peak + log_of_weights(sum);
-    float share = Config::sinks && is_sound ? params.scoring.absorb_sink(lse, rules.head) : 1.0f;
+    float share = Config::sinks ? params.scoring.absorb_sink(lse, rules.head) : 1.0f;
     if (Config::has_scales) share *= params.scoring.scales.of_values(sequence.index, rules.head);
     if (Config::dropout) share *= dropout.gain;
     if (results.lse.data && lane_index() == 0) *results.lse.row(sequence.query_batch(), rules.head, row) = lse;

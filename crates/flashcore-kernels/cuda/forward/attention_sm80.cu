@@ -29,7 +29,7 @@ template <class Factor, class Stored> INLINE inline void copy_and_widen(u32 to, 
 
 // As `copy_tile`, with eight lanes for a row of a chunk.
 template <class Factor, int Rows, int Columns, class RowAt>
-INLINE inline void copy_in_eights(u32 to, int valid_rows, int valid_columns, i64 column_stride, RowAt row_at) {
+INLINE inline void copy_in_eights(u32 to, KeyRange valid_rows, int valid_columns, i64 column_stride, RowAt row_at) {
     constexpr int rows_per_pass = Config::threads / 8;
     static_assert(Rows % rows_per_pass == 0 && rows_per_pass % 8 == 0);
     const int piece = threadIdx.x % 8, first_row = threadIdx.x / 8;
@@ -37,11 +37,11 @@ INLINE inline void copy_in_eights(u32 to, int valid_rows, int valid_columns, i64
 #pragma unroll(Config::aligned ? Rows / rows_per_pass : 1)
     for (int pass = 0; pass < Rows / rows_per_pass; ++pass) {
         const int row = first_row + pass * rows_per_pass;
-        const auto* from = row_at(row, row < valid_rows);
+        const auto* from = row_at(row, valid_rows.has(row));
 #pragma unroll(Config::aligned ? ceil_div(Columns, 64) : 1)
         for (int chunk = 0; chunk < ceil_div(Columns, 64); ++chunk) {
             const int column = 64 * chunk + 8 * piece;
-            const int count = row < valid_rows ? max(0, min(8, valid_columns - column)) : 0;
+            const int count = valid_rows.has(row) ? max(0, min(8, valid_columns - column)) : 0;
             const u32 address = to + (chunk * Rows + pass * rows_per_pass) * 128;
             const auto* first = from + column * (Config::aligned ? 1 : column_stride);
             if constexpr (sizeof(*first) == 1) {
@@ -53,15 +53,15 @@ INLINE inline void copy_in_eights(u32 to, int valid_rows, int valid_columns, i64
     }
 }
 
-// Starts to copy a tile. Rows from `valid_rows` on and columns from `valid_columns` on become zeros.
+// Starts to copy a tile. Rows outside `valid_rows` and columns from `valid_columns` on become zeros.
 template <class Stored, class Factor, int Rows, int Columns, class RowAt>
-INLINE inline void copy_tile(u32 to, int valid_rows, int valid_columns, i64 column_stride, RowAt row_at) {
+INLINE inline void copy_tile(u32 to, KeyRange valid_rows, int valid_columns, i64 column_stride, RowAt row_at) {
     if constexpr (is_8_bit<Stored> && Config::aligned) {
         const int warp = threadIdx.x / 32;
         RowTile<Stored, Factor, Rows, Columns, warps>::start_copy(to, warp, valid_columns, [&](int, int row_of_warp) INLINE {
             const int row = warp * (Rows / warps) + row_of_warp;
-            const Stored* from = row_at(row, row < valid_rows);
-            return row < valid_rows ? from : nullptr;
+            const Stored* from = row_at(row, valid_rows.has(row));
+            return valid_rows.has(row) ? from : nullptr;
         });
     } else {
         copy_in_eights<Factor, Rows, Columns>(to, valid_rows, valid_columns, column_stride, row_at);
@@ -83,7 +83,7 @@ INLINE inline void copy_keys(u32 to, const Params& params, const Operand<const C
         const CacheElement* from = is_paged ? batch.key_row(cache, tile.sequence, tile.kv_head, key) : first + row * cache.row_stride;
         return from + first_column * cache.column_stride;
     };
-    const int valid_keys = tile.sequence.keys - first_key;
+    const KeyRange valid_keys = params.work.window.keys_seen(tile.sequence).from(first_key);
     copy_tile<CacheElement, Factor, tile_keys, Columns>(to, valid_keys, columns - first_column, cache.column_stride, row_at);
 }
 
@@ -91,7 +91,7 @@ INLINE inline void copy_queries(u32 to, const Params& params, const Tile& tile) 
     const auto row_at = [&](int row, bool) {
         return params.q.row(tile.sequence.query_batch(), tile.head(row), tile.sequence.query_start + tile.position(row));
     };
-    copy_tile<QueryElement, KeyFactor, Config::tile_rows, head_columns>(to, tile.rows(), Config::head_dim, params.q.column_stride, row_at);
+    copy_tile<QueryElement, KeyFactor, Config::tile_rows, head_columns>(to, {0, tile.rows()}, Config::head_dim, params.q.column_stride, row_at);
 }
 
 // `q_lane` and `k_lane` are the addresses that this lane gives ldmatrix for the first fragment of each.
@@ -147,9 +147,10 @@ INLINE inline void compute_tile(const Params& params, const Tile& tile) {
     Softmax softmax[2] = {Softmax(params.scoring, tile, first_row), Softmax(params.scoring, tile, first_row + 16)};
     const Dropper droppers[2] = {{params.scoring, tile, first_row}, {params.scoring, tile, first_row + 16}};
     KeyTiles keys(params.work, tile);
-    const int end_key = min(tile.steps.end * tile_keys, tile.sequence.keys);
-    const bool has_pages = params.work.batch.expect_pages(tile.sequence, tile.steps.first * tile_keys, end_key);
-    bool more = has_pages && keys.advance(params.work, tile);
+    const KeyRange seen = params.work.window.keys_seen(tile.sequence);
+    const KeyRange read = {max(tile.steps.first * tile_keys, seen.first), min(tile.steps.end * tile_keys, seen.end)};
+    const bool is_sound = !tile.sequence.is_bad() && params.work.batch.expect_pages(tile.sequence, read.first, read.end);
+    bool more = is_sound && keys.advance(params.work, tile);
     if (more) {
         copy_queries(base, params, tile);
         copy_keys<KeyFactor, head_columns>(base + keys_at, params, params.k, tile, keys.first_key(), 0, Config::head_dim);
@@ -192,7 +193,7 @@ INLINE inline void compute_tile(const Params& params, const Tile& tile) {
         float lse[2];
         softmax[group].finish(params.scoring, tile, first_row + 16 * group, lse);
         softmax[group].rescale(out[group]);
-        if (!has_pages) spoil_rows(tile, out[group], lse);
+        if (!is_sound) spoil_rows(out[group], lse);
         // The warp's own rows of Q are no longer needed, and serve as its staging memory.
         store_rows(params, tile, first_row + 16 * group, out[group], lse, base + first_row * 128);
     }

@@ -80,8 +80,7 @@ INLINE inline void compute_tile(const Params& params, Shared& shared, const Tile
         return more;
     };
 
-    const bool has_steps = await_next_keys();
-    if (has_steps) {
+    if (await_next_keys()) {
         shared.queries.wait_full(shared.query_at);
         start_scores(scores, shared, turns.consumer);
         wgmma_wait<0>();
@@ -114,7 +113,7 @@ INLINE inline void compute_tile(const Params& params, Shared& shared, const Tile
     }
     softmax.finish(params.scoring, tile, first_row, lse);
     softmax.rescale(out);
-    if (is_paged && has_steps && shared.handover().has_stray_page) spoil_rows(tile, out, lse);
+    if (shared.tile_is_spoiled()) spoil_rows(out, lse);
     store_rows(params, tile, first_row, out, lse, shared.staging(warp));
 }
 

@@ -14,10 +14,10 @@
 
 static_assert(tile_keys == 64 && Config::stages == 2 && team_size == 2);
 
-// Named barriers: 0 is the block's, then one for each leader's weights, one for both, and one for the first alone.
+// Named barriers: 0 is the block's, then one for each leader's weights, one for both, and one for each alone.
 constexpr int first_weights_barrier = 1;
 constexpr int team_barrier = 3;
-constexpr int tail_barrier = 4;
+constexpr int first_clearing_barrier = 4;
 
 using Stage = Cursor<Config::stages>;
 
@@ -43,19 +43,28 @@ class Member {
 
     float2& peaks_of(int leader) const { return shared.peaks()[32 * leader + block_row / 2 + lane_index() / 4]; }
 
-    // Only the tile's first step can reach past its sequence. TMA leaves anything there, which a weight of zero does not stop.
-    INLINE void clear_keys_past_end() const {
-        const int valid_keys = tile.sequence.keys - keys.first_key();
-        if (Config::gathers || !keys_are_ragged || valid_keys >= tile_keys) return;
-        shared.keys.wait_full(shared.key_at);
-        shared.values.wait_full(shared.key_at);
+    // By a step's leader: zeroes the values of its keys from `first` to `end`, as a weight of zero does not stop a NaN.
+    INLINE void clear_keys(Stage at, int first, int end) const {
+        shared.keys.wait_full(at);
+        shared.values.wait_full(at);
         NO_UNROLL
-        for (u32 at = 128 * valid_keys + 16 * threadIdx.x; at < key_chunk_bytes; at += 16 * 128) {
+        for (u32 offset = 128 * first + 16 * (threadIdx.x % 128); offset < 128 * end; offset += 16 * 128) {
             UNROLL
-            for (int chunk = 0; chunk < 2 * key_chunks; ++chunk) store_shared_piece(chunk_address(shared.key_at.stage, chunk) + at, {});
+            for (int chunk = 0; chunk < 2 * key_chunks; ++chunk) store_shared_piece(chunk_address(at.stage, chunk) + offset, {});
         }
         fence_async_proxy();
-        named_barrier_sync<128>(tail_barrier);
+        named_barrier_sync<128>(first_clearing_barrier + member);
+    }
+
+    KeyRange seen_in_step() const { return params.work.window.keys_seen(tile.sequence).from(keys.first_key()); }
+
+    // Only the tile's first step can reach past the keys that its sequence sees, and only its last can start before them.
+    INLINE void clear_keys_past_end() const {
+        if (loads_keys_past_end && seen_in_step().end < tile_keys) clear_keys(shared.key_at, seen_in_step().end, tile_keys);
+    }
+
+    INLINE void clear_keys_before_first(Stage at) const {
+        if (loads_keys_before_first && seen_in_step().first > 0) clear_keys(at, 0, seen_in_step().first);
     }
 
     // It starts on the first part of the keys while the second is still arriving.
@@ -137,6 +146,7 @@ class Member {
         clear_keys_past_end();
         NO_UNROLL
         do {
+            clear_keys_before_first(shared.key_at);
             start_scores(shared.key_at);
             wgmma_wait<0>();
             lead(shared.key_at);
@@ -157,6 +167,7 @@ class Member {
         while (keys.advance(params.work, tile)) {
             Stage own = shared.key_at;
             own.advance();
+            clear_keys_before_first(own);
             start_scores(own);
             await_other_weights();
             start_output_with_other_weights();
@@ -178,8 +189,7 @@ class Member {
           first_row(first_row_of_block() + block_row), softmax(params.scoring, tile, first_row), keys(params.work, tile) {}
 
     INLINE void compute() {
-        const bool has_steps = keys.advance(params.work, tile);
-        if (has_steps) {
+        if (keys.advance(params.work, tile)) {
             shared.queries.wait_full(shared.query_at);
             if (member == 0) {
                 lead_even_steps();
@@ -192,7 +202,7 @@ class Member {
         float lse[2];
         softmax.finish(params.scoring, tile, first_row, lse);
         softmax.rescale(out);
-        if (has_steps && shared.handover().has_stray_page) spoil_rows(tile, out, lse);
+        if (shared.tile_is_spoiled()) spoil_rows(out, lse);
         store_slice<ColumnOrder::pairs>(params, tile, first_row, member, out, lse);
     }
 };

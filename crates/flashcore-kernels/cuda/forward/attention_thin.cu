@@ -89,7 +89,7 @@ INLINE inline void compute_tile(const Params& params, const Tile& tile) {
     float lse[2];
     softmax.finish(params.scoring, tile, first_row, lse);
     softmax.rescale(out);
-    if (Loader::any_is_spoiled()) spoil_rows(tile, out, lse);
+    if (Loader::any_is_spoiled() || tile.sequence.is_bad()) spoil_rows(out, lse);
     store_slice<column_order>(params, tile, first_row, member, out, lse);
 }
 

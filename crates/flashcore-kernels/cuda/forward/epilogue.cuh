@@ -78,8 +78,9 @@ INLINE inline void store_rows(const Params& params, const Tile& tile, int first_
     }
 }
 
-// For a tile that met a page out of range.
-INLINE inline void spoil_rows(const Tile& tile, Output& out, float (&lse)[2]) {
-    out = {};
-    lse[0] = lse[1] = tile.is_part() ? __uint_as_float(stray_page_mark) : -infinity();
+// For a tile whose sequence has a bad length, or that met a page or a selected key out of range.
+INLINE inline void spoil_rows(Output& out, float (&lse)[2]) {
+    UNROLL
+    for (int at = 0; at < Output::count; ++at) out.values[at] = not_a_number();
+    lse[0] = lse[1] = not_a_number();
 }

@@ -66,7 +66,8 @@ template <int Warps> class KeyRows {
         UNROLL
         for (int at = 0; at < rows_of_lane; ++at) {
             const int place = steps.first_key() + place_in_step(at);
-            keys[at] = Config::selects ? selected_key(work, tile, next_entries[at]) : place < tile.sequence.keys ? place : no_key;
+            const bool is_seen = work.window.keys_seen(tile.sequence).has(place);
+            keys[at] = Config::selects ? selected_key(work, tile, next_entries[at]) : is_seen ? place : no_key;
             if (is_paged && keys[at] != no_key) pages[at] = work.batch.page(tile.sequence, keys[at]);
         }
         if constexpr (Config::selects) read_entries(work, tile, steps.first_key() - Config::tile_keys);

@@ -16,12 +16,11 @@ constexpr u32 pieces_in_row = Config::value_columns / 4;
 // Up to this many lanes share the parts of a piece. The warp's other lanes then still write a whole sector together.
 constexpr u32 most_lanes_for_piece = 8;
 
-// The weighted sum of some parts of one piece.
+// The weighted sum of some parts of one piece. One part's `lse` of NaN makes all of it NaN.
 struct Sum {
     float peak = -infinity();
     float weight = 0.0f;
     float values[4] = {};
-    u32 is_spoiled = 0;
 
     INLINE void add(const Sum& other) {
         const float top = fmaxf(peak, other.peak);
@@ -32,19 +31,18 @@ struct Sum {
         weight = weight * own_factor + other.weight * other_factor;
         UNROLL
         for (int at = 0; at < 4; ++at) values[at] = values[at] * own_factor + other.values[at] * other_factor;
-        is_spoiled |= other.is_spoiled;
     }
 
     INLINE Sum of_lane(u32 distance) const {
         const auto swap = [&](auto value) { return __shfl_xor_sync(all_lanes, value, distance); };
-        return {swap(peak), swap(weight), {swap(values[0]), swap(values[1]), swap(values[2]), swap(values[3])}, swap(is_spoiled)};
+        return {swap(peak), swap(weight), {swap(values[0]), swap(values[1]), swap(values[2]), swap(values[3])}};
     }
 };
 
 INLINE inline Sum read_part(const Stream& stream, u32 place, u32 piece) {
     const float lse = stream.lse[place * stream.part_rows + piece / pieces_in_row];
     const float4 values = reinterpret_cast<const float4*>(stream.values)[place * stream.part_rows * pieces_in_row + piece];
-    return {lse, 1.0f, {values.x, values.y, values.z, values.w}, __float_as_uint(lse) == stray_page_mark};
+    return {lse, 1.0f, {values.x, values.y, values.z, values.w}};
 }
 
 INLINE inline void write_piece(const Results& results, const Part& part, u32 piece, const Sum& sum) {
@@ -52,7 +50,7 @@ INLINE inline void write_piece(const Results& results, const Part& part, u32 pie
     const int head = part.first_head + row % Config::packed_heads;
     const int position = part.first_row + row / Config::packed_heads;
     const int column = part.slice * Config::value_columns + 4 * (piece % pieces_in_row);
-    const bool is_empty = (sum.weight == 0.0f) | sum.is_spoiled;
+    const bool is_empty = sum.weight == 0.0f;
     const float inverse = reciprocal(sum.weight);
     float values[4];
     UNROLL

@@ -25,6 +25,3 @@ INLINE inline void store_four(const Results& results, Element* row, int column, 
         if (column + at < Config::value_dim) row[(column + at) * results.out.column_stride] = narrow<Element>(each[at]);
     }
 }
-
-// The log-sum-exp of a part that met a page out of range, which makes the whole row zeros. No arithmetic gives this NaN.
-constexpr u32 stray_page_mark = 0xffc0bad0;

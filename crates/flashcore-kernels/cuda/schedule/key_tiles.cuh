@@ -45,6 +45,9 @@ class KeyTiles {
 
     int first_key() const { return current * width; }
 
+    // That of the step which came last, also once there are no more.
+    int last_first_key() const { return max(current, lowest) * width; }
+
     bool crosses_an_edge() const {
         return first_key() + width > clear_end || (Config::window_left && first_key() < clear_start);
     }

@@ -19,6 +19,8 @@ struct PlainDivisor {
 
 class Scheduler {
     u32 round = 0;
+    // Of packed queries whose slots are not sorted. The block's first tile checks them.
+    bool offsets_fit = true;
     Share share;
 
     static bool is_sorted(const Work& work) { return Config::sorts && work.order.tickets; }
@@ -46,11 +48,12 @@ class Scheduler {
         const Sections<PlainDivisor> sections{{first_size}, {size}, first_size * tiles, {size * tiles}};
         u32 member, section;
         const Order::Entry entry = order.entries[place.index * order.chunk_slots + sections.locate(unit, member, section)];
-        tile = work.tile(work.batch.sequence(entry.sequence), entry.row_tile, entry.head_group * Config::value_slices + member);
+        const Sequence sequence = work.batch.sequence(entry.sequence, entry.offsets_fit);
+        tile = work.tile(sequence, entry.row_tile, entry.head_group * Config::value_slices + member);
         return true;
     }
 
-    INLINE static bool find_by_position(const Work& work, u32& unit, Tile& tile) {
+    INLINE bool find_by_position(const Work& work, u32& unit, Tile& tile) {
         if (unit >= work.whole_tiles) {
             unit -= work.whole_tiles;
             return false;
@@ -60,7 +63,8 @@ class Scheduler {
         const u32 rank = work.sections.locate(unit, member, section);
         const u32 row_tile = (work.last_section - section) & work.snakes ? rank : work.row_tiles.value - 1 - rank;
         if constexpr (Config::packed_queries) {
-            tile = work.tile_in_slot(row_tile, member);
+            if (round == 1) offsets_fit = work.batch.expect_query_offsets();
+            tile = work.tile_in_slot(row_tile, member, offsets_fit);
         } else {
             u32 sequence = member / Config::value_slices;
             const u32 head_group = work.head_groups.take(sequence);

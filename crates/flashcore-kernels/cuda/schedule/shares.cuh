@@ -20,6 +20,7 @@ class Share {
     // What is left of it, and where that starts among the sequences.
     u32 start = 0, end = 0;
     PlaceInItems place;
+    bool offsets_fit;
 
     struct Totals {
         u32 tiles = 0, steps = 0, longest = 0;
@@ -37,8 +38,8 @@ class Share {
         return max(work.tile(sequence, row_tile, 0).steps.count(), least_steps);
     }
 
-    INLINE static void add_sequence(Totals& totals, const Work& work, int index, u32 least_steps) {
-        const Sequence sequence = work.batch.sequence(index);
+    INLINE void add_sequence(Totals& totals, const Work& work, int index, u32 least_steps) const {
+        const Sequence sequence = work.batch.sequence(index, offsets_fit);
         NO_UNROLL
         for (int row_tile = 0; row_tile < row_tiles_of(work, sequence); ++row_tile) {
             const u32 length = length_of(work, sequence, row_tile, least_steps);
@@ -48,7 +49,7 @@ class Share {
         }
     }
 
-    INLINE static Totals add_up(const Work& work) {
+    INLINE Totals add_up(const Work& work) const {
         Totals totals;
         if constexpr (!is_ragged) {
             add_sequence(totals, work, 0, 1);
@@ -74,6 +75,7 @@ class Share {
 
   public:
     INLINE void begin(const Work& work, u32 share) {
+        offsets_fit = work.batch.expect_query_offsets();
         const Totals totals = add_up(work);
         const u32 shares = work.stream.shares;
         const bool are_few = 0 < totals.tiles && totals.tiles <= shares;
@@ -101,7 +103,7 @@ class Share {
         if (start >= end) return false;
         find_sequence(work);
         if (place.index >= work.batch.sequences) return false;
-        const Sequence sequence = work.batch.sequence(place.index);
+        const Sequence sequence = work.batch.sequence(place.index, offsets_fit);
         const u32 row_tiles = row_tiles_of(work, sequence);
         const auto row_length = [&](int row_tile) INLINE { return work.members() * length_of(work, sequence, row_tile, least_steps); };
         const PlaceInItems row = row_tiles > 1 ? settle({0, place.offset}, row_tiles, row_length) : PlaceInItems{0, place.offset};

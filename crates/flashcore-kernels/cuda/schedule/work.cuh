@@ -37,6 +37,7 @@ struct Order {
 
     struct alignas(16) Entry {
         int sequence, row_tile, head_group;
+        u32 offsets_fit;
     };
 
     // Counts the units that blocks have taken after their first. It is null if the slots are not sorted.
@@ -119,18 +120,18 @@ struct Work {
         tile.kv_head = heads_per_kv_head.divide(tile.first_head);
         tile.slice = member % Config::value_slices;
         tile.steps = steps_seen(window, sequence, tile.first_position, tile.last_position());
-        if (Config::selects) tile.steps = {0, int(ceil_div(selection.slots, Config::tile_keys))};
+        if (Config::selects) tile.steps = {0, sequence.is_bad() ? 0 : int(ceil_div(selection.slots, Config::tile_keys))};
         tile.slot = first_slot(sequence.index, sequence.query_start) + row_tile;
         if (heads_have_slots) tile.slot += head_group * slots.value;
         tile.part = no_part;
         return tile;
     }
 
-    // For a slot among those of all sequences.
-    INLINE Tile tile_in_slot(u32 slot, u32 member) const {
+    // For a slot among those of all sequences. `offsets_fit` is as for `Batch::sequence`.
+    INLINE Tile tile_in_slot(u32 slot, u32 member, bool offsets_fit = true) const {
         if constexpr (Config::packed_queries) {
             const auto first = [&](int index, int start) { return first_slot(index, start); };
-            Sequence sequence = batch.sequence(batch.search(slot, first));
+            Sequence sequence = batch.sequence(offsets_fit ? batch.search(slot, first) : 0, offsets_fit);
             const int row_tile = slot - first_slot(sequence.index, sequence.query_start);
             // Only offsets that are out of order, or that do not start at zero, leave a slot before its sequence.
             if (row_tile < 0) sequence.queries = 0;
@@ -141,8 +142,8 @@ struct Work {
     }
 
     // For a slot among those of all sequences and, if they have their own, all groups of heads.
-    INLINE Tile first_tile_in_slot(u32 slot) const {
+    INLINE Tile first_tile_in_slot(u32 slot, bool offsets_fit = true) const {
         const u32 own_slot = slots.take(slot);
-        return tile_in_slot(own_slot, slot * Config::value_slices);
+        return tile_in_slot(own_slot, slot * Config::value_slices, offsets_fit);
     }
 };

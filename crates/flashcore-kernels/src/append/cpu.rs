@@ -20,8 +20,9 @@ impl Kernel<Append> for CopyRows {
     unsafe fn run(&self, _: &Run, call: &AppendCall, (): &()) -> Result<()> {
         // SAFETY: this kernel's device is the host.
         let batch = unsafe { HostBatch::new(&call.batch) }?;
-        // Nothing is written unless every token has room and a position.
+        // Nothing is written unless every token has room, a position and a page.
         for_each_token(call, &batch, |_| {})?;
+        batch.expect_pages(|sequence| first_new_key(sequence).unwrap_or(0)..sequence.keys.len())?;
         let mut buffers = Buffers { row: [0.0; _], cos: [0.0; _], sin: [0.0; _] };
         // SAFETY: the call's tensors are host memory, and the token is one of them.
         for_each_token(call, &batch, |token| unsafe { token.transfer(&batch, &mut buffers) })

@@ -63,7 +63,7 @@ impl<'a> SelectedRows<'a> {
     }
 }
 
-/// A batch whose tables are in host memory, and held nothing out of range when it was made.
+/// A batch whose tables are in host memory, and held no length out of range when it was made.
 #[derive(Clone, Copy)]
 pub(crate) struct HostBatch<'a> {
     batch: &'a Batch<'a>,
@@ -100,25 +100,37 @@ fn count(counts: &Option<View>, index: usize, room: usize, culprit: Culprit) -> 
 }
 
 impl<'a> HostBatch<'a> {
-    /// Checks every length, and every page in use.
+    /// Checks every length.
     ///
     /// # Safety
     /// The tables are in host memory.
     pub unsafe fn new(batch: &'a Batch) -> Result<Self> {
         let mut host = Self { batch, most_keys: 0, selected: None };
-        let page_count = batch.k.shape()[0];
         for index in 0..batch.sizes.sequences {
-            let keys = host.try_sequence(index)?.keys;
-            host.most_keys = host.most_keys.max(keys.len());
-            let Some(page_size) = batch.storage.page_size else { continue };
-            for slot in 0..keys.end.div_ceil(page_size) {
-                let page = host.page(index, slot);
+            host.most_keys = host.most_keys.max(host.try_sequence(index)?.keys.len());
+        }
+        Ok(host)
+    }
+
+    /// Checks the pages of each sequence's keys that are `in_use`. The table's other entries may hold anything.
+    pub fn expect_pages(&self, in_use: impl Fn(&Sequence) -> Range<usize>) -> Result<()> {
+        let Some(page_size) = self.batch.storage.page_size else { return Ok(()) };
+        let page_count = self.batch.k.shape()[0];
+        for index in 0..self.batch.sizes.sequences {
+            let sequence = &self.sequence(index);
+            let keys = in_use(sequence);
+            if keys.is_empty() {
+                continue;
+            }
+            let rows = sequence.keys.start + keys.start..sequence.keys.start + keys.end;
+            for slot in rows.start / page_size..rows.end.div_ceil(page_size) {
+                let page = self.page(index, slot);
                 if page < 0 || page as usize >= page_count {
                     return Err(Culprit::PageTable.error(index, format!("page {page} of {page_count}")));
                 }
             }
         }
-        Ok(host)
+        Ok(())
     }
 
     fn try_sequence(&self, index: usize) -> Result<Sequence> {
@@ -180,7 +192,7 @@ impl<'a> HostBatch<'a> {
         self.sequence(low)
     }
 
-    /// The table's entry, which was in range when the batch was made if the sequence reaches it.
+    /// The table's entry, which may be out of range.
     #[inline]
     pub fn page(&self, sequence: usize, slot: usize) -> i32 {
         let Some(table) = &self.batch.tables.page_table else { return 0 };

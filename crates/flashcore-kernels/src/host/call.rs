@@ -47,6 +47,7 @@ impl<'a> Host<'a> {
     pub unsafe fn new(call: &'a Call) -> Result<Self> {
         // SAFETY: the caller's promise.
         let host = Self { problem: &call.problem, batch: unsafe { HostBatch::new(&call.batch) }?, call };
+        host.batch.expect_pages(|sequence| host.keys_seen(sequence))?;
         host.expect_indices_in_range()?;
         Ok(host)
     }
@@ -100,6 +101,14 @@ impl<'a> Host<'a> {
         let end = diagonal + after.unwrap_or(UNBOUNDED) as isize + 1;
         let clamped = |key: isize| key.max(keys.start as isize).min(keys.end as isize) as usize;
         clamped(start)..clamped(end)
+    }
+
+    /// The keys that are within the window of any query of a sequence. All others, and their pages, may hold anything.
+    #[inline(always)]
+    pub fn keys_seen(&self, sequence: &Sequence) -> Range<usize> {
+        let Some(last) = sequence.queries.len().checked_sub(1) else { return 0..0 };
+        let keys = &(0..sequence.keys.len());
+        self.window(sequence, 0, keys).start..self.window(sequence, last, keys).end
     }
 
     /// One value of a tensor that is indexed as the scores are.

@@ -55,6 +55,12 @@ impl Rows {
         Self { starts, count, columns: columns.len(), stride, dtype }
     }
 
+    /// Makes the row `first` stand for all earlier ones.
+    pub fn repeat_before(&mut self, first: usize) {
+        let start = self.starts[first];
+        self.starts[..first].fill(start);
+    }
+
     #[inline(always)]
     pub fn len(&self) -> usize {
         self.count

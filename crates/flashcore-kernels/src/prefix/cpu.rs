@@ -6,7 +6,7 @@ use flashcore_runtime::cpu::Scratch;
 use flashcore_runtime::{Kernel, Result, Run, View};
 
 use super::passes::{Between, Passes, least_pages, packed_queries};
-use crate::host::{HostBatch, Sequence, Total};
+use crate::host::{Host, HostBatch, Sequence, Total};
 use crate::merge::add_row;
 use crate::problem::{Call, Problem, Results};
 
@@ -16,7 +16,7 @@ impl Kernel<Problem> for Sharing {
     unsafe fn run(&self, run: &Run, call: &Call, results: &Results) -> Result<()> {
         let problem = &call.problem;
         // SAFETY: this kernel's device is the host.
-        let batch = &unsafe { HostBatch::new(&call.batch) }?;
+        let batch = &unsafe { Host::new(call) }?.batch;
         let bytes = Between::bytes(problem);
         let mut scratch = Scratch::try_new(bytes)?;
         let memory = scratch.arena().take::<u8>(bytes).as_mut_ptr();

@@ -55,7 +55,7 @@ INLINE inline void compute_tile(const Params& params, Shared& shared, const Tile
         start_scores(scores, shared, turns.consumer);
         wgmma_wait<0>();
         scores_to_weights();
-        clear_values_past_end(shared, tile.sequence.keys - keys.first_key());
+        clear_values_past_end(params.work, shared, tile, keys.first_key());
         round_weights();
         NO_UNROLL
         for (bool more = !Config::single_pass && await_next_keys(); more;) {
@@ -84,13 +84,14 @@ INLINE inline void compute_tile(const Params& params, Shared& shared, const Tile
             round_weights();
         }
         shared.queries.release(shared.query_at);
+        clear_values_before_first(params.work, shared, tile, keys.last_first_key());
         start_output();
         softmax.finish(params.scoring, tile, first_row, lse);
         finish_output();
         softmax.rescale(out);
-        if (is_paged && shared.handover().has_stray_page) spoil_rows(tile, out, lse);
     } else {
         softmax.finish(params.scoring, tile, first_row, lse);
     }
+    if (shared.tile_is_spoiled()) spoil_rows(out, lse);
     store_rows(params, tile, first_row, out, lse, shared.staging(warp));
 }

@@ -80,7 +80,7 @@ INLINE inline void gather_values(const Params& params, Shared& shared, const Til
         constexpr int end_column = Config::latent ? Config::head_dim : Config::value_dim;
         rows.start_copy<Layout>(shared.value(stage), params.work.batch, Config::latent ? params.k : params.v, tile,
                                 first_value_column, end_column);
-        if (rows.is_spoiled) atomicOr(&shared.handover().has_stray_page, 1);
+        if (rows.is_spoiled) atomicOr(&shared.handover().is_spoiled, 1);
     });
 }
 

@@ -19,9 +19,11 @@ struct KeyPlaces {
     // In a paged cache, each lane has the page of one box. They are read together, and before any wait for a stage.
     int page;
 
-    INLINE KeyPlaces(const Batch& batch, const Sequence& sequence, int first_key) : first_key(first_key), page(0) {
-        const int key = first_key + min(lane_index(), boxes - 1) * Config::box_keys;
-        if (is_paged) page = batch.page(sequence, min(key, sequence.keys - 1));
+    INLINE KeyPlaces(const Work& work, const Sequence& sequence, int first_key) : first_key(first_key), page(0) {
+        const KeyRange seen = work.window.keys_seen(sequence);
+        const int key = min(first_key + min(lane_index(), boxes - 1) * Config::box_keys, seen.end - 1);
+        // A box that no query sees may have no page, and takes that of the nearest which does.
+        if (is_paged) page = work.batch.page(sequence, Config::window_left ? max(key, seen.first) : key);
     }
 };
 
@@ -68,7 +70,7 @@ INLINE inline void load_tile(const Sm90Params& all, Shared& shared, const Tile& 
     const Work& work = all.common.work;
     KeyTiles keys(work, tile);
     if (!keys.advance(work, tile)) return;
-    KeyPlaces next(work.batch, tile.sequence, keys.first_key());
+    KeyPlaces next(work, tile.sequence, keys.first_key());
     const auto load_next_keys = [&]() INLINE {
         load_step<key_chunks>(all.k, shared.keys, shared.key_at, shared.key(shared.key_at.stage), 0, tile, next);
     };
@@ -80,12 +82,12 @@ INLINE inline void load_tile(const Sm90Params& all, Shared& shared, const Tile& 
         const KeyPlaces current = next;
         more = !Config::single_pass && keys.advance(work, tile);
         if (more) {
-            next = KeyPlaces(work.batch, tile.sequence, keys.first_key());
+            next = KeyPlaces(work, tile.sequence, keys.first_key());
             if (!Config::latent) load_next_keys();
         }
         if (is_paged && !__all_sync(all_lanes, work.batch.has_page(current.page)) && elect_one()) {
             work.batch.report(tile.sequence.index, page_table);
-            shared.handover().has_stray_page = true;
+            shared.handover().is_spoiled = true;
         }
         const u32 stage = shared.loaded_value(shared.value_at.stage);
         load_step<value_chunks>(all.v, shared.loaded_values(), shared.value_at, stage, first_value_column, tile, current);
@@ -96,7 +98,7 @@ INLINE inline void load_tile(const Sm90Params& all, Shared& shared, const Tile& 
 INLINE inline void hand_over(Shared& shared, const Tile& tile) {
     shared.tiles.wait_empty(shared.tile_at);
     if (elect_one()) {
-        shared.handover() = {tile, false};
+        shared.handover() = {tile, tile.sequence.is_bad()};
         shared.tiles.full(shared.tile_at).arrive();
     }
 }

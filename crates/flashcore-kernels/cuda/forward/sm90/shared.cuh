@@ -16,6 +16,10 @@ constexpr int gathering_warps = 2;
 constexpr int transposing_warps = 3;
 constexpr bool transposes_values = sizeof(ValueFactor) == 1;
 
+// TMA clips at the tensor's edge, and not at that of the keys which a sequence sees. Gathering leaves zeros outside those.
+constexpr bool loads_keys_before_first = !Config::gathers && Config::window_left;
+constexpr bool loads_keys_past_end = !Config::gathers && (keys_are_ragged || has_unseen_last_keys);
+
 constexpr u32 larger(u32 a, u32 b) { return a > b ? a : b; }
 
 // A tile lies in shared memory as chunks of 128 bytes of each row, the width of the swizzle.
@@ -40,8 +44,8 @@ constexpr int handover_stages = 3;
 struct Handover {
     // A sequence of -1 ends the block's work.
     Tile tile;
-    // Set before the stage of V that it concerns is filled.
-    alignas(16) u32 has_stray_page;
+    // Whether its results are NaN. For a bad page or selected key, it is set before that stage of V is filled.
+    alignas(16) u32 is_spoiled;
 };
 
 struct Sm90Params {
@@ -116,6 +120,9 @@ struct Shared {
     int* slots(u32 stage) const { return shared_array<Exchange>(staging_at)->slots[stage]; }
 
     Handover& handover() const { return shared_array<Handover>(handovers_at)[tile_at.stage]; }
+
+    // After the tile's last step.
+    bool tile_is_spoiled() const { return (is_ragged || Config::selects) && handover().is_spoiled; }
 
     // The block's next tile, or null after the last. The whole warp takes part.
     INLINE const Tile* await_tile() const {

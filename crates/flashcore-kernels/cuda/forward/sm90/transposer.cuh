@@ -8,8 +8,8 @@
 #include "forward/sm90/shared.cuh"
 #include "schedule/key_tiles.cuh"
 
-// Transposes the 16 columns of one piece of all keys. Those from `valid_keys` on become zeros, as they may be NaN.
-INLINE inline void transpose_piece(u32 from, u32 to, u32 piece, int valid_keys) {
+// Transposes the 16 columns of one piece of all keys. Those outside `seen` become zeros, as they may be NaN.
+INLINE inline void transpose_piece(u32 from, u32 to, u32 piece, KeyRange seen) {
     constexpr int groups = tile_keys / 32;
     const int lane = lane_index();
     // Each word has an even and an odd column of two keys.
@@ -17,11 +17,11 @@ INLINE inline void transpose_piece(u32 from, u32 to, u32 piece, int valid_keys) 
     const u32 source = from + piece / 8 * key_chunk_bytes + swizzled(lane, piece % 8);
     UNROLL
     for (int group = 0; group < groups; ++group) load_matrices_transposed(words[group], source + 32 * group * 128);
-    if (keys_are_ragged && valid_keys < tile_keys) {
+    if ((loads_keys_before_first && seen.first > 0) || (loads_keys_past_end && seen.end < tile_keys)) {
         UNROLL
         for (int word = 0; word < 4 * groups; ++word) {
-            const int left = valid_keys - 2 * (lane % 4) - 8 * word;
-            words[word / 4][word % 4] &= left >= 2 ? 0xffffffff : left == 1 ? 0xffff : 0;
+            const KeyRange own = seen.from(2 * (lane % 4));
+            words[word / 4][word % 4] &= (own.has(8 * word) ? 0xffff : 0) | (own.has(8 * word + 1) ? 0xffff0000 : 0);
         }
     }
     // Eight even columns would share banks, so a matrix has the even ones of the first eight and the odd ones of the rest.
@@ -49,7 +49,7 @@ INLINE inline void transpose_values(const Work& work, Shared& shared, int member
             NO_UNROLL
             for (u32 piece = member; piece < Config::value_columns / 16; piece += transposing_warps) {
                 transpose_piece(shared.loaded_value(loaded_at.stage), shared.value(shared.value_at.stage), piece,
-                                tile->sequence.keys - keys.first_key());
+                                work.window.keys_seen(tile->sequence).from(keys.first_key()));
             }
             fence_async_proxy();
             __syncwarp();

@@ -5,7 +5,7 @@
 #include "forward/softmax.cuh"
 
 // Named barriers: 0 is the block's, then one for the consumers together and one for each consumer's turn.
-constexpr int tail_barrier = 1;
+constexpr int clearing_barrier = 1;
 constexpr int first_turn_barrier = 2;
 
 // Passes the tensor cores round the consumers.
@@ -24,20 +24,30 @@ struct Turns {
     }
 };
 
-// TMA clips at the tensor's edge, not the sequence's, and a weight of zero does not stop a NaN in V. Warps that
-// fill the stages by hand see to that themselves.
-INLINE inline void clear_values_past_end(Shared& shared, int valid_keys) {
-    if (!keys_are_ragged || Config::gathers || transposes_values || valid_keys >= tile_keys) return;
+// By all consumers: zeroes the rows from `first` to `end` of the next stage of V, as a weight of zero does not stop a NaN.
+INLINE inline void clear_values(Shared& shared, int first, int end) {
     shared.values.wait_full(shared.value_at);
     NO_UNROLL
-    for (u32 at = 128 * valid_keys + 16 * threadIdx.x; at < key_chunk_bytes; at += 16 * 128 * consumers) {
+    for (u32 at = 128 * first + 16 * threadIdx.x; at < 128 * end; at += 16 * 128 * consumers) {
         UNROLL
         for (int chunk = 0; chunk < value_chunks; ++chunk) {
             store_shared_piece(shared.value(shared.value_at.stage) + chunk * key_chunk_bytes + at, {0, 0, 0, 0});
         }
     }
     fence_async_proxy();
-    named_barrier_sync<128 * consumers>(tail_barrier);
+    named_barrier_sync<128 * consumers>(clearing_barrier);
+}
+
+// Only a tile's first step can reach past the keys that its sequence sees, and only its last can start before them. Warps
+// that transpose V see to both themselves.
+INLINE inline void clear_values_past_end(const Work& work, Shared& shared, const Tile& tile, int first_key) {
+    const int end = work.window.keys_seen(tile.sequence).end - first_key;
+    if (loads_keys_past_end && !transposes_values && end < tile_keys) clear_values(shared, end, tile_keys);
+}
+
+INLINE inline void clear_values_before_first(const Work& work, Shared& shared, const Tile& tile, int first_key) {
+    const int first = work.window.keys_seen(tile.sequence).first - first_key;
+    if (loads_keys_before_first && !transposes_values && first > 0) clear_values(shared, 0, first);
 }
 
 // A consumer with no rows, as in a decoding sequence among long ones, leaves the tensor cores to the others.
@@ -50,7 +60,8 @@ INLINE inline void let_tile_pass(const Work& work, Shared& shared, const Tile& t
     do {
         shared.keys.wait_full(shared.key_at);
         shared.keys.release(shared.key_at);
-        clear_values_past_end(shared, tile.sequence.keys - keys.first_key());
+        clear_values_past_end(work, shared, tile, keys.first_key());
+        clear_values_before_first(work, shared, tile, keys.first_key());
         shared.values.wait_full(shared.value_at);
         shared.values.release(shared.value_at);
     } while (keys.advance(work, tile));

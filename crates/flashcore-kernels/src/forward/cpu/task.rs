@@ -44,9 +44,15 @@ impl Task<'_> {
                 let host = self.context.host;
                 let (keys, class) = self.context.visibility.first_tile(simd, self.block, first_key..self.keys.end)?;
                 // SAFETY: it is the host's K.
-                let k = unsafe { self.block.keys_of(host, host.k(), &keys) };
+                let mut k = unsafe { self.block.keys_of(host, host.k(), &keys) };
                 // SAFETY: it is the host's V.
-                let v = unsafe { self.block.keys_of(host, host.v(), &keys) };
+                let mut v = unsafe { self.block.keys_of(host, host.v(), &keys) };
+                // A tile may start before the window, and a weight of zero does not stop a NaN.
+                let first_seen = host.window(self.block.sequence, 0, &keys).start;
+                if first_seen > keys.start {
+                    k.repeat_before(first_seen - keys.start);
+                    v.repeat_before(first_seen - keys.start);
+                }
                 Some(KeyTile { keys, class, k, v })
             },
         )
