@@ -25,7 +25,9 @@ def register_with_transformers() -> str:
 
     AttentionInterface.register(NAME, attend_for_layer)
     AttentionMaskInterface.register(NAME, make_mask)
-    ExpertsInterface.register(NAME, run_experts)
+    # Only among attention implementations does Transformers read a meaning into "flash".
+    for name in (NAME, NAME.lower()):
+        ExpertsInterface.register(name, run_experts)
     pretrained.register()
     _wrap_transformers()
     return NAME

@@ -8,6 +8,7 @@ from torch import Tensor
 from .._attention import attend, attend_with_lse
 from .._call import Call
 from .batching import is_batching_step, with_batching_cache
+from .documents import as_packed_call, offsets_of, same_document
 from .lazy_mask import LazyMask
 from .loading import unknown_keywords
 from .name import SPELLING
@@ -57,6 +58,8 @@ def attend_for_layer(
     )
     if is_batching_step(others):
         call = with_batching_cache(call, module, attention_mask, position_bias, others)
+    elif (offsets := offsets_of(others, query.device)) is not None:
+        call = _with_documents(call, attention_mask, position_bias, offsets)
     else:
         call = _with_mask(call, attention_mask, position_bias)
 
@@ -99,6 +102,15 @@ def _with_mask(call: Call, mask: Tensor | None, bias: Tensor | None) -> Call:
     if mask.dtype == torch.bool:
         return call._replace(mask=mask if call.mask is None else torch.where(mask, call.mask, -torch.inf))
     return call._replace(mask=_additive(mask if call.mask is None else call.mask + mask, call.q.dtype))
+
+
+def _with_documents(call: Call, mask: Tensor | None, bias: Tensor | None, offsets: tuple[Tensor, Tensor]) -> Call:
+    if bias is None and (packed := as_packed_call(call, mask, offsets)) is not None:
+        return packed
+    visible = same_document(call, mask, offsets)
+    if bias is not None:
+        return _with_mask(call, mask, torch.where(visible, bias, -torch.inf))
+    return _with_mask(call, mask, torch.where(visible, 0.0, -torch.inf).to(call.q.dtype))
 
 
 def _additive(mask: Tensor, dtype: torch.dtype) -> Tensor:

@@ -13,6 +13,7 @@ import torch
 from transformers import AttentionInterface, PreTrainedModel, masking_utils
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
+from .documents import watch_positions
 from .name import NAME
 
 # What eager attention functions take that FlashCore serves, or that only repeats the mask.
@@ -41,14 +42,14 @@ def check_models_at_load() -> None:
                 _keep_own_attention_eager(source)
                 _note_unknown_keywords(source)
             # A model that is switched after its load already has layers.
-            _tell_indexers_eager(model)
+            _adapt_layers(model)
         return chosen
 
     @functools.wraps(post_init)
     def after_layers(model: Any) -> None:
         post_init(model)
         if _asks_for_flashcore(model) and not _is_being_built_into_another(model):
-            _tell_indexers_eager(model)
+            _adapt_layers(model)
             _expect_a_call(model)
 
     PreTrainedModel.get_correct_attn_implementation = before_layers
@@ -77,6 +78,11 @@ def _keep_own_attention_eager(source: ModuleType) -> None:
         if isinstance(table, dict) and isinstance(table.get("eager"), type):
             table.setdefault(NAME, table["eager"])
             _kept_eager.add(table["eager"])
+
+
+def _adapt_layers(model: torch.nn.Module) -> None:
+    _tell_indexers_eager(model)
+    watch_positions(model)
 
 
 def _tell_indexers_eager(model: torch.nn.Module) -> None:
