@@ -1,6 +1,6 @@
 """Fused attention and block-sparse matrix products for PyTorch, on NVIDIA GPUs and CPUs."""
 
-from . import _native, _nvrtc, _threads, bert_padding, flash_attn_3, flash_attn_interface, varlen
+from . import _flops, _native, _nvrtc, _switch, _threads, bert_padding, flash_attn_3, flash_attn_interface, varlen
 from ._flex import flex_attention
 from ._general import attention
 from ._grouped import grouped_mm
@@ -13,6 +13,7 @@ from ._ring import ring_attention, zigzag_part
 from ._rules import create_block_mask
 from ._sdpa import scaled_dot_product_attention
 from ._sparsify import sparsify
+from ._switch import install
 from ._transformers import register_with_transformers
 from .flash_attn_interface import (
     flash_attn_func,
@@ -47,6 +48,7 @@ __all__ = [
     "flash_attn_with_kvcache",
     "flex_attention",
     "grouped_mm",
+    "install",
     "merge_attention",
     "register_with_transformers",
     "ring_attention",
@@ -63,3 +65,5 @@ __all__ = [
 
 _nvrtc.point_at_installed_wheel()
 _threads.share_pytorchs_threads()
+_switch.register_with_pytorch()
+_flops.register_when_needed()

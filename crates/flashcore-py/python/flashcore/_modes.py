@@ -4,10 +4,13 @@ import math
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 
-from torch import get_num_threads
+from torch import Tensor, get_num_threads
 
 from . import _native
 from ._call import Call, hooks
+
+# Each takes the lines of an open block.
+_listeners: list[Callable[[Tensor, Tensor, str], None]] = []
 
 
 @contextmanager
@@ -27,6 +30,8 @@ def batch_invariant() -> Iterator[None]:
 
 def explain() -> AbstractContextManager[list[str]]:
     """Gives a list, with a line for each choice of kernel: the first call that got it, and why.
+
+    A call that `install` leaves to PyTorch gets a line too.
 
     >>> x = torch.ones(1, 8, 128, 64)
     >>> with flashcore.explain() as lines:
@@ -54,16 +59,29 @@ def _explaining_after(prepare: Callable[[Call], None]) -> Iterator[list[str]]:
     lines: list[str] = []
     explanations = set()
 
-    def watch(call: Call) -> Call:
-        prepare(call)
-        explanation = _native.explain(get_num_threads(), call)
+    def listen(q: Tensor, k: Tensor, explanation: str) -> None:
         if explanation not in explanations:
             explanations.add(explanation)
-            lines.append(f"q {list(call.q.shape)}, k {list(call.k.shape)}: {explanation}")
+            lines.append(f"q {_shape(q)}, k {_shape(k)}: {explanation}")
+
+    def watch(call: Call) -> Call:
+        prepare(call)
+        listen(call.q, call.k, _native.explain(get_num_threads(), call))
         return call
 
     hooks.append(watch)
+    _listeners.append(listen)
     try:
         yield lines
     finally:
         hooks.remove(watch)
+        _listeners.remove(listen)
+
+
+def _shape(tensor: Tensor) -> object:
+    return "nested" if tensor.is_nested else list(tensor.shape)
+
+
+def explain_fallback(q: Tensor, k: Tensor, reason: str) -> None:
+    for listen in _listeners:
+        listen(q, k, f"left to PyTorch: {reason}")

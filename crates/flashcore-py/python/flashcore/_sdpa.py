@@ -1,6 +1,7 @@
 """PyTorch's form of attention."""
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -12,6 +13,8 @@ from ._call import Call
 from ._routing import autocast, expect_tensors, is_direct
 
 _SPELLING = "q=query k=key v=value mask=attn_mask dropout=dropout_p"
+# The most that the kernels take.
+_MAX_HEADS = 1 << 19
 
 
 def scaled_dot_product_attention(
@@ -29,7 +32,21 @@ def scaled_dot_product_attention(
     Tensors are `[..., heads, sequence, head size]`, and their leading axes broadcast. With `is_causal` the first query
     stands at the first key. A row that sees no key gives zeros.
     """
-    call = Call(
+    call = call_of(query, key, value, attn_mask, dropout_p, is_causal, scale)
+    if is_direct(query, key, value, attn_mask):
+        out = out_if_plain(call, enable_gqa)
+        if out is not None:
+            run(call, out, None)
+            return out
+    if any(isinstance(tensor, Tensor) and tensor.is_nested for tensor in (query, key, value)):
+        return _attend_nested(call, enable_gqa)
+    return attend_broadcast(call, enable_gqa)
+
+
+def call_of(
+    query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, dropout: float, is_causal: bool, scale: float | None
+) -> Call:
+    return Call(
         query,
         key,
         value,
@@ -37,45 +54,53 @@ def scaled_dot_product_attention(
         bottom_right=False,
         scale=scale,
         after=0 if is_causal else -1,
-        mask=attn_mask,
+        mask=mask,
         spelling=_SPELLING,
-        dropout=dropout_p,
+        dropout=dropout,
     )
-    if is_direct(query, key, value, attn_mask):
-        out = _out_if_plain(query, key, value, attn_mask, enable_gqa)
-        if out is not None:
-            run(call, out, None)
-            return out
-    if any(isinstance(tensor, Tensor) and tensor.is_nested for tensor in (query, key, value)):
-        return _attend_nested(call, enable_gqa)
-    return _attend_broadcast(call, enable_gqa)
 
 
-def _out_if_plain(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, enable_gqa: bool) -> Tensor | None:
-    """A new output, unless the tensors need reshaping. Each look at a shape is a visible part of a small call."""
+def out_if_plain(call: Call, enable_gqa: bool) -> Tensor | None:
+    """A new output, unless the tensors need reshaping."""
+    query, key, value = call[:3]
     if query is None or key is None or value is None or query.is_nested or key.is_nested or value.is_nested:
         return None
     q = query.shape
-    k = key.shape
     v = value.shape
-    is_plain = (
+    if not _is_plain(q, key.shape, v, call.mask, enable_gqa) or query.itemsize == 1:
+        return None
+    return empty_like(query) if q[3] == v[3] else query.new_empty((*q[:3], v[3]))
+
+
+def _is_plain(q: torch.Size, k: torch.Size, v: torch.Size, mask: Tensor | None, enable_gqa: bool) -> bool:
+    """Whether the kernels take these shapes as they are."""
+    return (
         len(q) == len(k) == len(v) == 4
         and q[0] == k[0] == v[0]
         and k[1] == v[1]
         and (enable_gqa or q[1] == k[1])
         and 0 not in (q[1], k[1], q[3], v[3])
+        and q[1] <= _MAX_HEADS
         and (mask is None or mask.dim() <= 4)
     )
-    if not is_plain:
-        return None
-    if query.itemsize == 1:
-        return None
-    return empty_like(query) if q[3] == v[3] else query.new_empty((*q[:3], v[3]))
 
 
-def _attend_broadcast(call: Call, enable_gqa: bool) -> Tensor:
+def _attend_under_autocast(call: Call) -> Tensor:
+    return attend(call, follows_autocast=True)
+
+
+def attend_broadcast(call: Call, enable_gqa: bool, serve: Callable[[Call], Tensor] = _attend_under_autocast) -> Tensor:
+    """`serve` gets the call with four axes in each tensor."""
     query, key, value = call[:3]
     expect_tensors(query=query, key=key, value=value)
+    # A CausalBias is a tensor with meaningless contents. Importing its class would import the whole compiler.
+    if type(call.mask).__name__ == "CausalBias":
+        call = _with_causal_bias(call, call.mask)
+    elif call.mask is not None:
+        expect_tensors(attn_mask=call.mask)
+    if _is_plain(query.shape, key.shape, value.shape, call.mask, enable_gqa):
+        return serve(call)
+
     batch, heads, kv_heads = _leading_axes(query, key, value, enable_gqa)
     rank = max(query.dim(), key.dim(), value.dim())
     shape = (*batch, heads, query.shape[-2], value.shape[-1])[-rank:]
@@ -88,18 +113,30 @@ def _attend_broadcast(call: Call, enable_gqa: bool) -> Tensor:
         query = torch.nn.functional.pad(query, (0, 1))
         key = torch.nn.functional.pad(key, (0, 1))
 
-    # A CausalBias is a tensor with meaningless contents. Importing its class would import the whole compiler.
-    if type(call.mask).__name__ == "CausalBias":
-        call = _with_causal_bias(call, call.mask)
-    elif call.mask is not None:
-        expect_tensors(attn_mask=call.mask)
-        call = call._replace(mask=_four_axes("attn_mask", call.mask, batch, None))
+    if heads > _MAX_HEADS:
+        return _attend_heads_as_batch(call._replace(q=query, k=key), heads, serve).reshape(shape)
     call = call._replace(
         q=_four_axes("query", query, batch, heads),
         k=_four_axes("key", key, batch, kv_heads),
         v=_four_axes("value", value, batch, kv_heads),
+        mask=None if call.mask is None else _four_axes("attn_mask", call.mask, batch, None),
     )
-    return attend(call, follows_autocast=True).reshape(shape)
+    return serve(call).reshape(shape)
+
+
+def _attend_heads_as_batch(call: Call, heads: int, serve: Callable[[Call], Tensor]) -> Tensor:
+    """With three axes the batch stands where the heads do, and may be larger than the kernels let those be."""
+
+    def with_one_head(tensor: Tensor) -> Tensor:
+        if tensor.dim() < 3:
+            return tensor
+        if tensor.shape[-3] not in (1, heads):
+            tensor = tensor.repeat_interleave(heads // tensor.shape[-3], dim=-3)
+        return tensor.unsqueeze(-3)
+
+    mask = call.mask if call.mask is None or call.mask.dim() < 3 else call.mask.unsqueeze(-3)
+    call = call._replace(q=with_one_head(call.q), k=with_one_head(call.k), v=with_one_head(call.v), mask=mask)
+    return attend_broadcast(call, False, serve)
 
 
 def _with_causal_bias(call: Call, bias: Any) -> Call:
@@ -124,7 +161,7 @@ def _attend_nested(call: Call, enable_gqa: bool) -> Tensor:
     ):
         return _nested.attend_packed(call)
     sequences = zip(query.unbind(), key.unbind(), value.unbind(), strict=True)
-    outs = [_attend_broadcast(call._replace(q=q, k=k, v=v), enable_gqa) for q, k, v in sequences]
+    outs = [attend_broadcast(call._replace(q=q, k=k, v=v), enable_gqa) for q, k, v in sequences]
     return _nested.nested_like(query, outs)
 
 

@@ -1,0 +1,115 @@
+"""What `FlopCounterMode` counts for each operator.
+
+As for PyTorch's own attention, the counts come from shapes alone: masks, windows and lengths do not lower them.
+"""
+
+import math
+import sys
+from collections.abc import Callable
+from importlib.machinery import ModuleSpec, PathFinder
+from types import ModuleType
+from typing import Any
+
+import torch
+
+from ._call import Call
+
+# Importing it also imports Triton, which would slow every `import flashcore`.
+_COUNTER = "torch.utils.flop_counter"
+# The backward operator's arguments before the call's.
+_RESULTS = 5
+
+
+def _scores(call: Any) -> int:
+    """`call` has a shape in the place of each tensor."""
+    rows = math.prod(call.q[:-1])
+    if call.key_indices is not None:
+        return rows * call.key_indices[-1]
+    if call.page_table is not None:
+        return rows * call.page_table[-1] * call.k[1]
+    if call.cu_seqlens_k is not None:
+        # As if the sequences were equally long.
+        return rows * call.k[0] // max(call.cu_seqlens_k[0] - 1, 1)
+    return rows * call.k[-2 if call.heads_first else -3]
+
+
+def _attention(*fields: Any, **named: Any) -> int:
+    call: Any = Call(*fields)
+    return 2 * _scores(call) * (call.q[-1] + call.v[-1])
+
+
+def _attention_backward(*arguments: Any, **named: Any) -> int:
+    """The scores again, and the gradients of the weights, values, queries and keys."""
+    call: Any = Call(*arguments[_RESULTS:])
+    return 2 * _scores(call) * (3 * call.q[-1] + 2 * call.v[-1])
+
+
+def _grouped(a: Any, b: Any, offs: Any, bias: Any, gather: Any, *rest: Any, **named: Any) -> int:
+    rows = a[0] if gather is None else gather[0]
+    return 2 * rows * a[1] * b[-1]
+
+
+def _sparse_product(
+    values: Any,
+    dense: Any,
+    bias: Any,
+    crow: Any,
+    col: Any,
+    rows: int,
+    columns: int,
+    sparse_first: bool,
+    *rest: Any,
+    out_shape: Any,
+) -> int:
+    """Only stored blocks count."""
+    return 2 * math.prod(out_shape[:-2]) * math.prod(values[-3:]) * dense[-1 if sparse_first else -2]
+
+
+def _sampled_product(a: Any, *rest: Any, out_shape: Any) -> int:
+    return 2 * math.prod(out_shape) * a[-1]
+
+
+def _no_product(*arguments: Any, **named: Any) -> int:
+    return 0
+
+
+FORMULAS: dict[str, Callable[..., int]] = {
+    "attention": _attention,
+    "attention_backward": _attention_backward,
+    "grouped_mm": _grouped,
+    "bsr_matmul": _sparse_product,
+    "sampled_matmul": _sampled_product,
+    **dict.fromkeys(("merge", "append", "append_and_rotate", "copy_pages", "refuse_gradient"), _no_product),
+}
+
+
+def _register(counter: ModuleType) -> None:
+    for name, formula in FORMULAS.items():
+        counter.register_flop_formula(getattr(torch.ops.flashcore, name))(formula)
+
+
+class _CounterFinder:
+    """Registers the formulas as the counter's module is imported. A counter copies them when it is made."""
+
+    @staticmethod
+    def find_spec(name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
+        spec = PathFinder.find_spec(name, path) if name == _COUNTER else None
+        if spec is None:
+            return None
+        loader: Any = spec.loader
+        execute = loader.exec_module
+
+        def execute_and_register(module: ModuleType) -> None:
+            execute(module)
+            _register(module)
+
+        loader.exec_module = execute_and_register
+        return spec
+
+
+def register_when_needed() -> None:
+    """The operators must be defined."""
+    if _COUNTER in sys.modules:
+        _register(sys.modules[_COUNTER])
+    else:
+        sys.meta_path.insert(0, _CounterFinder)

@@ -1,0 +1,87 @@
+"""Attention with derivatives of any order, as PyTorch's math path has. The kernels serve the first."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._attention import _seeded as seeded
+from .._attention import attend, attend_with_lse
+from .._call import Call
+from .._gradients import backward_operator, nothing_optional
+from .._operators import needs_gradient
+from .._sharded import is_dtensor
+from .refusals import MAX_HEAD_SIZE
+
+
+def attend_with_all_derivatives(call: Call) -> Tensor:
+    """`call` is one of `scaled_dot_product_attention`, with four axes."""
+    tensors = (call.q, call.k, call.v, call.mask)
+    if not needs_gradient(*tensors) or is_dtensor(call.q):
+        return attend(call)
+    return _Attention.apply(*tensors, seeded(call))
+
+
+class _Attention(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, call: Call) -> Tensor:
+        out, lse = attend_with_lse(call)
+        ctx.save_for_backward(q, k, v, mask, call.dropout_seed, out, lse)
+        ctx.call = call._replace(q=None, k=None, v=None, mask=None, dropout_seed=None)  # type: ignore[arg-type]
+        return out
+
+    @staticmethod
+    def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
+        q, k, v, mask, seed, out, lse = ctx.saved_tensors
+        call = ctx.call._replace(q=q, k=k, v=v, mask=mask, dropout_seed=seed)
+        needs = ctx.needs_input_grad[:4]
+        # `is_grads_batched` has a `vmap` of its own, which takes no rule for a new operator.
+        if torch.is_grad_enabled() or torch._C._functorch.is_legacy_batchedtensor(d_out):
+            gradients = _differentiable_gradients(call, d_out)
+        else:
+            wanted = nothing_optional()
+            wanted[0] = needs[3]
+            gradients = backward_operator(out, lse, d_out, None, wanted, *call)[:4]
+        return *(x if is_needed else None for x, is_needed in zip(gradients, needs, strict=True)), None
+
+
+def _differentiable_gradients(call: Call, d_out: Tensor) -> list[Tensor]:
+    """For `create_graph=True`: in plain operators, with the weights written out. Autograd sums and rounds them."""
+    group = call.q.shape[1] // call.k.shape[1]
+    scale = call.q.shape[3] ** -0.5 if call.scale is None else call.scale
+    with torch.autocast(d_out.device.type, enabled=False):
+        q, d_out = call.q.float(), d_out.float()
+        k, v = (x.float().repeat_interleave(group, dim=1) for x in (call.k, call.v))
+        weights = _weights(call, q @ k.mT * scale)
+        kept = _dropout_factors(call) if call.dropout else 1.0
+        d_weights = d_out @ v.mT * kept
+        d_scores = weights * (d_weights - (d_weights * weights).sum(-1, keepdim=True))
+        d_k = _sum_groups(d_scores.transpose(2, 3) @ q * scale, group)
+        d_v = _sum_groups((weights * kept).mT @ d_out, group)
+        return [d_scores @ k * scale, d_k, d_v, d_scores]
+
+
+def _sum_groups(x: Tensor, group: int) -> Tensor:
+    batch, heads, rows, columns = x.shape
+    return x.reshape(batch, heads // group, group, rows, columns).sum(2)
+
+
+def _weights(call: Call, scores: Tensor) -> Tensor:
+    if call.mask is not None:
+        scores = torch.where(call.mask, scores, -torch.inf) if call.mask.dtype == torch.bool else scores + call.mask
+    if call.after == 0:
+        is_later = torch.ones(scores.shape[2:], dtype=torch.bool, device=scores.device).triu(1)
+        scores = scores.masked_fill(is_later, -torch.inf)
+    sees_nothing = scores.isneginf().all(-1, keepdim=True)
+    return scores.masked_fill(sees_nothing, 0).softmax(-1).masked_fill(sees_nothing, 0)
+
+
+def _dropout_factors(call: Call) -> Tensor:
+    """What dropout multiplied each weight by. With equal scores and the identity for values, the output shows it."""
+    key_count = call.k.shape[2]
+    q, k = (x.new_zeros((*x.shape[:3], 1), dtype=torch.float32) for x in (call.q, call.k))
+    pieces = [
+        attend(call._replace(q=q, k=k, v=columns.expand(*k.shape[:3], -1), mask=None, after=-1))
+        for columns in torch.eye(key_count, dtype=torch.float32, device=q.device).split(MAX_HEAD_SIZE, dim=1)
+    ]
+    return torch.cat(pieces, -1) * key_count

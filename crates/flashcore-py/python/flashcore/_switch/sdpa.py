@@ -1,0 +1,100 @@
+"""The kernel of `aten::scaled_dot_product_attention`."""
+
+import math
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+import torch
+from torch import Tensor
+from torch._C import _get_flash_sdp_enabled, _get_math_sdp_enabled, _get_overrideable_sdp_enabled
+
+from .._attention import run
+from .._call import Call
+from .._modes import explain_fallback
+from .._operators import needs_gradient
+from .._routing import is_direct
+from .._sdpa import attend_broadcast, call_of, out_if_plain
+from . import refusals
+from .compiler import forget_compiled_code
+from .dispatcher import current_kernel, replaced_kernels
+from .gradients import attend_with_all_derivatives
+from .habits import as_stock_result, learn_from_pytorch, stock_backend, with_copies
+
+_OPERATOR = torch.ops.aten.scaled_dot_product_attention.default
+
+_stock: Callable[..., Tensor]
+_is_flash_backend = False
+
+
+@contextmanager
+def replaced() -> Iterator[None]:
+    """PyTorch's is one composite kernel, for all devices and modes of autograd, and for the compiler. So is this."""
+    global _stock
+    learn_from_pytorch()
+    _stock = current_kernel(_OPERATOR, "CPU")
+    with replaced_kernels(_OPERATOR, {"CompositeImplicitAutograd": _kernel}):
+        yield
+
+
+def stand_for_flash_backend(is_flash_backend: bool) -> None:
+    """Whether `sdpa_kernel(SDPBackend.FLASH_ATTENTION)` means FlashCore."""
+    global _is_flash_backend
+    if is_flash_backend != _is_flash_backend:
+        _is_flash_backend = is_flash_backend
+        forget_compiled_code()
+
+
+def chosen_backend() -> str | None:
+    """`sdpa_kernel` turns off each back end that it is not given."""
+    if _get_flash_sdp_enabled() and (
+        _is_flash_backend or (_get_math_sdp_enabled() and _get_overrideable_sdp_enabled())
+    ):
+        return None
+    return "sdpa_kernel has chosen PyTorch's back ends"
+
+
+def _kernel(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    *,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+) -> Tensor:
+    reason = chosen_backend() or refusals.of_device(query) or refusals.of_types(query, key, value)
+    if reason is None:
+        try:
+            served = _serve(call_of(query, key, value, attn_mask, dropout_p, is_causal, scale), enable_gqa)
+        except (TypeError, ValueError, NotImplementedError) as error:
+            # If PyTorch refuses it too, the caller gets the error that it knows.
+            served = str(error)
+        if not isinstance(served, str):
+            return served
+        reason = served
+    explain_fallback(query, key, reason)
+    return _stock(query, key, value, attn_mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa)
+
+
+def _serve(call: Call, enable_gqa: bool) -> Tensor | str:
+    """The result, or why there is none."""
+    query, key, value = call[:3]
+    mask = call.mask
+    if not call.dropout and is_direct(query, key, value, mask):
+        out = out_if_plain(call, enable_gqa)
+        if out is not None:
+            run(call, out, None)
+            if out.is_cpu and out.is_contiguous():
+                return out
+            return as_stock_result(out, stock_backend(call, enable_gqa))
+    tensors = [query, key, value] if mask is None else [query, key, value, mask]
+    if reason := refusals.of_context(tensors) or refusals.of_arguments(query, key, value, mask, call.dropout):
+        return reason
+    if call.scale is not None and not math.isfinite(call.scale):
+        return "the scale is not finite"
+    backend = stock_backend(call, enable_gqa)
+    if needs_gradient(*tensors):
+        call = with_copies(call, backend)
+    return as_stock_result(attend_broadcast(call, enable_gqa, attend_with_all_derivatives), backend)
