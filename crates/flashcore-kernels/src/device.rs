@@ -65,6 +65,7 @@ pub const FILES: &[File] = &[
     cuda_file!("forward/epilogue.cuh"),
     cuda_file!("forward/key_rows.cuh"),
     cuda_file!("forward/merge_parts.cu"),
+    cuda_file!("forward/padding.cuh"),
     cuda_file!("forward/params.cuh"),
     cuda_file!("forward/results.cuh"),
     cuda_file!("forward/row_tile.cuh"),

@@ -1,6 +1,10 @@
-//! Random shapes, strides and combinations of features against the f64 reference, on every device.
+//! Random shapes, strides and combinations of features against the f64 reference, on every device. Whatever no query
+//! sees is poisoned.
+
+mod hidden;
 
 use std::collections::BTreeMap;
+use std::ops::Range;
 
 use fastrand::Rng;
 use flashcore_kernels::reference::Accuracy;
@@ -27,6 +31,43 @@ fn table(shape: &[usize], entries: impl IntoIterator<Item = usize>) -> Strided {
 
 fn starts(lengths: &[usize]) -> Strided {
     table(&[lengths.len() + 1], (0..=lengths.len()).map(|count| lengths[..count].iter().sum()))
+}
+
+/// A dense mask or a block mask, over sequences, heads, queries and keys.
+struct Mask {
+    block: [usize; 4],
+    shape: [usize; 4],
+    shows: Vec<bool>,
+}
+
+impl Mask {
+    fn shows(&self, place: [usize; 4]) -> bool {
+        // An axis of one entry broadcasts.
+        self.shows[(0..4).fold(0, |at, axis| at * self.shape[axis] + place[axis] / self.block[axis] % self.shape[axis])]
+    }
+}
+
+/// What each sequence's valid queries see.
+struct Sight {
+    options: Options,
+    queries: Vec<usize>,
+    keys: Vec<Range<usize>>,
+    masks: Vec<Mask>,
+}
+
+impl Sight {
+    /// Visits the sequence, head and key of each score in a window, or with `heeds_masks` of each that they show too.
+    fn for_each_score(&self, heads: usize, heeds_masks: bool, mut visit: impl FnMut(usize, usize, usize)) {
+        for (sequence, (&queries, keys)) in self.queries.iter().zip(&self.keys).enumerate() {
+            for (head, position) in (0..heads * queries).map(|row| (row / queries, row % queries)) {
+                for key in hidden::window(&self.options, queries, keys, position) {
+                    if !heeds_masks || self.masks.iter().all(|mask| mask.shows([sequence, head, position, key])) {
+                        visit(sequence, head, key);
+                    }
+                }
+            }
+        }
+    }
 }
 
 impl Scenario {
@@ -93,53 +134,36 @@ impl Scenario {
         let (per_sequence, mut capacity) = (most_keys.div_ceil(page_size), most_keys);
         let mut pages: Vec<usize> = (0..sequences * per_sequence).collect();
         random.shuffle(&mut pages);
+        // They are laid out again once it is known what the queries see.
+        let mut caches = Vec::new();
         for (name, columns) in [("k", head_dim), ("v", value_dim)] {
             let shape = match (paged, packed) {
                 (true, _) => vec![pages.len(), page_size, kv_heads, columns],
                 (false, true) => vec![keys.iter().sum(), kv_heads, columns],
                 _ => batched(kv_heads, most_keys, columns),
             };
-            // Whatever lies past a sequence's end is NaN.
-            let mut values = normal(random.u64(..), shape.iter().product(), dtype);
-            for (row, values) in values.chunks_mut(columns).enumerate().filter(|_| paged || !packed) {
-                let (sequence, key) = if paged {
-                    let at = pages.iter().position(|&page| page == row / kv_heads / page_size).unwrap();
-                    (at / per_sequence, at % per_sequence * page_size + row / kv_heads % page_size)
-                } else {
-                    (
-                        row / kv_heads / most_keys,
-                        if options.layout == Layout::Bhsd { row } else { row / kv_heads } % most_keys,
-                    )
-                };
-                if key >= keys[sequence] {
-                    values.fill(f32::NAN);
-                }
-            }
-            let laid = Strided::random(random, dtype, &shape, &values);
-            tensors.insert(
-                name,
-                if !(paged || packed || has_lengths) && random.u32(..6) == 0 { laid.broadcast(0) } else { laid },
-            );
+            let values = normal(random.u64(..), shape.iter().product(), dtype);
+            let layout = random.clone();
+            tensors.insert(name, Strided::random(random, dtype, &shape, &values));
+            let is_shared = !(paged || packed || has_lengths) && random.u32(..6) == 0;
+            caches.push((name, shape, values, layout, is_shared));
         }
         if paged {
             capacity = per_sequence * page_size;
-            let used = pages.iter().enumerate().map(|(at, &page)| {
-                if at % per_sequence * page_size < keys[at / per_sequence] { page } else { 1 << 23 }
-            });
-            tensors.insert("page_table", table(&[sequences, per_sequence], used));
         }
         tensors.extend((packed && !paged).then(|| ("cu_seqlens_k", starts(&keys))));
         tensors.extend(
             (paged || (has_lengths && !packed)).then(|| ("kv_lens", table(&[sequences], keys.iter().copied()))),
         );
 
+        let mut sight = Sight { options, queries, keys: keys.iter().map(|&keys| 0..keys).collect(), masks: Vec::new() };
         if !paged && random.u32(..5) == 0 {
-            let skipped: Vec<usize> = keys.iter().map(|&keys| random.usize(..=keys)).collect();
-            tensors.insert("kv_starts", table(&[sequences], skipped));
+            sight.keys = keys.iter().map(|&keys| random.usize(..=keys)..keys).collect();
+            tensors.insert("kv_starts", table(&[sequences], sight.keys.iter().map(|keys| keys.start)));
         }
         if random.u32(..6) == 0 {
-            let used: Vec<usize> = queries.iter().map(|&queries| random.usize(..=queries)).collect();
-            tensors.insert("q_lens", table(&[sequences], used));
+            sight.queries = sight.queries.iter().map(|&queries| random.usize(..=queries)).collect();
+            tensors.insert("q_lens", table(&[sequences], sight.queries.clone()));
         }
 
         let mask_block = one_of(random, &[[16, 16], [64, 128], [1, 50]]);
@@ -158,7 +182,36 @@ impl Scenario {
                 .map(|x| if x < -0.3 { hidden } else { x })
                 .collect();
             tensors.insert(name, Strided::random(random, kind, &shape, &values));
+            let shows = values.iter().map(|&entry| entry != hidden).collect();
+            sight.masks.push(Mask { block: [1, 1, rows, columns], shape, shows });
         }
+
+        let row_of = |sequence: usize, head: usize, key: usize| match (paged, packed, options.layout) {
+            (true, ..) => {
+                (pages[sequence * per_sequence + key / page_size] * page_size + key % page_size) * kv_heads + head
+            }
+            (_, true, _) => (keys[..sequence].iter().sum::<usize>() + key) * kv_heads + head,
+            (.., Layout::Bhsd) => (sequence * kv_heads + head) * most_keys + key,
+            _ => (sequence * most_keys + key) * kv_heads + head,
+        };
+        let mut is_page_used = vec![false; pages.len()];
+        for (name, shape, mut values, mut layout, is_shared) in caches {
+            let columns = shape[shape.len() - 1];
+            let mut is_used = vec![false; values.len() / columns];
+            sight.for_each_score(heads, name == "k", |sequence, head, key| {
+                is_used[row_of(if is_shared { 0 } else { sequence }, head / (heads / kv_heads), key)] = true;
+                is_page_used[sequence * per_sequence + key / page_size] = true;
+            });
+            hidden::poison(&mut values, columns, &is_used);
+            let laid = Strided::random(&mut layout, dtype, &shape, &values);
+            tensors.insert(name, if is_shared { laid.broadcast(0) } else { laid });
+        }
+        if paged {
+            let entry = |at: usize| if is_page_used[at] { pages[at] as f32 } else { hidden::freed_page(at) as f32 };
+            let entries: Vec<f32> = (0..pages.len()).map(entry).collect();
+            tensors.insert("page_table", Strided::plain(DType::I32, &[sequences, per_sequence], &entries));
+        }
+
         let per_head: Vec<f32> = (0..heads).map(|_| random.f32() / 4.0).collect();
         tensors.extend(
             [("alibi_slopes", alibi), ("sinks", sinks)]
@@ -229,6 +282,12 @@ fn check(device: &Device, seed: u64, dtypes: &[DType]) {
 fn every_cpu_kernel_at_every_width_matches_the_reference() {
     let devices = [1, 3].map(|threads| Device::cpu_with_threads(threads).unwrap());
     seeds(40).for_each(|seed| check(&devices[seed as usize % 2], seed, &DTYPES));
+}
+
+/// A lone key in f32 at D=256, whose naive dot product happens to be almost exact.
+#[test]
+fn lse_is_held_to_the_size_of_its_terms() {
+    check(&Device::cpu_with_threads(1).unwrap(), 352, &DTYPES);
 }
 
 #[test]

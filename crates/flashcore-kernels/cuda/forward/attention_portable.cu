@@ -1,6 +1,6 @@
 // Plain attention in f32 arithmetic: a warp for each query row, a key at a time.
 #include "flashcore/float8.cuh"
-#include "forward/params.cuh"
+#include "forward/padding.cuh"
 #include "schedule/scheduler.cuh"
 
 static_assert(sizeof(Params) == Config::params_bytes);
@@ -40,6 +40,7 @@ template <class Visit> INLINE inline bool for_each_key(const Work& work, const Q
 
 extern "C" __global__ void __launch_bounds__(Config::threads) attention_portable(const __grid_constant__ Params params) {
     const Batch& batch = params.work.batch;
+    fill_padding(params, warp_index(), Config::threads / 32);
     Tile tile;
     if (!Scheduler().next(params.work, tile) || !tile.has_row(warp_index())) return;
     const Sequence& sequence = tile.sequence;

@@ -4,6 +4,7 @@
 // and two blocks fit on an SM. Values of 8 bits are widened once, where they land.
 #include "flashcore/early_start.cuh"
 #include "forward/dropper.cuh"
+#include "forward/padding.cuh"
 #include "forward/row_tile.cuh"
 #include "forward/softmax.cuh"
 #include "forward/walk.cuh"
@@ -202,5 +203,6 @@ INLINE inline void compute_tile(const Params& params, const Tile& tile) {
 extern "C" __global__ void __launch_bounds__(Config::threads, Config::blocks_per_sm)
     attention_sm80(const __grid_constant__ Params params) {
     start_early();
+    fill_padding(params, warp_index(), warps);
     for_each_tile(params.work, walk_at, [&](const Tile& tile) INLINE { compute_tile(params, tile); });
 }

@@ -6,6 +6,7 @@
 // Several steps' copies are always in flight.
 #include "flashcore/early_start.cuh"
 #include "flashcore/pipeline.cuh"
+#include "forward/padding.cuh"
 #include "forward/selected_scores.cuh"
 #include "forward/thin/products.cuh"
 
@@ -96,5 +97,6 @@ INLINE inline void compute_tile(const Params& params, const Tile& tile) {
 extern "C" __global__ void __launch_bounds__(Config::threads, Config::blocks_per_sm)
     attention_thin(const __grid_constant__ Params params) {
     start_early();
+    fill_padding(params, warp_index(), warps);
     for_each_tile(params.work, walk_at, [&](const Tile& tile) INLINE { compute_tile(params, tile); });
 }

@@ -11,6 +11,8 @@ struct Results {
     Operand<float> lse;
     // Whether the rows of `out` are contiguous and start at multiples of 16 bytes.
     u32 out_is_aligned;
+    // See `padding.cuh`.
+    u32 fills_padding;
 };
 
 // Writes the four columns from `column`, a multiple of four, as far as the row has them.

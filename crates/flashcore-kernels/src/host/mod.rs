@@ -2,6 +2,7 @@
 //!
 //! - `configuration`: what a tuned kernel can be set to.
 //! - `batch`, `call` and `serving`: its lengths and pages, and its values one at a time.
+//! - `padding`: the rows of the results that no query has.
 //! - `rows`, `fetcher` and `block`: rows of a tensor, their way into cache, and the queries that are taken together.
 //! - `dropout`: the weights that are dropped.
 //! - `selection`: a call with selected keys, as one without.
@@ -19,6 +20,7 @@ mod dropout;
 mod fetcher;
 mod fragment;
 mod packed;
+mod padding;
 mod places;
 mod products;
 mod rows;

@@ -70,7 +70,7 @@ impl Kernel<Problem> for Sharing {
         let problem = &call.problem;
         let sequences = problem.sizes.sequences;
         let warps = problem.output_rows();
-        if warps == 0 || sequences == 0 {
+        if call.is_empty() {
             return Ok(());
         }
         if warps > i32::MAX as usize {
@@ -78,6 +78,10 @@ impl Kernel<Problem> for Sharing {
         }
         // SAFETY: the workspace has room for the plan's problem, which is no smaller.
         let between = &unsafe { Between::new(run.device, problem, run.workspace as usize + self.passes_bytes) }?;
+        if sequences == 0 {
+            // SAFETY: the caller's promise, and no table has an entry.
+            return unsafe { self.passes.run_own(run, call, between, results) };
+        }
         let q = packed_queries(call);
         let batch = DeviceBatch::of(&call.batch, run.fault_word);
         let tables = [between.links, between.query_starts, between.query_counts, between.prefix_keys];

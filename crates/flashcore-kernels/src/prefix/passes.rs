@@ -139,6 +139,7 @@ impl Passes {
             kv_lens: Some(between.prefix_keys),
             ..call.batch.tables
         };
+        prefix.fills_padding = false;
         prefix.sinks = None;
         prefix.serving.draft_mask = None;
         let own_results = Results { out: results.out, lse: results.lse.or(Some(between.spare_lse)) };

@@ -30,6 +30,8 @@ pub struct Call<'a> {
     /// There if the problem has dropout.
     pub(crate) dropout_seed: Option<View<'a>>,
     pub(crate) serving: Serving<'a>,
+    /// Whether there may be rows that are no sequence's valid queries, and a run writes them.
+    pub(crate) fills_padding: bool,
     /// `q` as the caller shaped it.
     given_q: View<'a>,
 }
@@ -140,8 +142,14 @@ impl<'a> Call<'a> {
             sinks,
             dropout_seed,
             serving,
+            fills_padding: inputs.fills_padding && problem.may_skip_rows(),
             given_q: inputs.q,
         })
+    }
+
+    /// Whether a run has no row to write.
+    pub(crate) fn is_empty(&self) -> bool {
+        self.problem.output_rows() == 0 || (self.problem.sizes.sequences == 0 && !self.fills_padding)
     }
 
     /// The type of `out`.

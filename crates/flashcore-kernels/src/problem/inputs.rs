@@ -35,6 +35,7 @@ pub struct AttentionInputs<'a> {
     pub(crate) dropout_seed: Option<View<'a>>,
     pub(crate) tables: Tables<'a>,
     pub(crate) serving: Serving<'a>,
+    pub(crate) fills_padding: bool,
 }
 
 /// The integer tensors that say where sequences lie.
@@ -68,6 +69,7 @@ impl<'a> AttentionInputs<'a> {
             dropout_seed: None,
             tables: Tables::default(),
             serving: Serving::default(),
+            fills_padding: false,
         }
     }
 
@@ -119,9 +121,16 @@ impl<'a> AttentionInputs<'a> {
         Self { tables: Tables { kv_starts: Some(starts.into()), ..self.tables }, ..self }
     }
 
-    /// i32, `[B]`: the valid queries of each sequence. The rows past them are neither read nor written.
+    /// i32, `[B]`: the valid queries of each sequence. The rows past them are not read, and are written only after
+    /// [`Self::fill_padding`].
     pub fn q_lens(self, lengths: impl Into<View<'a>>) -> Self {
         Self { tables: Tables { q_lens: Some(lengths.into()), ..self.tables }, ..self }
+    }
+
+    /// Also writes the rows that are past `q_lens` or outside `cu_seqlens_q`: zeros, and an `lse` of -∞. The outputs may then
+    /// be uninitialised. It takes no further launch.
+    pub fn fill_padding(self) -> Self {
+        Self { fills_padding: true, ..self }
     }
 
     /// i32, `[B + 1]`: where each sequence starts in a packed `q` of `[tokens, Hq, D]`.

@@ -47,12 +47,14 @@ pub(crate) struct Deal {
 impl Deal {
     pub fn new(problem: &Problem, tiling: &Tiling, specs: &Specs) -> Self {
         let resident = tiling.resident_blocks(specs);
-        let tiles = tiling.slots(problem).saturating_mul(tiling.members(problem));
+        // With no sequence, all rows of a packed batch are padding, which one block fills.
+        let has_sequences = problem.sizes.sequences > 0;
+        let tiles = if has_sequences { tiling.slots(problem).saturating_mul(tiling.members(problem)) } else { 0 };
         // The blocks of one tile write their rows of a part side by side.
         let block_rows = tiling.rows / tiling.blocks_per_tile;
         let part_rows = block_rows.min(problem.typical_queries().min(tiling.positions()) * tiling.packed_heads);
         let cut_steps = KEYS_PER_PART_ROW * part_rows / tiling.keys;
-        let streamed = streamed(problem, tiling, specs, cut_steps);
+        let streamed = if has_sequences { streamed(problem, tiling, specs, cut_steps) } else { Streamed::None };
         let (shares, streamed_queries) = match streamed {
             Streamed::None => (0, 0),
             Streamed::Thin => (tiling.shares_among_tiles(specs), tiling.thin_queries()),
@@ -61,7 +63,7 @@ impl Deal {
         let whole_tiles = if streamed == Streamed::All { 0 } else { tiles };
         // Within one wave every tile starts at once, whatever the order.
         let is_sorted = streamed == Streamed::Thin || (tiling.sorts && whole_tiles > resident);
-        let units = whole_tiles.saturating_add(shares);
+        let units = whole_tiles.saturating_add(shares).max(1);
         let blocks = if tiling.persistent { units.min(resident) } else { units }.saturating_mul(tiling.blocks_per_tile);
         Self { streamed, shares, streamed_queries, cut_steps, is_sorted, whole_tiles, blocks }
     }

@@ -1,5 +1,11 @@
-//! Random calls with narrow and latent caches, selected keys, draft tokens and shared prefixes, on every device.
+//! Random calls with narrow and latent caches, selected keys, draft tokens and shared prefixes, on every device. Each
+//! is run again with one value of each table out of range.
 
+mod batch;
+mod faults;
+#[path = "../hidden/mod.rs"]
+mod hidden;
+mod menu;
 mod scenario;
 
 use fastrand::Rng;
@@ -8,7 +14,8 @@ use flashcore_runtime::compile::Target;
 use flashcore_runtime::testing::seeds;
 use flashcore_runtime::{Device, Hardware};
 
-use self::scenario::{Menu, Scenario};
+use self::menu::Menu;
+use self::scenario::Scenario;
 
 const NARROW: Menu = Menu {
     types: &[[BF16, E4M3], [BF16, E4M3], [F16, E4M3], [F16, E5M2], [BF16, E5M2], [E4M3, E4M3], [E4M3, E5M2]],
@@ -20,6 +27,7 @@ const NARROW: Menu = Menu {
     selects: false,
     shares_prefixes: false,
     has_rules: true,
+    has_window: false,
 };
 const ANY_TYPE: Menu = Menu { types: &[[BF16, BF16], [F16, F16], [BF16, E4M3], [F16, E5M2], [E4M3, E4M3]], ..NARROW };
 const WIDE_QUERIES: Menu = Menu { types: &[[F32, F16], [F32, BF16], [F32, E4M3], [F32, E5M2]], ..NARROW };
@@ -36,6 +44,7 @@ const SELECTED: Menu = Menu { groups: &[1, 4, 12], most_queries: &[1, 1, 3, 20],
 const SELECTED_LATENT: Menu = Menu { selects: true, ..LATENT };
 const SHARED: Menu =
     Menu { most_queries: &[1, 1, 3, 40], page_sizes: &[1, 16, 16, 32], shares_prefixes: true, ..ANY_TYPE };
+const PLAIN: Menu = Menu { types: &[[BF16, BF16], [F16, F16]], page_sizes: &[0, 16, 48], ..NARROW };
 const SHARED_LATENT: Menu = Menu { groups: &[16], page_sizes: &[16, 64], shares_prefixes: true, ..LATENT };
 
 /// Checks the first scenario from `seed` on that a kernel with `wanted` in its name serves.
@@ -87,6 +96,28 @@ fn latent_caches_and_selected_keys_on_the_cpu() {
 #[test]
 fn shared_prefixes_on_the_cpu() {
     check_on_cpu(&[SHARED, SHARED, SHARED, SHARED_LATENT]);
+}
+
+fn windowed(menu: Menu) -> Menu {
+    Menu { has_window: true, has_rules: false, ..menu }
+}
+
+#[test]
+fn windows_over_stale_caches_on_the_cpu() {
+    check_on_cpu(&[PLAIN, NARROW, LATENT, SELECTED].map(windowed));
+}
+
+#[test]
+fn windows_over_stale_caches_on_gpus() {
+    let cases = [
+        (PLAIN, "sm90_attention_128"),
+        (PLAIN, "sm80_attention_64"),
+        (NARROW, "sm90_attention_64"),
+        (NARROW, "thin"),
+        (ALL_IN_8_BITS, "sm90_attention_fp8"),
+        (Menu { page_sizes: &[0, 16], ..PLAIN_LATENT }, "sm90_attention_latent"),
+    ];
+    check_on_gpus(&cases.map(|(menu, wanted)| (windowed(menu), wanted)));
 }
 
 #[test]

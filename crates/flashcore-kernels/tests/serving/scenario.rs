@@ -1,144 +1,31 @@
 //! A random call as an inference engine makes them, and its check against the f64 reference.
 
 use std::collections::BTreeMap;
+use std::ops::Range;
 
 use fastrand::Rng;
 use flashcore_kernels::reference::Accuracy;
-use flashcore_kernels::{Alignment, AttentionInputs, Call, Layout, Options};
+use flashcore_kernels::{Alignment, AttentionInputs, Call, Layout, Options, Problem};
 use flashcore_runtime::sample::{normal, stride};
 use flashcore_runtime::testing::{Strided, pick, run};
-use flashcore_runtime::{DType, Device, Hardware, Operation, Scope, Tensor};
+use flashcore_runtime::{Candidate, DType, Device, Hardware, Operation, Result, Scope, Tensor};
+
+use crate::batch::{Batch, table};
+use crate::faults::{Fault, faults};
+use crate::menu::{Menu, one_of};
 
 /// The rows that are held against the reference.
 const CHECKED_ROWS: usize = 150;
+/// What the results hold before a run.
+const UNWRITTEN: f32 = 1024.0;
 const MASK_BLOCK: usize = 48;
-
-pub fn one_of<T: Copy>(random: &mut Rng, items: &[T]) -> T {
-    items[random.usize(..items.len())]
-}
-
-/// What a family of scenarios draws from.
-#[derive(Clone, Copy)]
-pub struct Menu {
-    /// Of the queries and of the cache.
-    pub types: &'static [[DType; 2]],
-    /// Of a key and of a value.
-    pub sizes: &'static [[usize; 2]],
-    pub groups: &'static [usize],
-    pub most_queries: &'static [usize],
-    /// Zero is for a cache without pages.
-    pub page_sizes: &'static [usize],
-    pub is_latent: bool,
-    pub selects: bool,
-    pub shares_prefixes: bool,
-    /// Whether masks, windows and biases may be drawn.
-    pub has_rules: bool,
-}
 
 pub struct Scenario {
     options: Options,
     tensors: BTreeMap<&'static str, Strided>,
     latent: Option<usize>,
-}
-
-/// The sequences of a scenario that is being drawn.
-struct Batch {
-    queries: Vec<usize>,
-    keys: Vec<usize>,
-    most_queries: usize,
-    /// The keys that each has room for.
-    room: usize,
-    is_packed: bool,
-    page_size: usize,
-    /// A row for each sequence. Without pages, each has one that holds all its keys.
-    pages: Vec<Vec<usize>>,
-}
-
-fn table(shape: &[usize], entries: impl IntoIterator<Item = i64>) -> Strided {
-    Strided::plain(DType::I32, shape, &entries.into_iter().map(|entry| entry as f32).collect::<Vec<_>>())
-}
-
-impl Batch {
-    fn draw(random: &mut Rng, menu: &Menu) -> Self {
-        let sequences = if menu.shares_prefixes { random.usize(2..7) } else { random.usize(1..4) };
-        let most_queries = one_of(random, menu.most_queries);
-        let most_keys = if menu.shares_prefixes { 300 } else { one_of(random, &[40, 200, 450, 700]) };
-        let is_packed = random.u32(..3) == 0;
-        let page_size = one_of(random, menu.page_sizes);
-        let keys_in_page = if page_size == 0 { most_keys } else { page_size };
-        let slots = most_keys.div_ceil(keys_in_page);
-        let mut order: Vec<usize> = (0..sequences * slots).collect();
-        if page_size > 0 {
-            random.shuffle(&mut order);
-        }
-        let mut pages: Vec<Vec<usize>> = order.chunks(slots).map(<[usize]>::to_vec).collect();
-        for sequence in (1..sequences).filter(|_| menu.shares_prefixes) {
-            let common = one_of(random, &[0, slots / 3, slots / 2, slots / 2, slots]);
-            let before = pages[sequence - 1].clone();
-            pages[sequence][..common].copy_from_slice(&before[..common]);
-        }
-        let mut up_to =
-            |most: usize, varies: bool| if varies && random.u32(..4) > 0 { random.usize(..=most) } else { most };
-        let queries = (0..sequences).map(|_| up_to(most_queries, is_packed)).collect();
-        let keys = (0..sequences).map(|_| up_to(most_keys, true).max(up_to(most_keys, true))).collect();
-        Self { queries, keys, most_queries, room: slots * keys_in_page, is_packed, page_size, pages }
-    }
-
-    fn sequences(&self) -> usize {
-        self.keys.len()
-    }
-
-    /// The shape of a tensor with these last axes for each query.
-    fn per_query(&self, last_axes: &[usize]) -> Vec<usize> {
-        let first_axes =
-            if self.is_packed { vec![self.queries.iter().sum()] } else { vec![self.sequences(), self.most_queries] };
-        [&first_axes, last_axes].concat()
-    }
-
-    /// All rows that no sequence has a valid key in are NaN.
-    fn cache(&self, random: &mut Rng, dtype: DType, [heads, columns]: [usize; 2]) -> Strided {
-        let keys_in_page = self.room / self.pages[0].len();
-        let shape = [self.sequences() * self.pages[0].len(), keys_in_page, heads, columns];
-        let mut is_valid = vec![false; shape[0] * keys_in_page];
-        for (pages, &keys) in self.pages.iter().zip(&self.keys) {
-            for key in 0..keys {
-                is_valid[pages[key / keys_in_page] * keys_in_page + key % keys_in_page] = true;
-            }
-        }
-        let mut values = normal(random.u64(..), shape.iter().product(), dtype);
-        for (row, _) in values.chunks_mut(heads * columns).zip(is_valid).filter(|(_, is_valid)| !is_valid) {
-            row.fill(f32::NAN);
-        }
-        Strided::plain(dtype, &shape, &values)
-    }
-
-    fn tables(&self) -> BTreeMap<&'static str, Strided> {
-        let sequences = self.sequences();
-        let mut tables = BTreeMap::from([("kv_lens", table(&[sequences], self.keys.iter().map(|&keys| keys as i64)))]);
-        if self.is_packed {
-            let starts = (0..=sequences).map(|count| self.queries[..count].iter().sum::<usize>() as i64);
-            tables.insert("cu_seqlens_q", table(&[sequences + 1], starts));
-        }
-        if self.page_size > 0 {
-            let entries = self.pages.iter().flatten().map(|&page| page as i64);
-            tables.insert("page_table", table(&[sequences, self.pages[0].len()], entries));
-        }
-        tables
-    }
-
-    /// Distinct keys in any order, with empty slots among them.
-    fn key_indices(&self, random: &mut Rng) -> Strided {
-        let slots = one_of(random, &[5, 64, 150, 300]);
-        let mut entries = Vec::new();
-        for (&queries, &keys) in self.queries.iter().zip(&self.keys) {
-            for _ in 0..queries {
-                let mut row: Vec<i64> = (0..keys as i64).chain(vec![-1; slots.max(keys + 20) - keys]).collect();
-                random.shuffle(&mut row);
-                entries.extend(&row[..slots]);
-            }
-        }
-        table(&self.per_query(&[slots]), entries)
-    }
+    batch: Batch,
+    fills_padding: bool,
 }
 
 /// Mostly near 1, and now and then negative or zero.
@@ -153,15 +40,37 @@ fn booleans(random: &mut Rng, shape: &[usize]) -> Strided {
     Strided::plain(DType::Bool, shape, &values)
 }
 
+fn draw_options(random: &mut Rng, menu: &Menu) -> Options {
+    let has_window = menu.has_window || (menu.has_rules && !menu.shares_prefixes && random.u32(..6) == 0);
+    let is_top_left = menu.has_window && random.u32(..3) == 0;
+    Options {
+        layout: Layout::Bshd,
+        scale: one_of(random, &[None, None, None, Some(-0.05)]),
+        causal: random.bool(),
+        window: if has_window { [Some(one_of(random, &[20, 70, 150])), Some(9)] } else { [None; 2] },
+        alignment: Some(if is_top_left { Alignment::TopLeft } else { Alignment::BottomRight }),
+        shares_prefixes: menu.shares_prefixes,
+        ..Options::default()
+    }
+}
+
+/// Row-major results.
+struct Outcome {
+    out: Vec<f32>,
+    lse: Vec<f32>,
+}
+
 impl Scenario {
     pub fn draw(random: &mut Rng, menu: &Menu) -> Self {
         let [query_type, cache_type] = one_of(random, menu.types);
         let [head_dim, value_dim] = one_of(random, menu.sizes);
         let kv_heads = if menu.is_latent { 1 } else { random.usize(1..3) };
         let heads = kv_heads * one_of(random, menu.groups);
-        let batch = Batch::draw(random, menu);
+        let options = draw_options(random, menu);
+        let batch = Batch::draw(random, menu, options);
 
-        let mut tensors = batch.tables();
+        let tables = batch.tables().into_iter().map(|(name, (shape, entries))| (name, table(&shape, entries)));
+        let mut tensors = BTreeMap::from_iter(tables);
         let shape = batch.per_query(&[heads, head_dim]);
         let queries = normal(random.u64(..), shape.iter().product(), query_type);
         tensors.insert("q", Strided::plain(query_type, &shape, &queries));
@@ -178,41 +87,28 @@ impl Scenario {
                 tensors.insert(name, scales(random, batch.sequences(), heads));
             }
         }
-        if menu.selects {
-            tensors.insert("key_indices", batch.key_indices(random));
-        }
-        let options = Options {
-            layout: Layout::Bshd,
-            scale: one_of(random, &[None, None, None, Some(-0.05)]),
-            causal: random.bool(),
-            alignment: Some(Alignment::BottomRight),
-            shares_prefixes: menu.shares_prefixes,
-            ..Options::default()
-        };
-        let mut scenario = Self { options, tensors, latent: menu.is_latent.then_some(value_dim) };
+        let latent = menu.is_latent.then_some(value_dim);
+        let mut scenario = Self { options, tensors, latent, batch, fills_padding: random.u32(..4) > 0 };
         if menu.has_rules {
-            scenario.add_rules(random, &batch, heads, menu);
+            scenario.add_rules(random, heads, menu);
         }
         scenario
     }
 
-    fn add_rules(&mut self, random: &mut Rng, batch: &Batch, heads: usize, menu: &Menu) {
+    fn add_rules(&mut self, random: &mut Rng, heads: usize, menu: &Menu) {
+        let batch = &self.batch;
         let per_head: Vec<f32> = (0..heads).map(|_| random.f32() / 8.0).collect();
         let per_head = Strided::plain(DType::F32, &[heads], &per_head);
-        let scores = [batch.most_queries.min(batch.queries.iter().sum()), batch.room];
+        let scores = [batch.most_queries.min(batch.tokens()), batch.room];
         // The first three go with a shared prefix.
         for _ in 0..random.usize(..3) {
-            let (name, tensor) = match random.u32(..if menu.shares_prefixes { 3 } else { 9 }) {
+            let (name, tensor) = match random.u32(..if menu.shares_prefixes { 3 } else { 7 }) {
                 0 => ("draft_mask", booleans(random, &batch.per_query(&[batch.most_queries.min(16)]))),
                 1 => ("sinks", per_head.clone()),
                 2 => return self.options.softcap = 5.0,
-                3 => return self.options.window = [Some(70), None],
-                4 => ("alibi_slopes", per_head.clone()),
-                5 => ("mask", booleans(random, &scores)),
-                6 => ("mask", Strided::plain(DType::F32, &scores, &normal(0, scores[0] * scores[1], DType::F32))),
-                7 if batch.page_size == 0 => {
-                    ("kv_starts", table(&[batch.sequences()], batch.keys.iter().map(|&keys| keys as i64 / 3)))
-                }
+                3 => ("alibi_slopes", per_head.clone()),
+                4 => ("mask", booleans(random, &scores)),
+                5 => ("mask", Strided::plain(DType::F32, &scores, &normal(0, scores[0] * scores[1], DType::F32))),
                 _ => ("block_mask", booleans(random, &scores.map(|extent| extent.div_ceil(MASK_BLOCK)))),
             };
             self.tensors.insert(name, tensor);
@@ -234,6 +130,7 @@ impl Scenario {
                 "draft_mask" => inputs.draft_mask(view(name)),
                 "page_table" => inputs.page_table(view(name)),
                 "cu_seqlens_q" => inputs.cu_seqlens_q(view(name)),
+                "q_lens" => inputs.q_lens(view(name)),
                 "kv_starts" => inputs.kv_starts(view(name)),
                 "kv_lens" => inputs.kv_lens(view(name)),
                 "block_mask" => inputs.block_mask(view(name), [MASK_BLOCK; 2]),
@@ -243,39 +140,102 @@ impl Scenario {
                 _ => inputs,
             };
         }
-        Call::new(device, &self.options, &inputs).unwrap()
+        Call::new(device, &self.options, &if self.fills_padding { inputs.fill_padding() } else { inputs }).unwrap()
+    }
+
+    fn upload(&self, device: &Device) -> BTreeMap<&'static str, Tensor> {
+        self.tensors.iter().map(|(&name, tensor)| (name, tensor.upload(device))).collect()
     }
 
     /// Checks some of the kernels whose names hold `wanted`, and returns whether there are any.
     pub fn check(&self, random: &mut Rng, device: &Device, wanted: &str, label: &str) -> bool {
-        let cpu = Device::cpu();
-        let upload = |device| self.tensors.iter().map(|(&name, tensor)| (name, tensor.upload(device))).collect();
-        let host_memory = upload(&cpu);
-        let memory = upload(device);
+        let memory = self.upload(device);
         let call = self.call(device, &memory);
-        let scope = if device.is_cuda() { Scope::All } else { Scope::Defaults };
-        let mut candidates = call.problem.candidates(Hardware::of(device), scope).unwrap();
+        let mut candidates = candidates(&call, device);
         candidates.retain(|candidate| candidate.name.contains(wanted));
         if candidates.is_empty() {
             return false;
         }
         let shape = call.output_shape();
-        let rows = &shape[..shape.len() - 1];
-        let out_layout = Strided::random(random, call.dtype(), &shape, &[]);
-        let lse_layout = Strided::random(random, DType::F32, rows, &[]);
-        for candidate in pick(random, device, candidates) {
-            let context = format!("{label}, {} on {device}: {:?}", candidate.name, call.problem);
-            let mut out = out_layout.upload(device);
-            let mut lse = lse_layout.upload(device);
-            let results = call.results(device, out_layout.view_mut(&mut out), Some(lse_layout.view_mut(&mut lse)));
-            // SAFETY: the candidate and the results are this call's, on this device.
-            unsafe { run(candidate, device, &call, &results.unwrap()) }.expect(&context);
-            let all_rows: usize = rows.iter().product();
-            let step = if all_rows <= CHECKED_ROWS { 1 } else { stride(all_rows, CHECKED_ROWS) };
-            let host = self.call(&cpu, &host_memory);
-            let accuracy = Accuracy::of(&host, &out_layout.read(&out), Some(&lse_layout.read(&lse)), step).unwrap();
-            assert!(accuracy.is_within_bounds(), "{context}: {accuracy:?}");
+        let layouts = [(call.dtype(), &shape[..]), (DType::F32, &shape[..shape.len() - 1])]
+            .map(|(dtype, shape)| Strided::random(random, dtype, shape, &vec![UNWRITTEN; shape.iter().product()]));
+        for Candidate { name, .. } in pick(random, device, candidates) {
+            let context = format!("{label}, {name} on {device}: {:?}", call.problem);
+            let (status, good) = run_named(&name, device, &call, &layouts);
+            status.expect(&context);
+            self.assert_accurate(&good, &context);
+            self.assert_padding(&good, &context);
+
+            let may_skip_keys =
+                ["mask", "block_mask", "key_indices"].iter().any(|name| self.tensors.contains_key(name));
+            for fault in faults(random, &self.batch, may_skip_keys) {
+                let context = format!("bad {}, {context}", fault.name);
+                let mut memory = self.upload(device);
+                memory.insert(fault.name, fault.table.upload(device));
+                let (status, bad) = run_named(&name, device, &self.call(device, &memory), &layouts);
+                let error = status.expect_err(&context).to_string();
+                assert!(error.starts_with(fault.name), "{context}: {error}");
+                if device.is_cuda() {
+                    self.assert_spoiled(&fault, bad, &good, &context);
+                }
+            }
         }
         true
     }
+
+    fn assert_accurate(&self, outcome: &Outcome, context: &str) {
+        let cpu = Device::cpu();
+        let rows = outcome.lse.len();
+        let step = if rows <= CHECKED_ROWS { 1 } else { stride(rows, CHECKED_ROWS) };
+        let accuracy =
+            Accuracy::of(&self.call(&cpu, &self.upload(&cpu)), &outcome.out, Some(&outcome.lse), step).unwrap();
+        assert!(accuracy.is_within_bounds(), "{context}: {accuracy:?}");
+    }
+
+    /// Where a token's values lie in a result of this length.
+    fn values_of(&self, token: usize, length: usize) -> Range<usize> {
+        let count = length / self.batch.tokens();
+        token * count..(token + 1) * count
+    }
+
+    fn assert_padding(&self, outcome: &Outcome, context: &str) {
+        let batch = &self.batch;
+        let is_valid = |token| (0..batch.sequences()).any(|sequence| batch.valid_tokens_of(sequence).contains(&token));
+        for token in (0..batch.tokens()).filter(|&token| !is_valid(token)) {
+            for (values, filler) in [(&outcome.out, 0.0), (&outcome.lse, f32::NEG_INFINITY)] {
+                let is_right = |&value: &f32| value == if self.fills_padding { filler } else { UNWRITTEN };
+                assert!(values[self.values_of(token, values.len())].iter().all(is_right), "token {token}, {context}");
+            }
+        }
+    }
+
+    /// The fault's own rows are NaN, and all others are right.
+    fn assert_spoiled(&self, fault: &Fault, mut bad: Outcome, good: &Outcome, context: &str) {
+        for (bad, good) in [(&mut bad.out, &good.out), (&mut bad.lse, &good.lse)] {
+            for token in fault.at_risk.clone() {
+                for at in self.values_of(token, bad.len()) {
+                    assert!(bad[at].is_nan() || !fault.spoiled.contains(&token), "token {token}, {context}");
+                    if bad[at].is_nan() {
+                        bad[at] = good[at];
+                    }
+                }
+            }
+        }
+        self.assert_accurate(&bad, context);
+    }
+}
+
+fn candidates<'a>(call: &'a Call, device: &Device) -> Vec<Candidate<'a, Problem>> {
+    let scope = if device.is_cuda() { Scope::All } else { Scope::Defaults };
+    call.problem.candidates(Hardware::of(device), scope).unwrap()
+}
+
+/// Runs a kernel into results of these layouts.
+fn run_named(name: &str, device: &Device, call: &Call, layouts: &[Strided; 2]) -> (Result<()>, Outcome) {
+    let candidate = candidates(call, device).into_iter().find(|candidate| candidate.name == name).unwrap();
+    let [mut out, mut lse] = layouts.each_ref().map(|layout| layout.upload(device));
+    let results = call.results(device, layouts[0].view_mut(&mut out), Some(layouts[1].view_mut(&mut lse))).unwrap();
+    // SAFETY: the candidate and the results are this call's, on this device.
+    let status = unsafe { run(candidate, device, call, &results) };
+    (status, Outcome { out: layouts[0].read(&out), lse: layouts[1].read(&lse) })
 }

@@ -1,6 +1,7 @@
 // How each of Hopper's kernels starts: its last warps produce, and the others consume.
 #pragma once
 #include "flashcore/early_start.cuh"
+#include "forward/padding.cuh"
 #include "forward/sm90/shared.cuh"
 
 // Both take the shared memory, and the warp's number among their own.
@@ -25,6 +26,8 @@ template <class Produce, class Consume> INLINE inline void take_roles(const Sm90
         produce(shared, warp - consumer_warps);
     } else {
         if constexpr (moves_registers) claim_registers<Config::consumer_registers>();
+        // They would otherwise wait for the first tile.
+        fill_padding(all.common, warp, consumer_warps);
         consume(shared, warp);
     }
     // A block must outlive its partner's last arrivals at its barriers.

@@ -16,6 +16,8 @@ impl Kernel<Problem> for Portable {
     unsafe fn run(&self, run: &Run, call: &Call, results: &Results) -> Result<()> {
         // SAFETY: this kernel's device is the host.
         let host = unsafe { Host::new(call) }?;
+        // SAFETY: the results are the call's, and no task has started.
+        unsafe { host.fill_padding(results) };
         let heads = call.problem.query_heads;
         run.cpu().for_each(call.problem.sizes.sequences * heads, |task| {
             let sequence = &host.batch.sequence(task / heads);

@@ -34,6 +34,8 @@ impl Kernel<Problem> for Tiled {
     unsafe fn run(&self, run: &Run, call: &Call, results: &Results) -> Result<()> {
         // SAFETY: this kernel's device is the host.
         let host = &unsafe { Host::new(call) }?;
+        // SAFETY: the results are the call's, and no task has started.
+        unsafe { host.fill_padding(results) };
         if host.problem.output_rows() == 0 || host.problem.sizes.sequences == 0 {
             return Ok(());
         }

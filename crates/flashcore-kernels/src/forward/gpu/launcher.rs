@@ -58,10 +58,10 @@ impl Launcher {
 
 impl Kernel<Problem> for Launcher {
     unsafe fn run(&self, run: &Run, call: &Call, results: &Results) -> Result<()> {
-        if call.problem.output_rows() == 0 || call.problem.sizes.sequences == 0 {
+        if call.is_empty() {
             return Ok(());
         }
-        let results = DeviceResults::of(results);
+        let results = DeviceResults::of(call, results);
         // SAFETY: the caller's promise, and all three were made for one problem and one tiling.
         unsafe {
             let (deal, work) = self.preparation.queue(run, call)?;

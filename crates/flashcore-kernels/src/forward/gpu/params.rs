@@ -15,12 +15,14 @@ pub(super) struct DeviceResults {
     out: Operand,
     lse: Operand,
     out_is_aligned: u32,
+    fills_padding: u32,
 }
 
 impl DeviceResults {
-    pub fn of(results: &Results) -> Self {
+    pub fn of(call: &Call, results: &Results) -> Self {
         let out_is_aligned = (access(&results.out) >= Access::Aligned).into();
-        Self { out: Operand::of(results.out), lse: Operand::of(results.lse), out_is_aligned }
+        let fills_padding = call.fills_padding.into();
+        Self { out: Operand::of(results.out), lse: Operand::of(results.lse), out_is_aligned, fills_padding }
     }
 
     /// Adds the settings of a kernel that writes them.
