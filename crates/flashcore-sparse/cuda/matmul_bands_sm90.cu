@@ -108,22 +108,23 @@ INLINE inline void multiply_stage(Sums& sums, u32 stage, int warp, const u32 (&s
     }
     auto block = describe<major, row_bytes>(stage + blocks_at);
     pin(dense);
-    wgmma_fence();
     UNROLL
     for (int slot = 0; slot < slots; ++slot) {
         UNROLL
         for (int row = 0; row < band_blocks; ++row) {
             if (mask_of(slot) >> row & 1) {
+                // ptxas ends a group at every branch. It would add these two itself, and an empty group after the last.
+                wgmma_fence();
                 UNROLL
                 for (int step = 0; step < steps; ++step) {
                     const u32 offset = 16 * step * (Side<1>::k_major ? 2 : row_bytes);
                     Wgmma<Element, block_rows>::issue(sums[row], dense[slot * steps + step], block + offset, true);
                 }
+                wgmma_commit();
                 block = block + block_bytes;
             }
         }
     }
-    wgmma_commit();
     // The next stage needs these registers. Meanwhile the other consumer has the tensor cores.
     wgmma_wait<0>();
     pin(dense);
