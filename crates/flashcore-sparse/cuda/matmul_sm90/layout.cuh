@@ -21,7 +21,9 @@ constexpr int tail_depth = Config::depth % box_depth;
 
 constexpr u32 stage_bytes = 128 * (Config::tile_rows + Config::tile_columns);
 constexpr u32 staging_buffer_bytes = 16 * 128;
-constexpr u32 staging_at = Config::stages * stage_bytes;
+// A wgmma of 8 columns may read 16, which must not run past the end of shared memory.
+constexpr u32 padding_bytes = Config::tile_columns < 16 ? 128 * (16 - Config::tile_columns) : 0;
+constexpr u32 staging_at = Config::stages * stage_bytes + padding_bytes;
 constexpr u32 barriers_at = staging_at + consumer_warps * Config::staging_buffers * staging_buffer_bytes;
 
 using Stages = Ring<Config::stages, cluster_blocks>;

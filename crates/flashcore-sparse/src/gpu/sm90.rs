@@ -35,6 +35,8 @@ const TURN_TILES: [[usize; 2]; 3] = [[128, 192], [128, 128], [64, 256]];
 const WARPGROUP: usize = 128;
 const STAGE_DEPTH: usize = 64;
 const MAX_STAGES: usize = 8;
+/// A narrower wgmma may still read this many columns of B, so the last stage is padded.
+const LEAST_COLUMNS_READ: usize = 16;
 /// The rows that a warp stores at once, and the bytes of each.
 const STORE_ROWS: usize = 16;
 const STORE_ROW_BYTES: usize = 128;
@@ -187,7 +189,9 @@ impl Layout {
         // Two blocks hide each other's epilogue, where the sums leave the registers for them.
         let blocks_per_sm = if consumers <= 2 && tile[1] <= 64 && !product.is_gathered() { 2 } else { 1 };
         self.tiling.blocks_per_sm = blocks_per_sm;
-        let fixed_bytes = 4 * consumers * self.staging_buffers() * STORE_ROWS * STORE_ROW_BYTES + BARRIER_BYTES;
+        let staging_bytes = 4 * consumers * self.staging_buffers() * STORE_ROWS * STORE_ROW_BYTES;
+        let padding_bytes = 2 * STAGE_DEPTH * LEAST_COLUMNS_READ.saturating_sub(tile[1]);
+        let fixed_bytes = padding_bytes + staging_bytes + BARRIER_BYTES;
         let stage_bytes = 2 * STAGE_DEPTH * (tile[0] + tile[1]) + BARRIER_BYTES;
         let block_bytes = (request.specs.shared_bytes + RESERVED_BYTES) / blocks_per_sm - RESERVED_BYTES;
         let stages = ((block_bytes - fixed_bytes) / stage_bytes).min(MAX_STAGES);
