@@ -11,10 +11,10 @@ use std::path::{Path, PathBuf};
 use etcetera::BaseStrategy;
 use sha2::{Digest, Sha256};
 
+use super::eviction::{EXTENSION, mark_used};
 use super::{Binary, Version};
 use crate::output::{Writers, write_bytes};
 
-const EXTENSION: &str = ".kernel";
 const HEADER: &[u8; 12] = b"FCKERNEL\x01\0\0\0";
 
 /// `FLASHCORE_CACHE`, or `flashcore` in the platform's cache folder.
@@ -56,8 +56,8 @@ impl Entry {
 
     /// An entry with no version in its name has it in its PTX.
     pub fn read_compiled_by(&self, folder: &Path, version: Version) -> Option<Binary> {
-        let unmarked = || self.read(folder).filter(|binary| Version::of_ptx(&binary.ptx) == Some(version));
-        self.compiled_by(version).read(folder).or_else(unmarked)
+        let unmarked = || self.read_cached(folder).filter(|binary| Version::of_ptx(&binary.ptx) == Some(version));
+        self.compiled_by(version).read_cached(folder).or_else(unmarked)
     }
 
     /// The best of any compiler's, for a machine that has none.
@@ -69,7 +69,14 @@ impl Entry {
         };
         let mut versions: Vec<Version> = folder.read_dir().ok()?.flatten().filter_map(version).collect();
         versions.sort_by_key(|version| version.rank());
-        versions.into_iter().find_map(|version| self.compiled_by(version).read(folder)).or_else(|| self.read(folder))
+        versions
+            .into_iter()
+            .find_map(|version| self.compiled_by(version).read_cached(folder))
+            .or_else(|| self.read_cached(folder))
+    }
+
+    fn read_cached(&self, folder: &Path) -> Option<Binary> {
+        self.read(folder).inspect(|_| mark_used(&self.path(folder)))
     }
 
     pub fn read(&self, folder: &Path) -> Option<Binary> {

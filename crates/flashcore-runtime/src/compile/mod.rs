@@ -1,6 +1,7 @@
 //! Turns embedded CUDA sources into machine code at run time, and keeps the result on disk.
 
 mod cache;
+mod eviction;
 mod files;
 mod nvrtc;
 mod search;
@@ -129,6 +130,7 @@ pub(crate) fn recompile(source: &Source, target: Target) -> Result<Binary> {
                 || tracing::warn!(%folder, "the kernel cache is never read, since another user can write it"),
             );
         }
+        eviction::trim(&folder, eviction::cache_bytes());
     }
     Ok(binary)
 }
