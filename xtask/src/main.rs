@@ -64,6 +64,9 @@ enum Task {
         /// Schedule warps and copies in an order drawn from this seed [default: copies land as late as they can]
         #[arg(long)]
         seed: Option<u64>,
+        /// The SMs that it has [default: 4]
+        #[arg(long)]
+        sms: Option<u32>,
         /// Use the emulator of the last `cargo xtask build`
         #[arg(long)]
         built: bool,
@@ -136,9 +139,12 @@ fn main() -> Result<()> {
         Task::Test { full } => test(shell, full),
         Task::Frameworks { full } => test_frameworks(shell, full),
         Task::Build => tools::build(shell),
-        Task::Emulate { arch, seed: None, built, command } => tools::emulate(shell, &arch, built, &command),
-        Task::Emulate { arch, seed: Some(seed), built, command } => {
-            tools::emulate(shell, &format!("{arch}:{seed}"), built, &command)
+        Task::Emulate { arch, seed, sms, built, command } => {
+            if let Some(sms) = sms {
+                shell.set_var("FLASHCORE_EMULATOR_SMS", sms.to_string());
+            }
+            let gpu = seed.map_or(arch.clone(), |seed| format!("{arch}:{seed}"));
+            tools::emulate(shell, &gpu, built, &command)
         }
         Task::Bench(passed) if passed.arguments.first().is_some_and(|suite| suite == "models") => {
             tools::bench_models(shell, &passed.arguments[1..])

@@ -23,6 +23,8 @@ fn main() {
         block: [128, 1, 1],
         cluster: [1; 3],
         shared_bytes: 16 << 10,
+        multiprocessors: Target::MULTIPROCESSORS,
+        starts_early: false,
         strict: true,
         arguments: &[],
     };

@@ -9,6 +9,8 @@ pub enum FaultKind {
     InvalidValue,
     /// An access outside every allocation.
     OutOfBounds,
+    /// An access to an allocation that has been freed.
+    UseAfterFree,
     /// An address that is not a multiple of what the instruction needs.
     Misaligned,
     /// Two accesses to memory that nothing orders.

@@ -36,6 +36,10 @@ pub struct Profile {
     pub threads: u32,
     /// The dynamic shared memory of a block.
     pub shared_bytes: u32,
+    /// The blocks in the grid.
+    pub blocks: u64,
+    /// Whether it had the attribute of a programmatic dependent launch.
+    pub starts_early: bool,
     /// A hash of each instruction that ran, its lanes after its guard, and each address that it touched.
     pub trace: u64,
     /// Every way to spoil a wait, fence or barrier that ran.

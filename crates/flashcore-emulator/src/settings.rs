@@ -22,8 +22,8 @@ pub enum Target {
 }
 
 impl Target {
-    /// Few, so that the loops of persistent kernels go round on small problems.
-    pub(crate) const MULTIPROCESSORS: u32 = 4;
+    /// The SMs that a GPU has by default: few, so that the loops of persistent kernels go round on small problems.
+    pub const MULTIPROCESSORS: u32 = 4;
     pub(crate) const REGISTERS_PER_MULTIPROCESSOR: u32 = 65_536;
 
     pub(crate) fn capability(self) -> u32 {

@@ -4,7 +4,7 @@ mod harness;
 
 use flashcore_emulator::{FaultKind, TensorMap};
 
-use self::harness::block_of;
+use self::harness::{Test, block_of};
 
 const WGMMA: &str = "wgmma.mma_async.sync.aligned.m64n8k16.f32.f16.f16 {%r4, %r5, %r6, %r7}, %d, %d, 0, 1, 1, 0, 0;";
 const COMMIT: &str = "wgmma.commit_group.sync.aligned;";
@@ -150,4 +150,20 @@ fn the_trace_sees_branches_guards_and_addresses_but_not_selects() {
 fn a_kernel_that_starts_early_may_not_read_past_the_cache() {
     let body = "griddepcontrol.wait; ld.global?.u32 %r1, [%out];";
     block_of(32).expect(body, ["", ".nc"], FaultKind::InvalidValue, "ld.global.nc");
+}
+
+#[test]
+fn a_launch_that_starts_early_waits_before_it_reads_or_lets_the_next_start() {
+    let early = Test { starts_early: true, ..block_of(32) };
+    for body in ["? ld.global.u32 %r1, [%out];", "? griddepcontrol.launch_dependents; griddepcontrol.wait;"] {
+        early.expect(body, ["griddepcontrol.wait;", ""], FaultKind::Race, "before griddepcontrol.wait");
+        block_of(32).run(&body.replace('?', "")).unwrap();
+    }
+}
+
+#[test]
+fn a_wgmma_of_eight_columns_needs_room_for_sixteen() {
+    // B is moved by 14 or 15 KiB, of the 16 that there are. Eight of its columns take one.
+    let body = format!("add.s64 %a1, %d, ?; {FENCE} {} {COMMIT} {WAIT}", WGMMA.replace("%d, %d", "%d, %a1"));
+    block_of(128).expect(&body, ["896", "960"], FaultKind::OutOfBounds, "N=8");
 }

@@ -1,7 +1,7 @@
 //! Devices and their primary contexts.
 
 use super::{CURRENT_CONTEXT, Handle, Out, Status, give, injection, with_context, with_device, with_gpus};
-use crate::{GlobalMemory, Target};
+use crate::GlobalMemory;
 
 const DRIVER_VERSION: i32 = 13_000;
 
@@ -50,7 +50,7 @@ extern "C" fn cuDeviceGetAttribute(out: Out<u32>, attribute: i32, ordinal: i32) 
         let value = match attribute {
             MAX_THREADS_PER_BLOCK => 1024,
             WARP_SIZE => 32,
-            MULTIPROCESSOR_COUNT => Target::MULTIPROCESSORS,
+            MULTIPROCESSOR_COUNT => gpu.multiprocessors,
             // Small, so that orders meant to suit L2 take effect on small problems.
             L2_CACHE_SIZE => 1 << 20,
             COMPUTE_CAPABILITY_MAJOR if injection::has("old-gpu") => 7,

@@ -1,7 +1,7 @@
 //! The CUDA driver interface. Every exported function keeps the contract that `cuda.h` states for its pointers.
 //!
 //! `FLASHCORE_EMULATOR_ARCH` lists the GPUs to present (default `sm_90a`). Each runs on the late schedule, or on
-//! a seeded one if its name is followed by `:SEED`.
+//! a seeded one if its name is followed by `:SEED`. `FLASHCORE_EMULATOR_SMS` gives the SMs of each.
 
 #![allow(non_snake_case)]
 
@@ -41,6 +41,7 @@ struct Function {
 
 struct Gpu {
     target: Target,
+    multiprocessors: u32,
     conditions: Conditions,
     profiles: Vec<Profile>,
     memory: GlobalMemory,
@@ -106,6 +107,13 @@ fn setting<T: std::str::FromStr<Err = String>>(text: &str) -> Result<T, Status> 
     text.parse().map_err(|cause: String| Status::INVALID_VALUE.because(cause))
 }
 
+fn multiprocessors() -> Result<u32, Status> {
+    const MOST: u32 = 1024;
+    let Ok(text) = std::env::var("FLASHCORE_EMULATOR_SMS") else { return Ok(Target::MULTIPROCESSORS) };
+    let count = text.parse().ok().filter(|count| (1..=MOST).contains(count));
+    count.ok_or_else(|| Status::INVALID_VALUE.because(format!("FLASHCORE_EMULATOR_SMS is {text:?}, not 1 to {MOST}")))
+}
+
 #[unsafe(no_mangle)]
 extern "C" fn cuInit(_flags: u32) -> Status {
     let gpu = |name: &str| {
@@ -113,6 +121,7 @@ extern "C" fn cuInit(_flags: u32) -> Status {
         let conditions = Conditions { schedule: setting(schedule)?, ..Conditions::default() };
         Ok(Gpu {
             target: setting(target)?,
+            multiprocessors: multiprocessors()?,
             conditions,
             profiles: Vec::new(),
             memory: GlobalMemory::default(),

@@ -1,5 +1,6 @@
 //! Modules, functions and launches.
 
+use std::cell::Cell;
 use std::ffi::{CStr, c_char, c_void};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -10,6 +11,11 @@ use crate::{Fault, Launch, Module};
 /// The shared memory that a kernel may use without asking for more.
 const DEFAULT_SHARED_BYTES: u32 = 48 << 10;
 const MAX_DYNAMIC_SHARED_SIZE_BYTES: i32 = 8;
+
+thread_local! {
+    /// Takes the attribute from `cuLaunchKernelEx` to `cuLaunchKernel`, where a preloaded library sees every launch.
+    static STARTS_EARLY: Cell<bool> = const { Cell::new(false) };
+}
 
 /// # Safety
 /// `pointer` is null or points to bytes that end with a zero.
@@ -130,23 +136,44 @@ unsafe extern "C" fn cuLaunchKernel(
         let block = [block_x, block_y, block_z];
         let cluster = kernel.shape(".reqnctapercluster").unwrap_or([1; 3]);
         let strict = gpu.conditions.strict || kernel.is_flashcores;
-        Launch { kernel: &kernel, grid, block, cluster, shared_bytes, strict, arguments: &arguments }
-            .validate(gpu.target)?;
-        let run = move |gpu: &mut Gpu| {
-            gpu.run(&Launch { kernel: &kernel, grid, block, cluster, shared_bytes, strict, arguments: &arguments })
+        let starts_early = STARTS_EARLY.get();
+        let multiprocessors = gpu.multiprocessors;
+        let with_launch = move |act: &mut dyn FnMut(&Launch) -> Result<(), Fault>| {
+            let (kernel, arguments) = (&*kernel, &arguments[..]);
+            act(&Launch {
+                kernel,
+                grid,
+                block,
+                cluster,
+                shared_bytes,
+                multiprocessors,
+                starts_early,
+                strict,
+                arguments,
+            })
         };
+        with_launch(&mut |launch| launch.validate(gpu.target))?;
+        let run = move |gpu: &mut Gpu| with_launch(&mut |launch| gpu.run(launch));
         gpu.submit(stream, Arc::new(run))
     })
 }
 
-/// `CUlaunchConfig`, with the `id` that starts each of its attributes.
+/// `CUlaunchAttribute`, with a value that is one integer.
+#[repr(C)]
+struct LaunchAttribute {
+    id: u32,
+    _padding: u32,
+    value: [u32; 16],
+}
+
+/// `CUlaunchConfig`.
 #[repr(C)]
 struct LaunchConfig {
     grid: [u32; 3],
     block: [u32; 3],
     shared_bytes: u32,
     stream: Handle,
-    attributes: *const [u32; 18],
+    attributes: *const LaunchAttribute,
     attribute_count: u32,
 }
 
@@ -160,13 +187,22 @@ unsafe extern "C" fn cuLaunchKernelEx(
 ) -> Status {
     const PROGRAMMATIC_STREAM_SERIALIZATION: u32 = 6;
     let LaunchConfig { grid: [x, y, z], block, shared_bytes, stream, attributes, attribute_count } = *config;
-    // SAFETY: the caller gives that many attributes, and arguments as for `cuLaunchKernel`.
-    unsafe {
-        if (0..attribute_count as usize).any(|at| (*attributes.add(at))[0] != PROGRAMMATIC_STREAM_SERIALIZATION) {
+    let mut starts_early = false;
+    for at in 0..attribute_count as usize {
+        // SAFETY: the caller gives that many attributes.
+        let attribute = unsafe { &*attributes.add(at) };
+        if attribute.id != PROGRAMMATIC_STREAM_SERIALIZATION {
             return Status::NOT_SUPPORTED.because("this launch attribute is not implemented");
         }
-        cuLaunchKernel(function, x, y, z, block[0], block[1], block[2], shared_bytes, stream, pointers, extra)
+        starts_early = attribute.value[0] != 0;
     }
+    STARTS_EARLY.set(starts_early);
+    // SAFETY: the caller gives arguments as for `cuLaunchKernel`.
+    let status = unsafe {
+        cuLaunchKernel(function, x, y, z, block[0], block[1], block[2], shared_bytes, stream, pointers, extra)
+    };
+    STARTS_EARLY.set(false);
+    status
 }
 
 impl Gpu {

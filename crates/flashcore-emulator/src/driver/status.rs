@@ -69,7 +69,7 @@ impl From<FaultKind> for Status {
         match kind {
             FaultKind::InvalidPtx => Self::INVALID_PTX,
             FaultKind::InvalidValue => Self::INVALID_VALUE,
-            FaultKind::OutOfBounds => Self::ILLEGAL_ADDRESS,
+            FaultKind::OutOfBounds | FaultKind::UseAfterFree => Self::ILLEGAL_ADDRESS,
             FaultKind::Misaligned => Self::MISALIGNED_ADDRESS,
             FaultKind::Undefined => Self::ILLEGAL_INSTRUCTION,
             FaultKind::Deadlock => Self::LAUNCH_TIMEOUT,

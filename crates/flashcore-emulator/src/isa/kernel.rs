@@ -63,7 +63,7 @@ pub struct Kernel {
     pub(crate) static_shared_bytes: u32,
     pub(crate) dynamic_shared_start: u32,
     pub(crate) uses_wgmma: bool,
-    pub(crate) starts_early: bool,
+    pub(crate) waits_for_last_launch: bool,
     pub(crate) has_non_coherent_loads: bool,
     /// Whether any instruction does: see [`Instruction::listens`].
     pub(crate) listens: bool,
@@ -114,7 +114,7 @@ impl Kernel {
             is_flashcores: source.files.values().any(|path| is_flashcore_header(path)),
             listens: instructions.iter().any(|instruction| instruction.listens),
             uses_wgmma: instructions.iter().any(|instruction| instruction.register_use == RegisterUse::Wgmma),
-            starts_early: entry.statements.iter().any(|statement| statement.opcode == "griddepcontrol.wait"),
+            waits_for_last_launch: entry.statements.iter().any(|statement| statement.opcode == "griddepcontrol.wait"),
             has_non_coherent_loads: entry
                 .statements
                 .iter()

@@ -138,6 +138,9 @@ pub(super) fn grid_dependency(d: &mut Decoder) -> Result<Action> {
         if waits {
             step.warp.may_race_last_launch = false;
         }
+        // The next kernel may be another library's, which reads before its own wait what is two launches old.
+        let is_early = step.warp.may_race_last_launch && step.grid.launch.strict;
+        ensure!(!is_early, Race, "the next launch is let start before griddepcontrol.wait");
         Ok(())
     })
 }

@@ -1,6 +1,8 @@
 //! Warpgroup matrix products. Each warp computes its own 16 rows when it issues the instruction, but the shared
 //! memory and registers involved count as in use until a wait finishes the group.
 
+use std::ops::Range;
+
 use super::decoder::Decoder;
 use super::matrix::require_whole_warp;
 use super::product::{Format, Fragment};
@@ -9,6 +11,9 @@ use crate::fault::{Result, ensure};
 use crate::machine::{Access, Actor, Queue, RANK_SHIFT, Step};
 use crate::ptx::Operand;
 use crate::tensor_map::swizzle;
+
+/// On an H100, Triton's products with N=8 fault where B lies at the end of shared memory and is not padded to this.
+const LEAST_COLUMNS_READ: usize = 16;
 
 pub(super) fn decode(d: &mut Decoder) -> Result<Action> {
     d.aligned()?;
@@ -72,6 +77,11 @@ fn product(d: &mut Decoder) -> Result<Action> {
         };
         rows.as_flattened_mut().iter_mut().for_each(|value| *value *= sign as f32);
         let b = SharedOperand::new(step.uniform(b)?, b_transposed, b_format, group)?;
+        if columns < LEAST_COLUMNS_READ {
+            b.check_bounds(step, columns..LEAST_COLUMNS_READ).map_err(|fault| {
+                fault.at(format!("a wgmma with N={columns}, which reads B as if N were {LEAST_COLUMNS_READ}"))
+            })?;
+        }
         let accumulates: bool = step.uniform(accumulates)?;
         for (tile, slots) in accumulators.chunks(4).enumerate() {
             let c = std::array::from_fn(|index| if accumulates { step.read(slots[index]) } else { [0.0; 32] });
@@ -112,6 +122,17 @@ impl SharedOperand {
             (true, 16) => 2 * (i % 8) + i / 8 * stride + k % 8 * 16 + k / 8 * leading,
             (true, _) => (2 * i) % span + 2 * i / span * leading + k % 8 * span + k / 8 * stride,
         }
+    }
+
+    /// For rows that are read and not used: they must exist, but cannot race.
+    fn check_bounds(&self, step: &mut Step, rows: Range<usize>) -> Result<()> {
+        for row in rows {
+            for k in 0..self.format.steps() {
+                let address = swizzle(self.start + self.offset(row as u32, k as u32), self.span);
+                step.block().shared.check_bounds(address, self.format.size())?;
+            }
+        }
+        Ok(())
     }
 
     fn read<const ROWS: usize>(&self, step: &mut Step, first: usize) -> Result<Fragment<ROWS>> {

@@ -48,7 +48,7 @@ impl Cluster {
             let id = launch.block_id(index, rank);
             blocks.push(Block::new(id, warps_in_block, shared_end));
             for warp_index in 0..warps_in_block {
-                let mut warp = Warp::new(launch.kernel, index, rank as usize, warp_index, threads);
+                let mut warp = Warp::new(launch, index, rank as usize, warp_index, threads);
                 for &(special, slot) in &launch.kernel.specials {
                     let value = |lane| launch.special(special, id, rank, (32 * warp_index + lane) as u32);
                     warp.registers.write(slot, u32::MAX, std::array::from_fn(value));

@@ -1,15 +1,17 @@
 //! Device memory. Its addresses are not the host's, so host code that dereferences one crashes, as with a GPU.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::ops::Range;
 use std::ptr::NonNull;
 
-use crate::fault::{Result, ensure, fault};
+use crate::fault::{Fault, Result, fault};
 
 /// Far from where a host's heap, stacks and mappings lie, so that an address says whose it is.
 const FIRST_ADDRESS: u64 = 0x2000_0000_0000;
 /// Unmapped space after each allocation, so that an overrun does not land in the next.
 const GAP: u64 = 1 << 24;
+/// An access to an older allocation than the last so many that were freed is only out of bounds.
+const REMEMBERED_FREES: usize = 4096;
 const FAULT_WORD_BYTES: u64 = 4;
 /// A NaN in every floating-point format, and -1 as an index.
 pub(super) const POISON: u8 = 0xff;
@@ -39,6 +41,7 @@ pub struct GlobalMemory {
     /// The words by which kernels report bad input: an allocation of one word that has had an atomic `max`, or a word
     /// of the host's that has had a strong write.
     fault_words: BTreeSet<u64>,
+    freed: VecDeque<Range<u64>>,
     next: u64,
     used: usize,
 }
@@ -72,7 +75,10 @@ impl GlobalMemory {
 
     pub(crate) fn unmap(&mut self, address: u64) {
         if let Some(data) = self.allocations.remove(&address) {
-            self.fault_words.retain(|word| !(address..address + data.len() as u64).contains(word));
+            let addresses = address..address + data.len() as u64;
+            self.fault_words.retain(|word| !addresses.contains(word));
+            self.freed.truncate(REMEMBERED_FREES - 1);
+            self.freed.push_front(addresses);
         }
     }
 
@@ -119,12 +125,15 @@ impl GlobalMemory {
 
     /// The `length` bytes at `address`, which must lie in one allocation.
     pub fn bytes(&mut self, address: u64, length: usize) -> Result<&mut [u8]> {
-        let (&start, data) = (self.allocations.range_mut(..=address).next_back())
-            .ok_or_else(|| fault!(OutOfBounds, "global address {address:#x} is below every allocation"))?;
+        let Some((&start, data)) = self.allocations.range_mut(..=address).next_back() else {
+            return Err(stray(&self.freed, address, format!("global address {address:#x} is below every allocation")));
+        };
         let offset = (address - start) as usize;
         let size = data.len();
-        let inside = offset.checked_add(length).is_some_and(|end| end <= size);
-        ensure!(inside, OutOfBounds, "{length} bytes at offset {offset} of the {size}-byte allocation at {start:#x}");
+        if offset.checked_add(length).is_none_or(|end| end > size) {
+            let place = format!("{length} bytes at offset {offset} of the {size}-byte allocation at {start:#x}");
+            return Err(stray(&self.freed, address, place));
+        }
         Ok(match data {
             Storage::Device(data) => &mut data[offset..offset + length],
             // SAFETY: the range lies in memory that is mapped, and so allocated.
@@ -133,6 +142,20 @@ impl GlobalMemory {
             },
         })
     }
+}
+
+/// The fault of an access outside the live allocations.
+#[cold]
+fn stray(freed: &VecDeque<Range<u64>>, address: u64, place: String) -> Fault {
+    let Some(Range { start, end }) = freed.iter().find(|freed| freed.contains(&address)) else {
+        return fault!(OutOfBounds, "{place}");
+    };
+    fault!(
+        UseAfterFree,
+        "byte {} of the {}-byte allocation at {start:#x}, which was freed",
+        address - start,
+        end - start
+    )
 }
 
 /// The value of at most 16 bytes.

@@ -38,6 +38,8 @@ impl Launch<'_> {
         Ok(Profile {
             threads: volume(self.block),
             shared_bytes: self.shared_bytes,
+            blocks: self.grid.map(u64::from).iter().product(),
+            starts_early: self.starts_early,
             ..probe.expect("it was profiled").into_profile(self.kernel)
         })
     }

@@ -23,6 +23,10 @@ pub struct Launch<'a> {
     pub cluster: [u32; 3],
     /// Dynamic shared memory for each block.
     pub shared_bytes: u32,
+    /// The SMs of the GPU.
+    pub multiprocessors: u32,
+    /// Whether it has the attribute that lets it start before the last launch in its stream has ended.
+    pub starts_early: bool,
     /// See [`Conditions::strict`](crate::Conditions::strict).
     pub strict: bool,
     /// The arguments, each at its parameter's offset.
@@ -38,7 +42,7 @@ impl Launch<'_> {
         let most = target.max_shared_bytes();
         ensure!(used <= most, InvalidValue, "{used} bytes of shared memory exceed the {most} of a block");
         // The compiler may move such a load above the wait for the launch that writes what it reads.
-        let reads_too_early = self.strict && kernel.starts_early && kernel.has_non_coherent_loads;
+        let reads_too_early = self.strict && kernel.waits_for_last_launch && kernel.has_non_coherent_loads;
         ensure!(!reads_too_early, InvalidValue, "{} starts early and reads by ld.global.nc", kernel.name);
         ensure!(self.arguments.len() == kernel.argument_bytes, InvalidValue, "the arguments do not fit the parameters");
         Ok(())
@@ -81,7 +85,7 @@ impl Launch<'_> {
         let by_registers = Target::REGISTERS_PER_MULTIPROCESSOR / (threads * self.kernel.registers_at_entry()).max(1);
         let by_memory = target.shared_bytes_per_multiprocessor() / (SHARED_START + self.all_shared_bytes());
         let blocks = target.blocks_per_multiprocessor().min(by_threads).min(by_registers).min(by_memory);
-        let clusters = Target::MULTIPROCESSORS * blocks.max(1) / volume(self.cluster);
+        let clusters = self.multiprocessors * blocks.max(1) / volume(self.cluster);
         clusters.max(1) as usize
     }
 

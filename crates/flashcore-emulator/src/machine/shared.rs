@@ -45,12 +45,18 @@ impl SharedMemory {
         Self { data: vec![POISON; end], history: vec![Vec::new(); end.div_ceil(GRANULE)] }
     }
 
+    #[inline]
+    pub fn check_bounds(&self, offset: u32, length: usize) -> Result<()> {
+        let size = self.data.len();
+        let is_inside = offset >= SHARED_START && offset as usize + length <= size;
+        ensure!(is_inside, OutOfBounds, "shared address {offset:#x} is outside {SHARED_START:#x}..{size:#x}");
+        Ok(())
+    }
+
     /// The `length` bytes at `offset`: at most 16, and aligned to their size.
     pub fn visit(&mut self, offset: u32, length: usize, visit: &Visit) -> Result<&mut [u8]> {
+        self.check_bounds(offset, length)?;
         let at = offset as usize;
-        let size = self.data.len();
-        let is_inside = offset >= SHARED_START && at + length <= size;
-        ensure!(is_inside, OutOfBounds, "shared address {offset:#x} is outside {SHARED_START:#x}..{size:#x}");
         let bytes = (((1_u32 << length) - 1) << (at % GRANULE)) as u16;
         let history = &mut self.history[at / GRANULE];
         for earlier in history.iter().filter(|earlier| earlier.bytes & bytes != 0) {

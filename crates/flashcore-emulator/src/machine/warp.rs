@@ -7,6 +7,7 @@ use super::cluster::Cluster;
 use super::global::POISON;
 use super::grid::Grid;
 use super::hazards::Hazards;
+use super::launch::Launch;
 use super::timeline::{Queue, Timeline};
 use super::waiting::Polls;
 use super::{Registers, Step, lanes_of};
@@ -36,14 +37,15 @@ pub(crate) struct Warp {
     pub barrier_round: Option<u32>,
     /// The round of the cluster barrier that it has arrived at.
     pub cluster_round: Option<u32>,
-    /// Set until `griddepcontrol.wait`, in a kernel that is written to start early.
+    /// Set until `griddepcontrol.wait`, in a launch that starts early.
     pub may_race_last_launch: bool,
     pub running_lanes: u32,
     paths: Vec<Path>,
 }
 
 impl Warp {
-    pub fn new(kernel: &Kernel, cluster: usize, rank: usize, index: usize, threads_in_block: usize) -> Self {
+    pub fn new(launch: &Launch, cluster: usize, rank: usize, index: usize, threads_in_block: usize) -> Self {
+        let kernel = launch.kernel;
         let lanes = u32::MAX >> 32_usize.saturating_sub(threads_in_block - 32 * index);
         Self {
             rank,
@@ -56,7 +58,7 @@ impl Warp {
             register_budget: kernel.registers_at_entry(),
             barrier_round: None,
             cluster_round: None,
-            may_race_last_launch: kernel.starts_early,
+            may_race_last_launch: launch.starts_early,
             running_lanes: lanes,
             paths: vec![Path { site: 0, lanes, stalled: false }],
         }

@@ -34,6 +34,7 @@ pub struct Test {
     pub blocks: u32,
     pub threads: u32,
     pub shared_bytes: u32,
+    pub starts_early: bool,
     pub strict: bool,
 }
 
@@ -49,7 +50,7 @@ pub fn block_of(threads: u32) -> Test {
 }
 
 pub fn grid_of(blocks: u32, threads: u32) -> Test {
-    Test { blocks, threads, shared_bytes: 16 << 10, strict: true }
+    Test { blocks, threads, shared_bytes: 16 << 10, starts_early: false, strict: true }
 }
 
 fn module(body: &str) -> Result<Module, Fault> {
@@ -93,6 +94,8 @@ impl Test {
             block: [self.threads, 1, 1],
             cluster: [1; 3],
             shared_bytes: self.shared_bytes,
+            multiprocessors: Target::MULTIPROCESSORS,
+            starts_early: self.starts_early,
             strict: self.strict,
             arguments: &[out, zeros, fault].map(u64::to_le_bytes).concat(),
         };
