@@ -24,6 +24,9 @@ const TOOLKIT_WHEELS: [&str; 8] = [
 /// Their machine code runs on every CUDA 12 driver. The first predates the miscompile of nested divergence, and only
 /// the second knows Blackwell. The runtime takes the first that serves the GPU.
 const NVRTC_12_VERSIONS: [&str; 2] = ["12.6.85", "12.9.86"];
+/// Those that the CUDA builds of PyTorch 2.10 to 2.16 bring.
+pub const PYTORCH_NVRTC_VERSIONS: [&str; 7] =
+    ["12.6.77", "12.6.85", "12.8.93", "12.9.86", "13.0.88", "13.2.78", "13.2.86"];
 const TOOLKIT: &str = "target/tools/nvidia/cu13";
 /// Where the wheels of CUDA 13 and of CUDA 12 have their libraries.
 const LIBRARIES_13: &str = if cfg!(windows) { "bin/x86_64" } else { "lib" };

@@ -19,7 +19,8 @@ const BUILDS_PYTHON_PACKAGE: bool = cfg!(target_os = "linux");
 /// All that the emulator can present.
 pub const TARGETS: [&str; 7] = ["sm_90a", "sm_80", "sm_86", "sm_89", "sm_100", "sm_120", "sm_121"];
 /// The audit's flags with which it reads no yardstick.
-const WITHOUT_YARDSTICKS: [&str; 4] = ["--no-yardsticks", "--schedules", "--help", "-h"];
+const WITHOUT_YARDSTICKS: [&str; 5] = ["--no-yardsticks", "--miscompiles", "--schedules", "--help", "-h"];
+const EVERY_COMPILER: &str = "--compilers";
 
 pub fn build(shell: &Shell) -> Result<()> {
     let mut cargo = cmd!(shell, "cargo build --release").args(PACKAGES.map(|name| format!("--package={name}")));
@@ -98,7 +99,10 @@ pub fn bench_models(shell: &Shell, arguments: &[OsString]) -> Result<()> {
 }
 
 pub fn audit(shell: &Shell, arguments: &[OsString]) -> Result<()> {
-    nvidia::toolkit(shell)?;
+    shell.set_var("FLASHCORE_CUDA_TOOLS", nvidia::toolkit(shell)?.join("bin"));
+    if arguments.contains(&EVERY_COMPILER.into()) {
+        return audit_compilers(shell, arguments);
+    }
     if !WITHOUT_YARDSTICKS.iter().any(|flag| arguments.contains(&flag.into())) {
         yardsticks::cutlass(shell)?;
         yardsticks::flash_attention_4(shell)?;
@@ -106,6 +110,23 @@ pub fn audit(shell: &Shell, arguments: &[OsString]) -> Result<()> {
     build(shell)?;
     let program = built_program("flashcore-audit")?;
     hand_over(cmd!(shell, "{program} {arguments...}").env("FLASHCORE_EMULATOR_ARCH", TARGETS.join(",")))
+}
+
+/// Looks for miscompiles on Hopper under each NVRTC that users may bring, and fails once all have been tried.
+fn audit_compilers(shell: &Shell, arguments: &[OsString]) -> Result<()> {
+    build(shell)?;
+    let program = built_program("flashcore-audit")?;
+    let mut failed = Vec::new();
+    for version in nvidia::PYTORCH_NVRTC_VERSIONS {
+        println!("NVRTC {version}");
+        let others = arguments.iter().filter(|argument| *argument != EVERY_COMPILER);
+        let audit = cmd!(shell, "{program} --miscompiles --arch sm_90a {others...}");
+        if audit.env("FLASHCORE_NVRTC", nvidia::nvrtc(shell, version)?).quiet().run().is_err() {
+            failed.push(version);
+        }
+    }
+    ensure!(failed.is_empty(), "the audit fails under NVRTC {}", failed.join(", "));
+    Ok(())
 }
 
 /// A folder in which the loader finds `library`, a path within it, under the driver's names.

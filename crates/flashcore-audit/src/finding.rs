@@ -1,7 +1,7 @@
 //! What the audit knows of one kernel, the rules that it must keep, and its row of the table.
 
 use flashcore_bench::report::table::{Row, cell};
-use flashcore_runtime::compile::Target;
+use flashcore_runtime::compile::{Source, Target};
 
 use crate::cases::AuditCase;
 use crate::counters::Counters;
@@ -40,8 +40,18 @@ pub struct Finding {
 }
 
 impl Finding {
-    /// Holds one of FlashCore's kernels to the rules. It was planned for this many blocks on an SM.
-    pub fn judge(&mut self, case: &AuditCase, planned_blocks: usize) {
+    /// Holds one of FlashCore's kernels to the rules on which its results depend.
+    pub fn judge_soundness(&mut self, source: &Source) {
+        if let Some(address) = self.code.reused_operands().first() {
+            self.broken.push(format!("the instruction at {address:#x} writes the A registers of a wgmma in flight"));
+        }
+        if source.needed_registers().is_some_and(|needed| self.code.registers.next_multiple_of(8) < needed) {
+            self.broken.push("fewer registers than its setmaxnreg counts on".into());
+        }
+    }
+
+    /// Holds it to the rules on speed. It was planned for this many blocks on an SM.
+    pub fn judge_speed(&mut self, case: &AuditCase, planned_blocks: usize) {
         let readers = if self.target == Target::HOPPER { 1 } else { case.readers_without_multicast };
         let Self { kernel, code, broken, .. } = self;
         let needed: &[&str] = if kernel.contains("_stream") {
@@ -69,6 +79,9 @@ impl Finding {
         }
         if code.is_serialised {
             broken.push("serialised wgmma".into());
+        }
+        if code.added_waits > 0 {
+            broken.push(format!("{} waits added by ptxas", code.added_waits));
         }
         if self.occupancy.is_some_and(|occupancy| occupancy.blocks < planned_blocks) {
             broken.push(format!("planned for {planned_blocks} blocks an SM"));
@@ -102,6 +115,7 @@ impl Finding {
             ("case", self.case.clone()),
             ("kernel", self.kernel.clone()),
             ("registers", self.code.registers.to_string()),
+            ("added waits", self.code.added_waits.to_string()),
             ("shared KiB", cell(self.occupancy, |occupancy| occupancy.shared_bytes.div_ceil(1024).to_string())),
             ("blocks an SM", cell(self.occupancy, |occupancy| occupancy.blocks.to_string())),
             ("tensor instructions in the main loop", cell(tensor, |count| count.to_string())),

@@ -51,8 +51,9 @@ impl<'a> Subject<'a> {
         Ok(Self { case, full, small })
     }
 
-    /// Audits the cost model's choice, or with `all` every configuration that the tuner may pick.
-    pub fn audit(&self, gpu: &EmulatedGpu, all: bool) -> Result<Vec<Finding>> {
+    /// Audits the cost model's choice, or with `all` every configuration that the tuner may pick. Unless `for_speed`,
+    /// nothing is run, and only machine code that would give wrong results breaks a rule.
+    pub fn audit(&self, gpu: &EmulatedGpu, all: bool, for_speed: bool) -> Result<Vec<Finding>> {
         let mut listed = configurations(&self.full.call()?, gpu.specs, if all { Scope::All } else { Scope::Defaults })?;
         if !all {
             listed.truncate(1);
@@ -72,6 +73,11 @@ impl<'a> Subject<'a> {
                 // The sources after a configuration's own are its helpers, such as the merge.
                 let is_own = number == 0;
                 let mut finding = self.read(source, if is_own { &name } else { source.entry() }, &gpu.specs)?;
+                finding.judge_soundness(source);
+                if !for_speed {
+                    findings.push(finding);
+                    continue;
+                }
                 if is_own && served.contains(&name) {
                     match self.count(&workload, &name) {
                         Ok(counters) => finding.counters = Some(counters),
@@ -81,10 +87,7 @@ impl<'a> Subject<'a> {
                     // A tuning may change nothing in the small case, and so not be offered for it. A default must be.
                     finding.broken.push("the small case does not reach it".into());
                 }
-                finding.judge(self.case, source.setting("blocks_per_sm").map_or(Ok(1), str::parse)?);
-                if source.needed_registers().is_some_and(|needed| finding.code.registers.next_multiple_of(8) < needed) {
-                    finding.broken.push("fewer registers than its setmaxnreg counts on".into());
-                }
+                finding.judge_speed(self.case, source.setting("blocks_per_sm").map_or(Ok(1), str::parse)?);
                 findings.push(finding);
             }
         }

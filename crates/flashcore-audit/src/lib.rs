@@ -3,7 +3,9 @@
 pub mod cases;
 pub mod counters;
 pub mod finding;
+mod instruction;
 pub mod kernels;
+mod register_reuse;
 pub mod sass;
 pub mod schedules;
 pub mod yardsticks;

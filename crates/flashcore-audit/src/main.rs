@@ -22,6 +22,9 @@ struct Arguments {
     /// Instead, count each SM's work over a sweep of shapes on an H100
     #[arg(long, conflicts_with = "all")]
     schedules: bool,
+    /// Only look for miscompiles in the machine code. `--compilers` does so under each NVRTC that PyTorch ships
+    #[arg(long, conflicts_with = "schedules")]
+    miscompiles: bool,
     /// Of sm_80, sm_86, sm_89, sm_90a, sm_100, sm_120 and sm_121
     #[arg(long, value_delimiter = ',', default_value = "sm_90a,sm_80,sm_89", conflicts_with = "schedules")]
     arch: Vec<Target>,
@@ -39,7 +42,7 @@ fn audit_own_kernels(arguments: &Arguments, gpus: &[EmulatedGpu]) -> Result<Vec<
     for case in cases.into_iter().progress() {
         let subject = Subject::new(case)?;
         for gpu in gpus {
-            findings.extend(subject.audit(gpu, arguments.all)?);
+            findings.extend(subject.audit(gpu, arguments.all, !arguments.miscompiles)?);
         }
     }
     Ok(findings)
@@ -57,7 +60,11 @@ fn add_yardsticks(findings: &mut Vec<Finding>, arguments: &Arguments, gpus: &[Em
 fn audit_kernels(arguments: &Arguments, gpus: &[EmulatedGpu]) -> Result<()> {
     let mut findings = audit_own_kernels(arguments, gpus)?;
     let audited = findings.len();
-    let yardsticks = if arguments.no_yardsticks { Ok(()) } else { add_yardsticks(&mut findings, arguments, gpus) };
+    let yardsticks = if arguments.no_yardsticks || arguments.miscompiles {
+        Ok(())
+    } else {
+        add_yardsticks(&mut findings, arguments, gpus)
+    };
 
     // The newest target first, and a yardstick under FlashCore's kernel for the same case.
     let case_order = |finding: &Finding| CASES.iter().position(|case| case.full == finding.case).unwrap_or(CASES.len());

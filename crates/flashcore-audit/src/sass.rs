@@ -2,92 +2,22 @@
 
 use std::collections::BTreeMap;
 use std::ops::Range;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use anyhow::{Context, Result, ensure};
 use flashcore_runtime::compile::Binary;
 use flashcore_runtime::cuda::Specs;
 
-/// The instructions of each pipe. The rest are the ALU's, or the uniform datapath's if they start with U.
-const PIPES: [(&str, &[&str]); 6] = [
-    ("tensor", &["HGMMA", "QGMMA", "HMMA"]),
-    ("fma", &["FFMA", "FMUL", "FADD", "IMAD", "HFMA2", "HADD2"]),
-    ("xu", &["MUFU", "I2F", "F2I", "F2F", "POPC", "FLO", "BREV"]),
-    (
-        "memory",
-        &[
-            "LDG", "STG", "LDS", "STS", "LDSM", "STSM", "LDGSTS", "LDC", "SHFL", "LDL", "STL", "UTMALDG", "UTMASTG",
-            "ATOMG", "RED", "REDG",
-        ],
-    ),
-    (
-        "control",
-        &[
-            "BRA",
-            "BAR",
-            "SYNCS",
-            "WARPGROUP",
-            "WARPSYNC",
-            "BSSY",
-            "BSYNC",
-            "DEPBAR",
-            "LDGDEPBAR",
-            "NOP",
-            "YIELD",
-            "EXIT",
-        ],
-    ),
-    ("uniform", &["R2UR", "S2UR", "VOTEU"]),
-];
+use crate::instruction::Instruction;
+use crate::register_reuse::writes_to_operands_in_flight;
 
+/// ptxas's notes that it has added a `warpgroup.wait`, or a `warpgroup.arrive`, which the source did not ask for.
+const ADDED_WAIT_NOTES: [&str; 2] = ["(C7517)", "(C7519)"];
 /// Each quarter of an SM has this many registers for each lane, and hands them out in eights.
 const REGISTERS_PER_LANE: usize = 512;
 /// The shared memory that the driver keeps for itself in each block.
 const RESERVED_SHARED_BYTES: usize = 1024;
-
-struct Instruction {
-    address: usize,
-    /// With its modifiers, such as `HGMMA.64x128x16.F32`.
-    opcode: String,
-    is_guarded: bool,
-    /// Its last operand, if that is a number.
-    immediate: Option<usize>,
-}
-
-impl Instruction {
-    fn parse(line: &str) -> Option<Self> {
-        let (address, text) = line.trim().strip_prefix("/*")?.split_once("*/")?;
-        let mut words = text.split(';').next()?.split_whitespace().peekable();
-        let is_guarded = words.next_if(|word| word.starts_with('@')).is_some();
-        let opcode = words.next()?.into();
-        let digits = words.last().and_then(|word| word.strip_prefix("0x"));
-        let immediate = digits.and_then(|digits| usize::from_str_radix(digits, 16).ok());
-        Some(Self { address: usize::from_str_radix(address, 16).ok()?, opcode, is_guarded, immediate })
-    }
-
-    fn mnemonic(&self) -> &str {
-        self.opcode.split('.').next().unwrap_or_default()
-    }
-
-    /// Where it goes, if it is a branch.
-    fn target(&self) -> Option<usize> {
-        if self.mnemonic() == "BRA" { self.immediate } else { None }
-    }
-
-    /// The groups that it leaves unfinished, if it is a wait for `wgmma`.
-    fn pending(&self) -> Option<usize> {
-        if self.opcode.starts_with("WARPGROUP.DEPBAR") { self.immediate } else { None }
-    }
-
-    fn pipe(&self) -> &'static str {
-        match PIPES.iter().find(|(_, mnemonics)| mnemonics.contains(&self.mnemonic())) {
-            Some((name, _)) => name,
-            None if self.opcode.starts_with('U') => "uniform",
-            None => "alu",
-        }
-    }
-}
 
 /// One kernel's figures.
 pub struct MachineCode {
@@ -97,6 +27,8 @@ pub struct MachineCode {
     pub local_bytes: usize,
     /// Whether ptxas had to wait after each `wgmma`.
     pub is_serialised: bool,
+    /// The waits and fences for `wgmma` that ptxas has added.
+    pub added_waits: usize,
     instructions: Vec<Instruction>,
 }
 
@@ -106,18 +38,25 @@ fn resource(listing: &str, name: &str) -> Result<usize> {
     Ok(value.with_context(|| format!("cuobjdump did not report {name}"))?.parse()?)
 }
 
+/// The folder of `cuobjdump`: `FLASHCORE_CUDA_TOOLS`, or where `cargo xtask setup` puts it beside NVRTC.
+fn disassemblers() -> Option<PathBuf> {
+    let variable = |name| std::env::var_os(name).map(PathBuf::from);
+    variable("FLASHCORE_CUDA_TOOLS").or_else(|| Some(variable("FLASHCORE_NVRTC")?.with_file_name("bin")))
+}
+
 impl MachineCode {
     /// Of a kernel that was compiled here.
     pub fn of(binary: &Binary) -> Result<Self> {
         let cubin = tempfile::NamedTempFile::new()?;
         std::fs::write(&cubin, &binary.cubin)?;
-        Self::of_file(cubin.path(), &binary.log)
+        let mut code = Self::of_file(cubin.path(), &binary.log)?;
+        code.added_waits = code.added_waits.max(code.waits_beyond(&binary.ptx));
+        Ok(code)
     }
 
-    /// Disassembles with the `cuobjdump` that `cargo xtask setup` puts beside NVRTC. `log` is what ptxas said.
+    /// `log` is what ptxas said.
     pub fn of_file(cubin: &Path, log: &str) -> Result<Self> {
-        let nvrtc = std::env::var_os("FLASHCORE_NVRTC").context("run this as `cargo xtask audit`")?;
-        let tools = Path::new(&nvrtc).with_file_name("bin");
+        let tools = disassemblers().context("run this as `cargo xtask audit`")?;
         let mut cuobjdump = Command::new(tools.join("cuobjdump"));
         cuobjdump.env("NVDISASM_PATH", &tools).args(["-res-usage", "-sass"]).arg(cubin);
         let output = cuobjdump.output().context("cuobjdump did not start: run `cargo xtask setup`")?;
@@ -130,13 +69,28 @@ impl MachineCode {
             registers: resource(listing, "REG")?,
             local_bytes: resource(listing, "STACK")? + resource(listing, "LOCAL")?,
             is_serialised: log.contains("serialized"),
+            added_waits: ADDED_WAIT_NOTES.iter().map(|note| log.matches(note).count()).sum(),
             instructions: listing.lines().filter_map(Instruction::parse).collect(),
         })
+    }
+
+    /// The waits and fences that it has more than `ptx`. ptxas 13.4 adds fences without a note.
+    fn waits_beyond(&self, ptx: &str) -> usize {
+        let surplus = |(in_sass, in_ptx)| {
+            let found = self.instructions.iter().filter(|instruction| instruction.opcode.starts_with(in_sass)).count();
+            found.saturating_sub(ptx.matches(in_ptx).count())
+        };
+        [("WARPGROUP.DEPBAR", "wgmma.wait_group"), ("WARPGROUP.ARRIVE", "wgmma.fence")].map(surplus).iter().sum()
     }
 
     /// Whether it has such an instruction.
     pub fn has(&self, mnemonic: &str) -> bool {
         self.instructions.iter().any(|instruction| instruction.mnemonic() == mnemonic)
+    }
+
+    /// The addresses of the instructions that write the A registers of a `wgmma` in flight.
+    pub fn reused_operands(&self) -> Vec<usize> {
+        writes_to_operands_in_flight(&self.instructions)
     }
 
     /// The exponentials that run while a `wgmma` is in flight: after a wait that leaves one, and before the next wait.
@@ -199,9 +153,8 @@ impl MachineCode {
     /// product. It compares kernels whose tiles differ.
     pub fn instructions_per_key(&self) -> Option<f64> {
         let instructions = self.main_loop_instructions();
-        let (_, shape) = instructions.iter().find_map(|instruction| instruction.opcode.split_once("GMMA."))?;
-        let keys: f64 = shape.split('x').nth(1)?.parse().ok()?;
-        Some(instructions.len() as f64 / keys)
+        let keys = instructions.iter().find_map(|instruction| instruction.columns())?;
+        Some(instructions.len() as f64 / keys as f64)
     }
 }
 
@@ -234,6 +187,14 @@ mod tests {
         assert_eq!((code.registers, code.local_bytes, code.is_serialised), (168, 12, false));
         assert!(code.has("HGMMA") && !code.has("UTMALDG"));
         assert_eq!(code.instructions_per_key(), Some(5.0 / 64.0));
+    }
+
+    #[test]
+    fn added_waits_are_counted() {
+        let log = "info : (C7517) warpgroup.wait is injected\ninfo : (C7519) warpgroup.arrive is injected\n".repeat(2);
+        assert_eq!(MachineCode::parse(RESOURCES, &log).unwrap().added_waits, 4);
+        let fences = format!("{RESOURCES}/*0000*/ WARPGROUP.ARRIVE ;\n/*0010*/ WARPGROUP.ARRIVE ;");
+        assert_eq!(MachineCode::parse(&fences, "").unwrap().waits_beyond("wgmma.fence.sync.aligned;"), 1);
     }
 
     #[test]
