@@ -78,7 +78,11 @@ class Member {
         for (int step = 0; 16 * step < Config::head_dim; ++step) {
             const int chunk = step / 4;
             const u32 within = step % 4 * 32;
-            if (step == 4 * key_chunks) shared.values.wait_full(at);
+            if (step == 4 * key_chunks) {
+                shared.values.wait_full(at);
+                // The wait is a branch, after which ptxas wants this.
+                wgmma_fence();  // Already fenced.
+            }
             const auto k = chunk < key_chunks ? first_part + chunk * key_chunk_bytes : second_part + (chunk - key_chunks) * key_chunk_bytes;
             Wgmma<KeyFactor, tile_keys>::issue<Config::negative_scale ? -1 : 1>(
                 scores.values, q + (chunk * query_chunk_bytes + within), k + within, step > 0);
@@ -170,6 +174,8 @@ class Member {
             clear_keys_before_first(own);
             start_scores(own);
             await_other_weights();
+            wgmma_wait<1>();  // Spare wait: without it ptxas takes the output to be in flight, and waits for the scores too.
+            pin(out.values);
             start_output_with_other_weights();
             wgmma_wait<1>();
             lead(own);
