@@ -37,6 +37,11 @@ struct Sequence {
     // Masks and the queries' places count the skipped keys too.
     int mask_column(int key) const { return Config::key_skips ? skipped_keys + key : key; }
 
+    // Pages count them too.
+    u32 page_slot(int key) const { return u32(mask_column(key)) / page_keys; }
+
+    u32 row_in_page(int key) const { return u32(mask_column(key)) % page_keys; }
+
     // The key at which a query stands.
     int diagonal(int position) const { return Config::bottom_right ? position + keys - queries : position - mask_column(0); }
 };
@@ -125,10 +130,8 @@ struct Batch {
         return low;
     }
 
-    // The table's entry, which may be out of range. Only a shared prefix skips keys of a paged cache, and it is whole pages.
-    int page(const Sequence& sequence, u32 key) const {
-        return pages[sequence.index * pages_stride + u32(sequence.mask_column(key)) / page_keys];
-    }
+    // The table's entry, which may be out of range.
+    int page(const Sequence& sequence, u32 key) const { return pages[sequence.index * pages_stride + sequence.page_slot(key)]; }
 
     bool has_page(int page) const { return u32(page) < u32(page_count); }
 
@@ -138,15 +141,15 @@ struct Batch {
         if constexpr (!is_paged) return true;
         bool fit = true;
 #pragma unroll 4
-        for (u32 entry = start / page_keys + lane_index(); start < end && entry <= (end - 1) / page_keys; entry += 32) {
-            fit &= has_page(page(sequence, entry * page_keys));
+        for (u32 slot = sequence.page_slot(start) + lane_index(); start < end && slot <= sequence.page_slot(end - 1); slot += 32) {
+            fit &= has_page(pages[sequence.index * pages_stride + slot]);
         }
         return expect(__all_sync(all_lanes, fit), sequence.index, page_table);
     }
 
     // The key's page must have been checked.
     template <class T> T* key_row(const Operand<T>& cache, const Sequence& sequence, int head, u32 key) const {
-        if constexpr (is_paged) return cache.row(page(sequence, key), head, key % page_keys);
+        if constexpr (is_paged) return cache.row(page(sequence, key), head, sequence.row_in_page(key));
         return cache.row(sequence.key_batch(), head, sequence.key_start + key);
     }
 

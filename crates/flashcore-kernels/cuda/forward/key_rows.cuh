@@ -46,7 +46,7 @@ template <int Warps> class KeyRows {
         if (keys[at] == no_key) return nullptr;
         if constexpr (!is_paged) return batch.key_row(cache, tile.sequence, tile.kv_head, keys[at]);
         if (batch.expect(batch.has_page(pages[at]), tile.sequence.index, page_table)) {
-            return cache.row(pages[at], tile.kv_head, u32(keys[at]) % page_keys);
+            return cache.row(pages[at], tile.kv_head, tile.sequence.row_in_page(keys[at]));
         }
         is_spoiled = true;
         return nullptr;

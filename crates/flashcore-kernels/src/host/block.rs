@@ -160,7 +160,7 @@ impl<'a> Block<'a> {
         assert!(keys.end <= self.sequence.keys.len());
         let stride = cache.strides()[2];
         let columns = 0..cache.shape()[3];
-        // Selected keys lie as if each had a page of its own. A shared prefix that is skipped is whole pages.
+        // Selected keys lie as if each had a page of its own.
         let Some(page_size) = (if host.batch.is_selecting() { Some(1) } else { host.problem.storage.page_size }) else {
             let first = host.batch.key_offset(cache, self.sequence, self.kv_heads.start, keys.start);
             // SAFETY: the caller's promise, and the keys are the sequence's.
@@ -169,7 +169,8 @@ impl<'a> Block<'a> {
         let mut offsets = [0; MAX_ROWS];
         let mut key = keys.start;
         while key < keys.end {
-            let run = key - keys.start..keys.end.min((key + 1).next_multiple_of(page_size)) - keys.start;
+            let page_end = (self.sequence.keys.start + key + 1).next_multiple_of(page_size) - self.sequence.keys.start;
+            let run = key - keys.start..keys.end.min(page_end) - keys.start;
             let first = host.batch.key_offset(cache, self.sequence, self.kv_heads.start, key);
             key += run.len();
             for (at, offset) in offsets[run].iter_mut().enumerate() {

@@ -116,9 +116,6 @@ impl Tables<'_> {
         if self.cu_seqlens_k.is_some() {
             return Err(invalid(Mistake::Value, "cu_seqlens_k", "none beside page_table", "both"));
         }
-        if self.kv_starts.is_some() {
-            return Err(invalid(Mistake::Value, "kv_starts", "none beside page_table", "both"));
-        }
         Ok(())
     }
 

@@ -112,7 +112,11 @@ impl<'a> Call<'a> {
             dropout_seed = Some(seed);
         }
 
-        let access = access(&q).min(access(&batch.k)).min(access(&batch.v));
+        let mut access = access(&q).min(access(&batch.k)).min(access(&batch.v));
+        // Tiles count from a sequence's first valid key, so a box could run past the end of its page.
+        if storage.key_skips && storage.page_size.is_some() {
+            access = access.min(Access::Aligned);
+        }
         let batch_invariant = options.batch_invariant;
         let selected_keys = serving.key_indices.map(|indices| indices.shape()[3]);
         let mut problem = Problem {

@@ -116,7 +116,7 @@ impl<'a> AttentionInputs<'a> {
     }
 
     /// i32, `[B]`: the first valid key of each sequence, as after left padding. What lies before it may be anything.
-    /// Lengths, masks and the queries' places still count from key 0. It does not go with a page table.
+    /// Lengths, masks and the queries' places still count from key 0.
     pub fn kv_starts(self, starts: impl Into<View<'a>>) -> Self {
         Self { tables: Tables { kv_starts: Some(starts.into()), ..self.tables }, ..self }
     }

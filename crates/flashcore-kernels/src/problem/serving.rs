@@ -241,7 +241,7 @@ impl Problem {
         let has_placed_rules =
             mask.is_some() || block_mask.is_some() || alibi || rules.is_some() || self.selected_keys.is_some();
         let storage = &self.storage;
-        let has_whole_sequences = storage.page_size.is_some() && !storage.query_counts;
+        let has_whole_sequences = storage.page_size.is_some() && !storage.query_counts && !storage.key_skips;
         sees_all_earlier_keys && !has_placed_rules && dropout.is_none() && has_whole_sequences && !self.batch_invariant
     }
 }

@@ -54,7 +54,7 @@ impl Batch {
             pages[sequence][..common].copy_from_slice(&before[..common]);
         }
         let has_q_lens = random.u32(..5) == 0;
-        let is_left_padded = menu.has_rules && page_size == 0 && random.u32(..4) == 0;
+        let is_left_padded = !menu.shares_prefixes && random.u32(..4) == 0;
         let mut up_to =
             |most: usize, varies: bool| if varies && random.u32(..4) > 0 { random.usize(..=most) } else { most };
         let queries: Vec<usize> = (0..sequences).map(|_| up_to(most_queries, packing.is_some())).collect();

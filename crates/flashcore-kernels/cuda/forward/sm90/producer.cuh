@@ -43,7 +43,7 @@ INLINE inline void load_step(const TensorMap& map, const Shared::CacheRing& ring
     for (int box = 0; box < own_used_boxes; ++box) {
         const int offset = (first_box + box) * Config::box_keys;
         const int key = places.first_key + offset;
-        // A page outside the cache reads as zeros.
+        // A page outside the cache reads as zeros. Only whole pages are ever skipped here.
         const int outer = is_paged ? __shfl_sync(all_lanes, places.page, first_box + box) : sequence.key_batch();
         const int row = is_paged ? key % page_keys : sequence.key_start + key;
         if (!elect_one()) continue;
