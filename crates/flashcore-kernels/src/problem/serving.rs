@@ -65,7 +65,8 @@ impl<'a> AttentionInputs<'a> {
     }
 
     /// i32, `[B, Sq, N]`, or `[tokens, N]` beside packed queries: each query sees only these keys of its sequence, in all
-    /// heads, and no other key is read. They come in any order, each at most once; -1 is an empty slot.
+    /// heads, and no other key is read. They come in any order, and one that is listed twice counts twice; -1 is an
+    /// empty slot.
     pub fn key_indices(mut self, indices: impl Into<View<'a>>) -> Self {
         self.serving.key_indices = Some(indices.into());
         self

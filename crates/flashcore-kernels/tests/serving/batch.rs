@@ -123,6 +123,13 @@ impl Batch {
         self.window(sequence, 0).start..self.window(sequence, last).end
     }
 
+    /// Whether any of the sequence's queries has selected a key, or none selects at all.
+    fn is_selected(&self, sequence: usize, key: usize) -> bool {
+        let Some((slots, entries)) = &self.selected else { return true };
+        let tokens = self.valid_tokens_of(sequence);
+        entries[tokens.start * slots..tokens.end * slots].contains(&(key as i64))
+    }
+
     /// The shape of a tensor with these last axes for each query.
     pub fn per_query(&self, last_axes: &[usize]) -> Vec<usize> {
         let first_axes =
@@ -136,7 +143,7 @@ impl Batch {
         let shape = [self.sequences() * self.pages[0].len(), keys_in_page, heads, columns];
         let mut is_used = vec![false; shape[0] * keys_in_page];
         for (sequence, pages) in self.pages.iter().enumerate() {
-            for key in self.keys_seen(sequence) {
+            for key in self.keys_seen(sequence).filter(|&key| self.is_selected(sequence, key)) {
                 is_used[pages[key / keys_in_page] * keys_in_page + key % keys_in_page] = true;
             }
         }

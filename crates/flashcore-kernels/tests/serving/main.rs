@@ -2,6 +2,7 @@
 //! is run again with one value of each table out of range.
 
 mod batch;
+mod edges;
 mod faults;
 #[path = "../hidden/mod.rs"]
 mod hidden;
