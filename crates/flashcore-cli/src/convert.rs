@@ -1,33 +1,17 @@
 //! `flashcore convert` and `flashcore prune`.
 
-use std::cell::Cell;
+use std::collections::BTreeMap;
 use std::path::PathBuf;
 
 use anyhow::{Context, Result, ensure};
 use flashcore_api::{BsrMatrix, Keep};
 use flashcore_sparse::files::{
-    Checkpoint, Pruned, Pruning, Rewrite, Scalar, check_sparse_output, write_dense, write_sparse,
+    Checkpoint, Listed, OtherFiles, Pruned, Pruning, Rewrite, Role, Scalar, check_sparse_output, printable,
+    write_dense, write_sparse,
 };
 
 use crate::common::{Float, note};
 use crate::matrix_file::{MatrixFile, summary};
-
-/// Parts of the names of a model's matrices that are not pruned unless asked for: tables, routers and output heads.
-const SKIPPED: [&str; 13] = [
-    "embed",
-    "wte",
-    "wpe",
-    "shared.weight",
-    "relative_attention_bias",
-    "router",
-    ".gate.weight",
-    "lm_head",
-    "classifier",
-    "score.weight",
-    "qa_outputs",
-    "predictions.decoder",
-    "proj_out",
-];
 
 /// Write a matrix in another format, block shape or type, or a pruned checkpoint as a dense one
 #[derive(clap::Args)]
@@ -60,7 +44,7 @@ impl Convert {
         );
         let checkpoint = Checkpoint::open(&self.input.path)?;
         let count = checkpoint.matrices()?.iter().filter(|matrix| matrix.blocks.is_some()).count();
-        Rewrite { pruning: None, dense: true, scalar: self.scalar() }.run(&checkpoint, &self.output)?;
+        note_files(&Rewrite { pruning: None, dense: true, scalar: self.scalar() }.run(&checkpoint, &self.output)?);
         Ok(format!("{count} sparse matrices are now dense"))
     }
 
@@ -80,6 +64,27 @@ impl Convert {
             write_sparse(&self.output, matrix, scalar)?;
         }
         Ok(summary(matrix.pattern()))
+    }
+}
+
+fn note_files(files: &OtherFiles) {
+    for (what, paths) in [("copied as it is", &files.copied_weights), ("not copied", &files.left_out)] {
+        for path in paths {
+            note(format!("{what}: {}", printable(&path.to_string_lossy())));
+        }
+    }
+}
+
+/// A line for each kind of matrix, with `*` for the numbers of layers and experts.
+fn note_matrices_left<'a>(matrices: impl Iterator<Item = &'a Listed>) {
+    let mut counts = BTreeMap::new();
+    for matrix in matrices {
+        let parts = matrix.tensor.split('.').map(|part| if part.parse::<usize>().is_ok() { "*" } else { part });
+        *counts.entry((matrix.role, Vec::from_iter(parts).join("."))).or_insert(0) += 1;
+    }
+    for ((role, name), count) in counts {
+        let times = if count > 1 { format!(", {count} of them") } else { String::new() };
+        note(format!("left as it is: {} ({role}{times})", printable(&name)));
     }
 }
 
@@ -103,7 +108,8 @@ pub struct Prune {
     /// Keep this many blocks in each block row
     #[arg(long, value_name = "K")]
     top_k: Option<usize>,
-    /// Of a checkpoint, prune only matrices with this in their names [default: all but embeddings, routers and heads]
+    /// Of a checkpoint, prune only the linear layers with this in their names, and any other matrix whose name ends in it
+    /// [default: all that `flashcore list` shows as linear layers]
     #[arg(long, value_name = "TEXT", conflicts_with = "tensor")]
     only: Vec<String>,
     /// Of a checkpoint, leave matrices with this in their names as they are
@@ -128,13 +134,14 @@ impl Prune {
         self.files.write(&pruned, stored.scalar)
     }
 
-    fn wants(&self, name: &str) -> bool {
-        let is_chosen = if self.only.is_empty() {
-            !SKIPPED.iter().any(|part| name.contains(part))
-        } else {
-            self.only.iter().any(|part| name.contains(part))
+    fn wants(&self, matrix: &Listed) -> bool {
+        let is_linear = matrix.role == Role::Linear;
+        let picks = |text: &String| {
+            let is_named = |name: &str| name == text || name.ends_with(&format!(".{text}"));
+            (is_linear && matrix.tensor.contains(text)) || is_named(&matrix.tensor) || is_named(matrix.module())
         };
-        is_chosen && !self.skip.iter().any(|part| name.contains(part))
+        let is_chosen = if self.only.is_empty() { is_linear } else { self.only.iter().any(picks) };
+        is_chosen && matrix.role != Role::Quantized && !self.skip.iter().any(|text| matrix.tensor.contains(text))
     }
 
     fn prune_checkpoint(&self, keep: Keep) -> Result<String> {
@@ -143,19 +150,20 @@ impl Prune {
             input.block.context("a whole checkpoint needs a --block, such as 32x32; --tensor picks one matrix")?;
         let checkpoint = Checkpoint::open(&input.path)?;
         let matrices = checkpoint.matrices()?;
+        let count = matrices.iter().filter(|matrix| self.wants(matrix)).count();
+        note_matrices_left(matrices.iter().filter(|matrix| !self.wants(matrix)));
         ensure!(
-            matrices.iter().any(|matrix| self.wants(&matrix.name)),
-            "{}: none of its {} matrices is chosen; `flashcore list` shows their names, for --only",
+            count > 0,
+            "{}: none of its {} matrices is chosen; --only picks one by the end of its name, unless it is quantized",
             input.path.display(),
             matrices.len()
         );
-        let count = Cell::new(0);
         let report = |Pruned { name, pattern, norm_kept }: &Pruned| {
-            count.set(count.get() + 1);
-            note(format!("{}: {}, {:.1}% of the norm", name.escape_debug(), summary(pattern), 100.0 * norm_kept));
+            note(format!("{}: {}, {:.1}% of the norm", printable(name), summary(pattern), 100.0 * norm_kept));
         };
-        let pruning = Pruning { block, keep, wants: &|name| self.wants(name), report: &report };
-        Rewrite { pruning: Some(pruning), dense: *dense, scalar: self.files.scalar() }.run(&checkpoint, output)?;
-        Ok(format!("pruned {} of {} matrices", count.get(), matrices.len()))
+        let pruning = Pruning { block, keep, wants: &|matrix| self.wants(matrix), report: &report };
+        let rewrite = Rewrite { pruning: Some(pruning), dense: *dense, scalar: self.files.scalar() };
+        note_files(&rewrite.run(&checkpoint, output)?);
+        Ok(format!("pruned {count} of {} matrices", matrices.len()))
     }
 }

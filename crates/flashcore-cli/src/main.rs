@@ -19,6 +19,7 @@ use std::process::ExitCode;
 
 use anyhow::Context;
 use clap::{CommandFactory, Parser};
+use flashcore_sparse::files::printable;
 
 /// Fused attention and block-sparse matrix products, on NVIDIA GPUs and CPUs.
 #[derive(Parser)]
@@ -83,7 +84,10 @@ fn main() -> ExitCode {
     match report.and_then(|report| print(&report)) {
         Ok(()) => ExitCode::SUCCESS,
         Err(error) => {
-            common::note(format_args!("error: {error:#}"));
+            // Its text may come from a file.
+            for line in format!("error: {error:#}").lines() {
+                common::note(printable(line));
+            }
             ExitCode::FAILURE
         }
     }

@@ -96,7 +96,7 @@ impl NewFolder {
         Ok(Self { path, files: Vec::new() })
     }
 
-    /// Has `fill` write one of its files.
+    /// Has `fill` write one of its files, whose name may lead through folders.
     pub fn add<E: From<io::Error>>(
         &mut self,
         name: &OsStr,
@@ -113,7 +113,9 @@ impl NewFolder {
     pub fn finish(self) -> io::Result<()> {
         let folder = tempfile::tempdir_in(folder_of(&self.path)?)?;
         for (name, unnamed) in &self.files {
-            name_or_copy(unnamed, &folder.path().join(name), |_| Ok(()))?;
+            let path = folder.path().join(name);
+            std::fs::create_dir_all(path.with_file_name(""))?;
+            name_or_copy(unnamed, &path, |_| Ok(()))?;
         }
         if let Ok(existing) = self.path.metadata() {
             std::fs::set_permissions(folder.path(), existing.permissions())?;

@@ -6,14 +6,22 @@ use std::path::{Path, PathBuf};
 
 use flashcore_runtime::Result;
 use safetensors::tensor::TensorInfo;
+use serde_json::Value;
 
-use super::array::Array;
+use super::array::{Array, Scalar};
 use super::parsed::{Parsed, in_file, refuse, some_of};
+use super::roles::Role;
 use super::stored::{Arrays, Matrix, parse_shape};
 use super::tensors::{TensorFile, scalar_of};
 use super::torch::{self, COLUMNS, PARTS, ROW_STARTS, SHAPE, VALUES, part_of};
 
-pub(super) const INDEX_SUFFIX: &str = ".safetensors.index.json";
+/// In an index's name, which may go on with a variant, as in `model.safetensors.index.fp16.json`.
+const INDEX_INFIX: &str = ".safetensors.index.";
+/// What Transformers loads from a folder that has several, in this order.
+const USUAL_NAMES: [&str; 2] = ["model.safetensors", "model.safetensors.index.json"];
+/// Of how a sparse layer is stored. One element with this value stands in for its dense tensor, so that a loader which
+/// knows nothing of blocks fails on the shape. In version 1 it was 0. The Python package's `_linear.py` has the same.
+pub(super) const LAYER_VERSION: f64 = 2.0;
 /// What follows a layer's name in that of its dense matrix.
 pub(super) const WEIGHT: &str = "weight";
 
@@ -27,11 +35,13 @@ pub struct Checkpoint {
     pub(super) path: PathBuf,
     /// The folder of its shards and settings, unless it is a lone file.
     pub(super) folder: Option<PathBuf>,
+    pub(super) index: Option<PathBuf>,
     pub(super) shards: Vec<Shard>,
     shard_of: BTreeMap<String, usize>,
 }
 
 /// One of a checkpoint's matrices.
+#[non_exhaustive]
 pub struct Listed {
     /// That of its tensor, or for a sparse one that of its layer.
     pub name: String,
@@ -41,19 +51,47 @@ pub struct Listed {
     pub dtype: String,
     /// The number of its stored blocks, and their rows and columns, if it is sparse.
     pub blocks: Option<[usize; 3]>,
+    /// What it is to its model.
+    pub role: Role,
+    /// The name that it has when it is dense.
+    pub tensor: String,
+    /// Whether it is a linear layer's `[in, out]`.
+    pub(super) is_transposed: bool,
+    pub(super) scalar: Option<Scalar>,
 }
 
-fn file_name(path: &Path) -> String {
+impl Listed {
+    /// What its parts are named after when it is sparse.
+    pub fn module(&self) -> &str {
+        match self.blocks {
+            Some(_) => &self.name,
+            None => self.name.strip_suffix(WEIGHT).and_then(|name| name.strip_suffix('.')).unwrap_or(&self.name),
+        }
+    }
+}
+
+pub(super) fn file_name(path: &Path) -> String {
     path.file_name().unwrap_or_default().to_string_lossy().into_owned()
 }
 
+fn is_index(path: &Path) -> bool {
+    let name = file_name(path);
+    name.ends_with(".json") && name.contains(INDEX_INFIX)
+}
+
+/// It is an object with a `weight_map` that is one too.
+pub(super) fn read_index(path: &Path) -> Parsed<Value> {
+    let text = std::fs::read(path)?;
+    let index: Value = serde_json::from_slice(text.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&text))?;
+    if !index["weight_map"].is_object() {
+        refuse!("expected an index with a `weight_map`");
+    }
+    Ok(index)
+}
+
 fn files_in_index(index: &Path) -> Parsed<Vec<PathBuf>> {
-    let text = std::fs::read(index)?;
-    let index_json: serde_json::Value =
-        serde_json::from_slice(text.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&text))?;
-    let Some(map) = index_json["weight_map"].as_object() else { refuse!("expected an index with a `weight_map`") };
     let mut files = BTreeSet::new();
-    for name in map.values() {
+    for (_, name) in read_index(index)?["weight_map"].as_object().into_iter().flatten() {
         match name.as_str() {
             Some(name) if file_name(Path::new(name)) == name => files.insert(index.with_file_name(name)),
             _ => refuse!("expected the name of a shard in the index's own folder, found {name}"),
@@ -62,20 +100,23 @@ fn files_in_index(index: &Path) -> Parsed<Vec<PathBuf>> {
     Ok(files.into_iter().collect())
 }
 
+/// Its index, or else its shards.
 fn files_in_folder(folder: &Path) -> Parsed<Vec<PathBuf>> {
+    if let Some(usual) = USUAL_NAMES.iter().map(|name| folder.join(name)).find(|path| path.is_file()) {
+        return Ok(vec![usual]);
+    }
     let mut paths = std::fs::read_dir(folder)?.map(|entry| Ok(entry?.path())).collect::<Parsed<Vec<_>>>()?;
     paths.retain(|path| !file_name(path).starts_with('.'));
     paths.sort();
-    let ending_in =
-        |suffix: &str| Vec::from_iter(paths.iter().filter(|path| file_name(path).ends_with(suffix)).cloned());
-    let indexes = ending_in(INDEX_SUFFIX);
-    let files = ending_in(".safetensors");
-    let usual = folder.join("model.safetensors");
-    match &indexes[..] {
-        [index] => Ok(in_file(index, || files_in_index(index))?),
-        [] if files.contains(&usual) => Ok(vec![usual]),
-        [] if !files.is_empty() => Ok(files),
-        [] => refuse!("this folder holds no .safetensors file; pickles such as pytorch_model.bin are never read"),
+    let indexes = Vec::from_iter(paths.iter().filter(|path| is_index(path)).cloned());
+    paths.retain(|path| file_name(path).ends_with(".safetensors"));
+    match indexes.len() {
+        0 if paths.is_empty() => refuse!(
+            "this folder holds no .safetensors file, though one inside it may; pickles such as pytorch_model.bin are \
+             never read"
+        ),
+        0 => Ok(paths),
+        1 => Ok(indexes),
         _ => refuse!(
             "this folder holds several indexes, {}: name one",
             some_of(indexes.iter().map(|path| file_name(path)))
@@ -86,24 +127,26 @@ fn files_in_folder(folder: &Path) -> Parsed<Vec<PathBuf>> {
 impl Checkpoint {
     /// Whether `path` is a folder or an index, which can only be a checkpoint.
     pub(super) fn is_sharded(path: &Path) -> bool {
-        path.is_dir() || file_name(path).ends_with(".index.json")
+        path.is_dir() || is_index(path) || file_name(path).ends_with(".index.json")
     }
 
     /// Reads its headers.
     pub fn open(path: &Path) -> Result<Self> {
         in_file(path, || {
-            let (files, folder) = if path.is_dir() {
+            let (mut files, folder) = if path.is_dir() {
                 (files_in_folder(path)?, Some(path.to_owned()))
-            } else if Self::is_sharded(path) {
-                (files_in_index(path)?, Some(path.with_file_name(".")))
             } else {
-                (vec![path.to_owned()], None)
+                (vec![path.to_owned()], Self::is_sharded(path).then(|| path.with_file_name(".")))
             };
+            let index = files.first().filter(|first| file_name(first).ends_with(".json") && folder.is_some()).cloned();
+            if let Some(index) = &index {
+                files = in_file(index, || files_in_index(index))?;
+            }
             let mut shards = Vec::new();
             for path in files {
                 shards.push(Shard { file: in_file(&path, || TensorFile::open(Box::new(File::open(&path)?)))?, path });
             }
-            Self::new(path, folder, shards)
+            Ok(Self { index, ..Self::new(path, folder, shards)? })
         })
     }
 
@@ -117,7 +160,7 @@ impl Checkpoint {
                 }
             }
         }
-        Ok(Self { path: path.into(), folder, shards, shard_of })
+        Ok(Self { path: path.into(), folder, index: None, shards, shard_of })
     }
 
     /// Whether `path` is a checkpoint, and not a file of one matrix.
@@ -133,6 +176,12 @@ impl Checkpoint {
 
     pub(super) fn names(&self) -> impl ExactSizeIterator<Item = &String> {
         self.shard_of.keys()
+    }
+
+    /// The rest of each name that starts with a module's.
+    pub(super) fn names_under(&self, module: &str) -> impl Iterator<Item = &str> {
+        let prefix = part_of(module, "");
+        self.shard_of.range(prefix.clone()..).map_while(move |(name, _)| name.strip_prefix(&prefix))
     }
 
     pub(super) fn info(&self, name: &str) -> Option<&TensorInfo> {
@@ -160,25 +209,51 @@ impl Checkpoint {
 
     /// Its dense tensors of two axes and its sparse layers, by name.
     pub fn matrices(&self) -> Result<Vec<Listed>> {
-        in_file(&self.path, || self.names().filter_map(|name| self.listed(name).transpose()).collect())
+        in_file(&self.path, || {
+            let listed = self.names().filter_map(|name| self.listed(name).transpose());
+            let mut matrices = listed.collect::<Parsed<Vec<_>>>()?;
+            self.judge(&mut matrices);
+            Ok(matrices)
+        })
     }
 
     fn listed(&self, name: &str) -> Parsed<Option<Listed>> {
         let info = self.info(name).expect("it has each of its names");
-        let dtype = scalar_of(info.dtype).map_or(info.dtype.to_string().to_lowercase(), |scalar| scalar.to_string());
+        let scalar = scalar_of(info.dtype);
+        let dense = Listed {
+            name: name.into(),
+            shape: info.shape[..].try_into().ok(),
+            dtype: scalar.map_or(info.dtype.to_string().to_lowercase(), |scalar| scalar.to_string()),
+            blocks: None,
+            role: Role::Unknown,
+            tensor: name.into(),
+            is_transposed: false,
+            scalar,
+        };
         let (layer, blocks) = match (self.sparse_layer_of(name), &info.shape[..]) {
             (Some((layer, VALUES)), &[count]) => (layer, [count, 1, 1]),
             (Some((layer, VALUES)), &[count, rows, columns]) => (layer, [count, rows, columns]),
-            (None, &[rows, columns]) => {
-                return Ok(Some(Listed { name: name.into(), shape: Some([rows, columns]), dtype, blocks: None }));
-            }
+            (Some((layer, WEIGHT)), [1]) => return self.check_stand_in(name, layer).map(|()| None),
+            (None, [_, _]) => return Ok(Some(dense)),
             _ => return Ok(None),
         };
         let mut shape = None;
         if self.info(&part_of(layer, SHAPE)).is_some() {
             shape = Some(parse_shape(&self.read(&part_of(layer, SHAPE))?)?);
         }
-        Ok(Some(Listed { name: layer.into(), shape, dtype, blocks: Some(blocks) }))
+        let tensor = if self.info(layer).is_some() { layer.into() } else { part_of(layer, WEIGHT) };
+        Ok(Some(Listed { name: layer.into(), shape, blocks: Some(blocks), tensor, ..dense }))
+    }
+
+    fn check_stand_in(&self, name: &str, layer: &str) -> Parsed<()> {
+        let version = self.read(name)?.get(0).round();
+        if version > LAYER_VERSION {
+            refuse!("{layer:?} has format version {version}, and this release reads {LAYER_VERSION}: update FlashCore");
+        }
+        if !self.info(&part_of(layer, VALUES)).is_some_and(|values| matches!(values.shape.len(), 1 | 3)) {
+            refuse!("the sparse layer {layer:?} has no `{VALUES}` of 1 axis or 3");
+        }
+        Ok(())
     }
 
     /// A matrix by the name of its tensor or of its layer; with no name, the only one.

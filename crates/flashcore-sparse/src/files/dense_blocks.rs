@@ -5,8 +5,8 @@ use flashcore_runtime::check::try_zeroed;
 
 use super::array::Array;
 use super::torch::values_shape;
-use crate::fallible::try_push;
-use crate::pattern::{Pattern, block_count, grid};
+use crate::fallible::{try_collect, try_push};
+use crate::pattern::{Pattern, block_count, grid, group_by_line};
 use crate::prune::Keep;
 
 /// The blocks of a dense matrix that are not all zero, and the sum of squares of each.
@@ -48,6 +48,23 @@ impl DenseBlocks {
         let all: f64 = self.energies.iter().sum();
         Ok((pattern, if all == 0.0 { 1.0 } else { (kept / all).abs().sqrt() }))
     }
+
+    /// As [`Self::prune`], with the matrix's columns for its rows.
+    pub(super) fn prune_transposed(&self, keep: Keep) -> Result<(Pattern, f64)> {
+        let (pattern, numbers) = transposed(&self.pattern)?;
+        let energies = try_collect(numbers.iter().map(|&number| self.energies[number as usize]))?;
+        let (kept, norm_kept) = Self { pattern, energies }.prune(keep)?;
+        Ok((transposed(&kept)?.0, norm_kept))
+    }
+}
+
+/// Also gives the number that each block had.
+fn transposed(pattern: &Pattern) -> Result<(Pattern, Vec<u32>)> {
+    let (starts, numbers) = group_by_line(pattern.columns(), pattern.grid()[1])?;
+    let row_of = |number: &u32| pattern.row_starts().partition_point(|start| start <= number) as u32 - 1;
+    let rows = try_collect(numbers.iter().map(row_of))?;
+    let [shape, block] = [pattern.shape(), pattern.block()].map(|[rows, columns]| [columns, rows]);
+    Ok((Pattern::trusted(shape, block, starts, rows), numbers))
 }
 
 /// Calls `visit` with each run of a stored block's row: its bytes in the matrix, and where it starts among the values.

@@ -1,6 +1,6 @@
 //! Errors in files.
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use flashcore_runtime::{Error, Result};
 
@@ -19,9 +19,21 @@ pub(super) use refuse;
 pub(super) fn in_file<T>(path: &Path, work: impl FnOnce() -> Parsed<T>) -> Result<T> {
     work().map_err(|cause| match cause.downcast::<Error>() {
         Ok(error) if matches!(*error, Error::File { .. }) => *error,
-        Ok(error) => Error::file(path, error),
-        Err(cause) => Error::file(path, cause),
+        Ok(error) => Error::file(printable_path(path), printable(&error.to_string())),
+        Err(cause) => Error::file(printable_path(path), printable(&cause.to_string())),
     })
+}
+
+/// Text from a file, with whatever could steer a terminal escaped.
+pub fn printable(text: &str) -> String {
+    let is_kept = |c: char| matches!(c, '"' | '\'' | '\\');
+    text.chars().map(|c| if is_kept(c) { c.to_string() } else { c.escape_debug().to_string() }).collect()
+}
+
+/// An index or a folder may have supplied the name.
+fn printable_path(path: &Path) -> PathBuf {
+    let text = path.to_string_lossy();
+    if text.chars().any(char::is_control) { printable(&text).into() } else { path.into() }
 }
 
 /// The first few of some names, quoted so that they cannot disturb a terminal.

@@ -1,42 +1,51 @@
 //! Writes a whole checkpoint again, pruned or made dense, with one matrix in memory at a time.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 use std::fs::File;
 use std::io::{BufWriter, Write};
 use std::path::Path;
 
 use flashcore_runtime::Result;
 use flashcore_runtime::output::{self, NewFolder, Writers};
-use serde_json::{Value, json};
 
 use super::array::{Array, Scalar};
-use super::checkpoint::{Checkpoint, INDEX_SUFFIX, Shard, WEIGHT};
+use super::checkpoint::{Checkpoint, LAYER_VERSION, Listed, Shard, file_name};
 use super::dense_blocks::{DenseBlocks, blocks_of, matrix_of};
+use super::folder::{OtherFiles, copy_other_files, expect_unquantized, write_index};
 use super::parsed::{Parsed, in_file, refuse};
-use super::stored::{Matrix, parse_shape};
-use super::tensors::{self, Pending, scalar_of};
+use super::stored::Matrix;
+use super::tensors::{self, Pending};
 use super::torch::{SHAPE, VALUES, index_tensors, part_of, values_shape};
-use crate::pattern::Pattern;
+use crate::pattern::{Pattern, grid};
 use crate::prune::Keep;
-
-/// How `config.json` tells Transformers of sparse layers. The Python package's `_pretrained.py` has the same.
-const CONFIG: &str = "config.json";
-const CONFIG_KEY: &str = "quantization_config";
-const METHOD: &str = "flashcore_block_sparse";
-const CONFIG_VERSION: u32 = 1;
-/// Files that hold the same weights in other formats, or an optimiser's state.
-const WEIGHT_EXTENSIONS: [&str; 9] = ["safetensors", "bin", "pt", "pth", "h5", "msgpack", "ot", "onnx", "gguf"];
 
 /// Which blocks of which matrices stay.
 pub struct Pruning<'a> {
-    /// The blocks' rows and columns.
+    /// The blocks' outputs and inputs, which are their rows and columns unless a layer keeps its weight transposed.
     pub block: [usize; 2],
     /// How many of each matrix stay.
     pub keep: Keep,
-    /// Says, from its tensor's name, whether a matrix is pruned.
-    pub wants: &'a dyn Fn(&str) -> bool,
+    /// Says whether a matrix is pruned.
+    pub wants: &'a dyn Fn(&Listed) -> bool,
     /// Hears of each one.
     pub report: &'a dyn Fn(&Pruned),
+}
+
+impl Pruning<'_> {
+    /// The blocks that the Python package's `sparsify` keeps, and their share of the norm.
+    fn choose(&self, matrix: &Array, is_transposed: bool) -> Result<(Pattern, f64)> {
+        let block = if is_transposed { [self.block[1], self.block[0]] } else { self.block };
+        let blocks = DenseBlocks::new(matrix, block)?;
+        match self.keep {
+            Keep::Density(share @ 0.0..=1.0) => {
+                let places = grid([matrix.shape[0], matrix.shape[1]], block)?.iter().product::<usize>().max(1) as f64;
+                // Python rounds half a block to an even count.
+                blocks.prune(Keep::Density((share * places).round_ties_even() / places))
+            }
+            Keep::PerRow(_) if is_transposed => blocks.prune_transposed(self.keep),
+            _ => blocks.prune(self.keep),
+        }
+    }
 }
 
 /// A matrix that has been pruned.
@@ -59,87 +68,88 @@ pub struct Rewrite<'a> {
     pub scalar: Option<Scalar>,
 }
 
-/// One of the checkpoint's matrices, in either form.
-#[derive(Clone)]
-struct Layer<'a> {
-    checkpoint: &'a Checkpoint,
-    /// What its parts are named after, and the name of its dense tensor.
-    name: String,
-    dense_name: String,
-    scalar: Scalar,
-}
+/// The matrices that are written anew, by their names in the checkpoint.
+type Changes = BTreeMap<String, Listed>;
 
-impl Layer<'_> {
-    fn read(&self) -> Parsed<Array> {
-        let is_sparse = self.checkpoint.is_sparse_layer(&self.name);
-        match self.checkpoint.matrix(Some(if is_sparse { &self.name } else { &self.dense_name }))? {
-            Matrix::Dense(array) => Ok(array),
-            Matrix::Sparse(stored) => {
-                let pattern = stored.matrix.pattern();
-                Ok(matrix_of(&Array::from_f64(stored.matrix.values(), self.scalar, &values_shape(pattern))?, pattern)?)
-            }
-        }
-    }
-}
-
-/// What the files beside the shards must say.
+/// What an index must say.
 #[derive(Default)]
 struct Summary {
     shard_of: BTreeMap<String, String>,
     bytes: usize,
-    /// The shape of the values of each layer that was written as blocks.
-    sparse_layers: BTreeMap<String, [usize; 3]>,
-    changed_layers: BTreeSet<String>,
+}
+
+/// A matrix of either form, with its zeros.
+fn read_dense(checkpoint: &Checkpoint, matrix: &Listed) -> Parsed<Array> {
+    Ok(in_file(&checkpoint.path, || match checkpoint.matrix(Some(&matrix.name)) {
+        Ok(Matrix::Dense(array)) => Ok(array),
+        Ok(Matrix::Sparse(stored)) => {
+            let pattern = stored.matrix.pattern();
+            let values = Array::from_f64(stored.matrix.values(), stored.scalar.as_float(), &values_shape(pattern))?;
+            Ok(matrix_of(&values, pattern)?)
+        }
+        Err(cause) => refuse!("{:?}: {cause}", matrix.name),
+    })?)
 }
 
 impl Rewrite<'_> {
     /// Writes a `.safetensors` file for a lone file, and else a folder, whole or not at all.
-    pub fn run(&self, checkpoint: &Checkpoint, output: &Path) -> Result<()> {
+    pub fn run(&self, checkpoint: &Checkpoint, output: &Path) -> Result<OtherFiles> {
+        let is_changed = |matrix: &Listed| self.pruning_of(matrix).is_some() || (self.dense && matrix.blocks.is_some());
+        let changed = checkpoint.matrices()?.into_iter().filter(is_changed);
+        let changes = Changes::from_iter(changed.map(|matrix| (matrix.name.clone(), matrix)));
         let is_file = output.extension().is_some_and(|extension| extension == "safetensors");
         in_file(output, || match (&checkpoint.folder, is_file) {
             (None, true) => output::write(output, Writers::Usual, |file| {
-                self.write_shard(checkpoint, &checkpoint.shards[0], file, &mut Summary::default())
-            }),
+                self.write_shard(checkpoint, &checkpoint.shards[0], &changes, file, &mut Summary::default())
+            })
+            .map(|()| OtherFiles::default()),
             (None, false) => {
                 refuse!("expected a name that ends in .safetensors for a whole checkpoint; --tensor picks one matrix")
             }
             (Some(_), true) => {
                 refuse!("expected the name of a new folder for a whole checkpoint; --tensor picks one matrix")
             }
-            (Some(folder), false) => self.write_folder(checkpoint, folder, NewFolder::new(output)?),
+            (Some(folder), false) => self.write_folder(checkpoint, &changes, folder, NewFolder::new(output)?),
         })
     }
 
-    fn write_folder(&self, checkpoint: &Checkpoint, old: &Path, mut new: NewFolder) -> Parsed<()> {
+    fn write_folder(
+        &self,
+        checkpoint: &Checkpoint,
+        changes: &Changes,
+        old: &Path,
+        mut new: NewFolder,
+    ) -> Parsed<OtherFiles> {
+        if self.pruning.is_some() {
+            expect_unquantized(old)?;
+        }
+        let other_files = copy_other_files(checkpoint, old, &mut new)?;
         let mut summary = Summary::default();
         for shard in &checkpoint.shards {
             let name = shard.path.file_name().unwrap_or_default();
-            new.add(name, |file| self.write_shard(checkpoint, shard, file, &mut summary))?;
+            new.add(name, |file| self.write_shard(checkpoint, shard, changes, file, &mut summary))?;
         }
-        copy_settings(old, &mut new)?;
-        if old.join(CONFIG).exists() {
-            add_json(&mut new, CONFIG, &updated_config(&old.join(CONFIG), &summary)?)?;
+        if let Some(index) = &checkpoint.index {
+            write_index(index, summary.shard_of, summary.bytes, &mut new)?;
         }
-        if checkpoint.shards.len() > 1 {
-            let index = json!({"metadata": {"total_size": summary.bytes}, "weight_map": summary.shard_of});
-            add_json(&mut new, &format!("model{INDEX_SUFFIX}"), &index)?;
-        }
-        Ok(new.finish()?)
+        new.finish()?;
+        Ok(other_files)
     }
 
     fn write_shard(
         &self,
         checkpoint: &Checkpoint,
         shard: &Shard,
+        changes: &Changes,
         file: &mut BufWriter<&File>,
         summary: &mut Summary,
     ) -> Parsed<()> {
         let mut tensors = Vec::new();
         for name in shard.file.header.offset_keys() {
             let info = checkpoint.info(&name).expect("it has each of its names");
-            let part = checkpoint.sparse_layer_of(&name).map(|(_, part)| part);
-            match self.layer_to_change(checkpoint, &name) {
-                Some(layer) if part.is_none_or(|part| part == VALUES) => tensors.extend(self.changed(layer, summary)?),
+            let (owner, part) = checkpoint.sparse_layer_of(&name).unwrap_or((&name, VALUES));
+            match changes.get(owner) {
+                Some(matrix) if part == VALUES => tensors.extend(self.changed(checkpoint, matrix)?),
                 // A sparse layer's other parts go with its values.
                 Some(_) => {}
                 None => {
@@ -150,10 +160,9 @@ impl Rewrite<'_> {
                 }
             }
         }
-        let file_name = shard.path.file_name().unwrap_or_default().to_string_lossy();
         for tensor in &tensors {
-            summary.bytes += tensor.bytes();
-            if summary.shard_of.insert(tensor.name.clone(), file_name.to_string()).is_some() {
+            summary.bytes = summary.bytes.saturating_add(tensor.bytes());
+            if summary.shard_of.insert(tensor.name.clone(), file_name(&shard.path)).is_some() {
                 refuse!("two tensors would be named {:?}", tensor.name);
             }
         }
@@ -161,89 +170,35 @@ impl Rewrite<'_> {
         tensors::write(file, tensors, notes)
     }
 
-    fn pruning_of(&self, dense_name: &str) -> Option<&Pruning<'_>> {
-        self.pruning.as_ref().filter(|pruning| (pruning.wants)(dense_name))
+    fn pruning_of(&self, matrix: &Listed) -> Option<&Pruning<'_>> {
+        self.pruning.as_ref().filter(|pruning| (pruning.wants)(matrix))
     }
 
-    /// The layer that a tensor belongs to, if that is to be written anew.
-    fn layer_to_change<'c>(&self, checkpoint: &'c Checkpoint, tensor: &str) -> Option<Layer<'c>> {
-        let float_of =
-            |name: &str| scalar_of(checkpoint.info(name)?.dtype).filter(|scalar| *scalar == scalar.as_float());
-        let Some((name, _)) = checkpoint.sparse_layer_of(tensor) else {
-            self.pruning_of(tensor).filter(|_| checkpoint.info(tensor).is_some_and(|info| info.shape.len() == 2))?;
-            let name = tensor.strip_suffix(&format!(".{WEIGHT}")).unwrap_or(tensor).into();
-            return Some(Layer { checkpoint, name, dense_name: tensor.into(), scalar: float_of(tensor)? });
+    fn changed<'c>(&self, checkpoint: &'c Checkpoint, matrix: &'c Listed) -> Parsed<Vec<Pending<'c>>> {
+        let name = matrix.module();
+        let (Some(own_scalar), Some(shape)) = (matrix.scalar, matrix.shape) else {
+            refuse!("the sparse layer {name:?} has no `{SHAPE}`, or values of a type that is not supported");
         };
-        let dense_name = if checkpoint.info(name).is_some() { name.into() } else { part_of(name, WEIGHT) };
-        let is_changed = self.dense || self.pruning_of(&dense_name).is_some();
-        Some(Layer { checkpoint, name: name.into(), dense_name, scalar: float_of(&part_of(name, VALUES))? })
-            .filter(|_| is_changed)
-    }
-
-    fn changed<'c>(&self, layer: Layer<'c>, summary: &mut Summary) -> Parsed<Vec<Pending<'c>>> {
-        let scalar = self.scalar.unwrap_or(layer.scalar);
-        summary.changed_layers.insert(layer.name.clone());
-        let Some(pruning) = self.pruning_of(&layer.dense_name) else {
-            let shape = parse_shape(&layer.checkpoint.read(&part_of(&layer.name, SHAPE))?)?;
-            return Ok(vec![Pending::new(layer.dense_name.clone(), scalar, &shape, move || {
-                Ok(layer.read()?.rounded(scalar)?)
-            })]);
-        };
-        let (pattern, norm_kept) = DenseBlocks::new(&layer.read()?, pruning.block)?.prune(pruning.keep)?;
-        (pruning.report)(&Pruned { name: &layer.dense_name, pattern: &pattern, norm_kept });
-
-        let Layer { name, dense_name, .. } = layer.clone();
-        let kept = pattern.clone();
-        let values = move || Parsed::Ok(blocks_of(&layer.read()?, &kept)?.rounded(scalar)?);
-        if self.dense {
-            return Ok(vec![Pending::new(dense_name, scalar, &pattern.shape(), move || {
-                Ok(matrix_of(&values()?, &pattern)?)
-            })]);
+        if matrix.blocks.is_some() && checkpoint.info(&matrix.tensor).is_some_and(|dense| dense.shape != [1]) {
+            refuse!("{name:?} has both blocks and a dense tensor");
         }
-        let mut tensors = index_tensors(&name, &pattern)?;
-        tensors.push(Pending::new(part_of(&name, VALUES), scalar, &values_shape(&pattern), values));
-        // One element in the dense tensor's place makes a loader that knows nothing of blocks fail on its shape.
-        tensors.push(Pending::ready(dense_name, Array::from_f64(&[0.0], scalar, &[1])?));
-        summary.sparse_layers.insert(name, values_shape(&pattern));
+        let scalar = self.scalar.unwrap_or(own_scalar.as_float());
+        let read = move || read_dense(checkpoint, matrix);
+        let Some(pruning) = self.pruning_of(matrix) else {
+            return Ok(vec![Pending::new(matrix.tensor.clone(), scalar, &shape, move || Ok(read()?.rounded(scalar)?))]);
+        };
+        let (pattern, norm_kept) = pruning.choose(&read()?, matrix.is_transposed)?;
+        (pruning.report)(&Pruned { name: &matrix.tensor, pattern: &pattern, norm_kept });
+
+        let kept = pattern.clone();
+        let values = move || Parsed::Ok(blocks_of(&read()?, &kept)?.rounded(scalar)?);
+        if self.dense {
+            let dense = move || Ok(matrix_of(&values()?, &pattern)?);
+            return Ok(vec![Pending::new(matrix.tensor.clone(), scalar, &shape, dense)]);
+        }
+        let mut tensors = index_tensors(name, &pattern)?;
+        tensors.push(Pending::new(part_of(name, VALUES), scalar, &values_shape(&pattern), values));
+        tensors.push(Pending::ready(matrix.tensor.clone(), Array::from_f64(&[LAYER_VERSION], scalar, &[1])?));
         Ok(tensors)
     }
-}
-
-/// Copies a model's tokenizer, and the settings that do not change.
-fn copy_settings(from: &Path, to: &mut NewFolder) -> Parsed<()> {
-    for entry in std::fs::read_dir(from)? {
-        let path = entry?.path();
-        let name = path.file_name().unwrap_or_default();
-        let holds_weights =
-            path.extension().is_some_and(|extension| WEIGHT_EXTENSIONS.iter().any(|own| extension == *own));
-        if path.is_file() && !holds_weights && name != CONFIG && !name.to_string_lossy().ends_with(".index.json") {
-            to.add(name, |file| std::io::copy(&mut File::open(&path)?, file).map(drop))?;
-        }
-    }
-    Ok(())
-}
-
-/// A `config.json` with its list of sparse layers brought up to date.
-fn updated_config(path: &Path, summary: &Summary) -> Parsed<Value> {
-    let Ok(Value::Object(mut config)) = serde_json::from_slice(&std::fs::read(path)?) else {
-        refuse!("the model's {CONFIG} is not a JSON object");
-    };
-    let old = config.remove(CONFIG_KEY).unwrap_or_default();
-    if !old.is_null() && old["quant_method"] != METHOD {
-        refuse!(
-            "the model is quantized by {}, and its matrices would not mean the same when pruned",
-            old["quant_method"]
-        );
-    }
-    let mut layers = old["layers"].as_object().cloned().unwrap_or_default();
-    layers.retain(|name, _| !summary.changed_layers.contains(name));
-    layers.extend(summary.sparse_layers.iter().map(|(name, shape)| (name.clone(), json!(shape))));
-    if !layers.is_empty() {
-        config.insert(CONFIG_KEY.into(), json!({"quant_method": METHOD, "version": CONFIG_VERSION, "layers": layers}));
-    }
-    Ok(config.into())
-}
-
-fn add_json(folder: &mut NewFolder, name: &str, value: &Value) -> Parsed<()> {
-    folder.add(name.as_ref(), |file| Ok(serde_json::to_writer_pretty(file, value)?))
 }
