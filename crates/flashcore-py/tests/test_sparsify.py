@@ -1,10 +1,10 @@
 import copy
-import json
 
 import pytest
 import torch
 import transformers
 from flashcore import BlockSparseLinear, register_with_transformers, sparsify
+from pruned import language_model, sparse_names
 from torch import nn
 from torch.testing import assert_close
 
@@ -28,10 +28,6 @@ def tiny(kind):
 def batch():
     tokens = torch.randint(1, 50, (2, 12))
     return {"input_ids": tokens, "labels": tokens, "attention_mask": torch.arange(12) < torch.tensor([[12], [9]])}
-
-
-def sparse_names(model):
-    return [name for name, layer in model.named_modules() if isinstance(layer, BlockSparseLinear)]
 
 
 def mlp():
@@ -60,15 +56,6 @@ def test_a_model_is_its_masked_self_and_comes_back_from_its_folder(kind, tmp_pat
     assert sparse_names(transformers.AutoModel.from_pretrained(folder))
 
 
-def test_a_program_without_flashcore_gets_an_error_and_no_new_weights(tmp_path):
-    sparsify(tiny("llama"), block=(8, 8), density=0.5).save_pretrained(tmp_path)
-    config = json.loads((tmp_path / "config.json").read_text())
-    config["quantization_config"]["quant_method"] = "nothing that is registered"
-    (tmp_path / "config.json").write_text(json.dumps(config))
-    with pytest.raises(RuntimeError, match="mismatch"):
-        transformers.AutoModelForCausalLM.from_pretrained(tmp_path)
-
-
 @torch.no_grad()
 def test_calibration_keeps_what_matters_and_makes_up_for_the_rest():
     # The inputs are far from independent, as a model's are.
@@ -92,6 +79,45 @@ def test_layers_are_chosen_by_default_by_name_or_by_a_function():
     model = sparsify(tiny("llama"), block=(8, 8), density=0.5, layers=["0.mlp.*", "q_proj"])
     assert len(sparse_names(model)) == 5
     assert len(sparsify(model, block=(8, 8), density=0.25).model.layers[0].self_attn.q_proj.values) == 4
+
+
+class Doubled(nn.Linear):
+    def forward(self, x):
+        return 2 * super().forward(x)
+
+
+class Noisy(nn.Linear):
+    def forward(self, x):
+        return nn.functional.dropout(super().forward(x)) if self.training else super().forward(x)
+
+
+class Spelled(nn.Linear):
+    def forward(self, x):
+        return x @ self.weight.T + self.bias
+
+
+def test_only_layers_that_just_multiply_are_replaced_and_the_rest_are_named():
+    normed = nn.utils.parametrizations.weight_norm(nn.Linear(8, 8))
+    model = nn.Sequential(Doubled(8, 8), Noisy(8, 8), normed, Spelled(8, 8), nn.Linear(8, 8), nn.Linear(8, 2)).eval()
+    model[4].register_forward_hook(lambda _, __, out: -out)
+    x, bias = torch.randn(3, 8), model[4].bias
+    wanted = model(x)
+    with pytest.warns(UserWarning, match="4 weights .* stay dense"):
+        sparsify(model, block=(4, 4), density=1)
+    assert sparse_names(model) == ["3", "4"] and model[4].bias is bias
+    assert_close(model(x), wanted)
+
+
+def test_experts_that_stay_dense_are_named():
+    with pytest.warns(UserWarning, match="stay dense, such as .*experts.gate_up_proj"):
+        sparsify(language_model("mixtral"), block=(8, 8), density=0.5)
+
+
+def test_no_part_of_a_quantized_model_is_pruned():
+    model = tiny("llama")
+    model.config.quantization_config = {"quant_method": "fp8"}
+    with pytest.raises(NotImplementedError, match="fp8"):
+        sparsify(model.model.layers, block=(8, 8), density=0.5)
 
 
 def test_a_layer_that_calibration_misses_gets_a_warning():
@@ -118,4 +144,4 @@ def test_mistakes_name_the_argument_and_leave_the_model_alone(arguments, message
     model = tiny("llama")
     with pytest.raises(ValueError, match=message):
         sparsify(model, **{"block": (8, 8), "density": 0.5} | arguments)
-    assert not sparse_names(model) and not hasattr(model.config, "quantization_config")
+    assert not sparse_names(model)

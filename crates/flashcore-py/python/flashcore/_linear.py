@@ -1,6 +1,8 @@
 """A linear layer with a block-sparse weight."""
 
 import math
+import warnings
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -9,37 +11,33 @@ from torch import Tensor, nn
 from ._operators import activation_name
 from ._parts import BsrParts, blocks_of, sparse_parts
 from ._products import multiply
+from ._pruning import by_magnitude, expect_pruning, parts_at
 from ._routing import autocast, expect_tensors
 from ._weight import Weight
 
+# Of how a layer is stored in a model's state. One element with this value stands in for the dense weight, so that a
+# loader which knows nothing of blocks fails on the shape, where it would otherwise make up new weights. In version 1 it
+# was 0. The command's `checkpoint.rs` has the same.
+FORMAT_VERSION = 2
+PARTS = ("values", "crow_indices", "col_indices", "shape")
 
-def expect_pruning(block: tuple[int, int], density: float | None) -> None:
-    if not isinstance(block, tuple | list) or len(block) != 2 or min(block) < 1:
-        raise ValueError(f"block: expected (rows, columns), each at least 1, got {block}")
-    if density is not None and not 0 <= density <= 1:
-        raise ValueError(f"density: expected a share from 0 to 1, got {density}")
-
-
-def largest(scores: Tensor, density: float) -> Tensor:
-    """Marks that share of the scores. Of equal ones the first are taken."""
-    chosen = scores.flatten().argsort(descending=True, stable=True)[: round(density * scores.numel())]
-    return (
-        torch.zeros(scores.numel(), dtype=torch.bool, device=scores.device).index_fill_(0, chosen, True).view_as(scores)
-    )
+# Each is called with a layer that is new or about to be saved, to connect it with libraries that are imported by then.
+observers: list[Callable[["BlockSparseLinear"], None]] = []
 
 
-def parts_at(weight: Tensor, block: tuple[int, int], kept: Tensor) -> BsrParts:
-    """What lies outside the weight stays among the values as zeros, whose gradients are zero."""
-    starts = nn.functional.pad(kept.sum(dim=1).cumsum(0), (1, 0))
-    return BsrParts(
-        blocks_of(weight, block)[kept], (starts, kept.nonzero()[:, 1]), (weight.shape[0], weight.shape[1]), False
-    )
+def new_stand_in(values: Tensor) -> Tensor:
+    # An offloaded layer has its values on the meta device, and nobody could fetch this for it.
+    return torch.full((1,), FORMAT_VERSION, dtype=values.dtype, device="cpu" if values.is_meta else values.device)
 
 
-def blank_parts(shape: tuple[int, int], values: Tensor) -> BsrParts:
-    """For a layer whose state is still to be loaded."""
-    starts = values.new_zeros(-(-shape[0] // values.shape[1]) + 1, dtype=torch.int64)
-    return BsrParts(values, (starts, values.new_zeros(len(values), dtype=torch.int64)), shape, False)
+def is_stand_in(weight: object) -> bool:
+    return isinstance(weight, Tensor) and weight.shape == (1,)
+
+
+def expect_known_version(name: str, stand_in: Tensor) -> None:
+    # An average of states may have moved it a little.
+    if not stand_in.is_meta and float(stand_in) > FORMAT_VERSION + 0.5:
+        raise ValueError(f"{name!r} has format version {float(stand_in):g}, not {FORMAT_VERSION}: update FlashCore")
 
 
 class BlockSparseLinear(nn.Module):
@@ -47,7 +45,7 @@ class BlockSparseLinear(nn.Module):
 
     `weight` is a `torch.sparse_bsr` tensor or a SciPy matrix of `[out_features, in_features]`, and is copied. The
     parameter `values` is `[blocks, block rows, block columns]`, in the order of `crow_indices` and `col_indices`.
-    `activation` is "relu", "gelu" or "silu".
+    `activation` is "relu", "gelu" or "silu". Without one the layer is also an `nn.Linear`.
     """
 
     crow_indices: Tensor
@@ -57,9 +55,10 @@ class BlockSparseLinear(nn.Module):
     activation: str | None = None
     # Whether its blocks and `weight` are `[in_features, out_features]`, as in GPT-2.
     is_transposed = False
+    assignments = 0
 
     def __init__(self, weight: Any, bias: Tensor | None = None, *, activation: str | None = None) -> None:
-        super().__init__()
+        nn.Module.__init__(self)
         if getattr(weight, "format", None) == "csc":
             weight = weight.tocsr()
         parts = weight if isinstance(weight, BsrParts) else sparse_parts("weight", weight)
@@ -78,6 +77,25 @@ class BlockSparseLinear(nn.Module):
         self.register_buffer("crow_indices", parts.indices[0].to(torch.int64, copy=True))
         self.register_buffer("col_indices", parts.indices[1].to(torch.int64, copy=True))
         self.register_buffer("shape", torch.tensor(parts.shape, device=parts.values.device))
+        self._announce()
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        self._announce()
+
+    def _announce(self) -> None:
+        if type(self) is BlockSparseLinear and self.activation is None and not self.is_transposed:
+            self.__class__ = _AsLinear
+        for observe in observers:
+            observe(self)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name != "weight":
+            super().__setattr__(name, value)
+        elif not is_stand_in(value) and not (isinstance(value, Weight) and value.is_whole and value.layer is self):
+            raise NotImplementedError(
+                "weight: a sparse layer cannot share a dense parameter; assign to `weight.data` to copy its values"
+            )
 
     @classmethod
     def from_dense(
@@ -112,15 +130,52 @@ class BlockSparseLinear(nn.Module):
         """The weight as `[out_features, in_features]`, with zeros where no block is stored."""
         return self.dense_weight().mT if self.is_transposed else self.dense_weight()
 
-    def dense_weight(self) -> Tensor:
-        return self._parts(False).to_dense()
+    def dense_weight(self, values: Tensor | None = None) -> Tensor:
+        """As `weight` lies, from its own values or from others of their shape."""
+        parts = self._parts(False)
+        return (parts if values is None else parts._replace(values=values)).to_dense()
 
     def set_weight(self, weight: Tensor) -> None:
-        """Takes the values of its blocks from a dense tensor of the shape of `weight`."""
+        """Takes the values of its blocks from a dense tensor of the shape of `weight`, and ignores the rest."""
+        self._store(weight.to(self.values.device, self.values.dtype), may_grow=False)
+
+    def write_weight(self, weight: Tensor) -> None:
+        """Makes `weight` equal to a dense tensor, in its type and on its device, with more blocks if it needs them."""
+        self._store(weight, may_grow=True)
+
+    @torch.no_grad()
+    def _store(self, weight: Tensor, may_grow: bool) -> None:
         if tuple(weight.shape) != self._stored_shape():
             raise ValueError(f"weight: expected shape {list(self._stored_shape())}, got {list(weight.shape)}")
-        blocks = blocks_of(weight.detach(), (self.values.shape[1], self.values.shape[2]))
-        self.values.detach().copy_(blocks[self._parts(False).block_rows(), self.col_indices])
+        if not weight.is_floating_point():
+            raise TypeError(f"weight: expected floating-point values, got {weight.dtype}")
+        if self.values.is_meta and weight.is_meta:
+            return
+        block = (self.values.shape[1], self.values.shape[2])
+        blocks = blocks_of(weight, block)
+        places = (self._parts(False).block_rows().to(weight.device), self.col_indices.to(weight.device))
+        kept = torch.zeros(blocks.shape[:2], dtype=torch.bool, device=weight.device)
+        kept[places] = True
+        count = int(kept.sum())
+        if may_grow:
+            kept |= blocks.ne(0).any(dim=(2, 3))
+        is_alike = weight.dtype == self.values.dtype and weight.device == self.values.device
+        # A block that is given twice would get its values twice.
+        if is_alike and int(kept.sum()) == count == len(self.values):
+            self.values.detach().copy_(blocks[places])
+            return
+        if int(kept.sum()) > count:
+            warnings.warn(
+                "A sparse layer gained blocks, to hold what was written to its weight. `flashcore.sparsify` prunes it "
+                "again, and an optimizer that has stepped must be made anew.",
+                stacklevel=1,
+            )
+        with torch.inference_mode(self.values.is_inference()), torch.no_grad():
+            parts = parts_at(weight, block, kept)
+            self.values.grad = None
+            self.values.data = parts.values.contiguous()
+            self.crow_indices, self.col_indices = (indices.contiguous() for indices in parts.indices)
+            self.shape = self.shape.to(weight.device)
 
     def times_weight(self, x: Tensor, bias: Tensor | None) -> Tensor:
         """`x @ weight.T + bias`."""
@@ -162,6 +217,12 @@ class BlockSparseLinear(nn.Module):
                 return f"it has blocks beyond column {self._stored_shape()[1]}"
         return None
 
+    def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
+        self._announce()
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+        if prefix:
+            destination[prefix + "weight"] = new_stand_in(self.values)
+
     def _load_from_state_dict(
         self,
         state_dict: dict[str, Any],
@@ -177,12 +238,15 @@ class BlockSparseLinear(nn.Module):
                 f"the state of {prefix[:-1] or 'the layer'} is that of a layer of another shape: {misfit}"
             )
             return
+        weight = state_dict.pop(prefix + "weight", None)
+        if is_stand_in(weight):
+            expect_known_version(prefix + "weight", weight)
+        elif isinstance(weight, Tensor):
+            error_msgs.append(f"{prefix}weight is dense, and the layer is sparse: load the state before pruning")
+            return
         if prefix + "values" in state_dict:
             device = state_dict[prefix + "values"].device
             state_dict.setdefault(prefix + "shape", torch.tensor(self._stored_shape(), device=device))
-        # A checkpoint's stand-in for the dense weight.
-        if getattr(state_dict.get(prefix + "weight"), "shape", None) == (1,):
-            del state_dict[prefix + "weight"]
         # New memory tells the cache of patterns about new indices even in inference mode, which counts no versions.
         self.crow_indices = self.crow_indices.clone()
         self.col_indices = self.col_indices.clone()
@@ -197,11 +261,8 @@ class BlockSparseLinear(nn.Module):
         return f"{sizes}, blocks={count} of {height}x{width}, bias={self.bias is not None}{activation}"
 
 
-def by_magnitude(weight: Tensor, block: tuple[int, int], density: float | None) -> BsrParts:
-    blocks = blocks_of(weight, block)
-    if weight.is_meta:
-        count = round((1 if density is None else density) * blocks.shape[0] * blocks.shape[1])
-        return blank_parts((weight.shape[0], weight.shape[1]), weight.new_empty((count, *block)))
-    if density is None:
-        return parts_at(weight, block, blocks.ne(0).any(dim=(2, 3)))
-    return parts_at(weight, block, largest(blocks.double().square().sum(dim=(2, 3)), density))
+class _AsLinear(BlockSparseLinear, nn.Linear):  # type: ignore[misc, override]
+    """Libraries such as PEFT know a layer by its class, and from that what its `weight` means."""
+
+    def _get_name(self) -> str:
+        return BlockSparseLinear.__name__

@@ -13,7 +13,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .._linear import BlockSparseLinear, by_magnitude, parts_at
+from .._linear import BlockSparseLinear
+from .._pruning import by_magnitude, parts_at
 from .fit import Moments, fit
 from .layers import is_transposed, stand_in, stored_weight
 

@@ -10,8 +10,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from .._linear import largest
 from .._parts import blocks_of
+from .._pruning import largest
 
 # Added to the diagonal, as a share of its mean, so that inputs which the samples never excite keep their weights.
 DAMPING = 0.01

@@ -5,9 +5,10 @@ from typing import Any, TypeVar
 
 from torch import Tensor, nn
 
-from .._linear import by_magnitude, expect_pruning
+from .._pruning import by_magnitude, expect_pruning
 from .calibrate import calibrate
-from .layers import Choice, choose, is_transposed, stand_in, stored_weight
+from .choice import Choice, choose
+from .layers import is_transposed, stand_in, stored_weight
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -23,7 +24,8 @@ def sparsify(
     """Replaces linear layers by `BlockSparseLinear`s that keep this share of their blocks, and returns the model.
 
     `block` is (outputs, inputs). `layers` are names, ends of names or patterns such as "mlp.*", or a function of a name
-    and a module. By default they are all but the output head.
+    and a module. By default they are all but the output head and adapters, with a warning if the model multiplies by
+    weights that are no linear layer's, as most mixtures of experts do.
 
     `calibration` holds sample batches, each a tensor, a tuple of arguments or a mapping of keywords for the model.
     Blocks are then chosen by their effect on each layer's output, and the values that stay are refitted. Without it the
@@ -37,11 +39,6 @@ def sparsify(
     if density is None:
         raise ValueError("density: expected a share from 0 to 1, got None")
     expect_pruning(block, density)
-    is_pretrained = hasattr(model, "save_pretrained") and hasattr(model, "config")
-    if is_pretrained:
-        from . import pretrained
-
-        pretrained.expect_unquantized(model)
     chosen = choose(model, layers)
 
     if calibration is None:
@@ -62,6 +59,4 @@ def sparsify(
 
     for name, layer in pruned.items():
         model.set_submodule(name, layer.train(chosen[name].training))
-    if is_pretrained:
-        pretrained.record_sparse_layers(model)
     return model
