@@ -39,6 +39,8 @@ struct AppendParams {
     Transfer transfers[3];
     Rotary rotary;
     Batch batch;
+    // Null if the batch's lengths already count the new keys.
+    int* new_lens;
     // The rows of the longest transfer.
     Divisor rows;
 };
@@ -128,23 +130,52 @@ INLINE inline i64 offset_in_cache(const Batch& batch, const Tensor& cache, const
     return batch.expect(batch.has_page(page), sequence.index, page_table) ? cache.offset(page, 0, key % page_keys) : -1;
 }
 
+// A sequence with its new keys counted, or with -1 keys if a length is bad.
+INLINE inline Sequence after_append(const AppendParams& params, int index) {
+    const Batch& batch = params.batch;
+    Sequence sequence = batch.sequence(index);
+    if (params.new_lens) sequence.keys += sequence.queries;
+    const bool fits = sequence.queries <= sequence.keys && sequence.keys <= batch.max_keys;
+    if (sequence.is_bad() || !batch.expect(fits, index, kv_lens)) sequence.keys = -1;
+    return sequence;
+}
+
+// Attention knows nothing of a bad position, so NaN in the query makes its result NaN.
+INLINE inline void poison_query(const Transfer& transfer, i64 to) {
+    const Values<1> poison{__int_as_float(0x7fffffff)};
+    NO_UNROLL
+    for (u32 at = threadIdx.x; at < transfer.heads * transfer.columns; at += Config::threads) {
+        const i64 offset = at / transfer.columns * transfer.to.head_stride + at % transfer.columns * transfer.to.column_stride;
+        poison.write(transfer.to.type, transfer.to.data, to + offset);
+    }
+}
+
 extern "C" __global__ void __launch_bounds__(Config::threads) append(const __grid_constant__ AppendParams params) {
     start_early();
     const Batch& batch = params.batch;
     const Rotary& rotary = params.rotary;
     const Transfer& transfer = params.transfers[blockIdx.y];
+    if (params.new_lens && blockIdx.y == 0) {
+        NO_UNROLL
+        for (i64 index = i64(blockIdx.x) * Config::threads + threadIdx.x; index < batch.sequences; index += i64(gridDim.x) * Config::threads) {
+            params.new_lens[index] = after_append(params, index).keys;
+        }
+    }
+
     u32 query_batch = blockIdx.x;
     const int row = params.rows.take(query_batch);
     const auto first_row = [](int, int start) { return start; };
-    const Sequence sequence = batch.sequence(Config::packed_queries ? batch.search(row, first_row) : query_batch);
+    const Sequence sequence = after_append(params, Config::packed_queries ? batch.search(row, first_row) : query_batch);
     const int token = row - sequence.query_start;
     if (token < 0 || token >= (Config::packed_queries ? sequence.queries : transfer.rows)) return;
-    if (!batch.expect(sequence.queries <= sequence.keys, sequence.index, kv_lens)) return;
 
     const int first_new_key = sequence.keys - sequence.queries;
     int position = first_new_key + (transfer.role == queries && rotary.queries_share_position ? 0 : token);
     if (rotary.positions.data) position = *rotary.positions.row(query_batch, 0, row);
-    if (rotary.pairs > 0 && !batch.expect(u32(position) < rotary.rows, sequence.index, Culprit::rotary)) return;
+    if (sequence.keys < 0 || (rotary.pairs > 0 && !batch.expect(u32(position) < rotary.rows, sequence.index, Culprit::rotary))) {
+        if (transfer.role == queries) poison_query(transfer, transfer.to.offset(query_batch, 0, row));
+        return;
+    }
 
     const i64 from = transfer.from.offset(query_batch, 0, row);
     const i64 to = transfer.role == queries ? transfer.to.offset(query_batch, 0, row)

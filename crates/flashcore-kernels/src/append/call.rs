@@ -1,7 +1,7 @@
 //! Validates a call that adds keys and values to a cache.
 
 use flashcore_runtime::check::{expect_device, expect_dtype, expect_shape, invalid};
-use flashcore_runtime::{Device, Format, Mistake, Result, View, ViewMut};
+use flashcore_runtime::{DType, Device, Format, Mistake, Result, View, ViewMut};
 
 use super::rotary::Rotary;
 use super::update::CacheUpdate;
@@ -62,13 +62,15 @@ pub struct AppendCall<'a> {
     /// The keys', then the values' and the queries'.
     transfers: [Option<Transfer<'a>>; 3],
     pub(super) batch: Batch<'a>,
+    /// If there are any, the run first fills the batch's lengths from these.
+    pub(super) old_lens: Option<View<'a>>,
     pub(super) rotary: Option<Rotary<'a>>,
 }
 
 impl<'a> AppendCall<'a> {
     /// Checks all that can be checked without reading a tensor.
     pub fn new(device: &Device, layout: Layout, update: CacheUpdate<'a>) -> Result<Self> {
-        let CacheUpdate { keys, values, queries, tables, scales, rotary } = update;
+        let CacheUpdate { keys, values, queries, tables, new_lens, scales, rotary } = update;
         let is_packed = tables.cu_seqlens_q.is_some();
         let new_k = canonical("new_k", keys.0, layout, is_packed)?;
         let k = keys.1.into_view();
@@ -76,6 +78,10 @@ impl<'a> AppendCall<'a> {
         let v = values.map_or(k, |(_, v)| v.into_view());
         let mut batch = Batch::new(device, layout, ("new_k", &new_k), [k, v], tables)?;
         batch.storage.latent = given_v.is_none();
+        let mut old_lens = None;
+        if let Some(new_lens) = new_lens {
+            old_lens = batch.tables.kv_lens.replace(checked_new_lens(device, &batch, new_lens.into_view())?);
+        }
         let storage = batch.storage;
         let heads = new_k.shape()[1];
         if heads != storage.kv_heads {
@@ -83,7 +89,7 @@ impl<'a> AppendCall<'a> {
         }
         let rotary = rotary.map(|rotary| rotary.checked(device, &new_k, is_packed)).transpose()?;
 
-        let mut call = Self { problem: Append { storage }, transfers: [None; 3], batch, rotary };
+        let mut call = Self { problem: Append { storage }, transfers: [None; 3], batch, old_lens, rotary };
         let queries = queries.map(|queries| call.checked_queries(device, &new_k, queries)).transpose()?;
         let scales = match queries {
             Some([_, to]) => {
@@ -140,4 +146,17 @@ impl<'a> AppendCall<'a> {
         }
         Ok([q, canonical("prepared q", prepared, storage.layout, storage.packed_queries)?])
     }
+}
+
+fn checked_new_lens<'a>(device: &Device, batch: &Batch, new_lens: View<'a>) -> Result<View<'a>> {
+    expect_device("new_lens", &new_lens, device)?;
+    expect_dtype("new_lens", &new_lens, DType::I32)?;
+    expect_shape("new_lens", &new_lens, &[batch.sizes.sequences])?;
+    if batch.sizes.sequences > 1 && new_lens.strides() != [1] {
+        return Err(invalid(Mistake::Stride, "new_lens", "a stride of 1", new_lens.strides()[0]));
+    }
+    if batch.storage.packed_keys {
+        return Err(invalid(Mistake::Value, "new_lens", "none beside cu_seqlens_k", "both"));
+    }
+    Ok(new_lens)
 }

@@ -18,6 +18,10 @@ struct CopyRows;
 
 impl Kernel<Append> for CopyRows {
     unsafe fn run(&self, _: &Run, call: &AppendCall, (): &()) -> Result<()> {
+        if let Some(old_lens) = &call.old_lens {
+            // SAFETY: this kernel's device is the host.
+            unsafe { count_new_keys(call, old_lens) };
+        }
         // SAFETY: this kernel's device is the host.
         let batch = unsafe { HostBatch::new(&call.batch) }?;
         // Nothing is written unless every token has room, a position and a page.
@@ -26,6 +30,27 @@ impl Kernel<Append> for CopyRows {
         let mut buffers = Buffers { row: [0.0; _], cos: [0.0; _], sin: [0.0; _] };
         // SAFETY: the call's tensors are host memory, and the token is one of them.
         for_each_token(call, &batch, |token| unsafe { token.transfer(&batch, &mut buffers) })
+    }
+}
+
+/// Fills the batch's lengths. A length that was bad stays so, for [`HostBatch`] to refuse.
+///
+/// # Safety
+/// The call's tables are host memory, and `old_lens` are its own.
+unsafe fn count_new_keys(call: &AppendCall, old_lens: &View) {
+    let tables = &call.batch.tables;
+    let Some(new_lens) = &tables.kv_lens else { return };
+    // SAFETY: the caller's promise. The tables are contiguous i32, with an entry for each sequence and one more offset.
+    let entry = |table: &View, index: usize| unsafe { table.as_ptr().cast::<i32>().add(index).read_volatile() };
+    for index in 0..call.batch.sizes.sequences {
+        let new_keys = match &tables.cu_seqlens_q {
+            Some(starts) => entry(starts, index + 1).saturating_sub(entry(starts, index)),
+            None => call.batch.sizes.query_rows as i32,
+        };
+        let old = entry(old_lens, index);
+        let length = if old < 0 { old } else { old.saturating_add(new_keys) };
+        // SAFETY: as for `entry`, and this table is borrowed for writing.
+        unsafe { new_lens.as_ptr().cast::<i32>().cast_mut().add(index).write(length) };
     }
 }
 

@@ -109,6 +109,7 @@ struct AppendParams {
     transfers: [DeviceTransfer; 3],
     rotary: DeviceRotary,
     batch: DeviceBatch,
+    new_lens: u64,
     rows: Divisor,
 }
 
@@ -132,9 +133,13 @@ impl Kernel<Append> for Launcher {
             rows = rows.max(transfer.from.shape()[2]);
         }
         let sequences = call.batch.sizes.sequences;
-        if count == 0 || sequences == 0 {
+        if sequences == 0 || (count == 0 && call.old_lens.is_none()) {
             return Ok(());
         }
+        // Even with no new tokens, a block writes the new lengths.
+        let rows = rows.max(1);
+        let mut batch = call.batch;
+        let new_lens = call.old_lens.and_then(|old_lens| batch.tables.kv_lens.replace(old_lens));
         let tokens = rows * if call.batch.storage.packed_queries { 1 } else { sequences };
         if tokens > i32::MAX as usize {
             return Err(invalid(Mistake::Shape, "new_k", "fewer than 2^31 tokens", tokens));
@@ -142,11 +147,12 @@ impl Kernel<Append> for Launcher {
         let params = AppendParams {
             transfers,
             rotary: call.rotary.map(DeviceRotary::of).unwrap_or_default(),
-            batch: DeviceBatch::of(&call.batch, run.fault_word),
+            batch: DeviceBatch::of(&batch, run.fault_word),
+            new_lens: new_lens.map_or(0, |view| view.as_ptr() as u64),
             rows: Divisor::new(rows),
         };
         // SAFETY: the caller's promise; the kernel checks each length, page and position before it writes.
-        unsafe { self.0.launch_grid(run.stream, [tokens as u32, count as u32, 1], &params) }
+        unsafe { self.0.launch_grid(run.stream, [tokens as u32, count.max(1) as u32, 1], &params) }
     }
 
     fn reports_faults(&self) -> bool {

@@ -28,6 +28,7 @@ pub struct CacheUpdate<'a> {
     pub(super) values: Option<(View<'a>, ViewMut<'a>)>,
     pub(super) queries: Option<(View<'a>, ViewMut<'a>)>,
     pub(super) tables: Tables<'a>,
+    pub(super) new_lens: Option<ViewMut<'a>>,
     pub(super) scales: Scales<'a>,
     pub(super) rotary: Option<Rotary<'a>>,
 }
@@ -52,9 +53,16 @@ impl<'a> CacheUpdate<'a> {
             values: None,
             queries: None,
             tables: Tables { kv_lens: Some(kv_lens.into()), ..Tables::default() },
+            new_lens: None,
             scales: Scales::default(),
             rotary: None,
         }
+    }
+
+    /// Takes `kv_lens` as the lengths before the new keys, as FlashAttention's `cache_seqlens` are, and writes the lengths
+    /// that count them to `new_lens`, for the attention that follows. The cache must not be packed.
+    pub fn new_lens(self, new_lens: impl Into<ViewMut<'a>>) -> Self {
+        Self { new_lens: Some(new_lens.into()), ..self }
     }
 
     /// Where each sequence starts in packed `new_k` and `new_v`.
