@@ -145,7 +145,7 @@ impl Attention {
     /// Computes attention on the default stream, into new tensors. With lengths or pages on a GPU it also waits for
     /// the device, to report a bad one.
     pub fn run<'a>(&self, device: &Device, inputs: impl Into<AttentionInputs<'a>>) -> Result<AttentionOutput> {
-        let call = self.call(device, inputs)?;
+        let call = self.call(device, inputs.into().fill_padding())?;
         let mut output = AttentionOutput::for_call(device, &call, Tensor::on_default_stream)?;
         let results = call.results(device, output.out.view_mut(), Some(output.lse.view_mut()))?;
         OWN_PLANS.with(|plans| {

@@ -36,10 +36,13 @@ impl AttentionOutput {
     pub(crate) fn for_call(device: &Device, call: &Call, allocate: Allocate) -> Result<Self> {
         let shape = call.output_shape();
         let rows = &shape[..shape.len() - 1];
-        if !call.problem.may_skip_rows() {
-            return Ok(Self { out: allocate(device, call.dtype(), &shape)?, lse: allocate(device, DType::F32, rows)? });
-        }
-        // Rows that a run does not write read as rows that saw no key.
+        Ok(Self { out: allocate(device, call.dtype(), &shape)?, lse: allocate(device, DType::F32, rows)? })
+    }
+
+    /// Rows that a run does not write then read as rows that saw no key.
+    fn empty(device: &Device, call: &Call) -> Result<Self> {
+        let shape = call.output_shape();
+        let rows = &shape[..shape.len() - 1];
         let mut lse: Vec<f32> = try_zeroed(rows)?;
         lse.fill(f32::NEG_INFINITY);
         Ok(Self { out: Tensor::zeros(device, call.dtype(), &shape)?, lse: Tensor::from_slice(device, &lse, rows)? })
@@ -81,7 +84,11 @@ impl AttentionPlan {
 
     /// New tensors of the right shapes and types for a run on `inputs`.
     pub fn new_output<'a>(&self, inputs: impl Into<AttentionInputs<'a>>) -> Result<AttentionOutput> {
-        AttentionOutput::for_call(&self.attention.device, &self.admitted(&inputs.into())?, Tensor::for_output)
+        let call = self.admitted(&inputs.into())?;
+        if call.problem.may_skip_rows() {
+            return AttentionOutput::empty(&self.attention.device, &call);
+        }
+        AttentionOutput::for_call(&self.attention.device, &call, Tensor::for_output)
     }
 
     /// Computes `out` and, if it is given, `lse`; on a GPU it only queues the work. The inputs are those of the plan,
@@ -148,13 +155,16 @@ impl AttentionPlan {
         unsafe { plan.run(stream, None, &call, &()) }
     }
 
-    /// Reports, once, a length or page out of range that a run found on the GPU; the rows that needed it are zeros. If
-    /// the plan has lengths or pages, this waits for the device. On the CPU the run itself returns the error.
+    /// Reports, once, a length or page out of range that any queued run has found on its GPU; that sequence's output is
+    /// NaN. If the plan has lengths or pages, this waits for the device.
+    ///
+    /// Without a check, the first run on that GPU after the fault was found returns it, as
+    /// [`Error::EarlierCall`](crate::Error::EarlierCall). On the CPU the run itself returns the error.
     pub fn check(&self) -> Result<()> {
-        // Both are cleared, since one bad length is usually found by both.
-        let appended = self.append.as_ref().map_or(Ok(()), OwnedPlan::check);
-        let attended = self.attention.check();
-        appended.and(attended)
+        if let Some(append) = &self.append {
+            append.check()?;
+        }
+        self.attention.check()
     }
 
     /// The name of its kernel.

@@ -30,6 +30,7 @@ mod plan;
 mod plan_cache;
 mod policy;
 mod recent;
+mod routing;
 pub mod rules;
 mod table;
 mod tuning;

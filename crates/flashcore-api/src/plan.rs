@@ -68,6 +68,7 @@ impl<O: Operation> OwnedPlan<O> {
         call: &O::Call<'_>,
         outputs: &O::Outputs<'_>,
     ) -> Result<()> {
+        stream.expect_no_fault()?;
         // Whoever captures by other means keeps the plan alive, so an ordinary run need not ask the driver.
         if Capture::any_is_ours() {
             stream.keep_in_graph(&self.plan)?;

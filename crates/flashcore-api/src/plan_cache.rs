@@ -1,6 +1,8 @@
 //! The recent plans of every operation.
 
 use flashcore_kernels::{Append, AppendCall, Backward, Classify, CopyPages, CopyPagesCall, Merge};
+use flashcore_runtime::Reporting;
+use flashcore_sparse::{Permute, Unpermute};
 
 use crate::policy::Policy;
 use crate::recent::Recent;
@@ -32,24 +34,32 @@ pub struct PlanCache {
     pub(crate) copy_pages: Recent<CopyPages>,
     pub(crate) merge: Recent<Merge>,
     pub(crate) matmul: Recent<flashcore_sparse::Problem>,
+    pub(crate) permute: Recent<Permute>,
+    pub(crate) unpermute: Recent<Unpermute>,
 }
 
 thread_local! {
     /// The plans of the one-line calls. Each thread has its own, so that a call hears only of its own faults.
-    pub(crate) static OWN_PLANS: PlanCache = const { PlanCache::new() };
+    pub(crate) static OWN_PLANS: PlanCache = const { PlanCache::reporting(Reporting::Private) };
 }
 
 impl PlanCache {
     /// One with no plans.
     pub const fn new() -> Self {
+        Self::reporting(Reporting::DeviceWide)
+    }
+
+    const fn reporting(reporting: Reporting) -> Self {
         Self {
-            attention: Recent::new(),
-            backward: Recent::new(),
-            append: Recent::new(),
-            classify: Recent::new(),
-            copy_pages: Recent::new(),
-            merge: Recent::new(),
-            matmul: Recent::new(),
+            attention: Recent::new(reporting),
+            backward: Recent::new(reporting),
+            append: Recent::new(reporting),
+            classify: Recent::new(reporting),
+            copy_pages: Recent::new(reporting),
+            merge: Recent::new(reporting),
+            matmul: Recent::new(reporting),
+            permute: Recent::new(reporting),
+            unpermute: Recent::new(reporting),
         }
     }
 
@@ -85,21 +95,31 @@ impl PlanCache {
         unsafe { self.copy_pages.run(stream, &Policy::default(), &call, &()) }
     }
 
-    /// As [`AttentionPlan::check`](crate::AttentionPlan::check), for all that it has run.
+    /// As [`AttentionPlan::check`](crate::AttentionPlan::check), on each GPU that it has used.
     pub fn check(&self) -> Result<()> {
-        // All are cleared, since one bad length is usually found by several.
-        let copied = self.copy_pages.check();
-        let appended = self.append.check();
-        let attended = self.attention.check();
-        let differentiated = self.backward.check();
-        copied.and(appended).and(attended).and(differentiated).and(self.matmul.check())
+        self.copy_pages.check()?;
+        self.append.check()?;
+        self.attention.check()?;
+        self.backward.check()?;
+        self.matmul.check()
+    }
+
+    /// As [`Self::check`], on every GPU that any cache or plan has used.
+    #[doc(hidden)]
+    pub fn check_all() -> Result<()> {
+        flashcore_runtime::cuda::Gpu::check_all()
     }
 
     /// The plans that it holds.
     #[doc(hidden)]
     pub fn plan_count(&self) -> usize {
         let of_attention = self.attention.len() + self.backward.len() + self.classify.len() + self.merge.len();
-        of_attention + self.append.len() + self.copy_pages.len() + self.matmul.len()
+        of_attention
+            + self.append.len()
+            + self.copy_pages.len()
+            + self.matmul.len()
+            + self.permute.len()
+            + self.unpermute.len()
     }
 }
 

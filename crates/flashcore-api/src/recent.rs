@@ -8,7 +8,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 use arc_swap::ArcSwapOption;
-use flashcore_runtime::{Backend, Device, Operation, Place, Result, Runner, Stream, Tunable, ViewMut};
+use flashcore_runtime::{Backend, Device, Operation, Place, Reporting, Result, Runner, Stream, Tunable, ViewMut};
 
 use crate::plan::Plan;
 use crate::policy::Policy;
@@ -51,6 +51,7 @@ struct Snapshot<O: Operation> {
 pub(crate) struct Recent<O: Operation> {
     snapshot: ArcSwapOption<Snapshot<O>>,
     clock: AtomicUsize,
+    reporting: Reporting,
 }
 
 // A panic cannot leave a snapshot half changed.
@@ -58,8 +59,8 @@ impl<O: Operation> UnwindSafe for Recent<O> {}
 impl<O: Operation> RefUnwindSafe for Recent<O> {}
 
 impl<O: Operation> Recent<O> {
-    pub const fn new() -> Self {
-        Self { snapshot: ArcSwapOption::const_empty(), clock: AtomicUsize::new(0) }
+    pub const fn new(reporting: Reporting) -> Self {
+        Self { snapshot: ArcSwapOption::const_empty(), clock: AtomicUsize::new(0), reporting }
     }
 
     pub fn len(&self) -> usize {
@@ -78,8 +79,7 @@ impl<O: Operation> Recent<O> {
         call: &O::Call<'_>,
         outputs: &O::Outputs<'_>,
     ) -> Result<()> {
-        let entry = self.entry(stream.device(), policy, O::of(call))?;
-        stream.keep_in_graph(&entry)?;
+        let entry = self.entry_for_run(stream, policy, O::of(call))?;
         // SAFETY: the caller's promise, and the plan was made on this device for a problem that admits the call's.
         unsafe { entry.plan.runner.run(&*entry.plan.kernel, &Place::on(stream), call, outputs) }
     }
@@ -96,8 +96,7 @@ impl<O: Operation> Recent<O> {
         outputs: &O::Outputs<'_>,
         allocate: impl FnOnce(usize) -> Result<ViewMut<'workspace>>,
     ) -> Result<()> {
-        let entry = self.entry(stream.device(), policy, O::of(call))?;
-        stream.keep_in_graph(&entry)?;
+        let entry = self.entry_for_run(stream, policy, O::of(call))?;
         let workspace = match entry.plan.kernel.workspace_bytes() {
             0 => None,
             bytes => Some(allocate(bytes)?),
@@ -155,6 +154,14 @@ impl<O: Operation> Recent<O> {
     }
 
     #[inline]
+    fn entry_for_run(&self, stream: &Stream, policy: &Policy, problem: &O) -> Result<Arc<Entry<O>>> {
+        stream.expect_no_fault()?;
+        let entry = self.entry(stream.device(), policy, problem)?;
+        stream.keep_in_graph(&entry)?;
+        Ok(entry)
+    }
+
+    #[inline]
     fn entry(&self, device: &Device, policy: &Policy, problem: &O) -> Result<Arc<Entry<O>>> {
         // A kernel that was asked for by name may serve the call and not all of its class.
         let class = if policy.forced.is_some() { problem.clone() } else { problem.rounded_up() };
@@ -208,7 +215,7 @@ impl<O: Operation> Recent<O> {
             }
             self.change(|snapshot| {
                 if own(snapshot).is_none() {
-                    snapshot.runners.push((ordinal, Arc::default()));
+                    snapshot.runners.push((ordinal, Arc::new(Runner::new(self.reporting))));
                 }
             });
         }
@@ -241,7 +248,7 @@ mod tests {
     #[test]
     fn it_is_bounded_and_keeps_what_is_in_use() {
         let device = Device::cpu();
-        let recent = Recent::<Problem>::new();
+        let recent = Recent::<Problem>::new(Reporting::Private);
         let x = View::from_slice(&[0.0_f32], &[1; 4]).unwrap();
         let entry = |scale: usize| {
             let options = Options { scale: Some(scale as f32), ..Options::default() };

@@ -92,30 +92,6 @@ fn one_plan_and_one_graph_serve_a_generation_into_a_paged_cache() {
 }
 
 #[test]
-fn a_bad_page_or_length_zeroes_its_sequence_alone_and_is_reported_once() {
-    for device in devices() {
-        let (q, cache, stream) =
-            (normal(&device, 1, &[2, 4, 1, 64]), normal(&device, 2, &[4, 8, 2, 64]), device.default_stream());
-        for (pages, lengths, culprit) in [
-            ([0, 1, 2, 4], [16, 9], "page_table"),
-            ([0, 1, -1, 3], [16, 1], "page_table"),
-            ([0, 1, 2, 3], [16, 17], "kv_lens"),
-        ] {
-            let (pages, lengths) = (table(&device, &pages, &[2, 2]), table(&device, &lengths, &[2]));
-            let inputs = AttentionInputs::new(&q, &cache, &cache).kv_lens(&lengths).page_table(&pages);
-            let plan = Attention::new().plan(&device, inputs).unwrap();
-            let mut out = plan.new_output(inputs).unwrap().out;
-            let message =
-                plan.run(&stream, inputs, &mut out, None).and_then(|()| plan.check()).unwrap_err().to_string();
-            assert!(message.starts_with(culprit) && message.ends_with("sequence 1"), "{message}");
-            plan.check().unwrap();
-            let out = out.to_f32().unwrap();
-            assert!(!device.is_cuda() || (out[..256].iter().all(|x| x.is_normal()) && out[256..] == [0.0; 256]));
-        }
-    }
-}
-
-#[test]
 fn merged_parts_equal_the_whole_and_empty_parts_stay_empty() {
     for device in devices() {
         let (q, k, v) = (

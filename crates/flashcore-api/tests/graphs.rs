@@ -10,6 +10,7 @@ use common::{alone, assert_close, devices, mistake, normal, table};
 use cudarc::driver::sys;
 use flashcore_api::{Attention, AttentionInputs, DType, Device, Graph, Matmul, Mistake, PlanCache, Stream, Tensor};
 use flashcore_emulator::{Conditions, set_conditions, take_outcome};
+use flashcore_runtime::Backend;
 use flashcore_sparse::sample;
 
 /// One query over enough keys to be split, which needs a workspace.
@@ -170,5 +171,59 @@ fn what_cannot_be_captured_is_refused_and_leaves_the_stream_usable() {
         assert_eq!(mistake(Graph::capture(&stream, || tensor.write(&stream, &[2]))), (Mistake::Device, "from"));
         tensor.write(&stream, &[3]).unwrap();
         assert_eq!(tensor.to_vec::<i32>().unwrap(), [3]);
+    });
+}
+
+#[test]
+fn a_plan_may_be_dropped_with_work_in_flight_on_a_stream_that_it_only_borrowed() {
+    alone(|| {
+        let device = devices().remove(1);
+        let [q, cache] = decoding(&device);
+        let matrix = sample::matrix(1, [32, 32], [16, 16], DType::F16, |_| 1).unwrap();
+        let weights = matrix.to_device(&device, DType::F16).unwrap();
+        let dense = normal(&device, 4, &[32, 8]);
+        let attention = Attention::new().plan(&device, (&q, &cache, &cache)).unwrap();
+        let product = Matmul::new().plan(&device, (&weights, &dense)).unwrap();
+        let mut out = attention.new_output((&q, &cache, &cache)).unwrap().out;
+        let mut c = product.new_output((&weights, &dense)).unwrap();
+        // Taking an outcome runs all queued work, so it comes first.
+        let before = take_outcome(0);
+        let mut raw = null_mut();
+        // SAFETY: the context is current, and the stream is destroyed only after its last use.
+        unsafe {
+            sys::cuStreamCreate(&mut raw, sys::CUstream_flags::CU_STREAM_NON_BLOCKING as u32).result().unwrap();
+            let stream = Stream::from_raw(&device, raw.cast());
+            attention.run(&stream, (&q, &cache, &cache), &mut out, None).unwrap();
+            product.run(&stream, (&weights, &dense), &mut c).unwrap();
+        }
+        drop((attention, product));
+        // A free that did not follow the borrowed stream would come before its kernels now.
+        device.default_stream().synchronize().unwrap();
+        let after = take_outcome(0);
+        // SAFETY: as above.
+        unsafe { sys::cuStreamDestroy_v2(raw).result().unwrap() };
+        assert!(after.fault.is_none() && after.allocations < before.allocations);
+        assert_eq!(after.device_waits, before.device_waits);
+        assert_eq!(c.to_f32().unwrap(), Matmul::new().run(&device, (&weights, &dense)).unwrap().to_f32().unwrap());
+    });
+}
+
+#[test]
+fn kernels_that_no_plan_holds_can_be_unloaded() {
+    alone(|| {
+        let device = devices().remove(1);
+        let Backend::Cuda(gpu) = Backend::of(&device) else { unreachable!() };
+        let x = normal(&device, 1, &[1, 1, 16, 64]);
+        let plans = [Attention::new(), Attention::new().causal()].map(|kind| kind.plan(&device, (&x, &x, &x)).unwrap());
+        let [kept, dropped] = plans;
+        gpu.unload_unused(0).unwrap();
+        let loaded = take_outcome(0).modules;
+        let mut out = kept.new_output((&x, &x, &x)).unwrap().out;
+        dropped.run(&device.default_stream(), (&x, &x, &x), &mut out, None).unwrap();
+        drop(dropped);
+        gpu.unload_unused(0).unwrap();
+        assert_eq!(take_outcome(0).modules, loaded - 1);
+        kept.run(&device.default_stream(), (&x, &x, &x), &mut out, None).unwrap();
+        assert_eq!(out.to_f32().unwrap(), Attention::new().run(&device, (&x, &x, &x)).unwrap().out.to_f32().unwrap());
     });
 }

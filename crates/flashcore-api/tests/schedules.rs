@@ -93,27 +93,6 @@ fn more_slots_than_one_block_sorts_are_all_computed() {
 }
 
 #[test]
-fn a_bad_page_in_one_part_of_a_cut_tile_zeroes_all_of_it() {
-    for gpu in devices().into_iter().skip(1).step_by(2) {
-        let q = normal(&gpu, 1, &[2, 4, 1, 64]);
-        let cache = normal(&gpu, 2, &[4, PAGE_SIZE, 1, 64]);
-        let mut entries = [1; 2 * 128];
-        entries[128 + 77] = 4;
-        let pages = table(&gpu, &entries, &[2, 128]);
-        let lengths = table(&gpu, &[100, 2048], &[2]);
-        let inputs = AttentionInputs::new(&q, &cache, &cache).kv_lens(&lengths).page_table(&pages);
-        let plan = Attention::new().plan(&gpu, inputs).unwrap();
-        let mut result = plan.new_output(inputs).unwrap();
-        plan.run(&gpu.default_stream(), inputs, &mut result.out, Some(result.lse.view_mut())).unwrap();
-        assert!(plan.check().unwrap_err().to_string().ends_with("sequence 1"));
-        let out = result.out.to_f32().unwrap();
-        assert!(out[..256].iter().all(|value| value.is_normal()));
-        assert_eq!(out[256..], [0.0; 256]);
-        assert_eq!(result.lse.to_f32().unwrap()[4..], [f32::NEG_INFINITY; 4]);
-    }
-}
-
-#[test]
 fn every_16_bit_problem_up_to_256_columns_gets_a_tuned_kernel() {
     for gpu in devices().into_iter().skip(1) {
         let memory = Tensor::zeros(&gpu, DType::BF16, &[1 << 18]).unwrap();

@@ -82,15 +82,14 @@ impl<'a> Call<'a> {
         shape.pop();
         shape.extend(v.shape().last().map(|&columns| columns.min(self.settings.latent.unwrap_or(columns))));
         let dtype = if q_type == DType::F8E4M3 { DType::BF16 } else { q_type };
-        let skips_rows = self.get(Input::CuSeqlensQ).or(self.get(Input::QLens)).is_some();
-        let coverage = if skips_rows { Coverage::Part } else { Coverage::Whole };
         self.with_inputs(place, [q, k, v], |inputs| {
+            let inputs = inputs.fill_padding();
             let run = |out: ViewMut| {
                 let outcome =
                     ATTENTION_PLANS.with(|plans| plans.attention(&self.options(), &place.stream, inputs, out, lse));
                 outcome.map_err(|error| self.respelled(error))
             };
-            Output::compute(place, (shape.into(), dtype), coverage, run)
+            Output::compute(place, (shape.into(), dtype), Coverage::Whole, run)
         })
     }
 

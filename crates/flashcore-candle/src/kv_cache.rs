@@ -231,8 +231,9 @@ pub fn copy_pages(cache: &Tensor, pairs: &Tensor) -> Result<()> {
     })
 }
 
-/// Waits for the GPU, and reports a length or page out of range that this thread's calls found there; that sequence's
-/// output was zeros. On the CPU the call itself returns the error.
+/// Waits for the GPUs, and reports a length or page out of range that any call found there; that sequence's output was
+/// NaN. Without this check, the first call on that GPU after the fault was found returns the error. On the CPU the call
+/// itself returns it.
 ///
 /// ```
 /// use candle_core::{DType, Device, Tensor};
@@ -246,5 +247,5 @@ pub fn copy_pages(cache: &Tensor, pairs: &Tensor) -> Result<()> {
 /// # Ok::<(), candle_core::Error>(())
 /// ```
 pub fn check_lengths() -> Result<()> {
-    ATTENTION_PLANS.with(PlanCache::check).map_err(to_candle)
+    PlanCache::check_all().map_err(to_candle)
 }

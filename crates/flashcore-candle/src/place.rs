@@ -4,7 +4,6 @@ use candle_core::{Error, Result, bail};
 use flashcore_api::{Device, PlanCache, Stream};
 
 thread_local! {
-    /// Each thread has its own, so that `check_lengths` hears only of that thread's faults.
     pub(crate) static ATTENTION_PLANS: PlanCache = const { PlanCache::new() };
 }
 

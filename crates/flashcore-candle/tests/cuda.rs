@@ -62,6 +62,11 @@ fn a_paged_cache_is_written_read_and_checked() -> Result<()> {
         let attend =
             |table| Attention::new().causal().kv_lens(kv_lens).page_table(table).forward(new, k_cache, v_cache);
         assert!(attend(bad).and_then(|_| check_lengths()).unwrap_err().to_string().contains("page_table"));
+        if device.is_cuda() {
+            let out = attend(bad)?.to_device(&Device::Cpu)?.to_dtype(DType::F32)?;
+            assert!(out.flatten_all()?.to_vec1::<f32>()?.iter().all(|value| value.is_nan()));
+            assert!(attend(good).unwrap_err().to_string().contains("in an earlier call"));
+        }
         append_kv((new, new), (k_cache, v_cache), kv_lens, Some(good))?;
         attend(good)
     })

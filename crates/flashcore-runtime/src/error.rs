@@ -48,6 +48,10 @@ pub enum Error {
         /// What came.
         got: String,
     },
+    /// A GPU has found a bad length or index in a call that had returned already. The call that reports it has queued
+    /// nothing, and can be made again.
+    #[error("{0}, in an earlier call on this GPU")]
+    EarlierCall(Box<Error>),
     /// No usable GPU was found.
     #[error("no CUDA device: {cause}")]
     #[non_exhaustive]
@@ -107,6 +111,17 @@ pub enum Error {
 }
 
 impl Error {
+    #[doc(hidden)]
+    pub fn out_of_gpu_memory(bytes: usize) -> Self {
+        Self::OutOfMemory { bytes: bytes as u128, place: "GPU" }
+    }
+
+    #[doc(hidden)]
+    pub fn is_out_of_gpu_memory(&self) -> bool {
+        const DRIVERS_CODE: u32 = cudarc::driver::sys::CUresult::CUDA_ERROR_OUT_OF_MEMORY as u32;
+        matches!(self, Self::OutOfMemory { place: "GPU", .. } | Self::Driver { code: DRIVERS_CODE, .. })
+    }
+
     #[doc(hidden)]
     pub fn file(path: impl Into<PathBuf>, cause: impl Display) -> Self {
         Self::File { path: path.into(), cause: cause.to_string() }

@@ -41,6 +41,7 @@ impl Graph {
     /// Queues the captured work on any stream of its GPU.
     pub fn launch(&self, stream: &Stream) -> Result<()> {
         stream.expect_device(&self.device)?;
+        stream.expect_no_fault()?;
         self.executable.launch(stream.raw())
     }
 }

@@ -2,6 +2,7 @@
 //!
 //! Only what `flashcore-api` re-exports is stable.
 
+mod allocator;
 pub mod check;
 pub mod compare;
 pub mod compile;
@@ -25,6 +26,7 @@ pub mod testing;
 pub mod timing;
 mod view;
 
+pub use allocator::Allocator;
 pub use device::{Backend, Device};
 pub use dtype::{DType, Element};
 pub use error::{Error, Mistake, Result};
@@ -33,7 +35,7 @@ pub use format::{Float8, Format};
 pub use graph::Graph;
 pub use half::{bf16, f16};
 pub use operation::{Candidate, Hardware, Kernel, Operation, PORTABLE, Run, Scope, Tunable};
-pub use runner::{Place, Runner};
+pub use runner::{Place, Reporting, Runner};
 pub use stream::Stream;
 pub use tensor::Tensor;
 pub use view::{View, ViewMut};

@@ -94,6 +94,11 @@ pub trait Kernel<O: Operation>: Send + Sync {
     fn reports_faults(&self) -> bool {
         false
     }
+
+    /// Whether its launches read device memory that is freed with it.
+    fn owns_memory(&self) -> bool {
+        false
+    }
 }
 
 /// Where a kernel runs, and the device memory that it is lent.

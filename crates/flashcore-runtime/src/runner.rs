@@ -1,16 +1,33 @@
 //! Runs kernels, and owns the device memory that they are lent.
 
+use std::any::TypeId;
 use std::sync::{Arc, OnceLock};
 
 use crate::check::{expect_device, expect_rank, invalid};
 use crate::cuda::{Allocation, Gpu, Workspaces, rows_are_aligned};
 use crate::{Device, Kernel, Mistake, Operation, Result, Run, Stream, ViewMut};
 
+/// Who hears of a bad length or index that a GPU finds.
+#[derive(Clone, Copy, Debug, Default)]
+pub enum Reporting {
+    /// Only [`Runner::check`], for a caller that waits for each of its runs.
+    #[default]
+    Private,
+    /// The next call or check on that GPU, from any thread.
+    DeviceWide,
+}
+
 /// The workspaces and the fault word of some kernels of one operation, on one device. On the CPU it holds nothing.
 #[derive(Default)]
 pub struct Runner {
+    reporting: Reporting,
     workspaces: Workspaces,
-    fault_word: OnceLock<Allocation>,
+    fault_word: OnceLock<FaultWord>,
+}
+
+enum FaultWord {
+    Private(Allocation),
+    DeviceWide { gpu: Arc<Gpu>, address: u64 },
 }
 
 /// Where a run goes.
@@ -24,7 +41,7 @@ pub struct Place<'a> {
 }
 
 impl<'a> Place<'a> {
-    /// On `stream` and its device, in the runner's own memory.
+    /// On `stream` and its device, in the memory of the stream's allocator or else the runner's own.
     #[inline]
     pub fn on(stream: &'a Stream) -> Self {
         Self { device: stream.device(), stream, workspace: None }
@@ -32,25 +49,40 @@ impl<'a> Place<'a> {
 }
 
 impl Runner {
-    /// One that has already allocated all that `kernel` needs on one stream.
+    /// One that allocates when it first runs.
+    pub fn new(reporting: Reporting) -> Self {
+        Self { reporting, ..Self::default() }
+    }
+
+    /// One for queued runs, which has already allocated all that `kernel` needs on one stream.
     pub fn ready_for<O: Operation>(device: &Device, kernel: &dyn Kernel<O>) -> Result<Self> {
-        let runner = Self::default();
-        let Some(gpu) = device.gpu() else { return Ok(runner) };
-        if kernel.workspace_bytes() > 0 {
+        let runner = Self::new(Reporting::DeviceWide);
+        if let Some(gpu) = device.gpu()
+            && kernel.workspace_bytes() > 0
+        {
             runner.workspaces.reserve(gpu, kernel.workspace_bytes())?;
-        }
-        if kernel.reports_faults() {
-            runner.fault_word(gpu)?;
         }
         Ok(runner)
     }
 
-    fn fault_word(&self, gpu: &Arc<Gpu>) -> Result<u64> {
-        if let Some(word) = self.fault_word.get() {
-            return Ok(word.address());
+    fn fault_word<O: Operation>(&self, gpu: &Arc<Gpu>, stream: &Stream) -> Result<u64> {
+        let word = match self.fault_word.get() {
+            Some(word) => word,
+            None => {
+                let word = match self.reporting {
+                    Reporting::Private => FaultWord::Private(Allocation::from_slice(gpu, &[0_u32])?),
+                    Reporting::DeviceWide => {
+                        let address = gpu.faults.word_of((TypeId::of::<O>(), O::fault));
+                        FaultWord::DeviceWide { gpu: gpu.clone(), address }
+                    }
+                };
+                self.fault_word.get_or_init(|| word)
+            }
+        };
+        match word {
+            FaultWord::Private(memory) => stream.note_plan_memory().map(|()| memory.address()),
+            FaultWord::DeviceWide { address, .. } => Ok(*address),
         }
-        let word = Allocation::from_slice(gpu, &[0_u32])?;
-        Ok(self.fault_word.get_or_init(|| word).address())
     }
 
     /// Runs `call`, or queues it on a GPU.
@@ -73,25 +105,36 @@ impl Runner {
             unsafe { kernel.run(&Run { device, stream, workspace, fault_word }, call, outputs) }
         };
         let Some(gpu) = device.gpu() else { return run_with(0, 0) };
-        let fault_word = if kernel.reports_faults() { self.fault_word(gpu)? } else { 0 };
-        match (kernel.workspace_bytes(), &place.workspace) {
-            (0, _) => run_with(0, fault_word),
-            (bytes, Some(given)) => run_with(callers_workspace(device, given, bytes)?, fault_word),
-            (bytes, None) => self.workspaces.lend(gpu, stream.raw(), bytes, |address| run_with(address, fault_word)),
+        let fault_word = if kernel.reports_faults() { self.fault_word::<O>(gpu, stream)? } else { 0 };
+        if kernel.owns_memory() {
+            stream.note_plan_memory()?;
+        }
+        let queue = |workspace| run_with(workspace, fault_word);
+        match (kernel.workspace_bytes(), &place.workspace, stream.allocator()) {
+            (0, _, _) => queue(0),
+            (bytes, Some(given), _) => queue(callers_workspace(device, given, bytes)?),
+            (bytes, None, Some(allocator)) => allocator.lend(gpu.ordinal, bytes, &queue),
+            (bytes, None, None) => {
+                stream.note_plan_memory()?;
+                self.workspaces.lend(gpu, stream.raw(), bytes, queue)
+            }
         }
     }
 
     /// Reports, once, a fault that a run found on the device. If a run could have found one, this waits for the device.
     pub fn check<O: Operation>(&self) -> Result<()> {
-        let Some(word) = self.fault_word.get() else { return Ok(()) };
-        let mut bytes = [0; 4];
-        word.read(&mut bytes)?;
-        let fault = u32::from_ne_bytes(bytes);
-        if fault == 0 {
-            return Ok(());
+        match self.fault_word.get() {
+            None => Ok(()),
+            Some(FaultWord::DeviceWide { gpu, .. }) => gpu.check(),
+            Some(FaultWord::Private(word)) => {
+                let mut bytes = [0; 4];
+                word.read(&mut bytes)?;
+                match u32::from_ne_bytes(bytes) {
+                    0 => Ok(()),
+                    fault => word.zero().and(Err(O::fault(fault))),
+                }
+            }
         }
-        word.zero()?;
-        Err(O::fault(fault))
     }
 }
 

@@ -2,10 +2,11 @@
 
 use std::ffi::c_void;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use crate::cuda::{Capture, Gpu, RawStream};
 use crate::error::invalid;
-use crate::{Device, Mistake, Result};
+use crate::{Allocator, Device, Error, Mistake, Result};
 
 /// A queue of work on a device. On a GPU a run returns once it is queued; on the CPU, once it is done.
 ///
@@ -23,24 +24,31 @@ pub struct Stream {
     device: Device,
     raw: RawStream,
     is_owned: bool,
+    allocator: Option<&'static dyn Allocator>,
+    /// Whether work on it, outside any graph, uses memory that a plan owns.
+    uses_plan_memory: AtomicBool,
 }
 
 impl Device {
     /// CUDA's legacy default stream.
     pub fn default_stream(&self) -> Stream {
-        Stream { device: self.clone(), raw: RawStream::DEFAULT, is_owned: false }
+        Stream::new(self, RawStream::DEFAULT, false)
     }
 
     /// A new stream, which does not synchronise with the default one.
     pub fn new_stream(&self) -> Result<Stream> {
         match self.gpu() {
-            Some(gpu) => Ok(Stream { device: self.clone(), raw: gpu.create_stream()?, is_owned: true }),
+            Some(gpu) => Ok(Stream::new(self, gpu.create_stream()?, true)),
             None => Ok(self.default_stream()),
         }
     }
 }
 
 impl Stream {
+    fn new(device: &Device, raw: RawStream, is_owned: bool) -> Self {
+        Self { device: device.clone(), raw, is_owned, allocator: None, uses_plan_memory: false.into() }
+    }
+
     /// Borrows a `CUstream` that another library owns.
     ///
     /// # Safety
@@ -50,7 +58,17 @@ impl Stream {
         if let Some(gpu) = device.gpu() {
             gpu.borrow_stream(raw);
         }
-        Self { device: device.clone(), raw, is_owned: false }
+        Self::new(device, raw, false)
+    }
+
+    /// Takes the workspaces of its runs from a framework's allocator.
+    ///
+    /// # Safety
+    /// It is that framework's current stream for as long as it is used.
+    #[doc(hidden)]
+    pub unsafe fn with_allocator(mut self, allocator: &'static dyn Allocator) -> Self {
+        self.allocator = Some(allocator);
+        self
     }
 
     /// Its `CUstream`: null for the default stream, and on the CPU.
@@ -104,6 +122,27 @@ impl Stream {
         Err(invalid(Mistake::Device, "stream", format!("one of {device}"), format!("one of {}", self.device)))
     }
 
+    /// Reports, once, a fault that its GPU has found so far. It neither waits nor calls the driver.
+    #[doc(hidden)]
+    #[inline]
+    pub fn expect_no_fault(&self) -> Result<()> {
+        let Some(gpu) = self.device.gpu() else { return Ok(()) };
+        gpu.faults.take().map_err(|cause| Error::EarlierCall(cause.into()))
+    }
+
+    pub(crate) fn allocator(&self) -> Option<&'static dyn Allocator> {
+        self.allocator
+    }
+
+    /// Makes the freeing of plans' memory follow its work, even after it is dropped. A graph keeps what it uses instead.
+    #[inline]
+    pub(crate) fn note_plan_memory(&self) -> Result<()> {
+        if !self.uses_plan_memory.load(Relaxed) && !self.is_capturing()? {
+            self.uses_plan_memory.store(true, Relaxed);
+        }
+        Ok(())
+    }
+
     pub(crate) fn raw(&self) -> RawStream {
         self.raw
     }
@@ -124,11 +163,12 @@ impl Stream {
 impl Drop for Stream {
     fn drop(&mut self) {
         let Some(gpu) = self.device.gpu() else { return };
+        if self.raw != RawStream::DEFAULT {
+            gpu.return_stream(self.raw, *self.uses_plan_memory.get_mut());
+        }
         if self.is_owned {
             // SAFETY: `new_stream` made the handle on this GPU, and it is not used again.
             unsafe { gpu.destroy_stream(self.raw) };
-        } else if self.raw != RawStream::DEFAULT {
-            gpu.return_stream(self.raw);
         }
     }
 }

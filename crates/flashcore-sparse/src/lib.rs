@@ -21,6 +21,7 @@ mod prune;
 pub mod reference;
 mod regroup;
 mod round;
+mod routing;
 pub mod sample;
 mod schedule;
 
@@ -34,3 +35,4 @@ pub use problem::Problem;
 pub use prune::Keep;
 pub use regroup::BLOCK_CHOICES;
 pub use round::round_all;
+pub use routing::{Permute, PermuteCall, Unpermute, UnpermuteCall};

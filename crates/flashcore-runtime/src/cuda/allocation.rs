@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use super::gpu::Gpu;
-use super::memory::Block;
+use super::memory::{Block, Owner};
 use super::streams::RawStream;
 use crate::Result;
 
@@ -15,9 +15,9 @@ pub struct Allocation {
 }
 
 impl Allocation {
-    /// Memory with arbitrary contents, for a plan. Freeing it waits for the device.
+    /// Memory with arbitrary contents, for a plan, which any stream may use at once.
     pub fn new(gpu: &Arc<Gpu>, bytes: usize) -> Result<Self> {
-        Ok(Self { gpu: gpu.clone(), block: gpu.memory.allocate(bytes, None)?, bytes })
+        Self::for_any_stream(gpu, Owner::Plan, bytes)
     }
 
     /// As [`Self::new`], with a copy of `items`.
@@ -27,16 +27,21 @@ impl Allocation {
         Ok(allocation)
     }
 
-    /// Memory for a tensor, which any stream may use at once. Freeing it waits for nothing.
+    /// Memory for a tensor, which any stream may use at once.
     pub(crate) fn pooled(gpu: &Arc<Gpu>, bytes: usize) -> Result<Self> {
-        let allocation = Self::pooled_on(gpu, gpu.memory.transfers, bytes)?;
-        gpu.synchronize_stream(gpu.memory.transfers)?;
-        Ok(allocation)
+        Self::for_any_stream(gpu, Owner::Tensor, bytes)
     }
 
     /// As [`Self::pooled`], but only for work that follows what `stream` holds now.
     pub(crate) fn pooled_on(gpu: &Arc<Gpu>, stream: RawStream, bytes: usize) -> Result<Self> {
-        Ok(Self { gpu: gpu.clone(), block: gpu.memory.allocate(bytes, Some(stream))?, bytes })
+        Ok(Self { gpu: gpu.clone(), block: gpu.memory.allocate(Owner::Tensor, stream, bytes)?, bytes })
+    }
+
+    fn for_any_stream(gpu: &Arc<Gpu>, owner: Owner, bytes: usize) -> Result<Self> {
+        let stream = gpu.memory.transfers;
+        let allocation = Self { gpu: gpu.clone(), block: gpu.memory.allocate(owner, stream, bytes)?, bytes };
+        gpu.synchronize_stream(stream)?;
+        Ok(allocation)
     }
 
     /// Its device address.

@@ -6,7 +6,7 @@ use std::sync::{Arc, PoisonError};
 
 use cudarc::driver::sys::{self, CUfunction_attribute, CUresult};
 
-use super::driver::{driver, driver_version, status};
+use super::driver::{driver, driver_version, raw_driver, status};
 use super::gpu::Gpu;
 use crate::compile::{Binary, Source, compile, recompile};
 use crate::{Error, Result, Stream};
@@ -14,11 +14,20 @@ use crate::{Error, Result, Stream};
 /// Before CUDA 12.3 a graph cannot hold a launch that starts early.
 const FIRST_DRIVER_TO_START_EARLY: u32 = 12_030;
 
+/// Each rule of a user's has kernels of its own. With this many loaded, those that no plan holds are unloaded.
+const MOST_KERNELS: usize = 1024;
+
+/// A `CUmodule`, and the `CUfunction` in it.
+pub(super) struct Module {
+    module: usize,
+    function: usize,
+}
+
 /// A loaded kernel, which takes one struct as its argument.
 #[derive(Clone)]
 pub struct Function {
     gpu: Arc<Gpu>,
-    handle: usize,
+    module: Arc<Module>,
     threads: u32,
     shared_bytes: u32,
     starts_early: bool,
@@ -29,35 +38,59 @@ impl Gpu {
     pub fn function(self: &Arc<Self>, source: &Source) -> Result<Function> {
         let kernels = || self.kernels.lock().unwrap_or_else(PoisonError::into_inner);
         // The lock is not held while compiling, so that different kernels compile in parallel.
-        let loaded = kernels().get(source).copied();
-        let handle = match loaded {
-            Some(handle) => handle,
+        let loaded = kernels().get(source).cloned();
+        let module = match loaded {
+            Some(module) => module,
             None => {
+                self.unload_unused(MOST_KERNELS)?;
                 let function = Function::load(self, source)?;
-                *kernels().entry(source.clone()).or_insert(function.handle)
+                kernels().entry(source.clone()).or_insert(function.module).clone()
             }
         };
         Ok(Function {
             gpu: self.clone(),
-            handle,
+            module,
             threads: source.threads,
             shared_bytes: source.shared_bytes,
             starts_early: source.starts_early() && driver_version()? >= FIRST_DRIVER_TO_START_EARLY,
         })
+    }
+
+    /// If `limit` kernels are loaded, unloads those that no [`Function`] holds. That waits for their last launches.
+    #[doc(hidden)]
+    pub fn unload_unused(&self, limit: usize) -> Result<()> {
+        let mut kernels = self.kernels.lock().unwrap_or_else(PoisonError::into_inner);
+        let is_unused = |module: &Arc<Module>| Arc::strong_count(module) == 1;
+        if kernels.len() < limit || !kernels.values().any(is_unused) || self.memory.sees_capture()? {
+            return Ok(());
+        }
+        let unused: Vec<_> = kernels.extract_if(|_, module| is_unused(module)).collect();
+        drop(kernels);
+        self.synchronize()?;
+        let _bound = self.context.bind_beside_captures()?;
+        for (_, module) in unused {
+            // SAFETY: nothing else refers to the module, and its launches have ended.
+            unsafe { driver!(cuModuleUnload(module.module as sys::CUmodule)) }?;
+        }
+        Ok(())
     }
 }
 
 impl Function {
     fn load(gpu: &Arc<Gpu>, source: &Source) -> Result<Self> {
         let load = |binary: Binary| {
-            // SAFETY: the binary is NVRTC's, or a copy of it that matches its hash.
-            let function =
-                unsafe { Self::from_binary(gpu, &binary, source.entry(), source.threads, source.shared_bytes) }?;
+            let function = gpu.memory.with_room(|| {
+                // SAFETY: the binary is NVRTC's, or a copy of it that matches its hash.
+                unsafe { Self::from_binary(gpu, &binary, source.entry(), source.threads, source.shared_bytes) }
+            })?;
             function.expect_registers(source)?;
             Ok(function)
         };
         // A stored kernel may come from an NVRTC that is too new for this driver.
         load(compile(source, gpu.specs.target)?).or_else(|error: Error| {
+            if error.is_out_of_gpu_memory() {
+                return Err(error);
+            }
             tracing::warn!(%error, kernel = source.entry(), "a compiled kernel does not load, so it is compiled again");
             load(recompile(source, gpu.specs.target)?)
         })
@@ -70,7 +103,7 @@ impl Function {
         let attribute = CUfunction_attribute::CU_FUNC_ATTRIBUTE_NUM_REGS;
         let mut given = 0;
         // SAFETY: the function is loaded, and `given` is writable.
-        unsafe { driver!(cuFuncGetAttribute(&mut given, attribute, self.handle as sys::CUfunction)) }?;
+        unsafe { driver!(cuFuncGetAttribute(&mut given, attribute, self.handle())) }?;
         // The hardware hands out registers eight at a time.
         if (given as usize).next_multiple_of(8) < needed {
             let log = format!("it has {given} registers for each thread, and its setmaxnreg counts on {needed}");
@@ -97,13 +130,23 @@ impl Function {
         // SAFETY: the caller's promise; both texts end with a zero, and the results are written to locals.
         unsafe {
             // A driver that cannot run the machine code may still compile the PTX.
-            if driver!(cuModuleLoadData(&mut module, binary.cubin.as_ptr().cast())).is_err() {
+            if let Err(error) = driver!(cuModuleLoadData(&mut module, binary.cubin.as_ptr().cast())) {
+                if error.is_out_of_gpu_memory() {
+                    return Err(error);
+                }
+                tracing::debug!(%error, kernel = entry, "the machine code does not load, so the PTX is tried");
                 driver!(cuModuleLoadData(&mut module, format!("{}\0", binary.ptx).as_ptr().cast()))?;
             }
             driver!(cuModuleGetFunction(&mut function, module, format!("{entry}\0").as_ptr().cast()))?;
             driver!(cuFuncSetAttribute(function, shared_limit, shared_bytes as i32))?;
         }
-        Ok(Self { gpu: gpu.clone(), handle: function as usize, threads, shared_bytes, starts_early: false })
+        let module = Arc::new(Module { module: module as usize, function: function as usize });
+        Ok(Self { gpu: gpu.clone(), module, threads, shared_bytes, starts_early: false })
+    }
+
+    #[inline]
+    fn handle(&self) -> sys::CUfunction {
+        self.module.function as sys::CUfunction
     }
 
     /// The GPU that it is loaded on.
@@ -163,6 +206,6 @@ impl Function {
         };
         let mut arguments = [params.cast_mut()];
         // SAFETY: the caller's promise; the driver copies the argument before it returns.
-        unsafe { sys::cuLaunchKernelEx(&config, self.handle as sys::CUfunction, arguments.as_mut_ptr(), null_mut()) }
+        unsafe { raw_driver!(cuLaunchKernelEx(&config, self.handle(), arguments.as_mut_ptr(), null_mut())) }
     }
 }

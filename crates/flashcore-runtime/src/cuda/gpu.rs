@@ -8,6 +8,8 @@ use cudarc::driver::sys::{self, CUdevice_attribute as Attribute};
 
 use super::context::{Binding, Context};
 use super::driver::{driver, gpu_count, log_failed_release};
+use super::faults::Faults;
+use super::function::Module;
 use super::memory::Memory;
 use super::streams::RawStream;
 use crate::compile::{Source, Target};
@@ -15,6 +17,8 @@ use crate::{Error, Result};
 
 /// Ampere.
 const OLDEST_TARGET: Target = Target(80);
+
+static OPEN: Mutex<BTreeMap<usize, Arc<Gpu>>> = Mutex::new(BTreeMap::new());
 
 /// What kernels and their cost models need to know about a GPU.
 #[derive(Clone, Copy, Debug)]
@@ -38,7 +42,7 @@ impl Specs {
     }
 }
 
-/// A GPU. Its context and loaded kernels last as long as the process.
+/// A GPU. Its context lasts as long as the process.
 pub struct Gpu {
     /// Its CUDA ordinal.
     pub ordinal: usize,
@@ -48,13 +52,12 @@ pub struct Gpu {
     pub specs: Specs,
     pub(super) context: Context,
     pub(super) memory: Memory,
-    /// The handles of its loaded kernels.
-    pub(super) kernels: Mutex<HashMap<Source, usize>>,
+    pub(crate) faults: Faults,
+    pub(super) kernels: Mutex<HashMap<Source, Arc<Module>>>,
 }
 
 impl Gpu {
     pub(crate) fn open(ordinal: usize) -> Result<Arc<Self>> {
-        static OPEN: Mutex<BTreeMap<usize, Arc<Gpu>>> = Mutex::new(BTreeMap::new());
         let mut open = OPEN.lock().unwrap_or_else(PoisonError::into_inner);
         if let Some(gpu) = open.get(&ordinal) {
             return Ok(gpu.clone());
@@ -90,7 +93,8 @@ impl Gpu {
         let has_pools = attribute(device, Attribute::CU_DEVICE_ATTRIBUTE_MEMORY_POOLS_SUPPORTED)? != 0;
         let context = Context::of(device)?;
         let memory = Memory::new(context, device, has_pools)?;
-        Ok(Self { ordinal, name, specs, context, memory, kernels: Mutex::default() })
+        let faults = Faults::new(context)?;
+        Ok(Self { ordinal, name, specs, context, memory, faults, kernels: Mutex::default() })
     }
 
     /// Whether the driver is `flashcore-emulator`, whose runs say nothing about speed.
@@ -108,6 +112,19 @@ impl Gpu {
         self.memory.wait_for_work()
     }
 
+    /// Waits for it, and reports once a fault that any queued run has found.
+    pub(crate) fn check(&self) -> Result<()> {
+        self.synchronize()?;
+        self.faults.take()
+    }
+
+    /// Waits for each GPU on which a queued run could find a fault, and reports the first of those that they found.
+    pub fn check_all() -> Result<()> {
+        let open: Vec<Arc<Self>> = OPEN.lock().unwrap_or_else(PoisonError::into_inner).values().cloned().collect();
+        let outcomes: Vec<_> = open.iter().filter(|gpu| gpu.faults.are_in_use()).map(|gpu| gpu.check()).collect();
+        outcomes.into_iter().collect()
+    }
+
     pub(crate) fn create_stream(&self) -> Result<RawStream> {
         let _bound = self.context.bind_beside_captures()?;
         let stream = RawStream::create()?;
@@ -120,14 +137,13 @@ impl Gpu {
         self.memory.watch(stream);
     }
 
-    pub(crate) fn return_stream(&self, stream: RawStream) {
-        log_failed_release(self.memory.unwatch(stream));
+    pub(crate) fn return_stream(&self, stream: RawStream, uses_plan_memory: bool) {
+        log_failed_release(self.memory.unwatch(stream, uses_plan_memory));
     }
 
     /// # Safety
-    /// `stream` came from [`Self::create_stream`] and is not used again.
+    /// `stream` came from [`Self::create_stream`], has been returned, and is not used again.
     pub(crate) unsafe fn destroy_stream(&self, stream: RawStream) {
-        self.return_stream(stream);
         // SAFETY: the caller's promise. Work still queued on the stream runs to its end.
         let destroy = |_bound| unsafe { driver!(cuStreamDestroy_v2(stream.as_sys())) };
         log_failed_release(self.context.bind_beside_captures().and_then(destroy));

@@ -4,7 +4,7 @@ use std::ptr::null_mut;
 
 use cudarc::driver::sys::{self, CUresult, CUstreamCaptureStatus};
 
-use super::driver::{driver, log_failed_release, status};
+use super::driver::{driver, log_failed_release, raw_driver, status};
 use crate::Result;
 
 /// The handle of a stream that is alive wherever it is used.
@@ -51,7 +51,7 @@ impl RawStream {
     pub(super) fn is_caught_in_capture(self) -> Result<bool> {
         let mut state = CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_NONE;
         // SAFETY: the stream is alive, and `state` is writable.
-        match unsafe { sys::cuStreamIsCapturing(self.as_sys(), &mut state) } {
+        match unsafe { raw_driver!(cuStreamIsCapturing(self.as_sys(), &mut state)) } {
             CUresult::CUDA_ERROR_STREAM_CAPTURE_IMPLICIT => return Ok(true),
             outcome => status("cuStreamIsCapturing", outcome)?,
         }

@@ -24,8 +24,6 @@ enum User {
 struct Eager {
     user: User,
     memory: Allocation,
-    /// Its earlier, smaller memory. Freeing that would wait for the device, and all of it is less than `memory`.
-    outgrown: Vec<Allocation>,
 }
 
 struct Captured {
@@ -49,7 +47,7 @@ pub(crate) struct Workspaces(Mutex<State>);
 impl Workspaces {
     /// Allocates ahead, so that runs on one stream never have to.
     pub fn reserve(&self, gpu: &Arc<Gpu>, bytes: usize) -> Result<()> {
-        let reserved = Eager { user: User::Nobody, memory: Allocation::new(gpu, bytes)?, outgrown: Vec::new() };
+        let reserved = Eager { user: User::Nobody, memory: Allocation::new(gpu, bytes)? };
         self.0.lock().unwrap_or_else(PoisonError::into_inner).eager.push(reserved);
         Ok(())
     }
@@ -86,13 +84,12 @@ impl State {
             }
             let memory = Allocation::new(gpu, bytes)?;
             let address = memory.address();
-            self.eager.push(Eager { user, memory, outgrown: Vec::new() });
+            self.eager.push(Eager { user, memory });
             return Ok(address);
         };
         own.user = user;
         if own.memory.bytes() < bytes {
-            let larger = Allocation::new(gpu, bytes.max(2 * own.memory.bytes()))?;
-            own.outgrown.push(std::mem::replace(&mut own.memory, larger));
+            own.memory = Allocation::new(gpu, bytes.max(2 * own.memory.bytes()))?;
         }
         Ok(own.memory.address())
     }

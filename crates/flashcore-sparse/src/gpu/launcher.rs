@@ -122,6 +122,10 @@ impl Kernel<Problem> for Launcher {
         self.product.tiling.product.groups.is_some()
     }
 
+    fn owns_memory(&self) -> bool {
+        true
+    }
+
     unsafe fn run(&self, run: &Run, _: &Call, operands: &Operands) -> Result<()> {
         if operands.out.is_empty() {
             return Ok(());

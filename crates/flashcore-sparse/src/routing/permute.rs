@@ -1,0 +1,163 @@
+//! A stable counting sort of a router's choices by expert.
+
+use flashcore_runtime::check::{expect_device, expect_dtype, expect_rank, expect_shape, invalid, try_zeroed};
+use flashcore_runtime::compile::File;
+use flashcore_runtime::cuda::{Divisor, Function};
+use flashcore_runtime::{
+    Candidate, DType, Device, Hardware, Kernel, Mistake, Operation, PORTABLE, Result, Run, Scope, View, ViewMut,
+};
+
+use super::{MOST_ITEMS, source};
+use crate::gpu::FILES;
+
+/// The problem of sorting choices, which is the same for every router.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Permute;
+
+/// A router's choices, and the contiguous, writable tables that are made from them.
+pub struct PermuteCall<'a> {
+    choices: View<'a>,
+    offsets: View<'a>,
+    gather: View<'a>,
+    places: View<'a>,
+}
+
+impl<'a> PermuteCall<'a> {
+    /// All are i32. `choices` is `[tokens, top_k, words]`: each expert's number in one word, or in two with the low one
+    /// first. A number that is no expert's here, such as one of another process, sorts after all groups.
+    ///
+    /// `offsets`, `[experts]`, and `gather`, `[tokens · top_k]`, are as a grouped product takes them. `places`, of that
+    /// shape too, gets the product's row for each choice.
+    pub fn new(device: &Device, choices: View<'a>, tables: [ViewMut<'a>; 3]) -> Result<Self> {
+        let [offsets, gather, places] = tables.map(ViewMut::into_view);
+        expect_device("choices", &choices, device)?;
+        expect_dtype("choices", &choices, DType::I32)?;
+        let [tokens, top_k, words] = expect_rank("choices", &choices, "[tokens, top_k, words]")?;
+        let [experts] = expect_rank("offsets", &offsets, "[experts]")?;
+        let pairs = tokens.saturating_mul(top_k);
+        if pairs.max(experts) > MOST_ITEMS || !(1..=2).contains(&words) {
+            let got = format!("shape {:?}", choices.shape());
+            return Err(invalid(Mistake::Shape, "choices", "up to 2^30, each of 1 or 2 words", got));
+        }
+        for (name, table, length) in
+            [("offsets", &offsets, experts), ("gather", &gather, pairs), ("places", &places, pairs)]
+        {
+            expect_device(name, table, device)?;
+            expect_dtype(name, table, DType::I32)?;
+            expect_shape(name, table, &[length])?;
+            if length > 1 && table.strides() != [1] {
+                return Err(invalid(Mistake::Stride, name, "a stride of 1", table.strides()[0]));
+            }
+        }
+        Ok(Self { choices, offsets, gather, places })
+    }
+
+    fn experts(&self) -> usize {
+        self.offsets.shape()[0]
+    }
+
+    fn pairs(&self) -> usize {
+        self.places.shape()[0]
+    }
+
+    fn top_k(&self) -> usize {
+        self.choices.shape()[1]
+    }
+}
+
+impl Operation for Permute {
+    type Call<'a> = PermuteCall<'a>;
+    /// The tables are part of the call.
+    type Outputs<'a> = ();
+
+    const FILES: &'static [File] = FILES;
+
+    fn of<'c>(_: &'c PermuteCall<'_>) -> &'c Self {
+        &Self
+    }
+
+    fn candidates(&self, hardware: Hardware, _: Scope) -> Result<Vec<Candidate<'_, Self>>> {
+        let Hardware::Gpu(specs) = hardware else {
+            return Ok(vec![Candidate::on_cpu(PORTABLE.into(), f64::INFINITY, |_| Ok(CountingSort))]);
+        };
+        let source = source::<Params>("permute", &specs);
+        let sources = vec![source.clone()];
+        Ok(vec![Candidate::on_gpu(PORTABLE.into(), f64::INFINITY, sources, move |gpu| {
+            gpu.function(&source).map(Launcher)
+        })])
+    }
+
+    fn admits(&self, _: &Self) -> Result<()> {
+        Ok(())
+    }
+}
+
+struct CountingSort;
+
+impl Kernel<Permute> for CountingSort {
+    unsafe fn run(&self, _: &Run, call: &PermuteCall, (): &()) -> Result<()> {
+        let PermuteCall { choices, offsets, gather, places } = call;
+        let strides = choices.strides();
+        // SAFETY: this kernel's device is the host, and each use is for an entry of the table, which is writable.
+        let set = |table: &View, at, value| unsafe { table.as_ptr().cast::<u32>().cast_mut().add(at).write(value) };
+        // They are read once, so that the counts hold even if another thread writes the choices.
+        let mut groups: Vec<u32> = try_zeroed(&[call.pairs()])?;
+        let mut next_row: Vec<u32> = try_zeroed(&[call.experts() + 1])?;
+        for (pair, group) in groups.iter_mut().enumerate() {
+            let first = pair / call.top_k() * strides[0] + pair % call.top_k() * strides[1];
+            // SAFETY: this kernel's device is the host, and the pair has each word that is asked for.
+            let word = |at: usize| unsafe { choices.as_ptr().cast::<u32>().add(first + at * strides[2]).read() };
+            let number = if choices.shape()[2] == 2 && word(1) != 0 { u32::MAX } else { word(0) };
+            *group = number.min(call.experts() as u32);
+            next_row[*group as usize] += 1;
+        }
+        let mut end = 0;
+        for (group, row) in next_row.iter_mut().enumerate() {
+            let count = std::mem::replace(row, end);
+            end += count;
+            if group < call.experts() {
+                set(offsets, group, end);
+            }
+        }
+        for (pair, &group) in groups.iter().enumerate() {
+            let row = &mut next_row[group as usize];
+            set(places, pair, *row);
+            set(gather, *row as usize, (pair / call.top_k()) as u32);
+            *row += 1;
+        }
+        Ok(())
+    }
+}
+
+#[repr(C)]
+struct Params {
+    choices: u64,
+    strides: [u64; 3],
+    offsets: u64,
+    gather: u64,
+    places: u64,
+    top_k: Divisor,
+    words: u32,
+    pairs: u32,
+    experts: u32,
+}
+
+struct Launcher(Function);
+
+impl Kernel<Permute> for Launcher {
+    unsafe fn run(&self, run: &Run, call: &PermuteCall, (): &()) -> Result<()> {
+        let params = Params {
+            choices: call.choices.as_ptr() as u64,
+            strides: std::array::from_fn(|axis| call.choices.strides()[axis] as u64),
+            offsets: call.offsets.as_ptr() as u64,
+            gather: call.gather.as_ptr() as u64,
+            places: call.places.as_ptr() as u64,
+            top_k: Divisor::new(call.top_k().clamp(1, MOST_ITEMS)),
+            words: call.choices.shape()[2] as u32,
+            pairs: call.pairs() as u32,
+            experts: call.experts() as u32,
+        };
+        // SAFETY: the caller's promise.
+        unsafe { self.0.launch(run.stream, call.experts() + 1, &params) }
+    }
+}
