@@ -8,11 +8,10 @@ use pyo3::prelude::*;
 use pyo3::types::PyTuple;
 
 use crate::call::{Call, Pass};
-use crate::error::{Names, to_python};
+use crate::error::{ALL_NAMES, Names, to_python};
 use crate::tensors::{Site, Tensor};
 
 thread_local! {
-    /// Each thread has its own, so that `check_lengths` hears only of that thread's faults.
     pub static PLANS: PlanCache = const { PlanCache::new() };
 }
 
@@ -28,7 +27,7 @@ pub fn attention(py: Python, threads: usize, call: &Bound<PyTuple>, out: Tensor,
         Some(lse) => Some(site.write("lse", lse)?),
         None => None,
     };
-    site.run(py, |stream| PLANS.with(|plans| plans.attention(&attention, stream, inputs, out, lse)))
+    site.run(py, |stream| PLANS.with(|plans| plans.attention(&attention, stream, inputs.fill_padding(), out, lse)))
 }
 
 /// Which kernel the call gets, and why.
@@ -96,8 +95,8 @@ pub fn merge(
     site.run(out.py(), |stream| flashcore_api::merge(stream, first, second, merged))
 }
 
-/// Waits for the GPU, and raises ValueError for a length or page out of range that this thread's calls found there.
+/// Waits for the GPUs, and raises ValueError for a length or page out of range that any call found there.
 #[pyfunction]
 pub fn check_lengths(py: Python) -> PyResult<()> {
-    py.detach(|| PLANS.with(PlanCache::check)).map_err(|error| to_python(&[], error))
+    py.detach(PlanCache::check_all).map_err(|error| to_python(ALL_NAMES, error))
 }

@@ -1,29 +1,28 @@
 //! The backward pass of attention.
 
-use flashcore_api::{BackwardInputs, GradientsMut, Mistake};
-use flashcore_runtime::check::invalid;
+use flashcore_api::{BackwardInputs, DType, GradientsMut, ViewMut};
 use pyo3::exceptions::PyTypeError;
 use pyo3::prelude::*;
 use pyo3::types::PyTuple;
 
+use crate::allocator::LibraryAllocator;
 use crate::attention::PLANS;
 use crate::call::{Call, Pass};
-use crate::tensors::{Site, Tensor};
+use crate::dlpack::exchange;
 
 type Owned<'py> = Bound<'py, PyAny>;
 
 /// Fills `gradients`: those of `q`, `k` and `v`, and of the mask, the sinks and the captured tables unless they are `None`.
 ///
-/// `results` is `out`, `lse`, `d_out` and `d_lse`. On a GPU, `allocate` is asked for a tensor of so many bytes or more.
+/// `results` is `out`, `lse`, `d_out` and `d_lse`.
 #[pyfunction]
-#[pyo3(signature = (threads, call, results, gradients, allocate, /))]
+#[pyo3(signature = (threads, call, results, gradients, /))]
 pub fn attention_backward<'py>(
     py: Python<'py>,
     threads: usize,
     call: &Bound<'py, PyTuple>,
     results: (Owned<'py>, Owned<'py>, Owned<'py>, Option<Owned<'py>>),
     gradients: Vec<Option<Owned<'py>>>,
-    allocate: Py<PyAny>,
 ) -> PyResult<()> {
     let fields = Vec::from_iter(call);
     let mut captures = None;
@@ -52,29 +51,17 @@ pub fn attention_backward<'py>(
         }
     }
 
-    // It holds the workspace until the work is queued, or else what the allocator raised.
-    let mut allocated: Option<PyResult<Py<PyAny>>> = None;
-    let ran = site.run(py, |stream| {
-        let workspace = |bytes: usize| {
-            Python::attach(|py| {
-                let lent = allocate.call1(py, (bytes,)).and_then(|tensor| Ok((lend(&site, tensor.bind(py))?, tensor)));
-                let (view, tensor) = match lent {
-                    Ok((view, tensor)) => (Some(view), Ok(tensor)),
-                    Err(error) => (None, Err(error)),
-                };
-                allocated = Some(tensor);
-                view.ok_or_else(|| invalid(Mistake::Value, "workspace", format!("{bytes} bytes"), "none"))
-            })
+    let allocator = LibraryAllocator::of(exchange("out", out)?);
+    site.run(py, |stream| {
+        // It is held until the work is queued.
+        let mut workspace = None;
+        let lend = |bytes: usize| {
+            let device = stream.device();
+            let ordinal = device.cuda_ordinal().expect("only a GPU's kernels have a workspace");
+            let first = workspace.insert(allocator.allocate(ordinal, bytes)?).first();
+            // SAFETY: this is new memory of that device, and a bool takes one byte.
+            unsafe { ViewMut::from_raw_parts(device, first, DType::Bool, &[bytes], &[1]) }
         };
-        PLANS.with(|plans| plans.attention_backward(&attention, stream, inputs, views, workspace))
-    });
-    allocated.transpose()?;
-    ran
-}
-
-/// The caller keeps `tensor` for as long as it uses the result.
-fn lend<'a>(site: &Site, tensor: Tensor) -> PyResult<flashcore_api::ViewMut<'a>> {
-    let view = site.write("workspace", tensor)?;
-    // SAFETY: only the lifetime changes, and the one caller holds the tensor until the work is queued.
-    Ok(unsafe { std::mem::transmute::<flashcore_api::ViewMut<'_>, flashcore_api::ViewMut<'a>>(view) })
+        PLANS.with(|plans| plans.attention_backward(&attention, stream, inputs, views, lend))
+    })
 }

@@ -29,7 +29,32 @@ pub struct Description {
 
 impl Description {
     pub fn of(name: &str, tensor: &Bound<PyAny>) -> PyResult<Self> {
-        let describe = exchange(tensor).and_then(|table| table.dltensor_from_py_object_no_sync);
+        Self::typed(name, tensor, |given| dtype(name, given))
+    }
+
+    /// FlashCore's views have no int64, so these integers get one more last axis: their 32-bit words, the low one first.
+    pub fn of_words(name: &str, tensor: &Bound<PyAny>) -> PyResult<Self> {
+        let mut words = 1;
+        let mut description = Self::typed(name, tensor, |given| match (given.code, given.bits, given.lanes) {
+            (DLDataTypeCode::INT, 32 | 64, 1) => {
+                words = usize::from(given.bits / 32);
+                Ok(DType::I32)
+            }
+            _ => Err(PyTypeError::new_err(format!("{name}: expected int32 or int64, got {}", type_name(given)))),
+        })?;
+        if description.rank == MAX_RANK {
+            return Err(invalid(name, "at most 3 axes", MAX_RANK));
+        }
+        description.strides = description.strides.map(|stride| stride.wrapping_mul(words));
+        description.shape[description.rank] = words;
+        description.strides[description.rank] = 1;
+        description.rank += 1;
+        Ok(description)
+    }
+
+    #[inline]
+    fn typed(name: &str, tensor: &Bound<PyAny>, dtype: impl FnOnce(DLDataType) -> PyResult<DType>) -> PyResult<Self> {
+        let describe = exchange(name, tensor)?.dltensor_from_py_object_no_sync;
         let Some(describe) = describe else { return Err(not_a_tensor(name, tensor)) };
         let mut lent = DLTensor::default();
         // SAFETY: the function is that of the tensor's own type, and `lent` is writable.
@@ -48,7 +73,7 @@ impl Description {
         Ok(Self {
             first: lent.data.wrapping_byte_add(lent.byte_offset as usize),
             cuda_ordinal: cuda_ordinal(name, lent.device)?,
-            dtype: dtype(name, lent.dtype)?,
+            dtype: dtype(lent.dtype)?,
             rank: shape.len(),
             shape: unsigned(name, shape)?,
             strides: unsigned(name, &strides)?,
@@ -58,7 +83,7 @@ impl Description {
 
 /// The `CUstream` on which the tensor's library is queueing work for this GPU.
 pub fn current_stream(name: &str, tensor: &Bound<PyAny>, cuda_ordinal: usize) -> PyResult<*mut c_void> {
-    let Some(current_stream) = exchange(tensor).and_then(|table| table.current_work_stream) else {
+    let Some(current_stream) = exchange(name, tensor)?.current_work_stream else {
         return Err(not_a_tensor(name, tensor));
     };
     let mut stream = std::ptr::null_mut();
@@ -69,8 +94,13 @@ pub fn current_stream(name: &str, tensor: &Bound<PyAny>, cuda_ordinal: usize) ->
     Ok(stream)
 }
 
-/// The table of functions of the tensor's type, if it has one in the version that we know.
-fn exchange(tensor: &Bound<PyAny>) -> Option<&'static DLPackExchangeAPI> {
+/// The table of functions of the tensor's type.
+pub fn exchange(name: &str, tensor: &Bound<PyAny>) -> PyResult<&'static DLPackExchangeAPI> {
+    known_exchange(tensor).ok_or_else(|| not_a_tensor(name, tensor))
+}
+
+/// That table, if there is one in the version that we know.
+fn known_exchange(tensor: &Bound<PyAny>) -> Option<&'static DLPackExchangeAPI> {
     let attribute = tensor.get_type().getattr(intern!(tensor.py(), "__dlpack_c_exchange_api__")).ok()?;
     let table = attribute.cast::<PyCapsule>().ok()?.pointer_checked(Some(CAPSULE_NAME)).ok()?;
     // SAFETY: a capsule of this name holds a table that is never freed, and starts with this header in every version.
@@ -111,19 +141,29 @@ fn cuda_ordinal(name: &str, device: DLDevice) -> PyResult<Option<usize>> {
 }
 
 fn dtype(name: &str, dtype: DLDataType) -> PyResult<DType> {
-    let kind = match (dtype.code, dtype.bits, dtype.lanes) {
-        (DLDataTypeCode::FLOAT, 16, 1) => return Ok(DType::F16),
-        (DLDataTypeCode::BFLOAT, 16, 1) => return Ok(DType::BF16),
-        (DLDataTypeCode::FLOAT, 32, 1) => return Ok(DType::F32),
-        (DLDataTypeCode::FLOAT8_E4M3FN, 8, 1) => return Ok(DType::E4M3),
-        (DLDataTypeCode::FLOAT8_E5M2, 8, 1) => return Ok(DType::E5M2),
-        (DLDataTypeCode::INT, 32, 1) => return Ok(DType::I32),
-        (DLDataTypeCode::BOOL, 8, 1) => return Ok(DType::Bool),
-        (DLDataTypeCode::INT, ..) => "int",
-        (DLDataTypeCode::UINT, ..) => "uint",
-        (DLDataTypeCode::COMPLEX, ..) => "complex",
+    match (dtype.code, dtype.bits, dtype.lanes) {
+        (DLDataTypeCode::FLOAT, 16, 1) => Ok(DType::F16),
+        (DLDataTypeCode::BFLOAT, 16, 1) => Ok(DType::BF16),
+        (DLDataTypeCode::FLOAT, 32, 1) => Ok(DType::F32),
+        (DLDataTypeCode::FLOAT8_E4M3FN, 8, 1) => Ok(DType::E4M3),
+        (DLDataTypeCode::FLOAT8_E5M2, 8, 1) => Ok(DType::E5M2),
+        (DLDataTypeCode::INT, 32, 1) => Ok(DType::I32),
+        (DLDataTypeCode::BOOL, 8, 1) => Ok(DType::Bool),
+        _ => {
+            let expected =
+                "float16, bfloat16, float32, float8_e4m3fn or float8_e5m2 values, int32 indices or a bool mask";
+            Err(PyTypeError::new_err(format!("{name}: expected {expected}, got {}", type_name(dtype))))
+        }
+    }
+}
+
+fn type_name(dtype: DLDataType) -> String {
+    let kind = match dtype.code {
+        DLDataTypeCode::BOOL => return "bool".into(),
+        DLDataTypeCode::INT => "int",
+        DLDataTypeCode::UINT => "uint",
+        DLDataTypeCode::COMPLEX => "complex",
         _ => "float",
     };
-    let expected = "float16, bfloat16, float32, float8_e4m3fn or float8_e5m2 values, int32 indices or a bool mask";
-    Err(PyTypeError::new_err(format!("{name}: expected {expected}, got {kind}{}", dtype.bits)))
+    format!("{kind}{}", dtype.bits)
 }

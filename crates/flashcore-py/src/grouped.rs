@@ -1,4 +1,4 @@
-//! The grouped product.
+//! The grouped product, and the routing of a mixture of experts around it.
 
 use flashcore_api::{GroupedInputs, GroupedMatmul};
 use pyo3::prelude::*;
@@ -10,7 +10,7 @@ use crate::tensors::{Site, Tensor};
 
 const NAMES: Names = &[("a", "mat_a"), ("b", "mat_b"), ("offsets", "offs")];
 
-/// Fills `out` with the grouped product. `check_lengths` reports a bad offset or index that a GPU finds.
+/// Fills `out` with the grouped product.
 #[pyfunction]
 #[pyo3(signature = (threads, out, a, b, offsets, bias, gather, activation, gated, /))]
 #[allow(clippy::too_many_arguments, reason = "positional arguments are the cheapest way in from Python")]
@@ -40,4 +40,28 @@ pub fn grouped(
         product = product.gated();
     }
     site.run(py, |stream| PLANS.with(|plans| plans.grouped_matmul(&product, stream, inputs, out)))
+}
+
+/// Sorts a router's choices by expert, into the `offsets` and `gather` of a grouped product, and each choice's row in it.
+#[pyfunction]
+#[pyo3(signature = (threads, choices, offsets, gather, places, /))]
+pub fn permute(threads: usize, choices: Tensor, offsets: Tensor, gather: Tensor, places: Tensor) -> PyResult<()> {
+    let py = choices.py();
+    let site = Site::of_words("choices", choices, threads, &[("choices", "top_k_index")])?;
+    let choices = site.read_words("choices", choices)?;
+    let tables = [site.write("offsets", offsets)?, site.write("gather", gather)?, site.write("places", places)?];
+    site.run(py, |stream| PLANS.with(|plans| plans.permute(stream, choices, tables)))
+}
+
+/// Fills `out` with the sum of each token's results, by the router's weights.
+#[pyfunction]
+#[pyo3(signature = (threads, out, results, places, weights, /))]
+pub fn unpermute(threads: usize, out: Tensor, results: Tensor, places: Tensor, weights: Tensor) -> PyResult<()> {
+    let py = out.py();
+    let site = Site::of("results", results, threads, &[("weights", "top_k_weights")])?;
+    let results = site.read("results", results)?;
+    let places = site.read("places", places)?;
+    let weights = site.read("weights", weights)?;
+    let out = site.write("out", out)?;
+    site.run(py, |stream| PLANS.with(|plans| plans.unpermute(stream, results, places, weights, out)))
 }

@@ -1,5 +1,6 @@
 //! `flashcore._native`: FlashCore's operations on DLPack tensors. The caller allocates every output.
 
+mod allocator;
 mod attention;
 mod backward;
 mod cache;
@@ -21,14 +22,22 @@ mod native {
     #[pymodule_export]
     use crate::cache::{append, copy_pages};
     #[pymodule_export]
-    use crate::grouped::grouped;
+    use crate::error::EarlierCallError;
+    #[pymodule_export]
+    use crate::grouped::{grouped, permute, unpermute};
     #[pymodule_export]
     use crate::rules::classify;
     #[pymodule_export]
-    use crate::sparse::Pattern;
+    use crate::sparse::{Pattern, download, keep_in_graph};
     #[pymodule_export]
     use crate::threads::{forget_threads, use_pytorchs_threads};
 
     #[pymodule_export]
     const VERSION: &str = env!("CARGO_PKG_VERSION");
+
+    #[pymodule_init]
+    fn initialise(_module: &pyo3::Bound<pyo3::types::PyModule>) -> pyo3::PyResult<()> {
+        flashcore_runtime::cuda::on_out_of_memory(crate::allocator::empty_pytorchs_cache);
+        Ok(())
+    }
 }

@@ -150,6 +150,25 @@ impl Pattern {
     }
 }
 
+/// Whether a graph is being captured on the current stream of the indices' GPU. That graph then keeps them alive:
+/// whoever replays it takes the same addresses for the same tensors, so no other indices may get theirs.
+#[pyfunction]
+#[pyo3(signature = (crow_indices, col_indices, /))]
+pub fn keep_in_graph(crow_indices: Tensor, col_indices: Tensor) -> PyResult<bool> {
+    let site = Site::of_words("columns", col_indices, 1, INDICES)?;
+    Ok(site.keep_in_graph(crow_indices)? && site.keep_in_graph(col_indices)?)
+}
+
+/// Copies a GPU's indices to the CPU on a stream of its own, so that a graph may be under capture meanwhile.
+#[pyfunction]
+#[pyo3(signature = (threads, indices, copy, /))]
+pub fn download(threads: usize, indices: Tensor, copy: Tensor) -> PyResult<()> {
+    let site = Site::of("indices", indices, threads, &[])?;
+    let from = site.read("indices", indices)?;
+    let to = Site::of("copy", copy, threads, &[])?.write("copy", copy)?;
+    site.run(indices.py(), |stream| stream.device().new_stream()?.copy(from, to))
+}
+
 /// The address, the number and the size of contiguous indices in host memory. FlashCore's views have no int64.
 #[derive(Clone, Copy, FromPyObject)]
 struct HostIndices {

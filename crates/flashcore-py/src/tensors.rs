@@ -1,15 +1,20 @@
 //! Views of a call's tensors, and the stream that it runs on.
 
+use std::sync::Arc;
+
 use flashcore_api::{DType, Device, Stream, View, ViewMut};
 use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
 
-use crate::dlpack::{Description, current_stream};
+use crate::allocator::LibraryAllocator;
+use crate::dlpack::{Description, current_stream, exchange};
 use crate::error::{Names, python_name, to_python};
 use crate::threads::cpu;
 
 /// A Python tensor, kept alive for `'a`.
 pub type Tensor<'a, 'py> = &'a Bound<'py, PyAny>;
+
+type Describe = fn(&str, Tensor) -> PyResult<Description>;
 
 /// The device and stream of one call, and what it calls its arguments.
 pub struct Site {
@@ -21,20 +26,40 @@ impl Site {
     /// Where `tensor`'s library is working. On the CPU that is so many `threads`.
     pub fn of(name: &'static str, tensor: Tensor, threads: usize, names: Names) -> PyResult<Self> {
         let name = python_name(names, name);
-        let stream = match Description::of(name, tensor)?.cuda_ordinal {
+        Self::on(Description::of(name, tensor)?.cuda_ordinal, name, tensor, threads, names)
+    }
+
+    /// As [`Self::of`], for a tensor of int32 or int64.
+    pub fn of_words(name: &'static str, tensor: Tensor, threads: usize, names: Names) -> PyResult<Self> {
+        let name = python_name(names, name);
+        Self::on(Description::of_words(name, tensor)?.cuda_ordinal, name, tensor, threads, names)
+    }
+
+    fn on(cuda_ordinal: Option<usize>, name: &str, tensor: Tensor, threads: usize, names: Names) -> PyResult<Self> {
+        let stream = match cuda_ordinal {
             None => cpu(threads).map_err(|error| to_python(names, error))?.default_stream(),
             Some(ordinal) => {
                 let gpu = Device::cuda(ordinal).map_err(|error| to_python(names, error))?;
                 let handle = current_stream(name, tensor, ordinal)?;
-                // SAFETY: DLPack's producers work in the primary context, and a current stream outlives the call.
-                unsafe { Stream::from_raw(&gpu, handle) }
+                let allocator = LibraryAllocator::of(exchange(name, tensor)?);
+                // SAFETY: DLPack's producers work in the primary context, and the stream stays current during the call.
+                unsafe { Stream::from_raw(&gpu, handle).with_allocator(allocator) }
             }
         };
         Ok(Self { stream, names })
     }
 
     pub fn read<'a>(&self, name: &'static str, tensor: Tensor<'a, '_>) -> PyResult<View<'a>> {
-        self.view(name, tensor, |device, Description { first, dtype, rank, shape, strides, .. }| {
+        self.read_as(name, tensor, Description::of)
+    }
+
+    /// Views int32 or int64 as [`Description::of_words`] does.
+    pub fn read_words<'a>(&self, name: &'static str, tensor: Tensor<'a, '_>) -> PyResult<View<'a>> {
+        self.read_as(name, tensor, Description::of_words)
+    }
+
+    fn read_as<'a>(&self, name: &'static str, tensor: Tensor<'a, '_>, describe: Describe) -> PyResult<View<'a>> {
+        self.view(name, tensor, describe, |device, Description { first, dtype, rank, shape, strides, .. }| {
             // SAFETY: DLPack says that this memory is on this device. The tensor is borrowed for `'a`, and its library
             // writes and frees it in the order of the current stream.
             unsafe { View::from_raw_parts(device, first, dtype, &shape[..rank], &strides[..rank]) }
@@ -65,7 +90,7 @@ impl Site {
     }
 
     pub fn write<'a>(&self, name: &'static str, tensor: Tensor<'a, '_>) -> PyResult<ViewMut<'a>> {
-        self.view(name, tensor, |device, Description { first, dtype, rank, shape, strides, .. }| {
+        self.view(name, tensor, Description::of, |device, Description { first, dtype, rank, shape, strides, .. }| {
             // SAFETY: as for `read`. It is a new output, or a cache that its owner gave to be written.
             unsafe { ViewMut::from_raw_parts(device, first, dtype, &shape[..rank], &strides[..rank]) }
         })
@@ -75,17 +100,30 @@ impl Site {
         &self,
         name: &'static str,
         tensor: Tensor,
+        describe: Describe,
         make: impl FnOnce(&Device, Description) -> flashcore_api::Result<V>,
     ) -> PyResult<V> {
         let name = python_name(self.names, name);
         let device = self.stream.device();
-        let description = Description::of(name, tensor)?;
+        let description = describe(name, tensor)?;
         if description.cuda_ordinal != device.cuda_ordinal() {
             let expected = device_name(device.cuda_ordinal());
             let got = device_name(description.cuda_ordinal);
             return Err(PyValueError::new_err(format!("{name}: expected a tensor on {expected}, got one on {got}")));
         }
         make(device, description).map_err(|error| PyValueError::new_err(format!("{name}: {error}")))
+    }
+
+    /// Whether a graph is being captured from its stream. That graph then keeps `object` alive.
+    pub fn keep_in_graph(&self, object: &Bound<PyAny>) -> PyResult<bool> {
+        let keep = || {
+            let is_capturing = self.stream.is_capturing()?;
+            if is_capturing {
+                self.stream.keep_in_graph(&Arc::new(object.clone().unbind()))?;
+            }
+            Ok(is_capturing)
+        };
+        keep().map_err(|error| to_python(self.names, error))
     }
 
     /// Runs `work` while other Python threads run.

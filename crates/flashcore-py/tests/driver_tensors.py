@@ -1,4 +1,4 @@
-"""Tensors in memory from the CUDA driver, lent through DLPack's C exchange. The emulator cannot run PyTorch's own."""
+"""Tensors in memory from the CUDA driver, lent through DLPack's C exchange. They need no CUDA build of PyTorch."""
 
 import ctypes as c
 
@@ -21,6 +21,7 @@ def create(name, *arguments):
 call("cuInit", 0)
 call("cuCtxSetCurrent", create("cuDevicePrimaryCtxRetain", 0))
 NON_BLOCKING = 1
+RELAXED = 2
 stream = create("cuStreamCreate", NON_BLOCKING)
 
 
@@ -48,8 +49,28 @@ def current_stream(device_type, ordinal, out):
     return 0
 
 
+class Managed(c.Structure):
+    """With no deleter, since the few that these tests allocate are never freed."""
+
+    _fields_ = [("header", c.c_uint64 * 4), ("tensor", DLTensor)]
+
+
+allocated = []
+
+
+@c.CFUNCTYPE(c.c_int, c.POINTER(DLTensor), c.POINTER(c.c_void_p), c.c_void_p, c.c_void_p)
+def allocate(prototype, out, context, set_error):
+    mode = c.c_int(RELAXED)
+    call("cuThreadExchangeStreamCaptureMode", c.byref(mode))
+    allocated.append(Managed(tensor=DLTensor(create("cuMemAlloc_v2", c.c_size_t(prototype[0].shape[0])))))
+    call("cuThreadExchangeStreamCaptureMode", c.byref(mode))
+    out[0] = c.addressof(allocated[-1])
+    return 0
+
+
 VERSION_1_3 = 1 | 3 << 32
-TABLE = (c.c_void_p * 7)(VERSION_1_3, 0, 0, 0, 0, c.cast(describe, c.c_void_p), c.cast(current_stream, c.c_void_p))
+FUNCTIONS = [c.cast(function, c.c_void_p) for function in (allocate, None, None, describe, current_stream)]
+TABLE = (c.c_void_p * 7)(VERSION_1_3, 0, *FUNCTIONS)
 CAPSULE_NAME = b"dlpack_exchange_api"
 new_capsule = c.PYFUNCTYPE(c.py_object, c.c_void_p, c.c_char_p, c.c_void_p)(("PyCapsule_New", c.pythonapi))
 

@@ -6,52 +6,84 @@ import torch
 from torch import Tensor, empty_like, get_num_threads
 
 from . import _native
-from ._call import OPTIONAL_TENSORS, TABLES, Call, has_rows_first, hooks, schema_after
-from ._gradients import NO_SECOND_DERIVATIVES, backward, keep_for_backward
-from ._operators import define
-from ._private import is_transforming
-from ._routing import autocast, expect_tensors, is_direct
+from ._call import OPTIONAL_TENSORS, TABLES, Call, has_rows_first, hooks, schema_after, tensor_places
+from ._gradients import NO_SECOND_DERIVATIVES, backward, gradients_at, keep, keep_for_backward
+from ._operators import autocast_bias, define
+from ._private import is_autocasting, is_transforming
+from ._routing import DIRECT, DISPATCHER, autocast, expect_tensors, ignores_default_device, route_of
+from ._sharded import attend_sharded, is_sharded
 from ._spelling import respelled
 from ._vmap import map_attention
 
 _SEED_WORDS = 2
 
 
-def _is_direct(call: Call) -> bool:
-    if call.rules and not is_direct(*[getattr(call, name) for name in TABLES]):
-        return False
-    return is_direct(call.q, call.k, call.v, call.mask, call.alibi_slopes, call.sinks)
+def _route(call: Call) -> int:
+    if call.rules:
+        tables = [getattr(call, name) for name in TABLES]
+        return route_of(call.q, call.k, call.v, call.mask, call.alibi_slopes, call.sinks, *tables)
+    return route_of(call.q, call.k, call.v, call.mask, call.alibi_slopes, call.sinks)
 
 
+@ignores_default_device
 def attend(call: Call, follows_autocast: bool = False) -> Tensor:
-    if _is_direct(call):
-        out = _new_out(call)
-        run(call, out, None)
-        return out
-    return _dispatch(call, follows_autocast)[0]
+    return attend_by(_route(call), call, follows_autocast)
 
 
+def attend_by(route: int, call: Call, follows_autocast: bool) -> Tensor:
+    """`route` is that of the call's tensors."""
+    if route != DIRECT:
+        return _results_by(route, call, follows_autocast)[0]
+    if follows_autocast and is_autocasting():
+        call = _autocast(call)
+    out = _new_out(call)
+    run(call, out, None)
+    return out
+
+
+@ignores_default_device
 def attend_with_lse(call: Call, follows_autocast: bool = False) -> tuple[Tensor, Tensor]:
     """`lse` is `[batch, heads, queries]` in every layout, or `[heads, tokens]` for packed queries."""
-    if _is_direct(call):
-        return _compute(*call)
-    return _dispatch(call, follows_autocast)
+    return _results_by(_route(call), call, follows_autocast)
+
+
+def _results_by(route: int, call: Call, follows_autocast: bool) -> tuple[Tensor, Tensor]:
+    if route == DISPATCHER:
+        return _dispatch(call, follows_autocast)
+    if follows_autocast and is_autocasting():
+        call = _autocast(call)
+    if route == DIRECT:
+        return _results(call)
+    if call.dropout:
+        call = seeded(call)
+    places = tensor_places(call)
+    return _Recorded.apply(call, places, *[call[place] for place in places])
 
 
 def _dispatch(call: Call, follows_autocast: bool) -> tuple[Tensor, Tensor]:
     _expect_types(call)
+    if is_sharded(call):
+        return attend_sharded(call, attend_with_lse, follows_autocast)
     if follows_autocast:
-        mask = call.mask
-        if mask is not None and mask.dtype != torch.float32:
-            mask = autocast(mask)
-        call = call._replace(q=autocast(call.q), k=autocast(call.k), v=autocast(call.v), mask=mask)
-    call = _seeded(call)
+        call = _autocast(call)
+    call = seeded(call)
     if not torch.compiler.is_compiling() and is_transforming():
         return _Transformable.apply(*call)
     return operator(*call)
 
 
-def _seeded(call: Call) -> Call:
+def _autocast(call: Call) -> Call:
+    q, k, v = call[:3]
+    mask = call.mask
+    if q is None or k is None or v is None:
+        _expect_types(call)
+    cast = (autocast(q), autocast(k), autocast(v), autocast_bias(mask))
+    if cast[0] is q and cast[1] is k and cast[2] is v and cast[3] is mask:
+        return call
+    return call._replace(q=cast[0], k=cast[1], v=cast[2], mask=cast[3])
+
+
+def seeded(call: Call) -> Call:
     """PyTorch's own generator draws the seed, so checkpointing, compilers and graphs treat it as any random tensor."""
     if not call.dropout or call.dropout_seed is not None:
         return call
@@ -78,31 +110,27 @@ def _new_out(call: Call) -> Tensor:
     q_shape = q.shape
     v_shape = call.v.shape
     if q.itemsize == 1:
-        out = q.new_empty((*q_shape[:-1], *v_shape[-1:]), dtype=torch.bfloat16)
-    elif q_shape and v_shape and q_shape[-1] != v_shape[-1]:
-        out = q.new_empty((*q_shape[:-1], v_shape[-1]))
-    elif call.heads_first or q.is_contiguous():
+        return q.new_empty((*q_shape[:-1], *v_shape[-1:]), dtype=torch.bfloat16)
+    if q_shape and v_shape and q_shape[-1] != v_shape[-1]:
+        return q.new_empty((*q_shape[:-1], v_shape[-1]))
+    if call.heads_first or q.is_contiguous():
         # In the memory order of `q`, which spares a model the copy when it joins the heads again.
-        out = empty_like(q)
-    else:
-        out = q.new_empty(q_shape)
-    # Rows outside every sequence are never written.
-    return out if call.cu_seqlens_q is None and call.q_lens is None else out.zero_()
+        return empty_like(q)
+    return q.new_empty(q_shape)
 
 
 def _new_lse(call: Call) -> Tensor:
     shape = list(call.q.shape[:-1])
     if has_rows_first(call):
         shape[-2], shape[-1] = shape[-1], shape[-2]
-    lse = call.q.new_empty(shape, dtype=torch.float32)
-    return lse if call.cu_seqlens_q is None and call.q_lens is None else lse.fill_(-torch.inf)
+    return call.q.new_empty(shape, dtype=torch.float32)
 
 
 def run(call: Call, out: Tensor, lse: Tensor | None) -> None:
     """Fills the outputs, behind the back of PyTorch: the caller is the operator, or has asked `is_direct`."""
     try:
         if call.dropout:
-            call = _seeded(call)
+            call = seeded(call)
         for hook in hooks:
             call = hook(call)
         _native.attention(get_num_threads(), call, out, lse)
@@ -111,7 +139,10 @@ def run(call: Call, out: Tensor, lse: Tensor | None) -> None:
 
 
 def _compute(*fields: Any) -> tuple[Tensor, Tensor]:
-    call = Call(*fields)
+    return _results(Call(*fields))
+
+
+def _results(call: Call) -> tuple[Tensor, Tensor]:
     out = _new_out(call)
     lse = _new_lse(call)
     run(call, out, lse.mT if has_rows_first(call) else lse)
@@ -132,6 +163,20 @@ _compute.__signature__ = schema_after({}, tuple[Tensor, Tensor])  # type: ignore
 operator = define("attention", _compute, _fake)
 torch.library.register_vmap(operator, _vmap)
 torch.library.register_autograd(operator, backward, setup_context=keep_for_backward)
+
+
+class _Recorded(torch.autograd.Function):
+    """A call on plain tensors that records a gradient. Only those, at `places` in the call, pass through autograd."""
+
+    @staticmethod
+    def forward(ctx: Any, call: Call, places: list[int], *tensors: Tensor) -> Any:
+        results = _results(call)
+        keep(ctx, call, places, results)
+        return results
+
+    @staticmethod
+    def backward(ctx: Any, *upstream: Any) -> Any:
+        return None, None, *gradients_at(ctx, ctx.needs_input_grad[2:], *upstream)
 
 
 class _Transformable(torch.autograd.Function):

@@ -66,6 +66,7 @@ class Call(NamedTuple):
 OPTIONAL_TENSORS = tuple(name for name, kind in Call.__annotations__.items() if kind == Tensor | None)
 TABLES = tuple(name for name in Call._fields if name.startswith("table_"))
 TENSORS = ("q", "k", "v", *OPTIONAL_TENSORS)
+_TENSOR_PLACES = tuple(Call._fields.index(name) for name in TENSORS)
 
 # Each sees every call just before it runs, also from a compiled graph, and may change it. `_modes.py` fills this.
 hooks: list[Callable[[Call], Call]] = []
@@ -76,6 +77,11 @@ def schema_after(first: dict[str, Any], result: Any) -> inspect.Signature:
     kind = inspect.Parameter.POSITIONAL_OR_KEYWORD
     leading = [inspect.Parameter(name, kind, annotation=annotation) for name, annotation in first.items()]
     return inspect.Signature([*leading, *inspect.signature(Call).parameters.values()], return_annotation=result)
+
+
+def tensor_places(call: Call) -> list[int]:
+    """The indices of the tensors that it has."""
+    return [place for place in _TENSOR_PLACES if call[place] is not None]
 
 
 def has_rows_first(call: Call) -> bool:

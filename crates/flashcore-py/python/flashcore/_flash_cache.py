@@ -11,20 +11,26 @@ from ._call import Call, window_sides
 from ._flash_call import (
     SPELLING,
     CacheExtras,
-    check_extras,
+    checked_extras,
     descale,
     flash_call,
     int32_table,
     room_for_keys,
     with_extras,
 )
-from ._kv_cache import Update, append
-from ._rotary import Rotary, append_and_rotate
-from ._routing import expect_tensors
+from ._kv_cache import Update, append_after
+from ._operators import Unserved
+from ._rotary import append_and_rotate
+from ._routing import expect_tensors, ignores_default_device
 
 _SPELLING = f"{SPELLING} k=k_cache v=v_cache kv_lens=cache_seqlens"
+_NO_GRADIENT = (
+    "flash_attn_with_kvcache has no gradient for new keys and values, for the caches that they go into, or through "
+    "rotary embeddings; detach those, or train with flash_attn_func"
+)
 
 
+@ignores_default_device
 def flash_attn_with_kvcache(
     q: Tensor,
     k_cache: Tensor,
@@ -57,14 +63,15 @@ def flash_attn_with_kvcache(
 
     These are `[batch, room, heads, head size]`, or with `block_table` `[pages, page size, heads, head size]`, for any
     page size. `cache_seqlens` counts the keys that `cache_leftpad` leaves out. An 8-bit cache gets the new values
-    divided by its descales. Rotary embeddings turn `k` and `q` on the way.
+    divided by its descales. Rotary embeddings turn `k` and `q` on the way. Nothing that is written or turned gets a
+    gradient, and a backward pass that asks for one fails.
     """
     has_rotary = rotary_cos is not None or rotary_sin is not None
     if has_rotary and k is None:
         raise ValueError("k and v: expected new ones beside rotary_cos and rotary_sin, got None")
     if extras:
         # Before the cache is written.
-        check_extras(extras)
+        extras = checked_extras(extras)
 
     batch, cache_rows = _batch_sizes(q, k_cache, cu_seqlens_q)
     spelling = _SPELLING
@@ -79,21 +86,30 @@ def flash_attn_with_kvcache(
         v_cache = v_cache[:batch]
 
     kv_lens = _lengths(cache_seqlens, batch, q)
+    unserved: list[Tensor] = []
     if k is not None or v is not None:
         if not isinstance(k, Tensor) or not isinstance(v, Tensor):
             raise TypeError(f"k and v: expected two tensors or none, got {type(k).__name__} and {type(v).__name__}")
         if kv_lens is None:
             raise ValueError("cache_seqlens: expected the lengths after which k and v go, got None")
-        new_lens = _lengths_after_append(kv_lens, k, cu_seqlens_k_new)
+        _expect_new_keys(kv_lens, k, cu_seqlens_k_new)
+        if torch.is_grad_enabled():
+            sources = (k, v, k_cache, v_cache, *([q, rotary_cos, rotary_sin] if has_rotary else []))
+            unserved = [x for x in sources if isinstance(x, Tensor) and x.requires_grad]
+        if unserved:
+            k, v, k_cache, v_cache = (x.detach() for x in (k, v, k_cache, v_cache))
+            q = q.detach() if has_rotary else q
         scales = (descale("k_descale", extras, k_cache), descale("v_descale", extras, v_cache))
-        update = Update(k_cache, v_cache, k, v, new_lens, page_table, cu_seqlens_k_new, spelling, *scales)
+        fields = (k_cache, v_cache, k, v, kv_lens, page_table, cu_seqlens_k_new, spelling, *scales)
         if has_rotary:
-            is_plain = window_sides("window_size", window_size, causal) == (-1, -1)
-            rotary = Rotary(rotary_cos, rotary_sin, rotary_interleaved, rotary_seqlens, queries_share_position=is_plain)
-            q = append_and_rotate(update, rotary, q, cu_seqlens_q, kv_lens)
+            if not isinstance(rotary_cos, Tensor) or not isinstance(rotary_sin, Tensor):
+                expect_tensors(rotary_cos=rotary_cos, rotary_sin=rotary_sin)
+            share_position = window_sides("window_size", window_size, causal) == (-1, -1)
+            rotated_q = torch.empty_like(q, memory_format=torch.contiguous_format)
+            update = Update(*fields, rotary_cos, rotary_sin, rotary_interleaved, share_position, None, q, rotated_q)
+            q, kv_lens = append_and_rotate(update, rotary_seqlens, cu_seqlens_q)
         else:
-            append(update)
-        kv_lens = new_lens
+            kv_lens = append_after(Update(*fields))
 
     scoring = (0.0, softmax_scale, causal, window_size, softcap, alibi_slopes, spelling)
     call = flash_call(
@@ -107,10 +123,14 @@ def flash_attn_with_kvcache(
         page_table=page_table,
     )
     if extras or num_splits:
-        call = with_extras(call, {**extras, "num_splits": num_splits}, max_seqlen_q)
+        call = with_extras(call, {**extras, "num_splits": num_splits})
     if cache_leftpad is not None and page_table is not None:
         call = _with_padding_as_mask(call)
-    return attend_with_lse(call) if return_softmax_lse else attend(call)
+    if not unserved:
+        return attend_with_lse(call) if return_softmax_lse else attend(call)
+    zero = sum(Unserved.apply(source, _NO_GRADIENT) for source in unserved)
+    out, lse = attend_with_lse(call)
+    return (out + zero, lse + zero) if return_softmax_lse else out + zero
 
 
 def _batch_sizes(q: Tensor, k_cache: Tensor, cu_seqlens_q: Tensor | None) -> tuple[int, int]:
@@ -131,15 +151,22 @@ def _batch_sizes(q: Tensor, k_cache: Tensor, cu_seqlens_q: Tensor | None) -> tup
 def _one_table(
     cache_batch_idx: Tensor | None, block_table: Tensor | None, page_table: Tensor | None
 ) -> tuple[str, Tensor]:
-    """The one that is given, as a page table, after its name."""
-    tables = {"cache_batch_idx": cache_batch_idx, "block_table": block_table, "page_table": page_table}
-    name, *others = [name for name, table in tables.items() if table is not None]
-    if others:
-        raise ValueError(f"{name}: expected None beside {others[0]}")
-    if cache_batch_idx is not None:
+    """The page table that these make up, after its name."""
+    if block_table is not None and page_table is not None:
+        raise ValueError("block_table: expected None beside page_table")
+    name, table = ("page_table", page_table) if block_table is None else ("block_table", block_table)
+    if cache_batch_idx is None:
+        return name, int32_table(name, table, 2).contiguous()
+    rows = int32_table("cache_batch_idx", cache_batch_idx, 1).unsqueeze(1)
+    if table is None:
         # Each sequence's one page is a whole row of the cache.
-        return name, int32_table(name, cache_batch_idx, 1).unsqueeze(1)
-    return name, int32_table(name, tables[name], 2).contiguous()
+        return "cache_batch_idx", rows.contiguous()
+    count = int32_table(name, table, 2).shape[0]
+    if count == 0:
+        raise ValueError(f"{name}: expected rows for cache_batch_idx to pick, got none")
+    # On a GPU an index out of range would end the process. It becomes a row of bad pages, which the kernels report.
+    picked = table.index_select(0, rows.clamp(0, count - 1).flatten())
+    return f"{name}[cache_batch_idx]", picked.masked_fill((rows < 0) | (rows >= count), -1)
 
 
 def _lengths(cache_seqlens: int | Tensor | None, batch: int, q: Tensor) -> Tensor | None:
@@ -152,15 +179,12 @@ def _lengths(cache_seqlens: int | Tensor | None, batch: int, q: Tensor) -> Tenso
     return torch.full((batch,), cache_seqlens, dtype=torch.int32, device=q.device)
 
 
-def _lengths_after_append(kv_lens: Tensor, k: Tensor, cu_seqlens_k_new: Tensor | None) -> Tensor:
+def _expect_new_keys(kv_lens: Tensor, k: Tensor, cu_seqlens_k_new: Tensor | None) -> None:
     if cu_seqlens_k_new is None:
         if k.dim() != 4:
             raise ValueError(f"k: expected 4 axes, got shape {list(k.shape)}")
-        return kv_lens + k.shape[1]
-    added = int32_table("cu_seqlens_k_new", cu_seqlens_k_new, 1).diff()
-    if added.shape != kv_lens.shape:
+    elif int32_table("cu_seqlens_k_new", cu_seqlens_k_new, 1).shape[0] != kv_lens.numel() + 1:
         raise ValueError(f"cu_seqlens_k_new: expected {kv_lens.numel() + 1} offsets, got {cu_seqlens_k_new.numel()}")
-    return kv_lens + added
 
 
 def _with_padding_as_mask(call: Call) -> Call:

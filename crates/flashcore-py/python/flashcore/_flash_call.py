@@ -1,13 +1,14 @@
 """Turns FlashAttention's arguments into a call."""
 
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 from typing_extensions import TypedDict
 
 from ._call import Call, window_sides
-from ._routing import expect_tensors, is_direct
+from ._routing import DIRECT, FLOAT_TYPES, expect_tensors, route_of
+from ._rules import with_rules
 
 SPELLING = "scale=softmax_scale dropout=dropout_p window=window_size q_lens=seqused_q kv_starts=cache_leftpad"
 SPELLING += " q_scale=q_descale k_scale=k_descale v_scale=v_descale"
@@ -35,6 +36,9 @@ class Extras(CacheExtras, total=False):
 
 
 _EXTRAS = tuple(Extras.__annotations__)
+_DESCALES = ("q_descale", "k_descale", "v_descale")
+
+SomeExtras = TypeVar("SomeExtras", bound=CacheExtras)
 
 
 def flash_call(
@@ -79,7 +83,8 @@ def flash_call(
 
 def int32_table(name: str, table: Tensor | None, rank: int) -> Tensor:
     """Checks lengths, offsets or pages that Python computes with. The kernels check the others."""
-    expect_tensors(**{name: table})
+    if type(table) is not Tensor or table.is_nested:
+        expect_tensors(**{name: table})
     assert table is not None
     if table.dtype != torch.int32:
         raise TypeError(f"{name}: expected int32, got {table.dtype}")
@@ -88,17 +93,26 @@ def int32_table(name: str, table: Tensor | None, rank: int) -> Tensor:
     return table
 
 
-def check_extras(extras: CacheExtras) -> None:
+def checked_extras(extras: SomeExtras) -> SomeExtras:
+    """With descales in float32. One tensor that is given twice stays one, which is how a latent cache is known."""
     for name in extras:
         if name not in _EXTRAS:
             raise TypeError(f"{name}: FlashCore's flash_attn functions have no such argument")
-    if extras.get("attention_chunk", 0) < 0:
-        raise ValueError(f"attention_chunk: expected a size, or 0 for none, got {extras['attention_chunk']}")
+    checked: Any = dict(extras)
+    if checked.get("attention_chunk", 0) < 0:
+        raise ValueError(f"attention_chunk: expected a size, or 0 for none, got {checked['attention_chunk']}")
+    widened: list[tuple[Tensor, Tensor]] = []
+    for name in _DESCALES:
+        scale = checked.get(name)
+        if isinstance(scale, Tensor) and scale.dtype != torch.float32 and scale.dtype in FLOAT_TYPES:
+            same = [wide for given, wide in widened if given is scale]
+            checked[name] = same[0] if same else scale.float()
+            widened.append((scale, checked[name]))
+    return checked
 
 
-def with_extras(call: Call, extras: Extras, max_seqlen_q: int | None = None, max_seqlen_k: int | None = None) -> Call:
-    """The longest lengths are needed only for chunks of packed tensors."""
-    check_extras(extras)
+def with_extras(call: Call, extras: Extras) -> Call:
+    extras = checked_extras(extras)
     # One split is FlashAttention's way to batch invariance. Any other number is a hint that the cost model can spare.
     if extras.get("num_splits") == 1:
         call = call._replace(batch_invariant=True)
@@ -106,8 +120,7 @@ def with_extras(call: Call, extras: Extras, max_seqlen_q: int | None = None, max
         expect_tensors(sinks=sinks)
         call = call._replace(sinks=sinks.float())
     if chunk := extras.get("attention_chunk"):
-        mask = _same_chunk(call, chunk, max_seqlen_q, max_seqlen_k)
-        call = call._replace(mask=mask if call.mask is None else mask & call.mask)
+        call = _in_chunks(call, chunk)
     call = call._replace(
         q_scale=_for_each_query_head(descale("q_descale", extras, call.q), call),
         k_scale=descale("k_descale", extras, call.k),
@@ -153,7 +166,7 @@ def _with_value_queries(call: Call, qv: Tensor) -> Call:
         raise ValueError("v_descale: expected the very tensor that k_descale is, beside qv")
     k = call.k
     v = call.v
-    if is_direct(k, v) and _follows(k, v):
+    if route_of(k, v) == DIRECT and _follows(k, v):
         # They are the two parts of a latent cache, which is then read in place, and once.
         joined = v.as_strided((*v.shape[:-1], v.shape[-1] + k.shape[-1]), v.stride())
     else:
@@ -172,21 +185,31 @@ def _follows(second: Tensor, first: Tensor) -> bool:
     )
 
 
-def _same_chunk(call: Call, chunk: int, max_seqlen_q: int | None, max_seqlen_k: int | None) -> Tensor:
-    """A mask that shows a query only the keys of its own chunk. Chunks count from a sequence's first valid key."""
-    rows = call.q.shape[1] if call.cu_seqlens_q is None else max_seqlen_q
-    columns = room_for_keys(call) if call.cu_seqlens_k is None else max_seqlen_k
-    if rows is None or columns is None:
-        raise ValueError("max_seqlen_q and max_seqlen_k: expected numbers beside attention_chunk, got None")
-    shift = _lengths(call.kv_lens, call.cu_seqlens_k, columns) - _lengths(call.q_lens, call.cu_seqlens_q, rows)
-    first = _lengths(call.kv_starts, None, 0)
-    queries = torch.arange(rows, device=call.q.device).view(-1, 1) + shift - first
-    keys = torch.arange(columns, device=call.q.device) - first
-    return queries // chunk == keys // chunk
+def _in_chunks(call: Call, chunk: int) -> Call:
+    """Shows a query only the keys of its own chunk. Chunks count from a sequence's first valid key."""
+    expect_tensors(q=call.q, k=call.k)
+    if min(call.q.dim(), call.k.dim()) < 3:
+        # The kernels' checks name what is wrong.
+        return call
+    first_key = _lengths("cache_leftpad", call.kv_starts, "", None, 0)
+    keys = _lengths("seqused_k", call.kv_lens, "cu_seqlens_k", call.cu_seqlens_k, room_for_keys(call))
+    queries = _lengths("seqused_q", call.q_lens, "cu_seqlens_q", call.cu_seqlens_q, call.q.shape[1])
+    first_query = keys - queries - first_key
+
+    def is_same_chunk(b: Any, h: Any, i: Any, j: Any) -> Any:
+        query = i + (first_query[b] if isinstance(first_query, Tensor) else first_query)
+        key = j - first_key[b] if isinstance(first_key, Tensor) else j
+        return query // chunk == key // chunk
+
+    # A window of a chunk on each side lets the kernels skip all other tiles.
+    before, after = (chunk - 1 if side < 0 else min(side, chunk - 1) for side in (call.before, call.after))
+    return with_rules(call._replace(before=before, after=after), None, is_same_chunk, None)
 
 
-def _lengths(lengths: Tensor | None, offsets: Tensor | None, default: int) -> Tensor | int:
-    """Each sequence's length, shaped to broadcast against a mask."""
-    if lengths is None and offsets is not None:
-        lengths = offsets.diff()
-    return default if lengths is None else lengths.view(-1, 1, 1, 1)
+def _lengths(
+    name: str, lengths: Tensor | None, offsets_name: str, offsets: Tensor | None, default: int
+) -> Tensor | int:
+    """Each sequence's length, or the one that all have."""
+    if lengths is not None:
+        return int32_table(name, lengths, 1)
+    return default if offsets is None else int32_table(offsets_name, offsets, 1).diff()

@@ -6,8 +6,9 @@ import torch
 from torch import Tensor, get_num_threads
 
 from . import _native
-from ._operators import activate, activation_name, autocast_bias, define, needs_gradient
-from ._routing import autocast, expect_tensors, is_direct
+from ._operators import activate, activation_name, autocast_bias, define, differentiable, needs_gradient
+from ._private import is_autocasting
+from ._routing import DIRECT, DISPATCHER, autocast, expect_tensors, route_of
 
 
 def _new_result(
@@ -45,7 +46,7 @@ _operator = define("grouped_mm", _compute, _new_result)
 
 
 def _plain(a: Tensor, b: Tensor, offs: Tensor, out_dtype: torch.dtype | None = None) -> Tensor:
-    return _operator(a, b, offs, None, None, "", False, out_dtype or a.dtype)
+    return _product(a, b, offs, None, None, "", False, out_dtype or a.dtype)
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
@@ -86,7 +87,7 @@ def _backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
     return of_a, of_b, None, of_bias, *[None] * 4
 
 
-torch.library.register_autograd(_operator, _backward, setup_context=_save)
+_product = differentiable(_operator, _compute, 5, _save, _backward)
 
 
 def grouped_mm(
@@ -130,7 +131,9 @@ def grouped_mm(
     if bias is not None:
         expect_tensors(bias=bias)
     gather = None if gather is None else _indices("gather", gather)
-    return _grouped(mat_a, mat_b, _indices("offs", offs), bias, gather, activation_name(activation), gated, out_dtype)
+    return grouped_product(
+        mat_a, mat_b, _indices("offs", offs), bias, gather, activation_name(activation), gated, out_dtype
+    )
 
 
 def _indices(name: str, indices: Tensor) -> Tensor:
@@ -151,7 +154,7 @@ def _one_matrix_each(a: Tensor, b: Tensor, out_dtype: torch.dtype | None) -> Ten
     return grouped_mm(a.reshape(groups * rows, inner), b, offs=offs, out_dtype=out_dtype).view(groups, rows, b.shape[2])
 
 
-def _grouped(
+def grouped_product(
     a: Tensor,
     b: Tensor,
     offs: Tensor,
@@ -161,13 +164,18 @@ def _grouped(
     gated: bool,
     out_dtype: torch.dtype | None,
 ) -> Tensor:
-    if is_direct(a, b, offs, bias, gather):
-        return _compute(a, b, offs, bias, gather, activation, gated, out_dtype or a.dtype)
-    a = autocast(a)
-    tensors = (a, autocast(b), offs, autocast_bias(bias), gather)
+    """`grouped_mm` with a `mat_a` of 2 axes, for contiguous int32 indices."""
+    route = route_of(a, b, offs, bias, gather)
+    if route == DISPATCHER or is_autocasting():
+        a = autocast(a)
+        b = autocast(b)
+        bias = autocast_bias(bias)
+    arguments = (a, b, offs, bias, gather)
+    if route == DIRECT:
+        return _compute(*arguments, activation, gated, out_dtype or a.dtype)
     if not needs_gradient(a, b, bias):
-        return _operator(*tensors, activation, gated, out_dtype or a.dtype)
-    out = _operator(*tensors, "", False, out_dtype or a.dtype)
+        return _product(*arguments, activation, gated, out_dtype or a.dtype)
+    out = _product(*arguments, "", False, out_dtype or a.dtype)
     if not gated:
         return activate(out, activation)
     gates, partners = out.chunk(2, dim=1)

@@ -6,18 +6,14 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, get_num_threads
+from torch.autograd.graph import increment_version
 
 from . import _native
-from ._routing import expect_tensors, is_direct
+from ._routing import DIRECT, expect_tensors, route_of
 from ._spelling import respelled
 
 # An update's own names, which follow those of the attention call.
 _SPELLING = " q=k new_k=k new_v=v k=k_cache v=v_cache cu_seqlens_q=cu_seqlens_k_new"
-# A GPU finds a fault long after the call that knew its caller's names.
-_LATE_SPELLING = (
-    "kv_lens=kv_lens/cache_seqlens/seqused_k page_table=page_table/block_table/cache_batch_idx "
-    "kv_starts=kv_starts/cache_leftpad q_lens=q_lens/seqused_q"
-)
 
 
 class Update(NamedTuple):
@@ -27,7 +23,7 @@ class Update(NamedTuple):
     v_cache: Tensor
     k: Tensor
     v: Tensor
-    # It already counts the new keys.
+    # It already counts the new keys, except in `append_after`.
     kv_lens: Tensor
     page_table: Tensor | None
     # Where each sequence starts in packed `k` and `v`.
@@ -46,9 +42,12 @@ class Update(NamedTuple):
     rotated_q: Tensor | None = None
 
 
-def _run(update: Update) -> None:
+def _run(update: Update, new_lens: Tensor | None = None) -> None:
     try:
-        _native.append(get_num_threads(), update)
+        if not _native.append(get_num_threads(), update, new_lens):
+            # Rows are written in no order, so new ones that lie in the cache are first copied out of it.
+            q = None if update.q is None else update.q.clone()
+            _native.append(get_num_threads(), update._replace(k=update.k.clone(), v=update.v.clone(), q=q), new_lens)
     except (TypeError, ValueError) as error:
         raise respelled(error, update.spelling + _SPELLING) from error.__cause__
 
@@ -73,13 +72,30 @@ _rotating_operator = _define("flashcore::append_and_rotate", len(Update._fields)
 
 
 def append(update: Update) -> None:
-    if is_direct(update.k_cache, update.v_cache, update.k, update.v, update.q):
+    if _is_direct(update):
         _run(update)
-        torch.autograd.graph.increment_version((update.k_cache, update.v_cache))
+        increment_version((update.k_cache, update.v_cache))
     elif update.rotated_q is None:
         _operator(*update[:_FIELDS_WITHOUT_QUERIES])
     else:
         _rotating_operator(*update)
+
+
+def append_after(update: Update) -> Tensor:
+    """As `append`, after the first `kv_lens` keys. It returns the lengths that count the new ones."""
+    if _is_direct(update):
+        new_lens = torch.empty_like(update.kv_lens)
+        _run(update, new_lens)
+        increment_version((update.k_cache, update.v_cache))
+        return new_lens
+    added = update.k.shape[1] if update.cu_seqlens_new is None else update.cu_seqlens_new.diff()
+    new_lens = update.kv_lens + added
+    append(update._replace(kv_lens=new_lens))
+    return new_lens
+
+
+def _is_direct(update: Update) -> bool:
+    return route_of(update.k_cache, update.v_cache, update.k, update.v, update.q) == DIRECT
 
 
 def _copy_pages(cache: Tensor, pairs: Tensor) -> None:
@@ -101,19 +117,17 @@ def copy_pages(cache: Tensor, pairs: Tensor) -> None:
     tensor([2., 1., 2.])
     """
     expect_tensors(cache=cache, pairs=pairs)
-    if is_direct(cache, pairs):
+    if route_of(cache, pairs) == DIRECT:
         _copy_pages(cache, pairs)
-        torch.autograd.graph.increment_version(cache)
+        increment_version(cache)
     else:
         _copy_operator(cache, pairs)
 
 
 def check_lengths() -> None:
-    """Waits for the GPU, and raises ValueError for a length or page out of range that this thread's calls found there.
+    """Waits for the GPUs, and raises ValueError if any call has met a length or page out of range there.
 
-    That sequence's output was zeros. On the CPU the call itself raises the error.
+    That sequence's output was NaN. Without this check, the first call on that GPU after the fault was found raises the
+    error. On the CPU the call itself raises it.
     """
-    try:
-        _native.check_lengths()
-    except ValueError as error:
-        raise respelled(error, _LATE_SPELLING) from None
+    _native.check_lengths()

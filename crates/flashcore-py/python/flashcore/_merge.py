@@ -7,7 +7,7 @@ from torch import Tensor, get_num_threads
 
 from . import _native
 from ._operators import define
-from ._routing import expect_tensors, is_direct
+from ._routing import DIRECT, expect_tensors, route_of
 from ._vmap import mapped_first
 
 
@@ -31,7 +31,8 @@ def _backward(ctx: Any, d_out: Tensor, d_lse: Tensor) -> tuple[Tensor, ...]:
     lse = lse.masked_fill(lse.isneginf(), 0)
     gradients: list[Tensor] = []
     for part_out, part_lse in ((first_out, first_lse), (second_out, second_lse)):
-        share = (part_lse - lse).exp()
+        # FlashAttention marks an empty part by +∞.
+        share = (part_lse.masked_fill(part_lse.isposinf(), -torch.inf) - lse).exp()
         pull = (d_out.float() * (part_out.float() - out.float())).sum(-1).mT
         # A part that sees nothing may hold anything.
         d_part_lse = torch.where(share == 0, 0, share * (d_lse + pull))
@@ -69,4 +70,4 @@ def merge_attention(
         if list(lse.shape) != [*batch, heads, queries]:
             raise ValueError(f"{name}: expected shape {[*batch, heads, queries]}, got {list(lse.shape)}")
     parts = (first_out, first_lse, second_out, second_lse)
-    return _compute(*parts) if is_direct(*parts) else _operator(*parts)
+    return _compute(*parts) if route_of(*parts) == DIRECT else _operator(*parts)

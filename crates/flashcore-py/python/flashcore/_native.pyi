@@ -8,6 +8,7 @@ from ._kv_cache import Update
 
 __all__ = [
     "VERSION",
+    "EarlierCallError",
     "Pattern",
     "append",
     "attention",
@@ -15,16 +16,22 @@ __all__ = [
     "check_lengths",
     "classify",
     "copy_pages",
+    "download",
     "explain",
     "forget_threads",
     "grouped",
+    "keep_in_graph",
     "merge",
+    "permute",
     "tune",
+    "unpermute",
     "use_pytorchs_threads",
     "warm_up",
 ]
 
 VERSION: str
+
+class EarlierCallError(ValueError): ...
 
 def attention(threads: int, call: Call, out: Tensor, lse: Tensor | None, /) -> None: ...
 def explain(threads: int, call: Call, /) -> str: ...
@@ -35,10 +42,9 @@ def attention_backward(
     call: Call,
     results: tuple[Tensor, Tensor, Tensor, Tensor | None],
     gradients: list[Tensor | None],
-    allocate: Callable[[int], Tensor],
     /,
 ) -> None: ...
-def append(threads: int, update: Update, /) -> None: ...
+def append(threads: int, update: Update, new_lens: Tensor | None = None, /) -> bool: ...
 def classify(
     threads: int,
     like: Tensor,
@@ -71,6 +77,10 @@ def grouped(
     gated: bool,
     /,
 ) -> None: ...
+def permute(threads: int, choices: Tensor, offsets: Tensor, gather: Tensor, places: Tensor, /) -> None: ...
+def unpermute(threads: int, out: Tensor, results: Tensor, places: Tensor, weights: Tensor, /) -> None: ...
+def keep_in_graph(crow_indices: Tensor, col_indices: Tensor, /) -> bool: ...
+def download(threads: int, indices: Tensor, copy: Tensor, /) -> None: ...
 def check_lengths() -> None: ...
 def use_pytorchs_threads(address: int) -> None: ...
 def forget_threads() -> None: ...

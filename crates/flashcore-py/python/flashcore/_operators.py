@@ -6,7 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ._routing import autocast
+from ._private import is_batched
+from ._routing import DIRECT, DISPATCHER, autocast, route_of
 
 _LIBRARY = torch.library.Library("flashcore", "FRAGMENT")
 _ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
@@ -23,6 +24,40 @@ def define(name: str, compute: Callable[..., Any], allocate: Callable[..., Any])
     operator = getattr(torch.ops.flashcore, name).default
     torch.library.register_fake(operator, allocate, lib=_LIBRARY)
     return operator
+
+
+def differentiable(
+    operator: Any,
+    compute: Callable[..., Tensor],
+    tensor_count: int,
+    save: Callable[..., None],
+    backward: Callable[..., Any],
+) -> Callable[..., Tensor]:
+    """Gives an operator its gradients, and returns it as a function that takes the cheapest route.
+
+    The first `tensor_count` arguments are tensors or None. The function takes all arguments by position.
+    """
+    torch.library.register_autograd(operator, backward, setup_context=save, lib=_LIBRARY)
+
+    class Recorded(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx: Any, *arguments: Any) -> Tensor:
+            out = compute(*arguments)
+            save(ctx, arguments, out)
+            return out
+
+        @staticmethod
+        def backward(ctx: Any, *upstream: Tensor) -> Any:
+            return backward(ctx, *upstream)
+
+    def call(*arguments: Any) -> Tensor:
+        tensors = arguments[:tensor_count]
+        route = route_of(*tensors)
+        if route == DISPATCHER or is_batched(tensors[0]) or is_batched(tensors[1]):
+            return operator(*arguments)
+        return compute(*arguments) if route == DIRECT else Recorded.apply(*arguments)
+
+    return call
 
 
 def _refuse(upstream: Tensor, like: Tensor, message: str) -> Tensor:
@@ -42,6 +77,23 @@ def refuse_gradients(operator: Any, message: str) -> None:
         raise NotImplementedError(message)
 
     torch.library.register_autograd(operator, backward, lib=_LIBRARY)
+
+
+class Unserved(torch.autograd.Function):
+    """A zero to add to a result, which makes the backward pass fail if it is asked for the gradient of `source`."""
+
+    @staticmethod
+    def forward(source: Tensor, message: str) -> Tensor:
+        return source.new_zeros(())
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Tensor, str], output: Tensor) -> None:
+        source, ctx.message = inputs
+        ctx.shape = source.shape
+
+    @staticmethod
+    def backward(ctx: Any, *upstream: Tensor) -> Any:
+        return refuse_gradient(upstream[0], upstream[0].expand(ctx.shape), ctx.message), None
 
 
 def needs_gradient(*tensors: Tensor | None) -> bool:

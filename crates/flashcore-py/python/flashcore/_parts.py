@@ -7,6 +7,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from ._repeats import repeated, without_repeats
+
 _BY_ROW = (torch.sparse_bsr, torch.sparse_csr)
 _BY_COLUMN = (torch.sparse_bsc, torch.sparse_csc)
 
@@ -18,7 +20,7 @@ class BsrParts(NamedTuple):
     indices: tuple[Tensor, Tensor]
     shape: tuple[int, int]
     transposed: bool
-    # What holds the memory of the indices, if those tensors only borrow it.
+    # The sparse tensor that it came from, or the array whose memory the indices only borrow.
     owner: object = None
 
     def length(self, axis: int) -> int:
@@ -69,18 +71,17 @@ def _torch_parts(name: str, matrix: Tensor) -> BsrParts:
     if matrix.layout in (torch.sparse_csr, torch.sparse_csc):
         values = values[..., None, None]
     rows, columns = matrix.shape[-2:]
+    indices = without_repeats(_indices(matrix))
     if matrix.layout in _BY_ROW:
-        return BsrParts(values, _indices(matrix), (rows, columns), False)
-    return BsrParts(values.mT, _indices(matrix), (columns, rows), True)
+        return BsrParts(values, indices, (rows, columns), False, matrix)
+    return BsrParts(values.mT, indices, (columns, rows), True, matrix)
 
 
 def sparse_like(matrix: Tensor, values: Tensor, batch: tuple[int, ...] | None = None) -> Tensor:
     """A tensor with the pattern and layout of `matrix`, and these values."""
-    starts, places = _indices(matrix)
     if batch is None:
         batch = tuple(matrix.shape[:-2])
-    starts = starts.expand(*batch, -1).contiguous()
-    places = places.expand(*batch, -1).contiguous()
+    starts, places = repeated(_indices(matrix), batch)
     size = (*batch, *matrix.shape[-2:])
     return torch.sparse_compressed_tensor(starts, places, values, size, layout=matrix.layout, check_invariants=False)
 

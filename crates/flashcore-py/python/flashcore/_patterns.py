@@ -1,6 +1,7 @@
-"""Keeps the checked pattern, and so the plans, of each pair of index tensors for as long as their memory lives."""
+"""Keeps the checked pattern, and so the plans, of each pair of index tensors while their memory lives."""
 
 import weakref
+from collections import deque
 from dataclasses import dataclass
 
 import torch
@@ -9,6 +10,10 @@ from torch import Tensor, get_num_threads
 from . import _native
 
 Indices = tuple[Tensor, Tensor]
+Key = tuple[object, ...]
+
+# One buffer may be cut into ever new views. Of those that no matrix holds any more, it keeps the patterns of so many.
+_MOST_DROPPED_VIEWS = 128
 
 
 @dataclass(slots=True)
@@ -30,13 +35,20 @@ class Known:
         if values.shape[-3] != len(self.slots):
             raise ValueError(f"values: expected {len(self.slots)} blocks, got shape {list(values.shape)}")
         sums = values.new_zeros((*values.shape[:-3], self.count, *values.shape[-2:]), dtype=torch.float32)
-        return sums.index_add_(-3, self.slots.to(values.device), values.float()).to(values.dtype)
+        return sums.index_add_(-3, self._slots_for(values), values.float()).to(values.dtype)
 
     def as_given(self, values: Tensor) -> Tensor:
-        return values if self.slots is None else values.index_select(-3, self.slots.to(values.device))
+        return values if self.slots is None else values.index_select(-3, self._slots_for(values))
+
+    def _slots_for(self, values: Tensor) -> Tensor:
+        assert self.slots is not None
+        if self.slots.is_cuda:
+            # They were allocated on another stream, which may reuse them once the entry is dropped.
+            self.slots.record_stream(torch.cuda.current_stream(self.slots.device))
+        return self.slots.to(values.device)
 
     def describes(self, indices: Indices) -> bool:
-        if self.versions != _versions(indices):
+        if self.versions != versions_of(indices):
             return False
         # A version misses writes through NumPy or in inference mode. On the CPU one can look without waiting.
         if not indices[1].is_cpu or not indices[0].is_cpu:
@@ -48,10 +60,12 @@ class Known:
         return self.pattern.has_indices(get_num_threads(), _memory(starts), _memory(columns))
 
 
-_entries: dict[tuple[object, ...], Known] = {}
+_entries: dict[Key, Known] = {}
+# For each buffer, the keys of its views that were dropped, the latest last.
+_dropped: "weakref.WeakKeyDictionary[torch.UntypedStorage, deque[Key]]" = weakref.WeakKeyDictionary()
 
 
-def _versions(indices: Indices) -> list[int]:
+def versions_of(indices: Indices) -> list[int]:
     return [0 if x.is_inference() else x._version for x in indices]
 
 
@@ -60,35 +74,79 @@ def _memory(x: Tensor) -> tuple[int, int, int]:
 
 
 def pattern_of(indices: Indices, shape: tuple[int, ...], block: tuple[int, ...], owner: object = None) -> Known:
-    """Only the first use of indices on a GPU waits for it. `owner` holds their memory, if they only borrow it."""
-    key = (shape, block, *[(x.data_ptr(), x.shape, x.stride(), x.dtype, x.device) for x in indices])
+    """Only the first use of indices on a GPU waits for it. `owner` is as in `BsrParts`."""
+    starts, columns = indices
+    key: Key = (shape, block, starts.data_ptr(), starts.shape, starts.stride(), starts.dtype, starts.device)
+    key += (columns.data_ptr(), columns.shape, columns.stride(), columns.dtype, columns.device)
+    is_capturing = columns.is_cuda and _native.keep_in_graph(starts, columns)
     entry = _entries.get(key)
     if entry is not None and entry.describes(indices):
         return entry
-    entry = _check(indices, shape, block)
-    forget = _entries.pop
-    owners = [x.untyped_storage() for x in indices] if owner is None else [owner]
-    entry.watchers = [weakref.ref(held, lambda _: forget(key, None)) for held in owners]
+    if is_capturing:
+        _expect_fixed(indices, has_changed=entry is not None)
+        entry = _check(indices, (_download(starts), _download(columns)), shape, block)
+    else:
+        entry = _check(indices, (starts.cpu(), columns.cpu()), shape, block)
+    entry.watchers = _watchers(key, indices, owner)
     _entries[key] = entry
     return entry
 
 
-def _check(indices: Indices, shape: tuple[int, ...], block: tuple[int, ...]) -> Known:
-    starts = _int32("crow_indices", indices[0].cpu())
-    columns = _int32("col_indices", indices[1].cpu())
+def _watchers(key: Key, indices: Indices, owner: object) -> list[object]:
+    """Weak references that take the entry at `key` out again."""
+    forget = _entries.pop
+    if owner is not None and not isinstance(owner, Tensor):
+        return [weakref.ref(owner, lambda _: forget(key, None))]
+    storages = [x.untyped_storage() for x in indices]
+    dropped = _dropped.setdefault(storages[1], deque())
+
+    def drop(_: object) -> None:
+        dropped.append(key)
+        if len(dropped) > _MOST_DROPPED_VIEWS:
+            forget(dropped.popleft(), None)
+
+    holder = indices[1] if owner is None else owner
+    return [weakref.ref(holder, drop), *[weakref.ref(storage, lambda _: forget(key, None)) for storage in storages]]
+
+
+def _expect_fixed(indices: Indices, has_changed: bool) -> None:
+    """A plan is made from the indices' values, so a graph may hold it only if it does not write them itself."""
+    segments = [segment for segment in torch.cuda.memory_snapshot() if any(segment["segment_pool_id"])]
+    is_in_graphs_pool = any(
+        0 <= x.data_ptr() - segment["address"] < segment["total_size"] for x in indices for segment in segments
+    )
+    if has_changed or is_in_graphs_pool or not all(x.is_contiguous() for x in indices):
+        raise RuntimeError(
+            "col_indices: a CUDA graph cannot hold a product whose indices it writes or copies. Make them a module's "
+            "buffers, and multiply by them once after any change and before the capture"
+        )
+
+
+def _download(indices: Tensor) -> Tensor:
+    """As `cpu()`, during a capture. That began with a wait for the device, so their values are there."""
+    copy = torch.empty_like(indices, device="cpu")
+    _native.download(get_num_threads(), indices.view(torch.int32), copy.view(torch.int32))
+    return copy
+
+
+def _check(indices: Indices, on_host: Indices, shape: tuple[int, ...], block: tuple[int, ...]) -> Known:
+    starts = _int32("crow_indices", on_host[0])
+    columns = _int32("col_indices", on_host[1])
     try:
-        return Known(_native.Pattern(shape, block, starts, columns), _versions(indices), [], len(columns))
+        return Known(_native.Pattern(shape, block, starts, columns), versions_of(indices), [], len(columns))
     except ValueError as error:
         # This is checked last, so all else about them is right.
         if "indices that rise" not in str(error):
             raise
+    if indices[1].is_cuda and torch.cuda.is_current_stream_capturing():
+        raise RuntimeError("col_indices: expected them in order, or a product with them before a graph is captured")
     width = -(-shape[1] // block[1])
     rows = torch.repeat_interleave(starts.long().diff())
     places, slots = torch.unique(rows * width + columns, return_inverse=True)
     ordered_starts = torch.searchsorted(places, torch.arange(len(starts), device="cpu") * width)
     pattern = _native.Pattern(shape, block, ordered_starts.int(), (places % width).int())
-    given = (indices[0].to("cpu", copy=True), indices[1].to("cpu", copy=True))
-    return Known(pattern, _versions(indices), [], len(places), slots.to(indices[1].device), given)
+    given = (on_host[0].clone(), on_host[1].clone())
+    return Known(pattern, versions_of(indices), [], len(places), slots.to(indices[1].device), given)
 
 
 def _int32(name: str, indices: Tensor) -> Tensor:

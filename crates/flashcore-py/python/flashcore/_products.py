@@ -5,13 +5,14 @@ A dense factor is a matrix, and values are `[blocks, rows, columns]`. Either may
 
 from typing import Any
 
-import torch
 from torch import Tensor, get_num_threads
+from torch.compiler import is_compiling
 
-from ._operators import activate, autocast_bias, define, needs_gradient
+from ._operators import activate, autocast_bias, define, differentiable, needs_gradient
 from ._parts import BsrParts
 from ._patterns import pattern_of
-from ._routing import autocast, is_direct
+from ._private import is_autocasting
+from ._routing import DIRECT, DISPATCHER, autocast, ignores_default_device, route_of
 
 
 def _batch(first: Tensor, first_rank: int, second: Tensor) -> tuple[int, ...]:
@@ -86,6 +87,11 @@ _multiply_operator = define("bsr_matmul", _multiply, _new_product)
 _sample_operator = define("sampled_matmul", _sample, _new_samples)
 
 
+def _sum_like(source: Tensor, gradient: Tensor) -> Tensor:
+    """Sums over the batch axis, if `source` was broadcast along it."""
+    return gradient if gradient.dim() == 2 or gradient.shape == source.shape else gradient.sum_to_size(source.shape)
+
+
 def _save_product(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
     values, dense, bias, crow_indices, col_indices, *ctx.settings = inputs
     ctx.save_for_backward(values, dense, bias, crow_indices, col_indices)
@@ -102,10 +108,10 @@ def _product_backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
         a, b = (upstream, dense.mT) if sparse_first else (dense.mT, upstream)
         if transposed:
             a, b = b.mT, a.mT
-        of_values = _sample_operator(a, b, *indices, list(values.shape[-2:])).sum_to_size(values.shape)
+        of_values = _sum_like(values, _samples(a, b, *indices, list(values.shape[-2:])))
     if ctx.needs_input_grad[1]:
-        of_dense = _multiply_operator(values, upstream, None, *indices, rows, columns, sparse_first, not transposed)
-        of_dense = of_dense.sum_to_size(dense.shape)
+        of_dense = _product(values, upstream, None, *indices, rows, columns, sparse_first, not transposed, "")
+        of_dense = _sum_like(dense, of_dense)
     if ctx.needs_input_grad[2]:
         of_bias = upstream.to(bias.dtype).sum_to_size(bias.shape)
     return of_values, of_dense, of_bias, *[None] * 7
@@ -121,30 +127,37 @@ def _samples_backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
     shape = (a.shape[-2], b.shape[-1])
     of_a = of_b = None
     if ctx.needs_input_grad[0]:
-        of_a = _multiply_operator(values, b.mT, None, *indices, *shape, True, False).sum_to_size(a.shape)
+        of_a = _sum_like(a, _product(values, b.mT, None, *indices, *shape, True, False, ""))
     if ctx.needs_input_grad[1]:
-        of_b = _multiply_operator(values, a.mT, None, *indices, *shape, False, False).sum_to_size(b.shape)
+        of_b = _sum_like(b, _product(values, a.mT, None, *indices, *shape, False, False, ""))
     return of_a, of_b, None, None, None
 
 
-torch.library.register_autograd(_multiply_operator, _product_backward, setup_context=_save_product)
-torch.library.register_autograd(_sample_operator, _samples_backward, setup_context=_save_samples)
+_product = differentiable(_multiply_operator, _multiply, 3, _save_product, _product_backward)
+_samples = differentiable(_sample_operator, _sample, 2, _save_samples, _samples_backward)
 
 
+@ignores_default_device
 def multiply(
     sparse: BsrParts, dense: Tensor, bias: Tensor | None, *, sparse_first: bool, activation: str = ""
 ) -> Tensor:
     """The activation of `sparse @ dense + bias` or `dense @ sparse + bias`."""
     values, indices, shape, transposed, owner = sparse
-    if is_direct(values, dense, bias):
+    route = route_of(values, dense, bias)
+    if route == DISPATCHER or is_autocasting():
+        values = autocast(values)
+        dense = autocast(dense)
+        bias = autocast_bias(bias)
+        sparse = sparse._replace(values=values)
+    if route == DIRECT:
         return _multiply_parts(sparse, dense, bias, sparse_first, activation)
-    if owner is not None:
+    if owner is not None and not is_compiling():
         # The operator cannot be told how long to keep the pattern.
         pattern_of(indices, shape, values.shape[-2:], owner)
-    arguments = (autocast(values), autocast(dense), autocast_bias(bias), *indices, *shape, sparse_first, transposed)
-    if needs_gradient(values, dense, bias):
-        return activate(_multiply_operator(*arguments), activation)
-    return _multiply_operator(*arguments, activation)
+    arguments = (values, dense, bias, *indices, *shape, sparse_first, transposed)
+    if activation and needs_gradient(values, dense, bias):
+        return activate(_product(*arguments, ""), activation)
+    return _product(*arguments, activation)
 
 
 def multiply_sparse(a: BsrParts, b: BsrParts) -> Tensor:
@@ -158,6 +171,4 @@ def multiply_sparse(a: BsrParts, b: BsrParts) -> Tensor:
 
 def sample(a: Tensor, b: Tensor, indices: tuple[Tensor, Tensor], block: list[int]) -> Tensor:
     """The blocks of `a @ b` at these indices."""
-    if is_direct(a, b):
-        return _sample(a, b, *indices, block)
-    return _sample_operator(autocast(a), autocast(b), *indices, block)
+    return _samples(autocast(a), autocast(b), *indices, block)

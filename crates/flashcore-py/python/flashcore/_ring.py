@@ -11,7 +11,7 @@ from torch import Tensor
 from ._attention import attend_with_lse
 from ._call import Call
 from ._flash_call import SPELLING
-from ._gradients import NO_SECOND_DERIVATIVES, backward_operator, nothing_optional
+from ._gradients import NO_SECOND_DERIVATIVES, gradients_of, nothing_optional
 from ._merge import merge_attention
 from ._routing import FLOAT_TYPES, expect_tensors
 
@@ -150,7 +150,7 @@ class _RingAttention(torch.autograd.Function):
                     rows, keys = visible
                     call = ring.call(q[:, rows], held[0][:, keys], held[1][:, keys], owner)
                     results = (out[:, rows], lse[..., rows], d_out[:, rows], None)
-                    parts = backward_operator(*results, nothing_optional(), *call)
+                    parts = gradients_of(call, *results, nothing_optional())
                     d_q[:, rows] += parts[0]
             sums = earlier_sums or [torch.zeros_like(x, dtype=torch.float32) for x in held]
             if visible:

@@ -1,47 +1,36 @@
 """Rotary embeddings in FlashAttention's call on a cache."""
 
-from typing import NamedTuple
-
 import torch
 from torch import Tensor
 
 from ._flash_call import int32_table
-from ._kv_cache import Update, append
-from ._routing import expect_tensors
+from ._kv_cache import Update, append_after
 
 
-class Rotary(NamedTuple):
-    cos: Tensor | None
-    sin: Tensor | None
-    interleaved: bool
-    # Each sequence's first new position, where that is not its old length.
-    starts: Tensor | None
-    queries_share_position: bool
+def append_and_rotate(update: Update, starts: Tensor | None, cu_seqlens_q: Tensor | None) -> tuple[Tensor, Tensor]:
+    """`append_after` for an update with rotary tables and queries. It returns the rotated queries and the new lengths.
 
-
-def append_and_rotate(
-    update: Update, rotary: Rotary, q: Tensor, cu_seqlens_q: Tensor | None, old_lens: Tensor
-) -> Tensor:
-    """Runs `update` with its keys rotated, and returns the rotated queries."""
-    expect_tensors(rotary_cos=rotary.cos, rotary_sin=rotary.sin)
-    if q.dtype.itemsize == 1:
-        raise TypeError(f"q: expected 16 or 32 bits beside rotary_cos, got {q.dtype}")
-    update = update._replace(rotary_cos=rotary.cos, rotary_sin=rotary.sin, rotary_interleaved=rotary.interleaved)
-    starts = old_lens
-    if rotary.starts is not None:
-        starts = int32_table("rotary_seqlens", rotary.starts, 1)
-        if starts.shape != old_lens.shape:
-            raise ValueError(f"rotary_seqlens: expected {old_lens.numel()} positions, got {starts.numel()}")
-        update = update._replace(positions=_positions(starts, update.k, update.cu_seqlens_new, step=1))
+    `starts` has each sequence's first new position, where that is not its old length.
+    """
+    q = update.q
+    rotated = update.rotated_q
+    assert q is not None and rotated is not None
+    share_position = update.queries_share_position
+    if starts is not None:
+        if int32_table("rotary_seqlens", starts, 1).shape != update.kv_lens.shape:
+            raise ValueError(f"rotary_seqlens: expected {update.kv_lens.numel()} positions, got {starts.numel()}")
+        positions = _positions(starts, update.k, update.cu_seqlens_new, step=1)
+        update = update._replace(positions=positions, queries_share_position=False)
 
     # One launch does it all, if each query is a new key's own token.
     has_same_tokens = cu_seqlens_q is update.cu_seqlens_new and q.shape[:-2] == update.k.shape[:-2]
-    if has_same_tokens and (rotary.starts is None or not rotary.queries_share_position):
-        rotated = q.new_empty(q.shape)
-        append(update._replace(q=q, rotated_q=rotated, queries_share_position=rotary.queries_share_position))
-        return rotated
-    append(update)
-    return _rotated(q, rotary, _positions(starts, q, cu_seqlens_q, step=0 if rotary.queries_share_position else 1))
+    if has_same_tokens and (starts is None or not share_position):
+        return rotated, append_after(update)
+    new_lens = append_after(update._replace(q=None, rotated_q=None, queries_share_position=False))
+    positions = _positions(
+        update.kv_lens if starts is None else starts, q, cu_seqlens_q, step=0 if share_position else 1
+    )
+    return _rotated(q, update, positions), new_lens
 
 
 def _positions(starts: Tensor, tokens: Tensor, offsets: Tensor | None, step: int) -> Tensor:
@@ -53,13 +42,23 @@ def _positions(starts: Tensor, tokens: Tensor, offsets: Tensor | None, step: int
     return starts[owners] + step * (rows - offsets[owners])
 
 
-def _rotated(x: Tensor, rotary: Rotary, positions: Tensor) -> Tensor:
-    assert rotary.cos is not None and rotary.sin is not None
-    cos, sin = (table[positions].unsqueeze(-2).float() for table in (rotary.cos, rotary.sin))
-    pairs = cos.shape[-1]
-    first = slice(0, 2 * pairs, 2) if rotary.interleaved else slice(pairs)
-    second = slice(1, 2 * pairs, 2) if rotary.interleaved else slice(pairs, 2 * pairs)
-    out = x.clone()
-    out[..., first] = x[..., first] * cos - x[..., second] * sin
-    out[..., second] = x[..., second] * cos + x[..., first] * sin
-    return out
+def _rotated(x: Tensor, update: Update, positions: Tensor) -> Tensor:
+    assert update.rotary_cos is not None and update.rotary_sin is not None
+    rows, pairs = update.rotary_cos.shape
+    # On a GPU an index out of range would end the process. Such a query becomes NaN, as in the kernel.
+    is_outside = ((positions < 0) | (positions >= rows))[..., None, None]
+    if x.is_cpu and not torch.compiler.is_compiling() and is_outside.any():
+        raise ValueError(f"rotary_cos: expected a row for each query's position, got {rows} rows")
+    tables = (update.rotary_cos, update.rotary_sin)
+    cos, sin = (table[positions.clamp(0, rows - 1)].unsqueeze(-2).float() for table in tables)
+    cos = cos.masked_fill(is_outside, torch.nan)
+    first = slice(0, 2 * pairs, 2) if update.rotary_interleaved else slice(pairs)
+    second = slice(1, 2 * pairs, 2) if update.rotary_interleaved else slice(pairs, 2 * pairs)
+    wide = x.float()
+    out = wide.clone()
+    out[..., first] = wide[..., first] * cos - wide[..., second] * sin
+    out[..., second] = wide[..., second] * cos + wide[..., first] * sin
+    if x.itemsize == 1:
+        largest = torch.finfo(x.dtype).max
+        out = out.clamp(-largest, largest)
+    return out.to(x.dtype)

@@ -8,15 +8,17 @@ import torch
 from torch import Tensor, empty_like
 
 from . import _nested
-from ._attention import attend, run
+from ._attention import attend, attend_by, run
 from ._call import Call
-from ._routing import autocast, expect_tensors, is_direct
+from ._private import is_autocasting
+from ._routing import DIRECT, DISPATCHER, autocast, expect_tensors, ignores_default_device, route_of
 
 _SPELLING = "q=query k=key v=value mask=attn_mask dropout=dropout_p"
 # The most that the kernels take.
 _MAX_HEADS = 1 << 19
 
 
+@ignores_default_device
 def scaled_dot_product_attention(
     query: Tensor,
     key: Tensor,
@@ -33,11 +35,15 @@ def scaled_dot_product_attention(
     stands at the first key. A row that sees no key gives zeros.
     """
     call = call_of(query, key, value, attn_mask, dropout_p, is_causal, scale)
-    if is_direct(query, key, value, attn_mask):
+    route = route_of(query, key, value, attn_mask)
+    if route == DIRECT and not is_autocasting():
         out = out_if_plain(call, enable_gqa)
         if out is not None:
             run(call, out, None)
             return out
+    elif route != DISPATCHER and _are_dense(query, key, value):
+        if _is_plain(query.shape, key.shape, value.shape, attn_mask, enable_gqa):
+            return attend_by(route, call, follows_autocast=True)
     if any(isinstance(tensor, Tensor) and tensor.is_nested for tensor in (query, key, value)):
         return _attend_nested(call, enable_gqa)
     return attend_broadcast(call, enable_gqa)
@@ -63,13 +69,17 @@ def call_of(
 def out_if_plain(call: Call, enable_gqa: bool) -> Tensor | None:
     """A new output, unless the tensors need reshaping."""
     query, key, value = call[:3]
-    if query is None or key is None or value is None or query.is_nested or key.is_nested or value.is_nested:
+    if not _are_dense(query, key, value):
         return None
     q = query.shape
     v = value.shape
     if not _is_plain(q, key.shape, v, call.mask, enable_gqa) or query.itemsize == 1:
         return None
     return empty_like(query) if q[3] == v[3] else query.new_empty((*q[:3], v[3]))
+
+
+def _are_dense(query: Tensor, key: Tensor, value: Tensor) -> bool:
+    return not (query is None or key is None or value is None or query.is_nested or key.is_nested or value.is_nested)
 
 
 def _is_plain(q: torch.Size, k: torch.Size, v: torch.Size, mask: Tensor | None, enable_gqa: bool) -> bool:

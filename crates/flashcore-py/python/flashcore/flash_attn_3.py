@@ -229,13 +229,14 @@ def flash_attn_combine(
         raise ValueError(f"out_partial: expected 5 axes and at least one split, got shape {list(out_partial.shape)}")
     if lse_partial.shape != out_partial.shape[:-1]:
         raise ValueError(f"lse_partial: expected shape {list(out_partial.shape[:-1])}, got {list(lse_partial.shape)}")
-    merged = out_partial[0].clone()
-    lse = lse_partial[0].mT.clone()
-    for split in range(1, out_partial.shape[0]):
-        merged, lse = merge_attention(merged, lse, out_partial[split], lse_partial[split].mT)
+    # It starts from a result that saw no key, so that even one split's empty rows become zeros.
+    merged = torch.zeros_like(out_partial[0], dtype=torch.float32)
+    lse = torch.full_like(lse_partial[0].mT, -torch.inf, dtype=torch.float32)
+    for part_out, part_lse in zip(out_partial, lse_partial, strict=True):
+        merged, lse = merge_attention(merged, lse, part_out.float(), part_lse.mT.float())
     if out is not None:
         return out.copy_(merged), lse.mT
-    return merged.to(out_dtype or merged.dtype), lse.mT
+    return merged.to(out_dtype or out_partial.dtype), lse.mT
 
 
 def get_scheduler_metadata(*arguments: object, **options: object) -> Tensor:

@@ -146,7 +146,7 @@ def flash_attn_varlen_func(
         cu_seqlens_k=cu_seqlens_k,
         page_table=block_table,
     )
-    return _results(call, extras, return_attn_probs, max_seqlen_q, max_seqlen_k)
+    return _results(call, extras, return_attn_probs)
 
 
 def flash_attn_varlen_kvpacked_func(
@@ -171,7 +171,7 @@ def flash_attn_varlen_kvpacked_func(
     expect_tensors(cu_seqlens_q=cu_seqlens_q, cu_seqlens_k=cu_seqlens_k)
     scoring = (dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes)
     call = flash_call(q, k, v, *scoring, _KV_SPELLING, cu_seqlens_q=cu_seqlens_q, cu_seqlens_k=cu_seqlens_k)
-    return _results(call, extras, return_attn_probs, max_seqlen_q, max_seqlen_k)
+    return _results(call, extras, return_attn_probs)
 
 
 def flash_attn_varlen_qkvpacked_func(
@@ -193,18 +193,12 @@ def flash_attn_varlen_qkvpacked_func(
     expect_tensors(cu_seqlens=cu_seqlens)
     scoring = (dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes)
     call = flash_call(q, k, v, *scoring, _QKV_SPELLING, cu_seqlens_q=cu_seqlens, cu_seqlens_k=cu_seqlens)
-    return _results(call, extras, return_attn_probs, max_seqlen, max_seqlen)
+    return _results(call, extras, return_attn_probs)
 
 
-def _results(
-    call: Call,
-    extras: Extras,
-    return_attn_probs: bool,
-    max_seqlen_q: int | None = None,
-    max_seqlen_k: int | None = None,
-) -> Any:
+def _results(call: Call, extras: Extras, return_attn_probs: bool) -> Any:
     if extras:
-        call = with_extras(call, extras, max_seqlen_q, max_seqlen_k)
+        call = with_extras(call, extras)
     if not return_attn_probs:
         return attend(call)
     out, lse = attend_with_lse(call)

@@ -5,11 +5,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._attention import _seeded as seeded
-from .._attention import attend, attend_with_lse
+from .._attention import attend, attend_with_lse, seeded
 from .._call import Call
-from .._gradients import backward_operator, nothing_optional
+from .._gradients import gradients_of, nothing_optional
 from .._operators import needs_gradient
+from .._private import is_batched
 from .._sharded import is_dtensor
 from .refusals import MAX_HEAD_SIZE
 
@@ -36,12 +36,12 @@ class _Attention(torch.autograd.Function):
         call = ctx.call._replace(q=q, k=k, v=v, mask=mask, dropout_seed=seed)
         needs = ctx.needs_input_grad[:4]
         # `is_grads_batched` has a `vmap` of its own, which takes no rule for a new operator.
-        if torch.is_grad_enabled() or torch._C._functorch.is_legacy_batchedtensor(d_out):
+        if torch.is_grad_enabled() or is_batched(d_out):
             gradients = _differentiable_gradients(call, d_out)
         else:
             wanted = nothing_optional()
             wanted[0] = needs[3]
-            gradients = backward_operator(out, lse, d_out, None, wanted, *call)[:4]
+            gradients = gradients_of(call, out, lse, d_out, None, wanted)[:4]
         return *(x if is_needed else None for x, is_needed in zip(gradients, needs, strict=True)), None
 
 

@@ -11,6 +11,7 @@ from torch._C import _get_flash_sdp_enabled, _get_math_sdp_enabled, _get_overrid
 from .._attention import run
 from .._call import Call
 from .._modes import explain_fallback
+from .._native import EarlierCallError
 from .._operators import needs_gradient
 from .._routing import is_direct
 from .._sdpa import attend_broadcast, call_of, out_if_plain
@@ -68,6 +69,8 @@ def _kernel(
     if reason is None:
         try:
             served = _serve(call_of(query, key, value, attn_mask, dropout_p, is_causal, scale), enable_gqa)
+        except EarlierCallError:
+            raise
         except (TypeError, ValueError, NotImplementedError) as error:
             # If PyTorch refuses it too, the caller gets the error that it knows.
             served = str(error)
