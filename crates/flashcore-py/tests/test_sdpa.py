@@ -195,3 +195,12 @@ def test_a_forked_process_does_not_wait_for_its_parents_threads():
     child.start()
     child.join(60)
     assert child.exitcode == 0
+
+
+@pytest.mark.parametrize("keys", ["its own", "shared"])
+def test_three_axes_with_more_sequences_than_the_kernels_have_heads(keys):
+    q = torch.randn(2**19 + 3, 1, 2)
+    k = torch.randn(len(q) if keys == "its own" else 1, 2, 2)
+    mask = torch.randn(len(q), 1, 2)
+    wanted = (q.double() @ k.double().mT / 2**0.5 + mask).softmax(-1) @ k.double()
+    assert_rounded(flashcore.scaled_dot_product_attention(q, k, k, mask), wanted)

@@ -1,4 +1,4 @@
-"""Attention on DTensors: each process attends to its own sequences or heads, and autograd sees plain tensors.
+"""DTensors: each process works on its own sequences, heads or columns, and the kernels see plain tensors.
 
 Sharding of any other kind, or one that does not divide evenly, is gathered first.
 """
@@ -11,8 +11,8 @@ from torch import Tensor
 
 from ._call import TENSORS, Call
 
-_BATCH, _HEADS = "batch", "heads"
-# The axes of a tensor that count sequences and heads, from the last. One that is missing or of length 1 broadcasts.
+_BATCH, _HEADS, _INNER, _COLUMNS = "batch", "heads", "inner", "columns"
+# Which axis of a tensor each kind of cut divides, from the last. One that is missing or of length 1 broadcasts.
 Axes = dict[str, int]
 
 _LIKE_SCORES: Axes = {_BATCH: -4, _HEADS: -3}
@@ -23,6 +23,13 @@ _OPTIONAL_AXES: dict[str, Axes] = {
     **{name: {_BATCH: -1} for name in ("q_lens", "kv_lens", "kv_starts")},
     **{name: {_BATCH: -3} for name in ("key_indices", "draft_mask")},
     "page_table": {_BATCH: -2},
+}
+_PRODUCT_AXES: dict[str, Axes] = {
+    "mat_a": {_INNER: -1},
+    "mat_b": {_INNER: -2, _COLUMNS: -1},
+    "offs": {},
+    "bias": {_COLUMNS: -1},
+    "gather": {},
 }
 
 
@@ -129,3 +136,27 @@ def _seed_of_shard(cuts: list[str | None], mesh: Any, device: torch.device) -> T
         if cut is not None:
             shard = shard * mesh.size(axis) + mesh.get_local_rank(axis)
     return torch.randint(torch.iinfo(torch.int32).max, (2,), dtype=torch.int32, device=device) ^ shard
+
+
+def multiply_sharded(
+    grouped: Callable[..., Tensor], tensors: tuple[Any, ...], activation: str, gated: bool, out_dtype: Any
+) -> Tensor:
+    """A grouped product of `tensors`: factors, offsets, bias and rows. Weights may be cut by rows or columns."""
+    from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
+
+    _, b, _, bias, _ = tensors
+    mesh = next(tensor for tensor in tensors if is_dtensor(tensor)).device_mesh
+    cuts: list[str | None] = [None] * mesh.ndim
+    if is_dtensor(b) and b.dim() == 3 and not gated:
+        for axis, placement in enumerate(b.placements):
+            if placement == Shard(2) and b.shape[2] % mesh.size() == 0:
+                cuts[axis] = _COLUMNS
+            elif placement == Shard(1) and b.shape[1] % mesh.size() == 0 and bias is None and not activation:
+                cuts[axis] = _INNER
+    parts = [
+        None if tensor is None else _local_part(name, tensor, axes, cuts, mesh)
+        for tensor, (name, axes) in zip(tensors, _PRODUCT_AXES.items(), strict=True)
+    ]
+    results = {_COLUMNS: Shard(1), _INNER: Partial(), None: Replicate()}
+    out = grouped(*parts, activation, gated, out_dtype)
+    return DTensor.from_local(out, mesh, [results[cut] for cut in cuts], run_check=False)

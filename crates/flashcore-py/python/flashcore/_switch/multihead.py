@@ -1,7 +1,7 @@
 """The kernel of `aten::_native_multi_head_attention`.
 
-In evaluation `nn.MultiheadAttention` calls that, and so does the fused layer of `nn.TransformerEncoder`. The rest of that
-layer stays PyTorch's, with its nested tensors that skip the padding.
+In evaluation `nn.MultiheadAttention` calls that, and so does the fused layer of `nn.TransformerEncoder`. The rest of
+that layer stays PyTorch's, with its nested tensors that skip the padding.
 """
 
 from collections.abc import Callable, Iterator
