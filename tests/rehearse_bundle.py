@@ -14,6 +14,7 @@ from pathlib import Path
 
 FLAGSHIP = "flagship/spmm:m=512,n=256,k=240,block=512x112,per_row=2"
 SPLIT_DECODE = "attention:h=4,kv=1,q=1,k=4096,d=128"
+SMALL = "attention:h=2,q=128,d=64"
 # Of the shared cases only a few run here, since `.ci/run` has them all.
 STEPS = ["check ", "sanitize ", "tune flagship", "race ", "profile ", "four_axes", "spmm/refused/block_0x0"]
 
@@ -114,6 +115,15 @@ def every_phase_runs():
     assert all(one["device"] is None and one["eager"] is None for race in races for one in race["contenders"])
 
 
+def the_cpu_is_timed_and_tests_that_need_cuda_tensors_are_skipped():
+    arguments = ["--phases", "python", "cpu", "--cases", SMALL, "--match", "time the ", "test_autocast"]
+    output = run(*arguments, "-o", "cpu.zip", status=0)
+    assert "time the host" in steps("cpu.zip", "skipped") and f"| {SMALL} |" in output
+    assert all(name.startswith("time the CPU") for name in steps("cpu.zip", "passed"))
+    [race] = member("cpu.zip", "cpu/threads-1.json")["races"]
+    assert race["contenders"][0]["device"]["p50_us"] > 0
+
+
 def a_hang_costs_one_step():
     arguments = ["--phases", "check", "--cases", SPLIT_DECODE, "--most-kernels", "1", "-o", "hang.zip"]
     run(*arguments, "--timeout", "2", status=1, inject="hang:attention_sm90")
@@ -131,7 +141,7 @@ def a_stopped_run_leaves_its_archive_and_no_process():
 
 
 def an_import_merges_runs_and_publishes_no_emulated_figure():
-    archives = ["first.zip", "hang.zip", "third.zip"]
+    archives = ["first.zip", "hang.zip", "cpu.zip", "third.zip"]
     imported = subprocess.run(
         ["bundle/flashcore-bench", "import", *archives, "page.md"], capture_output=True, text=True
     )
@@ -151,6 +161,7 @@ with tempfile.TemporaryDirectory() as folder:
         an_edited_kernel_faults_and_costs_only_its_own_figure,
         a_resumed_run_retries_the_mended_kernel_and_then_has_nothing_to_do,
         every_phase_runs,
+        the_cpu_is_timed_and_tests_that_need_cuda_tensors_are_skipped,
         a_hang_costs_one_step,
         a_stopped_run_leaves_its_archive_and_no_process,
         an_import_merges_runs_and_publishes_no_emulated_figure,

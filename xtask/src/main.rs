@@ -88,6 +88,9 @@ enum Task {
         /// Instead, merge these archives of the bundle, or files of results, into the checkout's figures and tunings
         #[arg(long, value_name = "ARCHIVE", num_args = 1..)]
         import: Vec<PathBuf>,
+        /// Leave out the calibration, conformance and feature cases of ../shared, which are most of its size
+        #[arg(long, conflicts_with = "import")]
+        no_cases: bool,
     },
 }
 
@@ -154,7 +157,7 @@ fn main() -> Result<()> {
         Task::Profile(passed) => tools::bench(shell, "profile", &passed.arguments),
         Task::Kernels(passed) => tools::bench(shell, "kernels", &passed.arguments),
         Task::Audit(passed) => tools::audit(shell, &passed.arguments),
-        Task::Bundle { import } if import.is_empty() => bundle::pack(shell),
-        Task::Bundle { import } => bundle::import(shell, &import),
+        Task::Bundle { import, no_cases } if import.is_empty() => bundle::pack(shell, !no_cases),
+        Task::Bundle { import, .. } => bundle::import(shell, &import),
     }
 }

@@ -1,7 +1,8 @@
 """What a run has found, with what earlier runs found, as one file that is whole at every moment.
 
 Format 1 is a zip file. `steps.json` lists each step's `name`, `outcome` and `log`, and may give its `build`. The rest
-is optional: `results.json`, `tuning.tsv`, Nsight Compute's reports in `profiles/`, and the kernels' sources in `cuda/`.
+is optional: `results.json`, `tuning.tsv`, Nsight Compute's reports in `profiles/`, the CPU's results in `cpu/`, and
+the kernels' sources in `cuda/`.
 """
 
 import json
@@ -26,7 +27,9 @@ class Archive:
         self.tunings = folder / "tuning.tsv"
         self.profiles = folder / "profiles"
         self.profiles.mkdir()
-        # What was run, and on which device. A step counts as done only for the same.
+        self.cpu = folder / "cpu"
+        self.cpu.mkdir()
+        # What was run, on which device and by which compiler. A step counts as done only for the same.
         self.build = ""
         self.steps: dict[str, dict[str, str]] = {}
         self._lock = threading.RLock()
@@ -41,6 +44,8 @@ class Archive:
                     self.results.with_name(name).write_bytes(archive.read(member))
                 elif member == f"profiles/{name}" and name.endswith(".ncu-rep"):
                     (self.profiles / name).write_bytes(archive.read(member))
+                elif member == f"cpu/{name}" and name.endswith(".json"):
+                    (self.cpu / name).write_bytes(archive.read(member))
 
     def has_passed(self, name: str) -> bool:
         step = self.steps.get(name, {})
@@ -83,8 +88,8 @@ class Archive:
                 for member in (self.results, self.tunings):
                     if member.exists():
                         file.writestr(member.name, member.read_bytes())
-                for report in self.profiles.iterdir():
-                    file.write(report, f"profiles/{report.name}")
+                for report in [*self.profiles.iterdir(), *self.cpu.iterdir()]:
+                    file.write(report, f"{report.parent.name}/{report.name}")
                 for source in source_files(self.sources):
                     file.write(source, f"cuda/{source.relative_to(self.sources)}")
             partial.replace(self.path)

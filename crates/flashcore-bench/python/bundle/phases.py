@@ -7,6 +7,8 @@ import sys
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from cpu import time_cpu
+from pytorch import check_python
 from session import BENCH, HERE, Session, Step
 
 HEADLINE = ["flagship", "latency"]
@@ -63,11 +65,6 @@ def conform(session: Session) -> None:
     session.take_all(steps)
 
 
-def check_python(session: Session) -> None:
-    command = [sys.executable, str(HERE / "python/beside_pytorch.py")]
-    session.take(Step("check the Python package", command, excuses=("No module named 'torch'",)))
-
-
 def tune(session: Session, cases: list[str]) -> None:
     """One at a time, like all that measures. A case that was raced before its tuning is raced again."""
     for case in cases:
@@ -85,12 +82,15 @@ def profile(session: Session) -> None:
         session.take(Step(f"profile {case}", command, excuses=excuses, after_passing=keep))
 
 
+def in_turns(session: Session, suites: list[str], device: str = "--gpu") -> list[str]:
+    """The first case of each suite, then the second of each, and so on."""
+    listed = [session.cases(suite, device=device) for suite in suites]
+    return list(dict.fromkeys(case for rank in itertools.zip_longest(*listed) for case in rank if case))
+
+
 def other_cases(session: Session) -> list[str]:
-    """The first of each suite, then the second of each, and so on. The cases that a user chose have had their turn."""
-    if session.options.cases:
-        return []
-    suites = [session.cases(suite) for suite in OTHER_SUITES]
-    return [case for rank in itertools.zip_longest(*suites) for case in rank if case]
+    """The cases that a user chose have had their turn."""
+    return [] if session.options.cases else in_turns(session, OTHER_SUITES)
 
 
 @dataclass
@@ -101,14 +101,15 @@ class Phase:
 
 
 PHASES = {
-    "calibrate": Phase(calibrate, 3),
-    "check": Phase(check, 20),
-    "sanitize": Phase(sanitize, 4),
-    "conform": Phase(conform, 8),
-    "python": Phase(check_python, 3),
-    "tune": Phase(lambda session: tune(session, session.cases(*HEADLINE)), 17),
-    "race": Phase(lambda session: session.race(session.cases(*HEADLINE)), 28),
-    "profile": Phase(profile, 5),
-    "tune-rest": Phase(lambda session: tune(session, other_cases(session)), 3),
-    "race-rest": Phase(lambda session: session.race(other_cases(session)), 9),
+    "calibrate": Phase(calibrate, 2),
+    "check": Phase(check, 17),
+    "sanitize": Phase(sanitize, 3),
+    "conform": Phase(conform, 5),
+    "python": Phase(check_python, 15),
+    "tune": Phase(lambda session: tune(session, session.cases(*HEADLINE)), 13),
+    "race": Phase(lambda session: session.race(session.cases(*HEADLINE)), 21),
+    "profile": Phase(profile, 3),
+    "tune-rest": Phase(lambda session: tune(session, other_cases(session)), 2),
+    "race-rest": Phase(lambda session: session.race(other_cases(session)), 6),
+    "cpu": Phase(lambda session: time_cpu(session, in_turns(session, HEADLINE + OTHER_SUITES, "--cpu")), 13),
 }

@@ -11,8 +11,8 @@ import json
 import os
 import shutil
 import signal
-import subprocess
 import sys
+import tarfile
 import tempfile
 import time
 import zipfile
@@ -22,9 +22,10 @@ from pathlib import Path
 from archive import Archive, source_files
 from phases import PHASES
 from processes import Processes
-from session import HERE, Session
+from session import BENCH, HERE, Session
 
 SOURCES = HERE / "cuda"
+PACKED = HERE / "packed.tar.xz"
 REFUSED = 2
 
 
@@ -83,18 +84,37 @@ def environment(scratch: Path, archive: Archive) -> dict[str, str]:
     return defaults | dict(os.environ) | own
 
 
+def unpack() -> None:
+    """Once for each copy of the bundle."""
+    stamp = HERE / ".unpacked"
+    try:
+        digest = hashlib.sha256(PACKED.read_bytes()).hexdigest()
+        if stamp.exists() and stamp.read_text() == digest and os.access(BENCH, os.X_OK):
+            return
+        with tarfile.open(PACKED, "r|xz") as packed:
+            # Early releases of Python 3.10 and 3.11 have no filters.
+            packed.extraction_filter = getattr(tarfile, "data_filter", None)
+            packed.extractall(HERE)
+        stamp.write_text(digest)
+    except (OSError, tarfile.TarError) as error:
+        raise Refusal(f"{PACKED} does not unpack: {error}") from error
+
+
 def prepare(session: Session) -> None:
     """Unpacks the programs, finds the GPU, and takes in the earlier archive."""
-    subprocess.run(["tar", "--extract", "--no-same-owner", "--file", "programs.tar.gz"], cwd=HERE, check=True)
+    unpack()
     described = session.bench("machine", "--gpu")
     if described.outcome != "passed":
         raise Refusal(f"there is no GPU that FlashCore can use.\n{described.log}")
-    device = json.loads(described.log.splitlines()[-1])["device"]
+    machine = json.loads(described.log.splitlines()[-1])
+    device = machine["device"]
     if session.options.cases and (listed := session.bench("list", "--gpu", *session.options.cases)).outcome != "passed":
         raise Refusal(listed.log)
 
     archive = session.archive
     archive.build = f"{build_name()} on {device}"
+    if compiler := machine["versions"].get("NVRTC"):
+        archive.build += f" by NVRTC {compiler}"
     if earlier := session.options.resume:
         try:
             archive.resume(earlier)
@@ -126,6 +146,8 @@ def run_phases(session: Session) -> None:
 def finish(session: Session) -> int:
     """Prints the tables and the failures' reasons last, since the end of the output may be all that is shown."""
     print(session.bench("report", str(session.archive.path)).log)
+    for table in session.tables:
+        print(table)
     outcomes = Counter(session.outcomes.values())
     passed = outcomes["passed"] + outcomes["passed before"]
     failed = outcomes.total() - passed - outcomes["skipped"]

@@ -3,6 +3,7 @@
 import argparse
 import json
 import os
+import re
 import tempfile
 import time
 from collections.abc import Callable, Iterable
@@ -40,6 +41,12 @@ class Step:
     explains_hangs: bool = False
     # Output that shows that this machine cannot do the step at all.
     excuses: tuple[str, ...] = ()
+    # A pattern in the output of a command that passes without having done anything.
+    skipped_if: str | None = None
+    # Its time limit, in multiples of --timeout.
+    timeouts: int = 1
+    # Whether its output is a table to print at the end of the run.
+    is_table: bool = False
     after_passing: Callable[[], None] = lambda: None
 
 
@@ -53,6 +60,8 @@ class Session:
         self.phase_end = self.end
         # What became of each step that this run was to do.
         self.outcomes: dict[str, str] = {}
+        # What to print at the end, beside the races.
+        self.tables: list[str] = []
 
     def bench(self, *arguments: str) -> Ending:
         return self.processes.run([BENCH, *arguments], HOUSEKEEPING_SECONDS)
@@ -67,17 +76,17 @@ class Session:
             self.outcomes.setdefault(name, "passed before")
         return is_chosen and not self.archive.has_passed(name)
 
-    def listing(self, *arguments: str) -> list[list[str]]:
+    def listing(self, *arguments: str, device: str = "--gpu") -> list[list[str]]:
         """The words of each line that `flashcore-bench list` prints."""
-        ending = self.bench("list", "--gpu", *arguments)
+        ending = self.bench("list", device, *arguments)
         if ending.outcome != "passed" or f"list {arguments[-1]}" in self.archive.steps:
             self.record(f"list {arguments[-1]}", ending.outcome, ending.log)
         lines = [line.split() for line in ending.log.splitlines()] if ending.outcome == "passed" else []
         return [words for words in lines if words and "/" in words[0] and ":" in words[0]]
 
-    def cases(self, *suites: str) -> list[str]:
+    def cases(self, *suites: str, device: str = "--gpu") -> list[str]:
         """Those that the user chose, or else those of `suites`."""
-        return [words[0] for words in self.listing(*(self.options.cases or suites))]
+        return [words[0] for words in self.listing(*(self.options.cases or suites), device=device)]
 
     def at_once(self, work: Callable[[Item], Outcome], items: Iterable[Item]) -> list[Outcome]:
         pool = ThreadPoolExecutor(min(len(os.sched_getaffinity(0)), MOST_AT_ONCE))
@@ -99,9 +108,10 @@ class Session:
         if time.monotonic() > self.phase_end:
             self.record(step.name, "skipped", "there was no time")
             return
-        seconds = min(self.options.timeout, self.end - time.monotonic())
+        limit = step.timeouts * self.options.timeout
+        seconds = min(limit, self.end - time.monotonic())
         ending = self.processes.run(step.command, seconds)
-        if ending.outcome == "timed out" and seconds < self.options.timeout:
+        if ending.outcome == "timed out" and seconds < limit:
             ending = Ending("skipped", "the run's time ran out")
         elif ending.outcome == "timed out" and step.explains_hangs:
             seconds = min(EXPLANATION_SECONDS, self.options.timeout, self.end - time.monotonic())
@@ -110,7 +120,11 @@ class Session:
         elif ending.outcome == "failed" and any(excuse in ending.log for excuse in step.excuses):
             print(f"this machine cannot {step.name}", flush=True)
             ending.outcome = "skipped"
+        elif ending.outcome == "passed" and step.skipped_if and re.search(step.skipped_if, ending.log):
+            ending.outcome = "skipped"
         elif ending.outcome == "passed":
+            if step.is_table:
+                self.tables.append(ending.log)
             step.after_passing()
         self.record(step.name, ending.outcome, ending.log)
 
