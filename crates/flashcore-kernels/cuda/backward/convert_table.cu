@@ -18,7 +18,6 @@ extern "C" __global__ void __launch_bounds__(Config::threads) convert_table(cons
         params.gradient[place] = params.sums.total(place);
         return;
     }
-    if (place == 0) params.sums.words[0] = 0;
-    params.sums.words[1 + 2 * place] = 0;
-    params.sums.words[2 + 2 * place] = 0;
+    UNROLL
+    for (int word = 0; word < FixedPoint::words_in_sum; ++word) params.sums.sum(place)[word] = 0;
 }

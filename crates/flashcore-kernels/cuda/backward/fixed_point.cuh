@@ -1,31 +1,44 @@
-// Sums that any thread may add to in any order, and that come out the same. `src/backward/fixed_point.rs` describes them.
+// Exact sums of f32 that any thread may add to in any order. `src/backward/fixed_point.rs` describes them.
 #pragma once
 #include "flashcore/common.cuh"
 
 struct FixedPoint {
-    static constexpr float high_units = 0x1p24f;
-    static constexpr float low_units = 0x1p32f;
-    static constexpr float largest = 0x1p30f;
+    static constexpr int words_in_sum = 5;
+    static constexpr int unit_exponent = -151;
+    static constexpr u64 plus_infinity = 1, minus_infinity = 2, not_a_number = 3;
 
-    // Whether any value was out of range, and then two words for each sum.
     u64* words;
 
+    u64* sum(u64 place) const { return words + words_in_sum * place; }
+
     INLINE void add(u32 place, float value) const {
-        if (!(fabsf(value) <= largest)) {
-            atomicOr(words, 1ull);
+        const u32 bits = __float_as_uint(value);
+        const int exponent = bits >> 23 & 0xff;
+        if (exponent == 0xff) {
+            atomicOr(sum(place), value > 0.0f ? plus_infinity : value < 0.0f ? minus_infinity : not_a_number);
             return;
         }
-        const float high = rintf(value * high_units);
-        const float low = fmaf(value, high_units, -high) * low_units;
-        if (high != 0.0f) atomicAdd(words + 1 + 2 * u64(place), u64(__float2ll_rn(high)));
-        if (low != 0.0f) atomicAdd(words + 2 + 2 * u64(place), u64(__float2ll_rn(low)));
+        const i64 magnitude = bits & 0x7fffff | (exponent > 0 ? 0x800000 : 0);
+        const i64 significand = int(bits) < 0 ? -magnitude : magnitude;
+        // Its last bit stands for 2^(exponent - 150).
+        const int shift = max(exponent, 1) - 150 - unit_exponent;
+        i64 digit = u64(significand) << shift % 64;
+        i64 rest = (significand >> 1 >> (63 - shift % 64)) + (digit < 0);
+        NO_UNROLL
+        for (int word = shift / 64; word < words_in_sum && (digit | rest) != 0; ++word) {
+            const i64 before = digit != 0 ? atomicAdd(sum(place) + word, u64(digit)) : 0;
+            const i64 after = u64(before) + u64(digit);
+            digit = rest + (digit > 0 && after < before) - (digit < 0 && after > before);
+            rest = 0;
+        }
     }
 
     INLINE float total(u32 place) const {
-        const i64 all_low = words[2 + 2 * u64(place)];
-        // With the carry moved, the two no longer cancel.
-        const int low = int(all_low);
-        const i64 high = i64(words[1 + 2 * u64(place)]) + ((all_low - low) >> 32);
-        return words[0] ? infinity() - infinity() : fmaf(float(low), 1.0f / low_units, float(high)) * (1.0f / high_units);
+        const u64 flags = sum(place)[0] & not_a_number;
+        if (flags != 0) return (flags & plus_infinity ? infinity() : 0.0f) - (flags & minus_infinity ? infinity() : 0.0f);
+        float total = 0.0f;
+        UNROLL
+        for (int word = 0; word < words_in_sum; ++word) total += ldexpf(float(i64(sum(place)[word])), 64 * word + unit_exponent);
+        return total;
     }
 };

@@ -1,47 +1,76 @@
-//! Sums that any thread may add to in any order, and that come out the same. `fixed_point.cuh` is the GPU's.
+//! Exact sums of f32 that any thread may add to in any order. `fixed_point.cuh` is the GPU's.
 //!
-//! A captured table's entry may be read by any score, so no thread owns its gradient. Each sum is two integers, which
-//! count 2⁻²⁴ and 2⁻⁵⁶. A value that is not finite, or is above 2³⁰, makes all of a table's sums NaN.
+//! A captured table's entry may be read by any score, so no thread owns its gradient. Each sum is one long integer that
+//! spans all of f32's range, in signed digits of 64 bits, the lowest first. An addition carries only when a digit
+//! overflows, so it mostly touches one or two. No finite term reaches the lowest two bits, which note the others.
 
 use std::sync::atomic::{AtomicI64, Ordering};
 
-const HIGH_UNITS: f64 = (1_u64 << 24) as f64;
-const LOW_UNITS: f64 = (1_u64 << 32) as f64;
-const LARGEST: f64 = (1_u64 << 30) as f64;
+/// The 279 bits of f32's range and of the notes, and room for 2⁴⁰ of its largest value.
+const WORDS_IN_SUM: usize = 5;
+const UNIT_EXPONENT: i32 = -151;
+/// Both infinities together make a NaN.
+const PLUS_INFINITY: i64 = 1;
+const MINUS_INFINITY: i64 = 2;
+const NOT_A_NUMBER: i64 = PLUS_INFINITY | MINUS_INFINITY;
 
-/// Whether any value was out of range, and then two words for each sum.
 #[derive(Clone, Copy)]
-pub(super) struct FixedPoint<'a>(&'a [AtomicI64]);
+pub(super) struct FixedPoint<'a>(&'a [[AtomicI64; WORDS_IN_SUM]]);
 
 impl<'a> FixedPoint<'a> {
     pub const fn words(sums: usize) -> usize {
-        1 + 2 * sums
+        WORDS_IN_SUM * sums
     }
 
     pub fn cleared(words: &'a mut [i64]) -> Self {
         words.fill(0);
         assert!(words.as_ptr().cast::<AtomicI64>().is_aligned());
         // SAFETY: the words are borrowed exclusively and are aligned, and an atomic has the size of a plain integer.
-        Self(unsafe { &*(std::ptr::from_mut(words) as *const [AtomicI64]) })
+        Self(unsafe { &*(std::ptr::from_mut(words) as *const [AtomicI64]) }.as_chunks().0)
     }
 
-    pub fn add(self, place: usize, value: f64) {
-        if value.is_nan() || value.abs() > LARGEST {
-            return self.0[0].store(1, Ordering::Relaxed);
+    pub fn add(self, place: usize, value: f32) {
+        if value == 0.0 {
+            return;
         }
-        let high = (value * HIGH_UNITS).round_ties_even();
-        let low = ((value * HIGH_UNITS - high) * LOW_UNITS).round_ties_even();
-        for (word, part) in self.0[Self::words(place)..].iter().zip([high, low]) {
-            if part != 0.0 {
-                word.fetch_add(part as i64, Ordering::Relaxed);
+        let sum = &self.0[place];
+        if !value.is_finite() {
+            let note = match value {
+                f32::INFINITY => PLUS_INFINITY,
+                f32::NEG_INFINITY => MINUS_INFINITY,
+                _ => NOT_A_NUMBER,
+            };
+            sum[0].fetch_or(note, Ordering::Relaxed);
+            return;
+        }
+        let bits = value.abs().to_bits();
+        let exponent = (bits >> 23) as i32;
+        let magnitude = i128::from(bits & 0x7f_ffff | if exponent > 0 { 0x80_0000 } else { 0 });
+        // Its last bit stands for 2^(exponent − 150).
+        let shift = (exponent.max(1) - 150 - UNIT_EXPONENT) as usize;
+        let mut rest = (if value < 0.0 { -magnitude } else { magnitude }) << (shift % 64);
+        for word in &sum[shift / 64..] {
+            let digit = rest as i64;
+            let before = if digit == 0 { 0 } else { word.fetch_add(digit, Ordering::Relaxed) };
+            rest = (rest + i128::from(before) - i128::from(before.wrapping_add(digit))) >> 64;
+            if rest == 0 {
+                break;
             }
         }
     }
 
     pub fn total(self, place: usize) -> f32 {
-        let word = |at: usize| self.0[at].load(Ordering::Relaxed) as f64;
-        let total = (word(Self::words(place)) + word(Self::words(place) + 1) / LOW_UNITS) / HIGH_UNITS;
-        if word(0) == 0.0 { total as f32 } else { f32::NAN }
+        const RADIX: f64 = (1_u128 << 64) as f64;
+        let digits = self.0[place].each_ref().map(|word| word.load(Ordering::Relaxed));
+        match digits[0] & NOT_A_NUMBER {
+            PLUS_INFINITY => f32::INFINITY,
+            MINUS_INFINITY => f32::NEG_INFINITY,
+            NOT_A_NUMBER => f32::NAN,
+            _ => {
+                let units = digits.iter().rev().fold(0.0, |higher, &digit| higher * RADIX + digit as f64);
+                (units * 2_f64.powi(UNIT_EXPONENT)) as f32
+            }
+        }
     }
 }
 
@@ -49,16 +78,41 @@ impl<'a> FixedPoint<'a> {
 mod tests {
     use super::*;
 
-    #[test]
-    fn small_values_survive_large_ones_and_a_bad_one_shows() {
+    fn sum(values: &[f32]) -> f32 {
         let mut words = [0; FixedPoint::words(2)];
         let sums = FixedPoint::cleared(&mut words);
-        for value in [1e6, 3e-12, -1e6] {
+        for &value in values {
             sums.add(1, value);
         }
         assert_eq!(sums.total(0), 0.0);
-        assert!((sums.total(1) - 3e-12).abs() < 1e-16);
-        sums.add(0, f64::INFINITY);
-        assert!(sums.total(1).is_nan());
+        sums.total(1)
+    }
+
+    #[test]
+    fn any_value_survives_all_others_in_any_order() {
+        let mut random = fastrand::Rng::with_seed(0);
+        let finite = |bits: u32| Some(f32::from_bits(bits)).filter(|value| value.is_finite());
+        let values: Vec<f32> = (0..3000).filter_map(|_| finite(random.u32(..))).collect();
+        for survivor in [f32::MAX, -1.5, 3e-12, f32::MIN_POSITIVE, -f32::from_bits(1)] {
+            let mut terms: Vec<f32> = values.iter().flat_map(|&value| [value, -value]).chain([survivor]).collect();
+            random.shuffle(&mut terms);
+            assert_eq!(sum(&terms), survivor);
+        }
+    }
+
+    #[test]
+    fn digits_carry_at_every_magnitude() {
+        for exponent in -120..110 {
+            let value = -1.75 * 2_f32.powi(exponent);
+            assert_eq!(sum(&[value; 1000]), 1000.0 * value);
+        }
+    }
+
+    #[test]
+    fn infinities_and_nan_come_through() {
+        assert_eq!(sum(&[f32::MAX, f32::MAX]), f32::INFINITY);
+        assert_eq!(sum(&[1.0, f32::NEG_INFINITY, -1e-45]), f32::NEG_INFINITY);
+        assert!(sum(&[f32::INFINITY, f32::NEG_INFINITY]).is_nan());
+        assert!(sum(&[f32::NAN, 1.0]).is_nan());
     }
 }

@@ -78,13 +78,13 @@ impl<'a> Tables<'a> {
                     }
                     let own_place = of_lane(&found[PLACES]).to_bits() as usize;
                     if own_place != place {
-                        sums.add(place, sum);
+                        sums.add(place, sum as f32);
                         place = own_place;
                         sum = 0.0;
                     }
                     sum += f64::from(gradient * of_lane(&found[SLOPES]));
                 }
-                sums.add(place, sum);
+                sums.add(place, sum as f32);
             }
         }
     }

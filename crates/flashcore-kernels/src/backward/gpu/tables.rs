@@ -30,7 +30,7 @@ pub(super) fn configure(source: Source, problem: &Backward) -> Source {
 
 /// The 64-bit words of all sums.
 pub(super) fn words(problem: &Backward) -> usize {
-    if problem.table_elements == 0 { 0 } else { MAX_TABLES + FixedPoint::words(problem.table_elements) }
+    FixedPoint::words(problem.table_elements)
 }
 
 fn elements(view: &View) -> usize {
