@@ -4,11 +4,13 @@
 mod training;
 
 use fastrand::Rng;
+use flashcore_kernels::rules::{Bool, Float, RuleBuilder, Table};
 use flashcore_kernels::{Alignment, Layout, Options};
+use flashcore_runtime::compile::Target;
 use flashcore_runtime::sample::normal;
 use flashcore_runtime::testing::{Strided, pick, seeds};
-use flashcore_runtime::{DType, Device, Hardware, Operation, Scope};
-use training::{Batch, PLAIN, Side, expressions};
+use flashcore_runtime::{DType, Device, Hardware, Operation, Result, Scope};
+use training::{Batch, PLAIN, Prepared, Side, expressions};
 
 const DTYPES: [DType; 5] = [DType::F16, DType::F16, DType::BF16, DType::BF16, DType::F32];
 const HEAD_DIMS: [[usize; 2]; 12] = [
@@ -61,7 +63,7 @@ fn draw_options(random: &mut Rng) -> Options {
     }
 }
 
-/// A mask over blocks of this size that hides about a third of them, and is broadcast along some axes.
+/// A mask over blocks of this size that hides about a third of them and some whole columns, and is broadcast along some axes.
 fn draw_mask(random: &mut Rng, batch: &Batch, dtype: DType, [rows, columns]: [usize; 2]) -> Strided {
     let Batch { queries, keys, .. } = batch;
     let full = [queries.room.len(), queries.heads, queries.longest().div_ceil(rows), keys.longest().div_ceil(columns)];
@@ -69,6 +71,9 @@ fn draw_mask(random: &mut Rng, batch: &Batch, dtype: DType, [rows, columns]: [us
     let hidden = if dtype == DType::Bool { 0.0 } else { f32::NEG_INFINITY };
     let mut values = normal(random.u64(..), shape.iter().product(), batch.dtype);
     values.iter_mut().filter(|value| **value < -0.4).for_each(|value| *value = hidden);
+    for row in values.chunks_mut(shape[3].max(1)) {
+        row.iter_mut().skip(4).step_by(9).for_each(|value| *value = hidden);
+    }
     Strided::random(random, dtype, &shape, &values)
 }
 
@@ -115,10 +120,6 @@ fn check_random(device: &Device, seed: u64, has_rules: bool) {
         batch.options.rules = Some(rules);
         batch.tables = tables;
         batch.table_gradients = expressions::FLOAT_TABLES.into_iter().filter(|_| random.bool()).collect();
-        // A lone key's weight is 1 whatever its score. The gradients are then 0, and have no size to hold an error against.
-        if batch.keys.valid.iter().all(|keys| keys.len() <= 1) {
-            batch.table_gradients.clear();
-        }
         // The reference cannot sample a table's gradient, and would take long over wide heads.
         if !batch.table_gradients.is_empty() && !device.is_cuda() {
             batch.head_dims = batch.head_dims.map(|columns| columns.min(16));
@@ -134,7 +135,9 @@ fn check_random(device: &Device, seed: u64, has_rules: bool) {
     let call = prepared.call(device, &memory, &captures);
     for candidate in pick(random, device, call.problem.candidates(Hardware::of(device), scope).unwrap()) {
         let context = format!("seed {seed}, {} on {device}", candidate.name);
-        prepared.assert_accurate(&prepared.run(random, device, &call, candidate), &context);
+        let (gradients, outcome) = prepared.run(random, device, &call, candidate);
+        outcome.expect(&context);
+        prepared.assert_accurate(&gradients, &context);
     }
 }
 
@@ -143,21 +146,60 @@ fn gpus() -> Vec<Device> {
     Device::all().split_off(1)
 }
 
+fn devices() -> Vec<Device> {
+    gpus().into_iter().chain([Device::cpu()]).collect()
+}
+
+/// Runs the best of a device's kernels whose names end so.
+fn run_best(prepared: &Prepared, device: &Device, suffix: &str) -> (Vec<Vec<f32>>, Result<()>) {
+    let memory = prepared.upload(device);
+    let captures = prepared.captures(&memory);
+    let call = prepared.call(device, &memory, &captures);
+    let scope = if suffix.is_empty() { Scope::Defaults } else { Scope::All };
+    let candidates = call.problem.ranked(Hardware::of(device), scope).unwrap();
+    let best = candidates.into_iter().find(|candidate| candidate.name.ends_with(suffix)).unwrap();
+    prepared.run(&mut Rng::with_seed(0), device, &call, best)
+}
+
+fn check_best(prepared: &Prepared, device: &Device, suffix: &str) -> Vec<Vec<f32>> {
+    let (gradients, outcome) = run_best(prepared, device, suffix);
+    outcome.unwrap();
+    prepared.assert_accurate(&gradients, &format!("{device} {suffix}"));
+    gradients
+}
+
+fn prepare(batch: &Batch) -> Prepared<'_> {
+    batch.prepare(&mut Rng::with_seed(0))
+}
+
 /// Checks the default kernel of each device, and gives its gradients.
 fn check_everywhere(batch: &Batch) -> Vec<Vec<Vec<f32>>> {
-    let random = &mut Rng::with_seed(0);
-    let prepared = batch.prepare(random);
-    let check = |device: &Device| {
-        let memory = prepared.upload(device);
-        let captures = prepared.captures(&memory);
-        let call = prepared.call(device, &memory, &captures);
-        let best = call.problem.ranked(Hardware::of(device), Scope::Defaults).unwrap().remove(0);
-        let context = format!("{} on {device}", best.name);
-        let gradients = prepared.run(random, device, &call, best);
-        prepared.assert_accurate(&gradients, &context);
-        gradients
-    };
-    gpus().iter().chain([&Device::cpu()]).map(check).collect()
+    let prepared = prepare(batch);
+    devices().iter().map(|device| check_best(&prepared, device, "")).collect()
+}
+
+/// One sequence and one head of 32 columns.
+fn single(dtype: DType, queries: usize, keys: usize, options: Options) -> Batch {
+    Batch::plain(dtype, Side::even(1, queries, 1), Side::even(1, keys, 1), 32, options)
+}
+
+/// Gives a batch rules that capture one table.
+fn set_rules(
+    batch: &mut Batch,
+    table: &[f32],
+    define: impl for<'b> Fn(&'b RuleBuilder, Table<'b>) -> (Option<Float<'b>>, Option<Bool<'b>>),
+) {
+    let rule = RuleBuilder::new();
+    // Every batch with rules passes these.
+    let _ = (rule.int_scalar(), rule.float_scalar());
+    let (score, mask) = define(&rule, rule.table(DType::F32, 1));
+    batch.options.rules = Some(rule.build(score, mask).unwrap());
+    batch.tables = vec![Strided::plain(DType::F32, &[table.len()], table)];
+}
+
+/// The rule adds each query's entry of the table to its scores.
+fn add_to_rows(batch: &mut Batch, offsets: &[f32]) {
+    set_rules(batch, offsets, |rule, table| (Some(rule.score() + table.float_at(&[rule.query()])), None));
 }
 
 fn causal() -> Options {
@@ -220,14 +262,179 @@ fn an_empty_side_gives_zeros() {
 }
 
 #[test]
+fn a_lone_key_in_f32_leaves_only_the_rounding_of_its_sums() {
+    devices().iter().for_each(|device| check_random(device, 45, false));
+}
+
+/// From too small to matter in any type, to so large that no digit is left for a score.
+const OFFSETS: [f32; 10] = [0.0, -300.0, -1e4, -65504.0, 1e6, -1e7, -1e8, -2.6e8, -1e9, f32::MIN];
+
+#[test]
 fn a_row_that_a_finite_mask_hides_whole_weighs_its_keys_equally() {
     const KEYS: usize = 150;
-    let mut batch = Batch::plain(DType::BF16, Side::even(1, 1, 1), Side::even(1, KEYS, 1), 32, Options::default());
-    batch.extras.insert("mask", Strided::plain(DType::F32, &[1, KEYS], &[f32::MIN; KEYS]));
-    let mut flat = Batch::plain(DType::BF16, Side::even(1, 1, 1), Side::even(1, KEYS, 1), 32, Options::default());
-    flat.options.scale = Some(0.0);
-    flat.extras.insert("mask", Strided::plain(DType::F32, &[1, KEYS], &[0.0; KEYS]));
-    for (hidden, flat) in check_everywhere(&batch).iter().zip(check_everywhere(&flat)) {
-        assert_eq!(hidden[2], flat[2], "d_v");
+    for dtype in [DType::F16, DType::F32] {
+        let mut batch = single(dtype, OFFSETS.len(), KEYS, Options { scale: Some(0.0), ..Options::default() });
+        batch.extras.insert("mask", Strided::plain(DType::F32, &[OFFSETS.len(), 1], &OFFSETS));
+        let d_out = column_sums(&prepare(&batch).values("d_out"));
+        let tolerance = if dtype == DType::F32 { 1e-5 } else { 1e-2 };
+        for gradients in check_everywhere(&batch) {
+            for (d_v, d_out) in gradients[2].iter().zip(d_out.iter().cycle()) {
+                assert!((d_v * KEYS as f32 - d_out).abs() < tolerance, "{dtype}: {d_v} is no equal share of {d_out}");
+            }
+        }
+    }
+}
+
+fn column_sums(rows: &[f32]) -> Vec<f32> {
+    (0..32).map(|column| rows[column..].iter().step_by(32).sum()).collect()
+}
+
+/// However its logits were rounded, each row's weights add up to 1. The keys' `d_v` then add up to the queries' `d_out`.
+fn assert_weights_add_up(batch: &Batch, devices: &[Device]) {
+    let prepared = prepare(batch);
+    let d_out = column_sums(&prepared.values("d_out"));
+    for device in devices {
+        for (d_v, d_out) in column_sums(&check_best(&prepared, device, "")[2]).iter().zip(&d_out) {
+            assert!((d_v - d_out).abs() < 0.02, "{device}: {d_v} against {d_out}");
+        }
+    }
+}
+
+#[test]
+fn weights_add_up_whatever_makes_lse_large() {
+    let mut by_rule = single(DType::F16, OFFSETS.len(), 150, Options::default());
+    add_to_rows(&mut by_rule, &OFFSETS);
+    assert_weights_add_up(&by_rule, &devices());
+
+    // The first queries stand far before the first key.
+    let bottom_right = Options { alignment: Some(Alignment::BottomRight), ..Options::default() };
+    let mut by_alibi = single(DType::F16, 150, 20, bottom_right);
+    by_alibi.extras.insert("alibi_slopes", Strided::plain(DType::F32, &[1], &[1e5]));
+    assert_weights_add_up(&by_alibi, &devices());
+
+    for scale in [1e3, 1e6, 1e9] {
+        let by_scores = single(DType::F32, 50, 150, Options { scale: Some(scale), ..Options::default() });
+        assert_weights_add_up(&by_scores, &[Device::cpu()]);
+    }
+}
+
+#[test]
+fn a_large_sink_shares_a_row_with_keys_as_large() {
+    let mut batch = single(DType::F16, 3, 70, Options { scale: Some(0.0), ..Options::default() });
+    let gradients = [0.0, -1e8].map(|offset| {
+        batch.extras.insert("mask", Strided::plain(DType::F32, &[1, 1], &[offset]));
+        batch.extras.insert("sinks", Strided::plain(DType::F32, &[1], &[offset]));
+        check_everywhere(&batch)
+    });
+    for (flat, large) in gradients[0].iter().zip(&gradients[1]) {
+        assert!((flat[3][0] - large[3][0]).abs() < 1e-3 * flat[3][0].abs(), "{:?} against {:?}", large[3], flat[3]);
+    }
+}
+
+#[test]
+fn a_tables_gradient_has_the_range_of_f32() {
+    let mut batch = single(DType::BF16, 40, 70, Options::default());
+    set_rules(&mut batch, &[0.01, 0.0], |rule, table| {
+        let distance = (rule.query() - rule.key()).abs().to_float();
+        (Some(rule.score() - table.float_at(&[rule.head()]) * distance), None)
+    });
+    batch.table_gradients = vec![0];
+    for (device, unscaled) in devices().iter().zip(check_everywhere(&batch)) {
+        for scale in [2_f32.powi(-80), 65536.0, 2_f32.powi(100), f32::INFINITY, f32::NAN] {
+            batch.loss_scale = scale;
+            let d_table = &run_best(&prepare(&batch), device, "").0[3];
+            if scale.is_finite() {
+                assert_eq!(d_table[0], scale * unscaled[3][0], "{device}");
+            } else {
+                assert!(!d_table[0].is_finite(), "{device}");
+            }
+            assert_eq!(d_table[1], 0.0, "no score reads it");
+        }
+    }
+}
+
+#[test]
+fn what_is_added_to_a_whole_row_gets_only_the_gradient_of_lse() {
+    const QUERIES: usize = 40;
+    let mut batch = single(DType::BF16, QUERIES, 70, Options { dropout: 0.3, ..Options::default() });
+    batch.has_d_lse = true;
+    batch.extras.insert("mask", Strided::plain(DType::F32, &[QUERIES, 1], &[0.5; QUERIES]));
+    batch.mask_gradient = true;
+    add_to_rows(&mut batch, &[0.25; QUERIES]);
+    batch.table_gradients = vec![0];
+    let prepared = prepare(&batch);
+    let d_lse = prepared.values("d_lse");
+    for device in devices() {
+        for suffix in ["", "portable"] {
+            // With the delta that the rounded `out` gives, they would be off by a hundred times as much.
+            for gradient in &check_best(&prepared, &device, suffix)[3..] {
+                assert!(
+                    gradient.iter().zip(&d_lse).all(|(found, exact)| (found - exact).abs() < 2e-5),
+                    "{device} {suffix}"
+                );
+            }
+        }
+    }
+}
+
+#[test]
+fn keys_outside_all_windows_may_hold_anything() {
+    for alignment in [Alignment::TopLeft, Alignment::BottomRight] {
+        let options = Options { window: [Some(20), Some(3)], alignment: Some(alignment), ..Options::default() };
+        check_everywhere(&single(DType::F16, 41, 200, options));
+    }
+}
+
+#[test]
+fn keys_behind_any_mask_may_hold_anything() {
+    const KEYS: usize = 150;
+    let mut batch = single(DType::BF16, 41, KEYS, Options { softcap: 5.0, ..Options::default() });
+    let biases: Vec<f32> = (0..KEYS).map(|key| if key % 5 == 1 { f32::NEG_INFINITY } else { 0.0 }).collect();
+    batch.extras.insert("mask", Strided::plain(DType::F32, &[1, KEYS], &biases));
+    batch.mask_gradient = true;
+    batch.mask_block = [64, 30];
+    batch.extras.insert("block_mask", Strided::plain(DType::Bool, &[1, 5], &[1.0, 0.0, 1.0, 1.0, 1.0]));
+    set_rules(&mut batch, &[0.0], |rule, _| (None, Some(!(rule.key() % 7).equals(3))));
+    batch.is_ruled_out = |key| key % 7 == 3;
+    let prepared = prepare(&batch);
+    for device in devices() {
+        check_best(&prepared, &device, "");
+        check_best(&prepared, &device, "portable");
+    }
+}
+
+#[test]
+fn a_sequence_with_a_bad_length_gets_nan_on_a_gpu() {
+    const ROWS: usize = 20;
+    for (name, entries, side) in [
+        ("kv_lens", &[ROWS, 99][..], Side::even(2, ROWS, 1)),
+        ("cu_seqlens_k", &[0, ROWS, 99], Side::packed(&[ROWS; 2], 0, 1)),
+    ] {
+        let batch = Batch::plain(DType::F16, side.clone(), side, 32, Options::default());
+        let mut prepared = prepare(&batch);
+        prepared.set_table(name, entries);
+        for device in gpus() {
+            for suffix in ["", "portable"] {
+                let (gradients, outcome) = run_best(&prepared, &device, suffix);
+                assert!(outcome.unwrap_err().to_string().contains(name));
+                for gradient in gradients {
+                    let (good, bad) = gradient.split_at(ROWS * 32);
+                    assert!(good.iter().all(|value| value.is_finite()), "{name}, {device} {suffix}");
+                    assert!(bad.iter().all(|value| value.is_nan()), "{name}, {device} {suffix}");
+                }
+            }
+        }
+    }
+}
+
+#[test]
+fn hopper_has_a_form_whose_products_take_whole_swizzled_rows() {
+    let is_hopper =
+        |device: &Device| matches!(Hardware::of(device), Hardware::Gpu(specs) if specs.target == Target::HOPPER);
+    for head_dim in [80, 96] {
+        let batch = Batch::plain(DType::F16, Side::even(1, 100, 1), Side::even(1, 150, 1), head_dim, causal());
+        for device in gpus().into_iter().filter(is_hopper) {
+            check_best(&prepare(&batch), &device, "_padded");
+        }
     }
 }

@@ -1,7 +1,7 @@
 // The plain backward pass in f32 arithmetic: a warp for each row of dQ, each row of dK and dV, and each entry of d_mask.
 #include "backward/owners.cuh"
+#include "backward/pair.cuh"
 #include "backward/table_sums.cuh"
-#include "flashcore/warp.cuh"
 
 static_assert(sizeof(Params) == Config::params_bytes);
 
@@ -23,50 +23,6 @@ template <int Columns> struct Row {
     }
 };
 
-template <int Columns> INLINE inline float dot(const Element* first, i64 first_stride, const Element* second, i64 second_stride) {
-    float sum = 0.0f;
-    for (int at = lane_index(); at < Columns; at += 32) sum += widen(first[at * first_stride]) * widen(second[at * second_stride]);
-    return warp_float_sum(sum);
-}
-
-// What one query and one key within its window give. All are without the factors in `Params`.
-struct Pair {
-    float kept_weight, d_logit, d_score;
-    // If the masks hide it, its rows may hold anything.
-    bool is_hidden;
-    // What the score rule was given.
-    float before_rule;
-
-    INLINE static Pair of(const Params& params, const Sequence& sequence, int head, int position, int key) {
-        const QueryRules rules(params.scoring, params.work.window, sequence, head, position);
-        if (Config::block_mask && !rules.block_is_open({key, 0})) return {0.0f, 0.0f, 0.0f, true};
-        if (!rules.rule_shows({position, 0}, {key, 0})) return {0.0f, 0.0f, 0.0f, true};
-        const float bias = has_dense_mask ? bias_of(*rules.mask_entry({key, 0})) : 0.0f;
-        if (bias == -infinity()) return {0.0f, 0.0f, 0.0f, true};
-
-        const int kv_head = params.work.heads_per_kv_head.divide(head);
-        const float product = dot<Config::head_dim>(query_row(params.q, sequence, head, position), params.q.column_stride,
-                                                    key_row(params.k, sequence, kv_head, key), params.k.column_stride);
-        const float d_weight = dot<Config::value_dim>(query_row(params.d_out, sequence, head, position), params.d_out.column_stride,
-                                                      key_row(params.v, sequence, kv_head, key), params.v.column_stride);
-        const float signed_product = Config::negative_scale ? -product : product;
-        const Score score = rules.HeadRules::score<Precision::exact>(signed_product, {position, 0}, {key, 0});
-
-        const float* facts = params.facts_of(params.record(sequence, head, position));
-        const auto fact = [&](int plane) { return facts[Facts::place(plane, position % Config::tile_rows)]; };
-        const float remainder = has_bias ? fact(Facts::lse_remainder) : 0.0f;
-        const float weight = expf(at_most_zero(score.value + bias - fact(Facts::lse) - remainder));
-        const Dropout& dropout = params.scoring.dropout;
-        const u32 query_word = Config::dropout ? __float_as_uint(fact(Facts::dropout_word)) : 0;
-        const u32 key_word = dropout.seed().key_word(sequence.mask_column(key));
-        const float d_logit = weight * (dropout.filter(d_weight, query_word, key_word) - fact(Facts::delta));
-        // A rule's derivative may be anything where it hides a score.
-        const float d_score = select(Config::rule_has_slope && weight == 0.0f, 0.0f, d_logit * score.derivative);
-        const float before_rule = rules.before_rule<Precision::exact>(signed_product, {position, 0}, {key, 0}).value;
-        return {dropout.filter(weight, query_word, key_word), d_logit, d_score, false, before_rule};
-    }
-};
-
 INLINE inline void query_gradient(const Params& params, int batch, int head, int row) {
     const auto [sequence, position] = owner_of_query(params.work.batch, batch, row);
     const Window& window = params.work.window;
@@ -76,8 +32,8 @@ INLINE inline void query_gradient(const Params& params, int batch, int head, int
     NO_UNROLL
     for (int key = window.first_key(sequence, position); position >= 0 && key < window.end_key(sequence, position); ++key) {
         const Pair pair = Pair::of(params, sequence, head, position, key);
-        if (!pair.is_hidden) d_q.add(pair.d_score, key_row(params.k, sequence, kv_head, key), params.k.column_stride);
-        if (lane_index() == 0) table_sums.add(params, {sequence.index, head, position, sequence.mask_column(key)}, pair.before_rule, pair.d_logit);
+        if (!pair.logit.is_hidden) d_q.add(pair.d_score, key_row(params.k, sequence, kv_head, key), params.k.column_stride);
+        if (lane_index() == 0) table_sums.add(params, {sequence.index, head, position, sequence.mask_column(key)}, pair.logit.before_rule, pair.d_logit);
     }
     table_sums.flush(params);
     d_q.store(params.d_q.row(batch, head, row), params.d_q.column_stride, params.key_factor());
@@ -94,7 +50,7 @@ INLINE inline void key_gradients(const Params& params, int batch, int kv_head, i
         NO_UNROLL
         for (int position = window.first_query(sequence, key); position < window.end_query(sequence, key); ++position) {
             const Pair pair = Pair::of(params, sequence, head, position, key);
-            if (pair.is_hidden) continue;
+            if (pair.logit.is_hidden) continue;
             d_k.add(pair.d_score, query_row(params.q, sequence, head, position), params.q.column_stride);
             d_v.add(pair.kept_weight, query_row(params.d_out, sequence, head, position), params.d_out.column_stride);
         }
@@ -114,6 +70,7 @@ INLINE inline void mask_entry_gradient(const Params& params, const int (&entry)[
     float sum = 0.0f;
     for (int index = sequences.first; index < sequences.end; ++index) {
         const Sequence sequence = params.work.batch.sequence(index);
+        if (sequence.is_bad()) sum = not_a_number();
         const int skipped = sequence.mask_column(0);
         const Steps positions = along(2, 0, sequence.queries);
         for (int head = heads.first; head < heads.end; ++head) {

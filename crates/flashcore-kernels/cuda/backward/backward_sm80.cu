@@ -3,6 +3,7 @@
 // The weights and dS go through shared memory, so that each product can be shared among the warps in its own best way.
 // The next Q and d_out arrive during dQ, which needs neither, so one buffer of each is enough.
 #include "attention/store_rows.cuh"
+#include "backward/hidden_keys.cuh"
 #include "backward/parts.cuh"
 #include "backward/sm80/tiles.cuh"
 #include "flashcore/early_start.cuh"
@@ -31,14 +32,14 @@ template <bool Transposed> inline SharedTile<tile_keys, Transposed> weights_tile
 template <bool Transposed> inline SharedTile<tile_keys, Transposed> gradients_tile() { return {shared_base() + scores_at, tile_rows / 16}; }
 
 INLINE inline void share_scores(const Params& params, const Unit& unit, const Step& step) {
-    const auto share = [](const u32 (&weights)[4], const Fragment<16>& gradients, const Fragment<16>&, int i, int j) INLINE {
+    const auto share = [](const ScoreSquare& square, int i, int j) INLINE {
         const auto store = [&](int column, const u32 (&pairs)[4]) INLINE {
             const u32 row = column / 64 * tile_keys + Operands::Scores::first_row(i);
             store_square(shared_base() + scores_at + 128 * row, column % 64 / 16, pairs);
         };
         u32 rounded[1][4];
-        gradients.round_into<Element>(rounded);
-        store(Operands::Scores::first_column(j), weights);
+        square.gradients.round_into<Element>(rounded);
+        store(Operands::Scores::first_column(j), square.rounded_weights[0]);
         store(tile_rows + Operands::Scores::first_column(j), rounded[0]);
     };
     Operands::for_each_square(params, unit.sequence, unit.first_key(), step, facts_at, share);
@@ -78,11 +79,12 @@ INLINE inline void add_query_sums(float* sums, bool is_first) {
 
 INLINE inline void take_steps(const Params& params, const Unit& unit, KeySums& d_k, ValueSums& d_v) {
     StepWalk walk;
-    if (!walk.has_next(params.work, unit)) return;
+    if (!walk.has_next(params, unit)) return;
     Step step = walk.take();
     Operands::copy_keys(params, unit.sequence, unit.kv_head, unit.first_key());
     Operands::copy_queries(params, unit.sequence, step, facts_at);
     wait_for_copies();
+    if (Config::has_masks) make_keys_finite<Config::threads>(shared_base());
     __syncthreads();
     NO_UNROLL
     for (bool more = true; more;) {
@@ -95,7 +97,7 @@ INLINE inline void take_steps(const Params& params, const Unit& unit, KeySums& d
         const bool is_first = step.turn == 0;
         if (threadIdx.x == awaiting_thread && !is_first) await_count(params.turns + record, step.turn);
         __syncthreads();
-        more = walk.has_next(params.work, unit);
+        more = walk.has_next(params, unit);
         if (more) {
             step = walk.take();
             Operands::copy_queries(params, unit.sequence, step, facts_at);

@@ -35,9 +35,9 @@ INLINE inline void add_step(const Params& params, const Sequence& sequence, int 
     Operands::copy_queries(params, sequence, step, facts_at);
     wait_for_copies();
     __syncthreads();
-    Operands::for_each_square(params, sequence, first_key, step, facts_at, [&](const u32 (&)[4], const Fragment<16>& gradients, const Fragment<16>&, int i, int j) INLINE {
+    Operands::for_each_square(params, sequence, first_key, step, facts_at, [&](const ScoreSquare& square, int i, int j) INLINE {
         UNROLL
-        for (int at = 0; at < gradients.count; ++at) totals.squares[i][j].values[at] += gradients.values[at];
+        for (int at = 0; at < square.gradients.count; ++at) totals.squares[i][j].values[at] += square.gradients.values[at];
     });
     __syncthreads();
 }
@@ -84,6 +84,10 @@ extern "C" __global__ void __launch_bounds__(Config::threads) mask_gradient(cons
     const Steps heads = corner.along(params, 1, params.heads(), 1);
     for (int index = sequences.first; index < sequences.end; ++index) {
         const Sequence sequence = params.work.batch.sequence(index);
+        if (sequence.is_bad()) {
+            totals.for_each([](Fragment<16>& square, int, int) INLINE { square.scale_rows({not_a_number(), not_a_number()}); });
+            continue;
+        }
         const Steps row_tiles = corner.along(params, 2, sequence.queries, tile_rows);
         const Steps column_tiles = corner.along(params, 3, sequence.mask_column(sequence.keys), tile_columns);
         for (int head = heads.first; head < heads.end; ++head) {

@@ -11,20 +11,26 @@ using Element = Config::Element;
 
 // A record's facts lie in planes, with a value for each row.
 struct Facts {
-    // Without a bias the log-sum-exp is in base 2, where a weight takes one multiply-add. With one it may be
-    // so large that this would overflow. It is +inf for a row with no weights.
-    static constexpr int lse = 0;
+    // Whether a mask, a rule or ALiBi may move all of a row's scores far from 0.
+    static constexpr bool has_peak = has_bias || Config::alibi;
+    // With a bias it is mostly the log-sum-exp, which may be so large that it would overflow in base 2. With ALiBi alone
+    // it is mostly 0, and only the steps that need it subtract it.
+    static constexpr bool always_has_peak = has_bias || has_peak && Config::exact;
+
+    // A weight is exp(logit - peak - log_sum), and the tuned kernels keep `log_sum` in base 2. It is +inf for a row with
+    // no weights.
+    static constexpr int log_sum = 0;
     // d_out . out - d_lse, times dropout's kept share.
     static constexpr int delta = 1;
-    // What rounding took from a huge log-sum-exp.
-    static constexpr int lse_remainder = 2;
-    static constexpr int dropout_word = lse_remainder + has_bias;
+    static constexpr int peak = 2;
+    // Delta without the rounding of `out`. The tuned kernels are done with the first before they need this.
+    static constexpr int exact_delta = Config::exact ? peak + has_peak : delta;
+    static constexpr int dropout_word = peak + has_peak + Config::exact;
     static constexpr int sink_gradient = dropout_word + Config::dropout;
 
     static constexpr u32 count = (sink_gradient + Config::sinks) * Config::tile_rows;
     static constexpr u32 bytes = 4 * count;
     static constexpr float log_unit = Config::exact ? 1.0f : log2_e;
-    static constexpr bool lse_is_natural = has_bias || Config::exact;
 
     // The four rows that a thread of a fragment has in each 16 lie together, so that one load fetches them.
     static constexpr int place(int plane, int row) {
@@ -61,6 +67,8 @@ struct Params {
     float* facts;
     float* sums;
     u32* turns;
+    // For each record, a byte from each warp of `prepare_rows.cu`: whether one of its rows has a coarse log-sum-exp.
+    u64* coarse_marks;
     u64* all_table_sums;
     FixedPoint table_sums[max_tables];
 

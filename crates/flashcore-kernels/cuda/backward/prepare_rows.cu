@@ -1,19 +1,16 @@
 // The first launch of the backward pass. A block writes the facts of one record, and one more lists the units.
-#include "backward/params.cuh"
 #include "backward/plan_units.cuh"
+#include "backward/row_sums.cuh"
 #include "flashcore/early_start.cuh"
 
-static_assert(sizeof(Params) == Config::params_bytes);
+static_assert(sizeof(Params) == Config::params_bytes && Config::threads / 32 == sizeof(*Params::coarse_marks));
 
 constexpr int lanes_per_row = 8;
 constexpr int rows_per_pass = Config::threads / lanes_per_row;
 constexpr int passes = ceil_div(Config::tile_rows, rows_per_pass);
 
-// From here on a log-sum-exp has no digits left for the number of keys, nor a logit for its dot product.
-constexpr float huge_logit = 0x1p28f;
-
 // The rounding of a large log-sum-exp could make a weight overflow. Raising it keeps every weight below 2^8, at no cost
-// for each score. That starts at 2^22, where one ulp already moves a weight by half.
+// for each score. That starts at 2^22, where one ulp of a score already moves its weight by half.
 inline float without_overflow(float lse) { return lse + fmaxf(fabsf(lse) * 0x1p-19f - 8.0f, 0.0f); }
 
 inline float sum_across_lanes(float value) {
@@ -52,18 +49,6 @@ INLINE inline float dot_of_outputs(const Params& params, const Sequence& sequenc
     return sum;
 }
 
-// Masks often hide keys by a huge finite value. A row with no other keys then weighs those equally, and its log-sum-exp
-// is that value, without the logarithm of their number. This counts this lane's part of them.
-INLINE inline float count_equal_keys(const Params& params, const Sequence& sequence, int head, int position, float lse) {
-    const QueryRules rules(params.scoring, params.work.window, sequence, head, position);
-    int count = 0;
-    NO_UNROLL
-    for (int key = rules.first_key + threadIdx.x % lanes_per_row; key < rules.end_key; key += lanes_per_row) {
-        count += rules.with_masks(rules.score<Precision::exact>(0.0f, {key, 0}), {key, 0}) == lse;
-    }
-    return count;
-}
-
 INLINE inline void prepare_record(const Params& params, u32 slot, int head) {
     const u32 record = params.record(head, slot);
     if (!Config::exact && threadIdx.x == 0) params.turns[record] = 0;
@@ -83,27 +68,33 @@ INLINE inline void prepare_record(const Params& params, u32 slot, int head) {
         lses[pass] = *query_row(params.lse, sequence, head, position);
         if (params.d_lse.data) d_lses[pass] = *query_row(params.d_lse, sequence, head, position);
     }
+    bool has_coarse_lse = false;
     UNROLL
     for (int pass = 0; pass < passes; ++pass) {
         const int row = row_in_pass(pass);
         const float lse = lses[pass];
         const bool has_weights = tile.has_row(row) & lse != -infinity();
         const float delta = select(has_weights, sum_across_lanes(dots[pass]) - d_lses[pass], 0.0f);
-        float equal_keys = 0.0f;
-        if constexpr (has_bias) {
-            if (has_weights && fabsf(lse) >= huge_logit) equal_keys = count_equal_keys(params, sequence, head, tile.position(row), lse);
-            equal_keys = sum_across_lanes(equal_keys);
-        }
+        has_coarse_lse |= is_coarse(lse);
         if (threadIdx.x % lanes_per_row != 0 || row >= Config::tile_rows) continue;
 
         const auto put = [&](int plane, float value) { params.facts_of(record)[Facts::place(plane, row)] = value; };
         const Dropout& dropout = params.scoring.dropout;
-        put(Facts::lse, select(has_weights, Facts::lse_is_natural ? lse : without_overflow(lse * log2_e), infinity()));
+        const float log_sum = Facts::always_has_peak ? 0.0f : Config::exact ? lse : without_overflow(lse * log2_e);
+        if (Facts::has_peak) put(Facts::peak, Facts::always_has_peak ? select(has_weights, lse, 0.0f) : 0.0f);
+        put(Facts::log_sum, select(has_weights, log_sum, infinity()));
         put(Facts::delta, Config::dropout ? delta * dropout.kept_share : delta);
-        if (has_bias) put(Facts::lse_remainder, logf(fmaxf(equal_keys, 1.0f)) * Facts::log_unit);
+        if (Config::exact) put(Facts::exact_delta, Config::dropout ? delta * dropout.kept_share : delta);
         if (Config::dropout) put(Facts::dropout_word, __uint_as_float(dropout.seed().query_word(sequence.index, head, tile.position(row))));
-        if (Config::sinks) put(Facts::sink_gradient, select(has_weights, -expf(*params.scoring.sinks.row(0, head, 0) - lse) * delta, 0.0f));
+        if constexpr (Config::sinks) {
+            // Where `lse` is coarse, the weight is left to `refine_lse`.
+            const float weight = select(is_coarse(lse), 1.0f, expf(*params.scoring.sinks.row(0, head, 0) - lse));
+            put(Facts::sink_gradient, select(has_weights, -weight * delta, 0.0f));
+        }
     }
+    if constexpr (!Facts::has_peak) return;
+    has_coarse_lse = __any_sync(all_lanes, has_coarse_lse);
+    if (lane_index() == 0) reinterpret_cast<u8*>(params.coarse_marks + record)[threadIdx.x / 32] = has_coarse_lse;
 }
 
 extern "C" __global__ void __launch_bounds__(Config::threads) prepare_rows(const __grid_constant__ Params params) {

@@ -49,7 +49,8 @@ template <int Columns> class StepScores {
             }
         }
         if (!(step.flags & crosses_an_edge)) return;
-        constexpr bool has_end = Config::window_left || Config::score_rule;
+        // A row past the end has no weights unless its score is NaN, as it may be from a rule or from K as it lies in memory.
+        constexpr bool has_end = Config::window_left || Config::score_rule || Config::for_logits;
         UNROLL
         for (int half = 0; half < 2; ++half) {
             const int index = key(half).index();
@@ -62,21 +63,44 @@ template <int Columns> class StepScores {
                 if (!is_seen) scores.in_row(half, at) = -infinity();
             }
         }
+        if (!steps_may_have_peaks || !(step.flags & has_peaks)) return;
+        UNROLL
+        for (int slab = first / 4; slab < end / 4; ++slab) subtract_peaks(scores, slab);
     }
 
-    INLINE void exponentiate(Scores& scores, int slab) const {
-        // A scale of zero would turn the -inf of a hidden key into NaN; the least normal one gives the same weights.
-        const float rate = scores_are_scaled ? log2_e : fmaxf(params.scoring.scale, 0x1p-126f) * log2_e;
-        const Four lse = facts_in(Facts::lse, slab);
-        const Four remainder = has_bias ? facts_in(Facts::lse_remainder, slab) : Four{};
+    // The subtraction stays apart from any multiplication before it, so that the peak's own score gives exactly 0.
+    INLINE void subtract_peaks(Scores& scores, int slab) const {
+        const Four peak = facts_in(Facts::peak, slab);
         UNROLL
         for (int at = 0; at < 8; ++at) {
             float& value = scores.in_row(at / 4, 4 * slab + at % 4);
-            if constexpr (has_bias) {
-                value = fast_exp2(at_most_zero(fmaf(value - lse.values[at % 4], rate, -remainder.values[at % 4])));
-            } else {
-                value = fast_exp2(fmaf(value, rate, -lse.values[at % 4]));
-            }
+            value = __fsub_rn(value, peak.values[at % 4]);
+        }
+    }
+
+    // For the slabs from `first` to `end`.
+    INLINE void apply_rules(Scores& scores, Scores& derivatives, int first, int end) const {
+        const HeadRules rules{params.scoring, sequence, step.head};
+        UNROLL
+        for (int at = 8 * first; scores_are_scaled && at < 8 * end; ++at) {
+            const Query query{first_position, Scores::offset(at / 4 * 2 + at % 2)};
+            const Score score = rules.score<Precision::approximate>(scores.values[at], query, key(at / 2 % 2));
+            scores.values[at] = score.value;
+            derivatives.values[at] = score.derivative;
+        }
+        apply_masks(scores, 4 * first, 4 * end);
+    }
+
+    INLINE void exponentiate(Scores& scores, int slab) const {
+        if (Facts::always_has_peak) subtract_peaks(scores, slab);
+        // A scale of zero would turn the -inf of a hidden key into NaN; the least normal one gives the same weights.
+        const float rate = scores_are_scaled ? log2_e : fmaxf(params.scoring.scale, 0x1p-126f) * log2_e;
+        const Four log_sum = facts_in(Facts::log_sum, slab);
+        UNROLL
+        for (int at = 0; at < 8; ++at) {
+            float& value = scores.in_row(at / 4, 4 * slab + at % 4);
+            const float power = fmaf(value, rate, -log_sum.values[at % 4]);
+            value = fast_exp2(has_bias ? at_most_zero(power) : power);
         }
     }
 
@@ -116,22 +140,20 @@ template <int Columns> class StepScores {
           first_key(first_key + Scores::row(0)), first_position(step.first_position + first_row + Scores::first_column()),
           key_words(key_words) {}
 
+    // Turns dot products into the scores that the softmax takes.
+    INLINE void apply_rules(Scores& scores) const {
+        Scores derivatives;
+        apply_rules(scores, derivatives, 0, slabs);
+    }
+
     // Turns dot products into **factors**: the weights, times the rules' derivative. `round_weights` must follow.
     INLINE void weigh(Scores& scores, u32 (&weights)[slabs][4]) const {
         constexpr int slabs_at_once = has_derivative ? 1 : slabs;
-        const HeadRules rules{params.scoring, sequence, step.head};
         UNROLL
         for (int first = 0; first < slabs; first += slabs_at_once) {
             const int end = first + slabs_at_once;
             Scores derivatives;
-            UNROLL
-            for (int at = 8 * first; scores_are_scaled && at < 8 * end; ++at) {
-                const Query query{first_position, Scores::offset(at / 4 * 2 + at % 2)};
-                const Score score = rules.score<Precision::approximate>(scores.values[at], query, key(at / 2 % 2));
-                scores.values[at] = score.value;
-                derivatives.values[at] = score.derivative;
-            }
-            apply_masks(scores, 4 * first, 4 * end);
+            apply_rules(scores, derivatives, first, end);
             UNROLL
             for (int slab = first; slab < end; ++slab) exponentiate(scores, slab);
             if constexpr (has_derivative) {
@@ -139,8 +161,9 @@ template <int Columns> class StepScores {
                 UNROLL
                 for (int at = 8 * first; at < 8 * end; ++at) {
                     const float weight = scores.values[at];
-                    // A rule's derivative may be anything where the score is hidden.
-                    scores.values[at] = Config::rule_has_slope ? select(weight == 0.0f, 0.0f, weight * derivatives.values[at]) : weight * derivatives.values[at];
+                    const float derivative = derivatives.values[at];
+                    // A derivative may be anything where the score is hidden. Saturation turns a soft cap's NaN into 0 for nothing.
+                    scores.values[at] = Config::rule_has_slope ? select(weight == 0.0f, 0.0f, weight * derivative) : weight * __saturatef(derivative);
                 }
             }
         }

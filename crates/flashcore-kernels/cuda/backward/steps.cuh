@@ -5,8 +5,9 @@
 #include "backward/params.cuh"
 #include "flashcore/warp.cuh"
 
-// Beside the bits of a `Class`.
-enum StepFlag : u32 { crosses_an_edge = 0x100, has_stray_rows = 0x200, is_last_step = 0x400 };
+// Beside the bits of a `Class`. A step that `has_peaks` also counts as crossing an edge, which spares other steps a test.
+enum StepFlag : u32 { crosses_an_edge = 0x100, has_stray_rows = 0x200, is_last_step = 0x400, has_peaks = 0x800 };
+constexpr bool steps_may_have_peaks = Facts::has_peak && !Facts::always_has_peak;
 
 struct alignas(16) Step {
     int first_position, head;
@@ -38,7 +39,8 @@ class StepWalk {
     u32 wanted = 0;
     int looked_at = 0;
 
-    INLINE static Step describe(const Work& work, const Unit& unit, u32 index) {
+    INLINE static Step describe(const Params& params, const Unit& unit, u32 index) {
+        const Work& work = params.work;
         const u32 row_tiles_before = index / unit.heads;
         const int row_tile = Config::last_keys_first ? unit.row_tiles.first + row_tiles_before : unit.row_tiles.end - 1 - row_tiles_before;
         const int head = unit.first_head + index - row_tiles_before * unit.heads;
@@ -52,6 +54,7 @@ class StepWalk {
         // A rule may give anything for a row past the end.
         if (Config::score_rule && tile.rows() < Config::tile_rows) flags |= crosses_an_edge;
         if (queries_are_ragged && tile.rows() < Config::tile_rows) flags |= has_stray_rows;
+        if (steps_may_have_peaks && params.coarse_marks[step.record(params, unit)]) flags |= has_peaks | crosses_an_edge;
         if (Config::has_masks && work.classes) {
             const u8* classes = work.classes + u64(tile.slot) * work.class_stride;
             step.flags = classes[unit.key_tile];
@@ -63,12 +66,12 @@ class StepWalk {
 
   public:
     // Whether there is another step.
-    INLINE bool has_next(const Work& work, const Unit& unit) {
+    INLINE bool has_next(const Params& params, const Unit& unit) {
         const int count = unit.heads * unit.row_tiles.count();
         NO_UNROLL
         for (; wanted == 0 && looked_at < count; looked_at += 32) {
             const int index = looked_at + lane_index();
-            own = describe(work, unit, min(index, count - 1));
+            own = describe(params, unit, min(index, count - 1));
             wanted = __ballot_sync(all_lanes, index < count && own.flags & visible);
         }
         return wanted != 0;

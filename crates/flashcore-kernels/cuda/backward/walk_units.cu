@@ -16,7 +16,7 @@ extern "C" __global__ void __launch_bounds__(32) walk_units(const __grid_constan
     const Unit& unit = params.units.list[blockIdx.x];
     const u32 first = 1 + uniform(lane_index() == 0 ? atomicAdd(&all.steps->x, unit.heads * unit.row_tiles.count()) : 0);
     u32 count = 0;
-    for (StepWalk walk; walk.has_next(params.work, unit); ++count) {
+    for (StepWalk walk; walk.has_next(params, unit); ++count) {
         const Step step = walk.take();
         if (lane_index() == 0) all.steps[first + count] = {step.record(params, unit), step.turn};
     }

@@ -1,7 +1,7 @@
 //! All that decides which kernels can serve a backward call, as a plain value.
 
 use flashcore_runtime::check::{expect_as_planned, invalid};
-use flashcore_runtime::{Mistake, Operation, Result};
+use flashcore_runtime::{Float, Mistake, Operation, Result};
 
 use crate::expression::MAX_TABLES;
 use crate::problem::{Problem, Sizes};
@@ -23,10 +23,34 @@ pub struct Backward {
     pub(crate) table_elements: usize,
 }
 
+/// Whether a mask, a rule or ALiBi may move all of a row's scores far from 0. A GPU then looks for a coarse `lse`.
+pub(super) fn has_offsets(problem: &Problem) -> bool {
+    problem.scoring.has_bias() || problem.scoring.alibi
+}
+
+/// The magnitude from which the rounding of `lse` would show in gradients of the problem's type.
+pub(super) fn coarse_lse(problem: &Problem) -> u32 {
+    match problem.storage.float {
+        Float::F32 => 1 << 8,
+        Float::F16 => 1 << 12,
+        Float::BF16 => 1 << 15,
+    }
+}
+
 impl Backward {
     /// Whether lengths are read from tensors, so that a run on a GPU can find a bad one.
     pub fn is_ragged(&self) -> bool {
         self.forward.is_ragged()
+    }
+
+    /// Whether the logits' own gradients are summed into a result: the mask's gradient, or a table's.
+    pub(super) fn sums_logit_gradients(&self) -> bool {
+        self.mask_gradient || self.table_gradients.contains(&true)
+    }
+
+    /// Whether those need a more exact delta than the rounded `out` gives.
+    pub(super) fn refines_deltas(&self) -> bool {
+        self.sums_logit_gradients() && self.forward.storage.float != Float::F32
     }
 
     pub(super) fn with_rounded_sizes(&self) -> Self {

@@ -1,7 +1,8 @@
 //! The backward pass as its formulas read, a row at a time, and the accuracy that kernels are held to.
 //!
 //! With weights `P = exp(logits − lse)`, `dP = d_out · V` and each row's `delta = d_out · out − d_lse`, a logit's gradient
-//! is `P (dP − delta)`. Like the kernels, it starts from the `out` and `lse` that it is given.
+//! is `P (dP − delta)`. Like the kernels, it starts from the `out` and `lse` that it is given, and refines them as
+//! `rows.rs` says.
 
 use std::ops::Range;
 
@@ -9,8 +10,9 @@ use flashcore_runtime::check::expect_device;
 use flashcore_runtime::{Device, Float, Result, View, sample};
 
 use super::call::{BackwardCall, FIRST_TABLE, GRADIENTS, GradientViews};
+use super::problem::has_offsets;
 use super::rows::{HostRows, RowFacts};
-use crate::forward::reference::{Deviation, Precision, dot, logit};
+use crate::forward::reference::{Deviation, Logit, Precision, dot, logit};
 use crate::host::{Query, Sequence};
 use crate::problem::{extents, offset};
 
@@ -19,6 +21,9 @@ const NAIVE_ERRORS: f64 = 3.0;
 
 /// Tensor cores truncate their sums, which leaves `dP` a few ulps short. That shows where `dP − delta` cancels.
 const TRUNCATION: f64 = 2.0 * f32::EPSILON as f64;
+
+/// The roundings between a score and its weight: of the score and of `lse`, and of both on their way to base 2.
+const LSE_ROUNDINGS: f64 = 4.0;
 
 /// A table's gradient cannot be sampled, so it is checked only in a call with at most this many scores.
 const MOST_SCORES_WITH_TABLES: usize = 1 << 22;
@@ -29,15 +34,52 @@ struct QueryRow<'a> {
     q: Vec<f32>,
     d_out: Vec<f32>,
     facts: RowFacts,
+    /// The magnitudes of the terms of `d_out · out`, added up.
+    delta_size: f64,
+    /// The magnitude of a coarse `lse` that a GPU takes as it is, or 0. Its rounding is a relative error of each weight.
+    lse_size: f64,
+}
+
+/// A value, and the **size** of what it was summed from: rounding in f32 leaves an error of about 2⁻²³ times that.
+#[derive(Clone, Copy, Default)]
+pub(super) struct Sum {
+    pub value: f64,
+    /// The errors of different scores are independent, so their squares add up.
+    squared_size: f64,
+}
+
+impl Sum {
+    fn new(value: f64, size: f64) -> Self {
+        Self { value, squared_size: size * size }
+    }
+
+    fn times(self, factor: f64) -> Self {
+        Self { value: self.value * factor, squared_size: self.squared_size * factor * factor }
+    }
+
+    fn stored(self, precision: Precision) -> Self {
+        Self { value: precision.stored(self.value), ..self }
+    }
+
+    fn add(&mut self, term: Self, precision: Precision) {
+        self.value = precision.summed(self.value + term.value);
+        self.squared_size += term.squared_size;
+    }
 }
 
 /// What one query and one key that it sees give.
 struct Pair {
-    kept_weight: f64,
-    d_logit: f64,
+    weight: f64,
+    kept_weight: Sum,
+    d_logit: Sum,
     /// The gradient of the dot product.
-    d_dot: f64,
+    d_dot: Sum,
     before_rule: f64,
+}
+
+/// The magnitudes of a dot product's terms, added up.
+fn size_of_dot(first: &[f32], second: &[f32]) -> f64 {
+    first.iter().zip(second).map(|(&a, &b)| (f64::from(a) * f64::from(b)).abs()).sum()
 }
 
 #[derive(Clone, Copy)]
@@ -51,12 +93,43 @@ impl Reference<'_> {
         let call = self.rows.call;
         let mut facts = self.rows.facts(&query);
         facts.delta = self.precision.summed(facts.delta);
-        QueryRow {
-            q: self.rows.read(&call.forward.q, &query),
-            d_out: self.rows.read(&call.d_out, &query),
-            facts,
-            query,
+        let d_out = self.rows.read(&call.d_out, &query);
+        let delta_size = size_of_dot(&d_out, &self.rows.read(&call.out, &query));
+        let lse = self.rows.lse(&query);
+        let is_coarse = self.rows.is_coarse(lse);
+        let lse_size = if is_coarse && !has_offsets(&call.problem.forward) { lse.abs() } else { 0.0 };
+        let mut row =
+            QueryRow { q: self.rows.read(&call.forward.q, &query), d_out, facts, query, delta_size, lse_size };
+        if is_coarse {
+            self.refine_lse(&mut row);
         }
+        row
+    }
+
+    fn refine_lse(&self, row: &mut QueryRow) {
+        let logits = self.keys_of(&row.query).filter_map(|(key, [k, _])| self.logit(row, key, &k));
+        let logits: Vec<f64> = logits.map(|logit| logit.value).collect();
+        let peak = logits.iter().copied().fold(f64::NEG_INFINITY, f64::max);
+        if peak.is_finite() {
+            let weights = logits.iter().map(|logit| (logit - peak).exp()).sum();
+            row.facts.peak = peak;
+            row.facts.log_sum = self.rows.refined_log_sum(&row.query, peak, weights);
+        }
+    }
+
+    /// Each key that a query sees, with the gradient of its logit as a mask or a table gets it.
+    fn logit_gradients(&self, query: Query) -> Vec<(usize, Pair)> {
+        let mut row = self.query_row(query);
+        let pairs = |row: &QueryRow| -> Vec<_> {
+            self.keys_of(&query).filter_map(|(key, key_rows)| Some((key, self.pair(row, key, &key_rows)?))).collect()
+        };
+        if self.rows.call.problem.refines_deltas() {
+            let rough = pairs(&row);
+            let weights = rough.iter().map(|(_, pair)| pair.weight).sum();
+            let gradients = rough.iter().map(|(_, pair)| pair.d_logit.value).sum();
+            row.facts.delta = self.precision.summed(self.rows.exact_delta(&query, &row.facts, weights, gradients));
+        }
+        pairs(&row)
     }
 
     /// The key's rows of K and V.
@@ -73,8 +146,14 @@ impl Reference<'_> {
         self.rows.host.window(query.sequence, query.position, &(0..query.sequence.keys.len()))
     }
 
+    /// The keys in a query's window, with their rows of K and V.
+    fn keys_of(&self, query: &Query) -> impl Iterator<Item = (usize, [Vec<f32>; 2])> {
+        let kv_head = query.head / self.rows.host.problem.group();
+        self.window(query).map(move |key| (key, self.key_rows(query.sequence, kv_head, key)))
+    }
+
     /// None if the masks hide it.
-    fn pair(&self, row: &QueryRow, key: usize, [k, v]: &[Vec<f32>; 2]) -> Option<Pair> {
+    fn logit(&self, row: &QueryRow, key: usize, k: &[f32]) -> Option<Logit> {
         let host = &self.rows.host;
         let precision = self.precision;
         // Only the approximations in a soft cap or a rule make a kernel's logits worse than f32.
@@ -82,7 +161,14 @@ impl Reference<'_> {
         let is_rough =
             matches!(precision, Precision::Exact) || scoring.softcap().is_some() || scoring.score_rule().is_some();
         let of_logits = if is_rough { precision } else { Precision::Naive(Float::F32) };
-        let logit = logit(host, &row.query, key, || dot(&row.q, k, precision), of_logits)?;
+        logit(host, &row.query, key, || dot(&row.q, k, precision), of_logits)
+    }
+
+    /// None if it has no weight.
+    fn pair(&self, row: &QueryRow, key: usize, [k, v]: &[Vec<f32>; 2]) -> Option<Pair> {
+        let host = &self.rows.host;
+        let precision = self.precision;
+        let logit = self.logit(row, key, k)?;
         let weight = precision.summed(row.facts.weight(logit.value));
         // A rule may hide a key by -∞, and its derivative there may be anything.
         if weight == 0.0 {
@@ -92,26 +178,29 @@ impl Reference<'_> {
         let shortfall = if matches!(precision, Precision::Exact) { 0.0 } else { TRUNCATION };
         let d_weight = dot(&row.d_out, v, precision) * (1.0 - shortfall);
         let d_logit = precision.summed(weight * (factor * d_weight - row.facts.delta));
+        // Where one key has all the weight, `dP` and delta cancel, and leave only the rounding of their sums.
+        let cancelled_size = weight * (factor * size_of_dot(&row.d_out, v)).max(row.delta_size);
+        let weight_size = LSE_ROUNDINGS * row.lse_size;
+        let d_logit = Sum::new(d_logit, cancelled_size + weight_size * d_logit.abs());
         Some(Pair {
-            kept_weight: precision.stored(weight * factor),
+            weight,
+            kept_weight: Sum::new(weight, weight_size * weight).times(factor).stored(precision),
             d_logit,
-            d_dot: precision.stored(d_logit * logit.derivative) * f64::from(host.problem.scoring.scale()),
+            d_dot: d_logit.times(logit.derivative).stored(precision).times(host.problem.scoring.scale().into()),
             before_rule: logit.before_rule,
         })
     }
 
-    fn add(&self, sums: &mut [f64], factor: f64, row: &[f32]) {
+    fn add(&self, sums: &mut [Sum], factor: Sum, row: &[f32]) {
         for (sum, &value) in sums.iter_mut().zip(row) {
-            *sum = self.precision.summed(*sum + factor * f64::from(value));
+            sum.add(factor.times(value.into()), self.precision);
         }
     }
 
-    pub fn d_q(&self, query: Query) -> Vec<f64> {
+    pub fn d_q(&self, query: Query) -> Vec<Sum> {
         let row = self.query_row(query);
-        let kv_head = query.head / self.rows.host.problem.group();
-        let mut d_q = vec![0.0; row.q.len()];
-        for key in self.window(&query) {
-            let key_rows = self.key_rows(query.sequence, kv_head, key);
+        let mut d_q = vec![Sum::default(); row.q.len()];
+        for (key, key_rows) in self.keys_of(&query) {
             if let Some(pair) = self.pair(&row, key, &key_rows) {
                 self.add(&mut d_q, pair.d_dot, &key_rows[0]);
             }
@@ -120,10 +209,11 @@ impl Reference<'_> {
     }
 
     /// The rows of `d_k` and `d_v` of each of `keys`.
-    pub fn d_keys(&self, sequence: &Sequence, kv_head: usize, keys: &[usize]) -> Vec<[Vec<f64>; 2]> {
+    pub fn d_keys(&self, sequence: &Sequence, kv_head: usize, keys: &[usize]) -> Vec<[Vec<Sum>; 2]> {
         let group = self.rows.host.problem.group();
         let key_rows: Vec<_> = keys.iter().map(|&key| self.key_rows(sequence, kv_head, key)).collect();
-        let mut sums: Vec<_> = key_rows.iter().map(|rows| rows.each_ref().map(|row| vec![0.0; row.len()])).collect();
+        let zeros = |row: &Vec<f32>| vec![Sum::default(); row.len()];
+        let mut sums: Vec<_> = key_rows.iter().map(|rows| rows.each_ref().map(zeros)).collect();
         for head in kv_head * group..(kv_head + 1) * group {
             for position in 0..sequence.queries.len() {
                 let row = self.query_row(Query { sequence, head, position });
@@ -142,22 +232,19 @@ impl Reference<'_> {
     }
 
     /// One row of the gradient of a mask of this shape.
-    pub fn d_mask(&self, shape: [usize; 4], place: [usize; 3]) -> Vec<f64> {
+    pub fn d_mask(&self, shape: [usize; 4], place: [usize; 3]) -> Vec<Sum> {
         let host = &self.rows.host;
         // An axis of 1 stands for all that it is broadcast to.
         let along =
             |axis: usize, end: usize| if shape[axis] == 1 { 0..end } else { place[axis]..end.min(place[axis] + 1) };
-        let mut sums = vec![0.0; shape[3]];
+        let mut sums = vec![Sum::default(); shape[3]];
         for index in along(0, host.problem.sizes.sequences) {
             let sequence = &host.batch.sequence(index);
             for head in along(1, host.problem.query_heads) {
                 for position in along(2, sequence.queries.len()) {
-                    let row = self.query_row(Query { sequence, head, position });
-                    for key in self.window(&row.query) {
-                        let key_rows = self.key_rows(sequence, head / host.problem.group(), key);
-                        let Some(pair) = self.pair(&row, key, &key_rows) else { continue };
-                        let sum = &mut sums[if shape[3] == 1 { 0 } else { sequence.skipped_keys + key }];
-                        *sum = self.precision.summed(*sum + pair.d_logit);
+                    for (key, pair) in self.logit_gradients(Query { sequence, head, position }) {
+                        let column = if shape[3] == 1 { 0 } else { sequence.skipped_keys + key };
+                        sums[column].add(pair.d_logit, self.precision);
                     }
                 }
             }
@@ -166,25 +253,23 @@ impl Reference<'_> {
     }
 
     /// The row-major gradient of a captured table.
-    pub fn d_table(&self, table: usize, elements: usize) -> Vec<f64> {
+    pub fn d_table(&self, table: usize, elements: usize) -> Vec<Sum> {
         let host = &self.rows.host;
         let rules = host.call.rules.expect("a call with tables has rules");
-        let mut sums = vec![0.0; elements];
+        let mut sums = vec![Sum::default(); elements];
         for index in 0..host.problem.sizes.sequences {
             let sequence = &host.batch.sequence(index);
             for (head, position) in
                 (0..host.problem.query_heads).flat_map(|head| (0..sequence.queries.len()).map(move |at| (head, at)))
             {
-                let row = self.query_row(Query { sequence, head, position });
-                for key in self.window(&row.query) {
-                    let key_rows = self.key_rows(sequence, head / host.problem.group(), key);
-                    let Some(pair) = self.pair(&row, key, &key_rows) else { continue };
+                let query = Query { sequence, head, position };
+                for (key, pair) in self.logit_gradients(query) {
                     for lookup in rules.rules.0.lookups.iter().filter(|lookup| lookup.table == table) {
                         let round = |x| self.precision.summed(x);
                         // SAFETY: the captured tensors are host memory.
                         let (place, slope) =
-                            unsafe { rules.lookup(lookup, row.query.indices(key), pair.before_rule, round) };
-                        sums[place] = round(sums[place] + pair.d_logit * slope);
+                            unsafe { rules.lookup(lookup, query.indices(key), pair.before_rule, round) };
+                        sums[place].add(pair.d_logit.times(slope), self.precision);
                     }
                 }
             }
@@ -193,19 +278,27 @@ impl Reference<'_> {
     }
 
     /// A sink has no value, so its `dP` is 0.
-    pub fn d_sink(&self, head: usize) -> f64 {
+    pub fn d_sink(&self, head: usize) -> Sum {
         let host = &self.rows.host;
-        let mut sum = 0.0;
+        let mut sum = Sum::default();
         for index in 0..host.problem.sizes.sequences {
             let sequence = &host.batch.sequence(index);
             for position in 0..sequence.queries.len() {
-                let QueryRow { query, facts, .. } = self.query_row(Query { sequence, head, position });
-                let weight = facts.weight(host.sink(&query).map_or(f64::NEG_INFINITY, f64::from));
-                sum = self.precision.summed(sum - self.precision.stored(weight * facts.delta));
+                let row = self.query_row(Query { sequence, head, position });
+                let delta = row.facts.delta;
+                let d_weight = Sum::new(-delta, row.delta_size + LSE_ROUNDINGS * row.lse_size * delta.abs());
+                let weight = row.facts.weight(self.rows.sink(&row.query));
+                sum.add(d_weight.times(weight).stored(self.precision), self.precision);
             }
         }
         sum
     }
+}
+
+/// Adds a value to a deviation, if the kernel's products are in `float`.
+fn compare(deviation: &mut Deviation, got: f32, [exact, naive]: [Sum; 2], float: Float) {
+    deviation.add(got, Precision::Naive(float).stored(naive.value), exact.value, float);
+    deviation.add_summed_size(exact.squared_size.sqrt());
 }
 
 /// How gradients compare with the reference: `d_q`, `d_k`, `d_v`, `d_mask`, `d_sinks` and those of the tables.
@@ -237,9 +330,9 @@ impl<'a> Checked<'a> {
         self.is_owned[row].fill(true);
     }
 
-    fn compare(&mut self, place: [usize; 3], [exact, naive]: [&[f64]; 2]) {
+    fn compare(&mut self, place: [usize; 3], [exact, naive]: [&[Sum]; 2]) {
         for ((&got, &naive), &exact) in self.values[self.row(place)].iter().zip(naive).zip(exact) {
-            self.deviation.add(got, Precision::Naive(self.float).stored(naive), exact, self.float);
+            compare(&mut self.deviation, got, [exact, naive], self.float);
         }
     }
 
@@ -294,14 +387,15 @@ impl Accuracy {
                 let Some(values) = values else { continue };
                 let [exact, naive] = references.map(|reference| reference.d_table(table, values.len()));
                 for ((&got, &naive), &exact) in values.iter().zip(&naive).zip(&exact) {
-                    deviation.add(got, Precision::Naive(float).stored(naive), exact, float);
+                    compare(deviation, got, [exact, naive], float);
                 }
             }
         }
         Ok(accuracy)
     }
 
-    /// Whether each error is at most three times the naive one, plus two units in the last place of the largest value.
+    /// Whether each error is at most three times the naive one, plus two units in the last place of the largest value, or
+    /// in f32 of the terms that it was summed from.
     pub fn is_within_bounds(&self) -> bool {
         self.0.iter().all(|deviation| deviation.error <= deviation.bound_with(NAIVE_ERRORS, 2.0))
     }

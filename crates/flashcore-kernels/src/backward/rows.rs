@@ -1,30 +1,41 @@
-//! A backward call's tensors in host memory, and what each query's keys need to know of it. `prepare_rows.cu` is the GPU's.
+//! A backward call's tensors in host memory, and what each query's keys need to know of it. `prepare_rows.cu` and
+//! `row_sums.cuh` are the GPU's.
+//!
+//! Those facts come from `out` and `lse`, but for two cases, in which a pass over the row's keys sums them again:
+//!
+//! - A large `lse` is **coarse**: its rounding scales all of the row's weights, and in the end leaves no digit for the
+//!   number of keys. Masks that hide a whole row by a finite value give one.
+//! - The rounding of a 16-bit `out` moves delta alike for all of a row's keys. A mask's or a table's gradient adds that
+//!   error up, while the true terms cancel.
+//!
+//! Both need the call to have all of the row's keys, which its own sum then shows.
 
 use flashcore_runtime::cpu::HostArray;
 use flashcore_runtime::{Result, View};
 
 use super::call::BackwardCall;
-use crate::forward::reference::{Precision, logit};
+use super::problem::coarse_lse;
 use crate::host::{Host, Query, Sequence};
 use crate::problem::offset;
 
-/// From here on a log-sum-exp has no digits left for the number of keys, nor a logit for its dot product.
-const HUGE_LOGIT: f32 = (1 << 28) as f32;
+/// Two passes' sums for `lse` may differ by this share of it, or of [`LEAST_COMPARED_LSE`].
+const LSE_AGREEMENT: f64 = 1.0 / (1 << 20) as f64;
+const LEAST_COMPARED_LSE: f64 = 256.0;
 
+/// A weight is `exp(logit − peak − log_sum)`.
 #[derive(Clone, Copy)]
 pub(super) struct RowFacts {
+    /// 0, unless `lse` is coarse.
+    pub peak: f64,
     /// +∞ for a row with no weights.
-    pub lse: f32,
-    /// What rounding took from a huge log-sum-exp.
-    pub lse_remainder: f32,
+    pub log_sum: f64,
     /// `d_out · out − d_lse`.
     pub delta: f64,
 }
 
 impl RowFacts {
     pub fn weight(&self, logit: f64) -> f64 {
-        let logit = if self.lse.abs() >= HUGE_LOGIT { f64::from(logit as f32) } else { logit };
-        let power = logit - f64::from(self.lse) - f64::from(self.lse_remainder);
+        let power = logit - self.peak - self.log_sum;
         // No weight is above 1, but the rounding of a large logit can make it seem so. A NaN passes.
         if power > 0.0 { 1.0 } else { power.exp() }
     }
@@ -70,26 +81,54 @@ impl<'a> HostRows<'a> {
         self.facts_from(query, out.iter().zip(&d_out).map(|(&out, &d_out)| f64::from(out) * f64::from(d_out)).sum())
     }
 
-    /// `dot` is the query's `d_out · out`.
-    pub fn facts_from(&self, query: &Query, dot: f64) -> RowFacts {
-        let lse = self.value(&self.call.lse, query);
-        if lse == f32::NEG_INFINITY {
-            return RowFacts { lse: f32::INFINITY, lse_remainder: 0.0, delta: 0.0 };
-        }
-        let d_lse = self.call.d_lse.map_or(0.0, |d_lse| self.value(&d_lse, query));
-        RowFacts { lse, lse_remainder: self.lse_remainder(query, lse), delta: dot - f64::from(d_lse) }
+    pub fn lse(&self, query: &Query) -> f64 {
+        self.value(&self.call.lse, query).into()
     }
 
-    /// Masks often hide keys by a huge finite value. A row with no other keys then weighs those equally, and its
-    /// log-sum-exp is that value, without the logarithm of their number.
-    pub fn lse_remainder(&self, query: &Query, lse: f32) -> f32 {
-        if lse.abs() < HUGE_LOGIT || !self.host.problem.scoring.has_bias() {
-            return 0.0;
+    fn d_lse(&self, query: &Query) -> f64 {
+        self.call.d_lse.map_or(0.0, |d_lse| self.value(&d_lse, query).into())
+    }
+
+    pub fn sink(&self, query: &Query) -> f64 {
+        self.host.sink(query).map_or(f64::NEG_INFINITY, f64::from)
+    }
+
+    /// `dot` is the query's `d_out · out`.
+    pub fn facts_from(&self, query: &Query, dot: f64) -> RowFacts {
+        let lse = self.lse(query);
+        if lse == f64::NEG_INFINITY {
+            return RowFacts { peak: 0.0, log_sum: f64::INFINITY, delta: 0.0 };
         }
-        let window = self.host.window(query.sequence, query.position, &(0..query.sequence.keys.len()));
-        let equal_keys = window.filter_map(|key| logit(&self.host, query, key, || 0.0, Precision::Exact));
-        let equal_keys = equal_keys.filter(|logit| logit.value as f32 == lse).count();
-        (equal_keys.max(1) as f32).ln()
+        RowFacts { peak: 0.0, log_sum: lse, delta: dot - self.d_lse(query) }
+    }
+
+    pub fn is_coarse(&self, lse: f64) -> bool {
+        lse.is_finite() && lse.abs() >= coarse_lse(self.host.problem).into()
+    }
+
+    /// Whether `lse` is of this call's keys alone, if theirs is `shortfall` below it.
+    fn has_all_keys(&self, query: &Query, shortfall: f64) -> bool {
+        shortfall <= LSE_AGREEMENT * self.lse(query).abs().max(LEAST_COMPARED_LSE)
+    }
+
+    /// The `log_sum` for a finite `peak`, against which the keys' weights add up to `weights`.
+    pub fn refined_log_sum(&self, query: &Query, peak: f64, weights: f64) -> f64 {
+        let of_keys = weights.ln();
+        let of_sink = self.sink(query) - peak;
+        let own = of_keys.max(of_sink) + (-(of_keys - of_sink).abs()).exp().ln_1p();
+        let given = self.lse(query) - peak;
+        if self.has_all_keys(query, given - own) { own } else { given }
+    }
+
+    /// The delta with which the gradients of all logits add up to that of `lse`. With `facts`, the keys' weights add up
+    /// to `weights`, and their logits' gradients to `gradients`.
+    pub fn exact_delta(&self, query: &Query, facts: &RowFacts, weights: f64, gradients: f64) -> f64 {
+        let sink_weight = facts.weight(self.sink(query));
+        let weights = weights + sink_weight;
+        if weights == 0.0 || !self.has_all_keys(query, -weights.ln()) {
+            return facts.delta;
+        }
+        facts.delta + (gradients - sink_weight * facts.delta) / weights - self.d_lse(query)
     }
 }
 

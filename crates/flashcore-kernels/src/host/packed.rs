@@ -1,6 +1,7 @@
 //! Rows in the form that a product broadcasts them from, and their way into and out of a panel.
 
 use bytemuck::{cast_slice, cast_slice_mut};
+use flashcore_runtime::bf16;
 use flashcore_runtime::cpu::{Arena, PANEL_VECTORS, Panel, Scalars, Simd, Word, columns_of_square, outlined};
 
 use super::rows::{MAX_ROWS, Rows};
@@ -73,6 +74,24 @@ impl<'a, S: Simd> Packed<'a, S> {
     #[inline(always)]
     pub fn apply_sign(&mut self, sign: f32) {
         self.word.apply_sign(sign, cast_slice_mut(&mut self.memory[..self.rows * self.pitch]));
+    }
+
+    /// Replaces each NaN and infinity by 0, for an operand whose hidden rows meet factors of 0.
+    #[inline(always)]
+    pub fn clear_non_finite(&mut self) {
+        let words = &mut self.memory[..self.rows * self.pitch];
+        match self.word {
+            Word::Single => {
+                for term in cast_slice_mut::<_, f32>(words) {
+                    *term = if term.is_finite() { *term } else { 0.0 };
+                }
+            }
+            Word::Pair => {
+                for term in cast_slice_mut::<_, bf16>(words) {
+                    *term = if term.is_finite() { *term } else { bf16::ZERO };
+                }
+            }
+        }
     }
 
     /// Its rows of words from `first_row` on, for a product with an operand that has this least term.

@@ -1,6 +1,8 @@
-//! A batch as training has it, in any layout, and the check of its backward pass. All padding holds NaN.
+//! A batch as training has it, in any layout, and the check of its backward pass. All padding is poisoned, and so is
+//! what no query sees of K and V.
 
 pub mod expressions;
+mod hidden;
 
 use std::collections::BTreeMap;
 use std::ops::Range;
@@ -11,7 +13,9 @@ use flashcore_kernels::rules::Captures;
 use flashcore_kernels::{AttentionInputs, BackwardCall, BackwardInputs, Call, Layout, Options, reference};
 use flashcore_runtime::sample::normal;
 use flashcore_runtime::testing::{Strided, pick, run};
-use flashcore_runtime::{Candidate, DType, Device, Hardware, Operation, Scope, Tensor};
+use flashcore_runtime::{Candidate, DType, Device, Hardware, Operation, Result, Scope, Tensor};
+
+use self::hidden::{POISONS, Visibility};
 
 /// The rows of each gradient that are held against the reference.
 const CHECKED_ROWS: usize = 60;
@@ -26,6 +30,14 @@ pub struct Side {
     /// If it is packed: the rows after the last sequence.
     pub trailing: Option<usize>,
     pub heads: usize,
+}
+
+/// A valid row of a side, counted from the start of its sequence's room.
+#[derive(Clone, Copy)]
+struct Row {
+    sequence: usize,
+    head: usize,
+    row: usize,
 }
 
 impl Side {
@@ -55,15 +67,17 @@ impl Side {
         }
     }
 
-    /// Whether each row of a tensor is valid, row-major.
-    fn validity(&self, layout: Layout) -> Vec<bool> {
+    /// The rows of a tensor, row-major. Those of padding are `None`.
+    fn rows(&self, layout: Layout) -> Vec<Option<Row>> {
+        let heads_first = self.trailing.is_none() && layout == Layout::Bhsd;
         let mut rows = Vec::new();
-        for (&room, valid) in self.room.iter().zip(&self.valid) {
-            let heads_first = self.trailing.is_none() && layout == Layout::Bhsd;
-            let row_of = |at: usize| if heads_first { at % room } else { at / self.heads };
-            rows.extend((0..room * self.heads).map(|at| valid.contains(&row_of(at))));
+        for (sequence, (&room, valid)) in self.room.iter().zip(&self.valid).enumerate() {
+            for at in 0..room * self.heads {
+                let (head, row) = if heads_first { (at / room, at % room) } else { (at % self.heads, at / self.heads) };
+                rows.push(valid.contains(&row).then_some(Row { sequence, head, row }));
+            }
         }
-        rows.resize(self.shape(layout).iter().product(), false);
+        rows.resize(self.shape(layout).iter().product(), None);
         rows
     }
 
@@ -108,6 +122,10 @@ pub struct Batch {
     /// What the rules of [`expressions`] capture, and the numbers of those whose gradients are wanted.
     pub tables: Vec<Strided>,
     pub table_gradients: Vec<usize>,
+    /// Whether the mask rule hides a key from all queries.
+    pub is_ruled_out: fn(usize) -> bool,
+    /// What `d_out` is multiplied by.
+    pub loss_scale: f32,
 }
 
 /// A batch with all its tensors, the forward pass's results among them.
@@ -133,21 +151,25 @@ impl Batch {
             mask_gradient: false,
             tables: Vec::new(),
             table_gradients: Vec::new(),
+            is_ruled_out: |_| false,
+            loss_scale: 1.0,
         }
     }
 
-    /// A tensor of `side`'s rows, from row-major `values`. With no `columns` it has no last axis.
+    /// A tensor of `side`'s rows, from row-major `values`. With no `columns` it has no last axis. Padding is
+    /// poisoned, and so are the rows that are not `in_use`.
     fn tensor(
         &self,
         random: &mut Rng,
-        side: &Side,
+        (side, in_use): (&Side, &dyn Fn(Row) -> bool),
         dtype: DType,
         columns: Option<usize>,
         mut values: Vec<f32>,
     ) -> Strided {
-        for (row, is_valid) in values.chunks_mut(columns.unwrap_or(1)).zip(side.validity(self.options.layout)) {
-            if !is_valid {
-                row.fill(f32::NAN);
+        let rows = values.chunks_mut(columns.unwrap_or(1)).zip(side.rows(self.options.layout));
+        for ((values, row), poison) in rows.zip(POISONS.into_iter().cycle()) {
+            if !row.is_some_and(in_use) {
+                values.fill(poison);
             }
         }
         let shape: Vec<usize> = side.shape(self.options.layout).into_iter().chain(columns).collect();
@@ -161,21 +183,24 @@ impl Batch {
         tensors.extend(self.queries.tables(["cu_seqlens_q", "q_lens", "none"]));
         tensors.extend(self.keys.tables(["cu_seqlens_k", "kv_lens", "kv_starts"]));
         tensors.insert("dropout_seed", table([random.usize(..1 << 24), random.usize(..1 << 24)].into_iter()));
+        let visibility = Visibility::of(self);
+        let queries: (_, &dyn Fn(Row) -> bool) = (&self.queries, &|_| true);
         for (name, side, dtype, columns) in [
-            ("q", &self.queries, self.dtype, head_dim),
-            ("k", &self.keys, self.dtype, head_dim),
-            ("v", &self.keys, self.dtype, value_dim),
-            ("d_out", &self.queries, self.dtype, value_dim),
-            ("d_lse", &self.queries, DType::F32, None),
+            ("q", queries, self.dtype, head_dim),
+            ("k", (&self.keys, &|key| visibility.is_seen(key)), self.dtype, head_dim),
+            ("v", (&self.keys, &|key| visibility.is_in_a_window(key)), self.dtype, value_dim),
+            ("d_out", queries, self.dtype, value_dim),
+            ("d_lse", queries, DType::F32, None),
         ] {
-            let count = side.shape(self.options.layout).iter().product::<usize>() * columns.unwrap_or(1);
-            let values = normal(random.u64(..), count, dtype);
+            let count = side.0.shape(self.options.layout).iter().product::<usize>() * columns.unwrap_or(1);
+            let factor = if name == "d_out" { self.loss_scale } else { 1.0 };
+            let values = normal(random.u64(..), count, dtype).into_iter().map(|value| factor * value).collect();
             tensors.insert(name, self.tensor(random, side, dtype, columns, values));
         }
         let mut prepared = Prepared { batch: self, tensors };
         let [out, lse] = prepared.forward();
-        prepared.tensors.insert("out", self.tensor(random, &self.queries, self.dtype, value_dim, out));
-        prepared.tensors.insert("lse", self.tensor(random, &self.queries, DType::F32, None, lse));
+        prepared.tensors.insert("out", self.tensor(random, queries, self.dtype, value_dim, out));
+        prepared.tensors.insert("lse", self.tensor(random, queries, DType::F32, None, lse));
         prepared
     }
 }
@@ -195,11 +220,22 @@ impl Prepared<'_> {
         self.tensors.iter().map(|(&name, tensor)| (name, tensor.upload(device))).collect()
     }
 
+    /// A tensor's values, row-major.
+    pub fn values(&self, name: &str) -> Vec<f32> {
+        self.tensors[name].read(&self.tensors[name].upload(&Device::cpu()))
+    }
+
+    /// Replaces a table of lengths or offsets, which the forward pass has not seen.
+    pub fn set_table(&mut self, name: &'static str, entries: &[usize]) {
+        self.tensors.insert(name, table(entries.iter().copied()));
+    }
+
     /// What the rules read, if there are any.
     pub fn captures<'m>(&self, memory: &'m Memory) -> Option<Captures<'m>> {
         self.batch.options.rules.as_ref()?;
         let scalars = Captures::new().int(expressions::INT_SCALAR).float(expressions::FLOAT_SCALAR);
-        Some(TABLES.into_iter().fold(scalars, |captures, name| captures.table(self.tensors[name].view(&memory[name]))))
+        let names = TABLES.into_iter().take(self.batch.tables.len());
+        Some(names.fold(scalars, |captures, name| captures.table(self.tensors[name].view(&memory[name]))))
     }
 
     fn inputs<'m>(&self, memory: &'m Memory, captures: &'m Option<Captures<'m>>) -> AttentionInputs<'m> {
@@ -269,15 +305,14 @@ impl Prepared<'_> {
         BackwardCall::new(device, &self.batch.options, &inputs).unwrap()
     }
 
-    /// Runs one of the call's candidates on outputs that hold NaN, and gives the row-major gradients.
+    /// Runs one of the call's candidates on outputs that hold NaN, and gives the row-major gradients and any fault.
     pub fn run(
         &self,
         random: &mut Rng,
         device: &Device,
         call: &BackwardCall,
         candidate: Candidate<flashcore_kernels::Backward>,
-    ) -> Vec<Vec<f32>> {
-        let context = format!("{} on {device}: {:?}", candidate.name, call.problem);
+    ) -> (Vec<Vec<f32>>, Result<()>) {
         let mut layouts = Vec::new();
         for (at, form) in call.gradient_forms().into_iter().enumerate() {
             // After those of Q, K, V, the mask and the sinks come the tables' gradients, which are contiguous.
@@ -288,8 +323,8 @@ impl Prepared<'_> {
         let views = layouts.iter().zip(&mut memory).map(|(layout, memory)| layout.view_mut(memory));
         let gradients = call.sorted_gradients(device, call.sort_gradients(views)).unwrap();
         // SAFETY: the candidate and the gradients are this call's, on this device.
-        unsafe { run(candidate, device, call, &gradients) }.expect(&context);
-        layouts.iter().zip(&memory).map(|(layout, memory)| layout.read(memory)).collect()
+        let outcome = unsafe { run(candidate, device, call, &gradients) };
+        (layouts.iter().zip(&memory).map(|(layout, memory)| layout.read(memory)).collect(), outcome)
     }
 
     pub fn assert_accurate(&self, gradients: &[Vec<f32>], context: &str) {
@@ -300,5 +335,13 @@ impl Prepared<'_> {
         let accuracy = Accuracy::of(&call, gradients, CHECKED_ROWS).unwrap();
         assert!(accuracy.is_within_bounds(), "{context}: {:?}: {accuracy:?}", call.problem);
         assert!(gradients.iter().flatten().all(|value| value.is_finite()), "{context}: {:?}: not finite", call.problem);
+        let visibility = Visibility::of(self.batch);
+        let keys = self.batch.keys.rows(self.batch.options.layout);
+        for (gradient, columns) in gradients[1..].iter().zip(self.batch.head_dims) {
+            for (values, key) in gradient.chunks(columns).zip(&keys) {
+                let is_seen = key.is_some_and(|key| visibility.is_seen(key));
+                assert!(is_seen || values.iter().all(|&value| value == 0.0), "{context}: a hidden key has a gradient");
+            }
+        }
     }
 }

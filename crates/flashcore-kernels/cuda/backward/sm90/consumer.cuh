@@ -1,12 +1,15 @@
 // What the two warpgroups that compute do around their steps, however they divide those.
 #pragma once
 #include "attention/store_rows.cuh"
+#include "backward/hidden_keys.cuh"
 #include "backward/parts.cuh"
 #include "backward/scores.cuh"
 #include "backward/sm90/products.cuh"
 
-using KeySums = Fragment<16 * ceil_div(Config::head_dim, 16)>;
-using ValueSums = Fragment<16 * ceil_div(Config::value_dim, 16)>;
+// dK or dV. TMA fills a chunk up with zeros, so a product may take more columns than the head has.
+template <int Columns> using SumsOf = Fragment<Config::column_multiple * ceil_div(Columns, Config::column_multiple)>;
+using KeySums = SumsOf<Config::head_dim>;
+using ValueSums = SumsOf<Config::value_dim>;
 
 // Named barriers; 0 is the block's.
 constexpr int consumers_barrier = 1;
@@ -14,10 +17,11 @@ constexpr int factors_barrier = 2;
 
 inline void sync_consumers() { named_barrier_sync<consumer_threads>(consumers_barrier); }
 
-// TMA clips at the tensor's edge, not the sequence's, and a weight of zero does not stop a NaN.
-template <int Chunks, int Rows> INLINE inline void clear_rows_from(u32 tile, int valid_rows) {
+// TMA clips at the tensor's edge, not the sequence's or the window's, and a weight of zero does not stop a NaN.
+template <int Chunks, int Rows> INLINE inline void clear_rows_outside(u32 tile, Steps valid) {
     NO_UNROLL
-    for (u32 at = 128 * valid_rows + 16 * threadIdx.x; at < Rows * 128; at += 16 * consumer_threads) {
+    for (int at = own_piece(); at < Rows * 128; at += 16 * consumer_threads) {
+        if (valid.first <= at / 128 && at / 128 < valid.end) continue;
         UNROLL
         for (int chunk = 0; chunk < Chunks; ++chunk) store_shared_piece(tile + chunk * Rows * 128 + at, {0, 0, 0, 0});
     }
@@ -58,9 +62,13 @@ struct Consumer {
 
     INLINE void await_keys() const {
         shared.keys.wait_full(key_at);
-        if (!keys_are_ragged || uniform(unit().keys_left()) >= tile_keys) return;
+        const KeyRange rows = params.work.window.keys_seen(unit().sequence).from(unit().first_key());
+        constexpr bool may_have_stray_keys = keys_are_ragged || Config::window_left || has_unseen_last_keys;
+        const bool has_stray_keys = may_have_stray_keys && uniform(rows.first > 0 || rows.end < tile_keys);
+        if (!has_stray_keys && !Config::has_masks) return;
         // V lies right behind K.
-        clear_rows_from<head_chunks + value_chunks, tile_keys>(shared.key(), unit().keys_left());
+        if (has_stray_keys) clear_rows_outside<head_chunks + value_chunks, tile_keys>(shared.key(), {rows.first, rows.end});
+        if (Config::has_masks) make_keys_finite<consumer_threads>(shared.key());
         fence_async_proxy();
         sync_consumers();
     }
@@ -73,8 +81,8 @@ struct Consumer {
         if (!queries_are_ragged || !(step_flags & has_stray_rows)) return;
         const int valid_rows = unit().sequence.queries - step().first_position;
         await_d_outs();
-        clear_rows_from<head_chunks, tile_rows>(queries(), valid_rows);
-        clear_rows_from<value_chunks, tile_rows>(d_outs(), valid_rows);
+        clear_rows_outside<head_chunks, tile_rows>(queries(), {0, valid_rows});
+        clear_rows_outside<value_chunks, tile_rows>(d_outs(), {0, valid_rows});
         fence_async_proxy();
         sync_consumers();
     }

@@ -70,7 +70,7 @@ INLINE inline void take_keys_step(const Consumer& consumer, KeySums& d_k) {
 template <int Columns, class TakeStep>
 INLINE inline void consume_in_role(Consumer& consumer, const Operand<Element>& gradient, float factor, TakeStep take_step) {
     consumer.for_each_unit([&]() INLINE {
-        Fragment<16 * ceil_div(Columns, 16)> sums = {};
+        SumsOf<Columns> sums = {};
         consumer.for_each_step([&]() INLINE { take_step(consumer, sums); });
         const PartsOfWarp parts(consumer.params.units, consumer.unit(), consumer.warp);
         if (parts.gather([&](auto visit) INLINE { visit(sums); })) consumer.store<Columns>(gradient, sums, factor);

@@ -55,7 +55,7 @@ class Producer {
     INLINE void feed_unit(UnitHandover& handover, MBarrier is_handed) {
         const Unit& unit = handover.unit;
         StepWalk walk;
-        bool more = walk.has_next(all.common.work, unit);
+        bool more = walk.has_next(all.common, unit);
         if (elect_one()) {
             handover.has_steps = more;
             is_handed.arrive();
@@ -64,7 +64,7 @@ class Producer {
         NO_UNROLL
         for (bool is_first = true; more; is_first = false) {
             Step step = walk.take();
-            more = walk.has_next(all.common.work, unit);
+            more = walk.has_next(all.common, unit);
             if (!more) step.flags |= is_last_step;
             feed_step(unit, step);
             if (is_first) load_keys(unit);

@@ -42,6 +42,8 @@ INLINE inline void share_gradients(u32 stage, int first_key, const Rounded& grad
 template <int Round> struct QuerySums {
     static constexpr bool has_two_chunks = 2 * Round + 1 < head_chunks;
     static constexpr int rows = has_two_chunks ? tile_rows : tile_rows / 2;
+    // A wgmma with N = 8 may read 16 rows of B. No other product here can be that narrow.
+    static_assert(rows >= 16);
     Fragment<rows> sums;
 
     // `step` counts the block's steps.

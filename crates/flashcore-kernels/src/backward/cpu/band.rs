@@ -6,9 +6,10 @@
 use std::ops::Range;
 
 use bytemuck::Zeroable;
-use flashcore_runtime::cpu::{PANEL_VECTORS, Panel, Scratch, Simd, Word, outlined, panel_width};
+use flashcore_runtime::cpu::{PANEL_VECTORS, Panel, Scratch, Simd, Word, mul_add, outlined, panel_width};
 
-use super::panels::{QueryPanel, Sizes};
+use super::panels::{Facts, QueryPanel, Sizes};
+use super::passes::{Pass, add_up, raise_peaks};
 use super::scores::{add_to_mask, along_queries, chain, differentiate, weigh};
 use super::tables::Tables;
 use crate::backward::GradientViews;
@@ -19,8 +20,8 @@ use crate::host::{
     Visibility,
 };
 
-/// A line for each key: the weights, their gradients, two kinds of derivative, and a spare.
-const SCORE_MATRICES: usize = 5;
+/// A line for each key: the weights, two forms of their gradients, two kinds of derivative, and a spare.
+const SCORE_MATRICES: usize = 6;
 
 /// What all tasks of a run share. The gradients are host memory.
 pub(super) struct Context<'a> {
@@ -55,6 +56,7 @@ pub(super) unsafe fn compute<S: Simd>(simd: S, context: &Context, sizes: Sizes, 
         sizes,
         weights: arena.take(TILE_KEYS),
         gradients: arena.take(TILE_KEYS),
+        logit_gradients: arena.take(TILE_KEYS),
         cap_slopes: arena.take(TILE_KEYS),
         rule_scores: arena.take(TILE_KEYS),
         spare_lines: arena.take(TILE_KEYS),
@@ -64,31 +66,48 @@ pub(super) unsafe fn compute<S: Simd>(simd: S, context: &Context, sizes: Sizes, 
         v: Packed::new(simd, word, value.word_pitch, &mut arena),
     };
 
+    let mut has_coarse_lse = false;
     for index in 0..panels {
-        band.start(&mut QueryPanel::of(block, index, sizes, memory));
+        has_coarse_lse |= band.start(&mut QueryPanel::of(block, index, sizes, memory));
     }
     let window = context.visibility.window(block, &(0..block.sequence.keys.len()));
     let tile_from = |first_key: usize| {
         let (keys, _) = context.visibility.first_tile(simd, block, first_key..window.end)?;
         // SAFETY: they are the host's K and V.
-        let [k, v] = [host.k(), host.v()].map(|cache| unsafe { block.keys_of(host, cache, &keys) });
+        let [mut k, mut v] = [host.k(), host.v()].map(|cache| unsafe { block.keys_of(host, cache, &keys) });
+        // Keys before the window may hold anything, and a weight of zero does not stop a NaN.
+        if keys.start < window.start {
+            k.repeat_before(window.start - keys.start);
+            v.repeat_before(window.start - keys.start);
+        }
         Some(KeyTile { keys, k, v })
     };
-    let mut current = if window.is_empty() { None } else { tile_from(window.start / TILE_KEYS * TILE_KEYS) };
-    while let Some(tile) = current {
-        let next = tile_from(tile.keys.end);
-        band.pack(&tile);
-        let sums = &mut sums[tile.keys.start / TILE_KEYS * sizes.tile_lines()..][..sizes.tile_lines()];
-        let share = TILE_KEYS.div_ceil(panels);
+    for pass in Pass::needed(has_coarse_lse, context.rows.call.problem.refines_deltas()) {
         for index in 0..panels {
-            let mut fetcher = Fetcher::default();
-            for rows in next.iter().flat_map(|next| [&next.k, &next.v]) {
-                fetcher.add(rows, index * share..(index + 1) * share);
-            }
-            // SAFETY: the caller's promise.
-            unsafe { band.visit(&mut QueryPanel::of(block, index, sizes, memory), &tile.keys, sums, fetcher) };
+            pass.start(simd, &mut QueryPanel::of(block, index, sizes, memory).facts);
         }
-        current = next;
+        let mut current = if window.is_empty() { None } else { tile_from(window.start / TILE_KEYS * TILE_KEYS) };
+        while let Some(tile) = current {
+            let next = tile_from(tile.keys.end);
+            band.pack(&tile);
+            let sums = &mut sums[tile.keys.start / TILE_KEYS * sizes.tile_lines()..][..sizes.tile_lines()];
+            let share = TILE_KEYS.div_ceil(panels);
+            for index in 0..panels {
+                let mut fetcher = Fetcher::default();
+                for rows in next.iter().flat_map(|next| [&next.k, &next.v]) {
+                    fetcher.add(rows, index * share..(index + 1) * share);
+                }
+                // SAFETY: the caller's promise.
+                unsafe {
+                    band.visit(pass, &mut QueryPanel::of(block, index, sizes, memory), &tile.keys, sums, fetcher)
+                };
+            }
+            current = next;
+        }
+        for index in 0..panels {
+            let mut panel = QueryPanel::<S>::of(block, index, sizes, memory);
+            pass.finish(context.rows, &panel.block, &mut panel.facts, context.rules.late_scale);
+        }
     }
     for index in 0..panels {
         // SAFETY: the caller's promise.
@@ -111,6 +130,8 @@ struct Band<'a, S: Simd> {
     weights: &'a mut [Panel<S>],
     /// `dPᵀ`, and then `dSᵀ`.
     gradients: &'a mut [Panel<S>],
+    /// `Pᵀ` before dropout, and then `dSᵀ` with the exact delta, for a mask or tables.
+    logit_gradients: &'a mut [Panel<S>],
     cap_slopes: &'a mut [Panel<S>],
     /// What the score rule was given, and then its derivatives.
     rule_scores: &'a mut [Panel<S>],
@@ -123,8 +144,9 @@ struct Band<'a, S: Simd> {
 }
 
 impl<S: Simd> Band<'_, S> {
+    /// Returns whether any row's `lse` is coarse.
     #[inline(always)]
-    fn start(&mut self, panel: &mut QueryPanel<S>) {
+    fn start(&mut self, panel: &mut QueryPanel<S>) -> bool {
         let Self { simd, context, sizes, .. } = *self;
         let call = context.rows.call;
         outlined(
@@ -142,10 +164,10 @@ impl<S: Simd> Band<'_, S> {
                     );
                     panel.d_out.load(simd, &panel.block, (&call.d_out, 1.0), sizes.value, &mut self.v);
                 }
-                panel.facts.load(simd, context.rows, &panel.block, sizes.value.strips.pitch, self.spare_vectors);
                 panel.d_q.fill(Zeroable::zeroed());
+                panel.facts.load(simd, context.rows, &panel.block, sizes.value.strips.pitch, self.spare_vectors)
             },
-        );
+        )
     }
 
     #[inline(always)]
@@ -154,15 +176,20 @@ impl<S: Simd> Band<'_, S> {
         self.k.pack_along(&tile.k, scored_keys);
         self.v.pack_along(&tile.v, scored_keys);
         self.k_across.pack_across(&tile.k);
+        // Keys behind a mask may hold anything. A query that does see a NaN gets it from its score.
+        if self.context.rows.host.problem.scoring.has_masks() {
+            self.k_across.clear_non_finite();
+        }
     }
 
-    /// Adds what a panel and a tile give to the gradients of both.
+    /// Adds what a panel and a tile give to the sums of a pass. Those of the last are the gradients of both.
     ///
     /// # Safety
     /// As for [`compute`].
     #[inline(always)]
     unsafe fn visit(
         &mut self,
+        pass: Pass,
         panel: &mut QueryPanel<S>,
         keys: &Range<usize>,
         sums: &mut [Panel<S>],
@@ -171,7 +198,11 @@ impl<S: Simd> Band<'_, S> {
         let Self { simd, context, sizes, .. } = *self;
         let Some(class) = context.visibility.classify(simd, &panel.block, keys) else { return };
         let mask = context.visibility.mask(&panel.block, keys, class);
-        let visible = context.visibility.visible(simd, &panel.block, keys, class, mask.as_ref(), VECTORS_AT_ONCE);
+        let mut visible = context.visibility.visible(simd, &panel.block, keys, class, mask.as_ref(), VECTORS_AT_ONCE);
+        // The masks pass over lanes with no row, but a product in pairs takes the one after an odd last row.
+        if let Some(spare_lane) = visible.as_mut().and_then(|visible| visible.get_mut(panel.block.len())) {
+            *spare_lane = 0;
+        }
         let alibi = context.rules.alibi(&panel.block, keys.start);
         let bias = mask.as_ref().filter(|_| class.has_bias());
         let places = context.rules.places(&panel.block, keys.start);
@@ -185,20 +216,23 @@ impl<S: Simd> Band<'_, S> {
         // SAFETY: the caller's promise.
         unsafe {
             stairs.score(simd, self.weights, &self.k, queries, &fetcher);
-            if !self.weigh(panel, &tile, stairs) {
+            if !self.weigh(pass, (&mut panel.facts, panel.vectors), &tile, stairs) || pass == Pass::LogSums {
                 return;
             }
             stairs.score(simd, self.gradients, &self.v, d_out, &fetcher);
-            self.differentiate(panel, &tile, keys.start, stairs);
+            self.differentiate(pass, panel, &tile, keys.start, stairs);
+            if pass == Pass::Deltas {
+                return;
+            }
             self.add_to_keys(panel, stairs, sums);
             let d_q = (&mut panel.d_q[..sizes.key.columns], [simd.splat_f32s(1.0); PANEL_VECTORS]);
             stairs.add_weighted(simd, d_q, &self.k_across, self.gradients, &fetcher);
         }
     }
 
-    /// Turns the dot products into weights. Returns whether any is not zero.
+    /// Turns the dot products into weights, unless the pass is for their peaks. Returns whether any weight is not zero.
     #[inline(always)]
-    fn weigh(&mut self, panel: &QueryPanel<S>, tile: &Tile, stairs: Stairs) -> bool {
+    fn weigh(&mut self, pass: Pass, (facts, vectors): (&mut Facts<S>, usize), tile: &Tile, stairs: Stairs) -> bool {
         let simd = self.simd;
         let Context { rules, slope, tables, .. } = self.context;
         outlined(
@@ -206,7 +240,7 @@ impl<S: Simd> Band<'_, S> {
             #[inline(always)]
             || {
                 let mut has_weight = false;
-                for vector in 0..panel.vectors {
+                for vector in 0..vectors {
                     let mut scores = stairs.fragment(self.weights, vector);
                     rules.differentiate_cap(simd, &scores, &mut stairs.fragment(self.cap_slopes, vector));
                     let scale = rules.apply_before_rule(simd, tile, &mut scores);
@@ -216,7 +250,14 @@ impl<S: Simd> Band<'_, S> {
                         }
                     }
                     rules.apply_from_rule(simd, tile, &mut scores, scale, self.spare_vectors);
-                    has_weight |= weigh(simd, &mut scores, &panel.facts, rules.late_scale);
+                    if pass == Pass::Peaks {
+                        raise_peaks(simd, facts.peak, &scores);
+                        continue;
+                    }
+                    has_weight |= weigh(simd, &mut scores, facts, rules.late_scale);
+                    if pass != Pass::Gradients {
+                        add_up(simd, facts.weight_sum, &scores);
+                    }
                 }
                 has_weight
             },
@@ -228,7 +269,14 @@ impl<S: Simd> Band<'_, S> {
     /// # Safety
     /// As for [`compute`].
     #[inline(always)]
-    unsafe fn differentiate(&mut self, panel: &QueryPanel<S>, tile: &Tile, first_key: usize, stairs: Stairs) {
+    unsafe fn differentiate(
+        &mut self,
+        pass: Pass,
+        panel: &mut QueryPanel<S>,
+        tile: &Tile,
+        first_key: usize,
+        stairs: Stairs,
+    ) {
         let Self { simd, context, .. } = *self;
         let host = &context.rows.host;
         let keys = stairs.keys();
@@ -238,6 +286,11 @@ impl<S: Simd> Band<'_, S> {
             || {
                 let dropper = Dropper::new(host, &panel.block, first_key);
                 let dropout = dropper.as_ref().map(|dropper| (dropper, host.dropout_gain()));
+                let sums_logit_gradients = pass == Pass::Gradients && context.rows.call.problem.sums_logit_gradients();
+                let scored_keys = keys.start..keys.end.next_multiple_of(VECTORS_AT_ONCE);
+                if sums_logit_gradients {
+                    self.logit_gradients[scored_keys.clone()].copy_from_slice(&self.weights[scored_keys.clone()]);
+                }
                 for vector in 0..panel.vectors {
                     let mut weights = stairs.fragment(self.weights, vector);
                     differentiate(
@@ -250,12 +303,30 @@ impl<S: Simd> Band<'_, S> {
                     for key in keys.start + weights.len()..keys.end {
                         self.weights[key][vector] = simd.splat_f32s(0.0);
                         self.gradients[key][vector] = simd.splat_f32s(0.0);
+                        self.logit_gradients[key][vector] = simd.splat_f32s(0.0);
                     }
+                    if pass == Pass::Deltas {
+                        add_up(simd, panel.facts.gradient_sum, &stairs.fragment(self.gradients, vector));
+                    } else if sums_logit_gradients {
+                        let error = panel.facts.delta_error[vector];
+                        let exact = stairs.fragment::<S>(self.logit_gradients, vector).lines;
+                        for (exact, rough) in exact.iter_mut().zip(&self.gradients[keys.start..]) {
+                            exact[vector] = mul_add(simd, exact[vector], error, rough[vector]);
+                        }
+                    }
+                }
+                if pass == Pass::Deltas {
+                    return;
                 }
                 if let Some(d_mask) = &context.gradients.d_mask {
                     // SAFETY: the caller's promise, and the stairs end within the sequence.
                     unsafe {
-                        add_to_mask::<S>(d_mask, &panel.block, first_key + keys.start, &self.gradients[keys.clone()])
+                        add_to_mask::<S>(
+                            d_mask,
+                            &panel.block,
+                            first_key + keys.start,
+                            &self.logit_gradients[keys.clone()],
+                        )
                     };
                 }
                 for vector in 0..panel.vectors {
@@ -263,7 +334,8 @@ impl<S: Simd> Band<'_, S> {
                     let mut given = stairs.fragment(self.rule_scores, vector);
                     if let Some(places) = tile.places.filter(|_| context.tables.are_wanted()) {
                         let rows = S::F32_LANES.min(panel.block.len() - vector * S::F32_LANES);
-                        context.tables.add(simd, (places, rows), &mut given, gradients.lines, self.spare_lines);
+                        let exact = stairs.fragment::<S>(self.logit_gradients, vector).lines;
+                        context.tables.add(simd, (places, rows), &mut given, exact, self.spare_lines);
                     }
                     if let (Some(places), Some(slope)) = (tile.places, &context.slope) {
                         places.evaluate(simd, slope, &mut given, None);

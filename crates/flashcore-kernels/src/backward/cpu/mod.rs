@@ -2,6 +2,7 @@
 //!
 //! - `key_sums`: the gradients of one KV head's keys and values, while they are summed.
 //! - `panels`: a block of queries in the forms that the five products take.
+//! - `passes`: the passes over its keys that refine its rows' facts.
 //! - `scores`: from dot products to weights and their gradients.
 //! - `tables`: the gradients of what a score rule looks up.
 //! - `band`: one block of queries against all its keys.
@@ -10,6 +11,7 @@
 mod band;
 mod key_sums;
 mod panels;
+mod passes;
 mod portable;
 mod scores;
 mod tables;

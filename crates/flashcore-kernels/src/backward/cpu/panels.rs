@@ -9,7 +9,7 @@ use crate::backward::rows::HostRows;
 use crate::host::{Block, Host, Packed, panel_rows};
 
 /// The lines of a panel's [`Facts`].
-const FACT_LINES: usize = 5;
+const FACT_LINES: usize = 8;
 /// The sums of a dot product that are kept apart, so that the compiler can vectorise it.
 const PARTIAL_SUMS: usize = 4;
 
@@ -72,9 +72,15 @@ impl Sizes {
 
 /// A [`RowFacts`](crate::backward::rows::RowFacts) in each lane, and what else a panel keeps of its rows.
 pub(super) struct Facts<'a, S: Simd> {
-    pub lse: &'a mut Panel<S>,
-    pub lse_remainder: &'a mut Panel<S>,
+    /// Before the late scale.
+    pub peak: &'a mut Panel<S>,
+    pub log_sum: &'a mut Panel<S>,
     pub delta: &'a mut Panel<S>,
+    /// What delta exceeds the exact one by.
+    pub delta_error: &'a mut Panel<S>,
+    /// What a pass that refines the others has summed so far.
+    pub weight_sum: &'a mut Panel<S>,
+    pub gradient_sum: &'a mut Panel<S>,
     pub dropout_words: &'a mut Panel<S>,
 }
 
@@ -104,7 +110,7 @@ impl<'a, S: Simd> QueryPanel<'a, S> {
     pub fn of(whole: &Block<'a>, index: usize, sizes: Sizes, memory: &'a mut [Panel<S>]) -> Self {
         let block = whole.part(panel_rows(index, whole.len(), S::F32_LANES));
         let lines = &mut memory[index * sizes.panel_lines()..][..sizes.panel_lines()];
-        let ([lse, lse_remainder, delta, dropout_words, terms], mut rest) =
+        let ([peak, log_sum, delta, delta_error, weight_sum, gradient_sum, dropout_words, terms], mut rest) =
             lines.split_first_chunk_mut::<FACT_LINES>().expect("a panel has these lines");
         let [least_of_q, least_of_d_out, ..] = cast_slice_mut::<_, f32>(terms) else { panic!("a line has two lanes") };
         let mut operand = |width: Width, least_term| {
@@ -116,7 +122,8 @@ impl<'a, S: Simd> QueryPanel<'a, S> {
         let q = operand(sizes.key, least_of_q);
         let d_out = operand(sizes.value, least_of_d_out);
         let vectors = block.len().div_ceil(S::F32_LANES);
-        Self { block, vectors, facts: Facts { lse, lse_remainder, delta, dropout_words }, q, d_out, d_q: rest }
+        let facts = Facts { peak, log_sum, delta, delta_error, weight_sum, gradient_sum, dropout_words };
+        Self { block, vectors, facts, q, d_out, d_q: rest }
     }
 }
 
@@ -145,28 +152,31 @@ impl<S: Simd> Operand<'_, S> {
 }
 
 impl<S: Simd> Facts<'_, S> {
-    /// `spare` has room for two rows of `out` as f32.
+    /// `spare` has room for two rows of `out` as f32. Returns whether any row's `lse` is coarse.
     #[inline(always)]
-    pub fn load(&mut self, simd: S, rows: &HostRows, block: &Block, pitch: usize, spare: &mut [S::f32s]) {
+    pub fn load(&mut self, simd: S, rows: &HostRows, block: &Block, pitch: usize, spare: &mut [S::f32s]) -> bool {
         // A lane with no row has no weights.
-        *self.lse = [simd.splat_f32s(f32::INFINITY); PANEL_VECTORS];
-        *self.lse_remainder = Zeroable::zeroed();
+        *self.log_sum = [simd.splat_f32s(f32::INFINITY); PANEL_VECTORS];
+        *self.peak = Zeroable::zeroed();
+        *self.delta_error = Zeroable::zeroed();
         *self.delta = Zeroable::zeroed();
         *self.dropout_words = rows.host.query_words::<S>(block);
         // SAFETY: both were checked to have the rows of `q`, and are host memory.
         let (out, d_out) = unsafe { (block.rows_of(&rows.call.out), block.rows_of(&rows.call.d_out)) };
         let (out_row, d_out_row) = spare[..2 * pitch].split_at_mut(pitch);
+        let mut has_coarse_lse = false;
         block.for_each(
             #[inline(always)]
             |row, query| {
                 out.pack_along(simd, Word::Single, row..row + 1, out_row, pitch);
                 d_out.pack_along(simd, Word::Single, row..row + 1, d_out_row, pitch);
                 let facts = rows.facts_from(&query, dot(cast_slice(out_row), cast_slice(d_out_row)));
-                cast_slice_mut(self.lse)[row] = facts.lse;
-                cast_slice_mut(self.lse_remainder)[row] = facts.lse_remainder;
+                has_coarse_lse |= rows.is_coarse(facts.log_sum);
+                cast_slice_mut(self.log_sum)[row] = facts.log_sum as f32;
                 cast_slice_mut(self.delta)[row] = facts.delta as f32;
             },
         );
+        has_coarse_lse
     }
 }
 

@@ -3,7 +3,7 @@
 use flashcore_runtime::cpu::{Cpu, HostArray};
 use flashcore_runtime::{Candidate, Kernel, PORTABLE, Result, Run, View};
 
-use crate::backward::reference::Reference;
+use crate::backward::reference::{Reference, Sum};
 use crate::backward::rows::{HostRows, write_gradient};
 use crate::backward::{Backward, BackwardCall, GradientViews};
 use crate::forward::reference::Precision;
@@ -19,13 +19,13 @@ pub(super) fn candidate<'a>() -> Candidate<'a, Backward> {
 
 struct Portable;
 
-fn rounded(values: &[f64]) -> Vec<f32> {
-    values.iter().map(|&value| value as f32).collect()
+fn rounded(sums: &[Sum]) -> Vec<f32> {
+    sums.iter().map(|sum| sum.value as f32).collect()
 }
 
 /// # Safety
 /// `gradient` is writable host memory.
-unsafe fn fill_rows(cpu: &Cpu, gradient: &View, row_at: impl Fn([usize; 3]) -> Vec<f64> + Sync) {
+unsafe fn fill_rows(cpu: &Cpu, gradient: &View, row_at: impl Fn([usize; 3]) -> Vec<Sum> + Sync) {
     let [batches, heads, rows, _] = extents(gradient);
     cpu.for_each(batches * heads * rows, |task| {
         let place = [task / rows / heads, task / rows % heads, task % rows];
@@ -45,7 +45,7 @@ impl Kernel<Backward> for Portable {
         unsafe {
             // Rows that are in no sequence stay zero.
             for gradient in [d_q, d_k, d_v] {
-                fill_rows(cpu, gradient, |_| vec![0.0; gradient.shape()[3]]);
+                fill_rows(cpu, gradient, |_| vec![Sum::default(); gradient.shape()[3]]);
             }
             if let Some(d_mask) = d_mask {
                 fill_rows(cpu, d_mask, |place| reference.d_mask(extents(d_mask), place));

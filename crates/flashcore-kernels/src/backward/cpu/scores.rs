@@ -20,13 +20,13 @@ pub(super) fn weigh<S: Simd>(simd: S, scores: &mut AcrossQueries<S>, facts: &Fac
     let exponential = Exponential::<CUTOFF>::new(LOG2_E);
     let zero = simd.splat_f32s(0.0);
     let scale = simd.splat_f32s(late_scale);
-    let minus_lse = simd.neg_f32s(facts.lse[scores.vector]);
-    let remainder = facts.lse_remainder[scores.vector];
+    let peak = facts.peak[scores.vector];
+    let minus_log_sum = simd.neg_f32s(facts.log_sum[scores.vector]);
     let mut all_bits = zero;
     for first in (0..scores.len()).step_by(VECTORS_AT_ONCE) {
         let mut powers = scores.load::<VECTORS_AT_ONCE>(first);
         for power in &mut powers {
-            let exact = simd.sub_f32s(mul_add(simd, *power, scale, minus_lse), remainder);
+            let exact = mul_add(simd, simd.sub_f32s(*power, peak), scale, minus_log_sum);
             // No weight is above 1, but the rounding of a large logit can make it seem so. A NaN passes.
             *power = simd.select_f32s(simd.greater_than_f32s(exact, zero), zero, exact);
         }

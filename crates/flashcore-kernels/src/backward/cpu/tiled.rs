@@ -50,7 +50,7 @@ impl Kernel<Backward> for Tiled {
             let reference = Reference { rows, precision: Precision::Exact };
             cpu.for_each(host.problem.query_heads, |head| {
                 // SAFETY: it is this call's, and each task has its own head.
-                unsafe { write_gradient(d_sinks, [0, head, 0], &[reference.d_sink(head) as f32]) };
+                unsafe { write_gradient(d_sinks, [0, head, 0], &[reference.d_sink(head).value as f32]) };
             });
         }
 

@@ -11,6 +11,7 @@ use super::tables::{self, Conversion};
 use super::variant::{Launch, Scheme, Variant};
 use super::workspace::{Arrays, records};
 use super::{portable, sm80};
+use crate::backward::problem::has_offsets;
 use crate::backward::{Backward, BackwardCall, GradientViews};
 use crate::device::FILES;
 use crate::problem::{Problem, extents};
@@ -18,13 +19,18 @@ use crate::schedule::Preparation;
 
 const THREADS: usize = 256;
 const SINK_THREADS: usize = 1024;
+/// About as many blocks of `refine_lse.cu` as an SM holds.
+const REFINING_BLOCKS_PER_SM: usize = 4;
 
 /// The kernels around the main one, as sources or loaded.
 struct Helpers<T> {
     prepare_rows: T,
+    /// For the portable kernel it refines the deltas too.
+    refine_lse: Option<T>,
     finish_queries: Option<T>,
     clear_padding: Option<T>,
     sink_gradient: Option<T>,
+    refine_deltas: Option<T>,
     mask_gradient: Option<T>,
     table_gradients: Option<T>,
     convert_table: Option<T>,
@@ -43,11 +49,21 @@ impl Helpers<Source> {
         // The portable kernel writes all gradients but the sinks' itself.
         let is_tuned = !scheme.is_exact;
         let has_tables = problem.table_gradients.contains(&true);
+        let refine_lse = || {
+            if is_tuned {
+                sm80::refine_source("refine_lse", forward, scheme)
+            } else {
+                portable::refine_source(problem, scheme)
+            }
+        };
         Self {
             prepare_rows: prepare_source(forward, scheme),
+            refine_lse: has_offsets(forward).then(refine_lse),
             finish_queries: is_tuned.then(|| source("finish_queries", THREADS)),
-            clear_padding: (is_tuned && forward.is_ragged()).then(|| source("clear_padding", THREADS)),
+            clear_padding: forward.is_ragged().then(|| source("clear_padding", THREADS)),
             sink_gradient: forward.scoring.sinks.then(|| source("sink_gradient", SINK_THREADS)),
+            refine_deltas: (is_tuned && problem.refines_deltas())
+                .then(|| sm80::refine_source("refine_deltas", forward, scheme)),
             mask_gradient: (is_tuned && problem.mask_gradient).then(|| sm80::mask_gradient_source(forward, scheme)),
             table_gradients: (is_tuned && has_tables).then(|| sm80::table_gradients_source(problem, scheme)),
             convert_table: has_tables.then(|| tables::convert_source(scheme)),
@@ -58,9 +74,11 @@ impl Helpers<Source> {
         let load = |source: &Option<Source>| source.as_ref().map(|source| gpu.function(source)).transpose();
         Ok(Helpers {
             prepare_rows: gpu.function(&self.prepare_rows)?,
+            refine_lse: load(&self.refine_lse)?,
             finish_queries: load(&self.finish_queries)?,
             clear_padding: load(&self.clear_padding)?,
             sink_gradient: load(&self.sink_gradient)?,
+            refine_deltas: load(&self.refine_deltas)?,
             mask_gradient: load(&self.mask_gradient)?,
             table_gradients: load(&self.table_gradients)?,
             convert_table: load(&self.convert_table)?,
@@ -85,16 +103,18 @@ impl Launcher {
     pub fn sources(problem: &Backward, variant: &Variant) -> Vec<Source> {
         let Helpers {
             prepare_rows,
+            refine_lse,
             finish_queries,
             clear_padding,
             sink_gradient,
+            refine_deltas,
             mask_gradient,
             table_gradients,
             convert_table,
         } = Helpers::new(problem, &variant.scheme);
         let mut sources = vec![variant.source.clone(), prepare_rows];
-        sources.extend([finish_queries, clear_padding, sink_gradient, mask_gradient].into_iter().flatten());
-        sources.extend([table_gradients, convert_table].into_iter().flatten());
+        sources.extend([refine_lse, finish_queries, clear_padding, sink_gradient].into_iter().flatten());
+        sources.extend([refine_deltas, mask_gradient, table_gradients, convert_table].into_iter().flatten());
         sources.extend(Preparation::sources(&problem.forward, &variant.scheme.tiling));
         sources
     }
@@ -111,6 +131,14 @@ impl Launcher {
             array_bytes: Arrays::lay_out(problem, &scheme, &gpu.specs, 0).1 as usize,
             is_ragged: problem.is_ragged(),
         })
+    }
+
+    fn refining_blocks(&self, gradients: &GradientViews, records: usize) -> usize {
+        if self.scheme.is_exact {
+            portable::refine_blocks(gradients)
+        } else {
+            records.min(REFINING_BLOCKS_PER_SM * self.specs.multiprocessors)
+        }
     }
 
     fn main_blocks(&self, gradients: &GradientViews, arrays: &Arrays) -> usize {
@@ -151,17 +179,19 @@ impl Kernel<Backward> for Launcher {
         };
 
         convert_tables(Conversion::Clear)?;
-        launch(helpers.clear_padding.as_ref(), query_rows.max(key_rows).div_ceil(THREADS))?;
         launch(Some(&helpers.prepare_rows), 1 + records)?;
+        launch(helpers.refine_lse.as_ref(), self.refining_blocks(gradients, records))?;
         let blocks = self.main_blocks(gradients, &arrays);
         if blocks > 0 {
             // SAFETY: as above.
             unsafe { (self.launch)(&self.main, run.stream, blocks, call, &self.scheme.tiling, &params) }?;
         }
         launch(helpers.finish_queries.as_ref(), records)?;
+        launch(helpers.clear_padding.as_ref(), query_rows.max(key_rows).div_ceil(THREADS))?;
         if gradients.d_sinks.is_some() {
             launch(helpers.sink_gradient.as_ref(), problem.query_heads)?;
         }
+        launch(helpers.refine_deltas.as_ref(), records)?;
         if let Some(d_mask) = &gradients.d_mask {
             launch(helpers.mask_gradient.as_ref(), sm80::mask_gradient_blocks(extents(d_mask), &self.scheme.tiling))?;
         }

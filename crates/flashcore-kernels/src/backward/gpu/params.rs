@@ -5,7 +5,8 @@ use flashcore_runtime::cuda::{Operand, rows_are_aligned};
 
 use super::tables;
 use super::variant::Scheme;
-use super::workspace::{Arrays, facts_bytes};
+use super::workspace::{Arrays, record_facts_bytes};
+use crate::backward::problem::coarse_lse;
 use crate::backward::{BackwardCall, GradientViews};
 use crate::device::DeviceScoring;
 use crate::expression::MAX_TABLES;
@@ -55,7 +56,8 @@ impl Params {
             .set("head_dim", problem.storage.head_dim)
             .set("value_dim", problem.storage.value_dim)
             .set("exact", scheme.is_exact)
-            .set("facts_bytes", facts_bytes(problem, scheme.tiling.rows))
+            .set("facts_bytes", record_facts_bytes(problem, scheme))
+            .set("coarse_lse", coarse_lse(problem))
     }
 
     /// As [`Self::configure`], for a kernel that takes units.

@@ -26,8 +26,20 @@ pub(super) fn variant(problem: &Backward, specs: &Specs) -> Variant {
     Variant { name: PORTABLE.into(), cost: f64::INFINITY, scheme, source, launch: LAUNCH_PLAIN }
 }
 
+pub(super) fn refine_source(problem: &Backward, scheme: &Scheme) -> Source {
+    Params::configure(Source::new::<Params>("refine_portable", FILES, 32 * WARPS, 0), &problem.forward, scheme)
+        .set("refines_deltas", problem.refines_deltas())
+}
+
+fn rows(view: &View) -> usize {
+    view.shape()[..3].iter().product()
+}
+
+pub(super) fn refine_blocks(gradients: &GradientViews) -> usize {
+    rows(&gradients.d_q).div_ceil(WARPS)
+}
+
 pub(super) fn blocks(gradients: &GradientViews) -> usize {
-    let rows = |view: &View| view.shape()[..3].iter().product::<usize>();
     let mask_entries = gradients.d_mask.map_or(0, |d_mask| d_mask.shape().iter().product());
     (rows(&gradients.d_q) + rows(&gradients.d_k) + mask_entries).div_ceil(WARPS)
 }

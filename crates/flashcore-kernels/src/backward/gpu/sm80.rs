@@ -1,4 +1,4 @@
-//! The configurations of `backward_sm80.cu`, and of `mask_gradient.cu`, which shares its products.
+//! The configurations of `backward_sm80.cu`, and of the kernels around any main one that share its products.
 
 use flashcore_runtime::Scope;
 use flashcore_runtime::compile::{Source, Target};
@@ -139,7 +139,11 @@ pub(super) fn table_gradients_source(problem: &Backward, scheme: &Scheme) -> Sou
     tables::configure(source_for_logits("table_gradients", &problem.forward, scheme, 0), problem)
 }
 
-/// A kernel that computes the logits' gradients again. It has at least `spare_bytes` where its operands are.
+pub(super) fn refine_source(entry: &'static str, problem: &Problem, scheme: &Scheme) -> Source {
+    source_for_logits(entry, problem, scheme, 0)
+}
+
+/// A kernel that computes the logits again. It has at least `spare_bytes` where its operands are.
 fn source_for_logits(entry: &'static str, problem: &Problem, scheme: &Scheme, spare_bytes: usize) -> Source {
     const WARPS: usize = 4;
     let rows = scheme.tiling.rows;

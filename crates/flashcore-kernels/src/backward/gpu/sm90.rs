@@ -5,7 +5,7 @@ use flashcore_runtime::cuda::{Function, Specs, TensorMap};
 use flashcore_runtime::{Half, Result, Scope, Stream, View};
 
 use super::params::Params;
-use super::variant::{Scheme, Variant};
+use super::variant::{Scheme, UNMODELLED, Variant};
 use super::workspace::facts_bytes;
 use crate::backward::{Backward, BackwardCall};
 use crate::device::FILES;
@@ -14,15 +14,20 @@ use crate::schedule::Tiling;
 
 const MAX_HEAD_DIM: usize = 256;
 const THREADS: usize = 3 * 128;
+/// A product takes columns in sixteens. Padded to a whole swizzled row, none ends inside one.
+const LEAST_COLUMNS: usize = 16;
+const SWIZZLED_COLUMNS: usize = 64;
 
 #[derive(Clone, Copy)]
 struct Shape {
     rows: usize,
     keys: usize,
+    /// What the columns of dK and dV are padded to.
+    column_multiple: usize,
 }
 
 const fn shape(rows: usize, keys: usize) -> Shape {
-    Shape { rows, keys }
+    Shape { rows, keys, column_multiple: LEAST_COLUMNS }
 }
 
 /// Largest first. With 64 keys the consumers divide the roles, which wide heads need.
@@ -69,38 +74,50 @@ pub(super) fn variants(problem: &Backward, specs: &Specs, scope: Scope) -> Vec<V
     {
         return Vec::new();
     }
-    let fitting = SHAPES.iter().filter_map(|&shape| Configuration::new(forward, specs, shape));
+    let fitting = |column_multiple: usize| {
+        SHAPES.iter().filter_map(move |&shape| Configuration::new(forward, specs, Shape { column_multiple, ..shape }))
+    };
     let mut variants = Vec::new();
-    for configuration in fitting.take(USED_SHAPES) {
-        let Shape { rows, keys } = configuration.shape;
+    let mut add = |configuration: Configuration, scope: Scope, form: &str, handicap: f64| {
+        let Shape { rows, keys, .. } = configuration.shape;
         let mut default = Scheme::new(forward, specs, [rows, keys]);
         default.tiling.persistent = true;
         default.place_values = configuration.shape.place_values(forward);
         for (scheme, suffix, factor) in default.with_tunings(scope) {
             variants.push(Variant {
-                name: format!("sm90_backward_{rows}x{keys}{suffix}"),
-                cost: factor * scheme.typical_steps(problem) * configuration.shape.step_cycles(forward),
+                name: format!("sm90_backward_{rows}x{keys}{form}{suffix}"),
+                cost: handicap * factor * scheme.typical_steps(problem) * configuration.shape.step_cycles(forward),
                 scheme,
                 source: configuration.source(forward, half, &scheme),
                 launch,
             });
         }
+    };
+    for configuration in fitting(LEAST_COLUMNS).take(USED_SHAPES) {
+        add(configuration, scope, "", 1.0);
+    }
+    let ends_inside_a_row = SHAPES[0].widths(forward).iter().any(|width| !width.is_multiple_of(SWIZZLED_COLUMNS));
+    if scope == Scope::All && ends_inside_a_row {
+        for configuration in fitting(SWIZZLED_COLUMNS).take(USED_SHAPES) {
+            add(configuration, Scope::Defaults, "_padded", UNMODELLED);
+        }
     }
     variants
 }
 
-/// The widths of dK and dV as tensor cores hold them.
-fn widths(problem: &Problem) -> [usize; 2] {
-    [problem.storage.head_dim, problem.storage.value_dim].map(|columns| columns.next_multiple_of(16))
-}
-
 impl Shape {
+    /// The widths of dK and dV as tensor cores hold them.
+    fn widths(&self, problem: &Problem) -> [usize; 2] {
+        let storage = &problem.storage;
+        [storage.head_dim, storage.value_dim].map(|columns| columns.next_multiple_of(self.column_multiple))
+    }
+
     fn divides_roles(&self) -> bool {
         self.keys == 64
     }
 
     fn place_values(&self, problem: &Problem) -> usize {
-        let [head, value] = widths(problem);
+        let [head, value] = self.widths(problem);
         if self.divides_roles() { head.max(value) / 2 } else { (head + value) / 2 }
     }
 
@@ -115,7 +132,7 @@ impl Shape {
 
     /// As `Shared` in `shared.cuh` lays it out.
     fn shared_bytes(&self, problem: &Problem, d_out_stages: usize) -> usize {
-        let [head_chunks, value_chunks] = widths(problem).map(|columns| columns.div_ceil(64));
+        let [head_chunks, value_chunks] = self.widths(problem).map(|columns| columns.div_ceil(64));
         let chunk_bytes = self.rows * ROW_BYTES;
         let keys = (head_chunks + value_chunks) * self.keys * ROW_BYTES;
         let queries = (2 * head_chunks + d_out_stages * value_chunks) * chunk_bytes;
@@ -132,8 +149,8 @@ impl Shape {
     }
 
     fn step_cycles(&self, problem: &Problem) -> f64 {
-        let [head, value] = widths(problem);
-        let Self { rows, keys } = *self;
+        let [head, value] = self.widths(problem);
+        let Self { rows, keys, .. } = *self;
         let products = (rows * keys * (3 * head + 2 * value)) as f64 / MULTIPLY_ADDS_PER_CYCLE;
         // Each 64 keys read both operands of three products and one of two. The tiles come in, and dQ goes in and out.
         let operands = keys / 64 * 2 * ((64 + rows) * (2 * head + value) + rows * (head + value));
@@ -159,7 +176,7 @@ impl Configuration {
     }
 
     fn source(&self, problem: &Problem, half: Half, scheme: &Scheme) -> Source {
-        let [head, value] = widths(problem);
+        let [head, value] = self.shape.widths(problem);
         let shared_bytes = self.shape.shared_bytes(problem, self.d_out_stages);
         Params::configure_main(
             Source::new::<Sm90Params>("backward_sm90", FILES, THREADS, shared_bytes),
@@ -167,6 +184,7 @@ impl Configuration {
             scheme,
         )
         .set("d_out_stages", self.d_out_stages)
+        .set("column_multiple", self.shape.column_multiple)
         .with_register_split(PRODUCER_REGISTERS, CONSUMER_REGISTERS)
         .with_wgmma(half, self.shape.rows)
         .with_wgmma(half, self.shape.rows / 2)
@@ -185,8 +203,7 @@ unsafe fn launch(
     tiling: &Tiling,
     common: &Params,
 ) -> Result<()> {
-    const BOX_COLUMNS: usize = 64;
-    let map = |view: &View, rows: usize| TensorMap::new(function.gpu(), view, &[BOX_COLUMNS, rows]);
+    let map = |view: &View, rows: usize| TensorMap::new(function.gpu(), view, &[SWIZZLED_COLUMNS, rows]);
     let k = map(&call.forward.batch.k, tiling.keys)?;
     // Without queries there are still keys to clear. No map is then read through, but each is prefetched.
     let map_of_queries = |view: &View| if view.is_empty() { Ok(k) } else { map(view, tiling.rows) };

@@ -10,7 +10,7 @@ use crate::problem::Problem;
 use crate::schedule::Tiling;
 
 /// A choice that the cost model cannot judge ranks just behind the default.
-const UNMODELLED: f64 = 1.05;
+pub(super) const UNMODELLED: f64 = 1.05;
 
 /// Launches a kernel's blocks, with whatever its parameter holds beyond [`Params`].
 ///

@@ -7,6 +7,7 @@ use flashcore_runtime::{Mistake, Result};
 use super::tables;
 use super::variant::Scheme;
 use crate::backward::Backward;
+use crate::backward::problem::has_offsets;
 use crate::problem::Problem;
 
 /// `summing_warps` and the size of a `Unit`, in `unit.cuh`; and `fewest_steps_in_part` in `plan_units.cuh`.
@@ -38,14 +39,21 @@ pub(super) struct Arrays {
     facts: u64,
     sums: u64,
     turns: u64,
+    coarse_marks: u64,
     pub table_sums: u64,
 }
 
 pub(super) fn facts_bytes(problem: &Problem, rows: usize) -> usize {
     let scoring = &problem.scoring;
-    let optional = [scoring.has_bias(), scoring.dropout.is_some(), scoring.sinks];
+    let optional = [has_offsets(problem), scoring.dropout.is_some(), scoring.sinks];
     let planes = 2 + optional.into_iter().filter(|&is_there| is_there).count();
     planes * rows * size_of::<f32>()
+}
+
+/// The portable kernel has one more plane.
+pub(super) fn record_facts_bytes(problem: &Problem, scheme: &Scheme) -> usize {
+    let rows = scheme.tiling.rows;
+    facts_bytes(problem, rows) + if scheme.is_exact { rows * size_of::<f32>() } else { 0 }
 }
 
 /// The records of a call: one for each head of each slot.
@@ -105,9 +113,10 @@ impl Arrays {
         let arrays = Self {
             sums: place(summed_records, sums_bytes),
             places: place(places, SUMMING_WARPS * 32 * scheme.place_values * size_of::<f32>()),
-            facts: place(records, facts_bytes(problem, tiling.rows)),
+            facts: place(records, record_facts_bytes(problem, scheme)),
             turns: place(summed_records, size_of::<u32>()),
             list: place(tiles + places, UNIT_BYTES),
+            coarse_marks: place(if has_offsets(problem) { records } else { 0 }, size_of::<u64>()),
             ended_parts: place(places * SUMMING_WARPS, size_of::<u32>()),
             table_sums: place(tables::words(backward), size_of::<u64>()),
             count: place(1, size_of::<u32>()),
