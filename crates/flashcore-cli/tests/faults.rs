@@ -35,6 +35,17 @@ fn without_a_usable_gpu_auto_takes_the_cpu_and_cuda_says_why() {
 }
 
 #[test]
+fn a_toolkits_stub_does_not_hide_the_driver() {
+    let folder = Folder::new();
+    // Any library that loads and is no driver will do.
+    let stub = &flashcore_runtime::compile::Nvrtc::get().unwrap().path;
+    std::fs::remove_file(folder.path("libcuda.so")).unwrap();
+    std::os::unix::fs::symlink(stub, folder.path("libcuda.so")).unwrap();
+    folder.succeeds("", &on_gpu());
+    assert_eq!(folder.values("c.safetensors", "c"), PRODUCT);
+}
+
+#[test]
 fn a_gpu_that_cannot_work_is_an_error_and_not_a_move_to_the_cpu() {
     let folder = Folder::new();
     folder.refuses(NO_NVRTC, SPMM, 1, "cargo xtask setup");

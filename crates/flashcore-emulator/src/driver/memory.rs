@@ -66,12 +66,25 @@ extern "C" fn cuMemAlloc_v2(out: Out<u64>, bytes: usize) -> Status {
     with_context(|gpu| give(out, gpu.allocate(bytes)?))
 }
 
+/// Whether the process has the CUDA runtime, whose users count on `cudaFree` waiting. PyTorch's allocator does.
+fn has_cuda_runtime() -> bool {
+    #[cfg(unix)]
+    // SAFETY: the symbol is not used.
+    return unsafe { libloading::os::unix::Library::this().get::<*const u8>("cudaFree") }.is_ok();
+    #[cfg(not(unix))]
+    false
+}
+
+/// The driver's may wait for the device, or may not. So this counts as a wait, and leaves queued work to fault.
 #[unsafe(no_mangle)]
 extern "C" fn cuMemFree_v2(address: u64) -> Status {
+    let waits = has_cuda_runtime();
     with_context(|gpu| {
         gpu.allow_unsafe_call("cuMemFree")?;
         gpu.device_waits += 1;
-        gpu.finish_all()?;
+        if waits {
+            gpu.finish_all()?;
+        }
         Ok(gpu.memory.free(address)?)
     })
 }
