@@ -93,11 +93,12 @@ impl MachineCode {
         writes_to_operands_in_flight(&self.instructions)
     }
 
-    /// The exponentials that run while a `wgmma` is in flight: after a wait that leaves one, and before the next wait.
+    /// The most exponentials that run while a `wgmma` is in flight: after a wait that leaves one, and before the next.
     pub fn overlapped_exponentials(&self) -> usize {
-        let after_wait = self.instructions.iter().skip_while(|instruction| instruction.pending() != Some(1)).skip(1);
-        let overlapped = after_wait.take_while(|instruction| instruction.pending().is_none());
-        overlapped.filter(|instruction| instruction.mnemonic() == "MUFU").count()
+        let stretches = self.instructions.chunk_by(|_, next| next.pending().is_none());
+        let overlapped = stretches.filter(|stretch| stretch[0].pending() == Some(1));
+        let exponentials = |stretch: &[Instruction]| stretch.iter().filter(|one| one.mnemonic() == "MUFU").count();
+        overlapped.map(exponentials).max().unwrap_or(0)
     }
 
     /// The blocks that fit on an SM.

@@ -46,7 +46,7 @@ fn the_trace_is_the_same_for_random_zero_huge_and_nan_inputs() {
                 assert_eq!(traces.len(), runs[0].0.len());
                 for (trace, first) in traces.iter().zip(&runs[0].0) {
                     // The manual's one exception: with a score function, rows with a huge `lse` are looked at again.
-                    let may_differ = case.contains("rule=") && filling == HUGE_FILLING && trace.0 == "prepare_rows";
+                    let may_differ = case.contains("rule=") && filling == HUGE_FILLING && trace.0 == "refine_lse";
                     assert!(trace == first || may_differ, "{} of {kernel} on {case}, filling {filling}", trace.0);
                 }
             }

@@ -19,6 +19,7 @@ const SCENARIOS: &[(&str, &str)] = &[
     ("attention:h=4,q=640,k=64,d=64,causal", "sm90_attention_128x64"),
     ("attention:h=9,q=64,k=200,d=128", "sm90_attention_64x64_serial"),
     ("attention:h=1,q=128,k=256,length=200,d=64,page=16", "sm90_attention_128x64"),
+    ("attention:h=2,q=150,k=300,d=64,causal,window=100", "sm90_attention_128x64"),
     ("attention:h=3,q=300,k=200,d=64", "sm90_attention_128x64_pair"),
     ("attention:h=1,q=64,k=200,d=128", "sm80_attention_64x64"),
     ("attention:h=5,q=300,k=256,d=64,backward", "sm90_backward"),
@@ -47,6 +48,14 @@ const SCENARIOS: &[(&str, &str)] = &[
     ("attention:h=5,q=128,k=400,d=128,bf16,fp8", "sm90_attention_fp8_128x96"),
     ("attention:h=5,q=500,k=100,d=128,causal,bf16,fp8", "sm90_attention_fp8_128x96"),
     ("attention:b=9,h=64,kv=1,q=1,k=256,length=250,d=192,latent=128,page=64", "sm90_attention_latent_64x64"),
+    (
+        "attention:b=5,h=64,kv=1,q=1,k=256,length=250,d=192,latent=128,page=64,causal,window=100",
+        "sm90_attention_latent_64x64",
+    ),
+    (
+        "attention:b=5,h=64,kv=1,q=1,k=256,length=250,d=192,latent=128,page=64,causal,window=150",
+        "sm90_attention_latent_64x64",
+    ),
     ("attention:b=3,h=128,kv=1,q=1,k=192,length=190,d=192,latent=128,page=64", "sm90_attention_latent_128x64"),
     ("attention:b=9,h=64,kv=1,q=1,k=256,selected=250,d=192,latent=128", "sm90_attention_latent_64x64_gathered"),
     ("attention:h=64,kv=1,q=24,k=4,d=192,latent=128,causal", "sm90_attention_latent_64x64"),
@@ -57,10 +66,11 @@ const SCENARIOS: &[(&str, &str)] = &[
 const QUICK_MUTANTS: usize = 40;
 /// An opcode, and the comment with which a line of CUDA says that its instruction of that kind is redundant. Such
 /// instructions stay where they are part of a shared routine, or ptxas and NVIDIA's own kernels expect them.
-const EXCUSES: [(&str, &str); 4] = [
+const EXCUSES: [(&str, &str); 5] = [
     // By the PTX ISA, one is due only after an access to the registers, other than by a wgmma of the same shape.
     ("wgmma.fence", "// Already fenced."),
     ("wgmma.commit_group", "// Spare commit: "),
+    ("wgmma.wait_group", "// Spare wait: "),
     ("mbarrier.try_wait", "// Spare wait: "),
     ("bar.", "// Spare barrier: "),
 ];
@@ -81,7 +91,8 @@ fn is_excused(mutation: &Mutation) -> bool {
     let applies = |(opcode, comment): &(&str, &str)| {
         mutation.origin.starts_with(opcode) && lines.iter().any(|line| line.contains(comment))
     };
-    mutation.change == Change::Remove && (mutation.origin.starts_with(REDUNDANT_OPCODE) || EXCUSES.iter().any(applies))
+    let weakens = matches!(mutation.change, Change::Remove | Change::OneMorePending);
+    weakens && (mutation.origin.starts_with(REDUNDANT_OPCODE) || EXCUSES.iter().any(applies))
 }
 
 #[test]
