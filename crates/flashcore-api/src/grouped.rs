@@ -185,8 +185,8 @@ impl GroupedMatmulPlan {
         self.queue(stream, Some(workspace.into()), &inputs.into(), out.into())
     }
 
-    /// Waits for the device, and reports once a bad offset or index that a run found there. Such a run stays within its
-    /// tensors, but its output means nothing. On the CPU the run itself reports it.
+    /// As [`AttentionPlan::check`](crate::AttentionPlan::check), for a bad offset or index. Such a run stays within its
+    /// tensors, and where its groups are of rows, its whole output is NaN.
     pub fn check(&self) -> Result<()> {
         self.plan.check()
     }

@@ -7,7 +7,8 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use common::{devices, mistake, normal, table};
 use flashcore_api::{
-    Attention, AttentionInputs, CacheUpdate, DType, Error, Graph, Layout, Mistake, PlanCache, Result, Rotary, Tensor,
+    Attention, AttentionInputs, CacheUpdate, DType, Error, Graph, GroupedInputs, GroupedMatmul, Layout, Mistake,
+    PlanCache, Result, Rotary, Tensor,
 };
 
 fn turn() -> MutexGuard<'static, ()> {
@@ -163,6 +164,26 @@ fn bad_pairs_of_pages_are_reported() {
         for pairs in [[0, 4, -1, -1], [-2, 1, -1, -1], [0, 1, 1, 0], [0, 2, 1, 2]] {
             let copied = plans.copy_pages(&device.default_stream(), &mut cache, &table(&device, &pairs, &[2, 2]));
             assert_eq!(mistake(copied.and_then(|()| plans.check())), (Mistake::Index, "pairs"));
+        }
+    }
+}
+
+#[test]
+fn a_bad_offset_or_row_makes_a_grouped_product_nan() {
+    let _turn = turn();
+    for gpu in devices().into_iter().skip(1).step_by(2) {
+        let tokens = normal(&gpu, 1, &[3, 64]);
+        let experts = normal(&gpu, 2, &[2, 64, 64]);
+        for (ends, rows, dtype, culprit) in
+            [([2, 1], [0, 1, 2], DType::F32, "offsets"), ([1, 3], [0, 3, 2], DType::F16, "gather")]
+        {
+            let (ends, rows) = (table(&gpu, &ends, &[2]), table(&gpu, &rows, &[3]));
+            let inputs = GroupedInputs::new(&tokens, &experts, &ends).gather(&rows);
+            let plan = GroupedMatmul::new().out_dtype(dtype).plan(&gpu, inputs).unwrap();
+            let mut out = Tensor::zeros(&gpu, dtype, &[3, 64]).unwrap();
+            plan.run(&gpu.default_stream(), inputs, &mut out).unwrap();
+            assert_eq!(mistake(plan.check()), (Mistake::Index, culprit));
+            assert_eq!(nan_rows(&out, 64), [true; 3]);
         }
     }
 }

@@ -48,10 +48,8 @@ template <int Which> inline int row_of_line(const Params& params, const Tile& ti
     if (Side<Which>::gated) return tile.first[Which] + line % outputs + line / outputs * params.outer[Which];
     if (!Side<Which>::gathered) return tile.factor_row<Which>() + line;
     const u32 row = params.gather[tile.first[Which] + line];
-    if (row < params.rows_to_gather_from) return row;
-    // Nothing is gathered after the last group.
-    if (tile.steps() > 0) atomicMax(params.fault_word, bad_gather);
-    return 0;
+    // After the last group it may be anything. `list_groups.cu` reports any other that is out of range.
+    return row < params.rows_to_gather_from ? row : 0;
 }
 
 inline Step load_step(const Params& params, u32 at) {

@@ -17,10 +17,16 @@ const SPAN_BYTES: usize = 16;
 #[repr(C)]
 struct Params {
     offsets: u64,
+    gather: u64,
     spans: u64,
     fault_word: u64,
+    out: u64,
+    out_strides: [u64; 2],
     groups: u32,
     tokens: u32,
+    rows_to_gather_from: u32,
+    columns: u32,
+    halves: u32,
 }
 
 pub(super) fn source(tiling: &Tiling, specs: &Specs) -> Source {
@@ -43,12 +49,21 @@ pub(super) fn workspace_bytes(tiling: &Tiling) -> usize {
 /// # Safety
 /// `function` is from [`source`], for a tiling that admits the operands, and `run` has its workspace and a fault word.
 pub(super) unsafe fn queue(function: &Function, run: &Run, operands: &Operands) -> Result<()> {
+    let operands = operands.oriented(false)?;
+    let out = operands.out;
+    let halves = out.dtype().size() / size_of::<u16>();
     let params = Params {
         offsets: address_of(operands.offsets),
+        gather: address_of(operands.gather),
         spans: run.workspace,
         fault_word: run.fault_word,
+        out: out.as_ptr() as u64,
+        out_strides: [2, 3].map(|axis| out.strides()[axis].wrapping_mul(halves) as u64),
         groups: operands.product.batches as u32,
-        tokens: operands.product.oriented(false).sides[0].outer as u32,
+        tokens: operands.product.sides[0].outer as u32,
+        rows_to_gather_from: operands.factors[0].shape()[2] as u32,
+        columns: out.shape()[3] as u32,
+        halves: halves as u32,
     };
     // SAFETY: the caller's promise.
     unsafe { function.launch(run.stream, 1, &params) }
