@@ -128,6 +128,12 @@ impl PlanCache {
         // SAFETY: the call and its operands were checked against the stream's device.
         unsafe { self.matmul.tune_and_run(stream, &matmul.policy, &call, &operands) }
     }
+
+    /// As [`MatmulPlan::explain`], for the plan that [`Self::matmul`] runs on `inputs`.
+    #[doc(hidden)]
+    pub fn explain_matmul(&self, matmul: &Matmul, device: &Device, inputs: MatmulInputs) -> Result<String> {
+        self.matmul.explain(device, &matmul.policy, &matmul.call(device, inputs)?.problem)
+    }
 }
 
 /// A product with its kernel chosen and compiled. The same plan and input give the same bits.

@@ -67,8 +67,8 @@ impl Pattern {
     }
 
     /// Fills `out` with the activation of `S · dense + bias` or `dense · S + bias`, where `S` is the matrix of `values`
-    /// or its transpose.
-    #[pyo3(signature = (threads, out, values, dense, bias, sparse_first, transposed, activation = "", /))]
+    /// or its transpose. If asked to `explain`, it returns which kernel it got, and why.
+    #[pyo3(signature = (threads, out, values, dense, bias, sparse_first, transposed, activation = "", explain = false, /))]
     #[allow(clippy::too_many_arguments, reason = "positional arguments are the cheapest way in from Python")]
     fn multiply(
         &self,
@@ -80,7 +80,8 @@ impl Pattern {
         sparse_first: bool,
         transposed: bool,
         activation: &str,
-    ) -> PyResult<()> {
+        explain: bool,
+    ) -> PyResult<Option<String>> {
         let py = out.py();
         let [sparse_name, dense_name] = if sparse_first { ["a", "b"] } else { ["b", "a"] };
         let site = Site::of(dense_name, dense, threads, &[])?;
@@ -96,7 +97,11 @@ impl Pattern {
             if let Some(bias) = bias {
                 inputs = inputs.bias(bias);
             }
-            self.run(stream, activation, inputs, out)
+            let product = product_into(&out, activation);
+            let explanation =
+                explain.then(|| self.plans.explain_matmul(&product, stream.device(), inputs)).transpose()?;
+            self.plans.matmul(&product, stream, inputs, out)?;
+            Ok(explanation)
         })
     }
 
@@ -118,7 +123,7 @@ impl Pattern {
         let out = site.write("out", out)?;
         site.run(py, |stream| {
             let inputs = MatmulInputs::new(self.with_values(a, transposed[0])?, other.with_values(b, transposed[1])?);
-            self.run(stream, Activation::Identity, inputs, out)
+            self.run(stream, inputs, out)
         })
     }
 
@@ -129,7 +134,7 @@ impl Pattern {
         let site = Site::of("a", a, threads, &[])?;
         let inputs = MatmulInputs::new(site.read("a", a)?, site.read("b", b)?).sampled_at(&self.blocks);
         let out = site.write("out", out)?;
-        site.run(py, |stream| self.run(stream, Activation::Identity, inputs, out))
+        site.run(py, |stream| self.run(stream, inputs, out))
     }
 }
 
@@ -139,15 +144,13 @@ impl Pattern {
         Ok(if transposed { sparse.transpose() } else { sparse }.into())
     }
 
-    fn run(
-        &self,
-        stream: &Stream,
-        activation: Activation,
-        inputs: MatmulInputs,
-        out: ViewMut,
-    ) -> flashcore_api::Result<()> {
-        self.plans.matmul(&Matmul::new().activation(activation).out_dtype(out.as_view().dtype()), stream, inputs, out)
+    fn run(&self, stream: &Stream, inputs: MatmulInputs, out: ViewMut) -> flashcore_api::Result<()> {
+        self.plans.matmul(&product_into(&out, Activation::Identity), stream, inputs, out)
     }
+}
+
+fn product_into(out: &ViewMut, activation: Activation) -> Matmul {
+    Matmul::new().activation(activation).out_dtype(out.as_view().dtype())
 }
 
 /// Whether a graph is being captured on the current stream of the indices' GPU. That graph then keeps them alive:

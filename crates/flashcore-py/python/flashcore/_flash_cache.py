@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 from typing_extensions import Unpack
 
-from ._attention import attend, attend_with_lse
-from ._call import Call, window_sides
+from ._attention import attend, attend_by, attend_with_lse
+from ._call import window_sides
 from ._flash_call import (
     SPELLING,
     CacheExtras,
@@ -15,13 +15,12 @@ from ._flash_call import (
     descale,
     flash_call,
     int32_table,
-    room_for_keys,
     with_extras,
 )
 from ._kv_cache import Update, append_after
 from ._operators import Unserved
 from ._rotary import append_and_rotate
-from ._routing import expect_tensors, ignores_default_device
+from ._routing import DIRECT, expect_tensors, ignores_default_device, route_of
 
 _SPELLING = f"{SPELLING} k=k_cache v=v_cache kv_lens=cache_seqlens"
 _NO_GRADIENT = (
@@ -86,6 +85,7 @@ def flash_attn_with_kvcache(
         v_cache = v_cache[:batch]
 
     kv_lens = _lengths(cache_seqlens, batch, q)
+    route = route_of(q, k_cache, v_cache, k, v, alibi_slopes, rotary_cos, rotary_sin)
     unserved: list[Tensor] = []
     if k is not None or v is not None:
         if not isinstance(k, Tensor) or not isinstance(v, Tensor):
@@ -93,23 +93,27 @@ def flash_attn_with_kvcache(
         if kv_lens is None:
             raise ValueError("cache_seqlens: expected the lengths after which k and v go, got None")
         _expect_new_keys(kv_lens, k, cu_seqlens_k_new)
-        if torch.is_grad_enabled():
+        # Before the cache is written.
+        sides = window_sides("window_size", window_size, causal)
+        if route != DIRECT and torch.is_grad_enabled():
             sources = (k, v, k_cache, v_cache, *([q, rotary_cos, rotary_sin] if has_rotary else []))
             unserved = [x for x in sources if isinstance(x, Tensor) and x.requires_grad]
         if unserved:
             k, v, k_cache, v_cache = (x.detach() for x in (k, v, k_cache, v_cache))
             q = q.detach() if has_rotary else q
-        scales = (descale("k_descale", extras, k_cache), descale("v_descale", extras, v_cache))
+        scales = (
+            (descale("k_descale", extras, k_cache), descale("v_descale", extras, v_cache)) if extras else (None, None)
+        )
         fields = (k_cache, v_cache, k, v, kv_lens, page_table, cu_seqlens_k_new, spelling, *scales)
         if has_rotary:
             if not isinstance(rotary_cos, Tensor) or not isinstance(rotary_sin, Tensor):
                 expect_tensors(rotary_cos=rotary_cos, rotary_sin=rotary_sin)
-            share_position = window_sides("window_size", window_size, causal) == (-1, -1)
+            share_position = sides == (-1, -1)
             rotated_q = torch.empty_like(q, memory_format=torch.contiguous_format)
             update = Update(*fields, rotary_cos, rotary_sin, rotary_interleaved, share_position, None, q, rotated_q)
-            q, kv_lens = append_and_rotate(update, rotary_seqlens, cu_seqlens_q)
+            q, kv_lens = append_and_rotate(route, update, rotary_seqlens, cu_seqlens_q)
         else:
-            kv_lens = append_after(Update(*fields))
+            kv_lens = append_after(route, Update(*fields))
 
     scoring = (0.0, softmax_scale, causal, window_size, softcap, alibi_slopes, spelling)
     call = flash_call(
@@ -124,8 +128,8 @@ def flash_attn_with_kvcache(
     )
     if extras or num_splits:
         call = with_extras(call, {**extras, "num_splits": num_splits})
-    if cache_leftpad is not None and page_table is not None:
-        call = _with_padding_as_mask(call)
+    elif route == DIRECT and not return_softmax_lse:
+        return attend_by(route, call, follows_autocast=False)
     if not unserved:
         return attend_with_lse(call) if return_softmax_lse else attend(call)
     zero = sum(Unserved.apply(source, _NO_GRADIENT) for source in unserved)
@@ -185,11 +189,3 @@ def _expect_new_keys(kv_lens: Tensor, k: Tensor, cu_seqlens_k_new: Tensor | None
             raise ValueError(f"k: expected 4 axes, got shape {list(k.shape)}")
     elif int32_table("cu_seqlens_k_new", cu_seqlens_k_new, 1).shape[0] != kv_lens.numel() + 1:
         raise ValueError(f"cu_seqlens_k_new: expected {kv_lens.numel() + 1} offsets, got {cu_seqlens_k_new.numel()}")
-
-
-def _with_padding_as_mask(call: Call) -> Call:
-    """The kernels take no starts beside a page table."""
-    starts = int32_table("cache_leftpad", call.kv_starts, 1)
-    mask = torch.arange(room_for_keys(call), device=starts.device) >= starts.view(-1, 1, 1, 1)
-    mask = mask if call.mask is None else mask & call.mask
-    return call._replace(mask=mask, kv_starts=None, spelling=f"{call.spelling} mask=cache_leftpad")

@@ -150,7 +150,7 @@ def _for_each_query_head(scale: Tensor | None, call: Call) -> Tensor | None:
     return scale.repeat_interleave(call.q.shape[-2] // kv_heads, -1)
 
 
-def room_for_keys(call: Call) -> int:
+def _room_for_keys(call: Call) -> int:
     """The most keys that a sequence can have, unless keys are packed."""
     pages = 1 if call.page_table is None else call.page_table.shape[-1]
     return pages * call.k.shape[1]
@@ -192,7 +192,7 @@ def _in_chunks(call: Call, chunk: int) -> Call:
         # The kernels' checks name what is wrong.
         return call
     first_key = _lengths("cache_leftpad", call.kv_starts, "", None, 0)
-    keys = _lengths("seqused_k", call.kv_lens, "cu_seqlens_k", call.cu_seqlens_k, room_for_keys(call))
+    keys = _lengths("seqused_k", call.kv_lens, "cu_seqlens_k", call.cu_seqlens_k, _room_for_keys(call))
     queries = _lengths("seqused_q", call.q_lens, "cu_seqlens_q", call.cu_seqlens_q, call.q.shape[1])
     first_query = keys - queries - first_key
 

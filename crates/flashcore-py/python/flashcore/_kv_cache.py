@@ -72,30 +72,27 @@ _rotating_operator = _define("flashcore::append_and_rotate", len(Update._fields)
 
 
 def append(update: Update) -> None:
-    if _is_direct(update):
+    if route_of(update.k_cache, update.v_cache, update.k, update.v, update.q) == DIRECT:
         _run(update)
-        increment_version((update.k_cache, update.v_cache))
+        increment_version(update[:2])
     elif update.rotated_q is None:
         _operator(*update[:_FIELDS_WITHOUT_QUERIES])
     else:
         _rotating_operator(*update)
 
 
-def append_after(update: Update) -> Tensor:
+def append_after(route: int, update: Update) -> Tensor:
     """As `append`, after the first `kv_lens` keys. It returns the lengths that count the new ones."""
-    if _is_direct(update):
+    if route == DIRECT:
         new_lens = torch.empty_like(update.kv_lens)
         _run(update, new_lens)
-        increment_version((update.k_cache, update.v_cache))
+        increment_version(update[:2])
         return new_lens
     added = update.k.shape[1] if update.cu_seqlens_new is None else update.cu_seqlens_new.diff()
-    new_lens = update.kv_lens + added
+    # A length that was bad stays so.
+    new_lens = torch.where(update.kv_lens < 0, update.kv_lens, update.kv_lens + added)
     append(update._replace(kv_lens=new_lens))
     return new_lens
-
-
-def _is_direct(update: Update) -> bool:
-    return route_of(update.k_cache, update.v_cache, update.k, update.v, update.q) == DIRECT
 
 
 def _copy_pages(cache: Tensor, pairs: Tensor) -> None:

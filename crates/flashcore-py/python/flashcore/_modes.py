@@ -10,7 +10,7 @@ from . import _native
 from ._call import Call, hooks
 
 # Each takes the lines of an open block.
-_listeners: list[Callable[[Tensor, Tensor, str], None]] = []
+listeners: list[Callable[[str, str], None]] = []
 
 
 @contextmanager
@@ -31,7 +31,7 @@ def batch_invariant() -> Iterator[None]:
 def explain() -> AbstractContextManager[list[str]]:
     """Gives a list, with a line for each choice of kernel: the first call that got it, and why.
 
-    A call that `install` leaves to PyTorch gets a line too.
+    A product of a sparse and a dense factor gets a line too, and so does a call that `install` leaves to PyTorch.
 
     >>> x = torch.ones(1, 8, 128, 64)
     >>> with flashcore.explain() as lines:
@@ -59,29 +59,36 @@ def _explaining_after(prepare: Callable[[Call], None]) -> Iterator[list[str]]:
     lines: list[str] = []
     explanations = set()
 
-    def listen(q: Tensor, k: Tensor, explanation: str) -> None:
+    def listen(operands: str, explanation: str) -> None:
         if explanation not in explanations:
             explanations.add(explanation)
-            lines.append(f"q {_shape(q)}, k {_shape(k)}: {explanation}")
+            lines.append(f"{operands}: {explanation}")
 
     def watch(call: Call) -> Call:
         prepare(call)
-        listen(call.q, call.k, _native.explain(get_num_threads(), call))
+        listen(_operands(call.q, call.k), _native.explain(get_num_threads(), call))
         return call
 
     hooks.append(watch)
-    _listeners.append(listen)
+    listeners.append(listen)
     try:
         yield lines
     finally:
         hooks.remove(watch)
-        _listeners.remove(listen)
+        listeners.remove(listen)
 
 
-def _shape(tensor: Tensor) -> object:
-    return "nested" if tensor.is_nested else list(tensor.shape)
+def tell(operands: str, explanation: str) -> None:
+    """Gives a line to each open block that has not had this explanation."""
+    for listen in listeners:
+        listen(operands, explanation)
+
+
+def _operands(q: Tensor, k: Tensor) -> str:
+    q_shape, k_shape = ("nested" if tensor.is_nested else list(tensor.shape) for tensor in (q, k))
+    return f"q {q_shape}, k {k_shape}"
 
 
 def explain_fallback(q: Tensor, k: Tensor, reason: str) -> None:
-    for listen in _listeners:
-        listen(q, k, f"left to PyTorch: {reason}")
+    if listeners:
+        tell(_operands(q, k), f"left to PyTorch: {reason}")

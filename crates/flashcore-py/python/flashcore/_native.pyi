@@ -100,8 +100,9 @@ class Pattern:
         sparse_first: bool,
         transposed: bool,
         activation: str = "",
+        explain: bool = False,
         /,
-    ) -> None: ...
+    ) -> str | None: ...
     def multiply_sparse(
         self,
         threads: int,

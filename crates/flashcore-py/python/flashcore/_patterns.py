@@ -50,9 +50,12 @@ class Known:
     def describes(self, indices: Indices) -> bool:
         if self.versions != versions_of(indices):
             return False
-        # A version misses writes through NumPy or in inference mode. On the CPU one can look without waiting.
         if not indices[1].is_cpu or not indices[0].is_cpu:
-            return True
+            # Tensors from inference mode have no versions, so they are read again, which waits. A capture cannot.
+            if not (indices[0].is_inference() or indices[1].is_inference()) or torch.cuda.is_current_stream_capturing():
+                return True
+            indices = (indices[0].cpu(), indices[1].cpu())
+        # A version misses writes through NumPy. On the CPU one can look without waiting.
         if self.given is not None:
             return indices[0].equal(self.given[0]) and indices[1].equal(self.given[1])
         starts = indices[0].contiguous()
@@ -74,7 +77,10 @@ def _memory(x: Tensor) -> tuple[int, int, int]:
 
 
 def pattern_of(indices: Indices, shape: tuple[int, ...], block: tuple[int, ...], owner: object = None) -> Known:
-    """Only the first use of indices on a GPU waits for it. `owner` is as in `BsrParts`."""
+    """Only the first use of indices on a GPU waits for it, unless they are from inference mode.
+
+    `owner` is as in `BsrParts`.
+    """
     starts, columns = indices
     key: Key = (shape, block, starts.data_ptr(), starts.shape, starts.stride(), starts.dtype, starts.device)
     key += (columns.data_ptr(), columns.shape, columns.stride(), columns.dtype, columns.device)

@@ -8,6 +8,7 @@ from typing import Any
 from torch import Tensor, get_num_threads
 from torch.compiler import is_compiling
 
+from ._modes import listeners, tell
 from ._operators import activate, autocast_bias, define, differentiable, needs_gradient
 from ._parts import BsrParts
 from ._patterns import pattern_of
@@ -62,9 +63,12 @@ def _multiply_parts(
     values, indices, shape, transposed, owner = sparse
     out = _new_product(values, dense, bias, *indices, *shape, sparse_first, transposed)
     known = pattern_of(indices, shape, values.shape[-2:], owner)
-    known.pattern.multiply(
-        get_num_threads(), out, known.ordered(values), dense, bias, sparse_first, transposed, activation
+    is_heard = bool(listeners)
+    explanation = known.pattern.multiply(
+        get_num_threads(), out, known.ordered(values), dense, bias, sparse_first, transposed, activation, is_heard
     )
+    if explanation:
+        tell(f"sparse {list(shape)}, dense {list(dense.shape)}", explanation)
     return out
 
 

@@ -7,7 +7,9 @@ from ._flash_call import int32_table
 from ._kv_cache import Update, append_after
 
 
-def append_and_rotate(update: Update, starts: Tensor | None, cu_seqlens_q: Tensor | None) -> tuple[Tensor, Tensor]:
+def append_and_rotate(
+    route: int, update: Update, starts: Tensor | None, cu_seqlens_q: Tensor | None
+) -> tuple[Tensor, Tensor]:
     """`append_after` for an update with rotary tables and queries. It returns the rotated queries and the new lengths.
 
     `starts` has each sequence's first new position, where that is not its old length.
@@ -23,10 +25,12 @@ def append_and_rotate(update: Update, starts: Tensor | None, cu_seqlens_q: Tenso
         update = update._replace(positions=positions, queries_share_position=False)
 
     # One launch does it all, if each query is a new key's own token.
-    has_same_tokens = cu_seqlens_q is update.cu_seqlens_new and q.shape[:-2] == update.k.shape[:-2]
+    has_same_tokens = (
+        cu_seqlens_q is update.cu_seqlens_new and min(q.dim(), update.k.dim()) > 2 and q.size(-3) == update.k.size(-3)
+    )
     if has_same_tokens and (starts is None or not share_position):
-        return rotated, append_after(update)
-    new_lens = append_after(update._replace(q=None, rotated_q=None, queries_share_position=False))
+        return rotated, append_after(route, update)
+    new_lens = append_after(route, update._replace(q=None, rotated_q=None, queries_share_position=False))
     positions = _positions(
         update.kv_lens if starts is None else starts, q, cu_seqlens_q, step=0 if share_position else 1
     )
