@@ -52,8 +52,11 @@ def train(model: Any, batch: Any) -> tuple[torch.Tensor, torch.Tensor]:
 def check_model(name: str, new_tokens: int) -> None:
     tokenizer = AutoTokenizer.from_pretrained(name)
     tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
+    # On a GPU, Transformers would otherwise download kernels for the other layers.
     ours, stock = (
-        AutoModelForCausalLM.from_pretrained(name, dtype=torch.float16, attn_implementation=attention).cuda()
+        AutoModelForCausalLM.from_pretrained(
+            name, dtype=torch.float16, attn_implementation=attention, use_kernels=False
+        ).cuda()
         for attention in (flashcore.register_with_transformers(), "sdpa")
     )
     prompts = tokenizer(PROMPTS, padding=True, padding_side="left", return_tensors="pt").to("cuda")
