@@ -152,6 +152,7 @@ def test_a_model_is_loaded_in_another_type_from_a_state_or_onto_a_disk(tmp_path)
     model.save_pretrained(tmp_path / "model")
     assert load(tmp_path / "model", dtype=torch.bfloat16).get_submodule(UP).values.dtype == torch.bfloat16
     assert_same_logits(type(model).from_pretrained(None, config=model.config, state_dict=model.state_dict()), model)
+    assert sparse_names(load(tmp_path / "model", device_map="meta", use_kernels=False)) == sparse_names(model)
     assert_same_logits(pickle.loads(pickle.dumps(load(tmp_path / "model"))), model)
     places = dict.fromkeys(["lm_head", "model.embed_tokens", "model.norm", "model.rotary_emb", "model.layers.1"], "cpu")
     offloaded = load(
@@ -162,6 +163,21 @@ def test_a_model_is_loaded_in_another_type_from_a_state_or_onto_a_disk(tmp_path)
         sparsify(offloaded, **PRUNING)
     offloaded.save_pretrained(tmp_path / "again", max_shard_size="3KB")
     assert_same_logits(load(tmp_path / "again"), model)
+
+
+def test_a_sparse_layer_of_the_models_own_code_needs_its_blocks(tmp_path):
+    class Own(transformers.LlamaForCausalLM):
+        def __init__(self, config):
+            super().__init__(config)
+            by_hand(self, UP, activation="relu")
+
+    dense = language_model()
+    model = Own(dense.config).eval()
+    model.save_pretrained(tmp_path)
+    assert_same_logits(Own.from_pretrained(tmp_path), model)
+    dense.save_pretrained(tmp_path)
+    with pytest.raises(ValueError, match="no blocks"):
+        Own.from_pretrained(tmp_path)
 
 
 def test_a_layer_that_must_stay_in_float32_does(tmp_path):

@@ -131,6 +131,7 @@ def test_copies_of_the_weight_are_their_own():
         assert type(copied) is torch.Tensor and copied.equal(dense.weight)
         copied.zero_()
     assert layer.to_dense().equal(dense.weight)
+    assert f"{layer.weight[0, 0]:.3f}" == f"{dense.weight[0, 0]:.3f}"
 
 
 def test_the_weight_has_the_gradient_of_its_blocks():
@@ -141,6 +142,34 @@ def test_the_weight_has_the_gradient_of_its_blocks():
     assert_close(layer.weight.grad, dense.weight.grad * dense.weight.ne(0))
     layer.weight.grad = None
     assert layer.values.grad is None
+
+
+def test_a_callers_own_function_passes_its_gradient_to_the_blocks():
+    class Product(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x, weight):
+            ctx.x = x
+            return x @ weight.T
+
+        @staticmethod
+        def backward(ctx, gradient):
+            return None, gradient.T @ ctx.x
+
+    (layer, _), x = pair(), torch.randn(3, COLUMNS)
+    got, wanted = (torch.autograd.grad(out.sum(), layer.values) for out in (Product.apply(x, layer.weight), layer(x)))
+    assert_close(got, wanted)
+
+
+def test_compiled_code_reads_the_weight_and_may_not_write_it():
+    layer, dense = pair()
+
+    def read(layer):
+        return layer.weight.view(2, 7, COLUMNS).split(3, 1)[0].to(layer.weight.dtype) @ layer.weight.data.T
+
+    assert_close(torch.compile(read, backend="eager", fullgraph=True)(layer), read(dense))
+    for write in (add_to_data, cast_the_data, lambda layer: layer.weight.data[:2].zero_()):
+        with pytest.raises(NotImplementedError, match="compiled code"):
+            torch.compile(write, backend="eager")(layer)
 
 
 def test_a_model_with_a_layer_is_copied_pickled_traced_and_moved():

@@ -13,6 +13,7 @@ from ._parts import BsrParts, blocks_of, sparse_parts
 from ._products import multiply
 from ._pruning import by_magnitude, expect_pruning, parts_at
 from ._routing import autocast, expect_tensors
+from ._traced_weight import TracedWeight
 from ._weight import Weight
 
 # Of how a layer is stored in a model's state. One element with this value stands in for the dense weight, so that a
@@ -121,6 +122,8 @@ class BlockSparseLinear(nn.Module):
     @property
     def weight(self) -> Tensor:
         """Stands in for that of a dense layer. It is made dense only for a function that needs its values."""
+        if torch.compiler.is_dynamo_compiling():
+            return self.dense_weight().as_subclass(TracedWeight)
         return self.dense_weight() if torch.compiler.is_compiling() else Weight.of(self, self._stored_shape())
 
     def forward(self, x: Tensor) -> Tensor:
@@ -134,6 +137,11 @@ class BlockSparseLinear(nn.Module):
         """As `weight` lies, from its own values or from others of their shape."""
         parts = self._parts(False)
         return (parts if values is None else parts._replace(values=values)).to_dense()
+
+    def blocks_in(self, weight: Tensor) -> Tensor:
+        """What a dense tensor of the shape of `weight` has at its blocks."""
+        blocks = blocks_of(weight, (self.values.shape[1], self.values.shape[2]))
+        return blocks[self._parts(False).block_rows(), self.col_indices]
 
     def set_weight(self, weight: Tensor) -> None:
         """Takes the values of its blocks from a dense tensor of the shape of `weight`, and ignores the rest."""
@@ -162,7 +170,7 @@ class BlockSparseLinear(nn.Module):
         is_alike = weight.dtype == self.values.dtype and weight.device == self.values.device
         # A block that is given twice would get its values twice.
         if is_alike and int(kept.sum()) == count == len(self.values):
-            self.values.detach().copy_(blocks[places])
+            self.values.detach().copy_(self.blocks_in(weight))
             return
         if int(kept.sum()) > count:
             warnings.warn(

@@ -6,7 +6,7 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
-from ._private import version_of
+from ._private import is_transforming, version_of
 
 # What the stand-in can answer itself.
 _FACTS = {"size", "dim", "numel", "nelement", "element_size", "is_floating_point", "is_complex", "__len__", "__hash__"}
@@ -24,6 +24,8 @@ class Layer(Protocol):
     def values(self) -> Tensor: ...
 
     def dense_weight(self, values: Tensor | None = None) -> Tensor: ...
+
+    def blocks_in(self, weight: Tensor) -> Tensor: ...
 
     def set_weight(self, weight: Tensor) -> None: ...
 
@@ -78,6 +80,24 @@ class _Copy:
             return False
 
 
+def _placeholder(values: Tensor, shape: tuple[int, int]) -> Tensor:
+    """Whatever read its memory directly would find NaN."""
+    return torch.full((), torch.nan, dtype=values.dtype, device=values.device).expand(shape)
+
+
+class _FromValues(torch.autograd.Function):
+    """A caller's own `autograd.Function` gives its gradient to the stand-in itself, and not to a dense copy."""
+
+    @staticmethod
+    def forward(ctx: Any, values: Tensor, layer: Layer, shape: tuple[int, int]) -> Tensor:
+        ctx.layer = layer
+        return _placeholder(values, shape)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
+        return ctx.layer.blocks_in(gradient), None, None
+
+
 class Weight(Tensor):
     """Its shape, type and device cost nothing, and `linear` with it is the sparse product. Any other function gets a
     dense copy. Views of that copy are `Weight`s too, so that whatever is written to one reaches the layer.
@@ -92,14 +112,20 @@ class Weight(Tensor):
 
     @staticmethod
     def of(layer: Layer, shape: tuple[int, int]) -> "Weight":
-        # Whatever read its memory directly would find NaN.
-        weight = layer.values.new_full((), torch.nan).expand(shape).as_subclass(Weight)
+        values = layer.values
+        is_tracked = values.requires_grad and torch.is_grad_enabled() and not is_transforming()
+        weight = (_FromValues.apply(values, layer, shape) if is_tracked else _placeholder(values, shape)).as_subclass(
+            Weight
+        )
         # Libraries leave notes on parameters, such as that they have been loaded and must not be initialised.
         vars(weight).update(vars(layer.values), layer=layer, is_whole=True)
         return weight
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
         return self.detach().clone()
+
+    def __format__(self, specification: str) -> str:
+        return format(self.detach().clone(), specification)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         return self.detach().clone().__reduce_ex__(protocol)

@@ -14,7 +14,7 @@ use super::torch::{PARTS, part_of};
 const BIAS: &str = "bias";
 /// The words of which the names of linear layers are made by convention, as in `q_proj`, `fc1` and `dense_h_to_4h`.
 const LINEAR_WORDS: &str = "proj projection dense fc linear lin query key value q k v o qkv wq wk wv wkv wqkv wi wo w up \
-                            down attn ffn layers";
+                            down out output attn ff ffn kv layers";
 /// A name such as `q_norm` or `rel_k_embeddings` has one of those words too.
 const OTHER_STEMS: [&str; 4] = ["norm", "emb", "bias", "ln"];
 /// The layers that GPT-2 and its relatives keep as `[in, out]`.

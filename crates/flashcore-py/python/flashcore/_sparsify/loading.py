@@ -145,6 +145,7 @@ def load(load_dense: Callable[..., Any], model: Any, state: dict[str, Any], sett
 def _expect_whole_layers(model: Any, result: Any) -> Any:
     """Nothing can initialise the indices of a sparse layer that the model's own code made."""
     for name, layer in model.named_modules():
-        if isinstance(layer, BlockSparseLinear) and layer.col_indices.is_meta and "_hf_hook" not in vars(layer):
+        is_blank = isinstance(layer, BlockSparseLinear) and layer.col_indices.is_meta and "_hf_hook" not in vars(layer)
+        if is_blank and f"{name}.col_indices" in result[0].missing_keys:
             raise ValueError(f"{name} is a sparse layer, and the checkpoint has no blocks for it")
     return result
