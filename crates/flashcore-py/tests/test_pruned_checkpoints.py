@@ -13,6 +13,7 @@ from flashcore import BlockSparseLinear, register_with_transformers, sparsify
 from pruned import SIZES, assert_same_logits, flashcore_command, language_model, sparse_names, tensors_in
 from safetensors.torch import save_file
 from torch import nn
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 from transformers import conversion_mapping, modeling_utils
 from transformers.core_model_loading import Chunk, Concatenate, WeightConverter, WeightRenaming
 
@@ -74,6 +75,18 @@ def test_a_model_comes_back_however_it_was_pruned(kind, prune, options, tmp_path
     prune(model)
     assert model.config.to_dict() == settings
     assert sparse_names(assert_comes_back(model, tmp_path, **options)) == sparse_names(model) != []
+
+
+def test_a_layer_inside_pytorchs_wrapper_for_recomputation_comes_back(tmp_path):
+    model = sparsify(language_model(), **PRUNING)
+    model.model.layers[0].mlp = checkpoint_wrapper(model.model.layers[0].mlp)
+    assert UP in sparse_names(assert_comes_back(model, tmp_path))
+
+
+def test_a_sparse_head_gives_way_to_one_of_another_size(tmp_path):
+    model = transformers.LlamaForSequenceClassification(language_model().config)
+    sparsify(model, layers=["score", "up_proj"], **PRUNING).save_pretrained(tmp_path)
+    assert sparse_names(type(model).from_pretrained(tmp_path, num_labels=5, ignore_mismatched_sizes=True)) == [UP]
 
 
 def test_a_sparse_head_is_not_tied_again(tmp_path):
@@ -176,6 +189,9 @@ def test_a_sparse_layer_of_the_models_own_code_needs_its_blocks(tmp_path):
     model.save_pretrained(tmp_path)
     assert_same_logits(Own.from_pretrained(tmp_path), model)
     dense.save_pretrained(tmp_path)
+    with pytest.raises(NotImplementedError, match="dense parameter"):
+        Own.from_pretrained(tmp_path)
+    rewrite(tmp_path, lambda tensors: tensors.pop(f"{UP}.weight"))
     with pytest.raises(ValueError, match="no blocks"):
         Own.from_pretrained(tmp_path)
 
@@ -196,7 +212,7 @@ def test_a_layer_that_must_stay_in_float32_does(tmp_path):
         (lambda tensors: tensors[f"{UP}.col_indices"].add_(2), "damaged"),
         (lambda tensors: tensors[f"{UP}.crow_indices"].neg_(), "damaged"),
         (lambda tensors: tensors[f"{UP}.shape"].neg_(), "damaged"),
-        (lambda tensors: tensors[f"{UP}.shape"].sub_(1), r"shape \[31, 31\]"),
+        (lambda tensors: tensors[f"{UP}.shape"].sub_(1), "mismatch"),
         (lambda tensors: tensors.update({f"{UP}.values": torch.ones(3, 8, 16)}), "damaged"),
         (lambda tensors: tensors[f"{UP}.weight"].add_(1), "update FlashCore"),
     ],

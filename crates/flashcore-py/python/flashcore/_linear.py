@@ -193,7 +193,18 @@ class BlockSparseLinear(nn.Module):
         return (self.in_features, self.out_features) if self.is_transposed else (self.out_features, self.in_features)
 
     def _parts(self, transposed: bool) -> BsrParts:
-        return BsrParts(self.values, (self.crow_indices, self.col_indices), self._stored_shape(), transposed)
+        columns = self.col_indices
+        if columns.is_cuda and not torch.compiler.is_compiling() and columns.is_inference():
+            if not torch.cuda.is_current_stream_capturing():
+                self._renew_indices()
+                columns = self.col_indices
+        return BsrParts(self.values, (self.crow_indices, columns), self._stored_shape(), transposed)
+
+    def _renew_indices(self) -> None:
+        """Only ordinary tensors count their versions, by which the cache of patterns sees a change without a wait."""
+        with torch.inference_mode(False):
+            self.crow_indices = self.crow_indices.clone()
+            self.col_indices = self.col_indices.clone()
 
     def _multiply(self, x: Tensor, bias: Tensor | None, activation: str) -> Tensor:
         if not isinstance(x, Tensor) or x.is_nested or x.shape[-1:] != (self.in_features,):
@@ -255,9 +266,8 @@ class BlockSparseLinear(nn.Module):
         if prefix + "values" in state_dict:
             device = state_dict[prefix + "values"].device
             state_dict.setdefault(prefix + "shape", torch.tensor(self._stored_shape(), device=device))
-        # New memory tells the cache of patterns about new indices even in inference mode, which counts no versions.
-        self.crow_indices = self.crow_indices.clone()
-        self.col_indices = self.col_indices.clone()
+        # A new address makes a compiled CUDA graph record again.
+        self._renew_indices()
         super()._load_from_state_dict(
             state_dict, prefix, local_metadata, strict, missing_keys, unexpected_keys, error_msgs
         )

@@ -56,7 +56,7 @@ def _only_multiplies(layer: nn.Linear) -> bool:
 def is_linear(layer: nn.Module) -> bool:
     """Whether a sparse layer with all its blocks would compute and store the same."""
     if isinstance(layer, BlockSparseLinear):
-        return layer.activation is None
+        return layer.activation is None and type(layer).forward is BlockSparseLinear.forward
     if not isinstance(layer, nn.Linear) and not is_transposed(layer):
         return False
     tensors = dict(layer.named_parameters()) | dict(layer.named_buffers())

@@ -58,12 +58,16 @@ def _targets(model: Any, names: set[str], rules: list[Any], own: dict[str, Tenso
     return targets
 
 
+def _layer_of(model: Any, weight_name: str) -> Any:
+    return model.get_submodule(weight_name.removesuffix(".weight"))
+
+
 def _replaceable_layer(model: Any, name: str, settings: Any) -> nn.Module | None:
     """The linear layer whose weight this is, if nothing needs it dense."""
     tied = getattr(model, "all_tied_weights_keys", {})
     if not name.endswith(".weight") or name in tied or name in tied.values():
         return None
-    layer = model.get_submodule(name.removesuffix(".weight"))
+    layer = _layer_of(model, name)
     if isinstance(layer, BlockSparseLinear):
         return layer
     is_offloaded = settings.device_map is not None and get_device(settings.device_map, name) == "disk"
@@ -72,9 +76,7 @@ def _replaceable_layer(model: Any, name: str, settings: Any) -> nn.Module | None
 
 
 def _put_in(model: Any, name: str, parts: BsrParts, settings: Any) -> None:
-    layer = model.get_submodule(name.removesuffix(".weight"))
-    if parts.shape != layer.weight.shape:
-        raise ValueError(f"{name} has shape {list(parts.shape)} in the checkpoint, not {list(layer.weight.shape)}")
+    layer = _layer_of(model, name)
     # Some layers stay in float32 whatever the model's type.
     planned = (dtype for glob, dtype in (settings.dtype_plan or {}).items() if re.search(glob.replace("*", ".*"), name))
     dtype = next(planned, layer.weight.dtype)
@@ -112,12 +114,15 @@ def load(load_dense: Callable[..., Any], model: Any, state: dict[str, Any], sett
         for key in (name, *stored.part_names(name)):
             state.pop(key, None)
         layers = [target for target in targets.names if _replaceable_layer(model, target, settings) is not None]
-        if layers and not targets.is_converted:
+        # Transformers judges a shape that differs, since it may have been told to make a new head.
+        if layers and not targets.is_converted and parts.shape == _layer_of(model, layers[0]).weight.shape:
             _put_in(model, layers[0], parts, settings)
             loaded.append(layers[0])
             continue
         state[name] = _DenseSlice(parts)
-        converted |= dict.fromkeys(layers, (parts.values.shape[1], parts.values.shape[2]))
+        converted |= dict.fromkeys(
+            layers if targets.is_converted else (), (parts.values.shape[1], parts.values.shape[2])
+        )
         made_dense += [target for target in targets.names if target not in layers]
     for name in made_dense if offloaded else ():
         # The checkpoint has no dense tensor to point at.
@@ -130,7 +135,7 @@ def load(load_dense: Callable[..., Any], model: Any, state: dict[str, Any], sett
         rule for rule, tried in zip(settings.weight_mapping or [], rules, strict=True) if tried.was_used()
     ]
     for name, block in converted.items():
-        weight = stored_weight(model.get_submodule(name.removesuffix(".weight")))
+        weight = stored_weight(_layer_of(model, name))
         if not weight.is_meta:
             _put_in(model, name, by_magnitude(weight, block, None), settings)
     if made_dense:

@@ -1,6 +1,8 @@
 """Makes `save_pretrained` write a model's sparse layers so that they load as they are, or refuse."""
 
+import contextlib
 import copy
+import re
 import warnings
 from collections.abc import Callable
 from typing import Any
@@ -15,26 +17,36 @@ from . import stored
 from .layers import is_linear, is_transposed
 
 State = dict[str, Tensor]
+# PyTorch's wrappers for sharding and recomputation leave their names out of a state.
+_WRAPPERS = re.compile(r"_(fsdp|checkpoint)_wrapped_module\.|\._(fsdp|checkpoint)_wrapped_module$")
 
 
 def _sparse_layers(model: nn.Module) -> dict[str, BlockSparseLinear]:
-    return {name: layer for name, layer in model.named_modules() if isinstance(layer, BlockSparseLinear)}
+    modules = model.named_modules()
+    return {_WRAPPERS.sub("", name): layer for name, layer in modules if isinstance(layer, BlockSparseLinear)}
 
 
 def _as_it_would_be_built(model: Any) -> nn.Module | None:
     """The model that `from_pretrained` starts from. There is none if its class needs more than a configuration."""
-    try:
-        with torch.device("meta"), no_init_weights(), torch.random.fork_rng([]), warnings.catch_warnings():
-            warnings.simplefilter("ignore")
-            return type(model)(copy.deepcopy(model.config))
-    except Exception:
-        return None
+    config = copy.deepcopy(model.config)
+    # As for a quantized model, which is always built on the meta device.
+    contexts = model.get_init_context(torch.float32, True, False, False, config)
+    with contextlib.ExitStack() as stack:
+        for context in (*contexts, no_init_weights(), torch.random.fork_rng([]), warnings.catch_warnings()):
+            stack.enter_context(context)
+        warnings.simplefilter("ignore")
+        try:
+            return type(model)(config)
+        except Exception:
+            return None
 
 
 def _difference(layer: BlockSparseLinear, own: nn.Module | None) -> str | None:
     """From the module that the model's code has in its place."""
     if layer.activation != (own.activation if isinstance(own, BlockSparseLinear) else None):
         return f"its fused activation is {layer.activation}"
+    if type(layer).forward not in (BlockSparseLinear.forward, getattr(type(own), "forward", None)):
+        return "its class has a `forward` of its own"
     if own is None:
         return None
     if not isinstance(own, BlockSparseLinear) and not is_linear(own):
