@@ -150,6 +150,12 @@ fn devices() -> Vec<Device> {
     gpus().into_iter().chain([Device::cpu()]).collect()
 }
 
+/// The default kernel of each device, and the portable one of each kind of device, by the ends of their names.
+fn kernels() -> Vec<(Device, &'static str)> {
+    let portable = [gpus().remove(0), Device::cpu()].map(|device| (device, "portable"));
+    devices().into_iter().map(|device| (device, "")).chain(portable).collect()
+}
+
 /// Runs the best of a device's kernels whose names end so.
 fn run_best(prepared: &Prepared, device: &Device, suffix: &str) -> (Vec<Vec<f32>>, Result<()>) {
     let memory = prepared.upload(device);
@@ -319,6 +325,21 @@ fn weights_add_up_whatever_makes_lse_large() {
 }
 
 #[test]
+fn keys_outside_the_call_keep_their_share_of_a_large_lse() {
+    let mut batch = single(DType::F16, OFFSETS.len(), 150, Options::default());
+    add_to_rows(&mut batch, &[-1e4; OFFSETS.len()]);
+    batch.table_gradients = vec![0];
+    let mut prepared = prepare(&batch);
+    prepared.raise_lse(4_f32.ln());
+    let d_out = column_sums(&prepared.values("d_out"));
+    for (device, suffix) in kernels() {
+        for (d_v, d_out) in column_sums(&check_best(&prepared, &device, suffix)[2]).iter().zip(&d_out) {
+            assert!((d_v - d_out / 4.0).abs() < 0.01, "{device} {suffix}: {d_v} is no quarter of {d_out}");
+        }
+    }
+}
+
+#[test]
 fn a_large_sink_shares_a_row_with_keys_as_large() {
     let mut batch = single(DType::F16, 3, 70, Options { scale: Some(0.0), ..Options::default() });
     let gradients = [0.0, -1e8].map(|offset| {
@@ -340,7 +361,9 @@ fn a_tables_gradient_has_the_range_of_f32() {
     });
     batch.table_gradients = vec![0];
     for (device, unscaled) in devices().iter().zip(check_everywhere(&batch)) {
-        for scale in [2_f32.powi(-80), 65536.0, 2_f32.powi(100), f32::INFINITY, f32::NAN] {
+        // These put the terms at all places in the sums' digits.
+        let powers_of_two = (-80..=100).step_by(12).map(|exponent| 2_f32.powi(exponent));
+        for scale in powers_of_two.chain([f32::INFINITY, f32::NAN]) {
             batch.loss_scale = scale;
             let d_table = &run_best(&prepare(&batch), device, "").0[3];
             if scale.is_finite() {
@@ -364,15 +387,13 @@ fn what_is_added_to_a_whole_row_gets_only_the_gradient_of_lse() {
     batch.table_gradients = vec![0];
     let prepared = prepare(&batch);
     let d_lse = prepared.values("d_lse");
-    for device in devices() {
-        for suffix in ["", "portable"] {
-            // With the delta that the rounded `out` gives, they would be off by a hundred times as much.
-            for gradient in &check_best(&prepared, &device, suffix)[3..] {
-                assert!(
-                    gradient.iter().zip(&d_lse).all(|(found, exact)| (found - exact).abs() < 2e-5),
-                    "{device} {suffix}"
-                );
-            }
+    for (device, suffix) in kernels() {
+        // With the delta that the rounded `out` gives, they would be off by a hundred times as much.
+        for gradient in &check_best(&prepared, &device, suffix)[3..] {
+            assert!(
+                gradient.iter().zip(&d_lse).all(|(found, exact)| (found - exact).abs() < 2e-5),
+                "{device} {suffix}"
+            );
         }
     }
 }
@@ -397,9 +418,8 @@ fn keys_behind_any_mask_may_hold_anything() {
     set_rules(&mut batch, &[0.0], |rule, _| (None, Some(!(rule.key() % 7).equals(3))));
     batch.is_ruled_out = |key| key % 7 == 3;
     let prepared = prepare(&batch);
-    for device in devices() {
-        check_best(&prepared, &device, "");
-        check_best(&prepared, &device, "portable");
+    for (device, suffix) in kernels() {
+        check_best(&prepared, &device, suffix);
     }
 }
 
@@ -413,15 +433,13 @@ fn a_sequence_with_a_bad_length_gets_nan_on_a_gpu() {
         let batch = Batch::plain(DType::F16, side.clone(), side, 32, Options::default());
         let mut prepared = prepare(&batch);
         prepared.set_table(name, entries);
-        for device in gpus() {
-            for suffix in ["", "portable"] {
-                let (gradients, outcome) = run_best(&prepared, &device, suffix);
-                assert!(outcome.unwrap_err().to_string().contains(name));
-                for gradient in gradients {
-                    let (good, bad) = gradient.split_at(ROWS * 32);
-                    assert!(good.iter().all(|value| value.is_finite()), "{name}, {device} {suffix}");
-                    assert!(bad.iter().all(|value| value.is_nan()), "{name}, {device} {suffix}");
-                }
+        for (device, suffix) in kernels().into_iter().filter(|(device, _)| device.is_cuda()) {
+            let (gradients, outcome) = run_best(&prepared, &device, suffix);
+            assert!(outcome.unwrap_err().to_string().contains(name));
+            for gradient in gradients {
+                let (good, bad) = gradient.split_at(ROWS * 32);
+                assert!(good.iter().all(|value| value.is_finite()), "{name}, {device} {suffix}");
+                assert!(bad.iter().all(|value| value.is_nan()), "{name}, {device} {suffix}");
             }
         }
     }

@@ -3,7 +3,7 @@
 #include "backward/sm80/row_walk.cuh"
 #include "flashcore/early_start.cuh"
 
-extern "C" __global__ void __launch_bounds__(Config::threads) refine_deltas(const __grid_constant__ Params params) {
+extern "C" __global__ void __launch_bounds__(Config::threads, 2) refine_deltas(const __grid_constant__ Params params) {
     start_early();
     const RowWalk walk = RowWalk::of_record(params, blockIdx.x);
     if (walk.tile.is_empty()) return;

@@ -21,7 +21,7 @@ INLINE inline void refine_record(const Params& params, u32 record) {
     });
 }
 
-extern "C" __global__ void __launch_bounds__(Config::threads) refine_lse(const __grid_constant__ Params params) {
+extern "C" __global__ void __launch_bounds__(Config::threads, 2) refine_lse(const __grid_constant__ Params params) {
     start_early();
     const u32 records = params.heads() * params.work.slots.value;
     NO_UNROLL

@@ -225,6 +225,13 @@ impl Prepared<'_> {
         self.tensors[name].read(&self.tensors[name].upload(&Device::cpu()))
     }
 
+    /// Raises `lse`, as keys outside the call would.
+    pub fn raise_lse(&mut self, by: f32) {
+        let values: Vec<f32> = self.values("lse").iter().map(|lse| lse + by).collect();
+        let shape = self.batch.queries.shape(self.batch.options.layout);
+        self.tensors.insert("lse", Strided::plain(DType::F32, &shape, &values));
+    }
+
     /// Replaces a table of lengths or offsets, which the forward pass has not seen.
     pub fn set_table(&mut self, name: &'static str, entries: &[usize]) {
         self.tensors.insert(name, table(entries.iter().copied()));

@@ -56,7 +56,6 @@ pub(super) unsafe fn compute<S: Simd>(simd: S, context: &Context, sizes: Sizes, 
         sizes,
         weights: arena.take(TILE_KEYS),
         gradients: arena.take(TILE_KEYS),
-        logit_gradients: arena.take(TILE_KEYS),
         cap_slopes: arena.take(TILE_KEYS),
         rule_scores: arena.take(TILE_KEYS),
         spare_lines: arena.take(TILE_KEYS),
@@ -64,6 +63,7 @@ pub(super) unsafe fn compute<S: Simd>(simd: S, context: &Context, sizes: Sizes, 
         k: Packed::new(simd, word, key.word_pitch, &mut arena),
         k_across: Packed::new(simd, word, key.strips.pitch, &mut arena),
         v: Packed::new(simd, word, value.word_pitch, &mut arena),
+        logit_gradients: arena.take(TILE_KEYS),
     };
 
     let mut has_coarse_lse = false;
@@ -177,7 +177,7 @@ impl<S: Simd> Band<'_, S> {
         self.v.pack_along(&tile.v, scored_keys);
         self.k_across.pack_across(&tile.k);
         // Keys behind a mask may hold anything. A query that does see a NaN gets it from its score.
-        if self.context.rows.host.problem.scoring.has_masks() {
+        if self.context.rows.host.problem.scoring.has_masks() && !self.k_across.largest_term().is_finite() {
             self.k_across.clear_non_finite();
         }
     }

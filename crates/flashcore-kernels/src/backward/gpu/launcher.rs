@@ -20,7 +20,7 @@ use crate::schedule::Preparation;
 const THREADS: usize = 256;
 const SINK_THREADS: usize = 1024;
 /// About as many blocks of `refine_lse.cu` as an SM holds.
-const REFINING_BLOCKS_PER_SM: usize = 4;
+const REFINING_BLOCKS_PER_SM: usize = 3;
 
 /// The kernels around the main one, as sources or loaded.
 struct Helpers<T> {
