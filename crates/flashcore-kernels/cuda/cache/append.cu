@@ -130,11 +130,18 @@ INLINE inline i64 offset_in_cache(const Batch& batch, const Tensor& cache, const
     return batch.expect(batch.has_page(page), sequence.index, page_table) ? cache.offset(page, 0, key % page_keys) : -1;
 }
 
-// A sequence with its new keys counted, or with -1 keys if a length is bad.
+// A sequence with its new keys counted, or with -1 keys if a length is bad or it is not in use.
 INLINE inline Sequence after_append(const AppendParams& params, int index) {
     const Batch& batch = params.batch;
     Sequence sequence = batch.sequence(index);
     if (params.new_lens) sequence.keys += sequence.queries;
+    if constexpr (is_paged) {
+        const bool has_no_keys = sequence.keys == 0 && sequence.queries > 0 && batch.max_keys > 0;
+        if (has_no_keys && batch.page(sequence, 0) == -1) {
+            sequence.keys = -1;
+            return sequence;
+        }
+    }
     const bool fits = sequence.queries <= sequence.keys && sequence.keys <= batch.max_keys;
     if (sequence.is_bad() || !batch.expect(fits, index, kv_lens)) sequence.keys = -1;
     return sequence;

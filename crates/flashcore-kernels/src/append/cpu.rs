@@ -73,6 +73,10 @@ struct Buffers {
 fn for_each_token(call: &AppendCall, batch: &HostBatch, mut visit: impl FnMut(&Token)) -> Result<()> {
     for index in 0..call.batch.sizes.sequences {
         let sequence = &batch.sequence(index);
+        let is_unused = sequence.keys.is_empty() && call.batch.sizes.max_keys > 0 && batch.page(index, 0) == -1;
+        if is_unused {
+            continue;
+        }
         let first_key = first_new_key(sequence)?;
         for transfer in call.transfers() {
             for (row, key) in rows_of(call, transfer, sequence).zip(first_key..) {

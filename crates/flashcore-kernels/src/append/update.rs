@@ -75,7 +75,8 @@ impl<'a> CacheUpdate<'a> {
         Self { tables: Tables { cu_seqlens_k: Some(starts.into()), ..self.tables }, ..self }
     }
 
-    /// Each sequence's pages in a paged cache.
+    /// Each sequence's pages in a paged cache. One with a length of 0 and a first page of -1 is padding: its tokens are
+    /// dropped, and its prepared queries may hold anything.
     pub fn page_table(self, table: impl Into<View<'a>>) -> Self {
         Self { tables: Tables { page_table: Some(table.into()), ..self.tables }, ..self }
     }
