@@ -6,6 +6,7 @@ from inspect import Parameter
 import flashcore
 import pytest
 import torch
+from flashcore._switch import sdpa
 from torch.nn.attention import varlen
 
 # The parameters of FlashAttention 2.8.4 and of its `hopper` folder, which need a GPU to install.
@@ -90,7 +91,7 @@ def test_scaled_dot_product_attention():
         for argument in torch.ops.aten.scaled_dot_product_attention.default._schema.arguments
     ]
     assert_stands_in(flashcore.scaled_dot_product_attention, originals)
-    assert_stands_in(flashcore._switch.sdpa._kernel, originals)
+    assert_stands_in(sdpa._kernel, originals)
 
 
 def test_grouped_mm():

@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 
+from . import _permute  # noqa: F401 (only Transformers would define its operator)
 from ._call import Call
 
 # Importing it also imports Triton, which would slow every `import flashcore`.
@@ -79,7 +80,7 @@ FORMULAS: dict[str, Callable[..., int]] = {
     "grouped_mm": _grouped,
     "bsr_matmul": _sparse_product,
     "sampled_matmul": _sampled_product,
-    **dict.fromkeys(("merge", "append", "append_and_rotate", "copy_pages", "refuse_gradient"), _no_product),
+    **dict.fromkeys(("merge", "append", "append_and_rotate", "copy_pages", "permute", "refuse_gradient"), _no_product),
 }
 
 

@@ -9,6 +9,7 @@ from . import _native
 from ._operators import activate, activation_name, autocast_bias, define, differentiable, needs_gradient
 from ._private import is_autocasting
 from ._routing import DIRECT, DISPATCHER, autocast, expect_tensors, route_of
+from ._sharded import is_dtensor, multiply_sharded
 
 
 def _new_result(
@@ -166,6 +167,8 @@ def grouped_product(
 ) -> Tensor:
     """`grouped_mm` with a `mat_a` of 2 axes, for contiguous int32 indices."""
     route = route_of(a, b, offs, bias, gather)
+    if route == DISPATCHER and (is_dtensor(a) or is_dtensor(b)):
+        return multiply_sharded(grouped_product, (a, b, offs, bias, gather), activation, gated, out_dtype)
     if route == DISPATCHER or is_autocasting():
         a = autocast(a)
         b = autocast(b)

@@ -110,6 +110,10 @@ def attend_broadcast(call: Call, enable_gqa: bool, serve: Callable[[Call], Tenso
         expect_tensors(attn_mask=call.mask)
     if _is_plain(query.shape, key.shape, value.shape, call.mask, enable_gqa):
         return serve(call)
+    if query.dim() == key.dim() == value.dim() == 3 and (call.mask is None or call.mask.dim() <= 3):
+        q, k, v = query.unsqueeze(0), key.unsqueeze(0), value.unsqueeze(0)
+        if _is_plain(q.shape, k.shape, v.shape, None, enable_gqa):
+            return serve(call._replace(q=q, k=k, v=v)).squeeze(0)
 
     batch, heads, kv_heads = _leading_axes(query, key, value, enable_gqa)
     rank = max(query.dim(), key.dim(), value.dim())

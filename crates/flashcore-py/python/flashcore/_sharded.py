@@ -53,7 +53,9 @@ def attend_sharded(
     axes = _axes_of(call)
     cuts = _cuts(call, axes, mesh)
     tensors = {name: getattr(call, name) for name in TENSORS if getattr(call, name) is not None}
-    parts = {name: _local_part(name, tensor, axes.get(name, {}), cuts, mesh) for name, tensor in tensors.items()}
+    parts: dict[str, Any] = {
+        name: _local_part(name, tensor, axes.get(name, {}), cuts, mesh) for name, tensor in tensors.items()
+    }
     local = call._replace(**parts)
     if call.dropout and call.dropout_seed is None:
         local = local._replace(dropout_seed=_seed_of_shard(cuts, mesh, local.q.device))

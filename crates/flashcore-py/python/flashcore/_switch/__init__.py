@@ -9,8 +9,6 @@ from contextlib import ExitStack
 
 import torch
 
-from . import compiler, multihead, sdpa
-
 NAME = "FlashCore"
 
 _lock = threading.RLock()
@@ -62,6 +60,9 @@ def register_with_pytorch() -> None:
 
 
 def _add(installation: Installation) -> Installation:
+    # They use private names of PyTorch, on which `import flashcore` should not depend.
+    from . import compiler, multihead, sdpa
+
     with _lock:
         if not _installations:
             with ExitStack() as undo:
@@ -75,4 +76,6 @@ def _add(installation: Installation) -> Installation:
 
 
 def _update_flash_backend() -> None:
+    from . import sdpa
+
     sdpa.stand_for_flash_backend(any(installation._is_flash_backend for installation in _installations))

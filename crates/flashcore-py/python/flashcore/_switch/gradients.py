@@ -4,22 +4,21 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._C._functorch import is_legacy_batchedtensor
 
 from .._attention import attend, attend_with_lse, seeded
 from .._call import Call
 from .._gradients import gradients_of, nothing_optional
-from .._operators import needs_gradient
-from .._private import is_batched
+from .._sdpa import call_of
 from .._sharded import is_dtensor
 from .refusals import MAX_HEAD_SIZE
 
 
 def attend_with_all_derivatives(call: Call) -> Tensor:
     """`call` is one of `scaled_dot_product_attention`, with four axes."""
-    tensors = (call.q, call.k, call.v, call.mask)
-    if not needs_gradient(*tensors) or is_dtensor(call.q):
+    if is_dtensor(call.q):
         return attend(call)
-    return _Attention.apply(*tensors, seeded(call))
+    return _Attention.apply(call.q, call.k, call.v, call.mask, seeded(call))
 
 
 class _Attention(torch.autograd.Function):
@@ -27,16 +26,18 @@ class _Attention(torch.autograd.Function):
     def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, call: Call) -> Tensor:
         out, lse = attend_with_lse(call)
         ctx.save_for_backward(q, k, v, mask, call.dropout_seed, out, lse)
-        ctx.call = call._replace(q=None, k=None, v=None, mask=None, dropout_seed=None)  # type: ignore[arg-type]
+        ctx.options = (call.dropout, call.after == 0, call.scale)
         return out
 
     @staticmethod
-    def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
+    def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, ...]:
         q, k, v, mask, seed, out, lse = ctx.saved_tensors
-        call = ctx.call._replace(q=q, k=k, v=v, mask=mask, dropout_seed=seed)
+        call = call_of(q, k, v, mask, *ctx.options)
+        if seed is not None:
+            call = call._replace(dropout_seed=seed)
         needs = ctx.needs_input_grad[:4]
         # `is_grads_batched` has a `vmap` of its own, which takes no rule for a new operator.
-        if torch.is_grad_enabled() or is_batched(d_out):
+        if torch.is_grad_enabled() or is_legacy_batchedtensor(d_out):
             gradients = _differentiable_gradients(call, d_out)
         else:
             wanted = nothing_optional()

@@ -1,6 +1,7 @@
 """Says why a call is left to PyTorch. A graph cannot change its mind when it runs, so all is asked beforehand."""
 
 import functools
+import math
 
 import torch
 from torch import Tensor
@@ -9,6 +10,7 @@ from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.autograd import forward_ad
 from torch.nn import Parameter
 
+from .._call import Call
 from .._routing import FLOAT_TYPES
 from .._sharded import is_dtensor
 
@@ -73,7 +75,9 @@ def _of_dtensor(tensor: Tensor) -> str | None:
     return None
 
 
-def of_arguments(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, dropout: float) -> str | None:
+def of_arguments(call: Call) -> str | None:
+    query, key, value = call[:3]
+    mask = call.mask
     if min(query.dim(), key.dim(), value.dim()) < 2:
         return "a tensor has fewer than 2 axes"
     if 0 in query.shape or 0 in key.shape or 0 in value.shape:
@@ -82,6 +86,8 @@ def of_arguments(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None,
         return f"FlashCore serves head sizes up to {MAX_HEAD_SIZE}"
     if mask is not None and mask.dtype not in (torch.bool, torch.float32, query.dtype):
         return f"FlashCore does not serve a mask of {mask.dtype} beside {query.dtype}"
-    if not 0 <= dropout < 1:
+    if not 0 <= call.dropout < 1:
         return "FlashCore serves a dropout_p from 0 to below 1"
+    if isinstance(call.scale, float) and not math.isfinite(call.scale):
+        return "the scale is not finite"
     return None

@@ -1,19 +1,18 @@
 """The kernel of `aten::scaled_dot_product_attention`."""
 
-import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 import torch
 from torch import Tensor
-from torch._C import _get_flash_sdp_enabled, _get_math_sdp_enabled, _get_overrideable_sdp_enabled
+from torch._C import _get_flash_sdp_enabled, _get_overrideable_sdp_enabled
 
-from .._attention import run
+from .._attention import attend, run
 from .._call import Call
 from .._modes import explain_fallback
 from .._native import EarlierCallError
 from .._operators import needs_gradient
-from .._routing import is_direct
+from .._routing import DIRECT, DISPATCHER, route_of
 from .._sdpa import attend_broadcast, call_of, out_if_plain
 from . import refusals
 from .compiler import forget_compiled_code
@@ -46,10 +45,8 @@ def stand_for_flash_backend(is_flash_backend: bool) -> None:
 
 
 def chosen_backend() -> str | None:
-    """`sdpa_kernel` turns off each back end that it is not given."""
-    if _get_flash_sdp_enabled() and (
-        _is_flash_backend or (_get_math_sdp_enabled() and _get_overrideable_sdp_enabled())
-    ):
+    """`sdpa_kernel` turns off each back end that it is not given, even the one for other vendors' kernels."""
+    if _get_overrideable_sdp_enabled() or (_is_flash_backend and _get_flash_sdp_enabled()):
         return None
     return "sdpa_kernel has chosen PyTorch's back ends"
 
@@ -85,19 +82,22 @@ def _serve(call: Call, enable_gqa: bool) -> Tensor | str:
     """The result, or why there is none."""
     query, key, value = call[:3]
     mask = call.mask
-    if not call.dropout and is_direct(query, key, value, mask):
+    route = route_of(query, key, value, mask)
+    if route == DIRECT and not call.dropout:
         out = out_if_plain(call, enable_gqa)
         if out is not None:
             run(call, out, None)
             if out.is_cpu and out.is_contiguous():
                 return out
             return as_stock_result(out, stock_backend(call, enable_gqa))
-    tensors = [query, key, value] if mask is None else [query, key, value, mask]
-    if reason := refusals.of_context(tensors) or refusals.of_arguments(query, key, value, mask, call.dropout):
-        return reason
-    if call.scale is not None and not math.isfinite(call.scale):
-        return "the scale is not finite"
+    # For the usual calls on plain tensors, the kernels' own checks find all this sooner.
+    is_dense = route != DISPATCHER and not (query.is_nested or key.is_nested or value.is_nested)
+    if not is_dense or call.dropout == 1 or not (query.numel() and value.numel()):
+        tensors = [query, key, value] if mask is None else [query, key, value, mask]
+        if reason := refusals.of_context(tensors) or refusals.of_arguments(call):
+            return reason
     backend = stock_backend(call, enable_gqa)
-    if needs_gradient(*tensors):
-        call = with_copies(call, backend)
-    return as_stock_result(attend_broadcast(call, enable_gqa, attend_with_all_derivatives), backend)
+    if route == DIRECT or not needs_gradient(query, key, value, mask):
+        return as_stock_result(attend_broadcast(call, enable_gqa, attend), backend)
+    out = attend_broadcast(with_copies(call, backend), enable_gqa, attend_with_all_derivatives)
+    return as_stock_result(out, backend)
