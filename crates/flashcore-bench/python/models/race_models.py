@@ -1,9 +1,11 @@
-"""Times whole Transformers models with FlashCore's attention and with `sdpa`. `cargo xtask bench models` runs it.
+"""Times whole models with FlashCore's attention and with PyTorch's. `cargo xtask bench models` runs it.
 
-One model object serves both, in turns, after a check that they agree. Weights are downloaded from Hugging Face.
+One model object serves both, in turns, after a check that they agree. The races through Transformers' attention
+implementation download their weights from Hugging Face; those of the switch have random ones.
 """
 
 import argparse
+import itertools
 import json
 import statistics
 import time
@@ -15,6 +17,7 @@ from typing import Any
 import flashcore
 import torch
 import transformers
+from race_switch import SWITCH_CASES, SWITCH_HEADER, race_switch, switch_row
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 FORMAT_VERSION = 1
@@ -193,13 +196,18 @@ def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="cargo xtask bench models", description=__doc__)
     parser.add_argument("--cpu", action="store_true", help="use the CPU even if there is a GPU")
     parser.add_argument("--match", default="", metavar="TEXT", help="only the cases whose names have this")
+    parser.add_argument("--only", choices=["transformers", "switch"], help="only that table")
     parser.add_argument("--dtype", nargs="+", choices=TYPES, default=list(TYPES))
     parser.add_argument("--rounds", type=int, default=7, help="runs of each contender")
     parser.add_argument("--out", type=Path, default=Path("target/bench"), help="the folder for models.json and .md")
     arguments = parser.parse_args()
     if arguments.rounds < 1:
         parser.error("--rounds: expected 1 or more")
-    if not any(arguments.match in case.name for case in CASES):
+    arguments.cases = [case for case in CASES if arguments.match in case.name and arguments.only != "switch"]
+    arguments.switch_cases = [
+        name for name in SWITCH_CASES if arguments.match in name and arguments.only != "transformers"
+    ]
+    if not arguments.cases and not arguments.switch_cases:
         parser.error(f"--match: no case has {arguments.match!r} in its name")
     return arguments
 
@@ -212,23 +220,41 @@ def main() -> None:
     torch.set_grad_enabled(False)
     arguments.out.mkdir(parents=True, exist_ok=True)
 
-    clock = AttentionClock()
-    machine = describe(device)
-    heading = f"{machine}\n\n{HEADER}"
-    print(heading)
-    results = []
-    for case in CASES:
-        if arguments.match not in case.name:
-            continue
-        for dtype in arguments.dtype:
-            results.append(race(case, dtype, device, arguments.rounds, clock))
-            print(table_row(results[-1]), flush=True)
+    lines: list[str] = []
 
-    mean = statistics.geometric_mean(result.speedup for result in results)
-    summary = f"\nGeometric mean {mean:.2f}×, worst {min(result.speedup for result in results):.2f}×.\n"
-    print(summary, end="")
-    (arguments.out / "models.md").write_text("\n".join([heading, *map(table_row, results), summary]), encoding="utf-8")
-    record = {"version": FORMAT_VERSION, "machine": machine, "results": [asdict(result) for result in results]}
+    def report(line: str) -> None:
+        lines.append(line)
+        print(line, flush=True)
+
+    def summarise(speedups: list[float]) -> None:
+        report(f"\nGeometric mean {statistics.geometric_mean(speedups):.2f}×, worst {min(speedups):.2f}×.")
+
+    machine = describe(device)
+    report(machine)
+    # First, so that the clock is not yet wrapped round Transformers' attention.
+    switched = []
+    if arguments.switch_cases:
+        report(f"\n{SWITCH_HEADER}")
+        for name, dtype in itertools.product(arguments.switch_cases, arguments.dtype):
+            switched.append(race_switch(name, dtype, TYPES[dtype], TOLERANCES[dtype], device, arguments.rounds))
+            report(switch_row(switched[-1]))
+        summarise([result.speedup for result in switched])
+    results = []
+    if arguments.cases:
+        clock = AttentionClock()
+        report(f"\n{HEADER}")
+        for case, dtype in itertools.product(arguments.cases, arguments.dtype):
+            results.append(race(case, dtype, device, arguments.rounds, clock))
+            report(table_row(results[-1]))
+        summarise([result.speedup for result in results])
+
+    (arguments.out / "models.md").write_text("\n".join([*lines, ""]), encoding="utf-8")
+    record = {
+        "version": FORMAT_VERSION,
+        "machine": machine,
+        "results": [asdict(result) for result in results],
+        "switch": [asdict(result) for result in switched],
+    }
     (arguments.out / "models.json").write_text(json.dumps(record, indent=1), encoding="utf-8")
 
 
