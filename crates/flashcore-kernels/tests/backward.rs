@@ -413,8 +413,10 @@ fn keys_behind_any_mask_may_hold_anything() {
     let biases: Vec<f32> = (0..KEYS).map(|key| if key % 5 == 1 { f32::NEG_INFINITY } else { 0.0 }).collect();
     batch.extras.insert("mask", Strided::plain(DType::F32, &[1, KEYS], &biases));
     batch.mask_gradient = true;
-    batch.mask_block = [64, 30];
-    batch.extras.insert("block_mask", Strided::plain(DType::Bool, &[1, 5], &[1.0, 0.0, 1.0, 1.0, 1.0]));
+    batch.mask_block = [30, 30];
+    // The last queries see no key at all.
+    let blocks = [[1.0, 0.0, 1.0, 1.0, 1.0], [0.0; 5]];
+    batch.extras.insert("block_mask", Strided::plain(DType::Bool, &[2, 5], blocks.as_flattened()));
     set_rules(&mut batch, &[0.0], |rule, _| (None, Some(!(rule.key() % 7).equals(3))));
     batch.is_ruled_out = |key| key % 7 == 3;
     let prepared = prepare(&batch);

@@ -67,7 +67,7 @@ struct RowFacts {
         const float delta = (*this)[Facts::delta];
         const float sink_weight = Config::sinks ? expf(sink() - (*this)[Facts::peak] - (*this)[Facts::log_sum] / Facts::log_unit) : 0.0f;
         const float weights = keys.weights + sink_weight;
-        if (!has_all_keys(-logf(weights), lse())) return;
+        if (weights == 0.0f || !has_all_keys(-logf(weights), lse())) return;
         const float d_lse = params.d_lse.data ? *query_row(params.d_lse, sequence, head, position) : 0.0f;
         const float kept_share = Config::dropout ? params.scoring.dropout.kept_share : 1.0f;
         (*this)[Facts::exact_delta] = delta + ((keys.gradients - sink_weight * delta) * reciprocal(weights) - d_lse * kept_share);
