@@ -14,6 +14,8 @@ pub(crate) struct Plan<O: Operation> {
     pub explanation: String,
     pub kernel: Box<dyn Kernel<O>>,
     pub runner: Arc<Runner>,
+    /// What `problem` and `kernel` point to, and so the last to be dropped.
+    _held: Option<Arc<dyn std::any::Any + Send + Sync>>,
 }
 
 impl<O: Operation> Plan<O> {
@@ -28,7 +30,7 @@ impl<O: Operation> Plan<O> {
             None => Arc::new(Runner::ready_for(device, &*kernel)?),
         };
         let explanation = format!("{name} on {device}, because {reason}.");
-        Ok(Self { problem, name, explanation, kernel, runner })
+        Ok(Self { _held: problem.held(), problem, name, explanation, kernel, runner })
     }
 }
 

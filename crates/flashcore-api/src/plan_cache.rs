@@ -1,6 +1,6 @@
 //! The recent plans of every operation.
 
-use flashcore_kernels::{Append, AppendCall, Backward, Classify, CopyPages, CopyPagesCall, Merge};
+use flashcore_kernels::{Append, AppendCall, Backward, Classify, CopyPages, CopyPagesCall, Merge, ReadLists};
 use flashcore_runtime::Reporting;
 use flashcore_sparse::{Permute, Unpermute};
 
@@ -31,6 +31,7 @@ pub struct PlanCache {
     pub(crate) backward: Recent<Backward>,
     pub(crate) append: Recent<Append>,
     pub(crate) classify: Recent<Classify>,
+    pub(crate) read_lists: Recent<ReadLists>,
     pub(crate) copy_pages: Recent<CopyPages>,
     pub(crate) merge: Recent<Merge>,
     pub(crate) matmul: Recent<flashcore_sparse::Problem>,
@@ -55,6 +56,7 @@ impl PlanCache {
             backward: Recent::new(reporting),
             append: Recent::new(reporting),
             classify: Recent::new(reporting),
+            read_lists: Recent::new(reporting),
             copy_pages: Recent::new(reporting),
             merge: Recent::new(reporting),
             matmul: Recent::new(reporting),
@@ -113,7 +115,8 @@ impl PlanCache {
     /// The plans that it holds.
     #[doc(hidden)]
     pub fn plan_count(&self) -> usize {
-        let of_attention = self.attention.len() + self.backward.len() + self.classify.len() + self.merge.len();
+        let of_attention =
+            self.attention.len() + self.backward.len() + self.classify.len() + self.read_lists.len() + self.merge.len();
         of_attention
             + self.append.len()
             + self.copy_pages.len()

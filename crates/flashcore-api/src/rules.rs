@@ -26,12 +26,14 @@
 //! # Ok::<(), flashcore_api::Error>(())
 //! ```
 
-use flashcore_kernels::ClassifyCall;
 pub use flashcore_kernels::rules::{Bool, Captures, Float, Int, Operand, RuleBuilder, Rules, Table};
+#[doc(hidden)]
+pub use flashcore_kernels::rules::{Long, SharedRules};
+use flashcore_kernels::{ClassifyCall, ReadListsCall};
 
 use crate::plan_cache::OWN_PLANS;
 use crate::policy::Policy;
-use crate::{AttentionInputs, DType, Device, PlanCache, Result, Stream, Tensor, ViewMut};
+use crate::{AttentionInputs, DType, Device, PlanCache, Result, Stream, Tensor, View, ViewMut};
 
 /// Which blocks of scores a mask rule leaves empty, and which full. Without these, attention evaluates the rule for every
 /// score. The [module](self) has an example.
@@ -44,6 +46,8 @@ pub struct BlockClasses {
     pub full: Tensor,
     /// The queries and keys of a block.
     pub block: [usize; 2],
+    /// The queries and keys that were classed.
+    pub lengths: [usize; 2],
 }
 
 impl BlockClasses {
@@ -61,7 +65,7 @@ impl BlockClasses {
         let mut full = Tensor::on_default_stream(device, DType::Bool, &shape)?;
         let outputs = (open.view_mut(), full.view_mut());
         OWN_PLANS.with(|plans| plans.classify(&device.default_stream(), rules, captures, scores, block, outputs))?;
-        Ok(Self { open, full, block })
+        Ok(Self { open, full, block, lengths: [scores[2], scores[3]] })
     }
 
     /// That of both tensors: the sequences, heads and blocks, with 1 for either of the first two that the mask ignores.
@@ -76,9 +80,10 @@ impl BlockClasses {
     }
 
     /// Gives them to a call, as its [`block_mask`](AttentionInputs::block_mask) and
-    /// [`full_blocks`](AttentionInputs::full_blocks).
+    /// [`full_blocks`](AttentionInputs::full_blocks). It is then refused if it has longer sequences than were classed,
+    /// or if its mask tells sequences or heads apart and only one was classed.
     pub fn add_to<'a>(&'a self, inputs: AttentionInputs<'a>) -> AttentionInputs<'a> {
-        inputs.block_mask(&self.open, self.block).full_blocks(&self.full)
+        inputs.block_mask(&self.open, self.block).full_blocks(&self.full).block_mask_lengths(self.lengths)
     }
 }
 
@@ -97,5 +102,19 @@ impl PlanCache {
         let results = call.results(stream.device(), open, full)?;
         // SAFETY: the call and its results were checked against the stream's device.
         unsafe { self.classify.run(stream, &Policy::default(), &call, &results) }
+    }
+
+    /// Fills `open` and `full` from PyTorch's form of them: for the partial blocks and then any full ones, each row's
+    /// count of blocks and its columns.
+    #[doc(hidden)]
+    pub fn read_block_lists(
+        &self,
+        stream: &Stream,
+        lists: [Option<[View; 2]>; 2],
+        (open, full): (ViewMut, ViewMut),
+    ) -> Result<()> {
+        let (call, results) = ReadListsCall::new(stream.device(), lists, open, full)?;
+        // SAFETY: the call and its results were checked against the stream's device.
+        unsafe { self.read_lists.run(stream, &Policy::default(), &call, &results) }
     }
 }

@@ -277,3 +277,19 @@ fn captures_must_be_those_that_the_rules_declared() {
     assert_eq!(refusal(Captures::new().table(&table(device, &[], &[0]))), (Mistake::Shape, "captures"));
     assert_eq!(refusal(Captures::new().table(&table(device, &[0], &[1, 1]))), (Mistake::Shape, "captures"));
 }
+
+#[test]
+fn classes_must_cover_the_call() {
+    let device = Device::cpu();
+    let rule = RuleBuilder::new();
+    let rules = rule.build(None, Some(rule.key().at_most(rule.query() + rule.head()))).unwrap();
+    let x = Tensor::zeros(&device, DType::F32, &[1, HEADS, 20, 8]).unwrap();
+    let attend = |scores| {
+        let classes = BlockClasses::new(&device, rules, &Captures::new(), scores, BLOCK).unwrap();
+        Attention::new().rules(rules).run(&device, classes.add_to(AttentionInputs::new(&x, &x, &x)))
+    };
+    attend([1, HEADS, 20, 20]).unwrap();
+    for scores in [[1, 1, 20, 20], [1, HEADS, 19, 20], [1, HEADS, 20, 19]] {
+        assert!(attend(scores).unwrap_err().to_string().contains("block_mask"), "{scores:?}");
+    }
+}

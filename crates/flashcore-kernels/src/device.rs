@@ -61,6 +61,7 @@ pub const FILES: &[File] = &[
     cuda_file!("cache/values.cuh"),
     cuda_file!("expression/classify_rule.cu"),
     cuda_file!("expression/evaluate.cuh"),
+    cuda_file!("expression/read_lists.cu"),
     cuda_file!("expression/routines.cuh"),
     cuda_file!("forward/attention_portable.cu"),
     cuda_file!("forward/attention_sm80.cu"),

@@ -22,7 +22,7 @@ pub use backward::{
     Backward, BackwardCall, BackwardInputs, BackwardWalk, GradientViews, GradientsMut, WalkedUnit,
     reference as backward_reference, walk_backward_schedule,
 };
-pub use classes::{Classify, ClassifyCall};
+pub use classes::{Classify, ClassifyCall, ReadLists, ReadListsCall};
 pub use device::FILES;
 pub use forward::{reference, walk_default_schedule};
 pub use merge::{Merge, MergeCall};
@@ -32,5 +32,7 @@ pub use schedule::{Unit, Walk};
 
 /// Users' own score and mask rules.
 pub mod rules {
-    pub use crate::expression::{Bool, Captures, Float, Int, MAX_TABLES, Operand, RuleBuilder, Rules, Table};
+    pub use crate::expression::{
+        Bool, Captures, Float, Int, Long, MAX_TABLES, Operand, RuleBuilder, Rules, SharedRules, Table,
+    };
 }

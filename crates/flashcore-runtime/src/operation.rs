@@ -32,6 +32,11 @@ pub trait Operation: Clone + Eq + Debug + Send + Sync + 'static {
     /// Checks that a kernel built for this problem can run `other`: the same, but for smaller sizes.
     fn admits(&self, other: &Self) -> Result<()>;
 
+    /// Whatever the problem points to and does not own. A plan keeps it alive.
+    fn held(&self) -> Option<Arc<dyn std::any::Any + Send + Sync>> {
+        None
+    }
+
     /// The largest problem of its class of sizes. It admits all of the class, so that they can share one plan.
     fn rounded_up(&self) -> Self {
         self.clone()

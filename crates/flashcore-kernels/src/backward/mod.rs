@@ -38,6 +38,10 @@ impl Operation for Backward {
         }
     }
 
+    fn held(&self) -> Option<std::sync::Arc<dyn std::any::Any + Send + Sync>> {
+        self.forward.scoring.rules?.held()
+    }
+
     fn admits(&self, other: &Self) -> Result<()> {
         self.expect_admitted(other)
     }

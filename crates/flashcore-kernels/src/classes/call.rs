@@ -7,7 +7,7 @@ use crate::expression::{Bound, Captures, Rules};
 use crate::problem::{MAX_LENGTH, expect_contiguous};
 
 /// A GPU's grid has a block of threads for each.
-const MAX_BLOCKS: usize = 1 << 30;
+pub(super) const MAX_BLOCKS: usize = 1 << 30;
 
 /// The problem of classing blocks by these rules' mask.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -59,13 +59,22 @@ impl<'a> ClassifyCall<'a> {
 
     /// Checks the outputs, which stay borrowed as long as the result.
     pub fn results<'b>(&self, device: &Device, open: ViewMut<'b>, full: ViewMut<'b>) -> Result<[View<'b>; 2]> {
-        let views = [open.into_view(), full.into_view()];
-        for (name, view) in ["open", "full"].into_iter().zip(&views) {
-            expect_device(name, view, device)?;
-            expect_dtype(name, view, DType::Bool)?;
-            expect_shape(name, view, &self.shape)?;
-            expect_contiguous(name, view)?;
-        }
-        Ok(views)
+        expect_tables(device, &self.shape, open, full)
     }
+}
+
+pub(super) fn expect_tables<'b>(
+    device: &Device,
+    shape: &[usize],
+    open: ViewMut<'b>,
+    full: ViewMut<'b>,
+) -> Result<[View<'b>; 2]> {
+    let views = [open.into_view(), full.into_view()];
+    for (name, view) in ["open", "full"].into_iter().zip(&views) {
+        expect_device(name, view, device)?;
+        expect_dtype(name, view, DType::Bool)?;
+        expect_shape(name, view, shape)?;
+        expect_contiguous(name, view)?;
+    }
+    Ok(views)
 }

@@ -3,10 +3,15 @@
 mod call;
 mod cpu;
 mod gpu;
+mod lists;
+
+use std::any::Any;
+use std::sync::Arc;
 
 pub use call::{Classify, ClassifyCall};
 use flashcore_runtime::compile::File;
 use flashcore_runtime::{Candidate, Hardware, Operation, Result, Scope, View};
+pub use lists::{ReadLists, ReadListsCall};
 
 impl Operation for Classify {
     type Call<'a> = ClassifyCall<'a>;
@@ -24,6 +29,10 @@ impl Operation for Classify {
             Hardware::Cpu(cpu) => cpu::candidate(cpu),
             Hardware::Gpu(specs) => gpu::candidate(self, &specs),
         }])
+    }
+
+    fn held(&self) -> Option<Arc<dyn Any + Send + Sync>> {
+        self.0.held()
     }
 
     fn admits(&self, other: &Self) -> Result<()> {

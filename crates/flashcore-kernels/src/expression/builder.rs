@@ -6,7 +6,9 @@ use flashcore_runtime::check::invalid;
 use flashcore_runtime::{DType, Mistake, Result};
 
 use super::node::{Id, Node, Op};
-use super::program::{Draft, MAX_AXES, MAX_SCALARS, MAX_TABLES, Rules, TableType, last_index_word, stride_word};
+use super::program::{
+    Draft, MAX_AXES, MAX_SCALARS, MAX_TABLES, Program, Rules, SharedRules, TableType, last_index_word, stride_word,
+};
 use super::values::{Bool, Float, Int, Table, Value};
 
 /// A GPU's kernel holds a copy of a rule for each of a thread's scores, so these bound the time that it takes to compile.
@@ -98,19 +100,39 @@ impl RuleBuilder {
     /// The next of the tensors that each call gives in its [`Captures`](super::Captures). It has up to four axes, of
     /// f16, bf16, f32, i32 or bool.
     pub fn table(&self, dtype: DType, axes: usize) -> Table<'_> {
+        self.declare(TableType { dtype, axes, is_long: false })
+    }
+
+    /// As [`Self::table`], for [`Captures::long_table`](super::Captures::long_table).
+    #[doc(hidden)]
+    pub fn long_table(&self, axes: usize) -> Table<'_> {
+        self.declare(TableType { dtype: DType::I32, axes, is_long: true })
+    }
+
+    fn declare(&self, table: TableType) -> Table<'_> {
         let tables = &mut self.draft.borrow_mut().tables;
         if tables.len() == MAX_TABLES {
             self.refuse(format!("at most {MAX_TABLES} captured tensors"), "more");
-        } else if axes > MAX_AXES {
-            self.refuse(format!("captured tensors of at most {MAX_AXES} axes"), axes);
+        } else if table.axes > MAX_AXES {
+            self.refuse(format!("captured tensors of at most {MAX_AXES} axes"), table.axes);
         } else {
-            tables.push(TableType { dtype, axes });
+            tables.push(table);
         }
         Table { builder: self, index: tables.len().saturating_sub(1) }
     }
 
     /// The rules: `score` gives each score's new value, and `mask` whether the query sees the key.
     pub fn build(&self, score: Option<Float>, mask: Option<Bool>) -> Result<Rules> {
+        self.finish(score, mask).map(Rules::new)
+    }
+
+    /// As [`Self::build`], for a face that may meet new rules in every call.
+    #[doc(hidden)]
+    pub fn build_shared(&self, score: Option<Float>, mask: Option<Bool>) -> Result<SharedRules> {
+        self.finish(score, mask).map(SharedRules::new)
+    }
+
+    fn finish(&self, score: Option<Float>, mask: Option<Bool>) -> Result<Program> {
         let score = score.map(|score| self.own(score.0));
         let mask = mask.map(|mask| self.own(mask.0));
         if let Some((expected, got)) = self.mistake.get() {
@@ -120,7 +142,7 @@ impl RuleBuilder {
         if program.mask.as_ref().is_some_and(|mask| mask.nodes.iter().any(|node| node.op == Op::Score)) {
             return Err(invalid(Mistake::Value, "rules", "a mask that does not depend on the score", "one that does"));
         }
-        Ok(Rules::new(program))
+        Ok(program)
     }
 
     fn refuse(&self, expected: impl ToString, got: impl ToString) {
@@ -172,10 +194,20 @@ impl RuleBuilder {
         Int(self.node(Op::IntWord, &[], last_index_word(table, axis.min(axes)) as u32)) + 1
     }
 
+    /// The low and the high word of an entry.
+    pub(super) fn look_up_long(&self, table: usize, indices: &[Int]) -> [Value<'_>; 2] {
+        if self.draft.borrow().tables.get(table).is_some_and(|table| !table.is_long) {
+            self.refuse("a table of i64 for this lookup", "another");
+        }
+        [Op::LoadLow, Op::LoadHigh].map(|op| self.look_up(table, indices, &[(DType::I32, op)]))
+    }
+
     /// `loads` has the operation for each type that the table may be of.
     pub(super) fn look_up(&self, table: usize, indices: &[Int], loads: &[(DType, Op)]) -> Value<'_> {
         let nothing = Value { builder: self, id: 0 };
-        let Some(TableType { dtype, axes }) = self.draft.borrow().tables.get(table).copied() else { return nothing };
+        let Some(TableType { dtype, axes, .. }) = self.draft.borrow().tables.get(table).copied() else {
+            return nothing;
+        };
         let Some(&(_, op)) = loads.iter().find(|(known, _)| *known == dtype) else {
             let types: Vec<String> = loads.iter().map(|(dtype, _)| dtype.to_string()).collect();
             self.refuse(format!("a table of {} for this lookup", types.join(" or ")), dtype);

@@ -21,6 +21,7 @@ const MAX_ELEMENTS: usize = i32::MAX as usize;
 #[must_use]
 pub struct Captures<'a> {
     tables: [Option<View<'a>>; MAX_TABLES],
+    are_long: [bool; MAX_TABLES],
     scalars: [(DType, u32); MAX_SCALARS],
     /// These count all that were given, which may be too many.
     table_count: usize,
@@ -36,7 +37,13 @@ impl Default for Captures<'_> {
 impl<'a> Captures<'a> {
     /// None.
     pub const fn new() -> Self {
-        Self { tables: [None; MAX_TABLES], scalars: [(DType::I32, 0); MAX_SCALARS], table_count: 0, scalar_count: 0 }
+        Self {
+            tables: [None; MAX_TABLES],
+            are_long: [false; MAX_TABLES],
+            scalars: [(DType::I32, 0); MAX_SCALARS],
+            table_count: 0,
+            scalar_count: 0,
+        }
     }
 
     /// Adds the next tensor. It has any strides, at least one element, and fewer than 2^31.
@@ -46,6 +53,18 @@ impl<'a> Captures<'a> {
         }
         self.table_count += 1;
         self
+    }
+
+    /// Adds the next tensor, which is of i64, as the i32 view of its low words.
+    ///
+    /// # Safety
+    /// Each element of the view is the first half of an aligned i64, which stays readable as long as the view.
+    #[doc(hidden)]
+    pub unsafe fn long_table(mut self, low_words: View<'a>) -> Self {
+        if let Some(is_long) = self.are_long.get_mut(self.table_count) {
+            *is_long = true;
+        }
+        self.table(low_words)
     }
 
     /// Adds the next scalar. A graph keeps the value that it was captured with; use a table for one that changes.
@@ -92,6 +111,10 @@ impl<'a> Bound<'a> {
         for (index, (declared, view)) in tables.iter().zip(captures.tables.iter().flatten()).enumerate() {
             expect_device("captures", view, device)?;
             expect_dtype("captures", view, declared.dtype)?;
+            if declared.is_long != captures.are_long[index] {
+                let expected = format!("the declared width of integers for table {index}");
+                return Err(invalid(Mistake::DType, "captures", expected, "another"));
+            }
             let shape = view.shape();
             let elements = shape.iter().fold(1_usize, |count, &extent| count.saturating_mul(extent));
             let along = |(extent, stride): (&usize, &usize)| extent.saturating_sub(1).saturating_mul(*stride);

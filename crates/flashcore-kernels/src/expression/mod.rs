@@ -4,17 +4,20 @@
 //! - `derivative`: a graph's derivatives, as more nodes.
 //! - `diagonals` and `schedule`: how the CPU takes a routine through its registers.
 //! - `program`: the routines of a pair of rules.
-//! - `builder` and `values`: the typed way to write those.
+//! - `builder`, `values` and `long`: the typed way to write those.
 //! - `captures`: the tensors and scalars that they read in one call.
-//! - `reference` and `vectors`: their evaluation, for one score in f64 and for a fragment. `cuda/expression` is the GPU's.
+//! - `scalars`, `reference` and `vectors`: their evaluation, for one lane, for one score in f64 and for a fragment.
+//!   `cuda/expression` is the GPU's.
 
 mod builder;
 mod captures;
 mod derivative;
 mod diagonals;
+mod long;
 mod node;
 mod program;
 mod reference;
+mod scalars;
 mod schedule;
 mod values;
 mod vectors;
@@ -23,8 +26,9 @@ pub use builder::RuleBuilder;
 pub use captures::Captures;
 pub(crate) use captures::{Bound, DeviceCaptures};
 pub(crate) use diagonals::RowRun;
+pub use long::Long;
 pub(crate) use program::Routine;
-pub use program::{MAX_TABLES, Rules};
+pub use program::{MAX_TABLES, Rules, SharedRules};
 pub(crate) use reference::Indices;
 pub use values::{Bool, Float, Int, Operand, Table};
 pub(crate) use vectors::{Evaluator, Grid, Strided};

@@ -1,4 +1,5 @@
-//! The operations of an expression, and a graph of them. Every value is 32 bits: an f32, an i32, or a truth as 0 or 1.
+//! The operations of an expression, and a graph of them. Every value is 32 bits: an f32, an i32, a truth as 0 or 1,
+//! or one word of an i64.
 
 use std::collections::HashMap;
 
@@ -22,18 +23,30 @@ pub(super) enum Op {
     LoadF32,
     LoadInt,
     LoadBool,
+    LoadLow,
+    LoadHigh,
+    /// No slope passes through it.
     Copy,
     ToFloat,
     ToInt,
+    /// The word that its immediate names.
+    ToLong,
     IntAbs,
     Abs,
     Negate,
     Floor,
+    Round,
+    RoundToF16,
+    RoundToBF16,
     Sqrt,
     Exp,
+    Exp2,
     Log,
+    Log2,
+    Log10,
     Tanh,
     Sigmoid,
+    PrincipalAngle,
     // With two.
     IntAdd,
     IntSub,
@@ -48,10 +61,17 @@ pub(super) enum Op {
     IntLess,
     IntAtMost,
     IntEqual,
+    // These two take the words of an i64.
+    LongToFloat,
+    Saturate,
     Add,
     Sub,
     Mul,
     Div,
+    /// C's `fmod`, whose quotient is rounded towards zero.
+    Fmod,
+    Pow,
+    // At a tie these two have the first operand's slope, unless the immediate is `SHARES_TIES`.
     Min,
     Max,
     Less,
@@ -59,11 +79,24 @@ pub(super) enum Op {
     Equal,
     // With three.
     Select,
+    // With four: the words of two i64. Each gives the word of its result that its immediate names.
+    LongAdd,
+    LongSub,
+    LongMul,
+    LongDiv,
+    LongPow,
+    LongLess,
 }
+
+pub(super) const MAX_OPERANDS: usize = 4;
+pub(super) const LOW_WORD: u32 = 0;
+pub(super) const HIGH_WORD: u32 = 1;
+pub(super) const SHARES_TIES: u32 = 1;
 
 impl Op {
     fn arity(self) -> usize {
-        [Self::LoadF16, Self::IntAdd, Self::Select].into_iter().filter(|&first| self as u8 >= first as u8).count()
+        let firsts = [Self::LoadF16, Self::IntAdd, Self::Select, Self::LongAdd];
+        firsts.into_iter().filter(|&first| self as u8 >= first as u8).count()
     }
 
     pub fn loads_float(self) -> bool {
@@ -71,12 +104,14 @@ impl Op {
     }
 
     pub fn loads(self) -> bool {
-        self.loads_float() || matches!(self, Self::LoadInt | Self::LoadBool)
+        self.loads_float() || matches!(self, Self::LoadInt | Self::LoadBool | Self::LoadLow | Self::LoadHigh)
     }
 
     /// Whether the last bit of a float that it is given can change its result by a whole step.
     pub fn decides(self) -> bool {
-        matches!(self, Self::ToInt | Self::Floor | Self::Less | Self::AtMost | Self::Equal)
+        let rounds = matches!(self, Self::Floor | Self::Round | Self::RoundToF16 | Self::RoundToBF16);
+        let wraps = matches!(self, Self::Fmod | Self::PrincipalAngle);
+        rounds || wraps || matches!(self, Self::ToInt | Self::ToLong | Self::Less | Self::AtMost | Self::Equal)
     }
 }
 
@@ -87,13 +122,13 @@ pub(super) type Id = u16;
 pub(super) struct Node {
     pub op: Op,
     /// Those that it does not have are 0.
-    pub all_operands: [Id; 3],
+    pub all_operands: [Id; MAX_OPERANDS],
     pub immediate: u32,
 }
 
 impl Node {
     pub fn new(op: Op, operands: &[Id], immediate: u32) -> Self {
-        let mut all_operands = [0; 3];
+        let mut all_operands = [0; MAX_OPERANDS];
         all_operands[..op.arity()].copy_from_slice(operands);
         Self { op, all_operands, immediate }
     }

@@ -1,8 +1,9 @@
 //! A pair of rules in their finished form: a routine for each value that a kernel may want of them.
 
+use std::any::Any;
 use std::collections::HashSet;
 use std::hash::{Hash, Hasher};
-use std::sync::{LazyLock, Mutex, PoisonError};
+use std::sync::{Arc, LazyLock, Mutex, MutexGuard, PoisonError};
 
 use flashcore_runtime::DType;
 use flashcore_runtime::compile::Source;
@@ -65,7 +66,9 @@ impl Routine {
     /// Whether a GPU can afford a copy of it for each of a thread's scores, in a path that few steps take.
     pub fn is_light(&self) -> bool {
         const MOST_NODES: usize = 24;
-        let divides = |node: &Node| matches!(node.op, Op::IntDiv | Op::IntRem | Op::Div);
+        let divides = |node: &Node| {
+            matches!(node.op, Op::IntDiv | Op::IntRem | Op::Div | Op::Fmod | Op::Pow | Op::LongDiv | Op::LongPow)
+        };
         self.nodes.len() <= MOST_NODES && !self.loads() && !self.nodes.iter().any(divides)
     }
 
@@ -73,11 +76,11 @@ impl Routine {
         self.nodes.iter().any(|node| node.op == op)
     }
 
-    /// Three numbers for each node, as `evaluate.cuh` reads them.
+    /// Three numbers for each node, as `evaluate.cuh` reads them. A fourth operand shares the immediate's, which is then small.
     fn words(&self) -> impl Iterator<Item = u32> {
         self.nodes.iter().zip(&self.is_decisive).flat_map(|(node, &is_decisive)| {
-            let [a, b, c] = node.all_operands.map(u32::from);
-            [node.op as u32 | u32::from(is_decisive) << 8 | a << 16, b | c << 16, node.immediate]
+            let [a, b, c, d] = node.all_operands.map(u32::from);
+            [node.op as u32 | u32::from(is_decisive) << 8 | a << 16, b | c << 16, node.immediate | d << 16]
         })
     }
 }
@@ -98,6 +101,8 @@ pub(crate) struct Lookup {
 pub(super) struct TableType {
     pub dtype: DType,
     pub axes: usize,
+    /// Whether its i32 are the low words of i64.
+    pub is_long: bool,
 }
 
 /// What a builder has gathered.
@@ -171,17 +176,51 @@ fn row_major_place(graph: &mut Graph, table: usize, indices: &[Id]) -> Id {
 
 /// A score rule, a mask rule, or both, from a [`RuleBuilder`](super::RuleBuilder), whose documentation has an example.
 ///
-/// Equal rules share their kernels. Like those, each distinct pair stays in memory until the program ends.
+/// Equal rules share their kernels. They are `Copy`, so each distinct pair stays in memory until the program ends: a
+/// number that changes belongs in a [scalar](super::RuleBuilder::int_scalar).
 #[derive(Clone, Copy)]
 pub struct Rules(pub(crate) &'static Program);
 
+/// Rules that are freed once neither a clone of this nor a plan holds them.
+#[derive(Clone, Debug)]
+pub struct SharedRules(Arc<Program>);
+
+/// Each program that is in use, once, so that equal rules have equal addresses.
+fn known_programs() -> MutexGuard<'static, HashSet<Arc<Program>>> {
+    static KNOWN: LazyLock<Mutex<HashSet<Arc<Program>>>> = LazyLock::new(Mutex::default);
+    KNOWN.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+fn intern(program: Program) -> Arc<Program> {
+    let mut known = known_programs();
+    let kept = known.get(&program).cloned().unwrap_or_else(|| Arc::new(program));
+    known.insert(kept.clone());
+    kept
+}
+
+impl SharedRules {
+    pub(super) fn new(program: Program) -> Self {
+        known_programs().retain(|program| Arc::strong_count(program) > 1);
+        Self(intern(program))
+    }
+
+    /// # Safety
+    /// No copy of the result is used after this is dropped. Plans do not count, since they hold their own rules.
+    pub unsafe fn rules(&self) -> Rules {
+        // SAFETY: the caller's promise.
+        Rules(unsafe { &*Arc::as_ptr(&self.0) })
+    }
+}
+
 impl Rules {
     pub(super) fn new(program: Program) -> Self {
-        static KNOWN: LazyLock<Mutex<HashSet<&'static Program>>> = LazyLock::new(Mutex::default);
-        let mut known = KNOWN.lock().unwrap_or_else(PoisonError::into_inner);
-        let kept = known.get(&program).copied().unwrap_or_else(|| Box::leak(Box::new(program)));
-        known.insert(kept);
-        Self(kept)
+        // SAFETY: this count is never given back, so the program is never freed.
+        Self(unsafe { &*Arc::into_raw(intern(program)) })
+    }
+
+    /// What a plan holds, so that [`SharedRules`] outlive it.
+    pub(crate) fn held(self) -> Option<Arc<dyn Any + Send + Sync>> {
+        Some(known_programs().get(self.0)?.clone())
     }
 
     /// Whether the mask differs between sequences, and between heads.

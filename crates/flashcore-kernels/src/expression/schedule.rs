@@ -2,7 +2,7 @@
 //! call, once for a vector of rows, once for a tile's keys, once for each diagonal, or for every score.
 
 use super::diagonals::follow_distance;
-use super::node::{BY_KEY, BY_ROW, Node, Op, variations};
+use super::node::{BY_KEY, BY_ROW, MAX_OPERANDS, Node, Op, variations};
 
 /// What the first registers of diagonals hold.
 const PLACES: [Op; 3] = [Op::Head, Op::Query, Op::Key];
@@ -31,7 +31,7 @@ pub(super) struct Step {
     pub immediate: u32,
     pub result: Register,
     /// Those that it does not have repeat its result.
-    pub operands: [Register; 3],
+    pub operands: [Register; MAX_OPERANDS],
 }
 
 /// Its stages, in order. A node's single vector has the node's own number.
@@ -157,7 +157,7 @@ impl Schedule {
 }
 
 fn step(node: &Node, result: Register, registers: &[Register]) -> Step {
-    let mut operands = [result; 3];
+    let mut operands = [result; MAX_OPERANDS];
     for (register, operand) in operands.iter_mut().zip(node.operands()) {
         *register = registers[operand];
     }

@@ -5,7 +5,7 @@ use std::f32::consts::FRAC_1_PI;
 use flashcore_runtime::DType;
 
 use super::builder::RuleBuilder;
-use super::node::{Id, Op};
+use super::node::{Id, Op, SHARES_TIES};
 
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Value<'b> {
@@ -18,7 +18,7 @@ impl<'b> Value<'b> {
         self.builder.node(op, &[self], 0)
     }
 
-    fn binary(self, op: Op, other: Value) -> Self {
+    pub fn binary(self, op: Op, other: Value) -> Self {
         self.builder.node(op, &[self, other], 0)
     }
 }
@@ -229,7 +229,7 @@ impl<'b> Float<'b> {
         Int(self.0.unary(Op::ToInt))
     }
 
-    /// Its sine, within 10⁻⁶ for magnitudes up to 10,000. It counts as about 35 operations.
+    /// Its sine, within 10⁻⁶ for magnitudes up to 10²⁰. It counts as about 35 operations.
     pub fn sin(self) -> Self {
         self.sine_after(0.0)
     }
@@ -245,9 +245,10 @@ impl<'b> Float<'b> {
         const PI_HIGH: f32 = 3.140_625;
         const PI_LOW: f32 = (std::f64::consts::PI - PI_HIGH as f64) as f32;
         const SERIES: [f32; 5] = [-1.0 / 39_916_800.0, 1.0 / 362_880.0, -1.0 / 5040.0, 1.0 / 120.0, -1.0 / 6.0];
-        let nearest = (self * FRAC_1_PI + (half_turns + 0.5)).floor();
+        let angle = Self(self.0.unary(Op::PrincipalAngle));
+        let nearest = (angle * FRAC_1_PI + (half_turns + 0.5)).floor();
         let turns = nearest - half_turns;
-        let rest = self - turns * PI_HIGH - turns * PI_LOW;
+        let rest = angle - turns * PI_HIGH - turns * PI_LOW;
         let square = rest * rest;
         let mut series = self.0.builder.float(SERIES[0]);
         for coefficient in SERIES.into_iter().skip(1) {
@@ -255,6 +256,47 @@ impl<'b> Float<'b> {
         }
         let sine = rest + rest * square * series;
         sine.when((nearest.to_int() & 1).equals(0), -sine)
+    }
+}
+
+/// What the Python package needs besides, for a rule to mean what it does in PyTorch.
+#[doc(hidden)]
+impl<'b> Float<'b> {
+    functions!(
+        /// The nearest whole number, and the even one at a tie.
+        round Round,
+        /// The nearest f16. Its slope passes unchanged.
+        round_to_f16 RoundToF16,
+        /// The same for bf16.
+        round_to_bf16 RoundToBF16,
+        /// 2 to its power.
+        exp2 Exp2,
+        /// Its logarithm to the base 2.
+        log2 Log2,
+        /// Its logarithm to the base 10.
+        log10 Log10,
+        /// The same value, with no slope.
+        detach Copy
+    );
+
+    /// For a base that is not negative.
+    pub fn pow(self, exponent: Self) -> Self {
+        Self(self.with(Op::Pow, exponent))
+    }
+
+    /// The exact remainder of a quotient that is rounded towards zero.
+    pub fn fmod(self, divisor: Self) -> Self {
+        Self(self.with(Op::Fmod, divisor))
+    }
+
+    /// As [`Self::min`], but at a tie each operand has half of the slope.
+    pub fn min_sharing_ties(self, other: Self) -> Self {
+        Self(self.0.builder.node(Op::Min, &[self.0, other.0], SHARES_TIES))
+    }
+
+    /// The same for [`Self::max`].
+    pub fn max_sharing_ties(self, other: Self) -> Self {
+        Self(self.0.builder.node(Op::Max, &[self.0, other.0], SHARES_TIES))
     }
 }
 

@@ -1,7 +1,8 @@
 //! Rules over a fragment of a CPU's scores. It takes one operation at a time across the whole fragment, so that
 //! interpreting costs little beside computing.
 
-use std::f32::consts::{LOG2_E, SQRT_2};
+use std::f32::consts::LOG2_E;
+use std::f64::consts::{LN_2, LN_10};
 
 use bytemuck::{Zeroable, cast_slice, cast_slice_mut};
 use flashcore_runtime::cpu::{Exponential, Scalar, Scratch, Simd, Stored, outlined, tanh};
@@ -9,8 +10,9 @@ use flashcore_runtime::{bf16, f16};
 
 use super::captures::{Bound, DeviceCaptures};
 use super::diagonals::RowRun;
-use super::node::Op;
+use super::node::{MAX_OPERANDS, Op};
 use super::program::Routine;
+use super::scalars::{exp2, join, ln, of_longs, pow, principal_angle, quotient, saturate, word};
 use super::schedule::{Register, Step};
 
 /// The most keys of a grid, and so its most vectors.
@@ -188,11 +190,16 @@ unsafe fn spread<S: Simd>(simd: S, grid: &Grid<S>, keys: *const S::f32s, full: *
 
 /// Applies `function`, which the compiler vectorises, to the bits of each lane.
 #[inline(always)]
-fn by_lane<S: Simd>(operands: [S::f32s; 3], function: impl Fn(u32, u32, u32) -> u32) -> S::f32s {
+fn by_lane<S: Simd>(operands: [S::f32s; MAX_OPERANDS], function: impl Fn(u32, u32, u32, u32) -> u32) -> S::f32s {
     let mut result = [S::f32s::zeroed()];
     let bits = cast_slice::<_, u32>(&operands);
     for (lane, value) in cast_slice_mut::<_, u32>(&mut result).iter_mut().enumerate() {
-        *value = function(bits[lane], bits[S::F32_LANES + lane], bits[2 * S::F32_LANES + lane]);
+        *value = function(
+            bits[lane],
+            bits[S::F32_LANES + lane],
+            bits[2 * S::F32_LANES + lane],
+            bits[3 * S::F32_LANES + lane],
+        );
     }
     result[0]
 }
@@ -212,6 +219,7 @@ unsafe fn run<S: Simd>(
 ) {
     let result = locate(step.result);
     let [first, second, third] = [locate(step.operands[0]), locate(step.operands[1]), locate(step.operands[2])];
+    let fourth = locate(step.operands[3]);
     let immediate = step.immediate;
     let splat = |bits: u32| simd.splat_f32s(f32::from_bits(bits));
     macro_rules! each {
@@ -223,6 +231,7 @@ unsafe fn run<S: Simd>(
                         first.at($index).read_unaligned(),
                         second.at($index).read_unaligned(),
                         third.at($index).read_unaligned(),
+                        fourth.at($index).read_unaligned(),
                     ]
                 };
                 let value = $value;
@@ -233,7 +242,7 @@ unsafe fn run<S: Simd>(
     }
     macro_rules! vectors {
         (|$a:pat_param, $b:pat_param| $value:expr) => {
-            each!(|index, [$a, $b, _]| $value)
+            each!(|index, [$a, $b, _, _]| $value)
         };
     }
     macro_rules! bits {
@@ -241,7 +250,16 @@ unsafe fn run<S: Simd>(
             each!(|index, operands| by_lane::<S>(
                 operands,
                 #[inline(always)]
-                |$a, $b, $c| $value
+                |$a, $b, $c, _| $value
+            ))
+        };
+    }
+    macro_rules! longs {
+        ($op:expr) => {
+            each!(|index, operands| by_lane::<S>(
+                operands,
+                #[inline(always)]
+                |a, b, c, d| word(of_longs($op, join(a, b), join(c, d)), immediate)
             ))
         };
     }
@@ -262,8 +280,11 @@ unsafe fn run<S: Simd>(
         };
     }
     macro_rules! load {
-        ($entry:ty, $to_bits:expr) => {{
-            let table = captures.tables[immediate as usize] as *const $entry;
+        ($entry:ty, $to_bits:expr) => {
+            load!($entry, 0, $to_bits)
+        };
+        ($entry:ty, $skipped:literal, $to_bits:expr) => {{
+            let table = (captures.tables[immediate as usize] as *const $entry).wrapping_add($skipped);
             // SAFETY: the caller's promise, and an offset comes from clamped indices.
             bits!(|offset, _, _| $to_bits(unsafe { table.add(offset as usize).read_unaligned() }))
         }};
@@ -278,25 +299,36 @@ unsafe fn run<S: Simd>(
         Op::IntWord | Op::FloatWord => vectors!(|_, _| splat(captures.words[immediate as usize])),
         Op::LoadF16 => load!(f16, |entry: f16| entry.widen().to_bits()),
         Op::LoadBF16 => load!(bf16, |entry: bf16| entry.widen().to_bits()),
-        Op::LoadF32 | Op::LoadInt => load!(u32, std::convert::identity),
+        Op::LoadF32 | Op::LoadInt | Op::LoadLow => load!(u32, std::convert::identity),
+        Op::LoadHigh => load!(u32, 1, std::convert::identity),
         Op::LoadBool => load!(u8, |entry: u8| u32::from(entry != 0)),
         Op::Copy => vectors!(|a, _| a),
         Op::ToFloat => bits!(|a, _, _| (a as i32 as f32).to_bits()),
         Op::ToInt => floats!(|a, _| a as i32 as u32),
+        Op::ToLong => floats!(|a, _| word(a as i64, immediate)),
         Op::IntAbs => ints!(|a, _| a.wrapping_abs()),
         Op::Abs => bits!(|a, _, _| a & !SIGN_BIT),
         Op::Negate => bits!(|a, _, _| a ^ SIGN_BIT),
         Op::Floor => floats!(|a, _| a.floor().to_bits()),
+        Op::Round => floats!(|a, _| a.round_ties_even().to_bits()),
+        Op::RoundToF16 => floats!(|a, _| f16::from_f32_const(a).widen().to_bits()),
+        Op::RoundToBF16 => floats!(|a, _| bf16::from_f32_const(a).widen().to_bits()),
         Op::Sqrt => floats!(|a, _| a.sqrt().to_bits()),
         Op::Exp => vectors!(|a, _| exp(simd, a)),
-        Op::Log => floats!(|a, _| ln(a).to_bits()),
+        Op::Exp2 => floats!(|a, _| exp2(a.into()).to_bits()),
+        Op::Log | Op::Log2 | Op::Log10 => {
+            let ln_base = if step.op == Op::Log2 { LN_2 } else { LN_10 };
+            let factor = if step.op == Op::Log { 1.0 } else { ln_base.recip() };
+            floats!(|a, _| ((ln(a) * factor) as f32).to_bits())
+        }
         Op::Tanh => vectors!(|a, _| tanh(simd, a)),
         Op::Sigmoid => vectors!(|a, _| sigmoid(simd, a)),
+        Op::PrincipalAngle => floats!(|a, _| principal_angle(a).to_bits()),
         Op::IntAdd => bits!(|a, b, _| a.wrapping_add(b)),
         Op::IntSub => bits!(|a, b, _| a.wrapping_sub(b)),
         Op::IntMul => bits!(|a, b, _| a.wrapping_mul(b)),
-        Op::IntDiv => ints!(|a, b| quotient(a, b)),
-        Op::IntRem => ints!(|a, b| if b == 0 { 0 } else { a.wrapping_sub(quotient(a, b).wrapping_mul(b)) }),
+        Op::IntDiv => ints!(|a, b| quotient(a, b) as i32),
+        Op::IntRem => ints!(|a, b| if b == 0 { 0 } else { a.wrapping_sub((quotient(a, b) as i32).wrapping_mul(b)) }),
         Op::IntMin => ints!(|a, b| a.min(b)),
         Op::IntMax => ints!(|a, b| a.max(b)),
         Op::And => bits!(|a, b, _| a & b),
@@ -305,17 +337,45 @@ unsafe fn run<S: Simd>(
         Op::IntLess => ints!(|a, b| a < b),
         Op::IntAtMost => ints!(|a, b| a <= b),
         Op::IntEqual => ints!(|a, b| a == b),
+        Op::LongToFloat => bits!(|a, b, _| (join(a, b) as f32).to_bits()),
+        Op::Saturate => bits!(|a, b, _| saturate(join(a, b)) as u32),
         Op::Add => vectors!(|a, b| simd.add_f32s(a, b)),
         Op::Sub => vectors!(|a, b| simd.sub_f32s(a, b)),
         Op::Mul => vectors!(|a, b| simd.mul_f32s(a, b)),
         Op::Div => vectors!(|a, b| simd.div_f32s(a, b)),
+        Op::Fmod => floats!(|a, b| (a % b).to_bits()),
+        Op::Pow => floats!(|a, b| pow(a, b).to_bits()),
         Op::Min => floats!(|a, b| if (a <= b) | a.is_nan() { a } else { b }.to_bits()),
         Op::Max => floats!(|a, b| if (a >= b) | a.is_nan() { a } else { b }.to_bits()),
         Op::Less => floats!(|a, b| u32::from(a < b)),
         Op::AtMost => floats!(|a, b| u32::from(a <= b)),
         Op::Equal => floats!(|a, b| u32::from(a == b)),
         Op::Select => bits!(|a, b, c| if a != 0 { b } else { c }),
+        Op::LongAdd => longs!(Op::LongAdd),
+        Op::LongSub => longs!(Op::LongSub),
+        Op::LongMul => longs!(Op::LongMul),
+        Op::LongDiv => each!(|index, operands| long_quotients::<S>(operands, immediate)),
+        Op::LongPow => longs!(Op::LongPow),
+        Op::LongLess => longs!(Op::LongLess),
     }
+}
+
+/// Most i64 that a rule divides would fit an i32, and only those can be divided a vector at a time.
+#[inline(always)]
+fn long_quotients<S: Simd>(operands: [S::f32s; MAX_OPERANDS], which: u32) -> S::f32s {
+    let excess = by_lane::<S>(
+        operands,
+        #[inline(always)]
+        |a, b, c, d| b.wrapping_add(a >> 31) | d.wrapping_add(c >> 31),
+    );
+    if cast_slice::<_, u32>(&[excess]).iter().fold(0, |all, lane| all | lane) == 0 {
+        return by_lane::<S>(
+            operands,
+            #[inline(always)]
+            |a, _, c, _| word(quotient(a as i32, c as i32), which),
+        );
+    }
+    by_lane::<S>(operands, |a, b, c, d| word(of_longs(Op::LongDiv, join(a, b), join(c, d)), which))
 }
 
 /// The bits of `first` and the numbers after it.
@@ -326,15 +386,6 @@ fn ascending<S: Simd>(first: usize) -> S::f32s {
         *value = (first as u32).wrapping_add(lane as u32);
     }
     vector[0]
-}
-
-/// Rounded down. No vector divides integers, but an f64 quotient of two i32 is near enough to round rightly.
-#[inline(always)]
-fn quotient(a: i32, b: i32) -> i32 {
-    // Adding `1.5 · 2⁵²` leaves a whole number in the low bits.
-    const ROUNDER: f64 = 6_755_399_441_055_744.0;
-    let whole = (f64::from(a) / f64::from(b)).floor();
-    if b == 0 { 0 } else { (whole + ROUNDER).to_bits() as i32 }
 }
 
 /// `exp(-|x|)`.
@@ -356,56 +407,4 @@ fn sigmoid<S: Simd>(simd: S, x: S::f32s) -> S::f32s {
     let decay = decay(simd, x);
     let numerator = simd.select_f32s(simd.greater_than_f32s(x, simd.splat_f32s(0.0)), one, decay);
     simd.div_f32s(numerator, simd.add_f32s(one, decay))
-}
-
-/// By the series of `2·atanh((m − 1) / (m + 1))`, for `x = m · 2ᵉ`. It is in f64, so nearly always rounds as the true
-/// value does: rules round logarithms into buckets.
-#[inline(always)]
-fn ln(x: f32) -> f32 {
-    const FRACTION_BITS: u32 = 52;
-    const TERMS: usize = 7;
-    let bits = f64::from(x).to_bits();
-    let exponent = (bits.wrapping_sub(f64::from(SQRT_2 / 2.0).to_bits()) as i64 >> FRACTION_BITS) as i32;
-    let fraction = f64::from_bits(bits.wrapping_sub((i64::from(exponent) << FRACTION_BITS) as u64));
-    let ratio = (fraction - 1.0) / (fraction + 1.0);
-    let mut series = 0.0;
-    for term in (0..TERMS).rev() {
-        series = series * (ratio * ratio) + 2.0 / (2 * term + 1) as f64;
-    }
-    let finite = (f64::from(exponent) * std::f64::consts::LN_2 + ratio * series) as f32;
-    let special = if x == 0.0 {
-        f32::NEG_INFINITY
-    } else if x < 0.0 {
-        f32::NAN
-    } else {
-        x
-    };
-    if x > 0.0 && x < f32::INFINITY { finite } else { special }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn the_logarithm_rounds_as_f64s_does() {
-        let mut random = fastrand::Rng::with_seed(0);
-        let special = [0.0, -0.0, -1.0, 1.0, 2.0, 16.0, f32::INFINITY, f32::NAN, f32::MAX, 1e-45];
-        for x in special.into_iter().chain((0..20_000).map(|_| f32::from_bits(random.u32(..0x7f80_0000)))) {
-            let exact = f64::from(x).ln() as f32;
-            assert!(ln(x) == exact || (ln(x).is_nan() && exact.is_nan()), "{x}");
-        }
-    }
-
-    #[test]
-    fn quotients_round_down_at_the_extremes() {
-        let values = [i32::MIN, i32::MIN + 1, -7, -2, -1, 1, 2, 7, i32::MAX - 1, i32::MAX];
-        for a in values {
-            assert_eq!(quotient(a, 0), 0);
-            for b in values {
-                let exact = (i64::from(a) * i64::from(b.signum())).div_euclid(i64::from(b).abs());
-                assert_eq!(quotient(a, b), exact as i32, "{a} / {b}");
-            }
-        }
-    }
 }

@@ -34,6 +34,10 @@ impl Operation for Problem {
         })
     }
 
+    fn held(&self) -> Option<std::sync::Arc<dyn std::any::Any + Send + Sync>> {
+        self.scoring.rules?.held()
+    }
+
     fn admits(&self, other: &Self) -> Result<()> {
         self.expect_admitted(other)
     }

@@ -64,6 +64,9 @@ impl<'a> Call<'a> {
         }
         if let Some((mask, block)) = &blocks {
             batch.limit_lengths_to(mask, *block);
+            if let Some(lengths) = inputs.block_mask_lengths {
+                batch.expect_classed(mask, lengths, query_heads, options.rules)?;
+            }
         }
 
         let sizes = batch.sizes;

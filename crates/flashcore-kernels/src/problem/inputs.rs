@@ -29,6 +29,7 @@ pub struct AttentionInputs<'a> {
     pub(crate) mask: Option<View<'a>>,
     pub(crate) block_mask: Option<(View<'a>, [usize; 2])>,
     pub(crate) full_blocks: Option<View<'a>>,
+    pub(crate) block_mask_lengths: Option<[usize; 2]>,
     pub(crate) captures: Option<&'a Captures<'a>>,
     pub(crate) alibi_slopes: Option<View<'a>>,
     pub(crate) sinks: Option<View<'a>>,
@@ -63,6 +64,7 @@ impl<'a> AttentionInputs<'a> {
             mask: None,
             block_mask: None,
             full_blocks: None,
+            block_mask_lengths: None,
             captures: None,
             alibi_slopes: None,
             sinks: None,
@@ -88,6 +90,12 @@ impl<'a> AttentionInputs<'a> {
     /// not be evaluated.
     pub fn full_blocks(self, mask: impl Into<View<'a>>) -> Self {
         Self { full_blocks: Some(mask.into()), ..self }
+    }
+
+    /// Says that [`Self::block_mask`] is the mask rule's classes for so many queries and keys. A call that those do not
+    /// cover is then refused.
+    pub fn block_mask_lengths(self, lengths: [usize; 2]) -> Self {
+        Self { block_mask_lengths: Some(lengths), ..self }
     }
 
     /// The tensors and scalars that the call's rules read.

@@ -7,6 +7,7 @@ mod culprit;
 mod dropout;
 mod inputs;
 mod options;
+mod ruled;
 mod serving;
 mod value;
 
