@@ -20,8 +20,8 @@ thread_local! {
 #[pyo3(signature = (threads, call, out, lse, /))]
 pub fn attention(py: Python, threads: usize, call: &Bound<PyTuple>, out: Tensor, lse: Option<Tensor>) -> PyResult<()> {
     let fields = Vec::from_iter(call);
-    let mut captures = None;
-    let Call { site, attention, inputs } = Call::read(threads, call, &fields, &mut captures, Pass::Forward)?;
+    let mut ruled = None;
+    let Call { site, attention, inputs } = Call::read(threads, call, &fields, &mut ruled, Pass::Forward)?;
     let out = site.write("out", out)?;
     let lse = match lse {
         Some(lse) => Some(site.write("lse", lse)?),
@@ -65,8 +65,8 @@ fn with_call<R: Send>(
     work: impl FnOnce(&Call, &Stream) -> Result<R> + Send,
 ) -> PyResult<R> {
     let fields = Vec::from_iter(packed);
-    let mut captures = None;
-    let call = Call::read(threads, packed, &fields, &mut captures, Pass::Forward)?;
+    let mut ruled = None;
+    let call = Call::read(threads, packed, &fields, &mut ruled, Pass::Forward)?;
     call.site.run(packed.py(), |stream| work(&call, stream))
 }
 

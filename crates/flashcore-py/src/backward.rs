@@ -25,8 +25,8 @@ pub fn attention_backward<'py>(
     gradients: Vec<Option<Owned<'py>>>,
 ) -> PyResult<()> {
     let fields = Vec::from_iter(call);
-    let mut captures = None;
-    let Call { site, attention, inputs } = Call::read(threads, call, &fields, &mut captures, Pass::Backward)?;
+    let mut ruled = None;
+    let Call { site, attention, inputs } = Call::read(threads, call, &fields, &mut ruled, Pass::Backward)?;
     let (out, lse, d_out, d_lse) = &results;
     let mut inputs =
         BackwardInputs::new(inputs, site.read("out", out)?, site.read("lse", lse)?, site.read("d_out", d_out)?);

@@ -1,5 +1,7 @@
 //! An attention call, as `_call.py` packs it.
 
+use std::sync::Arc;
+
 use flashcore_api::rules::Captures;
 use flashcore_api::{Alignment, Attention, AttentionInputs, Layout, View};
 use pyo3::conversion::FromPyObjectOwned;
@@ -7,7 +9,7 @@ use pyo3::exceptions::PyTypeError;
 use pyo3::prelude::*;
 use pyo3::types::PyTuple;
 
-use crate::rules::Parsed;
+use crate::rules::Built;
 use crate::tensors::{Site, Tensor};
 
 /// The fields for captured tensors.
@@ -18,6 +20,9 @@ pub struct Call<'a> {
     pub attention: Attention,
     pub inputs: AttentionInputs<'a>,
 }
+
+/// The rules that a [`Call`] points to, and what they capture.
+pub type Ruled<'a> = Option<(Arc<Built>, Captures<'a>)>;
 
 #[derive(PartialEq)]
 pub enum Pass {
@@ -41,12 +46,12 @@ fn is_latent(packed: &Bound<PyTuple>, k: &View, v: &View) -> PyResult<bool> {
 }
 
 impl<'a> Call<'a> {
-    /// Reads `fields`, which are those of `packed`, in their order. What rules capture is kept in `captures`.
+    /// Reads `fields`, which are those of `packed`, in their order. Any rules are kept in `ruled`.
     pub fn read(
         threads: usize,
         packed: &Bound<PyTuple>,
         fields: &'a [Bound<PyAny>],
-        captures: &'a mut Option<Captures<'a>>,
+        ruled: &'a mut Ruled<'a>,
         pass: Pass,
     ) -> PyResult<Self> {
         let mut fields = Fields::new(fields);
@@ -100,13 +105,18 @@ impl<'a> Call<'a> {
         }
         call.add(&mut fields, "full_blocks", AttentionInputs::full_blocks)?;
         let text: String = fields.value("rules")?;
+        let scalars = fields.value::<Option<Vec<f64>>>("rule_scalars")?.unwrap_or_default();
+        let tables = fields.several("tables", TABLES)?;
         if !text.is_empty() {
-            let parsed = Parsed::of(&text)?;
-            let scalars: Option<Vec<f64>> = fields.value("rule_scalars")?;
-            let tables: Vec<Tensor> = fields.0.take(TABLES).collect();
-            let found = parsed.captures(&call.site, &tables, &scalars.unwrap_or_default())?;
-            call.inputs = call.inputs.captures(captures.insert(found));
-            call.attention = call.attention.rules(parsed.rules);
+            let built = Built::of(&text, call.inputs.index_bound(), &scalars)?;
+            let captures = built.captures(&call.site, tables, &scalars)?;
+            let (built, captures) = ruled.insert((built, captures));
+            call.inputs = call.inputs.captures(captures);
+            // SAFETY: `ruled` outlives the call, and no caller keeps `attention` past it.
+            call.attention = call.attention.rules(unsafe { built.rules() });
+        }
+        if let Some(lengths) = fields.value("block_mask_lengths")? {
+            call.inputs = call.inputs.block_mask_lengths(lengths);
         }
         Ok(call)
     }
@@ -135,6 +145,14 @@ impl<'a, 'py> Fields<'a, 'py> {
 
     pub fn next(&mut self, name: &str) -> PyResult<Tensor<'a, 'py>> {
         self.0.next().ok_or_else(|| PyTypeError::new_err(format!("{name}: missing from the call")))
+    }
+
+    fn several(&mut self, name: &str, count: usize) -> PyResult<&'a [Bound<'py, PyAny>]> {
+        let rest = self.0.as_slice();
+        for _ in 0..count {
+            self.next(name)?;
+        }
+        Ok(&rest[..count])
     }
 
     /// The next field, unless it is `None`.

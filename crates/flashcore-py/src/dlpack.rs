@@ -52,6 +52,19 @@ impl Description {
         Ok(description)
     }
 
+    /// The low words of int64, with no further axis. Each is the first half of an aligned int64.
+    pub fn of_low_words(name: &str, tensor: &Bound<PyAny>) -> PyResult<Self> {
+        let mut description = Self::typed(name, tensor, |given| match (given.code, given.bits, given.lanes) {
+            (DLDataTypeCode::INT, 64, 1) => Ok(DType::I32),
+            _ => Err(PyTypeError::new_err(format!("{name}: expected int64, got {}", type_name(given)))),
+        })?;
+        if !description.first.cast::<i64>().is_aligned() {
+            return Err(invalid(name, "int64 at multiples of 8 bytes", "others"));
+        }
+        description.strides = description.strides.map(|stride| stride.wrapping_mul(2));
+        Ok(description)
+    }
+
     #[inline]
     fn typed(name: &str, tensor: &Bound<PyAny>, dtype: impl FnOnce(DLDataType) -> PyResult<DType>) -> PyResult<Self> {
         let describe = exchange(name, tensor)?.dltensor_from_py_object_no_sync;

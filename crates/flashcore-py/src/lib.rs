@@ -26,7 +26,7 @@ mod native {
     #[pymodule_export]
     use crate::grouped::{grouped, permute, unpermute};
     #[pymodule_export]
-    use crate::rules::classify;
+    use crate::rules::{classify, read_block_lists};
     #[pymodule_export]
     use crate::sparse::{Pattern, download, keep_in_graph};
     #[pymodule_export]

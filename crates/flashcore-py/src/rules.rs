@@ -1,173 +1,92 @@
-//! Users' rules, from the text that `_rules/trace.py` writes, and the classing of blocks by them.
-//!
-//! The text is steps that are parted by semicolons. Each is a name and some numbers, which are mostly those of earlier
-//! steps. Exported programs hold it, so its first word is its version.
+//! Users' rules for one call, and the classes of its blocks.
+
+mod steps;
 
 use std::cell::RefCell;
 use std::collections::HashMap;
+use std::sync::Arc;
 
-use flashcore_api::DType;
-use flashcore_api::rules::{BlockClasses, Bool, Captures, Float, Int, RuleBuilder, Rules, Table};
-use pyo3::exceptions::PyValueError;
+use flashcore_api::rules::{BlockClasses, Captures, Rules, SharedRules};
 use pyo3::prelude::*;
+use steps::{Bounds, Declarations};
 
 use crate::attention::PLANS;
-use crate::error::to_python;
 use crate::tensors::{Site, Tensor};
 
-const VERSION: &str = "rules1";
-const TABLE_TYPES: [DType; 5] = [DType::F16, DType::BF16, DType::F32, DType::I32, DType::Bool];
+/// Far more than a model has. A thread forgets them all at this many, and building one again takes microseconds.
+const MOST_TEXTS: usize = 128;
+const MOST_BOUNDS_FOR_A_TEXT: usize = 4;
+/// Two of the first multiply within an i32, and four of the second add. So few tiers keep kernels from being compiled again.
+const TIERS: [i32; 3] = [(1 << 15) - 1, (1 << 29) - 1, i32::MAX];
 
-#[derive(Clone)]
-pub struct Parsed {
-    pub rules: Rules,
-    /// Whether each scalar is an int.
-    scalars_are_ints: Vec<bool>,
+/// The rules of a text, for calls within some bounds.
+pub struct Built {
+    shared: SharedRules,
+    bounds: Bounds,
+    declarations: Declarations,
 }
 
-#[derive(Clone, Copy)]
-enum Value<'b> {
-    Bool(Bool<'b>),
-    Int(Int<'b>),
-    Float(Float<'b>),
-    Table(Table<'b>, DType),
+fn tier(magnitude: f64) -> i32 {
+    TIERS.into_iter().find(|&tier| magnitude <= tier.into()).unwrap_or(i32::MAX)
 }
 
-impl Parsed {
-    pub fn of(text: &str) -> PyResult<Self> {
-        thread_local! {
-            static KNOWN: RefCell<HashMap<String, Parsed>> = RefCell::default();
+impl Bounds {
+    fn of(declarations: &Declarations, index_bound: usize, scalars: &[f64]) -> Self {
+        let kinds = scalars.iter().zip(&declarations.scalars_are_ints);
+        Self {
+            places: tier(index_bound.saturating_sub(1) as f64),
+            scalars: kinds.map(|(scalar, &is_int)| if is_int { tier(scalar.abs()) } else { 0 }).collect(),
         }
-        if let Some(known) = KNOWN.with_borrow(|known| known.get(text).cloned()) {
+    }
+}
+
+impl Built {
+    /// For a call whose sequences, heads, queries and keys are all below `index_bound`.
+    pub fn of(text: &str, index_bound: usize, scalars: &[f64]) -> PyResult<Arc<Self>> {
+        thread_local! {
+            static KNOWN: RefCell<HashMap<String, Vec<Arc<Built>>>> = RefCell::default();
+        }
+        let suits = |built: &&Arc<Self>| built.bounds == Bounds::of(&built.declarations, index_bound, scalars);
+        if let Some(known) = KNOWN.with_borrow(|known| known.get(text)?.iter().find(suits).cloned()) {
             return Ok(known);
         }
-        let parsed = Self::parse(text)?;
-        KNOWN.with_borrow_mut(|known| known.insert(text.into(), parsed.clone()));
-        Ok(parsed)
-    }
-
-    fn parse(text: &str) -> PyResult<Self> {
-        let malformed = |step: &str| PyValueError::new_err(format!("rules: expected traced steps, got {step:?}"));
-        let mut steps = text.split(';');
-        steps.next().filter(|&first| first == VERSION).ok_or_else(|| malformed("another version"))?;
-        let builder = RuleBuilder::new();
-        let mut values = Vec::new();
-        let mut scalars_are_ints = Vec::new();
-        let mut score = None;
-        let mut mask = None;
-        for step in steps {
-            let mut words = step.split(' ');
-            let name = words.next().unwrap_or_default();
-            let numbers: Vec<i64> = words.map(str::parse).collect::<Result<_, _>>().map_err(|_| malformed(step))?;
-            let operands: Option<Vec<Value>> = numbers.iter().map(|&at| values.get(at as usize).copied()).collect();
-            match (name, operands.as_deref()) {
-                ("new_score", Some(&[Value::Float(value)])) => score = Some(value),
-                ("is_seen", Some(&[Value::Bool(value)])) => mask = Some(value),
-                (_, operands) => {
-                    let value = leaf(&builder, name, &numbers, &values).or_else(|| operation(name, operands?));
-                    values.push(value.ok_or_else(|| malformed(step))?);
-                    scalars_are_ints.extend(name.strip_suffix("_scalar").map(|kind| kind == "int"));
-                }
+        let declarations = Declarations::of(text);
+        let bounds = Bounds::of(&declarations, index_bound, scalars);
+        let built = Arc::new(Self { shared: steps::build(text, &bounds)?, bounds, declarations });
+        KNOWN.with_borrow_mut(|known| {
+            if known.len() == MOST_TEXTS {
+                known.clear();
             }
-        }
-        Ok(Self { rules: builder.build(score, mask).map_err(|error| to_python(&[], error))?, scalars_are_ints })
+            let of_text = known.entry(text.into()).or_default();
+            of_text.insert(0, built.clone());
+            of_text.truncate(MOST_BOUNDS_FOR_A_TEXT);
+        });
+        Ok(built)
     }
 
-    pub fn captures<'a>(&self, site: &Site, tables: &[Tensor<'a, '_>], scalars: &[f64]) -> PyResult<Captures<'a>> {
+    /// # Safety
+    /// As for [`SharedRules::rules`].
+    pub unsafe fn rules(&self) -> Rules {
+        // SAFETY: the caller's promise.
+        unsafe { self.shared.rules() }
+    }
+
+    pub fn captures<'a>(&self, site: &Site, tables: &'a [Bound<PyAny>], scalars: &[f64]) -> PyResult<Captures<'a>> {
         let mut captures = Captures::new();
-        for table in tables.iter().filter(|table| !table.is_none()) {
-            captures = captures.table(site.read("captures", table)?);
+        for (at, table) in tables.iter().filter(|table| !table.is_none()).enumerate() {
+            captures = if self.declarations.tables_are_long.get(at) == Some(&true) {
+                // SAFETY: the view is of the low words of aligned i64.
+                unsafe { captures.long_table(site.read_low_words("captures", table)?) }
+            } else {
+                captures.table(site.read("captures", table)?)
+            };
         }
         for (at, &scalar) in scalars.iter().enumerate() {
-            let is_int = self.scalars_are_ints.get(at) == Some(&true);
+            let is_int = self.declarations.scalars_are_ints.get(at) == Some(&true);
             captures = if is_int { captures.int(scalar as i32) } else { captures.float(scalar as f32) };
         }
         Ok(captures)
     }
-}
-
-/// A step whose numbers are not all those of other steps.
-fn leaf<'b>(builder: &'b RuleBuilder, name: &str, numbers: &[i64], values: &[Value<'b>]) -> Option<Value<'b>> {
-    Some(match (name, numbers) {
-        ("score", []) => Value::Float(builder.score()),
-        ("sequence", []) => Value::Int(builder.sequence()),
-        ("head", []) => Value::Int(builder.head()),
-        ("query", []) => Value::Int(builder.query()),
-        ("key", []) => Value::Int(builder.key()),
-        ("int_scalar", []) => Value::Int(builder.int_scalar()),
-        ("float_scalar", []) => Value::Float(builder.float_scalar()),
-        ("bool", &[value]) => Value::Bool(builder.bool(value != 0)),
-        ("int", &[value]) => Value::Int(builder.int(value.try_into().ok()?)),
-        ("float", &[bits]) => Value::Float(builder.float(f32::from_bits(bits.try_into().ok()?))),
-        ("table", &[dtype, axes]) => {
-            let dtype = *TABLE_TYPES.get(dtype as usize)?;
-            Value::Table(builder.table(dtype, axes as usize), dtype)
-        }
-        ("extent", &[table, axis]) => {
-            let Value::Table(table, _) = values.get(table as usize)? else { return None };
-            Value::Int(table.extent(axis as usize))
-        }
-        _ => return None,
-    })
-}
-
-fn operation<'b>(name: &str, operands: &[Value<'b>]) -> Option<Value<'b>> {
-    use Value::{Bool, Float, Int, Table};
-    macro_rules! of_numbers {
-        ($kind:ident, $a:ident, $b:ident) => {
-            match name {
-                "add" => $kind($a + $b),
-                "sub" => $kind($a - $b),
-                "mul" => $kind($a * $b),
-                "div" => $kind($a / $b),
-                "min" => $kind($a.min($b)),
-                "max" => $kind($a.max($b)),
-                "less" => Bool($a.less_than($b)),
-                "at_most" => Bool($a.at_most($b)),
-                "equal" => Bool($a.equals($b)),
-                _ => return None,
-            }
-        };
-    }
-    Some(match (name, operands) {
-        ("at", &[Table(table, dtype), ref indices @ ..]) => {
-            let as_int = |index: &Value<'b>| if let Int(index) = index { Some(*index) } else { None };
-            let indices: Vec<_> = indices.iter().map(as_int).collect::<Option<_>>()?;
-            match dtype {
-                DType::Bool => Bool(table.bool_at(&indices)),
-                DType::I32 => Int(table.int_at(&indices)),
-                _ => Float(table.float_at(&indices)),
-            }
-        }
-        ("where", &[Bool(condition), Bool(a), Bool(b)]) => Bool(a.when(condition, b)),
-        ("where", &[Bool(condition), Int(a), Int(b)]) => Int(a.when(condition, b)),
-        ("where", &[Bool(condition), Float(a), Float(b)]) => Float(a.when(condition, b)),
-        ("to_int", &[Bool(a)]) => Int(a.to_int()),
-        ("to_int", &[Float(a)]) => Int(a.to_int()),
-        ("to_float", &[Int(a)]) => Float(a.to_float()),
-        ("abs", &[Int(a)]) => Int(a.abs()),
-        ("abs", &[Float(a)]) => Float(a.abs()),
-        ("neg", &[Int(a)]) => Int(-a),
-        ("neg", &[Float(a)]) => Float(-a),
-        ("floor", &[Float(a)]) => Float(a.floor()),
-        ("sqrt", &[Float(a)]) => Float(a.sqrt()),
-        ("exp", &[Float(a)]) => Float(a.exp()),
-        ("ln", &[Float(a)]) => Float(a.ln()),
-        ("tanh", &[Float(a)]) => Float(a.tanh()),
-        ("sigmoid", &[Float(a)]) => Float(a.sigmoid()),
-        ("sin", &[Float(a)]) => Float(a.sin()),
-        ("cos", &[Float(a)]) => Float(a.cos()),
-        ("and", &[Bool(a), Bool(b)]) => Bool(a & b),
-        ("or", &[Bool(a), Bool(b)]) => Bool(a | b),
-        ("xor", &[Bool(a), Bool(b)]) => Bool(a ^ b),
-        ("and", &[Int(a), Int(b)]) => Int(a & b),
-        ("or", &[Int(a), Int(b)]) => Int(a | b),
-        ("xor", &[Int(a), Int(b)]) => Int(a ^ b),
-        ("rem", &[Int(a), Int(b)]) => Int(a % b),
-        (_, &[Int(a), Int(b)]) => of_numbers!(Int, a, b),
-        (_, &[Float(a), Float(b)]) => of_numbers!(Float, a, b),
-        _ => return None,
-    })
 }
 
 /// Fills two new bool tensors with whether the mask shows any score of each block, and all. `allocate` makes each from
@@ -185,11 +104,37 @@ pub fn classify<'py>(
     let py = like.py();
     let (text, tables, scalars) = &traced;
     let site = Site::of("device", like, threads, &[])?;
-    let parsed = Parsed::of(text)?;
-    let captures = parsed.captures(&site, &Vec::from_iter(tables), scalars)?;
-    let shape = site.run(py, |stream| BlockClasses::shape(stream.device(), parsed.rules, &captures, scores, block))?;
+    let built = Built::of(text, scores.into_iter().fold(0, usize::max), scalars)?;
+    let captures = built.captures(&site, tables, scalars)?;
+    // SAFETY: `built` outlives both uses.
+    let rules = unsafe { built.rules() };
+    let shape = site.run(py, |stream| BlockClasses::shape(stream.device(), rules, &captures, scores, block))?;
     let [open, full] = [allocate.call1((shape,))?, allocate.call1((shape,))?];
     let views = (site.write("open", &open)?, site.write("full", &full)?);
-    site.run(py, |stream| PLANS.with(|plans| plans.classify(stream, parsed.rules, &captures, scores, block, views)))?;
+    site.run(py, |stream| PLANS.with(|plans| plans.classify(stream, rules, &captures, scores, block, views)))?;
     Ok([open, full])
+}
+
+/// Fills `open` and `full` from the counts and the indices of a `BlockMask`'s partial blocks, and of its full ones.
+#[pyfunction]
+#[pyo3(signature = (threads, open, full, counts, indices, full_counts, full_indices, /))]
+pub fn read_block_lists(
+    threads: usize,
+    open: Tensor,
+    full: Tensor,
+    counts: Tensor,
+    indices: Tensor,
+    full_counts: Option<Tensor>,
+    full_indices: Option<Tensor>,
+) -> PyResult<()> {
+    const NAME: &str = "block_mask";
+    let site = Site::of(NAME, open, threads, &[])?;
+    let mut lists = [None; 2];
+    for (list, given) in lists.iter_mut().zip([Some((counts, indices)), full_counts.zip(full_indices)]) {
+        if let Some((counts, indices)) = given {
+            *list = Some([site.read(NAME, counts)?, site.read(NAME, indices)?]);
+        }
+    }
+    let tables = (site.write(NAME, open)?, site.write(NAME, full)?);
+    site.run(open.py(), |stream| PLANS.with(|plans| plans.read_block_lists(stream, lists, tables)))
 }

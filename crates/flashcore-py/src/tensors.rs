@@ -58,6 +58,11 @@ impl Site {
         self.read_as(name, tensor, Description::of_words)
     }
 
+    /// Views int64 as [`Description::of_low_words`] does.
+    pub fn read_low_words<'a>(&self, name: &'static str, tensor: Tensor<'a, '_>) -> PyResult<View<'a>> {
+        self.read_as(name, tensor, Description::of_low_words)
+    }
+
     fn read_as<'a>(&self, name: &'static str, tensor: Tensor<'a, '_>, describe: Describe) -> PyResult<View<'a>> {
         self.view(name, tensor, describe, |device, Description { first, dtype, rank, shape, strides, .. }| {
             // SAFETY: DLPack says that this memory is on this device. The tensor is borrowed for `'a`, and its library

@@ -10,6 +10,8 @@ from transformers.models.t5.modeling_t5 import T5Attention
 
 READY = runpy.run_path(str(Path(__file__).parents[1] / "examples/rules.py"))
 TOKENS = 300
+SECONDS = torch.arange(2, dtype=torch.float64) + 1.7e9
+VECTORS = torch.ones(2, 4)
 
 
 def dense(q, k, v, score_mod=None, mask_mod=None):
@@ -103,13 +105,42 @@ def test_packed_sequences_count_their_own_places(device):
     assert_rounded(got, flashcore.attention(q, k, v, causal=True, align="top-left", **packing))
 
 
+def test_integers_that_need_64_bits(device, dtype):
+    q, k, v = (x.detach().to(dtype) for x in inputs(device))
+    tokens = torch.arange(TOKENS, device=device)
+    times, document = tokens * 5000 + 2**40, (tokens // 99) << 32
+    offsets = torch.tensor([[[[7]]], [[[2**33]]]], device=device)
+
+    def score_mod(s, b, h, i, j):
+        return s - (times[i] - times[j]) ** 2 / 1e11
+
+    def mask_mod(b, h, i, j):
+        return (document[i] == document[j]) & (j <= i + offsets[b, 0, 0, 0])
+
+    got = flashcore.attention(q, k, v, score_mod=score_mod, mask_mod=mask_mod)
+    assert_rounded(got, dense(q, k, v, score_mod, mask_mod))
+
+
+@pytest.mark.parametrize(("keys", "factor"), [(300, 3), (300, 2**30), (70_000, 3)])
+def test_integers_widen_with_the_lengths_and_the_scalars(keys, factor):
+    q, k = torch.randn(1, 1, 2, 8), torch.randn(1, 1, keys, 8)
+
+    def score_mod(s, b, h, i, j):
+        return s + (i - j) ** 2 % 7 + j * factor % 5
+
+    assert_rounded(flashcore.flex_attention(q, k, k, score_mod), dense(q, k, k, score_mod))
+
+
 def test_it_runs_under_the_compiler(device):
     qkv, slopes = inputs(device), torch.rand(4, device=device) / 64
 
     def score_mod(s, b, h, i, j):
         return s - slopes[h] * (i - j).abs()
 
-    attend = torch.compile(lambda *x: 2 * flashcore.flex_attention(*x, score_mod, enable_gqa=True), backend="aot_eager")
+    def doubled(*qkv):
+        return 2 * flashcore.flex_attention(*qkv, score_mod, enable_gqa=True)
+
+    attend = torch.compile(doubled, backend="aot_eager", fullgraph=True)
     assert_same_in_both_passes(attend(*qkv), 2 * dense(*qkv, score_mod), qkv)
 
 
@@ -124,7 +155,15 @@ def too_deep(s, b, h, i, j):
         (lambda s, b, h, i, j: torch.lgamma(s), "lgamma"),
         (lambda s, b, h, i, j: s.sum(), "sum"),
         (lambda s, b, h, i, j: s if i > j else -s, "torch.where"),
-        (lambda s, b, h, i, j: s + (i + 2**40), "32 bits"),
+        (lambda s, b, h, i, j: s + (i + 2**70), "64 bits"),
+        (lambda s, b, h, i, j: s + (SECONDS[i] - SECONDS[j]), "float64"),
+        (lambda s, b, h, i, j: s + SECONDS[i].long(), "float64"),
+        (lambda s, b, h, i, j: s + i**-1, "pow"),
+        (lambda s, b, h, i, j: s + torch.dot(VECTORS[i], VECTORS[j]), "dot: "),
+        (lambda s, b, h, i, j: s + VECTORS[i] @ VECTORS[j], "matmul: "),
+        (lambda s, b, h, i, j: s + (VECTORS[i] * VECTORS[j]).sum(), "dot product"),
+        (lambda s, b, h, i, j: s.round(decimals=1), "round: "),
+        (lambda s, b, h, i, j: s.add_(1), "add_"),
         (too_deep, "at most 256 operations"),
     ],
 )

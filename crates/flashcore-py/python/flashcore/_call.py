@@ -61,6 +61,8 @@ class Call(NamedTuple):
     table_5: Tensor | None = None
     table_6: Tensor | None = None
     table_7: Tensor | None = None
+    # The queries and keys of the `BlockMask` that `block_mask` was read from.
+    block_mask_lengths: list[int] | None = None
 
 
 OPTIONAL_TENSORS = tuple(name for name, kind in Call.__annotations__.items() if kind == Tensor | None)

@@ -3,14 +3,16 @@
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from ._attention import attend, attend_with_lse
 from ._call import Call
 from ._routing import expect_tensors
-from ._rules import with_rules
+from ._rules import rule_fields
 
 _SPELLING = "q=query k=key v=value"
+_SHARPNESS = 2.0**30
 
 
 def flex_attention(
@@ -35,28 +37,45 @@ def flex_attention(
     >>> flashcore.flex_attention(x, x, x, lambda score, b, h, i, j: score - slopes[h] * (i - j).abs()).shape
     torch.Size([1, 2, 16, 8])
     """
-    tensors = {"query": query, "key": key, "value": value}
-    expect_tensors(**tensors)
-    for name, tensor in tensors.items():
-        if tensor.dim() != 4:
-            raise ValueError(f"{name}: expected [batch, heads, sequence, head size], got shape {list(tensor.shape)}")
-    if not enable_gqa and key.shape[1] != query.shape[1]:
-        raise ValueError(f"key: expected {query.shape[1]} heads, or enable_gqa, got {key.shape[1]}")
+    if not (type(query) is type(key) is type(value) is Tensor) or query.is_nested or key.is_nested or value.is_nested:
+        expect_tensors(query=query, key=key, value=value)
+    q_shape, k_shape, v_shape = query.shape, key.shape, value.shape
+    if not len(q_shape) == len(k_shape) == len(v_shape) == 4:
+        name, shape = next(x for x in (("query", q_shape), ("key", k_shape), ("value", v_shape)) if len(x[1]) != 4)
+        raise ValueError(f"{name}: expected [batch, heads, sequence, head size], got shape {list(shape)}")
+    if not enable_gqa and k_shape[1] != q_shape[1]:
+        raise ValueError(f"key: expected {q_shape[1]} heads, or enable_gqa, got {k_shape[1]}")
     if return_lse and return_aux is not None:
         raise ValueError("return_lse: expected False beside return_aux")
-    if return_aux is not None and return_aux.max_scores:
-        raise NotImplementedError("return_aux: FlashCore does not serve max_scores")
-    if key.shape[0] == value.shape[0] == 1:
-        key = key.expand(query.shape[0], -1, -1, -1)
-        value = value.expand(query.shape[0], -1, -1, -1)
+    if k_shape[0] == v_shape[0] == 1 and q_shape[0] != 1:
+        key = key.expand(q_shape[0], -1, -1, -1)
+        value = value.expand(q_shape[0], -1, -1, -1)
 
-    call = Call(query, key, value, heads_first=True, bottom_right=False, scale=scale, spelling=_SPELLING)
+    fields = {}
     if score_mod is not None or block_mask is not None:
-        call = with_rules(call, score_mod, None, block_mask)
+        fields = rule_fields(query.device, (q_shape[2], k_shape[2]), score_mod, None, block_mask)
+    call = Call(query, key, value, heads_first=True, bottom_right=False, scale=scale, spelling=_SPELLING, **fields)
     if return_aux is None:
         return attend_with_lse(call, follows_autocast=True) if return_lse else attend(call, follows_autocast=True)
     # The caller has imported this for the request.
     from torch.nn.attention.flex_attention import AuxOutput
 
     out, lse = attend_with_lse(call, follows_autocast=True)
-    return out, AuxOutput(lse=lse if return_aux.lse else None)
+    max_scores = _max_scores(call, lse, score_mod, block_mask) if return_aux.max_scores else None
+    return out, AuxOutput(lse=lse if return_aux.lse else None, max_scores=max_scores)
+
+
+def _max_scores(call: Call, lse: Tensor, score_mod: Callable[..., Any] | None, block_mask: Any) -> Tensor:
+    """Each row's highest score, by a second pass. As in PyTorch it has no gradient.
+
+    `lse` is above that score by at most the logarithm of the count of keys, which is lost in the rounding of a score
+    that is large enough. So the second pass makes all scores large, by an exact factor.
+    """
+
+    def sharpened(score: Tensor, b: Tensor, h: Tensor, i: Tensor, j: Tensor) -> Tensor:
+        return score.new_full((), _SHARPNESS) * (score if score_mod is None else score_mod(score, b, h, i, j))
+
+    with torch.no_grad():
+        fields = rule_fields(lse.device, None, sharpened, None, block_mask)
+        sharp = attend_with_lse(call._replace(**fields), follows_autocast=True)[1]
+        return torch.where(lse.abs() < _SHARPNESS, sharp / _SHARPNESS, lse)

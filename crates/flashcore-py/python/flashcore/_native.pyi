@@ -49,11 +49,21 @@ def classify(
     threads: int,
     like: Tensor,
     traced: tuple[str, list[Tensor], list[float]],
-    scores: tuple[int, int, int, int],
-    block: tuple[int, int],
+    scores: list[int],
+    block: list[int],
     allocate: Callable[[list[int]], Tensor],
     /,
 ) -> list[Tensor]: ...
+def read_block_lists(
+    threads: int,
+    open: Tensor,
+    full: Tensor,
+    counts: Tensor,
+    indices: Tensor,
+    full_counts: Tensor | None,
+    full_indices: Tensor | None,
+    /,
+) -> None: ...
 def copy_pages(threads: int, cache: Tensor, pairs: Tensor, /) -> None: ...
 def merge(
     threads: int,

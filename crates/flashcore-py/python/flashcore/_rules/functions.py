@@ -1,63 +1,61 @@
 """PyTorch's functions as the steps of a trace. `FUNCTIONS` has each by its name there."""
 
+import functools
 import math
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
 
-from .trace import Kind, Node
+import torch
 
-# Higher whole powers go through the logarithm, and so need a positive base.
-_MOST_MULTIPLIED_POWER = 16
+from . import reals
+from .promotion import compute, convert, narrowed, promoted, promoted_to_float, promoted_to_number
+from .reals import Real
+from .trace import Node
 
+Function = Callable[..., Node]
 
-def convert(x: Node, kind: Kind) -> Node:
-    trace = x.trace
-    if x.kind == kind:
-        return x
-    if x.constant is not None and kind > x.kind:
-        return trace.literal(int(x.constant) if kind == Kind.INT else float(x.constant))
-    if kind == Kind.BOOL:
-        return logical_not(equal(x, trace.literal(0)))
-    if kind == Kind.INT:
-        return trace.add("to_int", kind, x, least=0 if x.kind == Kind.BOOL else None)
-    return trace.add("to_float", kind, convert(x, Kind.INT))
+# The highest power of two that an int64 holds.
+_MOST_SHIFT = 62
 
 
-def _alike(a: Node, b: Node, least_kind: Kind) -> tuple[Node, Node]:
-    kind = max(a.kind, b.kind, least_kind)
-    return convert(a, kind), convert(b, kind)
+def _with(function: Function, x: Node, number: float) -> Node:
+    return function(x, x.trace.literal(number))
 
 
-def _arithmetic(name: str, least: Callable[[Node, Node], int | None]) -> Callable[[Node, Node], Node]:
-    """`least` bounds a result of ints from below, if it can."""
+def _of_reals(formula: Callable[..., Real]) -> Function:
+    """As in PyTorch, it works in float32 and rounds once, at the end."""
 
-    def apply(a: Node, b: Node) -> Node:
-        a, b = _alike(a, b, Kind.INT)
-        return a.trace.add(name, a.kind, a, b, least=least(a, b) if a.kind == Kind.INT else None)
+    @functools.wraps(formula)
+    def apply(*operands: Any, inplace: object = None, **options: Any) -> Node:
+        dtype = promoted_to_float(*[x for x in operands if isinstance(x, Node)])
+
+        def real(x: Any) -> Any:
+            return Real(convert(x, dtype)) if isinstance(x, Node) else x
+
+        result = formula(*map(real, operands), **{name: real(x) for name, x in options.items()})
+        return narrowed(result.node, dtype)
 
     return apply
 
 
-def _zero_if_natural(a: Node, b: Node) -> int | None:
-    return 0 if a.least is not None and b.least is not None and min(a.least, b.least) >= 0 else None
+def _step(name: str) -> Function:
+    return _of_reals(lambda x: x.apply(name))
 
 
-_add = _arithmetic("add", lambda a, b: None if a.least is None or b.least is None else a.least + b.least)
-sub = _arithmetic("sub", lambda a, b: None if a.least is None or b.constant is None else a.least - int(b.constant))
-_mul = _arithmetic("mul", _zero_if_natural)
-_divide = _arithmetic("div", _zero_if_natural)
-_min = _arithmetic("min", lambda a, b: None if a.least is None or b.least is None else min(a.least, b.least))
-_max = _arithmetic("max", lambda a, b: max((x.least for x in (a, b) if x.least is not None), default=None))
+def _rounding(formula: Callable[[Real], Real]) -> Function:
+    return lambda x: _of_reals(formula)(x) if x.dtype.is_floating_point else x
 
 
-def _bitwise(name: str) -> Callable[[Node, Node], Node]:
+def _bitwise(name: str) -> Function:
     def apply(a: Node, b: Node) -> Node:
-        a, b = _alike(a, b, Kind.BOOL)
-        if a.kind == Kind.FLOAT:
+        dtype = promoted(a, b)
+        if dtype.is_floating_point:
             raise TypeError(f"bitwise {name}: expected bools or ints, got floats")
         # `and_masks` and `or_masks` start from these.
-        if a.kind == Kind.BOOL and a.constant == (name == "and"):
+        if a.dtype == dtype == torch.bool and name != "xor" and a.constant == (name == "and"):
             return b
-        return a.trace.add(name, a.kind, a, b, least=_zero_if_natural(a, b))
+        return compute(name, dtype, a, b)
 
     return apply
 
@@ -67,27 +65,20 @@ bit_or = _bitwise("or")
 bit_xor = _bitwise("xor")
 
 
-def _or_logical(numeric: Callable[[Node, Node], Node], logical: Callable[[Node, Node], Node]) -> Callable[..., Node]:
-    """Of two bools, PyTorch's result is a bool."""
-    return lambda a, b: logical(a, b) if a.kind == b.kind == Kind.BOOL else numeric(a, b)
-
-
-add = _or_logical(_add, bit_or)
-mul = _or_logical(_mul, bit_and)
-minimum = _or_logical(_min, bit_and)
-maximum = _or_logical(_max, bit_or)
-
-
-def _logical(bitwise: Callable[[Node, Node], Node]) -> Callable[[Node, Node], Node]:
-    return lambda a, b: bitwise(convert(a, Kind.BOOL), convert(b, Kind.BOOL))
+def _logical(bitwise: Function) -> Function:
+    return lambda a, b: bitwise(convert(a, torch.bool), convert(b, torch.bool))
 
 
 def logical_not(x: Node) -> Node:
-    return bit_xor(convert(x, Kind.BOOL), x.trace.literal(True))
+    return _with(bit_xor, convert(x, torch.bool), True)
 
 
-def _comparison(name: str) -> Callable[[Node, Node], Node]:
-    return lambda a, b: a.trace.add(name, Kind.BOOL, *_alike(a, b, Kind.INT))
+def _comparison(name: str) -> Function:
+    def apply(a: Node, b: Node) -> Node:
+        dtype = promoted_to_number(a, b)
+        return a.trace.add(name, torch.bool, convert(a, dtype), convert(b, dtype))
+
+    return apply
 
 
 less = _comparison("less")
@@ -95,184 +86,285 @@ at_most = _comparison("at_most")
 equal = _comparison("equal")
 
 
-def _of_floats(name: str) -> Callable[[Node], Node]:
-    return lambda x: x.trace.add(name, Kind.FLOAT, convert(x, Kind.FLOAT))
-
-
-exp = _of_floats("exp")
-log = _of_floats("ln")
-sqrt = _of_floats("sqrt")
-sigmoid = _of_floats("sigmoid")
-
-
-def _with(function: Callable[[Node, Node], Node], x: Node, number: float) -> Node:
-    return function(x, x.trace.literal(number))
-
-
-def floor(x: Node) -> Node:
-    return x.trace.add("floor", Kind.FLOAT, x) if x.kind == Kind.FLOAT else x
-
-
-def neg(x: Node) -> Node:
-    x = convert(x, max(x.kind, Kind.INT))
-    return x.trace.add("neg", x.kind, x)
-
-
-def absolute(x: Node) -> Node:
-    return x if x.kind == Kind.BOOL else x.trace.add("abs", x.kind, x, least=0 if x.kind == Kind.INT else None)
+def not_equal(a: Node, b: Node) -> Node:
+    return logical_not(equal(a, b))
 
 
 def where(condition: Node, input: Node, other: Node) -> Node:
-    if condition.kind != Kind.BOOL:
-        raise TypeError(f"where: expected a bool condition, got {condition.kind.name.lower()}")
-    a, b = _alike(input, other, Kind.BOOL)
-    return a.trace.add("where", a.kind, condition, a, b, least=_zero_if_natural(a, b))
+    if condition.dtype != torch.bool:
+        raise TypeError(f"where: expected a bool condition, got {condition.dtype}")
+    dtype = promoted(input, other)
+    return input.trace.add("where", dtype, condition, convert(input, dtype), convert(other, dtype))
 
 
-def true_divide(a: Node, b: Node) -> Node:
-    return _divide(*_alike(a, b, Kind.FLOAT))
+def add(a: Node, other: Node, *, alpha: Node | None = None) -> Node:
+    dtype = promoted(a, other)
+    other = other if alpha is None else mul(convert(other, dtype), alpha)
+    return bit_or(a, other) if dtype == torch.bool else compute("add", dtype, a, other)
 
 
-def floor_divide(a: Node, b: Node) -> Node:
-    return floor(_divide(a, b))
+def sub(a: Node, other: Node, *, alpha: Node | None = None) -> Node:
+    dtype = promoted_to_number(a, other)
+    return compute("sub", dtype, a, other if alpha is None else mul(convert(other, dtype), alpha))
 
 
-def trunc(x: Node) -> Node:
-    return where(_with(less, x, 0), neg(floor(neg(x))), floor(x))
+def _scaled(name: str, dtype: torch.dtype, a: Node, b: Node) -> Node:
+    """A Python number that multiplies or divides a 16-bit float is not rounded to that type first."""
+    operands = [convert(x, torch.float32 if x.is_number else dtype) for x in (a, b)]
+    return narrowed(a.trace.add(name, dtype, *operands), dtype)
 
 
-def div(a: Node, b: Node, *, rounding_mode: str | None = None) -> Node:
-    if rounding_mode == "trunc":
-        magnitude = floor_divide(absolute(a), absolute(b))
-        return where(bit_xor(_with(less, a, 0), _with(less, b, 0)), neg(magnitude), magnitude)
-    return floor_divide(a, b) if rounding_mode == "floor" else true_divide(a, b)
+def mul(a: Node, other: Node) -> Node:
+    dtype = promoted(a, other)
+    if dtype.is_floating_point:
+        return _scaled("mul", dtype, a, other)
+    return bit_and(a, other) if dtype == torch.bool else compute("mul", dtype, a, other)
 
 
-def remainder(a: Node, b: Node) -> Node:
-    a, b = _alike(a, b, Kind.INT)
-    if a.kind == Kind.FLOAT:
-        return sub(a, mul(floor_divide(a, b), b))
-    return a.trace.add("rem", Kind.INT, a, b, least=_zero_if_natural(b, b))
+reciprocal = _of_reals(lambda x: 1 / x)
+
+
+def true_divide(a: Node, other: Node) -> Node:
+    # PyTorch divides a Python number so, which can round otherwise.
+    if a.is_number:
+        return mul(reciprocal(other), a)
+    return _scaled("div", promoted_to_float(a, other), a, other)
+
+
+def _of_ints_or_reals(name: str, formula: Callable[[Real, Real], Real]) -> Function:
+    def apply(a: Node, other: Node) -> Node:
+        dtype = promoted_to_number(a, other)
+        return _of_reals(formula)(a, other) if dtype.is_floating_point else compute(name, dtype, a, other)
+
+    return apply
+
+
+floor_divide = _of_ints_or_reals("div", reals.floor_divide)
+remainder = _of_ints_or_reals("rem", reals.remainder)
+trunc = _rounding(reals.trunc)
+
+
+def div(a: Node, other: Node, *, rounding_mode: str | None = None) -> Node:
+    if rounding_mode not in (None, "floor", "trunc"):
+        raise ValueError(f"rounding_mode: expected None, 'floor' or 'trunc', got {rounding_mode!r}")
+    if rounding_mode != "trunc":
+        return floor_divide(a, other) if rounding_mode else true_divide(a, other)
+    if promoted(a, other).is_floating_point:
+        return trunc(true_divide(a, other))
+    quotient = floor_divide(a, other)
+    was_rounded_away = bit_and(_with(less, quotient, 0), _with(not_equal, remainder(a, other), 0))
+    return add(quotient, was_rounded_away)
+
+
+def fmod(a: Node, other: Node) -> Node:
+    dtype = promoted_to_number(a, other)
+    if dtype.is_floating_point:
+        return compute("fmod", dtype, a, other)
+    return sub(a, mul(div(a, other, rounding_mode="trunc"), other))
 
 
 def power(base: Node, exponent: Node) -> Node:
-    number = exponent.constant
-    if number == 0.5:
-        return sqrt(base)
-    if number is not None and abs(number) <= _MOST_MULTIPLIED_POWER and number == int(number):
-        product = convert(base.trace.literal(1), max(base.kind, exponent.kind, Kind.INT))
-        for _ in range(abs(int(number))):
-            product = mul(product, base)
-        return true_divide(base.trace.literal(1), product) if number < 0 else product
-    magnitude = where(_with(equal, exponent, 0), base.trace.literal(1.0), exp(mul(exponent, log(absolute(base)))))
-    # A negative base has a power only if that is whole.
-    is_odd = _with(equal, _with(remainder, exponent, 2), 1)
-    signed = where(is_odd, neg(magnitude), magnitude)
-    of_negative = where(equal(floor(exponent), exponent), signed, base.trace.literal(math.nan))
-    result = where(_with(less, base, 0), of_negative, magnitude)
-    if Kind.FLOAT in (base.kind, exponent.kind):
-        return result
-    return convert(floor(_with(add, result, 0.5)), Kind.INT)
+    dtype = promoted_to_number(base, exponent)
+    if dtype.is_floating_point:
+        return _of_reals(reals.power)(base, exponent)
+    if exponent.constant is None:
+        return compute("pow", dtype, base, exponent)
+    if exponent.constant < 0:
+        raise ValueError(f"pow: expected an exponent that is not negative for an integer, got {exponent.constant}")
+    base = convert(base, dtype)
+    result = base if exponent.constant else convert(base.trace.literal(1), dtype)
+    for bit in f"{int(exponent.constant):b}"[1:]:
+        result = mul(result, result)
+        result = mul(result, base) if bit == "1" else result
+    return result
 
 
-def clamp(x: Node, min: Node | None = None, max: Node | None = None) -> Node:
-    x = x if min is None else maximum(x, min)
-    return x if max is None else minimum(x, max)
+def _shift_type(x: Node, bits: Node) -> torch.dtype:
+    dtype = promoted_to_number(x, bits)
+    if dtype.is_floating_point:
+        raise TypeError("shift: expected ints, got floats")
+    return dtype
 
 
 def _power_of_two(bits: Node) -> Node:
-    if bits.constant is None:
-        raise NotImplementedError("shift: a rule can shift only by a number that is written in it")
-    return bits.trace.literal(1 << int(bits.constant))
+    """An int64, which is 0 for a shift that is negative or too long."""
+    if bits.constant is not None and 0 <= bits.constant <= _MOST_SHIFT:
+        return bits.trace.literal(1 << int(bits.constant))
+    return compute("pow", torch.int64, bits.trace.literal(2), bits)
 
 
-def log1p(x: Node) -> Node:
-    return log(_with(add, x, 1.0))
+def left_shift(x: Node, bits: Node) -> Node:
+    return narrowed(compute("mul", torch.int64, x, _power_of_two(bits)), _shift_type(x, bits))
 
 
-def softplus(x: Node) -> Node:
-    return add(_with(maximum, x, 0.0), log1p(exp(neg(absolute(x)))))
+def right_shift(x: Node, bits: Node) -> Node:
+    divisor = _power_of_two(bits)
+    result = compute("div", torch.int64, x, divisor)
+    if divisor.constant is None:
+        result = where(less(x.trace.literal(0), divisor), result, neg(_with(less, x, 0)))
+    return narrowed(result, _shift_type(x, bits))
 
 
-def _filled(x: Node, number: int) -> Node:
-    return convert(x.trace.literal(bool(number)), x.kind)
+def neg(x: Node) -> Node:
+    return compute("neg", promoted_to_number(x), x)
 
 
-FUNCTIONS: dict[str, Callable[..., Node]] = {
+def absolute(x: Node) -> Node:
+    return x if x.dtype == torch.bool else compute("abs", promoted(x), x)
+
+
+def _extreme(name: str, a: Node, b: Node, shares_ties: bool = True) -> Node:
+    """Unless they share it, the slope at a tie is that of `a`."""
+    dtype = promoted(a, b)
+    if dtype == torch.bool:
+        return bit_and(a, b) if name == "min" else bit_or(a, b)
+    suffix = "_sharing_ties" if shares_ties and dtype.is_floating_point else ""
+    return a.trace.add(name + suffix, dtype, convert(a, dtype), convert(b, dtype))
+
+
+def _extreme_of_two(name: str) -> Function:
+    def apply(a: Node, other: Node) -> Node:
+        if other.is_number:
+            raise NotImplementedError(f"{name}: a rule has no axis to reduce; compare with a number by clamp")
+        return _extreme(name, a, other)
+
+    return apply
+
+
+@functools.cache
+def _slope_at_a_bound(is_number: bool) -> float:
+    """That of `clamp`, which differs between releases of PyTorch."""
+
+    def measure() -> float:
+        x = torch.zeros((), dtype=torch.float32, requires_grad=True)
+        clamped: Any = x.clamp(min=0.0) if is_number else x.clamp(min=x.detach())
+        slopes = clamped.grad_fn(torch.ones_like(x))
+        return float((slopes[0] if isinstance(slopes, tuple) else slopes).detach())
+
+    # A new thread is outside the caller's modes, transforms and tracers.
+    with ThreadPoolExecutor(1) as pool:
+        return pool.submit(measure).result()
+
+
+def clamp(x: Node, min: Node | None = None, max: Node | None = None) -> Node:
+    for name, bound in (("max", min), ("min", max)):
+        if bound is not None:
+            slope = _slope_at_a_bound(bound.is_number) if promoted(x, bound).is_floating_point else 1
+            x = _extreme(name, *((x, bound) if slope else (bound, x)), shares_ties=slope == 0.5)
+    return x
+
+
+def hardtanh(x: Node, min_val: Node | None = None, max_val: Node | None = None, inplace: object = None) -> Node:
+    raised = _extreme("max", min_val or x.trace.literal(-1), x, shares_ties=False)
+    return _extreme("min", max_val or x.trace.literal(1), raised, shares_ties=False)
+
+
+def full_like(x: Node, fill_value: Node, *, dtype: torch.dtype | None = None, device: object = None) -> Node:
+    return convert(fill_value, dtype or x.dtype)
+
+
+def _converter(dtype: torch.dtype) -> Function:
+    return lambda x: convert(x, dtype)
+
+
+def _is_infinite(x: Node) -> Node:
+    return _with(equal, absolute(convert(x, torch.float32)), math.inf)
+
+
+def _reshaped(x: Node, *axes: object, **options: object) -> Node:
+    """Every value has one element, whatever its axes."""
+    if any(isinstance(axis, torch.dtype) for axis in (*axes, *options.values())):
+        raise NotImplementedError("view: a rule cannot read a value's bits as another type")
+    return x
+
+
+# Each key has all the names of its function.
+_BY_NAMES: dict[str, Function] = {
     "add": add,
-    "sub": sub,
-    "mul": mul,
-    "div": div,
-    "divide": div,
-    "truediv": true_divide,
-    "true_divide": true_divide,
-    "floordiv": floor_divide,
-    "floor_divide": floor_divide,
-    "mod": remainder,
-    "remainder": remainder,
+    "sub subtract": sub,
+    "mul multiply": mul,
+    "div divide": div,
+    "truediv true_divide": true_divide,
+    "floordiv floor_divide": floor_divide,
+    "mod remainder": remainder,
+    "fmod": fmod,
     "pow": power,
-    "neg": neg,
-    "pos": lambda x: x,
-    "abs": absolute,
-    "sign": lambda x: convert(sub(less(x.trace.literal(0), x), _with(less, x, 0)), x.kind),
-    "min": minimum,
-    "minimum": minimum,
-    "max": maximum,
-    "maximum": maximum,
-    "clamp": clamp,
-    "clip": clamp,
-    "clamp_min": maximum,
-    "clamp_max": minimum,
-    "lt": less,
-    "le": at_most,
-    "gt": lambda a, b: less(b, a),
-    "ge": lambda a, b: at_most(b, a),
+    "neg negative": neg,
+    "abs absolute": absolute,
+    "sign sgn": lambda x: convert(sub(less(x.trace.literal(0), x), _with(less, x, 0)), x.dtype),
+    "min": _extreme_of_two("min"),
+    "max": _extreme_of_two("max"),
+    "minimum": lambda a, other: _extreme("min", a, other),
+    "maximum": lambda a, other: _extreme("max", a, other),
+    "clamp clip": clamp,
+    "clamp_min": lambda x, min: clamp(x, min),
+    "clamp_max": lambda x, max: clamp(x, None, max),
+    "lt less": less,
+    "le less_equal": at_most,
+    "gt greater": lambda a, b: less(b, a),
+    "ge greater_equal": lambda a, b: at_most(b, a),
     "eq": equal,
-    "ne": lambda a, b: logical_not(equal(a, b)),
-    "and": bit_and,
-    "bitwise_and": bit_and,
-    "or": bit_or,
-    "bitwise_or": bit_or,
-    "xor": bit_xor,
-    "bitwise_xor": bit_xor,
-    "invert": lambda x: logical_not(x) if x.kind == Kind.BOOL else _with(bit_xor, x, -1),
+    "ne not_equal": not_equal,
+    "isnan": lambda x: not_equal(x, x),
+    "isinf": _is_infinite,
+    "isfinite": lambda x: bit_and(equal(x, x), logical_not(_is_infinite(x))),
+    "and bitwise_and": bit_and,
+    "or bitwise_or": bit_or,
+    "xor bitwise_xor": bit_xor,
+    "invert bitwise_not": lambda x: logical_not(x) if x.dtype == torch.bool else _with(bit_xor, x, -1),
     "logical_and": _logical(bit_and),
     "logical_or": _logical(bit_or),
     "logical_xor": _logical(bit_xor),
     "logical_not": logical_not,
-    "lshift": lambda x, bits: mul(x, _power_of_two(bits)),
-    "rshift": lambda x, bits: floor_divide(x, _power_of_two(bits)),
+    "lshift bitwise_left_shift": left_shift,
+    "rshift bitwise_right_shift": right_shift,
     "where": where,
-    "masked_fill": lambda x, mask, value: where(mask, convert(value, x.kind), x),
-    "floor": floor,
-    "ceil": lambda x: neg(floor(neg(x))),
+    "masked_fill": lambda x, mask, value: where(mask, convert(value, x.dtype), x),
+    "floor": _rounding(lambda x: x.apply("floor")),
+    "ceil": _rounding(reals.ceil),
     "trunc": trunc,
-    "square": lambda x: mul(x, x),
-    "sqrt": sqrt,
-    "rsqrt": lambda x: true_divide(x.trace.literal(1), sqrt(x)),
-    "reciprocal": lambda x: true_divide(x.trace.literal(1), x),
-    "exp": exp,
-    "exp2": lambda x: exp(_with(mul, x, math.log(2))),
-    "log": log,
-    "log1p": log1p,
-    "log2": lambda x: _with(true_divide, log(x), math.log(2)),
-    "log10": lambda x: _with(true_divide, log(x), math.log(10)),
-    "sin": _of_floats("sin"),
-    "cos": _of_floats("cos"),
-    "tanh": _of_floats("tanh"),
-    "sigmoid": sigmoid,
-    "log_sigmoid": lambda x: neg(softplus(neg(x))),
-    "softplus": softplus,
-    "relu": lambda x, inplace=None: _with(maximum, x, 0),
-    "silu": lambda x, inplace=None: mul(x, sigmoid(x)),
-    "zeros_like": lambda x: _filled(x, 0),
-    "ones_like": lambda x: _filled(x, 1),
-    "full_like": lambda x, fill_value: convert(fill_value, x.kind),
-    "float": lambda x: convert(x, Kind.FLOAT),
-    "double": lambda x: convert(x, Kind.FLOAT),
-    "int": lambda x: convert(x, Kind.INT),
-    "long": lambda x: convert(x, Kind.INT),
-    "bool": lambda x: convert(x, Kind.BOOL),
-    "type_as": lambda x, other: convert(x, other.kind),
+    "round": _rounding(lambda x: x.apply("round")),
+    "frac": _of_reals(lambda x: x - reals.trunc(x)),
+    "square": lambda x: compute("mul", promoted_to_number(x), x, x),
+    "sqrt": _step("sqrt"),
+    "rsqrt": _of_reals(lambda x: 1 / x.apply("sqrt")),
+    "reciprocal": reciprocal,
+    "exp": _step("exp"),
+    "exp2": _step("exp2"),
+    "expm1": _of_reals(reals.expm1),
+    "log": _step("ln"),
+    "log1p": _of_reals(reals.log1p),
+    "log2": _step("log2"),
+    "log10": _step("log10"),
+    "sin": _step("sin"),
+    "cos": _step("cos"),
+    "tan": _of_reals(lambda x: x.apply("sin") / x.apply("cos")),
+    "tanh": _step("tanh"),
+    "erf": _of_reals(reals.erf),
+    "sigmoid": _step("sigmoid"),
+    "log_sigmoid logsigmoid": _of_reals(lambda x: -reals.softplus(-x)),
+    "softplus": _of_reals(reals.softplus),
+    "relu": lambda x, inplace=None: _extreme("max", x.trace.literal(0), x, shares_ties=False),
+    "leaky_relu": _of_reals(lambda x, negative_slope=0.01: x.when(x > 0, x * negative_slope)),
+    "elu": _of_reals(lambda x, alpha=1.0: x.when(x > 0, reals.expm1(x) * alpha)),
+    "hardtanh": hardtanh,
+    "gelu": _of_reals(reals.gelu),
+    "silu": _of_reals(lambda x: x * x.apply("sigmoid")),
+    "zeros_like": lambda x, dtype=None, device=None: full_like(x, x.trace.literal(False), dtype=dtype),
+    "ones_like": lambda x, dtype=None, device=None: full_like(x, x.trace.literal(True), dtype=dtype),
+    "full_like": full_like,
+    "detach": lambda x: x.trace.add("detach", x.dtype, x) if x.dtype.is_floating_point else x,
+    "pos positive clone contiguous unsqueeze squeeze view reshape flatten": _reshaped,
+    "to": convert,
+    "bool": _converter(torch.bool),
+    "byte": _converter(torch.uint8),
+    "char": _converter(torch.int8),
+    "short": _converter(torch.int16),
+    "int": _converter(torch.int32),
+    "long": _converter(torch.int64),
+    "half": _converter(torch.float16),
+    "bfloat16": _converter(torch.bfloat16),
+    "float": _converter(torch.float32),
+    "double": _converter(torch.float64),
 }
-FUNCTIONS["bitwise_not"] = FUNCTIONS["invert"]
+FUNCTIONS = {name: function for names, function in _BY_NAMES.items() for name in names.split()}
