@@ -79,15 +79,25 @@ def trunc(x: Real) -> Real:
     return ceil(x).when(x < 0, x.apply("floor"))
 
 
-def remainder(a: Real, b: Real) -> Real:
+def _remainder_by_constant(a: Real, b: Real) -> Real:
     """It has the sign of `b`."""
+    b = b.apply("detach")
     rest = a.apply("fmod", b)
     return (rest + b).when(rest.when(b > 0, -rest) < 0, rest)
 
 
 def floor_divide(a: Real, b: Real) -> Real:
     """It agrees with the remainder, which `floor(a / b)` does not where the quotient rounds up to a whole number."""
-    return (a / b).apply("detach").when(b.equals(0), ((a - remainder(a, b)) / b).apply("round"))
+    return (a / b).apply("detach").when(b.equals(0), ((a - _remainder_by_constant(a, b)) / b).apply("round"))
+
+
+def remainder(a: Real, b: Real) -> Real:
+    rest = _remainder_by_constant(a, b)
+    if b.node.constant is not None:
+        return rest
+    # This is 0, and has the slope by `b`. That of `fmod` would come from a rounded quotient.
+    by_divisor = (b.apply("detach") - b) * floor_divide(a, b)
+    return rest + by_divisor.when(by_divisor.equals(0), 0)
 
 
 def power(base: Real, exponent: Real) -> Real:
