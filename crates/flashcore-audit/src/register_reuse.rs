@@ -103,7 +103,7 @@ mod tests {
     fn branches_are_followed() {
         assert_eq!(reported(&[WRITE, PRODUCT, WAIT_FOR_OLDER, "@P0 BRA 0x0", WAIT_FOR_ALL]), [0]);
         assert_eq!(reported(&[PRODUCT, "BRA.U !UP0, 0x30", WAIT_FOR_ALL, WRITE]), [3]);
-        assert_eq!(reported(&[PRODUCT, "BRA 0x30", WRITE, WAIT_FOR_ALL, WRITE]), []);
+        assert!(reported(&[PRODUCT, "BRA 0x30", WRITE, WAIT_FOR_ALL, WRITE]).is_empty());
     }
 
     #[test]
@@ -114,7 +114,7 @@ mod tests {
         }
         assert_eq!(reported(&[PRODUCT, "HGMMA.64x32x16.F32 R0, gdesc[UR8], RZ, !UPT"]), [1]);
         for other in ["STS [R8], R9", "ISETP.NE.AND P0, PT, R8, RZ, PT", "MOV R12, R8", "LDS.128 R4, [R8]", PRODUCT] {
-            assert_eq!(reported(&[PRODUCT, other]), [], "{other}");
+            assert!(reported(&[PRODUCT, other]).is_empty(), "{other}");
         }
     }
 }
