@@ -244,6 +244,15 @@ def test_ranges_never_narrow_an_integer_that_needs_its_bits():
         assert mask.full_kv_num_blocks.item() == 1, case
 
 
+def test_an_operation_in_place_keeps_its_type_and_shows_in_every_name():
+    def rule(narrow, wide):
+        first = second = narrow + 0
+        first += wide
+        return second
+
+    check("iadd", rule, "cpu", values(torch.int16), values(torch.int64))
+
+
 def test_logarithms_of_powers_are_whole():
     exponents = torch.arange(10.0)
     assert by_flashcore(lambda x: x.log2().floor(), 8**exponents).equal(3 * exponents)

@@ -108,8 +108,9 @@ def create_block_mask(
     text, tables, scalars = traced(like.device, None, mask_mod, is_mask_needed=True)
     tables = [table.detach() for table in tables]
     is_open, is_full = _classify_operator(like, text, tables, scalars, scores, list(block))
-    lists = (*_as_lists(is_open & ~is_full), *_as_lists(is_full)) if separate_full_blocks else _as_lists(is_open)
-    mask = stock.BlockMask.from_kv_blocks(*lists, BLOCK_SIZE=block, mask_mod=mask_mod, seq_lengths=(Q_LEN, KV_LEN))
+    partial = _as_lists(is_open & ~is_full if separate_full_blocks else is_open)
+    full = _as_lists(is_full) if separate_full_blocks else (None, None)
+    mask = stock.BlockMask.from_kv_blocks(*partial, full[0], full[1], (block[0], block[1]), mask_mod, (Q_LEN, KV_LEN))
     # A release of PyTorch without this has no kernel that reads the order.
     if compute_dq_write_order and hasattr(stock, "_compute_dq_write_order_from_block_mask"):
         orders = stock._compute_dq_write_order_from_block_mask(mask, dq_kv_order=dq_kv_order)

@@ -73,6 +73,11 @@ def narrowed(x: Node, dtype: torch.dtype) -> Node:
     return x._replace(dtype=dtype, is_number=False)
 
 
+def assigned(target: Node, result: Node) -> Node:
+    """An operation in place keeps the type of its target, where that can hold the result."""
+    return convert(result, target.dtype) if _category(result.dtype) <= _category(target.dtype) else result
+
+
 def compute(name: str, dtype: torch.dtype, *operands: Node) -> Node:
     """One step, with its operands and its result in `dtype`."""
     return narrowed(operands[0].trace.add(name, dtype, *[convert(x, dtype) for x in operands]), dtype)

@@ -43,10 +43,9 @@ class Recorded(NamedTuple):
 def record(device: torch.device, score_mod: Rule | None, mask_mod: Rule | None, is_mask_needed: bool) -> Recorded:
     """Unless it `is_mask_needed`, a mask that is always true is left out."""
     recording = Recording(device)
-    score, *places = [Symbol(recording, step) for step in range(len(LEAVES))]
     with _Lookups() if is_dynamo_compiling() else contextlib.nullcontext():
-        new_score = None if score_mod is None else recording.step_of("score_mod", score_mod(score, *places))
-        is_seen = None if mask_mod is None else recording.step_of("mask_mod", mask_mod(*places))
+        new_score = None if score_mod is None else recording.step_of("score_mod", score_mod(*recording.leaves()))
+        is_seen = None if mask_mod is None else recording.step_of("mask_mod", mask_mod(*recording.leaves()[1:]))
     text = text_of(recording.operations, new_score, is_seen, is_mask_needed)
     return Recorded(text, recording.captured_tensors(), recording.scalars)
 
@@ -63,8 +62,12 @@ class Recording:
         # By whether those numbers are ints.
         self._symbolic_slots: dict[bool, int] = {}
 
+    def leaves(self) -> "list[Symbol]":
+        """The score and the four positions. Each rule gets its own, since it may change them in place."""
+        return [Symbol(self, step) for step in range(len(LEAVES))]
+
     def apply(self, name: str, arguments: tuple[Any, ...], options: dict[str, Any] | None = None) -> "Symbol":
-        operands = []
+        operands: list[Any] = []
         for argument in arguments:
             operands.append(self._operand(name, argument, len(operands) == 1 and name in _POWERS))
         if options:
@@ -72,6 +75,11 @@ class Recording:
         if name not in FUNCTIONS:
             raise NotImplementedError(f"{name}: FlashCore cannot compile this operation into a rule")
         return self._append((name, *operands))
+
+    def apply_in_place(self, name: str, target: "Symbol", other: object) -> "Symbol":
+        result = self.apply(name, (target, other))
+        target.step = self._append(("assign", target.step, result.step)).step
+        return target
 
     def index(self, tensor: Tensor, indices: tuple[Any, ...]) -> "Symbol | Row":
         axes = tensor.dim()
@@ -241,7 +249,7 @@ class Symbol:
         if name not in FUNCTIONS and name[0] == "r" and name[1:] in (*_REFLECTED, "div"):
             return recording.apply(name[1:], (arguments[1], arguments[0]), options)
         if name[0] == "i" and name[1:] in _REFLECTED and isinstance(arguments[0], Symbol):
-            name = name[1:]
+            return recording.apply_in_place(name[1:], arguments[0], arguments[1])
         if function is Tensor.where:
             arguments = (arguments[1], arguments[0], *arguments[2:])
         if name == "type_as":
@@ -323,6 +331,15 @@ def _operator(name: str, is_reflected: bool = False) -> Callable[..., Symbol]:
     return method
 
 
+def _in_place_operator(name: str) -> Callable[..., Symbol]:
+    def method(self: Symbol, other: object) -> Symbol:
+        return self.recording.apply_in_place(name, self, other)
+
+    return method
+
+
+for _name in _REFLECTED:
+    setattr(Symbol, f"__i{_name}__", _in_place_operator(_name))
 # A row's operators only lead to the refusal.
 for _kind in (Symbol, Row):
     for _name in (*_OPERATORS, "matmul"):

@@ -17,7 +17,7 @@ import torch
 
 from .._call import TABLES
 from .functions import FUNCTIONS
-from .promotion import convert, expect_served, narrowed
+from .promotion import assigned, convert, expect_served, narrowed
 from .trace import TABLE_TYPES, Node, Trace
 
 Operation = tuple[Any, ...]
@@ -45,7 +45,7 @@ class _Translator:
             self.nodes.append(self._look_up(*operands) if name == "getitem" else self._apply(name, operands))
 
     def _apply(self, name: str, operands: list[Any]) -> Node:
-        function = FUNCTIONS[name]
+        function = assigned if name == "assign" else FUNCTIONS[name]
         arguments = []
         options = {}
         for operand in operands:
