@@ -4,7 +4,7 @@ import pytest
 import torch
 import transformers
 from flashcore._call import hooks
-from test_transformers import GROUPED, NAME, build, pair
+from test_transformers import GROUPED, NAME, SIZES, build, pair
 from transformers import AutoModel, AutoModelForCausalLM
 
 LENGTHS = (6, 1, 9, 4)
@@ -106,3 +106,24 @@ def test_chunks_count_from_each_document_or_are_refused():
     assert_same(ours(**batch, use_cache=False).logits, alone(ours, documents))
     with pytest.raises(NotImplementedError, match="use_cache"):
         ours(**batch)
+
+
+@pytest.mark.filterwarnings("ignore:.*FlashCore")
+def test_a_model_that_keeps_the_offsets_from_its_attention_is_refused():
+    config = transformers.AutoConfig.for_model("falcon", **SIZES)
+    ours = AutoModelForCausalLM.from_config(config, attn_implementation=NAME).eval()
+    documents, batch = packed("both")
+    with pytest.raises(NotImplementedError, match="use_cache=False"):
+        ours(**batch)
+    assert_same(ours(**batch, use_cache=False).logits, alone(ours, documents))
+
+
+def test_with_only_its_layers_compiled(monkeypatch):
+    monkeypatch.setattr("flashcore._transformers.documents._readers", set())
+    ours, eager = pair(AutoModelForCausalLM, "llama")
+    documents, batch = packed("both")
+    torch.compiler.reset()
+    for layer in ours.model.layers:
+        layer.compile(backend="eager", fullgraph=True)
+    with torch.no_grad():
+        assert_same(ours(**batch).logits, alone(eager, documents))

@@ -19,6 +19,8 @@ from .name import NAME
 from .structure import Structure
 
 _SPELLING = "cu_seqlens_q=cu_seq_lens_q cu_seqlens_k=cu_seq_lens_k"
+# The names of the layers that have been handed offsets.
+_readers: set[str] = set()
 
 
 def watch_positions(model: torch.nn.Module) -> None:
@@ -26,6 +28,7 @@ def watch_positions(model: torch.nn.Module) -> None:
     for stack in model.modules():
         if _is_stack_with_cache(stack) and _offsets_from_positions not in stack._forward_pre_hooks.values():
             stack.register_forward_pre_hook(_offsets_from_positions, with_kwargs=True)
+            stack.register_forward_hook(_expect_offsets_read, with_kwargs=True)
 
 
 def _is_stack_with_cache(module: torch.nn.Module) -> bool:
@@ -41,25 +44,52 @@ def _is_stack_with_cache(module: torch.nn.Module) -> bool:
 
 
 def _offsets_from_positions(stack: Any, arguments: Any, keywords: dict[str, Any]) -> tuple[Any, dict[str, Any]] | None:
-    config = stack.config
-    cache = keywords.get("cache")
-    if cache is None:
-        cache = keywords.get("past_key_values")
-    use_cache = keywords.get("use_cache")
-    if use_cache is None:
-        use_cache = getattr(config, "use_cache", False)
-    if config._attn_implementation != NAME or (cache is None and not use_cache):
+    if stack.config._attn_implementation != NAME or not _uses_cache(stack, keywords):
         return None
-    offsets = keywords.get("cu_seq_lens_q")
-    if offsets is None and (positions := _unmasked_positions(arguments, keywords)) is not None and _has_no_past(cache):
-        offsets = _restarts(positions)
+    if keywords.get("cu_seq_lens_q") is None:
+        positions = _unmasked_positions(arguments, keywords)
+        if positions is None or not _has_no_past(_cache_of(keywords)) or (offsets := _restarts(positions)) is None:
+            return None
         keywords = keywords | {"cu_seq_lens_q": offsets, "cu_seq_lens_k": offsets}
-    if offsets is None:
-        return None
-    if getattr(config, "attention_chunk_size", None) and len(offsets) > 2 and not is_batching_step(keywords):
+    if getattr(stack.config, "attention_chunk_size", None) and _has_documents(keywords):
         # Beside a cache, Transformers counts the chunks from the start of the row, not of the document.
         raise NotImplementedError("use_cache: pass False for packed documents in a model with chunked attention")
     return arguments, keywords
+
+
+def _expect_offsets_read(stack: Any, arguments: Any, keywords: dict[str, Any], output: Any) -> None:
+    if stack.config._attn_implementation != NAME or torch.compiler.is_compiling() or not _has_documents(keywords):
+        return
+    masks_show_them = not _uses_cache(stack, keywords) and _unmasked_positions(arguments, keywords) is not None
+    if not masks_show_them and not any(type(layer).__name__ in _readers for layer in stack.modules()):
+        raise NotImplementedError(
+            f"cu_seq_lens_q: {type(stack).__name__} does not tell its attention where packed documents start; pass "
+            "position_ids and use_cache=False, and no attention_mask"
+        )
+
+
+# The compiler then runs it while it traces, and keeps it out of the graph.
+@torch.compiler.assume_constant_result
+def _note_reader(name: str) -> bool:
+    _readers.add(name)
+    return True
+
+
+def _has_documents(keywords: dict[str, Any]) -> bool:
+    offsets = keywords.get("cu_seq_lens_q")
+    return offsets is not None and len(offsets) > 2 and not is_batching_step(keywords)
+
+
+def _cache_of(keywords: dict[str, Any]) -> Any:
+    cache = keywords.get("cache")
+    return keywords.get("past_key_values") if cache is None else cache
+
+
+def _uses_cache(stack: Any, keywords: dict[str, Any]) -> bool:
+    use_cache = keywords.get("use_cache")
+    if use_cache is None:
+        use_cache = getattr(stack.config, "use_cache", False)
+    return bool(use_cache) or _cache_of(keywords) is not None
 
 
 def _has_no_past(cache: Any) -> bool:
@@ -96,11 +126,12 @@ def _restarts(positions: Tensor) -> Tensor | None:
     return torch.searchsorted(numbers, torch.arange(count + 1, device=numbers.device), right=True, out_int32=True)
 
 
-def offsets_of(keywords: dict[str, Any], device: torch.device) -> tuple[Tensor, Tensor] | None:
+def offsets_of(layer: torch.nn.Module, keywords: dict[str, Any], device: torch.device) -> tuple[Tensor, Tensor] | None:
     """Where each document's queries and keys start in the flattened batch, if a layer's keywords say so."""
     queries, keys = keywords.get("cu_seq_lens_q"), keywords.get("cu_seq_lens_k")
     if queries is None and keys is None:
         return None
+    _note_reader(type(layer).__name__)
     queries = keys if queries is None else queries
     keys = queries if keys is None else keys
     queries, keys = (torch.as_tensor(x, device=device).flatten().int() for x in (queries, keys))

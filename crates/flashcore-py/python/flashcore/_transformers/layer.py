@@ -58,7 +58,7 @@ def attend_for_layer(
     )
     if is_batching_step(others):
         call = with_batching_cache(call, module, attention_mask, position_bias, others)
-    elif (offsets := offsets_of(others, query.device)) is not None:
+    elif (offsets := offsets_of(module, others, query.device)) is not None:
         call = _with_documents(call, attention_mask, position_bias, offsets)
     else:
         call = _with_mask(call, attention_mask, position_bias)
