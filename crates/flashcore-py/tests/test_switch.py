@@ -65,6 +65,8 @@ def random_call(generator):
         return [1 if generator.random() < 0.1 else length for length in shape[generator.random() < 0.1 :]]
 
     leading = [size() for _ in range(generator.choice([0, 1, 2, 2, 2, 2, 3]))]
+    # With no heads, PyTorch 2.10 divides by zero.
+    leading[-1:] = [max(heads, 1) for heads in leading[-1:]]
     queries, keys, width = size(), size(), size()
     options = {"scale": generator.choice([None, None, 0.3, 0.0, -1.0])}
     kv_leading = list(leading)
@@ -288,6 +290,8 @@ def test_multihead_attention(device):
     layer, x = nn.MultiheadAttention(32, 4, batch_first=True).eval(), torch.randn(3, 12, 32)
     wanted = layer(x, x, x, padding("cpu"), need_weights=False)
     assert_left(lambda: layer(x, x, x), "need_weights")
+    with torch.autocast("cpu", torch.bfloat16):
+        assert_served(lambda: layer(x, x, x, need_weights=False), 0.02)
     layer, x = layer.to(device), x.to(device)
     got, lines = switched(lambda: layer(x, x, x, padding(device), need_weights=False))
     assert_close(got, wanted, check_device=False)

@@ -67,7 +67,10 @@ def _serve(
         return reason
     if need_weights:
         return "need_weights=True asks for the attention weights"
-    if query is not key or query is not value or query.dim() != 3 or heads < 1 or width % heads:
+    is_one_tensor = query is key is value
+    # Autocast gives each its own copy.
+    is_alike = is_one_tensor or (not query.is_nested and query.shape == key.shape == value.shape)
+    if not is_alike or query.dim() != 3 or heads < 1 or width % heads:
         return "it is not self-attention on a batch"
     if query.numel() == 0:
         return "a tensor is empty"
@@ -77,7 +80,11 @@ def _serve(
     # The operator's result has the type of its input, whatever autocast would choose.
     with torch.autocast(query.device.type, enabled=False):
         tokens = query.contiguous().values().view(-1, width) if query.is_nested else query
-        q, k, v = linear(tokens, in_weight, in_bias).unflatten(-1, (3, heads, -1)).unbind(-3)
+        if is_one_tensor:
+            parts = linear(tokens, in_weight, in_bias).chunk(3, dim=-1)
+        else:
+            parts = tuple(map(linear, (query, key, value), in_weight.chunk(3), in_bias.chunk(3)))
+        q, k, v = (part.unflatten(-1, (heads, -1)) for part in parts)
         call = _packed(Call(q, k, v), query) if query.is_nested else _masked(Call(q, k, v), hidden, mask_type)
         out = linear(attend(call).flatten(-2), out_weight, out_bias)
     return _nested_like(query, out) if query.is_nested else out
