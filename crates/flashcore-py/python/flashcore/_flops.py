@@ -81,6 +81,7 @@ FORMULAS: dict[str, Callable[..., int]] = {
     "bsr_matmul": _sparse_product,
     "sampled_matmul": _sampled_product,
     **dict.fromkeys(("merge", "append", "append_and_rotate", "copy_pages", "permute", "refuse_gradient"), _no_product),
+    **dict.fromkeys(("classify_blocks", "read_block_lists"), _no_product),
 }
 
 
