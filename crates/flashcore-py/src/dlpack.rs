@@ -4,6 +4,7 @@
 //! each time, which makes a small call a third slower, so the two functions are called from here.
 
 use std::ffi::{CStr, c_void};
+use std::sync::OnceLock;
 
 use dlpark::ffi::{
     DLDataType, DLDataTypeCode, DLDevice, DLDeviceType, DLPACK_MAJOR_VERSION, DLPackExchangeAPI,
@@ -13,7 +14,7 @@ use flashcore_api::DType;
 use pyo3::exceptions::{PyTypeError, PyValueError};
 use pyo3::intern;
 use pyo3::prelude::*;
-use pyo3::types::PyCapsule;
+use pyo3::types::{PyCapsule, PyType};
 
 const CAPSULE_NAME: &CStr = c"dlpack_exchange_api";
 const MAX_RANK: usize = 4;
@@ -109,7 +110,17 @@ pub fn current_stream(name: &str, tensor: &Bound<PyAny>, cuda_ordinal: usize) ->
 
 /// The table of functions of the tensor's type.
 pub fn exchange(name: &str, tensor: &Bound<PyAny>) -> PyResult<&'static DLPackExchangeAPI> {
-    known_exchange(tensor).ok_or_else(|| not_a_tensor(name, tensor))
+    // The first type that was seen, which is nearly always the one in use, and the address of its table.
+    static FIRST: OnceLock<(Py<PyType>, usize)> = OnceLock::new();
+    if let Some((kind, table)) = FIRST.get()
+        && kind.as_ptr() == tensor.get_type_ptr().cast()
+    {
+        // SAFETY: the address is that of a `'static` table.
+        return Ok(unsafe { &*(*table as *const DLPackExchangeAPI) });
+    }
+    let table = known_exchange(tensor).ok_or_else(|| not_a_tensor(name, tensor))?;
+    FIRST.get_or_init(|| (tensor.get_type().unbind(), std::ptr::from_ref(table) as usize));
+    Ok(table)
 }
 
 /// That table, if there is one in the version that we know.

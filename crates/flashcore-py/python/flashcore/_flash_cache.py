@@ -109,7 +109,7 @@ def flash_attn_with_kvcache(
             if not isinstance(rotary_cos, Tensor) or not isinstance(rotary_sin, Tensor):
                 expect_tensors(rotary_cos=rotary_cos, rotary_sin=rotary_sin)
             share_position = sides == (-1, -1)
-            rotated_q = torch.empty_like(q, memory_format=torch.contiguous_format)
+            rotated_q = torch.empty_like(q)
             update = Update(*fields, rotary_cos, rotary_sin, rotary_interleaved, share_position, None, q, rotated_q)
             q, kv_lens = append_and_rotate(route, update, rotary_seqlens, cu_seqlens_q)
         else:

@@ -92,11 +92,6 @@ inline float fast_log2(float x) {
     return x;
 }
 
-inline float fast_tanh(float x) {
-    asm("tanh.approx.f32 %0, %0;" : "+f"(x));
-    return x;
-}
-
 inline float fast_reciprocal(float x) {
     asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
     return x;
