@@ -16,11 +16,12 @@ from ._spelling import respelled
 from ._vmap import map_attention
 
 _SEED_WORDS = 2
+_TABLE_FIELDS = slice(Call._fields.index(TABLES[0]), Call._fields.index(TABLES[-1]) + 1)
 
 
 def _route(call: Call) -> int:
     if call.rules:
-        tables = [getattr(call, name) for name in TABLES]
+        tables: Any = call[_TABLE_FIELDS]
         return route_of(call.q, call.k, call.v, call.mask, call.alibi_slopes, call.sinks, *tables)
     return route_of(call.q, call.k, call.v, call.mask, call.alibi_slopes, call.sinks)
 
