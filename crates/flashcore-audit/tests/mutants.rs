@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use flashcore_api::Device;
+use flashcore_api::{Device, PlanCache};
 use flashcore_audit::counters::profiled;
 use flashcore_bench::operation::Planned;
 use flashcore_bench::workload::Workload;
@@ -134,7 +134,10 @@ fn every_mutant_is_caught() {
             Conditions { schedule, mutation: Some(mutation.clone()), strict: true, ..Conditions::default() },
         );
         let output = run(at, planned);
-        take_outcome(0).fault.is_some() || output.unwrap() != outputs[at]
+        let has_failed = take_outcome(0).fault.is_some();
+        // A mutant may read a table too early and report it. The next run must not hear of that.
+        let reports_bad_input = PlanCache::check_all().is_err();
+        has_failed || reports_bad_input || output.unwrap() != outputs[at]
     };
     let schedules = [Schedule::Late, Schedule::Seeded(1), Schedule::Seeded(2)];
     let survivors = mutants.iter().filter(|(mutation, scenarios)| {
