@@ -1,6 +1,7 @@
 """Replaces a kernel of one of PyTorch's operators for a while."""
 
 import warnings
+from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -10,6 +11,9 @@ import torch
 from torch._C import DispatchKey, DispatchKeySet
 
 from .compiler import never_compile
+
+# PyTorch frees a kernel as it is removed, though other threads may still be calling it. These copies keep it alive.
+_recent_kernels: deque[object] = deque(maxlen=1 << 14)
 
 
 def current_kernel(operator: Any, key: str) -> Callable[..., Any]:
@@ -28,6 +32,10 @@ def replaced_kernels(operator: Any, kernels: dict[str, Callable[..., Any]]) -> I
             for key, kernel in kernels.items():
                 never_compile(kernel)
                 library.impl(operator, kernel, key, allow_override=True)
+                # A composite kernel is found under any device's key.
+                _recent_kernels.append(
+                    torch.library.get_kernel(operator, "CPU" if key.startswith("Composite") else key)
+                )
         yield
     finally:
         library._destroy()
