@@ -136,7 +136,8 @@ def main() -> None:
 
     print(f"{torch.cuda.get_device_name()}\n{'call':50}{'µs':>7}{'target':>7}{'launches':>9}{'ATen':>5}{'waits':>6}")
     too_many = []
-    for cases in (attention_cases, flex_cases, serving_cases, product_cases):
+    # No backward pass comes last: PyTorch aborts if Python exits while its autograd thread still frees tensors.
+    for cases in (attention_cases, product_cases, flex_cases, serving_cases):
         for case in list(cases()):
             with case.context():
                 case.call()

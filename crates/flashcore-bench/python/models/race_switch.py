@@ -156,8 +156,8 @@ def race_switch(
                 times[contender].append(1e3 * (time.perf_counter() - start))
 
     speedups, bounds = ([a / b for a, b in zip(times["stock"], times[key], strict=True)] for key in ("switch", "free"))
-    medians = [statistics.median(figures) for figures in (*times.values(), speedups, bounds)]
-    return SwitchResult(name, type_name, *medians, min(speedups), max(speedups))
+    stock, switch, free, speedup, bound = map(statistics.median, (*times.values(), speedups, bounds))
+    return SwitchResult(name, type_name, stock, switch, free, speedup, bound, min(speedups), max(speedups))
 
 
 SWITCH_HEADER = (
