@@ -54,7 +54,7 @@ def ignores_default_device(function: Function) -> Function:
     """
 
     def call(*arguments: Any, **options: Any) -> Any:
-        if has_function_mode() and not is_compiling():
+        if not is_compiling() and has_function_mode():
             return without_default_device(function, *arguments, **options)
         return function(*arguments, **options)
 

@@ -186,7 +186,8 @@ def _as_tuple(indices: object) -> tuple[Any, ...]:
 
 
 def _name_of(function: Callable[..., Any]) -> str:
-    name = function.__name__
+    # The compiler of PyTorch 2.10 does not take the name of a built-in function for a string.
+    name = f"{function.__name__}"
     if name.startswith("__"):
         return name[2:-2]
     # Strict export passes the functions of the module `operator`.
@@ -316,6 +317,9 @@ class _Lookups(TorchFunctionMode):
             for index in _as_tuple(arguments[1]):
                 if isinstance(index, Symbol):
                     return index.recording.index(arguments[0], _as_tuple(arguments[1]))
+        elif len(arguments) == 2 and isinstance(arguments[1], Symbol):
+            # PyTorch 2.10 cannot compile the way from a tensor's `//` or `**` to a stand-in.
+            return Symbol.__torch_function__(function, types, arguments, options)
         return function(*arguments, **(options or {}))
 
 
