@@ -2,13 +2,13 @@
 
 use std::time::Duration;
 
-use flashcore_api::{PlanCache, Result, Stream};
+use flashcore_api::{Error, PlanCache, Result, Stream};
 use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
 use pyo3::types::PyTuple;
 
 use crate::call::{Call, Pass};
-use crate::error::{ALL_NAMES, Names, to_python};
+use crate::error::{Names, to_python};
 use crate::tensors::{Site, Tensor};
 
 thread_local! {
@@ -98,5 +98,5 @@ pub fn merge(
 /// Waits for the GPUs, and raises ValueError for a length or page out of range that any call found there.
 #[pyfunction]
 pub fn check_lengths(py: Python) -> PyResult<()> {
-    py.detach(PlanCache::check_all).map_err(|error| to_python(ALL_NAMES, error))
+    py.detach(PlanCache::check_all).map_err(|error| to_python(&[], Error::EarlierCall(error.into())))
 }

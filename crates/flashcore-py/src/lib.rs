@@ -22,8 +22,6 @@ mod native {
     #[pymodule_export]
     use crate::cache::{append, copy_pages};
     #[pymodule_export]
-    use crate::error::EarlierCallError;
-    #[pymodule_export]
     use crate::grouped::{grouped, permute, unpermute};
     #[pymodule_export]
     use crate::rules::{classify, read_block_lists};

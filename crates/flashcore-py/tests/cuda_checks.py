@@ -44,7 +44,7 @@ def test_any_later_call_from_any_thread_raises_a_fault_once(later):
     thread.start()
     thread.join()
     with flashcore.install():
-        with pytest.raises(ValueError, match="^kv_lens/cache_seqlens/seqused_k: .* sequence 1, in an earlier call"):
+        with pytest.raises(ValueError, match="^cache_seqlens: .* sequence 1, in an earlier call"):
             calls[later]()
         calls[later]()
     flashcore.check_lengths()

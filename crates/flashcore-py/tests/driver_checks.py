@@ -82,7 +82,7 @@ def test_a_grouped_product():
     parts = zip(x.host.double().split([5, 19]), experts.host.double(), strict=True)
     assert_rounded(out.read(), torch.cat([rows @ expert for rows, expert in parts]))
     _native.grouped(1, out, x, experts, DriverTensor(torch.tensor([5, 25], dtype=torch.int32)), None, None, "", False)
-    with pytest.raises(ValueError, match="offsets"):
+    with pytest.raises(ValueError, match="^offs: "):
         _native.check_lengths()
 
 

@@ -12,7 +12,7 @@ from ._operators import autocast_bias, define
 from ._private import is_autocasting, is_transforming
 from ._routing import DIRECT, DISPATCHER, autocast, expect_tensors, ignores_default_device, route_of
 from ._sharded import attend_sharded, is_sharded
-from ._spelling import respelled
+from ._spelling import latest_spelling, respelled
 from ._vmap import map_attention
 
 _SEED_WORDS = 2
@@ -137,6 +137,8 @@ def run(call: Call, out: Tensor, lse: Tensor | None) -> None:
         _native.attention(get_num_threads(), call, out, lse)
     except (TypeError, ValueError) as error:
         raise respelled(error, call.spelling) from error.__cause__
+    if call.kv_lens is not None or call.cu_seqlens_q is not None:
+        latest_spelling[0] = call.spelling
 
 
 def _compute(*fields: Any) -> tuple[Tensor, Tensor]:

@@ -8,7 +8,6 @@ from ._kv_cache import Update
 
 __all__ = [
     "VERSION",
-    "EarlierCallError",
     "Pattern",
     "append",
     "attention",
@@ -30,8 +29,6 @@ __all__ = [
 ]
 
 VERSION: str
-
-class EarlierCallError(ValueError): ...
 
 def attention(threads: int, call: Call, out: Tensor, lse: Tensor | None, /) -> None: ...
 def explain(threads: int, call: Call, /) -> str: ...

@@ -89,7 +89,8 @@ def _cuts(call: Call, axes: dict[str, Axes], mesh: Any) -> list[str | None]:
         lengths[_BATCH] = [q.shape[0]]
 
     cuts: list[str | None] = []
-    for placement, count in zip(q.placements, mesh.shape, strict=True):
+    for mesh_axis, placement in enumerate(q.placements):
+        count = mesh.size(mesh_axis)
         cuts.append(None)
         for cut in lengths:
             is_along = type(placement) is Shard and placement.dim % q.dim() == axes["q"][cut] % q.dim()

@@ -15,6 +15,7 @@ from torch.nn.functional import linear
 from .._attention import attend
 from .._call import Call
 from .._modes import explain_fallback
+from .._spelling import EarlierCallError
 from . import refusals
 from .dispatcher import current_kernel, replaced_kernels
 from .habits import unexpanded
@@ -37,6 +38,8 @@ def _kernel_over(stock: Callable[..., Any]) -> Callable[..., Any]:
     def kernel(*arguments: Any) -> Any:
         try:
             served = _serve(*arguments)
+        except EarlierCallError:
+            raise
         except (TypeError, ValueError) as error:
             served = str(error)
         if not isinstance(served, str):
