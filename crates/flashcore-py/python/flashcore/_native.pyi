@@ -22,6 +22,7 @@ __all__ = [
     "keep_in_graph",
     "merge",
     "permute",
+    "read_block_lists",
     "tune",
     "unpermute",
     "use_pytorchs_threads",
