@@ -43,6 +43,8 @@ fn weights(device: &Device, side: usize) -> BsrTensor {
 #[test]
 fn devices_and_plans_are_send_and_sync() {
     fn shareable<T: Send + Sync>() {}
+    fn unwind_safe<T: std::panic::UnwindSafe + std::panic::RefUnwindSafe>() {}
+    unwind_safe::<(Device, flashcore_api::Stream, PlanCache, Tensor)>();
     shareable::<(Device, Stream, Tensor, BsrTensor, AttentionPlan, MatmulPlan, Attention, Matmul, Graph, PlanCache)>();
 }
 
