@@ -149,7 +149,7 @@ INLINE inline Sequence after_append(const AppendParams& params, int index) {
 
 // Attention knows nothing of a bad position, so NaN in the query makes its result NaN.
 INLINE inline void poison_query(const Transfer& transfer, i64 to) {
-    const Values<1> poison{__int_as_float(0x7fffffff)};
+    const Values<1> poison{not_a_number()};
     NO_UNROLL
     for (u32 at = threadIdx.x; at < transfer.heads * transfer.columns; at += Config::threads) {
         const i64 offset = at / transfer.columns * transfer.to.head_stride + at % transfer.columns * transfer.to.column_stride;

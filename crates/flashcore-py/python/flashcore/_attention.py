@@ -128,7 +128,7 @@ def _new_lse(call: Call) -> Tensor:
 
 
 def run(call: Call, out: Tensor, lse: Tensor | None) -> None:
-    """Fills the outputs, behind the back of PyTorch: the caller is the operator, or has asked `is_direct`."""
+    """Fills the outputs, behind the back of PyTorch: the caller is the operator, or has asked `route_of`."""
     try:
         if call.dropout:
             call = seeded(call)

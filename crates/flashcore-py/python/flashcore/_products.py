@@ -93,7 +93,7 @@ _sample_operator = define("sampled_matmul", _sample, _new_samples)
 
 def _sum_like(source: Tensor, gradient: Tensor) -> Tensor:
     """Sums over the batch axis, if `source` was broadcast along it."""
-    return gradient if gradient.dim() == 2 or gradient.shape == source.shape else gradient.sum_to_size(source.shape)
+    return gradient if gradient.shape == source.shape else gradient.sum_to_size(source.shape)
 
 
 def _save_product(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
