@@ -17,7 +17,7 @@ const PACKAGES: [&str; 4] = ["flashcore-audit", "flashcore-bench", "flashcore-cl
 /// Elsewhere only maturin knows how to link the Python module.
 const BUILDS_PYTHON_PACKAGE: bool = cfg!(target_os = "linux");
 /// All that the emulator can present.
-pub const TARGETS: [&str; 7] = ["sm_90a", "sm_80", "sm_86", "sm_89", "sm_100", "sm_120", "sm_121"];
+pub const TARGETS: [&str; 7] = ["sm_90a", "sm_80", "sm_86", "sm_89", "sm_100a", "sm_120", "sm_121"];
 /// The audit's flags with which it reads no yardstick.
 const WITHOUT_YARDSTICKS: [&str; 5] = ["--no-yardsticks", "--miscompiles", "--schedules", "--help", "-h"];
 const EVERY_COMPILER: &str = "--compilers";

@@ -4,8 +4,8 @@ use flashcore_kernels::{Append, AppendCall, Backward, Classify, CopyPages, CopyP
 use flashcore_runtime::Reporting;
 use flashcore_sparse::{Permute, Unpermute};
 
+use crate::plan_lru::PlanLru;
 use crate::policy::Policy;
-use crate::recent::Recent;
 use crate::{CacheUpdate, Layout, Result, Stream, View, ViewMut};
 
 /// Runs operations on your stream and into your output, and keeps the last 64 plans of each. It suits a framework,
@@ -27,16 +27,16 @@ use crate::{CacheUpdate, Layout, Result, Stream, View, ViewMut};
 /// ```
 #[derive(Debug)]
 pub struct PlanCache {
-    pub(crate) attention: Recent<flashcore_kernels::Problem>,
-    pub(crate) backward: Recent<Backward>,
-    pub(crate) append: Recent<Append>,
-    pub(crate) classify: Recent<Classify>,
-    pub(crate) read_lists: Recent<ReadLists>,
-    pub(crate) copy_pages: Recent<CopyPages>,
-    pub(crate) merge: Recent<Merge>,
-    pub(crate) matmul: Recent<flashcore_sparse::Problem>,
-    pub(crate) permute: Recent<Permute>,
-    pub(crate) unpermute: Recent<Unpermute>,
+    pub(crate) attention: PlanLru<flashcore_kernels::Problem>,
+    pub(crate) backward: PlanLru<Backward>,
+    pub(crate) append: PlanLru<Append>,
+    pub(crate) classify: PlanLru<Classify>,
+    pub(crate) read_lists: PlanLru<ReadLists>,
+    pub(crate) copy_pages: PlanLru<CopyPages>,
+    pub(crate) merge: PlanLru<Merge>,
+    pub(crate) matmul: PlanLru<flashcore_sparse::Problem>,
+    pub(crate) permute: PlanLru<Permute>,
+    pub(crate) unpermute: PlanLru<Unpermute>,
 }
 
 thread_local! {
@@ -52,16 +52,16 @@ impl PlanCache {
 
     const fn reporting(reporting: Reporting) -> Self {
         Self {
-            attention: Recent::new(reporting),
-            backward: Recent::new(reporting),
-            append: Recent::new(reporting),
-            classify: Recent::new(reporting),
-            read_lists: Recent::new(reporting),
-            copy_pages: Recent::new(reporting),
-            merge: Recent::new(reporting),
-            matmul: Recent::new(reporting),
-            permute: Recent::new(reporting),
-            unpermute: Recent::new(reporting),
+            attention: PlanLru::new(reporting),
+            backward: PlanLru::new(reporting),
+            append: PlanLru::new(reporting),
+            classify: PlanLru::new(reporting),
+            read_lists: PlanLru::new(reporting),
+            copy_pages: PlanLru::new(reporting),
+            merge: PlanLru::new(reporting),
+            matmul: PlanLru::new(reporting),
+            permute: PlanLru::new(reporting),
+            unpermute: PlanLru::new(reporting),
         }
     }
 

@@ -52,7 +52,7 @@ impl Finding {
 
     /// Holds it to the rules on speed. It was planned for this many blocks on an SM.
     pub fn judge_speed(&mut self, case: &AuditCase, planned_blocks: usize) {
-        let readers = if self.target == Target::HOPPER { 1 } else { case.readers_without_multicast };
+        let readers = if self.target.has_wgmma() { 1 } else { case.readers_without_multicast };
         let Self { kernel, code, broken, .. } = self;
         let needed: &[&str] = if kernel.contains("_stream") {
             &["HMMA"]

@@ -25,7 +25,7 @@ struct Arguments {
     /// Only look for miscompiles in the machine code. `--compilers` does so under each NVRTC that PyTorch ships
     #[arg(long, conflicts_with = "schedules")]
     miscompiles: bool,
-    /// Of sm_80, sm_86, sm_89, sm_90a, sm_100, sm_120 and sm_121
+    /// Of sm_80, sm_86, sm_89, sm_90a, sm_100a, sm_120 and sm_121
     #[arg(long, value_delimiter = ',', default_value = "sm_90a,sm_80,sm_89", conflicts_with = "schedules")]
     arch: Vec<Target>,
     /// Leave out CUTLASS and FlashAttention-4, which take minutes to install

@@ -103,7 +103,7 @@ impl MachineCode {
 
     /// The blocks that fit on an SM.
     pub fn blocks_per_sm(&self, threads: usize, shared_bytes: usize, specs: &Specs) -> usize {
-        let most_warps = if matches!(specs.target.0, 80 | 90 | 100) { 64 } else { 48 };
+        let most_warps = specs.target.capabilities().warps_per_sm;
         let warps = most_warps.min(4 * (REGISTERS_PER_LANE / self.registers.next_multiple_of(8)));
         let by_registers = warps / threads.div_ceil(32);
         let by_shared_memory = (specs.shared_bytes + RESERVED_SHARED_BYTES) / (shared_bytes + RESERVED_SHARED_BYTES);

@@ -25,7 +25,7 @@ fn a_hang_names_its_barrier() {
     run().unwrap();
     let fault = take_outcome(0).fault.unwrap();
     assert!(
-        fault.kind == FaultKind::Trap && fault.message.contains("ring of factors: assertion `the stage is filled`"),
+        fault.kind == FaultKind::Trap && fault.message.contains("pipeline of factors: assertion `the stage is filled`"),
         "{fault}"
     );
 }

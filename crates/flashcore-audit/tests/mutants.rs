@@ -7,9 +7,10 @@ use flashcore_audit::counters::profiled;
 use flashcore_bench::operation::Planned;
 use flashcore_bench::workload::Workload;
 use flashcore_emulator::{Change, Conditions, Mutation, Schedule, set_conditions, take_outcome};
+use flashcore_runtime::compile::File;
 use flashcore_runtime::testing::is_full;
 
-/// Between them these run every such instruction, with each ring going round more than once.
+/// Between them these run every such instruction, with each pipeline going round more than once.
 const SCENARIOS: &[(&str, &str)] = &[
     ("attention:h=9,q=128,k=200,d=128", "sm90_attention_128x176"),
     ("attention:h=9,q=128,k=200,d=64", "sm90_attention_128x64"),
@@ -81,7 +82,7 @@ const REDUNDANT_OPCODE: &str = "fence.mbarrier_init";
 fn lines_at(place: &str) -> Vec<&'static str> {
     let Some((name, line)) = place.split_once(':') else { return Vec::new() };
     let line: usize = line.parse().unwrap();
-    let files = flashcore_kernels::FILES.iter().chain(flashcore_sparse::FILES);
+    let files = [flashcore_kernels::FILES, flashcore_sparse::FILES].into_iter().flat_map(File::all_in);
     let namesakes = files.filter(|file| file.0.rsplit('/').next() == Some(name));
     namesakes.filter_map(|file| file.1.lines().nth(line - 1)).collect()
 }

@@ -107,12 +107,6 @@ fn tensor_core_peak(gpu: &Gpu) -> Result<f64> {
     let device = result::device::get(gpu.ordinal as i32)?;
     // SAFETY: the device is open.
     let kilohertz = unsafe { result::device::get_attribute(device, CU_DEVICE_ATTRIBUTE_CLOCK_RATE) }?;
-    // Of one SM, for dense 16-bit products.
-    let flops_per_cycle = match gpu.specs.target.0 {
-        80 => 2048.0,
-        90 => 4096.0,
-        100..120 => 8192.0,
-        _ => 1024.0,
-    };
+    let flops_per_cycle = gpu.specs.target.capabilities().flops_per_cycle as f64;
     Ok(flops_per_cycle * 1e3 * f64::from(kilohertz) * gpu.specs.multiprocessors as f64)
 }

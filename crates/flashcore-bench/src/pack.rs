@@ -80,7 +80,7 @@ pub fn build(list: &str, specs: Specs, folder: &Path) -> Result<usize> {
         let exact =
             || Source::parse(line, &[flashcore_kernels::FILES, flashcore_sparse::FILES]).map(|source| vec![source]);
         let listed = if line.contains(':') { sources_of_case(line, specs) } else { exact().map_err(Into::into) };
-        let runs_here = |source: &Source| specs.target == Target::HOPPER || !source.entry().contains("sm90");
+        let runs_here = |source: &Source| specs.target.has_wgmma() || !source.entry().contains("sm90");
         sources.extend(listed.with_context(|| format!("line {number} of the list"))?.into_iter().filter(runs_here));
     }
     in_parallel(sources.iter().cloned(), |source| add_to_pack(folder, source, specs.target))?;

@@ -76,10 +76,10 @@ impl FromStr for Target {
             "sm_86" => Ok(Self::Sm86),
             "sm_89" => Ok(Self::Sm89),
             "sm_90a" => Ok(Self::Sm90a),
-            "sm_100" => Ok(Self::Sm100),
+            "sm_100a" => Ok(Self::Sm100),
             "sm_120" => Ok(Self::Sm120),
             "sm_121" => Ok(Self::Sm121),
-            _ => Err(format!("unknown target `{name}`: expected sm_80, 86, 89, 90a, 100, 120 or 121")),
+            _ => Err(format!("unknown target `{name}`: expected sm_80, 86, 89, 90a, 100a, 120 or 121")),
         }
     }
 }

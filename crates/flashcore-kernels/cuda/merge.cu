@@ -16,7 +16,6 @@ struct MergeParams {
     Divisor chunks, rows, heads;
     u32 warps, columns;
 };
-static_assert(sizeof(MergeParams) == Config::params_bytes);
 
 extern "C" __global__ void __launch_bounds__(Config::threads) merge(const __grid_constant__ MergeParams params) {
     u32 batch = blockIdx.x * (Config::threads / 32) + warp_index();

@@ -1,16 +1,16 @@
 //! Fused attention: the problem, its validation, and the kernels that can serve it. It never chooses among them.
 //!
-//! `problem` says what a call is, `expression` what users' own rules are, `host` and `device` say how the CPU and a GPU read it, `schedule` how a GPU's
-//! blocks share it, and each operation has a folder.
+//! `problem` says what a call is, `expression` what users' own rules are, `cpu` and `gpu` say how each device reads it,
+//! `schedule` how a GPU's blocks share it, and each operation has a folder.
 //! Only what `flashcore-api` re-exports is stable.
 
 mod append;
 mod backward;
 mod classes;
-mod device;
+mod cpu;
 mod expression;
 mod forward;
-mod host;
+mod gpu;
 mod merge;
 mod pages;
 mod prefix;
@@ -23,8 +23,8 @@ pub use backward::{
     reference as backward_reference, walk_backward_schedule,
 };
 pub use classes::{Classify, ClassifyCall, ReadLists, ReadListsCall};
-pub use device::FILES;
 pub use forward::{reference, walk_default_schedule};
+pub use gpu::FILES;
 pub use merge::{Merge, MergeCall};
 pub use pages::{CopyPages, CopyPagesCall};
 pub use problem::{Alignment, AttentionInputs, Call, Layout, Options, Problem, Results};

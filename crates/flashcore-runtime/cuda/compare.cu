@@ -10,7 +10,6 @@ struct CompareParams {
     float* summaries;
     u64 count;
 };
-static_assert(sizeof(CompareParams) == Config::params_bytes);
 
 extern "C" __global__ void __launch_bounds__(Config::threads) compare(const __grid_constant__ CompareParams params) {
     const u32 thread = blockIdx.x * Config::threads + threadIdx.x;

@@ -1,15 +1,14 @@
 //! Tells whether two kernels computed the same thing, where the f64 reference would take too long.
 
 use crate::check::{expect_device, expect_dtype, expect_shape};
-use crate::compile::{File, Source};
-use crate::{DType, Float, Result, Stream, Tensor, cuda_file};
+use crate::compile::{SHARED_FILES, Source};
+use crate::{DType, Float, Result, Stream, Tensor, apply, device_struct};
 
-const FILES: &[File] = &[cuda_file!("compare.cu")];
 const THREADS: usize = 256;
 /// Enough blocks for each SM to draw near the memory's bandwidth.
 const BLOCKS_PER_SM: usize = 4;
 
-#[repr(C)]
+#[apply(device_struct)]
 struct CompareParams {
     got: u64,
     wanted: u64,
@@ -38,7 +37,7 @@ pub fn tensors_agree(stream: &Stream, got: &Tensor, wanted: &Tensor) -> Result<b
     };
     let blocks = BLOCKS_PER_SM * gpu.specs.multiprocessors;
     let summaries = Tensor::for_output(device, DType::F32, &[blocks * THREADS, 2])?;
-    let source = Source::new::<CompareParams>("compare", FILES, THREADS, 0).set_type("Element", float.dtype());
+    let source = Source::new::<CompareParams>("compare", SHARED_FILES, THREADS, 0).set_type("Element", float.dtype());
     let params = CompareParams {
         got: got.view().as_ptr() as u64,
         wanted: wanted.view().as_ptr() as u64,

@@ -3,11 +3,11 @@
 use std::fmt::Debug;
 use std::sync::Arc;
 
-use crate::compile::{File, Source};
+use crate::compile::{Folder, Source};
 use crate::cpu::Cpu;
 use crate::cuda::{Gpu, Specs};
 use crate::error::invalid;
-use crate::{Backend, Device, Error, Mistake, Result, Stream, Tensor};
+use crate::{Backend, Device, Error, Mistake, Rank, Result, Stream, Tensor, Tier};
 
 /// The name of each device's plain kernel, which serves every problem and is chosen last.
 pub const PORTABLE: &str = "portable";
@@ -21,7 +21,7 @@ pub trait Operation: Clone + Eq + Debug + Send + Sync + 'static {
     type Outputs<'a>;
 
     /// The CUDA sources of its kernels.
-    const FILES: &'static [File];
+    const FILES: &'static Folder;
 
     /// The problem that `call` poses.
     fn of<'c>(call: &'c Self::Call<'_>) -> &'c Self;
@@ -57,10 +57,10 @@ pub trait Operation: Clone + Eq + Debug + Send + Sync + 'static {
         invalid(Mistake::Index, "a table", "values in range", format!("fault {word}"))
     }
 
-    /// Its candidates in the cost model's order.
+    /// Its candidates in the order of their ranks.
     fn ranked(&self, hardware: Hardware, scope: Scope) -> Result<Vec<Candidate<'_, Self>>> {
         let mut candidates = self.candidates(hardware, scope)?;
-        candidates.sort_by(|a, b| a.cost.total_cmp(&b.cost));
+        candidates.sort_by_key(|candidate| candidate.rank);
         Ok(candidates)
     }
 }
@@ -164,9 +164,8 @@ type Build<'a, O> = Box<dyn FnOnce(&Device) -> Result<Box<dyn Kernel<O>>> + 'a>;
 pub struct Candidate<'a, O: Operation> {
     /// The name that reports show and that forces this candidate.
     pub name: String,
-    /// A model's estimate that ranks the candidates of one problem, lowest first. It is not a time, and it is infinite
-    /// for the portable kernel.
-    pub cost: f64,
+    /// Its place among the candidates of its problem.
+    pub rank: Rank,
     /// The CUDA sources that it compiles, its own first.
     pub sources: Vec<Source>,
     build: Build<'a, O>,
@@ -176,26 +175,30 @@ impl<'a, O: Operation> Candidate<'a, O> {
     /// One that is made of other candidates, on whichever device those are for.
     pub fn new(
         name: String,
-        cost: f64,
+        rank: Rank,
         sources: Vec<Source>,
         build: impl FnOnce(&Device) -> Result<Box<dyn Kernel<O>>> + 'a,
     ) -> Self {
-        Self { name, cost, sources, build: Box::new(build) }
+        Self { name, rank, sources, build: Box::new(build) }
     }
 
     /// One for the CPU.
-    pub fn on_cpu<K: Kernel<O> + 'static>(name: String, cost: f64, build: impl FnOnce(&Cpu) -> Result<K> + 'a) -> Self {
+    pub fn on_cpu<K: Kernel<O> + 'static>(
+        name: String,
+        rank: Rank,
+        build: impl FnOnce(&Cpu) -> Result<K> + 'a,
+    ) -> Self {
         let build: Build<O> = Box::new(|device| match Backend::of(device) {
             Backend::Cpu(cpu) => Ok(Box::new(build(cpu)?)),
             Backend::Cuda(_) => Err(invalid(Mistake::Device, "device", "the CPU", device)),
         });
-        Self { name, cost, sources: Vec::new(), build }
+        Self { name, rank, sources: Vec::new(), build }
     }
 
     /// One for a GPU.
     pub fn on_gpu<K: Kernel<O> + 'static>(
         name: String,
-        cost: f64,
+        rank: Rank,
         sources: Vec<Source>,
         build: impl FnOnce(&Arc<Gpu>) -> Result<K> + 'a,
     ) -> Self {
@@ -203,7 +206,7 @@ impl<'a, O: Operation> Candidate<'a, O> {
             Backend::Cuda(gpu) => Ok(Box::new(build(gpu)?)),
             Backend::Cpu(_) => Err(invalid(Mistake::Device, "device", "a GPU", device)),
         });
-        Self { name, cost, sources, build }
+        Self { name, rank, sources, build }
     }
 
     /// Compiles it, and does its one-time preparation.
@@ -215,7 +218,8 @@ impl<'a, O: Operation> Candidate<'a, O> {
     /// take many times the tuner's budget.
     pub fn keep_tunable(candidates: &mut Vec<Self>) {
         const HOPELESS: f64 = 50.0;
-        let least = candidates.iter().map(|candidate| candidate.cost).fold(f64::INFINITY, f64::min);
-        candidates.retain(|candidate| candidate.cost <= HOPELESS * least);
+        let Some(best) = candidates.iter().map(|candidate| candidate.rank).min() else { return };
+        let last_tier = best.tier.max(Tier::Alternative);
+        candidates.retain(|Self { rank, .. }| rank.tier <= last_tier && rank.cost <= HOPELESS * best.cost);
     }
 }

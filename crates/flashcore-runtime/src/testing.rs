@@ -29,7 +29,7 @@ pub fn pick<'a, O: Operation>(
     if !device.is_cuda() {
         return candidates;
     }
-    candidates.sort_by(|a, b| a.cost.total_cmp(&b.cost));
+    candidates.sort_by_key(|candidate| candidate.rank);
     vec![candidates.swap_remove(if random.bool() { 0 } else { random.usize(..candidates.len()) })]
 }
 

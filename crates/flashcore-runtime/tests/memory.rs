@@ -1,9 +1,12 @@
 //! Tensors, views and streams, on every device.
 
 use flashcore_runtime::compare::tensors_agree;
-use flashcore_runtime::compile::{File, Source};
+use flashcore_runtime::compile::{Folder, Source, Target, compile};
 use flashcore_runtime::cpu::{Simd, WithSimd, exp2};
-use flashcore_runtime::{Backend, DType, Device, Error, Half, Mistake, Result, Tensor, View, ViewMut};
+use flashcore_runtime::{
+    Backend, DType, Device, Error, Half, Mistake, Result, Tensor, View, ViewMut, apply, device_struct,
+};
+use include_dir::{DirEntry, File};
 
 fn devices() -> Vec<Device> {
     flashcore_emulator::install();
@@ -64,20 +67,38 @@ fn a_view_stays_inside_its_memory_and_a_writable_one_never_overlaps() {
     );
 }
 
-const STORE: &[File] = &[File(
-    "store.cu",
-    "#include \"config.cuh\"\nstruct P { int* to; i64 value; };\nextern \"C\" __global__ void store(P p) { *p.to = p.value; }",
-)];
+const STORE_TEXT: &[u8] =
+    b"#include \"config.cuh\"\nstruct P { int* to; i64 value; };\nextern \"C\" __global__ void store(P p) { *p.to = p.value; }";
+const STORE: &Folder = &Folder::new("", &[DirEntry::File(File::new("store.cu", STORE_TEXT))]);
+
+#[apply(device_struct)]
+struct StoreParams {
+    to: u64,
+    value: i64,
+}
+
+#[test]
+fn a_kernel_does_not_compile_if_rust_orders_its_fields_otherwise() {
+    #[apply(device_struct)]
+    struct Swapped {
+        value: i64,
+        to: u64,
+    }
+    // The right one goes first, so that the cache holds a kernel of the same text.
+    compile(&Source::new::<StoreParams>("store", STORE, 1, 0), Target::HOPPER).unwrap();
+    let error = compile(&Source::new::<Swapped>("store", STORE, 1, 0), Target::HOPPER).unwrap_err();
+    assert!(error.to_string().contains("Rust puts `value` elsewhere"), "{error}");
+}
 
 #[test]
 fn memory_dropped_with_work_in_flight_is_not_reused_under_it() {
     for device in &devices()[1..] {
         let Backend::Cuda(gpu) = Backend::of(device) else { unreachable!() };
         let (store, stream) =
-            (gpu.function(&Source::new::<[u64; 2]>("store", STORE, 1, 0)).unwrap(), device.new_stream().unwrap());
+            (gpu.function(&Source::new::<StoreParams>("store", STORE, 1, 0)).unwrap(), device.new_stream().unwrap());
         let first = Tensor::from_slice(device, &[0; 77], &[77]).unwrap();
         // SAFETY: the parameter has the kernel's layout, and a dropped tensor outlives the work that uses it.
-        unsafe { store.launch(&stream, 1, &[first.view().as_ptr() as u64, 5]) }.unwrap();
+        unsafe { store.launch(&stream, 1, &StoreParams { to: first.view().as_ptr() as u64, value: 5 }) }.unwrap();
         drop(first);
         // A free that did not follow the other stream would come before the kernel now.
         device.default_stream().synchronize().unwrap();
@@ -97,7 +118,7 @@ fn a_source_reads_back_from_its_line_and_takes_no_code() {
 
 #[test]
 fn sources_with_other_text_are_not_equal() {
-    const OTHER: &[File] = &[File("store.cu", "// Another kernel of the same name.")];
+    const OTHER: &Folder = &Folder::new("", &[DirEntry::File(File::new("store.cu", b"// Another of the same name."))]);
     assert_ne!(Source::new::<u64>("store", STORE, 32, 0), Source::new::<u64>("store", OTHER, 32, 0));
 }
 

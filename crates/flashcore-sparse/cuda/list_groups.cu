@@ -1,7 +1,7 @@
 // Cuts the groups of a grouped product into spans of at most a tile of tokens, which are the next launch's jobs.
 // It is one block, in which every warp adds up the groups and writes its share of their spans.
 // After a bad offset or row to gather it lists no span, and fills the output with NaN.
-#include "flashcore/early_start.cuh"
+#include "flashcore/pdl.cuh"
 #include "flashcore/warp.cuh"
 #include "matmul/groups.cuh"
 
@@ -17,7 +17,6 @@ struct Params {
     int groups, tokens;
     u32 rows_to_gather_from, columns, halves;
 };
-static_assert(sizeof(Params) == Config::params_bytes);
 
 constexpr int warps = Config::threads / 32;
 
@@ -53,7 +52,7 @@ INLINE inline void fill_with_nan(const Params& params) {
 
 extern "C" __global__ void __launch_bounds__(Config::threads) list_groups(const __grid_constant__ Params params) {
     __shared__ u32 warps_faults[warps];
-    start_early();
+    pdl_wait();
     // Nothing is gathered after the last group.
     const int grouped_tokens = params.gather && params.groups > 0 ? min(params.offsets[params.groups - 1], params.tokens) : 0;
     bool are_in_order = true;

@@ -20,8 +20,8 @@ constexpr u32 block_bytes = 2 * block_rows * depth;
 constexpr u32 blocks_at = slots * slot_bytes;
 constexpr u32 stage_bytes = blocks_at + Config::stage_blocks * block_bytes;
 
-using Stages = Ring<Config::stages>;
-using StageCursor = Cursor<Config::stages>;
+using Stages = Pipeline<Config::stages>;
+using StageCursor = PipelineState<Config::stages>;
 static_assert(Config::stages * stage_bytes + Stages::barrier_bytes == Config::shared_bytes);
 
 // The words of a stage's record. The masks have 16 bits for each slot, one for each block row that meets it. Its
@@ -33,7 +33,6 @@ struct BandParams {
     Params common;
     int batched[2];
 };
-static_assert(sizeof(BandParams) == Config::params_bytes);
 
 inline const u32* record(const Params& params, const Tile& tile, int stage) {
     const u32 at = min(tile.job.first_step + stage, tile.job.end_step - 1);
@@ -53,7 +52,7 @@ INLINE inline void load_dense(const BandParams& all, const Tile& tile, u32 to, M
 }
 
 // Each lane holds one word of a record, and fetches the next record's meanwhile.
-INLINE inline void produce(const BandParams& all, const Stages& ring, StageCursor& at, const Tile& tile) {
+INLINE inline void produce(const BandParams& all, const Stages& pipeline, StageCursor& at, const Tile& tile) {
     if (tile.steps() == 0) return;
     u32 next = load_constant(record(all.common, tile, 0) + lane_index());
     NO_UNROLL
@@ -64,8 +63,8 @@ INLINE inline void produce(const BandParams& all, const Stages& ring, StageCurso
         const int used_slots = word(slot_count);
         const int blocks = word(block_count);
         const u32 base = shared_base() + at.stage * stage_bytes;
-        const MBarrier done = ring.full(at);
-        ring.fill(at, used_slots * slot_bytes + blocks * block_bytes, [](u32, MBarrier) {});
+        const MBarrier done = pipeline.full(at);
+        pipeline.fill(at, used_slots * slot_bytes + blocks * block_bytes, [](u32, MBarrier) {});
         NO_UNROLL
         for (int slot = 0; slot < used_slots; ++slot) {
             const int k = word(places + slot) * depth;
@@ -130,7 +129,7 @@ INLINE inline void multiply_stage(Sums& sums, u32 stage, int warp, const u32 (&s
     pin(dense);
 }
 
-INLINE inline void consume(const Params& params, const Stages& ring, StageCursor& at, const Tile& tile, int warp) {
+INLINE inline void consume(const Params& params, const Stages& pipeline, StageCursor& at, const Tile& tile, int warp) {
     Sums sums = {};
     auto& all_sums = reinterpret_cast<float (&)[Config::tile_columns / 2]>(sums);
     const auto fetch = [&](int stage) {
@@ -142,11 +141,11 @@ INLINE inline void consume(const Params& params, const Stages& ring, StageCursor
     for (int stage = 0; stage < tile.steps(); ++stage) {
         const u32 slot_masks[2] = {u32(uniform(next.x)), u32(uniform(next.y))};
         next = fetch(stage + 1);
-        ring.wait_full(at);
+        pipeline.wait_full(at);
         multiply_stage(sums, shared_base() + at.stage * stage_bytes, warp, slot_masks);
         // One lane releases what all have read.
         __syncwarp();
-        ring.release(at);
+        pipeline.release(at);
     }
     pin(all_sums);
     WarpSums<Config::tile_columns / 2> rows{params, tile, 16 * warp, 0, all_sums};
@@ -156,9 +155,9 @@ INLINE inline void consume(const Params& params, const Stages& ring, StageCursor
 extern "C" __global__ void __launch_bounds__(Config::threads, Config::blocks_per_sm)
     matmul_bands_sm90(const __grid_constant__ BandParams all) {
     const int warp = warp_index();
-    const Stages ring{shared_base() + Config::stages * stage_bytes, "ring of bands"};
+    const Stages pipeline{shared_base() + Config::stages * stage_bytes, "pipeline of bands"};
     if (warp == consumer_warps && elect_one()) {
-        ring.init(consumer_warps);
+        pipeline.init(consumer_warps);
         publish_barriers();
     }
     __syncthreads();
@@ -166,11 +165,11 @@ extern "C" __global__ void __launch_bounds__(Config::threads, Config::blocks_per
     StageCursor at;
     if (warp < consumer_warps) {
         claim_registers<Config::consumer_registers>();
-        for_each_tile(all.common, [&](const Tile& tile) INLINE { consume(all.common, ring, at, tile, warp); });
+        for_each_tile(all.common, [&](const Tile& tile) INLINE { consume(all.common, pipeline, at, tile, warp); });
     } else {
         release_registers<Config::producer_registers>();
         if (warp == consumer_warps) {
-            for_each_tile(all.common, [&](const Tile& tile) INLINE { produce(all, ring, at, tile); });
+            for_each_tile(all.common, [&](const Tile& tile) INLINE { produce(all, pipeline, at, tile); });
         }
     }
 }

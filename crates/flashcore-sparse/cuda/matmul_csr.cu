@@ -8,7 +8,6 @@ constexpr int rows = Config::tile_rows;
 constexpr int lane_columns = Config::lane_columns;
 constexpr int column_lanes = Side<1>::outputs / lane_columns;
 constexpr int term_lanes = 32 / column_lanes;
-static_assert(sizeof(Params) == Config::params_bytes);
 
 struct alignas(lane_columns * sizeof(Element)) Columns {
     Element values[lane_columns];

@@ -1,8 +1,6 @@
 // The plain product, in f32 arithmetic: a thread for each output.
 #include "matmul/epilogue.cuh"
 
-static_assert(sizeof(Params) == Config::params_bytes);
-
 template <int Which> inline float factor(const Params& params, const Tile& tile, const Step& step, int row, int k) {
     const int index = step.index[Which];
     const int plane = factor_plane<Which>(index);

@@ -15,7 +15,6 @@ using Sums = float[warp_rows / 16][warp_columns / 2];
 
 constexpr u32 stage_bytes = Left::bytes + Right::bytes;
 static_assert(stages * stage_bytes == Config::shared_bytes);
-static_assert(sizeof(Params) == Config::params_bytes);
 
 // Reads a warp's part of one side of a stage.
 template <int Which> struct Reader {

@@ -4,15 +4,15 @@
 #include "matmul_sm90/consumer.cuh"
 #include "matmul_sm90/producer.cuh"
 
-INLINE inline void set_up(const Sm90Params& all, const Stages& ring) {
+INLINE inline void set_up(const Sm90Params& all, const Stages& pipeline) {
     if (all.has_loads) {
         if (!Config::gathered) all.factors[0].prefetch();
         all.factors[1].prefetch();
     }
     UNROLL
     for (u32 stage = 0; stage < Config::stages; ++stage) {
-        ring.full({stage}).init(Config::gathered ? 1 + Gatherer::warps : 1);
-        ring.empty({stage}).init(cluster_blocks * warps_of_a_tile);
+        pipeline.full({stage}).init(Config::gathered ? 1 + Gatherer::warps : 1);
+        pipeline.empty({stage}).init(cluster_blocks * warps_of_a_tile);
     }
     if (Config::takes_turns) {
         turn_of(0).init(warps_of_a_tile);
@@ -24,25 +24,25 @@ INLINE inline void set_up(const Sm90Params& all, const Stages& ring) {
 extern "C" __global__ void __launch_bounds__(Config::threads, Config::blocks_per_sm)
     CLUSTER_DIMS matmul_sm90(const __grid_constant__ Sm90Params all) {
     const int warp = warp_index();
-    const Stages ring{shared_base() + barriers_at, "ring of factors"};
-    if (warp == consumer_warps && elect_one()) set_up(all, ring);
+    const Stages pipeline{shared_base() + barriers_at, "pipeline of factors"};
+    if (warp == consumer_warps && elect_one()) set_up(all, pipeline);
     sync_cluster<cluster_blocks>();
-    start_early();
+    pdl_wait();
 
     if (warp < consumer_warps) {
         if (Config::trades_registers) claim_registers<Config::consumer_registers>();
-        Consumer consumer{all, ring, warp};
+        Consumer consumer{all, pipeline, warp};
         for_each_tile(all.common, [&](const Tile& tile) INLINE { consumer.take(tile); });
         consumer.finish();
     } else {
         if (Config::trades_registers) release_registers<Config::producer_registers>();
         if constexpr (Config::gathered) {
-            Gatherer gatherer{all, ring};
+            Gatherer gatherer{all, pipeline};
             for_each_tile(all.common, [&](const Tile& tile) INLINE { gatherer.produce(tile, threadIdx.x % 128); });
             gatherer.finish();
         } else if (warp == consumer_warps) {
             StageCursor at;
-            for_each_tile(all.common, [&](const Tile& tile) INLINE { produce(all, ring, at, tile); });
+            for_each_tile(all.common, [&](const Tile& tile) INLINE { produce(all, pipeline, at, tile); });
         }
     }
     // A block must outlive its partner's last arrivals at its barriers.

@@ -13,7 +13,6 @@ constexpr int layers = Config::tile_rows / 16;
 constexpr int rounds = 4 / layers;
 constexpr u32 depth = has_steps ? Config::depth : 1u << 31;
 static_assert(Config::shared_bytes == layers * Config::threads * sizeof(uint4));
-static_assert(sizeof(Params) == Config::params_bytes);
 
 using Sums = float[layers][4];
 
@@ -132,7 +131,7 @@ inline float sum_at(const float (&sums)[4], int row, int column) {
 
 extern "C" __global__ void __launch_bounds__(Config::threads, Config::blocks_per_sm)
     matmul_stream(const __grid_constant__ Params params) {
-    start_early();
+    pdl_wait();
     if (Config::row_groups && blockIdx.x >= unit_count(params)) return;
     const Tile tile = locate_tile(params, blockIdx.x);
     if (!tile.is_wanted()) return;

@@ -3,7 +3,7 @@
 // A block has one expert, and the last block has the choices that are no expert's. It counts the choices that sort
 // before its own, and then ranks its own. Each of its warps takes an equal run of the pairs of a token and a choice.
 #include "config.cuh"
-#include "flashcore/early_start.cuh"
+#include "flashcore/pdl.cuh"
 #include "flashcore/warp.cuh"
 
 struct Params {
@@ -23,13 +23,12 @@ struct Params {
         return high_word == 0 ? min(*number, experts) : experts;
     }
 };
-static_assert(sizeof(Params) == Config::params_bytes);
 
 constexpr int warps = Config::threads / 32;
 
 extern "C" __global__ void __launch_bounds__(Config::threads) permute(const __grid_constant__ Params params) {
     __shared__ uint2 counts[warps];
-    start_early();
+    pdl_wait();
     const u32 group = blockIdx.x;
     const int warp = warp_index();
     const u32 run = ceil_div(params.pairs, Config::threads) * 32;

@@ -2,8 +2,6 @@
 // parts.
 #include "matmul/epilogue.cuh"
 
-static_assert(sizeof(Params) == Config::params_bytes);
-
 extern "C" __global__ void __launch_bounds__(Config::threads) sum_parts(const __grid_constant__ Params params) {
     const Tile tile = locate_tile(params, blockIdx.x);
     const int row = threadIdx.x / Config::tile_columns;

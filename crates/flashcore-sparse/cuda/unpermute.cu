@@ -1,6 +1,6 @@
 // out[t] = Σ_k weights[t, k] · results[places[t, k]], summed in f32. A thread has one piece of one token's columns.
 #include "config.cuh"
-#include "flashcore/early_start.cuh"
+#include "flashcore/pdl.cuh"
 #include "flashcore/operand.cuh"
 
 struct Params {
@@ -11,7 +11,6 @@ struct Params {
     Divisor pieces;
     u32 threads, top_k, rows;
 };
-static_assert(sizeof(Params) == Config::params_bytes);
 
 // Neighbouring columns, which are loaded and stored in units of up to 16 bytes.
 template <class T> struct alignas(Config::piece > 1 ? 16 : sizeof(T)) Piece {
@@ -19,7 +18,7 @@ template <class T> struct alignas(Config::piece > 1 ? 16 : sizeof(T)) Piece {
 };
 
 extern "C" __global__ void __launch_bounds__(Config::threads) unpermute(const __grid_constant__ Params params) {
-    start_early();
+    pdl_wait();
     u32 token = blockIdx.x * Config::threads + threadIdx.x;
     if (token >= params.threads) return;
     const u32 column = params.pieces.take(token) * Config::piece;

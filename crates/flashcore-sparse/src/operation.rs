@@ -1,6 +1,6 @@
 //! The product as an operation that can be planned and tuned.
 
-use flashcore_runtime::compile::File;
+use flashcore_runtime::compile::Folder;
 use flashcore_runtime::{Candidate, Device, Error, Hardware, Operation, Result, Scope, Tensor, Tunable, sample};
 
 use crate::call::{Call, Fault, Operands};
@@ -15,7 +15,7 @@ impl Operation for Problem {
     type Call<'a> = Call<'a>;
     type Outputs<'a> = Operands<'a>;
 
-    const FILES: &'static [File] = gpu::FILES;
+    const FILES: &'static Folder = gpu::FILES;
 
     fn of<'c>(call: &'c Call<'_>) -> &'c Self {
         &call.problem

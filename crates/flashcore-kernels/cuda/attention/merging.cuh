@@ -10,8 +10,8 @@ class Merging {
     float lse;
 
     INLINE Merging(float first_lse, float second_lse) {
-        const float peak = fmaxf(first_lse, second_lse);
-        const float base = peak == -infinity() ? 0.0f : peak;
+        const float row_max = fmaxf(first_lse, second_lse);
+        const float base = row_max == -infinity() ? 0.0f : row_max;
         weights[0] = expf(first_lse - base);
         weights[1] = expf(second_lse - base);
         sum = weights[0] + weights[1];

@@ -28,7 +28,7 @@ struct Scoring {
     }
 
     // Adds a head's sink to a row's log-sum-exp, and returns the share of the weight that its keys keep.
-    float absorb_sink(float& lse, int head) const {
+    float update_with_sink(float& lse, int head) const {
         const float sink = *sinks.row(0, head, 0);
         const float top = fmaxf(lse, sink);
         const float base = select(top == -infinity(), 0.0f, top);

@@ -8,15 +8,15 @@
 #include "flashcore/operand.cuh"
 
 // The arguments that can be at fault, numbered as in `culprit.rs`.
-enum Culprit : u32 { key_indices, rotary, cu_seqlens_q, cu_seqlens_k, kv_lens, page_table, kv_starts, q_lens };
+enum class Culprit : u32 { key_indices, rotary, cu_seqlens_q, cu_seqlens_k, kv_lens, page_table, kv_starts, q_lens };
 
 constexpr bool is_paged = Config::page_size > 0;
 // The page size as a divisor, which is 1 without pages.
 constexpr u32 page_keys = is_paged ? Config::page_size : 1;
 // Whether other values may lie right behind a sequence's last key.
-constexpr bool keys_are_ragged = Config::packed_keys || Config::key_counts;
-constexpr bool queries_are_ragged = Config::packed_queries || Config::query_counts;
-constexpr bool is_ragged = keys_are_ragged || Config::key_skips || queries_are_ragged;
+constexpr bool keys_are_ragged = Config::packed_keys || Config::has_kv_lens;
+constexpr bool queries_are_ragged = Config::packed_queries || Config::has_q_lens;
+constexpr bool is_ragged = keys_are_ragged || Config::has_kv_starts || queries_are_ragged;
 
 struct Sequence {
     static constexpr int bad_mark = -1;
@@ -35,7 +35,7 @@ struct Sequence {
     int key_batch() const { return Config::packed_keys ? 0 : index; }
 
     // Masks and the queries' places count the skipped keys too.
-    int mask_column(int key) const { return Config::key_skips ? skipped_keys + key : key; }
+    int mask_column(int key) const { return Config::has_kv_starts ? skipped_keys + key : key; }
 
     // Pages count them too.
     u32 page_slot(int key) const { return u32(mask_column(key)) / page_keys; }
@@ -47,11 +47,11 @@ struct Sequence {
 };
 
 struct Batch {
-    const int* query_starts;
-    const int* key_starts;
-    const int* query_counts;
-    const int* key_counts;
-    const int* key_skips;
+    const int* cu_seqlens_q;
+    const int* cu_seqlens_k;
+    const int* q_lens;
+    const int* kv_lens;
+    const int* kv_starts;
     const int* pages;
     u32* fault_word;
     i64 pages_stride;
@@ -59,54 +59,54 @@ struct Batch {
     // The extent of the row axis, and the longest that one sequence may be.
     int query_rows, key_rows, max_queries, max_keys;
 
-    void report(int index, Culprit culprit) const { atomicMax(fault_word, min(index + 1, 1 << 27) * 16u + culprit); }
+    void report(int index, Culprit culprit) const { atomicMax(fault_word, min(index + 1, 1 << 27) * 16u + u32(culprit)); }
 
     INLINE Sequence sequence(int index) const {
         Sequence found{index, 0, query_rows, 0, max_keys, 0};
         // All loads come first, so that they share one wait.
-        const int2 query_span = Config::packed_queries ? span(query_starts, index) : int2{};
-        const int2 key_span = Config::packed_keys ? span(key_starts, index) : int2{};
-        const int query_count = Config::query_counts ? query_counts[index] : 0;
-        const int key_count = Config::key_counts ? key_counts[index] : 0;
-        const int key_skip = Config::key_skips ? key_skips[index] : 0;
+        const int2 query_span = Config::packed_queries ? span(cu_seqlens_q, index) : int2{};
+        const int2 key_span = Config::packed_keys ? span(cu_seqlens_k, index) : int2{};
+        const int query_count = Config::has_q_lens ? q_lens[index] : 0;
+        const int key_count = Config::has_kv_lens ? kv_lens[index] : 0;
+        const int kv_start = Config::has_kv_starts ? kv_starts[index] : 0;
         bool is_good = true;
         if (Config::packed_queries) {
-            is_good = expect(query_span_fits(query_span), index, cu_seqlens_q);
+            is_good = expect(query_span_fits(query_span), index, Culprit::cu_seqlens_q);
             found.query_start = is_good ? query_span.x : 0;
             found.queries = is_good ? query_span.y - query_span.x : 0;
         }
         if (Config::packed_keys) {
-            const bool fits = expect(span_fits(key_span, key_rows, max_keys), index, cu_seqlens_k);
+            const bool fits = expect(span_fits(key_span, key_rows, max_keys), index, Culprit::cu_seqlens_k);
             found.key_start = fits ? key_span.x : 0;
             found.keys = fits ? key_span.y - key_span.x : 0;
             is_good &= fits;
         }
-        if (Config::query_counts) {
-            const bool fits = expect(u32(query_count) <= found.queries, index, q_lens);
+        if (Config::has_q_lens) {
+            const bool fits = expect(u32(query_count) <= found.queries, index, Culprit::q_lens);
             if (fits) found.queries = query_count;
             is_good &= fits;
         }
-        if (Config::key_counts) {
-            const bool fits = expect(u32(key_count) <= found.keys, index, kv_lens);
+        if (Config::has_kv_lens) {
+            const bool fits = expect(u32(key_count) <= found.keys, index, Culprit::kv_lens);
             if (fits) found.keys = key_count;
             is_good &= fits;
         }
-        if (Config::key_skips) is_good &= expect(u32(key_skip) <= found.keys, index, kv_starts);
-        found.skipped_keys = is_good ? key_skip : Sequence::bad_mark;
-        found.key_start += is_good ? key_skip : 0;
-        found.keys = is_good ? found.keys - key_skip : 0;
+        if (Config::has_kv_starts) is_good &= expect(u32(kv_start) <= found.keys, index, Culprit::kv_starts);
+        found.skipped_keys = is_good ? kv_start : Sequence::bad_mark;
+        found.key_start += is_good ? kv_start : 0;
+        found.keys = is_good ? found.keys - kv_start : 0;
         return found;
     }
 
-    // Whether all of `query_starts` is in range and in order; it reports what is not. The whole warp takes part.
+    // Whether all of `cu_seqlens_q` is in range and in order; it reports what is not. The whole warp takes part.
     INLINE bool expect_query_offsets() const {
         if constexpr (!Config::packed_queries) return true;
         int last_bad = -1;
 #pragma unroll 4
         for (int index = lane_index(); index < sequences; index += 32) {
-            if (!query_span_fits(span(query_starts, index))) last_bad = index;
+            if (!query_span_fits(span(cu_seqlens_q, index))) last_bad = index;
         }
-        return __all_sync(all_lanes, expect(last_bad < 0, last_bad, cu_seqlens_q));
+        return __all_sync(all_lanes, expect(last_bad < 0, last_bad, Culprit::cu_seqlens_q));
     }
 
     // With one bad offset, no row of a packed batch is known to be any sequence's own. The first sequence is then bad and has
@@ -121,7 +121,7 @@ struct Batch {
         int low = 0;
         for (int high = sequences - 1; low < high;) {
             const int middle = (low + high + 1) / 2;
-            if (first(middle, max(0, query_starts[middle])) <= target) {
+            if (first(middle, max(0, cu_seqlens_q[middle])) <= target) {
                 low = middle;
             } else {
                 high = middle - 1;
@@ -144,7 +144,7 @@ struct Batch {
         for (u32 slot = sequence.page_slot(start) + lane_index(); start < end && slot <= sequence.page_slot(end - 1); slot += 32) {
             fit &= has_page(pages[sequence.index * pages_stride + slot]);
         }
-        return expect(__all_sync(all_lanes, fit), sequence.index, page_table);
+        return expect(__all_sync(all_lanes, fit), sequence.index, Culprit::page_table);
     }
 
     // The key's page must have been checked.

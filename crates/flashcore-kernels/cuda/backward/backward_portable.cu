@@ -3,8 +3,6 @@
 #include "backward/pair.cuh"
 #include "backward/table_sums.cuh"
 
-static_assert(sizeof(Params) == Config::params_bytes);
-
 // One row, spread over a warp.
 template <int Columns> struct Row {
     static constexpr int count = ceil_div(Columns, 32);

@@ -6,7 +6,7 @@
 #include "backward/hidden_keys.cuh"
 #include "backward/parts.cuh"
 #include "backward/sm80/tiles.cuh"
-#include "flashcore/early_start.cuh"
+#include "flashcore/pdl.cuh"
 
 constexpr int tile_rows = Config::tile_rows;
 constexpr int tile_keys = Config::tile_keys;
@@ -16,7 +16,7 @@ using Operands = Tiles<tile_keys>;
 constexpr u32 scores_at = Operands::end;
 constexpr u32 facts_at = scores_at + 4 * tile_rows * tile_keys;
 constexpr u32 unit_at = facts_at + Facts::bytes;
-static_assert(unit_at + sizeof(Unit) == Config::shared_bytes && sizeof(Params) == Config::params_bytes);
+static_assert(unit_at + sizeof(Unit) == Config::shared_bytes);
 
 using KeySums = Squares<tile_keys, Config::head_dim>;
 using ValueSums = Squares<tile_keys, Config::value_dim>;
@@ -129,7 +129,7 @@ INLINE inline void store_sums(const Params& params, const Unit& unit, const Oper
 static_assert(warps * line_staging_bytes <= facts_at);
 
 extern "C" __global__ void __launch_bounds__(Config::threads, Config::blocks_per_sm) backward_sm80(const __grid_constant__ Params params) {
-    start_early();
+    pdl_wait();
     // By ticket and not by the block's index, since the hardware promises no order in which blocks start.
     Unit& unit = *shared_array<Unit>(unit_at);
     if (threadIdx.x == 0) {

@@ -4,7 +4,7 @@
 #include "backward/sm90/divided_roles.cuh"
 #include "backward/sm90/producer.cuh"
 #include "backward/sm90/writer.cuh"
-#include "flashcore/early_start.cuh"
+#include "flashcore/pdl.cuh"
 
 extern "C" __global__ void __launch_bounds__(Config::threads, 1) backward_sm90(const __grid_constant__ Sm90Params all) {
     const int warp = warp_index();
@@ -17,7 +17,7 @@ extern "C" __global__ void __launch_bounds__(Config::threads, 1) backward_sm90(c
         shared.init_barriers();
     }
     __syncthreads();
-    start_early();
+    pdl_wait();
 
     if (warp >= summing_warps) {
         release_registers<Config::producer_registers>();

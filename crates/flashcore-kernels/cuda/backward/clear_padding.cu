@@ -2,10 +2,8 @@
 // length. A thread looks at one row of each, and its warp fills those that need it. This comes after all other writes.
 #include "backward/owners.cuh"
 #include "backward/params.cuh"
-#include "flashcore/early_start.cuh"
+#include "flashcore/pdl.cuh"
 #include "flashcore/warp.cuh"
-
-static_assert(sizeof(Params) == Config::params_bytes);
 
 // By the whole warp.
 INLINE inline bool has_bad_sequence(const Batch& batch) {
@@ -54,7 +52,7 @@ template <int Columns> INLINE inline void fill_rows(const Params& params, const 
 }
 
 extern "C" __global__ void __launch_bounds__(Config::threads) clear_padding(const __grid_constant__ Params params) {
-    start_early();
+    pdl_wait();
     const Batch& batch = params.work.batch;
     if (batch.query_rows > 0) {
         const auto owner_of = [&](int batch_index, int row) INLINE { return owner_of_query(batch, batch_index, row); };

@@ -1,6 +1,6 @@
 // Clears the sums of a captured table's gradient before the backward pass, or turns them into f32 after it.
 #include "backward/fixed_point.cuh"
-#include "flashcore/early_start.cuh"
+#include "flashcore/pdl.cuh"
 
 struct ConvertTableParams {
     FixedPoint sums;
@@ -8,10 +8,9 @@ struct ConvertTableParams {
     float* gradient;
     u64 count;
 };
-static_assert(sizeof(ConvertTableParams) == Config::params_bytes);
 
 extern "C" __global__ void __launch_bounds__(Config::threads) convert_table(const __grid_constant__ ConvertTableParams params) {
-    start_early();
+    pdl_wait();
     const u64 place = u64(blockIdx.x) * Config::threads + threadIdx.x;
     if (place >= params.count) return;
     if (params.gradient) {

@@ -1,8 +1,6 @@
 // Scales and rounds the f32 sums of dQ. A block takes one record.
 #include "backward/params.cuh"
-#include "flashcore/early_start.cuh"
-
-static_assert(sizeof(Params) == Config::params_bytes);
+#include "flashcore/pdl.cuh"
 
 constexpr int items = Sums::column_groups * Config::tile_rows;
 
@@ -19,7 +17,7 @@ INLINE inline void store_columns(const Params& params, Element* row, int first_c
 }
 
 extern "C" __global__ void __launch_bounds__(Config::threads) finish_queries(const __grid_constant__ Params params) {
-    start_early();
+    pdl_wait();
     // The sums that were added to last are still in L2.
     u32 slot = gridDim.x - 1 - blockIdx.x;
     const int head = params.work.head_groups.take(slot);

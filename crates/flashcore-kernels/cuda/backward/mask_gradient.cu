@@ -1,7 +1,7 @@
 // The gradient of an additive mask. A block owns a tile of it, and computes dS again for all that the tile is broadcast to.
 // That costs two products more, but it needs no atomics and no memory, and the main kernels know nothing of it.
 #include "backward/sm80/tiles.cuh"
-#include "flashcore/early_start.cuh"
+#include "flashcore/pdl.cuh"
 
 constexpr int tile_rows = Config::tile_rows;
 constexpr int tile_columns = Config::mask_columns;
@@ -12,7 +12,7 @@ using Totals = Operands::Scores;
 constexpr int totals_stride = tile_columns + 4;
 constexpr u32 totals_bytes = 4 * tile_rows * totals_stride;
 constexpr u32 facts_at = Operands::end > totals_bytes ? Operands::end : totals_bytes;
-static_assert(facts_at + Facts::bytes == Config::shared_bytes && sizeof(Params) == Config::params_bytes);
+static_assert(facts_at + Facts::bytes == Config::shared_bytes);
 
 // A block's tile of d_mask.
 struct Corner {
@@ -68,7 +68,7 @@ INLINE inline void store_totals(const Params& params, const Corner& corner, Tota
 }
 
 extern "C" __global__ void __launch_bounds__(Config::threads) mask_gradient(const __grid_constant__ Params params) {
-    start_early();
+    pdl_wait();
     constexpr int sizes[4] = {1, 1, tile_rows, tile_columns};
     Corner corner;
     u32 rest = blockIdx.x;

@@ -24,14 +24,14 @@ inline int sequence_at(const int* starts, int sequences, int row) {
 
 INLINE inline Owner owner_of_query(const Batch& batch, int batch_index, int row) {
     if (batch.sequences == 0) return {{}, -1};
-    const Sequence sequence = batch.sequence(Config::packed_queries ? sequence_at(batch.query_starts, batch.sequences, row) : batch_index);
+    const Sequence sequence = batch.sequence(Config::packed_queries ? sequence_at(batch.cu_seqlens_q, batch.sequences, row) : batch_index);
     const int position = row - sequence.query_start;
     return {sequence, u32(position) < sequence.queries ? position : -1};
 }
 
 INLINE inline Owner owner_of_key(const Batch& batch, int batch_index, int row) {
     if (batch.sequences == 0) return {{}, -1};
-    const Sequence sequence = batch.sequence(Config::packed_keys ? sequence_at(batch.key_starts, batch.sequences, row) : batch_index);
+    const Sequence sequence = batch.sequence(Config::packed_keys ? sequence_at(batch.cu_seqlens_k, batch.sequences, row) : batch_index);
     const int key = row - sequence.key_start;
     return {sequence, u32(key) < sequence.keys ? key : -1};
 }

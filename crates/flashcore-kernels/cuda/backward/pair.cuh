@@ -46,7 +46,7 @@ struct Pair {
         const float d_weight = dot<Config::value_dim>(query_row(params.d_out, sequence, head, position), params.d_out.column_stride,
                                                       key_row(params.v, sequence, kv_head, key), params.v.column_stride);
         const RowFacts facts{params, sequence, head, position};
-        const float weight = expf(at_most_zero(logit.value - (Facts::has_peak ? facts[Facts::peak] : 0.0f) - facts[Facts::log_sum]));
+        const float weight = expf(at_most_zero(logit.value - (Facts::has_row_max ? facts[Facts::row_max] : 0.0f) - facts[Facts::log_sum]));
         const Dropout& dropout = params.scoring.dropout;
         const u32 query_word = Config::dropout ? __float_as_uint(facts[Facts::dropout_word]) : 0;
         const u32 key_word = dropout.seed().key_word(sequence.mask_column(key));

@@ -12,20 +12,20 @@ using Element = Config::Element;
 // A record's facts lie in planes, with a value for each row.
 struct Facts {
     // Whether a mask, a rule or ALiBi may move all of a row's scores far from 0.
-    static constexpr bool has_peak = has_bias || Config::alibi;
+    static constexpr bool has_row_max = has_bias || Config::alibi;
     // With a bias it is mostly the log-sum-exp, which may be so large that it would overflow in base 2. With ALiBi alone
     // it is mostly 0, and only the steps that need it subtract it.
-    static constexpr bool always_has_peak = has_bias || has_peak && Config::exact;
+    static constexpr bool row_max_is_finite = has_bias || has_row_max && Config::exact;
 
-    // A weight is exp(logit - peak - log_sum), and the tuned kernels keep `log_sum` in base 2. It is +inf for a row with
+    // A weight is exp(logit - row maximum - log_sum), and the tuned kernels keep `log_sum` in base 2. It is +inf for a row with
     // no weights.
     static constexpr int log_sum = 0;
     // d_out . out - d_lse, times dropout's kept share.
     static constexpr int delta = 1;
-    static constexpr int peak = 2;
+    static constexpr int row_max = 2;
     // Delta without the rounding of `out`. The tuned kernels are done with the first before they need this.
-    static constexpr int exact_delta = Config::exact ? peak + has_peak : delta;
-    static constexpr int dropout_word = peak + has_peak + Config::exact;
+    static constexpr int exact_delta = Config::exact ? row_max + has_row_max : delta;
+    static constexpr int dropout_word = row_max + has_row_max + Config::exact;
     static constexpr int sink_gradient = dropout_word + Config::dropout;
 
     static constexpr u32 count = (sink_gradient + Config::sinks) * Config::tile_rows;

@@ -1,9 +1,9 @@
 // The first launch of the backward pass. A block writes the facts of one record, and one more lists the units.
 #include "backward/plan_units.cuh"
 #include "backward/row_sums.cuh"
-#include "flashcore/early_start.cuh"
+#include "flashcore/pdl.cuh"
 
-static_assert(sizeof(Params) == Config::params_bytes && Config::threads / 32 == sizeof(*Params::coarse_marks));
+static_assert(Config::threads / 32 == sizeof(*Params::coarse_marks));
 
 constexpr int lanes_per_row = 8;
 constexpr int rows_per_pass = Config::threads / lanes_per_row;
@@ -80,8 +80,8 @@ INLINE inline void prepare_record(const Params& params, u32 slot, int head) {
 
         const auto put = [&](int plane, float value) { params.facts_of(record)[Facts::place(plane, row)] = value; };
         const Dropout& dropout = params.scoring.dropout;
-        const float log_sum = Facts::always_has_peak ? 0.0f : Config::exact ? lse : without_overflow(lse * log2_e);
-        if (Facts::has_peak) put(Facts::peak, Facts::always_has_peak ? select(has_weights, lse, 0.0f) : 0.0f);
+        const float log_sum = Facts::row_max_is_finite ? 0.0f : Config::exact ? lse : without_overflow(lse * log2_e);
+        if (Facts::has_row_max) put(Facts::row_max, Facts::row_max_is_finite ? select(has_weights, lse, 0.0f) : 0.0f);
         put(Facts::log_sum, select(has_weights, log_sum, infinity()));
         put(Facts::delta, Config::dropout ? delta * dropout.kept_share : delta);
         if (Config::exact) put(Facts::exact_delta, Config::dropout ? delta * dropout.kept_share : delta);
@@ -92,13 +92,13 @@ INLINE inline void prepare_record(const Params& params, u32 slot, int head) {
             put(Facts::sink_gradient, select(has_weights, -weight * delta, 0.0f));
         }
     }
-    if constexpr (!Facts::has_peak) return;
+    if constexpr (!Facts::has_row_max) return;
     has_coarse_lse = __any_sync(all_lanes, has_coarse_lse);
     if (lane_index() == 0) reinterpret_cast<u8*>(params.coarse_marks + record)[threadIdx.x / 32] = has_coarse_lse;
 }
 
 extern "C" __global__ void __launch_bounds__(Config::threads) prepare_rows(const __grid_constant__ Params params) {
-    start_early();
+    pdl_wait();
     if (blockIdx.x == 0) {
         if (!Config::exact) Planner(params.work, params.units).plan();
         return;

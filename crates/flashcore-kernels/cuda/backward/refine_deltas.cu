@@ -1,10 +1,10 @@
 // Sums each row's exact delta, for the gradients of a mask or a table. It runs after the main kernel. A block takes one record.
 #include "backward/row_sums.cuh"
 #include "backward/sm80/row_walk.cuh"
-#include "flashcore/early_start.cuh"
+#include "flashcore/pdl.cuh"
 
 extern "C" __global__ void __launch_bounds__(Config::threads, 2) refine_deltas(const __grid_constant__ Params params) {
-    start_early();
+    pdl_wait();
     const RowWalk walk = RowWalk::of_record(params, blockIdx.x);
     if (walk.tile.is_empty()) return;
     const Sequence& sequence = walk.tile.sequence;

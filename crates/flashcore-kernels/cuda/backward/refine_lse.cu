@@ -2,7 +2,7 @@
 // records. The scores come from tensor cores, and so have the bits that they will have in the main kernel.
 #include "backward/row_sums.cuh"
 #include "backward/sm80/row_walk.cuh"
-#include "flashcore/early_start.cuh"
+#include "flashcore/pdl.cuh"
 
 INLINE inline void refine_record(const Params& params, u32 record) {
     const RowWalk walk = RowWalk::of_record(params, record);
@@ -22,7 +22,7 @@ INLINE inline void refine_record(const Params& params, u32 record) {
 }
 
 extern "C" __global__ void __launch_bounds__(Config::threads, 2) refine_lse(const __grid_constant__ Params params) {
-    start_early();
+    pdl_wait();
     const u32 records = params.heads() * params.work.slots.value;
     NO_UNROLL
     for (u64 first = blockIdx.x; first < records; first += 32 * gridDim.x) {

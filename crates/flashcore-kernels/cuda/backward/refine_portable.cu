@@ -2,8 +2,6 @@
 #include "backward/owners.cuh"
 #include "backward/pair.cuh"
 
-static_assert(sizeof(Params) == Config::params_bytes);
-
 extern "C" __global__ void __launch_bounds__(Config::threads) refine_portable(const __grid_constant__ Params params) {
     const Batch& batch = params.work.batch;
     const u64 item = u64(blockIdx.x) * (Config::threads / 32) + warp_index();

@@ -3,21 +3,21 @@
 #include "backward/params.cuh"
 
 // Whether rounding to f32 has left a log-sum-exp too coarse to give the row's weights.
-inline bool is_coarse(float lse) { return Facts::has_peak && fabsf(lse) >= Config::coarse_lse & fabsf(lse) < infinity(); }
+inline bool is_coarse(float lse) { return Facts::has_row_max && fabsf(lse) >= Config::coarse_lse & fabsf(lse) < infinity(); }
 
 // Whether `lse` is of this call's keys alone, if theirs is `shortfall` below it.
 inline bool has_all_keys(float shortfall, float lse) { return shortfall <= 0x1p-20f * fmaxf(fabsf(lse), 256.0f); }
 
 // The largest of some logits, and the sum of their weights against it.
 struct SoftmaxSums {
-    float peak = -infinity();
+    float row_max = -infinity();
     float sum = 0.0f;
 
     INLINE void add(SoftmaxSums other) {
-        if (other.peak == -infinity()) return;
-        const float lesser = fast_exp2(-fabsf(__fsub_rn(peak, other.peak)) * log2_e);
-        sum = peak >= other.peak ? fmaf(other.sum, lesser, sum) : fmaf(sum, lesser, other.sum);
-        peak = fmaxf(peak, other.peak);
+        if (other.row_max == -infinity()) return;
+        const float lesser = fast_exp2(-fabsf(__fsub_rn(row_max, other.row_max)) * log2_e);
+        sum = row_max >= other.row_max ? fmaf(other.sum, lesser, sum) : fmaf(sum, lesser, other.sum);
+        row_max = fmaxf(row_max, other.row_max);
     }
 };
 
@@ -50,14 +50,14 @@ struct RowFacts {
     INLINE void refine_lse(SoftmaxSums keys) const {
         constexpr float largest = 0x1.fffffep127f;
         const bool has_keys = keys.sum != 0.0f;
-        const float peak = has_keys ? keys.peak : 0.0f;
-        const auto above_peak = [&](float logit) { return fminf(logit - peak, largest); };
+        const float row_max = has_keys ? keys.row_max : 0.0f;
+        const auto above_max = [&](float logit) { return fminf(logit - row_max, largest); };
         const float of_keys = logf(keys.sum);
-        const float of_sink = above_peak(sink());
+        const float of_sink = above_max(sink());
         const float own = fmaxf(of_keys, of_sink) + logf(1.0f + expf(-fabsf(of_keys - of_sink)));
-        const float given = above_peak(lse());
+        const float given = above_max(lse());
         const float log_sum = has_all_keys(given - own, lse()) ? own : given;
-        (*this)[Facts::peak] = peak;
+        (*this)[Facts::row_max] = row_max;
         (*this)[Facts::log_sum] = has_keys ? log_sum * Facts::log_unit : infinity();
         if (Config::sinks) (*this)[Facts::sink_gradient] *= expf(of_sink - log_sum);
     }
@@ -65,7 +65,7 @@ struct RowFacts {
     // With the exact delta, the gradients of all logits add up to that of `lse`.
     INLINE void refine_delta(GradientSums keys) const {
         const float delta = (*this)[Facts::delta];
-        const float sink_weight = Config::sinks ? expf(sink() - (*this)[Facts::peak] - (*this)[Facts::log_sum] / Facts::log_unit) : 0.0f;
+        const float sink_weight = Config::sinks ? expf(sink() - (*this)[Facts::row_max] - (*this)[Facts::log_sum] / Facts::log_unit) : 0.0f;
         const float weights = keys.weights + sink_weight;
         if (weights == 0.0f || !has_all_keys(-logf(weights), lse())) return;
         const float d_lse = params.d_lse.data ? *query_row(params.d_lse, sequence, head, position) : 0.0f;

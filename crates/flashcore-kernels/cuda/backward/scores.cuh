@@ -63,18 +63,18 @@ template <int Columns> class StepScores {
                 if (!is_seen) scores.in_row(half, at) = -infinity();
             }
         }
-        if (!steps_may_have_peaks || !(step.flags & has_peaks)) return;
+        if (!steps_may_have_row_max || !(step.flags & has_row_max)) return;
         UNROLL
-        for (int slab = first / 4; slab < end / 4; ++slab) subtract_peaks(scores, slab);
+        for (int slab = first / 4; slab < end / 4; ++slab) subtract_row_max(scores, slab);
     }
 
-    // The subtraction stays apart from any multiplication before it, so that the peak's own score gives exactly 0.
-    INLINE void subtract_peaks(Scores& scores, int slab) const {
-        const Four peak = facts_in(Facts::peak, slab);
+    // The subtraction stays apart from any multiplication before it, so that the row maximum's own score gives exactly 0.
+    INLINE void subtract_row_max(Scores& scores, int slab) const {
+        const Four row_max = facts_in(Facts::row_max, slab);
         UNROLL
         for (int at = 0; at < 8; ++at) {
             float& value = scores.in_row(at / 4, 4 * slab + at % 4);
-            value = __fsub_rn(value, peak.values[at % 4]);
+            value = __fsub_rn(value, row_max.values[at % 4]);
         }
     }
 
@@ -92,7 +92,7 @@ template <int Columns> class StepScores {
     }
 
     INLINE void exponentiate(Scores& scores, int slab) const {
-        if (Facts::always_has_peak) subtract_peaks(scores, slab);
+        if (Facts::row_max_is_finite) subtract_row_max(scores, slab);
         // A scale of zero would turn the -inf of a hidden key into NaN; the least normal one gives the same weights.
         const float rate = scores_are_scaled ? log2_e : fmaxf(params.scoring.scale, 0x1p-126f) * log2_e;
         const Four log_sum = facts_in(Facts::log_sum, slab);
@@ -140,13 +140,13 @@ template <int Columns> class StepScores {
           first_key(first_key + Scores::row(0)), first_position(step.first_position + first_row + Scores::first_column()),
           key_words(key_words) {}
 
-    // Turns dot products into the scores that the softmax takes.
+    // PingPong dot products into the scores that the softmax takes.
     INLINE void apply_rules(Scores& scores) const {
         Scores derivatives;
         apply_rules(scores, derivatives, 0, slabs);
     }
 
-    // Turns dot products into **factors**: the weights, times the rules' derivative. `round_weights` must follow.
+    // PingPong dot products into **factors**: the weights, times the rules' derivative. `round_weights` must follow.
     INLINE void weigh(Scores& scores, u32 (&weights)[slabs][4]) const {
         constexpr int slabs_at_once = has_derivative ? 1 : slabs;
         UNROLL
@@ -175,7 +175,7 @@ template <int Columns> class StepScores {
         for (int slab = 0; !has_derivative && slab < slabs; ++slab) round_slab(factors, slab, weights[slab]);
     }
 
-    // Turns the gradients of the weights into those of the scores.
+    // PingPong the gradients of the weights into those of the scores.
     INLINE void differentiate(const Scores& factors, Scores& gradients) const {
         UNROLL
         for (int slab = 0; slab < slabs; ++slab) {

@@ -1,12 +1,10 @@
 // Adds up the rows' parts of a sink's gradient, in a fixed order. A block takes one head.
 #include "backward/params.cuh"
-#include "flashcore/early_start.cuh"
+#include "flashcore/pdl.cuh"
 #include "flashcore/warp.cuh"
 
-static_assert(sizeof(Params) == Config::params_bytes);
-
 extern "C" __global__ void __launch_bounds__(Config::threads) sink_gradient(const __grid_constant__ Params params) {
-    start_early();
+    pdl_wait();
     const int head = blockIdx.x;
     const u64 rows = params.work.batch.sequences > 0 && params.work.batch.query_rows > 0 ? u64(params.work.slots.value) * Config::tile_rows : 0;
     float sum = 0.0f;

@@ -5,9 +5,9 @@
 #include "backward/params.cuh"
 #include "flashcore/warp.cuh"
 
-// Beside the bits of a `Class`. A step that `has_peaks` also counts as crossing an edge, which spares other steps a test.
-enum StepFlag : u32 { crosses_an_edge = 0x100, has_stray_rows = 0x200, is_last_step = 0x400, has_peaks = 0x800 };
-constexpr bool steps_may_have_peaks = Facts::has_peak && !Facts::always_has_peak;
+// Beside the bits of a `Class`. A step that `has_row_max` also counts as crossing an edge, which spares other steps a test.
+enum StepFlag : u32 { crosses_an_edge = 0x100, has_stray_rows = 0x200, is_last_step = 0x400, has_row_max = 0x800 };
+constexpr bool steps_may_have_row_max = Facts::has_row_max && !Facts::row_max_is_finite;
 
 struct alignas(16) Step {
     int first_position, head;
@@ -54,7 +54,7 @@ class StepWalk {
         // A rule may give anything for a row past the end.
         if (Config::score_rule && tile.rows() < Config::tile_rows) flags |= crosses_an_edge;
         if (queries_are_ragged && tile.rows() < Config::tile_rows) flags |= has_stray_rows;
-        if (steps_may_have_peaks && params.coarse_marks[step.record(params, unit)]) flags |= has_peaks | crosses_an_edge;
+        if (steps_may_have_row_max && params.coarse_marks[step.record(params, unit)]) flags |= has_row_max | crosses_an_edge;
         if (Config::has_masks && work.classes) {
             const u8* classes = work.classes + u64(tile.slot) * work.class_stride;
             step.flags = classes[unit.key_tile];

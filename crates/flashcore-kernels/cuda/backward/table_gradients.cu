@@ -2,10 +2,10 @@
 // main kernels know nothing of it.
 #include "backward/sm80/row_walk.cuh"
 #include "backward/table_sums.cuh"
-#include "flashcore/early_start.cuh"
+#include "flashcore/pdl.cuh"
 
 extern "C" __global__ void __launch_bounds__(Config::threads) table_gradients(const __grid_constant__ Params params) {
-    start_early();
+    pdl_wait();
     const RowWalk walk = RowWalk::of_record(params, blockIdx.x);
     const Tile& tile = walk.tile;
     if (tile.is_empty()) return;

@@ -8,7 +8,6 @@ struct WalkParams {
     // Each is a record and a turn. The first counts those that follow.
     uint2* steps;
 };
-static_assert(sizeof(WalkParams) == Config::params_bytes);
 
 extern "C" __global__ void __launch_bounds__(32) walk_units(const __grid_constant__ WalkParams all) {
     const Params& params = all.common;

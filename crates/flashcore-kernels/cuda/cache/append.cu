@@ -4,13 +4,13 @@
 #include "attention/scales.cuh"
 #include "attention/sequence.cuh"
 #include "cache/values.cuh"
-#include "flashcore/early_start.cuh"
+#include "flashcore/pdl.cuh"
 
 // A tensor of any type, with strides in elements.
 struct Tensor {
     void* data;
     i64 batch_stride, head_stride, row_stride, column_stride;
-    Type type;
+    Type dtype;
 
     i64 offset(int batch, int head, int row) const { return batch * batch_stride + head * head_stride + row * row_stride; }
 };
@@ -44,7 +44,6 @@ struct AppendParams {
     // The rows of the longest transfer.
     Divisor rows;
 };
-static_assert(sizeof(AppendParams) == Config::params_bytes);
 
 // What turns `Count` columns: each becomes itself times `cos`, plus its partner times `sin`.
 template <int Count> struct Turn {
@@ -60,7 +59,7 @@ template <int Count> struct Turn {
         const bool is_second = rotary.is_interleaved ? place % 2 : place >= rotary.pairs;
         distance = (rotary.is_interleaved ? 1 : rotary.pairs) * (is_second ? -1 : 1);
         const auto read_row = [&](const Tensor& table, Values<Count>& into) INLINE {
-            with_type(table.type, table.data, [&](auto* first) INLINE {
+            with_type(table.dtype, table.data, [&](auto* first) INLINE {
                 UNROLL
                 for (int at = 0; at < Count; ++at) {
                     const int pair = rotary.is_interleaved ? (place + at) / 2 : place + at - (is_second ? rotary.pairs : 0);
@@ -85,7 +84,7 @@ template <int Count> struct Turn {
             UNROLL
             for (int at = 0; at < Count; ++at) partners.each[at] = own.each[(at ^ 1) % Count];
         } else {
-            partners = Values<Count>::read(from.type, from.data, offset + distance * from.column_stride);
+            partners = Values<Count>::read(from.dtype, from.data, offset + distance * from.column_stride);
         }
         UNROLL
         for (int at = 0; at < Count; ++at) own.each[at] = fmaf(own.each[at], cos.each[at], __fmul_rn(partners.each[at], sin.each[at]));
@@ -110,7 +109,7 @@ INLINE inline void transfer_token(const Transfer& transfer, const Rotary& rotary
 #pragma unroll 2
         for (int head = slot / pieces; head < transfer.heads; head += heads_at_once) {
             const i64 offset = from + head * transfer.from.head_stride + column * transfer.from.column_stride;
-            auto own = Values<Count>::read(transfer.from.type, transfer.from.data, offset);
+            auto own = Values<Count>::read(transfer.from.dtype, transfer.from.data, offset);
             turn.apply(own, transfer.from, offset);
             if (transfer.scale.data) {
                 const float scale = transfer.scale.of(sequence, head);
@@ -118,7 +117,7 @@ INLINE inline void transfer_token(const Transfer& transfer, const Rotary& rotary
                 UNROLL
                 for (int at = 0; at < Count; ++at) own.each[at] = divide(own.each[at], scale, inverse);
             }
-            own.write(transfer.to.type, transfer.to.data, to + head * transfer.to.head_stride + column * transfer.to.column_stride);
+            own.write(transfer.to.dtype, transfer.to.data, to + head * transfer.to.head_stride + column * transfer.to.column_stride);
         }
     }
 }
@@ -127,7 +126,7 @@ INLINE inline void transfer_token(const Transfer& transfer, const Rotary& rotary
 INLINE inline i64 offset_in_cache(const Batch& batch, const Tensor& cache, const Sequence& sequence, u32 key) {
     if constexpr (!is_paged) return cache.offset(sequence.key_batch(), 0, sequence.key_start + key);
     const int page = batch.page(sequence, key);
-    return batch.expect(batch.has_page(page), sequence.index, page_table) ? cache.offset(page, 0, key % page_keys) : -1;
+    return batch.expect(batch.has_page(page), sequence.index, Culprit::page_table) ? cache.offset(page, 0, key % page_keys) : -1;
 }
 
 // A sequence with its new keys counted, or with -1 keys if a length is bad or it is not in use.
@@ -143,7 +142,7 @@ INLINE inline Sequence after_append(const AppendParams& params, int index) {
         }
     }
     const bool fits = sequence.queries <= sequence.keys && sequence.keys <= batch.max_keys;
-    if (sequence.is_bad() || !batch.expect(fits, index, kv_lens)) sequence.keys = -1;
+    if (sequence.is_bad() || !batch.expect(fits, index, Culprit::kv_lens)) sequence.keys = -1;
     return sequence;
 }
 
@@ -153,12 +152,12 @@ INLINE inline void poison_query(const Transfer& transfer, i64 to) {
     NO_UNROLL
     for (u32 at = threadIdx.x; at < transfer.heads * transfer.columns; at += Config::threads) {
         const i64 offset = at / transfer.columns * transfer.to.head_stride + at % transfer.columns * transfer.to.column_stride;
-        poison.write(transfer.to.type, transfer.to.data, to + offset);
+        poison.write(transfer.to.dtype, transfer.to.data, to + offset);
     }
 }
 
 extern "C" __global__ void __launch_bounds__(Config::threads) append(const __grid_constant__ AppendParams params) {
-    start_early();
+    pdl_wait();
     const Batch& batch = params.batch;
     const Rotary& rotary = params.rotary;
     const Transfer& transfer = params.transfers[blockIdx.y];

@@ -1,6 +1,6 @@
 // Copies whole pages within a cache. Each row of the grid has one pair of pages.
 #include "config.cuh"
-#include "flashcore/early_start.cuh"
+#include "flashcore/pdl.cuh"
 
 struct CopyPagesParams {
     u8* cache;
@@ -13,7 +13,6 @@ struct CopyPagesParams {
     Divisor middle, inner;
     u32 units, unit_bytes, pages;
 };
-static_assert(sizeof(CopyPagesParams) == Config::params_bytes);
 
 constexpr int no_page = -1;
 
@@ -47,7 +46,7 @@ template <class Unit> INLINE inline void copy_units(const CopyPagesParams& param
 }
 
 extern "C" __global__ void __launch_bounds__(Config::threads) copy_pages(const __grid_constant__ CopyPagesParams params) {
-    start_early();
+    pdl_wait();
     const Pair pair(params, blockIdx.y);
     if (pair.is_idle()) return;
     if (u32(pair.from) >= params.pages || u32(pair.to) >= params.pages || is_disturbed(params, pair)) {

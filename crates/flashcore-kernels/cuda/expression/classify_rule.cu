@@ -1,6 +1,6 @@
 // Finds the blocks of scores in which a mask rule shows any key, and all. A block of threads takes each.
 #include "expression/routines.cuh"
-#include "flashcore/early_start.cuh"
+#include "flashcore/pdl.cuh"
 
 struct ClassifyRuleParams {
     Captures captures;
@@ -10,13 +10,12 @@ struct ClassifyRuleParams {
     Divisor heads, block_rows, block_columns;
     int queries, keys, rows, columns;
 };
-static_assert(sizeof(ClassifyRuleParams) == Config::params_bytes);
 
 enum Found : u32 { some_shown = 1, some_hidden = 2 };
 
 extern "C" __global__ void __launch_bounds__(Config::threads) classify_rule(const __grid_constant__ ClassifyRuleParams params) {
     constexpr int warps = Config::threads / 32;
-    start_early();
+    pdl_wait();
     u32 sequence = blockIdx.x;
     const int first_key = params.block_columns.take(sequence) * params.columns;
     const int first_query = params.block_rows.take(sequence) * params.rows;

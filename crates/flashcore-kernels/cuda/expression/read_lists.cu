@@ -1,6 +1,6 @@
 // Reads the lists of PyTorch's BlockMask into tables of open and full blocks. A block of threads takes each row.
 #include "config.cuh"
-#include "flashcore/early_start.cuh"
+#include "flashcore/pdl.cuh"
 #include "flashcore/operand.cuh"
 
 struct ReadListsParams {
@@ -12,10 +12,9 @@ struct ReadListsParams {
     int widths[2];
     u64 columns;
 };
-static_assert(sizeof(ReadListsParams) == Config::params_bytes);
 
 extern "C" __global__ void __launch_bounds__(Config::threads) read_lists(const __grid_constant__ ReadListsParams params) {
-    start_early();
+    pdl_wait();
     u32 sequence = blockIdx.x;
     const int row = params.rows.take(sequence);
     const int head = params.heads.take(sequence);

@@ -3,8 +3,6 @@
 #include "forward/padding.cuh"
 #include "schedule/scheduler.cuh"
 
-static_assert(sizeof(Params) == Config::params_bytes);
-
 constexpr int columns_per_lane = ceil_div(Config::value_dim, 32);
 
 INLINE inline float dot(const Params& params, const QueryElement* q, const CacheElement* k) {
@@ -29,7 +27,7 @@ template <class Visit> INLINE inline bool for_each_key(const Work& work, const Q
     NO_UNROLL
     for (u32 slot = 0; Config::selects && slot < work.selection.slots; ++slot) {
         const int entry = *work.selection.indices.at(sequence.query_batch(), 0, sequence.query_start + rules.position, slot);
-        if (!batch.expect(-1 <= entry && entry < sequence.mask_column(sequence.keys), sequence.index, key_indices)) return false;
+        if (!batch.expect(-1 <= entry && entry < sequence.mask_column(sequence.keys), sequence.index, Culprit::key_indices)) return false;
         const int key = entry - sequence.mask_column(0);
         if (key < rules.first_key || key >= rules.end_key) continue;
         if (!batch.expect_pages(sequence, key, key + 1)) return false;
@@ -53,7 +51,7 @@ extern "C" __global__ void __launch_bounds__(Config::threads) attention_portable
     const u32 query_word = seed.query_word(sequence.index, rules.head, rules.position);
 
     float out[columns_per_lane] = {};
-    float peak = -infinity();
+    float row_max = -infinity();
     float sum = 0.0f;
     const bool is_sound = !sequence.is_bad() && for_each_key(params.work, rules, [&](int index) INLINE {
         const Key key{index, 0};
@@ -62,11 +60,11 @@ extern "C" __global__ void __launch_bounds__(Config::threads) attention_portable
         const CacheElement* v = batch.key_row(params.v, sequence, tile.kv_head, index);
         const float score = rules.with_masks(rules.score<Precision::exact>(dot(params, q, k), key), key);
 
-        const float top = fmaxf(peak, score);
+        const float top = fmaxf(row_max, score);
         const float base = top == -infinity() ? 0.0f : top;
-        const float correction = expf(peak - base);
+        const float correction = expf(row_max - base);
         const float weight = expf(score - base);
-        peak = top;
+        row_max = top;
         sum = sum * correction + weight;
         const float kept = dropout.filter(weight, query_word, seed.key_word(sequence.mask_column(index)));
         UNROLL
@@ -78,8 +76,8 @@ extern "C" __global__ void __launch_bounds__(Config::threads) attention_portable
     if (!is_sound) sum = not_a_number();
 
     const Results& results = params.results;
-    float lse = peak + log_of_weights(sum);
-    float share = Config::sinks ? params.scoring.absorb_sink(lse, rules.head) : 1.0f;
+    float lse = row_max + log_of_weights(sum);
+    float share = Config::sinks ? params.scoring.update_with_sink(lse, rules.head) : 1.0f;
     if (Config::has_scales) share *= params.scoring.scales.of_values(sequence.index, rules.head);
     if (Config::dropout) share *= dropout.gain;
     if (results.lse.data && lane_index() == 0) *results.lse.row(sequence.query_batch(), rules.head, row) = lse;

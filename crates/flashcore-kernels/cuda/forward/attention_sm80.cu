@@ -2,7 +2,7 @@
 //
 // All threads copy and all compute. V arrives during QK^T and the next K during PV, so one buffer of each is enough,
 // and two blocks fit on an SM. Values of 8 bits are widened once, where they land.
-#include "flashcore/early_start.cuh"
+#include "flashcore/pdl.cuh"
 #include "forward/dropper.cuh"
 #include "forward/padding.cuh"
 #include "forward/row_tile.cuh"
@@ -16,7 +16,7 @@ constexpr int warps = Config::threads / 32, row_groups = Config::tile_rows / 16 
 constexpr u32 head_columns = 16 * ceil_div(Config::head_dim, 16), head_chunks = ceil_div(head_columns, 64);
 constexpr u32 keys_at = head_chunks * Config::tile_rows * 128, values_at = keys_at + head_chunks * tile_keys * 128;
 constexpr u32 walk_at = values_at + ceil_div(value_columns, 64) * tile_keys * 128;
-static_assert(sizeof(Params) == Config::params_bytes && walk_at + walk_bytes == Config::shared_bytes);
+static_assert(walk_at + walk_bytes == Config::shared_bytes);
 
 // As `copy_elements`, for a piece that is not aligned and has to be widened.
 template <class Factor, class Stored> INLINE inline void copy_and_widen(u32 to, const Stored* from, i64 stride, int count) {
@@ -182,7 +182,7 @@ INLINE inline void compute_tile(const Params& params, const Tile& tile) {
         u32 weights[row_groups][tile_keys / 16][4];
         UNROLL
         for (int group = 0; group < row_groups; ++group) {
-            softmax[group].absorb(scores[group]);
+            softmax[group].update(scores[group]);
             droppers[group].drop(scores[group], params.scoring, tile, first_key);
             softmax[group].rescale(out[group]);
             scores[group].round_into<ValueFactor>(weights[group]);
@@ -202,7 +202,7 @@ INLINE inline void compute_tile(const Params& params, const Tile& tile) {
 
 extern "C" __global__ void __launch_bounds__(Config::threads, Config::blocks_per_sm)
     attention_sm80(const __grid_constant__ Params params) {
-    start_early();
+    pdl_wait();
     fill_padding(params, warp_index(), warps);
     for_each_tile(params.work, walk_at, [&](const Tile& tile) INLINE { compute_tile(params, tile); });
 }

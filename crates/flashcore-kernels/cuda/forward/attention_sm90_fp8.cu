@@ -6,7 +6,7 @@
 #include "forward/sm90/producer.cuh"
 #include "forward/sm90/roles.cuh"
 #include "forward/sm90/transposer.cuh"
-#include "forward/sm90/turns.cuh"
+#include "forward/sm90/pingpong.cuh"
 
 // Where registers are short, PV takes the columns a band at a time.
 constexpr int band_columns = Config::band_columns;
@@ -23,7 +23,7 @@ INLINE inline void round_weights(const Scores& scores, u32 (&weights)[tile_keys 
     pin(weights);
 }
 
-INLINE inline void compute_tile(const Params& params, Shared& shared, const Tile& tile, int warp, const Turns& turns) {
+INLINE inline void compute_tile(const Params& params, Shared& shared, const Tile& tile, int warp, const PingPong& turns) {
     const int first_row = 16 * warp;
     Scores scores;
     Output out = {};
@@ -40,7 +40,7 @@ INLINE inline void compute_tile(const Params& params, Shared& shared, const Tile
         shared.keys.release(shared.key_at);
         softmax.orient(scores);
         apply_rules(scores, params, tile, keys, first_row);
-        softmax.absorb(scores);
+        softmax.update(scores);
     };
     const auto keep_weights = [&]() INLINE {
         round_weights(scores, weights);

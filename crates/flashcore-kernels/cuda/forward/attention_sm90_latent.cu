@@ -4,8 +4,8 @@
 // step: to compute its scores and its weights, which the other then finds in shared memory. A softmax so runs beside the
 // other warpgroup's products.
 //
-// Two stages are all that fit, so each is freed in two parts. The ring of keys holds the first warpgroup's columns, and
-// the ring of values all later ones. Their last chunk is no part of a value, and takes the weights.
+// Two stages are all that fit, so each is freed in two parts. The pipeline of keys holds the first warpgroup's columns, and
+// the pipeline of values all later ones. Their last chunk is no part of a value, and takes the weights.
 #include "flashcore/wgmma.cuh"
 #include "forward/selected_scores.cuh"
 #include "forward/sm90/gatherer.cuh"
@@ -19,7 +19,7 @@ constexpr int first_weights_barrier = 1;
 constexpr int team_barrier = 3;
 constexpr int first_clearing_barrier = 4;
 
-using Stage = Cursor<Config::stages>;
+using Stage = PipelineState<Config::stages>;
 
 // One warp's work on a tile.
 class Member {
@@ -41,7 +41,7 @@ class Member {
 
     u32 weights_address(u32 stage) const { return shared.value(stage) + value_bytes - key_chunk_bytes; }
 
-    float2& peaks_of(int leader) const { return shared.peaks()[32 * leader + block_row / 2 + lane_index() / 4]; }
+    float2& row_maxes_of(int leader) const { return shared.row_maxes()[32 * leader + block_row / 2 + lane_index() / 4]; }
 
     // By a step's leader: zeroes the values of its keys from `first` to `end`, as a weight of zero does not stop a NaN.
     INLINE void clear_keys(Stage at, int first, int end) const {
@@ -90,7 +90,7 @@ class Member {
         wgmma_commit();
     }
 
-    // Turns finished scores into weights, and hands those over with the rows' new peaks.
+    // PingPong finished scores into weights, and hands those over with the rows' new row maxima.
     INLINE void lead(Stage at) {
         pin(scores.values);
         softmax.orient(scores);
@@ -99,18 +99,18 @@ class Member {
         } else {
             apply_rules(scores, params, tile, keys, first_row);
         }
-        softmax.absorb(scores);
+        softmax.update(scores);
         scores.round_into<ValueFactor>(weights);
         UNROLL
         for (int step = 0; step < tile_keys / 16; ++step) store_square(weights_address(at.stage) + block_row * 128, step, weights[step]);
-        if (Scores::first_column() == 0) peaks_of(member) = softmax.peaks();
+        if (Scores::first_column() == 0) row_maxes_of(member) = softmax.row_maxes();
         fence_async_proxy();
         named_barrier_arrive<256>(first_weights_barrier + member);
     }
 
     INLINE void await_other_weights() {
         named_barrier_sync<256>(first_weights_barrier + 1 - member);
-        softmax.follow(peaks_of(1 - member));
+        softmax.follow(row_maxes_of(1 - member));
     }
 
     // `operand(step)` gives the weights of 16 keys.
@@ -137,7 +137,7 @@ class Member {
         start_output([&](int step) INLINE { return other + 32 * step; });
     }
 
-    // Both rings are always at the same place. The second warpgroup is done with the first part before the first is.
+    // Both pipelines are always at the same place. The second warpgroup is done with the first part before the first is.
     INLINE void finish_output() {
         wgmma_wait<0>();
         pin(out.values);

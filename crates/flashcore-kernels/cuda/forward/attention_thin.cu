@@ -4,20 +4,18 @@
 // A team of warps shares 16 rows. For QK^T each member takes a slice of the step's keys, and for PV a slice of the
 // columns. So no warp idles, a team reads each value from shared memory once, and V may be as wide as a latent cache's.
 // Several steps' copies are always in flight.
-#include "flashcore/early_start.cuh"
+#include "flashcore/pdl.cuh"
 #include "flashcore/pipeline.cuh"
 #include "forward/padding.cuh"
 #include "forward/selected_scores.cuh"
 #include "forward/thin/products.cuh"
-
-static_assert(sizeof(Params) == Config::params_bytes);
 
 inline int* slots_of(u32 stage) { return shared_array<int>(slots_at) + stage * tile_keys; }
 
 // Runs `Config::stages - 1` steps ahead of the products.
 class Loader {
     KeyRows<warps> rows;
-    Cursor<Config::stages> at;
+    PipelineState<Config::stages> at;
     bool has_step;
 
   public:
@@ -61,7 +59,7 @@ INLINE inline void compute_tile(const Params& params, const Tile& tile) {
     Softmax softmax(params.scoring, tile, first_row);
     KeyTiles keys(params.work, tile);
     NO_UNROLL
-    for (Cursor<Config::stages> at; keys.advance(params.work, tile); at.advance()) {
+    for (PipelineState<Config::stages> at; keys.advance(params.work, tile); at.advance()) {
         wait_for_groups<Config::stages - 2>();
         __syncthreads();
         loader.start_step(params, tile);
@@ -75,10 +73,10 @@ INLINE inline void compute_tile(const Params& params, const Tile& tile) {
         } else {
             apply_rules(scores, params, tile, keys, first_row, first_key);
         }
-        float peaks[2] = {softmax.new_peak(scores, 0), softmax.new_peak(scores, 1)};
-        combine_across_team(peaks, table, member, sync, [](float a, float b) { return fmaxf(a, b); });
+        float row_maxes[2] = {softmax.new_max(scores, 0), softmax.new_max(scores, 1)};
+        combine_across_team(row_maxes, table, member, sync, [](float a, float b) { return fmaxf(a, b); });
         UNROLL
-        for (int half = 0; half < 2; ++half) softmax.weigh(scores, half, peaks[half]);
+        for (int half = 0; half < 2; ++half) softmax.weigh(scores, half, row_maxes[half]);
         stage_weights(scores, first_row, first_key);
         softmax.rescale(out);
         __syncthreads();
@@ -96,7 +94,7 @@ INLINE inline void compute_tile(const Params& params, const Tile& tile) {
 
 extern "C" __global__ void __launch_bounds__(Config::threads, Config::blocks_per_sm)
     attention_thin(const __grid_constant__ Params params) {
-    start_early();
+    pdl_wait();
     fill_padding(params, warp_index(), warps);
     for_each_tile(params.work, walk_at, [&](const Tile& tile) INLINE { compute_tile(params, tile); });
 }

@@ -49,10 +49,10 @@ INLINE inline void store_elements(const Results& results, const Tile& tile, int 
     }
 }
 
-INLINE inline void store_part(const Stream& stream, const Tile& tile, int row, const Output& out, int half, float lse) {
-    const u32 place = tile.part * stream.part_rows + row;
-    if (Output::first_column() == 0) stream.lse[place] = lse;
-    float* first = stream.values + place * Config::value_columns + Output::first_column();
+INLINE inline void store_part(const StreamK& stream_k, const Tile& tile, int row, const Output& out, int half, float lse) {
+    const u32 place = tile.part * stream_k.part_rows + row;
+    if (Output::first_column() == 0) stream_k.lse[place] = lse;
+    float* first = stream_k.values + place * Config::value_columns + Output::first_column();
     UNROLL
     for (int at = 0; at < Output::values_in_row; at += 2) {
         store_global(first + Output::offset(at), out.in_row(half, at), out.in_row(half, at + 1));
@@ -70,7 +70,7 @@ INLINE inline void store_rows(const Params& params, const Tile& tile, int first_
         const int row = first_row + Output::row(half);
         if (row >= tile.rows()) continue;
         if (tile.is_part()) {
-            store_part(params.work.stream, tile, row, out, half, lse[half]);
+            store_part(params.work.stream_k, tile, row, out, half, lse[half]);
             continue;
         }
         if (results.lse.data && Output::first_column() == 0 && tile.slice == 0) *row_in(results.lse, tile, row) = lse[half];

@@ -35,7 +35,7 @@ template <int Warps> class KeyRows {
     INLINE int selected_key(const Work& work, const Tile& tile, int entry) {
         const Sequence& sequence = tile.sequence;
         const bool fits = no_key <= entry && entry < sequence.mask_column(sequence.keys);
-        is_spoiled |= !work.batch.expect(fits, sequence.index, key_indices);
+        is_spoiled |= !work.batch.expect(fits, sequence.index, Culprit::key_indices);
         const int key = max(entry, no_key) - sequence.mask_column(0);
         const bool is_seen = work.window.first_key(sequence, tile.first_position) <= key &&
                              key < work.window.end_key(sequence, tile.first_position);
@@ -45,7 +45,7 @@ template <int Warps> class KeyRows {
     INLINE const CacheElement* own_row(const Batch& batch, const Operand<const CacheElement>& cache, const Tile& tile, int at) {
         if (keys[at] == no_key) return nullptr;
         if constexpr (!is_paged) return batch.key_row(cache, tile.sequence, tile.kv_head, keys[at]);
-        if (batch.expect(batch.has_page(pages[at]), tile.sequence.index, page_table)) {
+        if (batch.expect(batch.has_page(pages[at]), tile.sequence.index, Culprit::page_table)) {
             return cache.row(pages[at], tile.kv_head, tile.sequence.row_in_page(keys[at]));
         }
         is_spoiled = true;

@@ -5,8 +5,8 @@
 
 INLINE inline bool is_padding(const Batch& batch, int query_batch, int row) {
     if constexpr (Config::packed_queries) {
-        const bool is_outside = (row < batch.query_starts[0]) | (row >= batch.query_starts[batch.sequences]);
-        if (is_outside || !Config::query_counts) return is_outside;
+        const bool is_outside = (row < batch.cu_seqlens_q[0]) | (row >= batch.cu_seqlens_q[batch.sequences]);
+        if (is_outside || !Config::has_q_lens) return is_outside;
     }
     const auto first_row = [](int, int start) { return start; };
     const Sequence sequence = batch.sequence(Config::packed_queries ? batch.search(row, first_row) : query_batch);

@@ -14,11 +14,11 @@ inline float polynomial_exp2(float x) {
     return series * __uint_as_float(__float_as_uint(rounded) << 23);
 }
 
-// Weights of 8 bits have little range, so the largest of each step is lifted to 2^8, near the top of it. For that the peak
+// Weights of 8 bits have little range, so the largest of each step is lifted to 2^8, near the top of it. For that the row maximum
 // is the step's own, as long as that is within 2^-32 of the highest so far. The output is f32, and has room for this.
 constexpr bool weights_are_8_bit = sizeof(ValueFactor) == 1;
 constexpr float weight_lift = 8.0f;
-constexpr float deepest_peak = 32.0f;
+constexpr float lowest_max = 32.0f;
 
 class Softmax {
     // A scale of zero would turn the -inf of a hidden key into NaN; the least normal one gives the same weights.
@@ -26,8 +26,8 @@ class Softmax {
 
     // Only the scales of 8-bit values make the rows' differ, or make one negative.
     float scale[2];
-    float peak[2] = {-infinity(), -infinity()};
-    float highest_peak[2] = {-infinity(), -infinity()};
+    float row_max[2] = {-infinity(), -infinity()};
+    float highest_max[2] = {-infinity(), -infinity()};
     // This thread's part of the row's sum.
     float sum[2] = {0.0f, 0.0f};
     float correction[2];
@@ -48,16 +48,16 @@ class Softmax {
     // The offset's rounding error is common to the row and cancels, until it grows large enough to overflow the
     // weights. From there, where one ulp of a score already moves its weight 16-fold, the rate drops to a power of two
     // and the product is exact.
-    Exponent exponent(int half, float row_peak) const {
-        const float top = row_peak == -infinity() ? 0.0f : row_peak, exact = magnitude(half) * log2_e;
+    Exponent exponent(int half, float max_of_row) const {
+        const float top = max_of_row == -infinity() ? 0.0f : max_of_row, exact = magnitude(half) * log2_e;
         const float rate = fabsf(top * exact) < 0x1p26f ? exact : __uint_as_float(__float_as_uint(exact) & 0x7f800000);
         return {rate, offset_of(top, rate)};
     }
 
-    INLINE Exponent move_peak(int half, float top) {
+    INLINE Exponent move_row_max(int half, float top) {
         const Exponent next = exponent(half, top);
-        correction[half] = fast_exp2(offset_of(peak[half], next.rate) - next.offset);
-        peak[half] = top;
+        correction[half] = fast_exp2(offset_of(row_max[half], next.rate) - next.offset);
+        row_max[half] = top;
         return next;
     }
 
@@ -78,10 +78,10 @@ class Softmax {
         }
     }
 
-    // What a row's peak is with these scores.
-    INLINE float new_peak(const Scores& scores, int half) {
+    // What a row's maximum is with these scores.
+    INLINE float new_max(const Scores& scores, int half) {
         // Two chains for each row halve the latency.
-        float even = weights_are_8_bit ? scores.in_row(half, 0) : fmaxf(peak[half], scores.in_row(half, 0));
+        float even = weights_are_8_bit ? scores.in_row(half, 0) : fmaxf(row_max[half], scores.in_row(half, 0));
         float odd = scores.in_row(half, 1);
         UNROLL
         for (int at = 2; at < Scores::values_in_row; at += 2) {
@@ -90,14 +90,14 @@ class Softmax {
         }
         const float top = max_across_row(fmaxf(even, odd));
         if constexpr (!weights_are_8_bit) return top;
-        highest_peak[half] = fmaxf(highest_peak[half], top);
+        highest_max[half] = fmaxf(highest_max[half], top);
         // The limit keeps the depth finite.
-        return fmaxf(top, highest_peak[half] - deepest_peak * ln_2 * fast_reciprocal(fmaxf(magnitude(half), 0x1p-100f)));
+        return fmaxf(top, highest_max[half] - lowest_max * ln_2 * fast_reciprocal(fmaxf(magnitude(half), 0x1p-100f)));
     }
 
-    // Turns a row of scores into weights under the peak `top`.
+    // PingPong a row of scores into weights under the row maximum `top`.
     INLINE void weigh(Scores& scores, int half, float top) {
-        const auto [rate, offset] = move_peak(half, top);
+        const auto [rate, offset] = move_row_max(half, top);
         UNROLL
         for (int at = 0; at < Scores::values_in_row; ++at) {
             float& value = scores.in_row(half, at);
@@ -107,19 +107,19 @@ class Softmax {
         }
     }
 
-    // Turns a tile of scores into weights. Weighted sums of earlier tiles then need `rescale`.
-    INLINE void absorb(Scores& scores) {
+    // PingPong a tile of scores into weights. Weighted sums of earlier tiles then need `rescale`.
+    INLINE void update(Scores& scores) {
         UNROLL
-        for (int half = 0; half < 2; ++half) weigh(scores, half, new_peak(scores, half));
+        for (int half = 0; half < 2; ++half) weigh(scores, half, new_max(scores, half));
     }
 
-    float2 peaks() const { return {peak[0], peak[1]}; }
+    float2 row_maxes() const { return {row_max[0], row_max[1]}; }
 
-    // In place of `absorb`, for a step whose weights another warp has made, which left it with these peaks.
+    // In place of `update`, for a step whose weights another warp has made, which left it with these row maxima.
     INLINE void follow(float2 tops) {
         UNROLL
         for (int half = 0; half < 2; ++half) {
-            move_peak(half, half == 0 ? tops.x : tops.y);
+            move_row_max(half, half == 0 ? tops.x : tops.y);
             sum[half] *= correction[half];
         }
     }
@@ -146,9 +146,9 @@ class Softmax {
         for (int half = 0; half < 2; ++half) {
             const int head = tile.head(first_row + Scores::row(half));
             const float total = row_sum(half);
-            const auto [rate, offset] = exponent(half, peak[half]);
+            const auto [rate, offset] = exponent(half, row_max[half]);
             const bool is_flat = !scores_are_scaled && scoring.scale_of(tile.sequence, head) == 0.0f;
-            const float top = is_flat ? 0.0f : peak[half];
+            const float top = is_flat ? 0.0f : row_max[half];
             const float rounding = is_flat ? -offset_of(0.0f, 0.0f) : fmaf(top, rate, -offset);
             // The sum is below 1 by no more than the rounding, which is taken out first.
             const float logarithm = is_exact ? log_of_weights(total * fast_exp2(-rounding)) : (fast_log2(total) - rounding) * ln_2;
@@ -156,7 +156,7 @@ class Softmax {
             correction[half] = select(total == 0.0f, 0.0f, is_exact ? reciprocal(total) : fast_reciprocal(total));
             if (Config::dropout) correction[half] *= scoring.dropout.gain;
             if (Config::has_scales) correction[half] *= scoring.scales.of_values(tile.sequence.index, head);
-            if (Config::sinks && tile.has_start()) correction[half] *= scoring.absorb_sink(lse[half], head);
+            if (Config::sinks && tile.has_start()) correction[half] *= scoring.update_with_sink(lse[half], head);
         }
     }
 };

@@ -3,8 +3,6 @@
 #include "flashcore/warp.cuh"
 #include "prefix/tables.cuh"
 
-static_assert(sizeof(PrefixParams) == Config::params_bytes);
-
 // A sequence's link, if that joins it to the one before, and else 0.
 INLINE inline int kept_link(const PrefixParams& params, int index) {
     const auto link = [&](int at) { return 0 < at && at < params.batch.sequences ? params.tables.links[at] : 0; };
@@ -13,11 +11,11 @@ INLINE inline int kept_link(const PrefixParams& params, int index) {
 }
 
 inline int first_query(const Batch& batch, int index) {
-    return Config::packed_queries ? batch.query_starts[index] : index * batch.query_rows;
+    return Config::packed_queries ? batch.cu_seqlens_q[index] : index * batch.query_rows;
 }
 
 extern "C" __global__ void __launch_bounds__(Config::threads) group_sequences(const __grid_constant__ PrefixParams params) {
-    start_early();
+    pdl_wait();
     const Batch& batch = params.batch;
     const PrefixTables& tables = params.tables;
     const int first = blockIdx.x * (Config::threads / 32) + warp_index();
@@ -36,9 +34,9 @@ extern "C" __global__ void __launch_bounds__(Config::threads) group_sequences(co
     const int start = first_query(batch, first);
     const int end_query = first_query(batch, end);
     for (int index = first + lane_index(); index < end; index += 32) {
-        tables.query_starts[index] = index == first ? start : end_query;
-        tables.query_counts[index] = index == first && is_group ? end_query - start : 0;
+        tables.cu_seqlens_q[index] = index == first ? start : end_query;
+        tables.q_lens[index] = index == first && is_group ? end_query - start : 0;
         tables.prefix_keys[index] = is_group ? pages * page_keys : 0;
     }
-    if (end == batch.sequences && lane_index() == 0) tables.query_starts[end] = end_query;
+    if (end == batch.sequences && lane_index() == 0) tables.cu_seqlens_q[end] = end_query;
 }

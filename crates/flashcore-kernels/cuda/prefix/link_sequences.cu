@@ -2,15 +2,13 @@
 #include "flashcore/warp.cuh"
 #include "prefix/tables.cuh"
 
-static_assert(sizeof(PrefixParams) == Config::params_bytes);
-
 // The pages that lie wholly before a sequence's own queries, all of which so see them.
 inline int pages_before_queries(const Sequence& sequence) {
     return sequence.queries > 0 ? u32(max(0, sequence.keys - sequence.queries)) / page_keys : 0;
 }
 
 extern "C" __global__ void __launch_bounds__(Config::threads) link_sequences(const __grid_constant__ PrefixParams params) {
-    start_early();
+    pdl_wait();
     const Batch& batch = params.batch;
     const Sequence own = batch.sequence(blockIdx.x);
     const Sequence before = batch.sequence(max(1u, blockIdx.x) - 1);

@@ -15,10 +15,9 @@ struct MergePrefixParams {
     Divisor heads, rows;
     u32 warps, columns;
 };
-static_assert(sizeof(MergePrefixParams) == Config::params_bytes);
 
 extern "C" __global__ void __launch_bounds__(Config::threads) merge_prefix(const __grid_constant__ MergePrefixParams params) {
-    start_early();
+    pdl_wait();
     const Batch& batch = params.batch;
     u32 packed_row = blockIdx.x * (Config::threads / 32) + warp_index();
     if (packed_row >= params.warps) return;

@@ -3,7 +3,7 @@
 //
 // With a dense mask to read, a block takes one step. With a block mask alone, a thread does.
 #include "attention/masks.cuh"
-#include "flashcore/early_start.cuh"
+#include "flashcore/pdl.cuh"
 #include "schedule/work.cuh"
 
 struct ClassifyParams {
@@ -14,7 +14,6 @@ struct ClassifyParams {
     // A dense mask that differs between heads is mostly a bias, and reading it twice would gain nothing.
     u32 reads_dense;
 };
-static_assert(sizeof(ClassifyParams) == Config::params_bytes);
 
 struct Findings {
     bool any_visible = false;
@@ -63,7 +62,7 @@ INLINE inline Findings look_at_entries(const Masks& masks, const Tile& tile, int
 }
 
 extern "C" __global__ void __launch_bounds__(Config::threads) classify_tiles(const __grid_constant__ ClassifyParams params) {
-    start_early();
+    pdl_wait();
     const bool reads_dense = has_dense_mask && params.reads_dense;
     const u32 index = reads_dense ? blockIdx.x : blockIdx.x * Config::threads + threadIdx.x;
     if (index >= params.count) return;

@@ -1,6 +1,6 @@
 // Sorts the slots by their real lengths, longest first, and sizes their sections: a block for each chunk, and a thread
 // for each of its slots. Slots that are empty or in the stream are left out.
-#include "flashcore/early_start.cuh"
+#include "flashcore/pdl.cuh"
 #include "flashcore/warp.cuh"
 #include "schedule/work.cuh"
 
@@ -11,7 +11,6 @@ struct OrderParams {
     u32 blocks, l2_keys;
     u32 members_per_kv_head;
 };
-static_assert(sizeof(OrderParams) == Config::params_bytes);
 
 // A sort key is a tile's length above these bits, and below them its place from the chunk's end, which keeps the order
 // of equals.
@@ -63,7 +62,7 @@ INLINE inline u32 sort_across_block(u32 key, u32 count) {
 }
 
 extern "C" __global__ void __launch_bounds__(Config::threads) order_tiles(const __grid_constant__ OrderParams params) {
-    start_early();
+    pdl_wait();
     const Work& work = params.work;
     const Order& order = work.order;
     // Later rows see more keys, so the last slots are in the first chunk.

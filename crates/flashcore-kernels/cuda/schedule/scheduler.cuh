@@ -86,7 +86,7 @@ class Scheduler {
             if (is_sorted(work) ? find_in_order(work, rest, tile) : find_by_position(work, rest, tile)) {
                 // A cluster's block with no rows still loads its share of the keys.
                 if (Config::cluster_blocks > Config::blocks_per_tile || !tile.is_empty()) return true;
-            } else if (Config::streams && rest < work.stream.shares) {
+            } else if (Config::streams && rest < work.stream_k.shares) {
                 share.begin(work, rest);
             } else {
                 return false;

@@ -77,17 +77,17 @@ class Share {
     INLINE void begin(const Work& work, u32 share) {
         offsets_fit = work.batch.expect_query_offsets();
         const Totals totals = add_up(work);
-        const u32 shares = work.stream.shares;
+        const u32 shares = work.stream_k.shares;
         const bool are_few = 0 < totals.tiles && totals.tiles <= shares;
         index = share;
         length = max(1u, ceil_div(totals.steps, shares));
-        if (work.stream.cuts_alike && are_few) {
+        if (work.stream_k.cuts_alike && are_few) {
             const u32 alike = ceil_div(totals.steps, shares - shares % totals.tiles);
             if (alike <= length + length / slack_for_alike) length = alike;
         }
         least_steps = 1;
         u32 stream_steps = totals.steps;
-        if (are_few && totals.longest <= length + work.stream.cut_steps) {
+        if (are_few && totals.longest <= length + work.stream_k.cut_steps) {
             // Cutting would gain less than it costs, so each share is one tile.
             length = least_steps = totals.longest;
             stream_steps = totals.tiles * length;
@@ -95,7 +95,7 @@ class Share {
         start = min(share * length, stream_steps);
         end = min(start + length, stream_steps);
         place = {0, start};
-        if (lists_parts()) work.stream.parts[2 * share].count = work.stream.parts[2 * share + 1].count = 0;
+        if (lists_parts()) work.stream_k.parts[2 * share].count = work.stream_k.parts[2 * share + 1].count = 0;
     }
 
     // Gives the next tile of the share, or the part of it that lies in the share, if there is one.
@@ -118,10 +118,10 @@ class Share {
         if (taken < tile_length) {
             const u32 tile_start = start - skipped;
             const u32 first_share = tile_start / length;
-            const u32 last_share = min((tile_start + tile_length - 1) / length, work.stream.shares - 1);
+            const u32 last_share = min((tile_start + tile_length - 1) / length, work.stream_k.shares - 1);
             tile.part = 2 * index + (skipped == 0);
             if (lists_parts()) {
-                work.stream.parts[tile.part] = {int(last_share - first_share + 1), int(index - first_share),
+                work.stream_k.parts[tile.part] = {int(last_share - first_share + 1), int(index - first_share),
                                                 sequence.query_batch(), sequence.query_start + tile.first_position,
                                                 tile.rows(), tile.first_head, tile.slice};
             }

@@ -13,7 +13,6 @@ struct WalkParams {
     Work work;
     Unit* units;
 };
-static_assert(sizeof(WalkParams) == Config::params_bytes);
 
 extern "C" __global__ void __launch_bounds__(Config::threads) walk_schedule(const __grid_constant__ WalkParams params) {
     Scheduler scheduler;

@@ -55,7 +55,7 @@ struct alignas(16) Part {
 };
 
 // See `shares.cuh`.
-struct Stream {
+struct StreamK {
     Part* parts;
     float* values;
     float* lse;
@@ -99,11 +99,11 @@ struct Work {
     // with no jumps, so every other section before the last then goes shortest first.
     u32 snakes, last_section;
     Order order;
-    Stream stream;
+    StreamK stream_k;
 
     u32 members() const { return head_groups.value * Config::value_slices; }
 
-    bool is_streamed(const Sequence& sequence) const { return Config::streams && sequence.queries <= stream.most_queries; }
+    bool is_streamed(const Sequence& sequence) const { return Config::streams && sequence.queries <= stream_k.most_queries; }
 
     // In a packed batch, this leaves each sequence room for its tiles and needs no prefix sum.
     u32 first_slot(int index, int query_start) const {

@@ -16,11 +16,11 @@ pub struct Append {
 impl Append {
     /// The one that fills the cache of `attention`, if that has lengths to append at.
     pub fn into_cache_of(attention: &Problem) -> Option<Self> {
-        let mut storage = Storage { query_counts: false, key_skips: false, ..attention.storage };
+        let mut storage = Storage { has_q_lens: false, has_kv_starts: false, ..attention.storage };
         if storage.latent {
             storage.value_dim = storage.head_dim;
         }
-        storage.key_counts.then_some(Self { storage })
+        storage.has_kv_lens.then_some(Self { storage })
     }
 }
 

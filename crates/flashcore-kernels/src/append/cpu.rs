@@ -3,15 +3,15 @@
 use std::ops::Range;
 
 use flashcore_runtime::cpu::HostArray;
-use flashcore_runtime::{Candidate, Kernel, PORTABLE, Result, Run, View};
+use flashcore_runtime::{Candidate, Kernel, PORTABLE, Rank, Result, Run, View};
 
 use super::call::{Append, AppendCall, Role, Transfer};
 use super::rotary::Rotary;
-use crate::host::{HostBatch, Sequence};
+use crate::cpu::{HostBatch, Sequence};
 use crate::problem::{Culprit, MAX_HEAD_DIM, extents, offset};
 
 pub(super) fn candidate<'a>() -> Candidate<'a, Append> {
-    Candidate::on_cpu(PORTABLE.into(), f64::INFINITY, |_| Ok(CopyRows))
+    Candidate::on_cpu(PORTABLE.into(), Rank::PORTABLE, |_| Ok(CopyRows))
 }
 
 struct CopyRows;

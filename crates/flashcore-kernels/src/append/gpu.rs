@@ -3,11 +3,13 @@
 use flashcore_runtime::check::invalid;
 use flashcore_runtime::compile::Source;
 use flashcore_runtime::cuda::{Divisor, Function, Operand, Specs};
-use flashcore_runtime::{Candidate, Float, Float8, Format, Kernel, Mistake, PORTABLE, Result, Run, View};
+use flashcore_runtime::{
+    Candidate, Float, Float8, Format, Kernel, Mistake, PORTABLE, Rank, Result, Run, View, apply, device_struct,
+};
 
 use super::call::{Append, AppendCall, Transfer};
 use super::rotary::Rotary;
-use crate::device::{DeviceBatch, DeviceScale, FILES, starts_early};
+use crate::gpu::{DeviceBatch, DeviceScale, FILES};
 use crate::problem::extents;
 
 const THREADS: usize = 128;
@@ -16,29 +18,36 @@ const PIECE_COLUMNS: usize = 8;
 
 /// `Tensor` in the kernel.
 #[derive(Clone, Copy, Default)]
-#[repr(C)]
+#[apply(device_struct)]
 struct TypedOperand {
-    operand: Operand,
-    type_number: u32,
+    data: u64,
+    batch_stride: u64,
+    head_stride: u64,
+    row_stride: u64,
+    column_stride: u64,
+    dtype: u32,
 }
 
 impl TypedOperand {
     fn of(view: View) -> Self {
-        let type_number = match Format::of(view.dtype()).expect("the call checked its types") {
+        let dtype = match Format::of(view.dtype()).expect("the call checked its types") {
             Format::Float(Float::F16) => 0,
             Format::Float(Float::BF16) => 1,
             Format::Float(Float::F32) => 2,
             Format::Float8(Float8::E4M3) => 3,
             Format::Float8(Float8::E5M2) => 4,
         };
-        Self { operand: Operand::of(view), type_number }
+        let [batch_stride, head_stride, row_stride, column_stride] =
+            std::array::from_fn(|axis| view.strides()[axis] as u64);
+        Self { data: view.as_ptr() as u64, batch_stride, head_stride, row_stride, column_stride, dtype }
     }
 }
 
 #[derive(Default)]
-#[repr(C)]
+#[apply(device_struct)]
 struct DeviceRotary {
-    tables: [TypedOperand; 2],
+    cos: TypedOperand,
+    sin: TypedOperand,
     positions: Operand,
     rows: u32,
     pairs: u32,
@@ -50,7 +59,8 @@ struct DeviceRotary {
 impl DeviceRotary {
     fn of(rotary: Rotary) -> Self {
         Self {
-            tables: [rotary.cos, rotary.sin].map(TypedOperand::of),
+            cos: TypedOperand::of(rotary.cos),
+            sin: TypedOperand::of(rotary.sin),
             positions: Operand::of(rotary.positions),
             rows: rotary.rows() as u32,
             pairs: rotary.pairs() as u32,
@@ -62,13 +72,15 @@ impl DeviceRotary {
 }
 
 #[derive(Clone, Copy, Default)]
-#[repr(C)]
+#[apply(device_struct)]
 struct DeviceTransfer {
     from: TypedOperand,
     to: TypedOperand,
     scale: DeviceScale,
     role: u32,
-    rows_heads_columns: [u32; 3],
+    rows: u32,
+    heads: u32,
+    columns: u32,
     is_in_eights: u32,
 }
 
@@ -82,7 +94,9 @@ impl DeviceTransfer {
             to: TypedOperand::of(transfer.to),
             scale: DeviceScale::of(transfer.scale),
             role: transfer.role as u32,
-            rows_heads_columns: [rows as u32, heads as u32, columns as u32],
+            rows: rows as u32,
+            heads: heads as u32,
+            columns: columns as u32,
             is_in_eights: is_in_eights.into(),
         }
     }
@@ -104,7 +118,7 @@ fn turns_whole_pieces(rotary: &Rotary) -> bool {
     rotary.first_column.is_multiple_of(PIECE_COLUMNS) && run.is_multiple_of(PIECE_COLUMNS)
 }
 
-#[repr(C)]
+#[apply(device_struct)]
 struct AppendParams {
     transfers: [DeviceTransfer; 3],
     rotary: DeviceRotary,
@@ -114,10 +128,10 @@ struct AppendParams {
 }
 
 pub(super) fn candidate<'a>(Append { storage }: &Append, specs: &Specs) -> Candidate<'a, Append> {
-    let source = Source::new::<AppendParams>("append", FILES, THREADS, 0).with_early_start(starts_early(specs));
+    let source = Source::new::<AppendParams>("append", FILES, THREADS, 0).with_pdl(specs.has_pdl());
     let source = DeviceBatch::configure(source, storage, false);
     let sources = vec![source.clone()];
-    Candidate::on_gpu(PORTABLE.into(), f64::INFINITY, sources, move |gpu| Ok(Launcher(gpu.function(&source)?)))
+    Candidate::on_gpu(PORTABLE.into(), Rank::PORTABLE, sources, move |gpu| Ok(Launcher(gpu.function(&source)?)))
 }
 
 struct Launcher(Function);

@@ -7,7 +7,7 @@ mod rotary;
 mod update;
 
 pub use call::{Append, AppendCall};
-use flashcore_runtime::compile::File;
+use flashcore_runtime::compile::Folder;
 use flashcore_runtime::{Candidate, Error, Hardware, Operation, Result, Scope};
 pub use rotary::Rotary;
 pub use update::CacheUpdate;
@@ -19,7 +19,7 @@ impl Operation for Append {
     /// The cache is part of the call.
     type Outputs<'a> = ();
 
-    const FILES: &'static [File] = crate::device::FILES;
+    const FILES: &'static Folder = crate::gpu::FILES;
 
     fn of<'c>(call: &'c AppendCall<'_>) -> &'c Self {
         &call.problem

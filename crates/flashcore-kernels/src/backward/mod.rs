@@ -9,7 +9,7 @@ mod problem;
 pub mod reference;
 mod rows;
 
-use flashcore_runtime::compile::File;
+use flashcore_runtime::compile::Folder;
 use flashcore_runtime::{Candidate, Device, Error, Hardware, Operation, Result, Scope, Tensor, Tunable};
 
 pub use self::call::{BackwardCall, GradientViews};
@@ -25,7 +25,7 @@ impl Operation for Backward {
     type Call<'a> = BackwardCall<'a>;
     type Outputs<'a> = GradientViews<'a>;
 
-    const FILES: &'static [File] = crate::device::FILES;
+    const FILES: &'static Folder = crate::gpu::FILES;
 
     fn of<'c>(call: &'c BackwardCall<'_>) -> &'c Self {
         &call.problem

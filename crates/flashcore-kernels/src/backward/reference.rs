@@ -12,8 +12,8 @@ use flashcore_runtime::{Device, Float, Result, View, sample};
 use super::call::{BackwardCall, FIRST_TABLE, GRADIENTS, GradientViews};
 use super::problem::has_offsets;
 use super::rows::{HostRows, RowFacts};
+use crate::cpu::{Query, Sequence};
 use crate::forward::reference::{Deviation, Logit, Precision, dot, logit};
-use crate::host::{Query, Sequence};
 use crate::problem::{extents, offset};
 
 /// The bound is this many times the error of the same formulas with the weights and dS rounded to the input's type.
@@ -109,11 +109,11 @@ impl Reference<'_> {
     fn refine_lse(&self, row: &mut QueryRow) {
         let logits = self.keys_of(&row.query).filter_map(|(key, [k, _])| self.logit(row, key, &k));
         let logits: Vec<f64> = logits.map(|logit| logit.value).collect();
-        let peak = logits.iter().copied().fold(f64::NEG_INFINITY, f64::max);
-        if peak.is_finite() {
-            let weights = logits.iter().map(|logit| (logit - peak).exp()).sum();
-            row.facts.peak = peak;
-            row.facts.log_sum = self.rows.refined_log_sum(&row.query, peak, weights);
+        let row_max = logits.iter().copied().fold(f64::NEG_INFINITY, f64::max);
+        if row_max.is_finite() {
+            let weights = logits.iter().map(|logit| (logit - row_max).exp()).sum();
+            row.facts.row_max = row_max;
+            row.facts.log_sum = self.rows.refined_log_sum(&row.query, row_max, weights);
         }
     }
 

@@ -15,18 +15,18 @@ use flashcore_runtime::{Result, View};
 
 use super::call::BackwardCall;
 use super::problem::coarse_lse;
-use crate::host::{Host, Query, Sequence};
+use crate::cpu::{Host, Query, Sequence};
 use crate::problem::offset;
 
 /// Two passes' sums for `lse` may differ by this share of it, or of [`LEAST_COMPARED_LSE`].
 const LSE_AGREEMENT: f64 = 1.0 / (1 << 20) as f64;
 const LEAST_COMPARED_LSE: f64 = 256.0;
 
-/// A weight is `exp(logit − peak − log_sum)`.
+/// A weight is `exp(logit − row maximum − log_sum)`.
 #[derive(Clone, Copy)]
 pub(super) struct RowFacts {
     /// 0, unless `lse` is coarse.
-    pub peak: f64,
+    pub row_max: f64,
     /// +∞ for a row with no weights.
     pub log_sum: f64,
     /// `d_out · out − d_lse`.
@@ -35,7 +35,7 @@ pub(super) struct RowFacts {
 
 impl RowFacts {
     pub fn weight(&self, logit: f64) -> f64 {
-        let power = logit - self.peak - self.log_sum;
+        let power = logit - self.row_max - self.log_sum;
         // No weight is above 1, but the rounding of a large logit can make it seem so. A NaN passes.
         if power > 0.0 { 1.0 } else { power.exp() }
     }
@@ -97,9 +97,9 @@ impl<'a> HostRows<'a> {
     pub fn facts_from(&self, query: &Query, dot: f64) -> RowFacts {
         let lse = self.lse(query);
         if lse == f64::NEG_INFINITY {
-            return RowFacts { peak: 0.0, log_sum: f64::INFINITY, delta: 0.0 };
+            return RowFacts { row_max: 0.0, log_sum: f64::INFINITY, delta: 0.0 };
         }
-        RowFacts { peak: 0.0, log_sum: lse, delta: dot - self.d_lse(query) }
+        RowFacts { row_max: 0.0, log_sum: lse, delta: dot - self.d_lse(query) }
     }
 
     pub fn is_coarse(&self, lse: f64) -> bool {
@@ -111,12 +111,12 @@ impl<'a> HostRows<'a> {
         shortfall <= LSE_AGREEMENT * self.lse(query).abs().max(LEAST_COMPARED_LSE)
     }
 
-    /// The `log_sum` for a finite `peak`, against which the keys' weights add up to `weights`.
-    pub fn refined_log_sum(&self, query: &Query, peak: f64, weights: f64) -> f64 {
+    /// The `log_sum` for a finite `row maximum`, against which the keys' weights add up to `weights`.
+    pub fn refined_log_sum(&self, query: &Query, row_max: f64, weights: f64) -> f64 {
         let of_keys = weights.ln();
-        let of_sink = self.sink(query) - peak;
+        let of_sink = self.sink(query) - row_max;
         let own = of_keys.max(of_sink) + (-(of_keys - of_sink).abs()).exp().ln_1p();
-        let given = self.lse(query) - peak;
+        let given = self.lse(query) - row_max;
         if self.has_all_keys(query, given - own) { own } else { given }
     }
 

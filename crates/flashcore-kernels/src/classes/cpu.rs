@@ -3,15 +3,15 @@
 use std::ops::Range;
 
 use flashcore_runtime::cpu::{Cpu, Isa, Simd, WithSimd};
-use flashcore_runtime::{Candidate, Kernel, Result, Run, View};
+use flashcore_runtime::{Candidate, Kernel, Rank, Result, Run, View};
 
 use super::call::{Classify, ClassifyCall};
+use crate::cpu::{MAX_ROWS, Places, TILE_KEYS};
 use crate::expression::{Evaluator, RowRun};
-use crate::host::{MAX_ROWS, Places, TILE_KEYS};
 
 pub(super) fn candidate<'a>(cpu: &Cpu) -> Candidate<'a, Classify> {
     let isa = cpu.isas()[0];
-    Candidate::on_cpu(format!("{}_classify", isa.name()), 1.0, move |_| Ok(Tiled(isa)))
+    Candidate::on_cpu(format!("{}_classify", isa.name()), Rank::preferred(1.0), move |_| Ok(Tiled(isa)))
 }
 
 struct Tiled(Isa);

@@ -2,14 +2,15 @@
 //! no table is kept that another stream, a graph or a change in place could find out of date.
 
 use flashcore_runtime::check::{broadcast, invalid, padded};
-use flashcore_runtime::compile::{File, Source};
+use flashcore_runtime::compile::{Folder, Source};
 use flashcore_runtime::cuda::{Divisor, Function, Operand};
 use flashcore_runtime::{
-    Candidate, DType, Device, Hardware, Kernel, Mistake, Operation, PORTABLE, Result, Run, Scope, View, ViewMut,
+    Candidate, DType, Device, Hardware, Kernel, Mistake, Operation, PORTABLE, Rank, Result, Run, Scope, View, ViewMut,
+    apply, device_struct,
 };
 
 use super::call::{MAX_BLOCKS, expect_tables};
-use crate::device::{FILES, starts_early};
+use crate::gpu::FILES;
 
 const THREADS: usize = 128;
 const NAME: &str = "block_mask";
@@ -65,7 +66,7 @@ impl Operation for ReadLists {
     /// Whether each block is open, and whether it is full. Both are writable and contiguous.
     type Outputs<'a> = [View<'a>; 2];
 
-    const FILES: &'static [File] = FILES;
+    const FILES: &'static Folder = FILES;
 
     fn of<'c>(_: &'c ReadListsCall<'_>) -> &'c Self {
         &Self
@@ -73,12 +74,12 @@ impl Operation for ReadLists {
 
     fn candidates(&self, hardware: Hardware, _: Scope) -> Result<Vec<Candidate<'_, Self>>> {
         let Hardware::Gpu(specs) = hardware else {
-            return Ok(vec![Candidate::on_cpu(PORTABLE.into(), f64::INFINITY, |_| Ok(OnCpu))]);
+            return Ok(vec![Candidate::on_cpu(PORTABLE.into(), Rank::PORTABLE, |_| Ok(OnCpu))]);
         };
         let source = Source::new::<ReadListsParams>("read_lists", FILES, THREADS, 0);
-        let source = source.with_early_start(starts_early(&specs));
+        let source = source.with_pdl(specs.has_pdl());
         let sources = vec![source.clone()];
-        Ok(vec![Candidate::on_gpu(PORTABLE.into(), f64::INFINITY, sources, move |gpu| {
+        Ok(vec![Candidate::on_gpu(PORTABLE.into(), Rank::PORTABLE, sources, move |gpu| {
             Ok(OnGpu(gpu.function(&source)?))
         })])
     }
@@ -124,12 +125,14 @@ impl Kernel<ReadLists> for OnCpu {
     }
 }
 
-#[repr(C)]
+#[apply(device_struct)]
 struct ReadListsParams {
     counts: [Operand; 2],
     indices: [Operand; 2],
-    tables: [u64; 2],
-    heads_and_rows: [Divisor; 2],
+    open: u64,
+    full: u64,
+    heads: Divisor,
+    rows: Divisor,
     widths: [u32; 2],
     columns: u64,
 }
@@ -144,8 +147,10 @@ impl Kernel<ReadLists> for OnGpu {
         let params = ReadListsParams {
             counts: call.lists.map(|list| Operand::of(list.map(|[counts, _]| counts))),
             indices: call.lists.map(|list| Operand::of(list.map(|[_, indices]| indices))),
-            tables: tables.map(|table| table.as_ptr() as u64),
-            heads_and_rows: [1, 2].map(|axis| Divisor::new(call.shape[axis])),
+            open: tables[0].as_ptr() as u64,
+            full: tables[1].as_ptr() as u64,
+            heads: Divisor::new(call.shape[1]),
+            rows: Divisor::new(call.shape[2]),
             widths: call.lists.map(|list| list.map_or(0, |[_, indices]| indices.shape()[3] as u32)),
             columns: call.shape[3] as u64,
         };

@@ -9,7 +9,7 @@ use std::any::Any;
 use std::sync::Arc;
 
 pub use call::{Classify, ClassifyCall};
-use flashcore_runtime::compile::File;
+use flashcore_runtime::compile::Folder;
 use flashcore_runtime::{Candidate, Hardware, Operation, Result, Scope, View};
 pub use lists::{ReadLists, ReadListsCall};
 
@@ -18,7 +18,7 @@ impl Operation for Classify {
     /// Whether each block is open, and whether it is full. Both are writable and contiguous.
     type Outputs<'a> = [View<'a>; 2];
 
-    const FILES: &'static [File] = crate::device::FILES;
+    const FILES: &'static Folder = crate::gpu::FILES;
 
     fn of<'c>(call: &'c ClassifyCall<'_>) -> &'c Self {
         &call.problem

@@ -1,7 +1,7 @@
 //! The tensors and scalars that rules read in one call.
 
 use flashcore_runtime::check::{expect_device, expect_dtype, invalid};
-use flashcore_runtime::{DType, Device, Mistake, Result, View};
+use flashcore_runtime::{DType, Device, Mistake, Result, View, apply, device_struct};
 
 use super::program::{MAX_AXES, MAX_SCALARS, MAX_TABLES, Program, Rules, WORDS, stride_word};
 
@@ -147,7 +147,7 @@ impl<'a> Bound<'a> {
 
 /// `Captures` in `evaluate.cuh`. The CPU reads the same.
 #[derive(Clone, Copy)]
-#[repr(C)]
+#[apply(device_struct)]
 pub(crate) struct DeviceCaptures {
     pub(super) tables: [u64; MAX_TABLES],
     pub(super) words: [u32; WORDS],

@@ -4,7 +4,7 @@ mod cpu;
 mod gpu;
 pub mod reference;
 
-use flashcore_runtime::compile::File;
+use flashcore_runtime::compile::Folder;
 use flashcore_runtime::{Candidate, DType, Device, Error, Hardware, Operation, Result, Scope, Tensor, Tunable, sample};
 
 pub use self::gpu::walk_default_schedule;
@@ -18,7 +18,7 @@ impl Operation for Problem {
     type Call<'a> = Call<'a>;
     type Outputs<'a> = Results<'a>;
 
-    const FILES: &'static [File] = crate::device::FILES;
+    const FILES: &'static Folder = crate::gpu::FILES;
 
     fn of<'c>(call: &'c Call<'_>) -> &'c Self {
         &call.problem

@@ -3,7 +3,7 @@
 use flashcore_runtime::check::expect_device;
 use flashcore_runtime::{Device, Float, Float8, Format, Result, View};
 
-use crate::host::{Host, Query};
+use crate::cpu::{Host, Query};
 use crate::problem::{Call, Problem, canonical};
 
 /// What f16 results are also held to on the latency grid.
@@ -140,8 +140,8 @@ pub(crate) fn row(host: &Host, query: &Query, precision: Precision) -> Row {
     let terms = terms(host, query, precision);
     let sink = host.sink(query).map(f64::from);
     let with_sink = terms.iter().map(|term| term.logit).chain(sink);
-    let peak = with_sink.clone().fold(f64::NEG_INFINITY, f64::max);
-    let base = if peak == f64::NEG_INFINITY { 0.0 } else { peak };
+    let row_max = with_sink.clone().fold(f64::NEG_INFINITY, f64::max);
+    let base = if row_max == f64::NEG_INFINITY { 0.0 } else { row_max };
     let sum = with_sink.fold(0.0, |sum, logit| precision.summed(sum + precision.summed((logit - base).exp())));
 
     let mut out = vec![0.0; host.problem.storage.value_dim];

@@ -1,17 +1,17 @@
 //! Merges a caller's two results in host memory. The CPU's own splits never come here.
 
 use flashcore_runtime::cpu::{Cpu, HostArray, Scratch};
-use flashcore_runtime::{Candidate, Kernel, PORTABLE, Result, Run};
+use flashcore_runtime::{Candidate, Kernel, PORTABLE, Rank, Result, Run};
 
 use super::call::{Merge, MergeCall};
-use crate::host::{Mass, Total};
+use crate::cpu::{Mass, Total};
 use crate::problem::{Results, extents, offset};
 
 /// Enough work to be worth handing to another thread.
 const ROWS_PER_TASK: usize = 64;
 
 pub(super) fn candidate<'a>() -> Candidate<'a, Merge> {
-    Candidate::on_cpu(PORTABLE.into(), f64::INFINITY, |_| Ok(MergeRows))
+    Candidate::on_cpu(PORTABLE.into(), Rank::PORTABLE, |_| Ok(MergeRows))
 }
 
 struct MergeRows;

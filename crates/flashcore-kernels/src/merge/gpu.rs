@@ -3,19 +3,28 @@
 use flashcore_runtime::check::invalid;
 use flashcore_runtime::compile::Source;
 use flashcore_runtime::cuda::{Divisor, Function, Operand};
-use flashcore_runtime::{Candidate, Kernel, Mistake, PORTABLE, Result, Run};
+use flashcore_runtime::{Candidate, Kernel, Mistake, PORTABLE, Rank, Result, Run, apply, device_struct};
 
 use super::call::{Merge, MergeCall};
-use crate::device::FILES;
+use crate::gpu::FILES;
 use crate::problem::{Results, extents};
 
 const WARPS: usize = 4;
 
-#[repr(C)]
+#[apply(device_struct)]
+struct DeviceResult {
+    out: Operand,
+    lse: Operand,
+}
+
+#[apply(device_struct)]
 struct MergeParams {
     /// The `out` and `lse` of both parts, then of the result.
-    results: [[Operand; 2]; 3],
-    chunks_rows_heads: [Divisor; 3],
+    parts: [DeviceResult; 2],
+    merged: DeviceResult,
+    chunks: Divisor,
+    rows: Divisor,
+    heads: Divisor,
     warps: u32,
     columns: u32,
 }
@@ -23,7 +32,7 @@ struct MergeParams {
 pub(super) fn candidate<'a>(merge: &Merge) -> Candidate<'a, Merge> {
     let source = Source::new::<MergeParams>("merge", FILES, 32 * WARPS, 0).set_type("Element", merge.float.dtype());
     let sources = vec![source.clone()];
-    Candidate::on_gpu(PORTABLE.into(), f64::INFINITY, sources, move |gpu| Ok(Launcher(gpu.function(&source)?)))
+    Candidate::on_gpu(PORTABLE.into(), Rank::PORTABLE, sources, move |gpu| Ok(Launcher(gpu.function(&source)?)))
 }
 
 struct Launcher(Function);
@@ -40,9 +49,14 @@ impl Kernel<Merge> for Launcher {
             let shape = format!("{:?}", merged.out.shape());
             return Err(invalid(Mistake::Shape, "out", "1 to 2^31 pieces of 32 columns", shape));
         }
+        let [first, second, merged] = [&call.first, &call.second, merged]
+            .map(|part| DeviceResult { out: Operand::of(part.out), lse: Operand::of(part.lse) });
         let params = MergeParams {
-            results: [&call.first, &call.second, merged].map(|part| [Operand::of(part.out), Operand::of(part.lse)]),
-            chunks_rows_heads: [chunks, rows, heads].map(Divisor::new),
+            parts: [first, second],
+            merged,
+            chunks: Divisor::new(chunks),
+            rows: Divisor::new(rows),
+            heads: Divisor::new(heads),
             warps: warps as u32,
             columns: columns as u32,
         };

@@ -7,7 +7,7 @@ mod gpu;
 pub use call::{Merge, MergeCall};
 pub(crate) use cpu::add_row;
 use flashcore_runtime::check::expect_as_planned;
-use flashcore_runtime::compile::File;
+use flashcore_runtime::compile::Folder;
 use flashcore_runtime::{Candidate, Hardware, Mistake, Operation, Result, Scope};
 
 use crate::problem::Results;
@@ -16,7 +16,7 @@ impl Operation for Merge {
     type Call<'a> = MergeCall<'a>;
     type Outputs<'a> = Results<'a>;
 
-    const FILES: &'static [File] = crate::device::FILES;
+    const FILES: &'static Folder = crate::gpu::FILES;
 
     fn of<'c>(call: &'c MergeCall<'_>) -> &'c Self {
         &call.problem

@@ -2,14 +2,14 @@
 
 use std::collections::HashMap;
 
-use flashcore_runtime::{Candidate, Kernel, PORTABLE, Result, Run};
+use flashcore_runtime::{Candidate, Kernel, PORTABLE, Rank, Result, Run};
 
 use super::call::{CopyPages, CopyPagesCall, bad_pair};
 
 const NO_PAGE: i32 = -1;
 
 pub(super) fn candidate<'a>() -> Candidate<'a, CopyPages> {
-    Candidate::on_cpu(PORTABLE.into(), f64::INFINITY, |_| Ok(CopyRuns))
+    Candidate::on_cpu(PORTABLE.into(), Rank::PORTABLE, |_| Ok(CopyRuns))
 }
 
 struct CopyRuns;

@@ -2,33 +2,35 @@
 
 use flashcore_runtime::compile::Source;
 use flashcore_runtime::cuda::{Divisor, Function, Specs};
-use flashcore_runtime::{Candidate, Kernel, PORTABLE, Result, Run};
+use flashcore_runtime::{Candidate, Kernel, PORTABLE, Rank, Result, Run, apply, device_struct};
 
 use super::call::{CopyPages, CopyPagesCall};
-use crate::device::{FILES, starts_early};
+use crate::gpu::FILES;
 
 const THREADS: usize = 256;
 /// Enough to pay for a block's look at the other pairs.
 const UNITS_PER_THREAD: usize = 4;
 
-#[repr(C)]
+#[apply(device_struct)]
 struct CopyPagesParams {
     cache: u64,
     pairs: u64,
     fault_word: u64,
     page_stride: u64,
     strides: [u64; 3],
-    pair_strides: [u64; 2],
-    middle_and_inner: [Divisor; 2],
+    pair_stride: u64,
+    side_stride: u64,
+    middle: Divisor,
+    inner: Divisor,
     units: u32,
     unit_bytes: u32,
     pages: u32,
 }
 
 pub(super) fn candidate<'a>(specs: &Specs) -> Candidate<'a, CopyPages> {
-    let source = Source::new::<CopyPagesParams>("copy_pages", FILES, THREADS, 0).with_early_start(starts_early(specs));
+    let source = Source::new::<CopyPagesParams>("copy_pages", FILES, THREADS, 0).with_pdl(specs.has_pdl());
     let sources = vec![source.clone()];
-    Candidate::on_gpu(PORTABLE.into(), f64::INFINITY, sources, move |gpu| Ok(Launcher(gpu.function(&source)?)))
+    Candidate::on_gpu(PORTABLE.into(), Rank::PORTABLE, sources, move |gpu| Ok(Launcher(gpu.function(&source)?)))
 }
 
 struct Launcher(Function);
@@ -45,8 +47,10 @@ impl Kernel<CopyPages> for Launcher {
             fault_word: run.fault_word,
             page_stride: call.page_stride as u64,
             strides: call.strides.map(|stride| stride as u64),
-            pair_strides: [0, 1].map(|axis| call.pairs.strides()[axis] as u64),
-            middle_and_inner: [1, 2].map(|axis| Divisor::new(call.extents[axis])),
+            pair_stride: call.pairs.strides()[0] as u64,
+            side_stride: call.pairs.strides()[1] as u64,
+            middle: Divisor::new(call.extents[1]),
+            inner: Divisor::new(call.extents[2]),
             units: units as u32,
             unit_bytes: call.unit_bytes as u32,
             pages: call.pages() as u32,

@@ -5,7 +5,7 @@ mod cpu;
 mod gpu;
 
 pub use call::{CopyPages, CopyPagesCall};
-use flashcore_runtime::compile::File;
+use flashcore_runtime::compile::Folder;
 use flashcore_runtime::{Candidate, Error, Hardware, Operation, Result, Scope};
 
 impl Operation for CopyPages {
@@ -13,7 +13,7 @@ impl Operation for CopyPages {
     /// The cache is part of the call.
     type Outputs<'a> = ();
 
-    const FILES: &'static [File] = crate::device::FILES;
+    const FILES: &'static Folder = crate::gpu::FILES;
 
     fn of<'c>(_: &'c CopyPagesCall<'_>) -> &'c Self {
         &Self

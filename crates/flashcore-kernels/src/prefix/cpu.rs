@@ -6,7 +6,7 @@ use flashcore_runtime::cpu::Scratch;
 use flashcore_runtime::{Kernel, Result, Run, View};
 
 use super::passes::{Between, Passes, least_pages, packed_queries};
-use crate::host::{Host, HostBatch, Sequence, Total};
+use crate::cpu::{Host, HostBatch, Sequence, Total};
 use crate::merge::add_row;
 use crate::problem::{Call, Problem, Results};
 

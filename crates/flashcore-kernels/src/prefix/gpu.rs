@@ -5,28 +5,40 @@ use std::sync::Arc;
 use flashcore_runtime::check::invalid;
 use flashcore_runtime::compile::Source;
 use flashcore_runtime::cuda::{Divisor, Function, Gpu, Operand, Specs};
-use flashcore_runtime::{Kernel, Mistake, Result, Run};
+use flashcore_runtime::{Kernel, Mistake, Result, Run, apply, device_struct};
 
 use super::passes::{Between, Passes, least_pages, packed_queries};
-use crate::device::{DeviceBatch, FILES, starts_early};
+use crate::gpu::{DeviceBatch, FILES};
 use crate::problem::{Call, Problem, Results};
 
 const WARPS: usize = 4;
 
-#[repr(C)]
+#[apply(device_struct)]
+struct PrefixTables {
+    links: u64,
+    cu_seqlens_q: u64,
+    q_lens: u64,
+    prefix_keys: u64,
+}
+
+#[apply(device_struct)]
 struct PrefixParams {
     batch: DeviceBatch,
-    tables: [u64; 4],
+    tables: PrefixTables,
     least_pages: i32,
 }
 
-#[repr(C)]
+#[apply(device_struct)]
 struct MergePrefixParams {
     batch: DeviceBatch,
     prefix_keys: u64,
     /// The `out` and `lse` of the prefix, then of the sequences' own keys.
-    results: [[Operand; 2]; 2],
-    heads_and_rows: [Divisor; 2],
+    prefix_out: Operand,
+    prefix_lse: Operand,
+    out: Operand,
+    lse: Operand,
+    heads: Divisor,
+    rows: Divisor,
     warps: u32,
     columns: u32,
 }
@@ -38,7 +50,7 @@ pub(super) fn sources(problem: &Problem, specs: &Specs) -> [Source; 3] {
         Source::new::<PrefixParams>("group_sequences", FILES, 32 * WARPS, 0),
         merge.set_type("Element", problem.storage.float.dtype()),
     ];
-    sources.map(|source| DeviceBatch::configure(source, &problem.storage, false).with_early_start(starts_early(specs)))
+    sources.map(|source| DeviceBatch::configure(source, &problem.storage, false).with_pdl(specs.has_pdl()))
 }
 
 pub(super) struct Sharing {
@@ -86,7 +98,9 @@ impl Kernel<Problem> for Sharing {
         let batch = DeviceBatch::of(&call.batch, run.fault_word);
         let tables = [between.links, between.query_starts, between.query_counts, between.prefix_keys];
         let least_pages = if q.is_some() { least_pages(problem) as i32 } else { i32::MAX };
-        let params = PrefixParams { batch, tables: tables.map(|table| table.as_ptr() as u64), least_pages };
+        let [links, cu_seqlens_q, q_lens, prefix_keys] = tables.map(|table| table.as_ptr() as u64);
+        let params =
+            PrefixParams { batch, tables: PrefixTables { links, cu_seqlens_q, q_lens, prefix_keys }, least_pages };
         // SAFETY: the caller's promise, and each launch follows those that fill what it reads.
         unsafe {
             self.link.launch(run.stream, sequences, &params)?;
@@ -96,8 +110,12 @@ impl Kernel<Problem> for Sharing {
             let params = MergePrefixParams {
                 batch,
                 prefix_keys: between.prefix_keys.as_ptr() as u64,
-                results: [between.prefix, own].map(|part| [Operand::of(part.out), Operand::of(part.lse)]),
-                heads_and_rows: [problem.query_heads, problem.sizes.query_rows].map(Divisor::new),
+                prefix_out: Operand::of(between.prefix.out),
+                prefix_lse: Operand::of(between.prefix.lse),
+                out: Operand::of(own.out),
+                lse: Operand::of(own.lse),
+                heads: Divisor::new(problem.query_heads),
+                rows: Divisor::new(problem.sizes.query_rows),
                 warps: warps as u32,
                 columns: problem.storage.value_dim as u32,
             };

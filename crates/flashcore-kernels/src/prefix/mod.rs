@@ -34,7 +34,7 @@ pub(crate) fn candidates<'a>(
         }
         let name = if is_portable { PORTABLE.into() } else { format!("{}{SUFFIX}", own_kernel.name) };
         let names = [prefix_kernel.name.clone(), own_kernel.name];
-        candidates.push(Candidate::new(name, own_kernel.cost, sources, move |device| build(problem, device, &names)));
+        candidates.push(Candidate::new(name, own_kernel.rank, sources, move |device| build(problem, device, &names)));
     }
     Ok(candidates)
 }

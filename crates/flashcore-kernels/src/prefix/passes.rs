@@ -23,7 +23,7 @@ fn packed_rows(problem: &Problem) -> usize {
 pub(super) fn prefix_problem(problem: &Problem) -> Problem {
     let rows = packed_rows(problem);
     Problem {
-        storage: Storage { packed_queries: true, query_counts: true, ..problem.storage },
+        storage: Storage { packed_queries: true, has_q_lens: true, ..problem.storage },
         scoring: Scoring { window: [None; 2], sinks: false, draft_mask: false, ..problem.scoring },
         sizes: Sizes { query_rows: rows, max_queries: rows, ..problem.sizes },
         shares_prefixes: false,
@@ -32,7 +32,7 @@ pub(super) fn prefix_problem(problem: &Problem) -> Problem {
 }
 
 pub(super) fn own_problem(problem: &Problem) -> Problem {
-    Problem { storage: Storage { key_skips: true, ..problem.storage }, shares_prefixes: false, ..*problem }
+    Problem { storage: Storage { has_kv_starts: true, ..problem.storage }, shares_prefixes: false, ..*problem }
 }
 
 /// The queries of all sequences as one packed tensor, if this run can share. It cannot if that needs a copy, or if the

@@ -6,9 +6,9 @@ use flashcore_runtime::check::{expect_device, expect_dtype, expect_rank, expect_
 use flashcore_runtime::{DType, Device, Float, Format, Mistake, Result, View};
 
 use super::axes::{canonical, extents};
+use super::descriptor::{MAX_HEAD_DIM, MAX_LENGTH, Sizes, Storage};
 use super::inputs::Tables;
 use super::options::Layout;
-use super::value::{MAX_HEAD_DIM, MAX_LENGTH, Sizes, Storage};
 
 /// The cache and the tables of a call, checked against each other. In a paged cache the batch axis counts pages.
 #[derive(Clone, Copy)]
@@ -77,9 +77,9 @@ impl<'a> Batch<'a> {
             value_dim,
             packed_queries: tables.cu_seqlens_q.is_some(),
             packed_keys,
-            query_counts: tables.q_lens.is_some(),
-            key_counts: tables.kv_lens.is_some(),
-            key_skips: tables.kv_starts.is_some(),
+            has_q_lens: tables.q_lens.is_some(),
+            has_kv_lens: tables.kv_lens.is_some(),
+            has_kv_starts: tables.kv_starts.is_some(),
             page_size: is_paged.then_some(key_rows),
         };
         let sizes = Sizes { sequences, query_rows, max_queries: query_rows, max_keys };

@@ -6,11 +6,11 @@ use flashcore_runtime::{DType, Device, Float, Format, Mistake, Result, View, Vie
 
 use super::axes::{canonical, with_column};
 use super::batch::{Batch, expect_table};
+use super::descriptor::{Access, MAX_LENGTH, MaskType, Problem, Scoring};
 use super::dropout::Dropout;
 use super::inputs::AttentionInputs;
 use super::options::{Alignment, Options};
 use super::serving::Serving;
-use super::value::{Access, MAX_LENGTH, MaskType, Problem, Scoring};
 use crate::expression::Bound;
 
 /// Validated inputs. Every view is `[batch, head, row, column]`, with a stride of zero where it broadcasts.
@@ -117,7 +117,7 @@ impl<'a> Call<'a> {
 
         let mut access = access(&q).min(access(&batch.k)).min(access(&batch.v));
         // Tiles count from a sequence's first valid key, so a box could run past the end of its page.
-        if storage.key_skips && storage.page_size.is_some() {
+        if storage.has_kv_starts && storage.page_size.is_some() {
             access = access.min(Access::Aligned);
         }
         let batch_invariant = options.batch_invariant;

@@ -5,8 +5,8 @@ use flashcore_runtime::{DType, Device, Float, Format, Mistake, Result, View};
 
 use super::axes::extents;
 use super::batch::Batch;
+use super::descriptor::{MAX_LENGTH, Problem, Scoring, Storage};
 use super::inputs::AttentionInputs;
-use super::value::{MAX_LENGTH, Problem, Scoring, Storage};
 
 /// The scales of 8-bit queries, keys and values. Once checked, each is `[batch, head, 1, 1]`. A missing one is 1.
 #[derive(Clone, Copy, Debug, Default)]
@@ -242,7 +242,7 @@ impl Problem {
         let has_placed_rules =
             mask.is_some() || block_mask.is_some() || alibi || rules.is_some() || self.selected_keys.is_some();
         let storage = &self.storage;
-        let has_whole_sequences = storage.page_size.is_some() && !storage.query_counts && !storage.key_skips;
+        let has_whole_sequences = storage.page_size.is_some() && !storage.has_q_lens && !storage.has_kv_starts;
         sees_all_earlier_keys && !has_placed_rules && dropout.is_none() && has_whole_sequences && !self.batch_invariant
     }
 }

@@ -5,21 +5,21 @@ use std::sync::Arc;
 use flashcore_runtime::check::invalid;
 use flashcore_runtime::compile::Source;
 use flashcore_runtime::cuda::{Divisor, Function, Gpu, Specs};
-use flashcore_runtime::{Mistake, Result, Run};
+use flashcore_runtime::{Mistake, Result, Run, apply, device_struct};
 
-use super::deal::Deal;
+use super::strategy::Strategy;
 use super::tiling::Tiling;
 use super::work::{
     CHUNK_SLOTS, Work, WorkspaceLayout, classes_dense_mask, distinct_slots, keys_in_l2, members_per_kv_head,
 };
-use crate::device::{DeviceMasks, FILES};
+use crate::gpu::{DeviceMasks, FILES};
 use crate::problem::{Call, Problem};
 
 const CLASSIFY_THREADS: usize = 256;
 /// The device numbers tiles, and the steps of all slots, in 31 bits.
 const MOST_ITEMS: usize = 1 << 30;
 
-#[repr(C)]
+#[apply(device_struct)]
 struct ClassifyParams {
     work: Work,
     masks: DeviceMasks,
@@ -28,7 +28,7 @@ struct ClassifyParams {
     reads_dense: u32,
 }
 
-#[repr(C)]
+#[apply(device_struct)]
 struct OrderParams {
     work: Work,
     slots: u32,
@@ -87,19 +87,19 @@ impl Preparation {
     /// # Safety
     /// It was made for a problem that admits the call's, and `run` has its workspace and the call's GPU.
     #[inline]
-    pub unsafe fn queue(&self, run: &Run, call: &Call) -> Result<(Deal, Work)> {
-        let mut deal = Deal::new(&call.problem, &self.tiling, &self.specs);
-        deal.is_sorted &= self.order.is_some();
-        if deal.whole_tiles > MOST_ITEMS {
-            return Err(invalid(Mistake::Shape, "q", "at most 2^30 tiles of queries", deal.whole_tiles));
+    pub unsafe fn queue(&self, run: &Run, call: &Call) -> Result<(Strategy, Work)> {
+        let mut strategy = Strategy::new(&call.problem, &self.tiling, &self.specs);
+        strategy.is_sorted &= self.order.is_some();
+        if strategy.whole_tiles > MOST_ITEMS {
+            return Err(invalid(Mistake::Shape, "q", "at most 2^30 tiles of queries", strategy.whole_tiles));
         }
-        let mut work = Work::new(call, &self.tiling, &deal, &self.specs, &self.layout, run);
+        let mut work = Work::new(call, &self.tiling, &strategy, &self.specs, &self.layout, run);
         match &self.classify {
             // SAFETY: the caller's promise.
             Some(classify) if work.classes != 0 => unsafe { self.queue_classify(classify, run, call, work) }?,
             _ => work.classes = 0,
         }
-        if let Some(order) = self.order.as_ref().filter(|_| deal.is_sorted) {
+        if let Some(order) = self.order.as_ref().filter(|_| strategy.is_sorted) {
             let params = OrderParams {
                 work,
                 slots: distinct_slots(call, &self.tiling) as u32,
@@ -110,7 +110,7 @@ impl Preparation {
             // SAFETY: the caller's promise.
             unsafe { order.launch(run.stream, work.order.chunk_count as usize, &params) }?;
         }
-        Ok((deal, work))
+        Ok((strategy, work))
     }
 
     /// # Safety

@@ -3,7 +3,7 @@
 use flashcore_runtime::compile::Source;
 use flashcore_runtime::cuda::Specs;
 
-use crate::device::{DeviceBatch, starts_early};
+use crate::gpu::DeviceBatch;
 use crate::problem::Problem;
 
 /// Packed heads must fill this share of a tile's rows, unless there are too few queries to fill one anyway.
@@ -44,7 +44,7 @@ pub(crate) struct Tiling {
     /// The shares of a stream for each resident block. It is not compiled in.
     pub shares_per_block: f64,
     /// Whether its launches may start while the one before them ends.
-    pub early_start: bool,
+    pub pdl: bool,
 }
 
 impl Tiling {
@@ -66,7 +66,7 @@ impl Tiling {
             sorts: problem.is_ragged() || skips_by_masks(problem),
             streams: may_stream(problem),
             shares_per_block: 1.0,
-            early_start: starts_early(specs),
+            pdl: specs.has_pdl(),
         }
     }
 
@@ -128,7 +128,7 @@ impl Tiling {
             .set("packed_heads", self.packed_heads)
             .set("value_slices", self.value_slices(problem))
             .set("streams", self.streams)
-            .with_early_start(self.early_start)
+            .with_pdl(self.pdl)
     }
 
     /// As [`Self::configure`], for a kernel that takes its tiles from `scheduler.cuh`.
@@ -163,7 +163,7 @@ fn may_stream(problem: &Problem) -> bool {
         return false;
     }
     // Packed queries over a cache are a server's step, in which any sequence may be decoding.
-    let is_serving = problem.storage.packed_queries && problem.storage.key_counts;
+    let is_serving = problem.storage.packed_queries && problem.storage.has_kv_lens;
     let keys = problem.selected_keys.unwrap_or(sizes.max_keys);
     let has_long_tiles = keys > TOO_FEW_KEYS_TO_STREAM && keys >= KEYS_PER_QUERY_TO_STREAM * sizes.query_rows;
     is_serving || has_long_tiles

@@ -4,12 +4,12 @@ use std::sync::Arc;
 
 use flashcore_runtime::compile::Source;
 use flashcore_runtime::cuda::{Gpu, Specs};
-use flashcore_runtime::{DType, Device, Result, Run, Tensor};
+use flashcore_runtime::{DType, Device, Result, Run, Tensor, apply, device_struct};
 
 use super::preparation::Preparation;
 use super::tiling::Tiling;
 use super::work::Work;
-use crate::device::FILES;
+use crate::gpu::FILES;
 use crate::problem::Call;
 
 /// What one unit of work held. A step is one tile of keys for one tile of queries.
@@ -45,7 +45,7 @@ pub struct Walk {
     pub tile: [usize; 2],
 }
 
-#[repr(C)]
+#[apply(device_struct)]
 struct WalkParams {
     work: Work,
     units: u64,
@@ -61,7 +61,7 @@ pub(crate) fn walk(
     kernel: String,
 ) -> Result<Walk> {
     let problem = &call.problem;
-    let tiling = Tiling { early_start: false, ..tiling };
+    let tiling = Tiling { pdl: false, ..tiling };
     let preparation = Preparation::new(gpu, specs, problem, tiling)?;
     let function =
         gpu.function(&tiling.configure_scheduler(Source::new::<WalkParams>("walk_schedule", FILES, 32, 0), problem))?;
@@ -71,15 +71,15 @@ pub(crate) fn walk(
     let stream = &device.default_stream();
     let run = Run { device, stream, workspace: address(&workspace), fault_word: address(&fault_word) };
     // SAFETY: the preparation was made for this call, and the run has its workspace.
-    let (deal, work) = unsafe { preparation.queue(&run, call) }?;
-    let records = Tensor::zeros(device, DType::I32, &[deal.whole_tiles + deal.shares, size_of::<Unit>() / 4])?;
+    let (strategy, work) = unsafe { preparation.queue(&run, call) }?;
+    let records = Tensor::zeros(device, DType::I32, &[strategy.whole_tiles + strategy.shares, size_of::<Unit>() / 4])?;
     // SAFETY: the kernel reads only the call's tables, and there is a record for each unit.
-    unsafe { function.launch(stream, deal.blocks, &WalkParams { work, units: address(&records) }) }?;
+    unsafe { function.launch(stream, strategy.blocks, &WalkParams { work, units: address(&records) }) }?;
     Ok(Walk {
         kernel,
         units: bytemuck::cast_slice(&records.to_vec::<i32>()?).to_vec(),
         resident_blocks: tiling.resident_blocks(&specs),
-        is_fixed: tiling.persistent && !deal.is_sorted,
+        is_fixed: tiling.persistent && !strategy.is_sorted,
         tile: [tiling.rows, tiling.keys],
     })
 }

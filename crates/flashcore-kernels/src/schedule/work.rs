@@ -1,11 +1,11 @@
 //! The host's side of `work.cuh`, and where its arrays lie in the workspace.
 
 use flashcore_runtime::cuda::{Divisor, Operand, Specs};
-use flashcore_runtime::{Run, View};
+use flashcore_runtime::{Run, View, apply, device_struct};
 
-use super::deal::{Deal, Streamed};
+use super::strategy::{Strategy, Streamed};
 use super::tiling::Tiling;
-use crate::device::DeviceBatch;
+use crate::gpu::DeviceBatch;
 use crate::problem::{Call, Problem};
 
 /// The slots that one block of `order_tiles.cu` sorts.
@@ -21,7 +21,7 @@ const ENTRY_BYTES: usize = 16;
 const PART_BYTES: usize = 32;
 
 #[derive(Clone, Copy)]
-#[repr(C)]
+#[apply(device_struct)]
 struct Sections {
     first_size: Divisor,
     size: Divisor,
@@ -30,7 +30,7 @@ struct Sections {
 }
 
 #[derive(Clone, Copy, Default)]
-#[repr(C)]
+#[apply(device_struct)]
 pub(super) struct Order {
     tickets: u64,
     chunks: u64,
@@ -40,8 +40,8 @@ pub(super) struct Order {
 }
 
 #[derive(Clone, Copy)]
-#[repr(C)]
-pub(crate) struct Stream {
+#[apply(device_struct)]
+pub(crate) struct StreamK {
     parts: u64,
     values: u64,
     lse: u64,
@@ -53,17 +53,24 @@ pub(crate) struct Stream {
 }
 
 #[derive(Clone, Copy)]
-#[repr(C)]
+#[apply(device_struct)]
+struct Window {
+    left: u32,
+    right: u32,
+}
+
+#[derive(Clone, Copy)]
+#[apply(device_struct)]
 struct Selection {
     indices: Operand,
     slots: u32,
 }
 
 #[derive(Clone, Copy)]
-#[repr(C)]
+#[apply(device_struct)]
 pub(crate) struct Work {
     batch: DeviceBatch,
-    window: [u32; 2],
+    window: Window,
     selection: Selection,
     pub(super) classes: u64,
     pub(super) class_stride: u32,
@@ -77,7 +84,7 @@ pub(crate) struct Work {
     snakes: u32,
     last_section: u32,
     pub(super) order: Order,
-    pub stream: Stream,
+    pub stream_k: StreamK,
 }
 
 /// Offsets in the workspace, with room for a plan's largest problem.
@@ -146,7 +153,7 @@ fn differs_between_heads(mask: &View) -> bool {
 
 /// Whether this run classes its dense mask.
 pub(super) fn classes_dense_mask(call: &Call, tiling: &Tiling) -> bool {
-    call.mask.is_some_and(|mask| !differs_between_heads(&mask)) && Deal::classes_dense_mask(&call.problem, tiling)
+    call.mask.is_some_and(|mask| !differs_between_heads(&mask)) && Strategy::classes_dense_mask(&call.problem, tiling)
 }
 
 /// The slots that are classed and sorted: those of all sequences, for each group of heads if heads have their own masks.
@@ -166,14 +173,21 @@ pub(super) fn members_per_kv_head(problem: &Problem, tiling: &Tiling) -> usize {
 }
 
 impl Work {
-    pub fn new(call: &Call, tiling: &Tiling, deal: &Deal, specs: &Specs, layout: &WorkspaceLayout, run: &Run) -> Self {
+    pub fn new(
+        call: &Call,
+        tiling: &Tiling,
+        strategy: &Strategy,
+        specs: &Specs,
+        layout: &WorkspaceLayout,
+        run: &Run,
+    ) -> Self {
         let problem = &call.problem;
         let address = |offset: usize| run.workspace + offset as u64;
         let has_classes = call.block_mask.is_some() || classes_dense_mask(call, tiling);
         let slots = tiling.slots(problem);
         let distinct_slots = distinct_slots(call, tiling);
         let mut order = Order::default();
-        if deal.is_sorted {
+        if strategy.is_sorted {
             let chunk_count = distinct_slots.div_ceil(CHUNK_SLOTS);
             order = Order {
                 tickets: address(layout.tickets),
@@ -183,6 +197,7 @@ impl Work {
                 chunk_slots: distinct_slots.div_ceil(chunk_count) as u32,
             };
         }
+        let [left, right] = problem.scoring.window.map(|side| side.unwrap_or(0) as u32);
         // Only a window to the right makes later rows' tiles longer.
         let lengths_differ = problem.scoring.window[1].is_some() && !problem.storage.packed_queries;
         // Where slots are not sorted on the device, the members of all sequences go in one row.
@@ -190,19 +205,19 @@ impl Work {
         let section_size = if lengths_differ { section_size(problem, tiling, specs, members) } else { 1 };
         let readers_of_keys =
             problem.typical_queries().div_ceil(tiling.positions()) * members_per_kv_head(problem, tiling);
-        let stream = Stream {
+        let stream_k = StreamK {
             parts: address(layout.parts),
             values: address(layout.part_values),
             lse: address(layout.part_lse),
-            shares: deal.shares as u32,
-            part_rows: rows_of_part(tiling, deal.streamed_queries) as u32,
-            most_queries: if deal.streamed == Streamed::None { -1 } else { deal.streamed_queries as i32 },
-            cut_steps: deal.cut_steps as u32,
-            cuts_alike: (deal.streamed == Streamed::All && readers_of_keys > 1).into(),
+            shares: strategy.shares as u32,
+            part_rows: rows_of_part(tiling, strategy.streamed_queries) as u32,
+            most_queries: if strategy.streamed == Streamed::None { -1 } else { strategy.streamed_queries as i32 },
+            cut_steps: strategy.cut_steps as u32,
+            cuts_alike: (strategy.streamed == Streamed::All && readers_of_keys > 1).into(),
         };
         Self {
             batch: DeviceBatch::of(&call.batch, run.fault_word),
-            window: problem.scoring.window.map(|side| side.unwrap_or(0) as u32),
+            window: Window { left, right },
             selection: Selection {
                 indices: Operand::of(call.serving.key_indices),
                 slots: problem.selected_keys.unwrap_or(0) as u32,
@@ -214,12 +229,12 @@ impl Work {
             heads_have_slots: (distinct_slots > slots).into(),
             head_groups: Divisor::new(tiling.head_groups(problem)),
             heads_per_kv_head: Divisor::new(problem.group()),
-            whole_tiles: deal.whole_tiles as u32,
+            whole_tiles: strategy.whole_tiles as u32,
             sections: Sections::new(members, section_size, tiling.row_tiles(problem)),
             snakes: (lengths_differ && tiling.persistent).into(),
             last_section: (members.div_ceil(section_size) - 1) as u32,
             order,
-            stream,
+            stream_k,
         }
     }
 }

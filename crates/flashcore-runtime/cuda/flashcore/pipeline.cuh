@@ -1,4 +1,4 @@
-// Barriers, and the ring of shared-memory stages between a producer and its consumers (sm_90).
+// Barriers, and the pipeline of shared-memory stages between a producer and its consumers (sm_90).
 #pragma once
 #include "flashcore/common.cuh"
 
@@ -87,8 +87,8 @@ struct MBarrier {
 #endif
 };
 
-// A place in a ring of stages. The parity flips on each lap.
-template <int Stages> struct Cursor {
+// A place in a pipeline of stages. The parity flips on each lap.
+template <int Stages> struct PipelineState {
     u32 stage = 0;
     u32 parity = 0;
 
@@ -101,14 +101,14 @@ template <int Stages> struct Cursor {
 
 // A `full` barrier for each stage, which its copies complete, and an `empty` one, at which each consumer warp of
 // each of the cluster's `Blocks` arrives.
-template <int Stages, int Blocks = 1> struct Ring {
+template <int Stages, int Blocks = 1> struct Pipeline {
     static constexpr u32 barrier_bytes = 16 * Stages;
     u32 barriers;
     const char* name;
 
-    MBarrier full(Cursor<Stages> at) const { return {barriers + 8 * at.stage}; }
+    MBarrier full(PipelineState<Stages> at) const { return {barriers + 8 * at.stage}; }
 
-    MBarrier empty(Cursor<Stages> at) const { return {barriers + 8 * (Stages + at.stage)}; }
+    MBarrier empty(PipelineState<Stages> at) const { return {barriers + 8 * (Stages + at.stage)}; }
 
     // Warps that fill a stage by hand each arrive once.
     void init(u32 consumer_warps, u32 filling_warps = 1) const {
@@ -121,7 +121,7 @@ template <int Stages, int Blocks = 1> struct Ring {
 
     // Called by a whole warp. Once the stage is free, one lane calls `copy` with the stage and the barrier that
     // `bytes` of copies must complete. The cursor moves on.
-    template <class Copy> INLINE void fill(Cursor<Stages>& at, u32 bytes, Copy copy) const {
+    template <class Copy> INLINE void fill(PipelineState<Stages>& at, u32 bytes, Copy copy) const {
         wait_empty(at);
         if (elect_one()) {
             full(at).arrive_expecting(bytes);
@@ -130,12 +130,12 @@ template <int Stages, int Blocks = 1> struct Ring {
         at.advance();
     }
 
-    void wait_empty(Cursor<Stages> at) const { empty(at).wait(at.parity ^ 1, name, "the stage is released"); }
+    void wait_empty(PipelineState<Stages> at) const { empty(at).wait(at.parity ^ 1, name, "the stage is released"); }
 
-    void wait_full(Cursor<Stages> at) const { full(at).wait(at.parity, name, "the stage is filled"); }
+    void wait_full(PipelineState<Stages> at) const { full(at).wait(at.parity, name, "the stage is filled"); }
 
     // Called by a whole warp, once its wgmma reads of the stage have been waited for. The cursor moves on.
-    void release(Cursor<Stages>& at) const {
+    void release(PipelineState<Stages>& at) const {
         if (lane_index() < Blocks) {
             Blocks == 1 ? empty(at).arrive() : empty(at).arrive_in_block(lane_index());
         }

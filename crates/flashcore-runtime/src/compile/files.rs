@@ -3,38 +3,34 @@
 use std::borrow::Cow;
 use std::path::Path;
 
+use include_dir::include_dir;
 use sha2::{Digest, Sha256};
 
 use crate::{Error, Result};
 
+/// A crate's `cuda` folder, embedded whole.
+pub type Folder = include_dir::Dir<'static>;
+
+pub(crate) const SHARED_FILES: &Folder = &include_dir!("$CARGO_MANIFEST_DIR/cuda");
+
 /// An embedded file: the name that `#include` knows it by, and its text.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug)]
 pub struct File(pub &'static str, pub &'static str);
 
-/// Embeds a file of the calling crate's `cuda` folder.
-#[macro_export]
-macro_rules! cuda_file {
-    ($name:literal) => {
-        $crate::compile::File($name, include_str!(concat!(env!("CARGO_MANIFEST_DIR"), "/cuda/", $name)))
-    };
-}
-
-pub(super) const SHARED_HEADERS: &[File] = &[
-    cuda_file!("flashcore/common.cuh"),
-    cuda_file!("flashcore/early_start.cuh"),
-    cuda_file!("flashcore/float8.cuh"),
-    cuda_file!("flashcore/fragment.cuh"),
-    cuda_file!("flashcore/global_sync.cuh"),
-    cuda_file!("flashcore/mma.cuh"),
-    cuda_file!("flashcore/operand.cuh"),
-    cuda_file!("flashcore/pipeline.cuh"),
-    cuda_file!("flashcore/shared_memory.cuh"),
-    cuda_file!("flashcore/tma.cuh"),
-    cuda_file!("flashcore/warp.cuh"),
-    cuda_file!("flashcore/wgmma.cuh"),
-];
-
 impl File {
+    /// Every CUDA source in `folder` and below it.
+    pub fn all_in(folder: &'static Folder) -> Vec<Self> {
+        let mut files: Vec<Self> = folder.dirs().flat_map(Self::all_in).collect();
+        for file in folder.files() {
+            if let (Some(name), Some(text)) = (file.path().to_str(), file.contents_utf8())
+                && (name.ends_with(".cu") || name.ends_with(".cuh"))
+            {
+                files.push(Self(name, text));
+            }
+        }
+        files
+    }
+
     /// The kernel that it defines, which is named as the file, unless it is a header.
     pub(super) fn kernel(&self) -> Option<&'static str> {
         self.0.strip_suffix(".cu")?.rsplit('/').next()
@@ -69,9 +65,9 @@ pub(super) fn digest<'a>(texts: impl Iterator<Item = &'a str>) -> String {
 }
 
 /// Tells one version of an operation's kernels from another. Comments and the layout of the text do not count.
-pub fn fingerprint(files: &[File]) -> Result<String> {
+pub fn fingerprint(folder: &'static Folder) -> Result<String> {
     let mut code = Vec::new();
-    for file in files.iter().chain(SHARED_HEADERS) {
+    for file in [folder, SHARED_FILES].into_iter().flat_map(File::all_in) {
         code.push(without_comments_and_spaces(&file.text()?));
     }
     Ok(digest(code.iter().map(String::as_str))[..12].into())
@@ -89,7 +85,7 @@ mod tests {
 
     #[test]
     fn a_fingerprint_follows_the_code_and_not_its_comments() {
-        let of = |text| fingerprint(&[File("a.cu", text)]).unwrap();
+        let of = without_comments_and_spaces;
         assert_eq!(of("int x = 1;  // one\n"), of("// A number.\r\n\r\nint x =\n    1;"));
         assert_ne!(of("int x = 1;"), of("int x = 2;"));
     }

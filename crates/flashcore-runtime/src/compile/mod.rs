@@ -3,9 +3,11 @@
 mod cache;
 mod eviction;
 mod files;
+mod layout;
 mod nvrtc;
 mod search;
 mod source;
+mod target;
 mod version;
 mod wgmma;
 
@@ -14,44 +16,17 @@ use std::path::{Path, PathBuf};
 use std::sync::OnceLock;
 
 pub use cache::{cache_folder, create_private, is_private, replace_file};
-pub use files::{File, fingerprint};
+pub(crate) use files::SHARED_FILES;
+pub use files::{File, Folder, fingerprint};
+pub use layout::{DeviceLayout, Layout, Parts};
 pub use nvrtc::Nvrtc;
 pub use search::installation_folder;
 pub use source::Source;
+pub use target::{Capabilities, Target, TensorCores};
 pub use version::Version;
 
-use crate::check::invalid;
 use crate::cpu::Cpu;
-use crate::{Error, Mistake, Result};
-
-/// A compute capability, as 10 · major + minor.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub struct Target(pub u32);
-
-impl Target {
-    /// H100 and H200, the only GPUs with `wgmma`.
-    pub const HOPPER: Self = Self(90);
-}
-
-impl std::str::FromStr for Target {
-    type Err = Error;
-
-    fn from_str(name: &str) -> Result<Self> {
-        let target = name
-            .strip_prefix("sm_")
-            .and_then(|rest| rest.trim_end_matches('a').parse().ok())
-            .filter(|&number| number >= 80);
-        target
-            .map(Self)
-            .ok_or_else(|| invalid(Mistake::Value, "target", "sm_80, sm_89, sm_90a or the like", format!("{name:?}")))
-    }
-}
-
-impl std::fmt::Display for Target {
-    fn fmt(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
-        f.pad(&format!("sm_{}{}", self.0, if *self == Self::HOPPER { "a" } else { "" }))
-    }
-}
+use crate::{Error, Result};
 
 /// What one compilation yields.
 #[derive(Debug, PartialEq)]
@@ -81,14 +56,25 @@ fn pack_folder(target: Target) -> Option<PathBuf> {
     Some(Path::new(&pack).join(target.to_string()))
 }
 
-fn entry(source: &Source, target: Target) -> Result<cache::Entry> {
+/// A pack is compiled from a list, which has no layouts, so its entries go by the kernel's own text.
+fn pack_entry(source: &Source, target: Target) -> Result<cache::Entry> {
     Ok(cache::Entry::new(source.entry(), &options(target), &source.files()?))
+}
+
+/// A cached kernel goes by its layout's assertions too, so that a change to Rust's side alone is checked.
+fn cache_entry(source: &Source, target: Target) -> Result<cache::Entry> {
+    Ok(cache::Entry::new(source.entry(), &options(target), &source.checked_files()?))
 }
 
 /// The binary of `source`: from the pack that `FLASHCORE_PACK` names, the disk cache or NVRTC, in that order.
 pub fn compile(source: &Source, target: Target) -> Result<Binary> {
-    let entry = entry(source, target)?;
     let pack = pack_folder(target);
+    if let Some(folder) = &pack
+        && let Some(binary) = pack_entry(source, target)?.read(folder)
+    {
+        return Ok(binary);
+    }
+    let entry = cache_entry(source, target)?;
     let cached = || {
         let folder = cache_folder()?;
         match Nvrtc::for_target(target) {
@@ -96,7 +82,7 @@ pub fn compile(source: &Source, target: Target) -> Result<Binary> {
             Err(_) => entry.read_soundest(&folder),
         }
     };
-    if let Some(binary) = pack.as_ref().and_then(|folder| entry.read(folder)).or_else(cached) {
+    if let Some(binary) = cached() {
         return Ok(binary);
     }
     match (recompile(source, target), pack) {
@@ -119,9 +105,9 @@ pub(crate) fn recompile(source: &Source, target: Target) -> Result<Binary> {
             .call_once(|| tracing::warn!("NVRTC {found} has known miscompiles; `flashcore setup` installs {sounder}"));
     }
     let _span = tracing::info_span!("compile", kernel = source.entry(), %target).entered();
-    let binary = nvrtc.compile(&source.files()?, &options(target))?;
+    let binary = nvrtc.compile(&source.checked_files()?, &options(target))?;
     if let Some(folder) = cache_folder() {
-        if let Err(error) = entry(source, target)?.compiled_by(nvrtc.version).write(&folder, &binary) {
+        if let Err(error) = cache_entry(source, target)?.compiled_by(nvrtc.version).write(&folder, &binary) {
             tracing::warn!(%error, "could not cache a kernel");
         } else if !is_private(&folder) {
             static WARNED: std::sync::Once = std::sync::Once::new();
@@ -138,7 +124,7 @@ pub(crate) fn recompile(source: &Source, target: Target) -> Result<Binary> {
 /// Compiles `source` into the ahead-of-time pack at `pack`.
 pub fn add_to_pack(pack: &Path, source: &Source, target: Target) -> Result<()> {
     let folder = pack.join(target.to_string());
-    entry(source, target)?.write(&folder, &compile(source, target)?).map_err(|error| Error::file(folder, error))
+    pack_entry(source, target)?.write(&folder, &compile(source, target)?).map_err(|error| Error::file(folder, error))
 }
 
 /// Calls `work` once for each distinct source, on all cores. Returns a failure once all have been tried.

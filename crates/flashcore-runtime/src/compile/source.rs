@@ -4,7 +4,8 @@ use std::borrow::Cow;
 use std::fmt::Display;
 use std::hash::{Hash, Hasher};
 
-use super::files::{File, SHARED_HEADERS};
+use super::files::{File, Folder, SHARED_FILES};
+use super::layout::{DeviceLayout, Layout};
 use crate::check::invalid;
 use crate::{DType, Format, Mistake, Result};
 
@@ -16,7 +17,9 @@ const LIST: &str = "list_";
 #[derive(Clone, Debug)]
 pub struct Source {
     entry: &'static str,
-    files: &'static [File],
+    files: &'static Folder,
+    /// That of its parameter in Rust. A source that was read from a list has none.
+    layout: Option<&'static Layout>,
     /// Each is `name=value`, `name=list_1_2`, `Name=type` or `wgmma=type/columns`.
     settings: Vec<String>,
     /// Threads in a block: `Config::threads`.
@@ -49,23 +52,28 @@ impl Display for Source {
 }
 
 impl Source {
-    /// A kernel whose one parameter has the layout of `Params`; it checks that against `Config::params_bytes`.
-    pub fn new<Params>(entry: &'static str, files: &'static [File], threads: usize, shared_bytes: usize) -> Self {
-        Self { entry, files, settings: Vec::new(), threads: threads as u32, shared_bytes: shared_bytes as u32 }
+    /// A kernel whose one parameter is `Params`. It does not compile unless CUDA gives that the same layout.
+    pub fn new<Params: DeviceLayout>(
+        entry: &'static str,
+        files: &'static Folder,
+        threads: usize,
+        shared_bytes: usize,
+    ) -> Self {
+        let layout = Some(Params::LAYOUT);
+        Self { entry, files, layout, settings: Vec::new(), threads: threads as u32, shared_bytes: shared_bytes as u32 }
             .set("threads", threads)
             .set("shared_bytes", shared_bytes)
-            .set("params_bytes", size_of::<Params>())
     }
 
-    /// Reads back what a source printed, for compiling. Its kernel is among one of the lists of files.
-    pub fn parse(line: &str, crates: &[&'static [File]]) -> Result<Self> {
+    /// Reads back what a source printed, for compiling. Its kernel is in one of the folders.
+    pub fn parse(line: &str, crates: &[&'static Folder]) -> Result<Self> {
         let mut words = line.split_whitespace();
         let name = words.next().unwrap_or_default();
         let settings: Vec<String> = words.map(String::from).collect();
         if settings.iter().all(|setting| is_well_formed(setting)) {
             for &files in crates {
-                if let Some(entry) = files.iter().filter_map(File::kernel).find(|&entry| entry == name) {
-                    return Ok(Self { entry, files, settings, threads: 0, shared_bytes: 0 });
+                if let Some(entry) = File::all_in(files).iter().filter_map(File::kernel).find(|&entry| entry == name) {
+                    return Ok(Self { entry, files, layout: None, settings, threads: 0, shared_bytes: 0 });
                 }
             }
         }
@@ -98,13 +106,14 @@ impl Source {
         self.set("cluster_blocks", blocks)
     }
 
-    /// Launches it before the last kernel in its stream has ended, if `early`: `Config::early_start`.
-    pub fn with_early_start(self, early: bool) -> Self {
-        self.set("early_start", early)
+    /// Gives it a programmatic dependent launch if `pdl`, so that it starts before the last kernel in its stream has
+    /// ended: `Config::pdl`.
+    pub fn with_pdl(self, pdl: bool) -> Self {
+        self.set("pdl", pdl)
     }
 
-    pub(crate) fn starts_early(&self) -> bool {
-        self.setting("early_start") == Some("true")
+    pub(crate) fn uses_pdl(&self) -> bool {
+        self.setting("pdl") == Some("true")
     }
 
     /// Gives the registers that `setmaxnreg` moves between its warps: `Config::producer_registers` for each thread of
@@ -143,7 +152,9 @@ impl Source {
     /// The name and text of every file that it is compiled from, the main one first.
     pub(super) fn files(&self) -> Result<Vec<(&'static str, Cow<'static, str>)>> {
         let mut files = Vec::new();
-        for main in self.files.iter().filter(|file| file.kernel() == Some(self.entry)) {
+        let own = File::all_in(self.files);
+        let shared = File::all_in(SHARED_FILES);
+        for main in own.iter().filter(|file| file.kernel() == Some(self.entry)) {
             files.push((main.0, main.text()?));
         }
         files.push(("config.cuh", self.config().into()));
@@ -152,12 +163,22 @@ impl Source {
         let mut scanned = 0;
         while let Some((_, text)) = files.get(scanned) {
             let is_included = |header: &&File| text.contains(&format!("#include \"{}\"", header.0));
-            let is_new = |header: &&File| files.iter().all(|(name, _)| *name != header.0);
-            let headers: Vec<_> = self.files.iter().chain(SHARED_HEADERS).filter(is_included).filter(is_new).collect();
+            let headers: Vec<_> = own.iter().chain(&shared).filter(is_included).collect();
             for header in headers {
-                files.push((header.0, header.text()?));
+                if files.iter().all(|(name, _)| *name != header.0) {
+                    files.push((header.0, header.text()?));
+                }
             }
             scanned += 1;
+        }
+        Ok(files)
+    }
+
+    /// The same, with the assertions of its parameter's layout at the end of the main file.
+    pub(super) fn checked_files(&self) -> Result<Vec<(&'static str, Cow<'static, str>)>> {
+        let mut files = self.files()?;
+        if let Some(layout) = self.layout {
+            files[0].1.to_mut().push_str(&layout.assertions(self.entry));
         }
         Ok(files)
     }

@@ -1,8 +1,9 @@
 //! The host's side of `Divisor` in `common.cuh`.
 
+use crate::{apply, device_struct};
 /// A divisor from 1 to 2³¹, prepared so that a kernel divides by multiplying.
 #[derive(Clone, Copy)]
-#[repr(C)]
+#[apply(device_struct)]
 pub struct Divisor {
     value: u32,
     multiplier: u32,

@@ -52,7 +52,7 @@ impl Gpu {
             module,
             threads: source.threads,
             shared_bytes: source.shared_bytes,
-            starts_early: source.starts_early() && driver_version()? >= FIRST_DRIVER_TO_START_EARLY,
+            starts_early: source.uses_pdl() && driver_version()? >= FIRST_DRIVER_TO_START_EARLY,
         })
     }
 

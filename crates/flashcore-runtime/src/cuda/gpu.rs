@@ -34,6 +34,11 @@ pub struct Specs {
 }
 
 impl Specs {
+    /// Whether a launch may set itself up while the one before it ends.
+    pub fn has_pdl(&self) -> bool {
+        self.target.capabilities().has_pdl
+    }
+
     /// How many blocks with this much shared memory an SM has room for.
     pub fn blocks_that_fit(&self, shared_bytes: usize) -> usize {
         // The driver keeps this much of an SM's shared memory for each block.

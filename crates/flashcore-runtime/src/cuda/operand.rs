@@ -1,21 +1,25 @@
 //! The host's side of `operand.cuh`.
 
-use crate::View;
+use crate::{View, apply, device_struct};
 
 /// A view of four axes, as a kernel takes it.
 #[derive(Clone, Copy, Default)]
-#[repr(C)]
+#[apply(device_struct)]
 pub struct Operand {
     data: u64,
-    strides: [u64; 4],
+    batch_stride: u64,
+    plane_stride: u64,
+    row_stride: u64,
+    column_stride: u64,
 }
 
 impl Operand {
     /// A missing view is a null pointer.
     pub fn of<'a>(view: impl Into<Option<View<'a>>>) -> Self {
-        let of = |view: View| Self {
-            data: view.as_ptr() as u64,
-            strides: std::array::from_fn(|axis| view.strides()[axis] as u64),
+        let of = |view: View| {
+            let [batch_stride, plane_stride, row_stride, column_stride] =
+                std::array::from_fn(|axis| view.strides()[axis] as u64);
+            Self { data: view.as_ptr() as u64, batch_stride, plane_stride, row_stride, column_stride }
         };
         view.into().map(of).unwrap_or_default()
     }

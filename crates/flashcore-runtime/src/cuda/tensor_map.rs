@@ -7,6 +7,7 @@ use cudarc::driver::sys::{self, CUtensorMapDataType as DataType, CUtensorMapSwiz
 use super::driver::{driver, driver_version};
 use super::gpu::Gpu;
 use super::operand::rows_are_aligned;
+use crate::compile::{self, DeviceLayout, Parts};
 use crate::{DType, Result, View};
 
 /// A `CUtensorMap`, as a kernel takes it by value.
@@ -18,6 +19,10 @@ pub struct TensorMap([u8; 128]);
 pub fn tma_can_address(view: &View) -> bool {
     let mut outer_axes = view.shape().iter().zip(view.strides()).rev().skip(1);
     rows_are_aligned(view) && outer_axes.all(|(&extent, stride)| extent <= 1 || (1..1 << 36).contains(stride))
+}
+
+impl DeviceLayout for TensorMap {
+    const LAYOUT: &'static compile::Layout = &compile::Layout { bytes: size_of::<Self>(), parts: Parts::Opaque };
 }
 
 impl TensorMap {

@@ -69,7 +69,7 @@ struct Params {
 
 // A kernel that starts early could have a read-only load moved above its wait for the launch before it.
 template <class T> inline T load_constant(const T* from) {
-    if constexpr (Config::early_start) {
+    if constexpr (Config::pdl) {
         return *from;
     } else {
         return __ldg(from);

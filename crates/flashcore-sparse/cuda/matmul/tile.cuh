@@ -1,6 +1,6 @@
 // How a unit of work becomes a tile of the output. `gpu/grid.rs` counts units in the same way.
 #pragma once
-#include "flashcore/early_start.cuh"
+#include "flashcore/pdl.cuh"
 #include "matmul/params.cuh"
 
 // Schedules list a sparse factor first.

@@ -10,7 +10,7 @@ struct Consumer {
     using Rows = WarpSums<Config::tile_columns / 2>;
 
     const Sm90Params& all;
-    const Stages& ring;
+    const Stages& pipeline;
     int warp;
     StageCursor at;
     // The tiles that its block has had, and the staging buffer that is next.
@@ -47,7 +47,7 @@ struct Consumer {
             const u32 stage = shared_base() + at.stage * stage_bytes;
             const auto left = Boxes<0>::describe_stage(stage, warp % warps_of_a_tile / 4 * 64);
             const auto right = Boxes<1>::describe_stage(stage, 0);
-            ring.wait_full(at);
+            pipeline.wait_full(at);
             if (Config::inner_groups && terms_left < 64) clear_next_group(stage, terms_left);
             wgmma_fence();
             UNROLL
@@ -62,7 +62,7 @@ struct Consumer {
             wgmma_commit();
             at.advance();
             wgmma_wait<1>();
-            if (has_started) ring.release(in_use);
+            if (has_started) pipeline.release(in_use);
             has_started = true;
         };
         pin_all(sums);
@@ -77,7 +77,7 @@ struct Consumer {
         if (Config::takes_turns && lane_index() == 0) turn_of(1 - warp / 4).arrive();
         wgmma_wait<0>();
         pin_all(sums);
-        if (has_started) ring.release(in_use);
+        if (has_started) pipeline.release(in_use);
     }
 
     INLINE static void pin_all(Sums& sums) {

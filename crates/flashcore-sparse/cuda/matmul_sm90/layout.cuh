@@ -26,8 +26,8 @@ constexpr u32 padding_bytes = Config::tile_columns < 16 ? 128 * (16 - Config::ti
 constexpr u32 staging_at = Config::stages * stage_bytes + padding_bytes;
 constexpr u32 barriers_at = staging_at + consumer_warps * Config::staging_buffers * staging_buffer_bytes;
 
-using Stages = Ring<Config::stages, cluster_blocks>;
-using StageCursor = Cursor<Config::stages>;
+using Stages = Pipeline<Config::stages, cluster_blocks>;
+using StageCursor = PipelineState<Config::stages>;
 
 constexpr u32 turns_at = barriers_at + Stages::barrier_bytes;
 static_assert(turns_at + 16 == Config::shared_bytes);
@@ -42,7 +42,6 @@ struct Sm90Params {
     int batched[2], out_is_batched;
     u32 has_loads, out_has_map;
 };
-static_assert(sizeof(Sm90Params) == Config::params_bytes);
 
 inline int whole_boxes(const Tile& tile) { return has_steps ? Config::depth / box_depth : ceil_div(tile.inner, 64); }
 

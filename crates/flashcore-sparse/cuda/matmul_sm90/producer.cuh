@@ -4,7 +4,7 @@
 #include "matmul_sm90/layout.cuh"
 
 // One warp walks a job's stored blocks, and points TMA at them and at the rows that they meet.
-INLINE inline void produce(const Sm90Params& all, const Stages& ring, StageCursor& at, const Tile& tile) {
+INLINE inline void produce(const Sm90Params& all, const Stages& pipeline, StageCursor& at, const Tile& tile) {
     // A coordinate outside both tensors, which gives zeros.
     constexpr int nowhere = 1 << 30;
     // Each lane fetches one step, so that the latency is paid once in 32.
@@ -22,7 +22,7 @@ INLINE inline void produce(const Sm90Params& all, const Stages& ring, StageCurso
         }
         const auto fill = [&](int k, bool tail) INLINE {
             const u32 bytes = Boxes<0>::loaded_bytes(tail) + Boxes<1>::loaded_bytes(tail);
-            ring.fill(at, bytes, [&](u32 stage, MBarrier done) INLINE {
+            pipeline.fill(at, bytes, [&](u32 stage, MBarrier done) INLINE {
                 UNROLL
                 for (int slot = 0; slot < stage_steps; ++slot) {
                     const int from = slot == 0 || first + slot < tile.steps() ? k : nowhere;
@@ -47,7 +47,7 @@ struct Gatherer {
     static constexpr int lag = Config::stages - 2 < 4 ? Config::stages - 2 : 4;
 
     const Sm90Params& all;
-    const Stages& ring;
+    const Stages& pipeline;
     StageCursor at;
     StageCursor told;
     int untold = 0;
@@ -58,10 +58,10 @@ struct Gatherer {
         NO_UNROLL
         for (int stage = 0; stage < stages; ++stage) {
             const u32 base = shared_base() + at.stage * stage_bytes;
-            ring.wait_empty(at);
+            pipeline.wait_empty(at);
             if (uniform(thread) == 0 && elect_one()) {
-                ring.full(at).arrive_expecting(Boxes<1>::loaded_bytes(false));
-                Boxes<1>::load(all, tile, base, ring.full(at), 0, 64 * stage, false);
+                pipeline.full(at).arrive_expecting(Boxes<1>::loaded_bytes(false));
+                Boxes<1>::load(all, tile, base, pipeline.full(at), 0, 64 * stage, false);
             }
             if (tokens.has_whole_pieces(tile.inner)) {
                 tokens.copy_whole({}, stage, tile.inner, base);
@@ -87,7 +87,7 @@ struct Gatherer {
     INLINE void tell() {
         fence_async_proxy();
         __syncwarp();
-        if (lane_index() == 0) ring.full(told).arrive();
+        if (lane_index() == 0) pipeline.full(told).arrive();
         told.advance();
         --untold;
     }

@@ -1,7 +1,7 @@
 //! Lists the CPU's kernels.
 
 use flashcore_runtime::cpu::Cpu;
-use flashcore_runtime::{Candidate, Kernel, PORTABLE, Result, Run, Scope};
+use flashcore_runtime::{Candidate, Kernel, PORTABLE, Rank, Result, Run, Scope};
 
 use super::method::{Method, Settings};
 use super::work::{Threads, Work};
@@ -21,9 +21,9 @@ pub(crate) fn candidates<'a>(problem: &Problem, cpu: &Cpu, scope: Scope) -> Resu
     let schedule = Schedule::new(problem)?;
     let product = larger_first(problem.product);
     let mut candidates = Vec::new();
-    let mut add = |name: String, cost: f64, settings: Option<Settings>| {
+    let mut add = |name: String, rank: Rank, settings: Option<Settings>| {
         let kernel = CpuKernel { settings, schedule: schedule.clone(), swapped: product.swapped };
-        candidates.push(Candidate::on_cpu(name, cost, |_| Ok(kernel)));
+        candidates.push(Candidate::on_cpu(name, rank, |_| Ok(kernel)));
     };
     let operation = if product.groups.is_some() { "grouped" } else { "matmul" };
     for (rank, isa) in cpu.isas().into_iter().enumerate() {
@@ -36,11 +36,11 @@ pub(crate) fn candidates<'a>(problem: &Problem, cpu: &Cpu, scope: Scope) -> Resu
             for &(cache, cache_floats) in cache_sizes {
                 let name = format!("{}_{operation}{}{cache}", isa.name(), method.suffix());
                 let cost = (method.cost(&product, isa) + 0.1) * LESSER_ISA.powi(rank as i32);
-                add(name, cost, Some(Settings { isa, method, cache_floats }));
+                add(name, Rank::preferred(cost), Some(Settings { isa, method, cache_floats }));
             }
         }
     }
-    add(PORTABLE.into(), f64::INFINITY, None);
+    add(PORTABLE.into(), Rank::PORTABLE, None);
     Ok(candidates)
 }
 

@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 
 use flashcore_runtime::cuda::Specs;
-use flashcore_runtime::{Candidate, Result, Scope};
+use flashcore_runtime::{Candidate, Result, Scope, Tier};
 
 use super::launcher::{self, Launcher};
 use super::load::Load;
@@ -14,8 +14,6 @@ use crate::schedule::Schedule;
 
 /// The model's last choices would only lengthen the list.
 const DEFAULTS_PER_KERNEL: usize = 3;
-/// Until both are measured, Hopper prefers its own kernels wherever they serve.
-const OLDER_KERNEL_ON_HOPPER: f64 = 1e3;
 
 pub(crate) fn candidates(problem: &Problem, specs: Specs, scope: Scope) -> Result<Vec<Candidate<'_, Problem>>> {
     let schedule = Schedule::new(problem)?;
@@ -27,7 +25,7 @@ pub(crate) fn candidates(problem: &Problem, specs: Specs, scope: Scope) -> Resul
         if scope == Scope::All || *count <= DEFAULTS_PER_KERNEL {
             let schedule = schedule.clone();
             let sources = launcher::sources(&variant, &specs);
-            candidates.push(Candidate::on_gpu(variant.name.clone(), variant.fit.cost, sources, move |gpu| {
+            candidates.push(Candidate::on_gpu(variant.name.clone(), variant.rank(), sources, move |gpu| {
                 Launcher::new(gpu, &schedule, &variant)
             }));
         }
@@ -40,15 +38,14 @@ pub(super) fn ranked(problem: &Problem, schedule: &Schedule, specs: Specs) -> Re
     let request = &Request { product: problem.product, schedule, load, specs };
     let mut variants = sm90::variants(request);
     variants.extend(sm90_bands::variants(request)?);
-    let handicap = if variants.is_empty() { 1.0 } else { OLDER_KERNEL_ON_HOPPER };
-    for mut variant in sm80::variants(request).into_iter().chain([csr::variant(request)]) {
-        variant.fit.cost *= handicap;
-        variants.push(variant);
+    let tier = if variants.is_empty() { Tier::Preferred } else { Tier::Fallback };
+    for variant in sm80::variants(request).into_iter().chain([csr::variant(request)]) {
+        variants.push(Variant { tier, ..variant });
     }
-    let least = variants.iter().map(|variant| variant.fit.cost).fold(f64::INFINITY, f64::min);
-    variants.retain(|variant| variant.fit.cost == least || !variant.fit.tiling.is_wasteful());
-    variants.extend(stream::variants(request, least));
-    variants.push(portable::variant(request));
-    variants.sort_by(|a, b| a.fit.cost.total_cmp(&b.fit.cost));
+    let best = variants.iter().map(Variant::rank).min().expect("the CSR kernel serves every product");
+    variants.retain(|variant| variant.rank() == best || !variant.fit.tiling.is_wasteful());
+    variants.extend(stream::variants(request, best.cost));
+    variants.push(Variant { tier: Tier::Portable, ..portable::variant(request) });
+    variants.sort_by_key(Variant::rank);
     Ok(variants)
 }

@@ -2,7 +2,7 @@
 
 use flashcore_runtime::compile::Source;
 use flashcore_runtime::cuda::{Function, Specs};
-use flashcore_runtime::{Result, Run};
+use flashcore_runtime::{Result, Run, apply, device_struct};
 
 use super::params::address_of;
 use super::sources::FILES;
@@ -14,14 +14,15 @@ const THREADS: usize = 256;
 /// Of a span, and of the count before them.
 const SPAN_BYTES: usize = 16;
 
-#[repr(C)]
+#[apply(device_struct)]
 struct Params {
     offsets: u64,
     gather: u64,
     spans: u64,
     fault_word: u64,
     out: u64,
-    out_strides: [u64; 2],
+    row_stride: u64,
+    column_stride: u64,
     groups: u32,
     tokens: u32,
     rows_to_gather_from: u32,
@@ -32,7 +33,7 @@ struct Params {
 pub(super) fn source(tiling: &Tiling, specs: &Specs) -> Source {
     Source::new::<Params>("list_groups", FILES, THREADS, 0)
         .set("span_tokens", tiling.tile[tiling.token_side()])
-        .with_early_start(tiling.starting_early(specs).starts_early)
+        .with_pdl(tiling.with_pdl(specs).pdl)
 }
 
 /// The most spans that `product` can have: each group, and the tokens after them, may end in a short one.
@@ -58,7 +59,8 @@ pub(super) unsafe fn queue(function: &Function, run: &Run, operands: &Operands) 
         spans: run.workspace,
         fault_word: run.fault_word,
         out: out.as_ptr() as u64,
-        out_strides: [2, 3].map(|axis| out.strides()[axis].wrapping_mul(halves) as u64),
+        row_stride: out.strides()[2].wrapping_mul(halves) as u64,
+        column_stride: out.strides()[3].wrapping_mul(halves) as u64,
         groups: operands.product.batches as u32,
         tokens: operands.product.sides[0].outer as u32,
         rows_to_gather_from: operands.factors[0].shape()[2] as u32,

@@ -2,7 +2,7 @@
 
 use flashcore_runtime::compile::Source;
 use flashcore_runtime::cuda::{Divisor, Operand, rows_are_aligned};
-use flashcore_runtime::{Float, Result, View};
+use flashcore_runtime::{Float, Result, View, apply, device_struct};
 
 use super::grid::Grid;
 use super::tiling::Tiling;
@@ -20,7 +20,7 @@ pub(super) struct Memory {
 }
 
 #[derive(Clone, Copy)]
-#[repr(C)]
+#[apply(device_struct)]
 struct GridParams {
     panel_tiles: Divisor,
     last_panel_tiles: Divisor,
@@ -33,7 +33,7 @@ struct GridParams {
 }
 
 #[derive(Clone, Copy)]
-#[repr(C)]
+#[apply(device_struct)]
 pub(super) struct Params {
     factors: [Operand; 2],
     out: Operand,
@@ -129,7 +129,7 @@ impl Params {
             .set("panel_side", tiling.panel_side())
             .set("cluster_side", tiling.cluster_side.unwrap_or(0))
             .with_cluster(tiling.cluster_blocks())
-            .with_early_start(tiling.starts_early)
+            .with_pdl(tiling.pdl)
             .set("split", tiling.step_limit.is_some())
             .set("blocks_per_sm", tiling.blocks_per_sm)
     }

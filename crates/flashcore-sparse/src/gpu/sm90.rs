@@ -1,8 +1,8 @@
 //! The configurations and the tensor maps of `matmul_sm90.cu`.
 
-use flashcore_runtime::compile::{Source, Target};
+use flashcore_runtime::compile::Source;
 use flashcore_runtime::cuda::{Gpu, Specs, TensorMap, tma_can_address};
-use flashcore_runtime::{Half, Result, View};
+use flashcore_runtime::{Half, Result, View, apply, device_struct};
 
 use super::cost::{Fit, Step};
 use super::params::Params;
@@ -47,7 +47,7 @@ const RESERVED_BYTES: usize = 1024;
 /// What stores by TMA leave of the cost.
 const TMA_STORE_GAIN: f64 = 0.97;
 
-#[repr(C)]
+#[apply(device_struct)]
 struct Sm90Params {
     factors: [TensorMap; 2],
     tails: [TensorMap; 2],
@@ -67,7 +67,7 @@ pub(super) fn serves(product: &Product, specs: &Specs) -> Option<Half> {
     };
     // A step that ended inside a k-step of 16 would multiply rows of a dense factor that are not its own.
     let has_whole_steps = !product.has_steps() || product.depth.is_multiple_of(16);
-    product.float.half().filter(|_| specs.target == Target::HOPPER && can_load(0) && can_load(1) && has_whole_steps)
+    product.float.half().filter(|_| specs.target.has_wgmma() && can_load(0) && can_load(1) && has_whole_steps)
 }
 
 /// A tiling, and how the consumers divide it.
@@ -89,7 +89,7 @@ pub(super) fn variants(request: &Request) -> Vec<Variant> {
             }
             let mut plain = Tiling::new(product, tile, 1);
             if product.has_row_groups() {
-                plain = plain.starting_early(&request.specs);
+                plain = plain.with_pdl(&request.specs);
             }
             for cluster_side in [None, Some(0), Some(1)] {
                 if cluster_side.is_some_and(|side| !suits_cluster(&plain, side)) {

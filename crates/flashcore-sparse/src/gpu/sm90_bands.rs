@@ -4,7 +4,7 @@ use std::rc::Rc;
 
 use flashcore_runtime::compile::Source;
 use flashcore_runtime::cuda::TensorMap;
-use flashcore_runtime::{Half, Result};
+use flashcore_runtime::{Half, Result, apply, device_struct};
 
 use super::bands::Bands;
 use super::cost::{Fit, Step};
@@ -33,7 +33,7 @@ const WGMMA_CYCLES: f64 = 16.0;
 /// Testing a stage's masks.
 const STAGE_CYCLES: f64 = 150.0;
 
-#[repr(C)]
+#[apply(device_struct)]
 struct BandParams {
     factors: [TensorMap; 2],
     common: Params,

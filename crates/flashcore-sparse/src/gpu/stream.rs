@@ -1,6 +1,6 @@
 //! The configurations of `matmul_stream.cu`.
 
-use flashcore_runtime::compile::{Source, Target};
+use flashcore_runtime::compile::Source;
 
 use super::cost::{Fit, Step};
 use super::params::Params;
@@ -48,11 +48,10 @@ pub(super) fn variants(request: &Request, least_cost: f64) -> Vec<Variant> {
     let layers = if product.is_gated() { 2 } else { 1 };
     let row_terms = request.load.steps * product.depth / request.load.jobs().max(1);
     let wanted_warps = (row_terms * layers / WARP_TERMS).next_power_of_two().clamp(WARP_COUNTS[0], WARP_COUNTS[2]);
-    let target = if request.specs.target == Target::HOPPER { "sm90" } else { "sm80" };
+    let target = if request.specs.target.has_wgmma() { "sm90" } else { "sm80" };
     let mut variants = Vec::new();
     for warps in WARP_COUNTS {
-        let tiling =
-            Tiling::new(product, [16 * layers, MOST_TOKENS], WARPS_PER_SM / warps).starting_early(&request.specs);
+        let tiling = Tiling::new(product, [16 * layers, MOST_TOKENS], WARPS_PER_SM / warps).with_pdl(&request.specs);
         let mut fit = Fit::best(tiling, &request.load, &request.specs, Step::new(&tiling, PIECE, ARITHMETIC));
         fit.cost = least_cost * if warps == wanted_warps { 0.5 } else { 0.75 };
         let threads = 32 * warps;

@@ -1,12 +1,8 @@
 //! How jobs are cut into tiles.
 
-use flashcore_runtime::compile::Target;
 use flashcore_runtime::cuda::Specs;
 
 use crate::product::Product;
-
-/// The first target on which a launch can set itself up while the one before it ends.
-const FIRST_TO_START_EARLY: Target = Target(90);
 
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Tiling {
@@ -22,7 +18,7 @@ pub(super) struct Tiling {
     pub persistent: bool,
     /// Whether a job is a band of block rows, as long as the tile's side 1.
     pub in_bands: bool,
-    pub starts_early: bool,
+    pub pdl: bool,
     /// The most steps in a job, if longer ones are split.
     pub step_limit: Option<usize>,
     /// The most panels that a dense factor is cut into.
@@ -40,14 +36,14 @@ impl Tiling {
             blocks_per_sm,
             persistent: false,
             in_bands: false,
-            starts_early: false,
+            pdl: false,
             step_limit: None,
             most_panels: usize::MAX,
         }
     }
 
-    pub fn starting_early(self, specs: &Specs) -> Self {
-        Self { starts_early: specs.target.0 >= FIRST_TO_START_EARLY.0, ..self }
+    pub fn with_pdl(self, specs: &Specs) -> Self {
+        Self { pdl: specs.has_pdl(), ..self }
     }
 
     /// A run's product, which may be smaller than the plan's, with the jobs that this tiling has.

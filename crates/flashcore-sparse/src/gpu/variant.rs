@@ -4,7 +4,7 @@ use std::rc::Rc;
 
 use flashcore_runtime::compile::Source;
 use flashcore_runtime::cuda::{Function, Specs};
-use flashcore_runtime::{Result, Stream};
+use flashcore_runtime::{Rank, Result, Stream, Tier};
 
 use super::bands::Bands;
 use super::cost::Fit;
@@ -54,6 +54,7 @@ pub(super) unsafe fn queue_plain(launch: &Launch) -> Result<()> {
 
 pub(super) struct Variant {
     pub name: String,
+    pub tier: Tier,
     pub fit: Fit,
     pub source: Source,
     pub queue: Queue,
@@ -65,6 +66,10 @@ impl Variant {
     /// For a kernel that takes [`Params`] alone, and has the schedule's jobs.
     pub fn new(name: String, fit: Fit, source: Source) -> Self {
         let source = Params::configure(source, &fit.tiling);
-        Self { name, fit, source, queue: queue_plain, bands: None }
+        Self { name, tier: Tier::Preferred, fit, source, queue: queue_plain, bands: None }
+    }
+
+    pub fn rank(&self) -> Rank {
+        Rank { tier: self.tier, cost: self.fit.cost }
     }
 }

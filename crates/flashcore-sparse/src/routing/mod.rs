@@ -3,7 +3,7 @@
 mod permute;
 mod unpermute;
 
-use flashcore_runtime::compile::{Source, Target};
+use flashcore_runtime::compile::{DeviceLayout, Source};
 use flashcore_runtime::cuda::Specs;
 pub use permute::{Permute, PermuteCall};
 pub use unpermute::{Unpermute, UnpermuteCall};
@@ -14,6 +14,6 @@ use crate::gpu::FILES;
 const MOST_ITEMS: usize = 1 << 30;
 const THREADS: usize = 256;
 
-fn source<Params>(entry: &'static str, specs: &Specs) -> Source {
-    Source::new::<Params>(entry, FILES, THREADS, 0).with_early_start(specs.target.0 >= Target::HOPPER.0)
+fn source<Params: DeviceLayout>(entry: &'static str, specs: &Specs) -> Source {
+    Source::new::<Params>(entry, FILES, THREADS, 0).with_pdl(specs.has_pdl())
 }

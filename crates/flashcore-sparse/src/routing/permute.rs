@@ -1,10 +1,11 @@
 //! A stable counting sort of a router's choices by expert.
 
 use flashcore_runtime::check::{expect_device, expect_dtype, expect_rank, expect_shape, invalid, try_zeroed};
-use flashcore_runtime::compile::File;
+use flashcore_runtime::compile::Folder;
 use flashcore_runtime::cuda::{Divisor, Function};
 use flashcore_runtime::{
-    Candidate, DType, Device, Hardware, Kernel, Mistake, Operation, PORTABLE, Result, Run, Scope, View, ViewMut,
+    Candidate, DType, Device, Hardware, Kernel, Mistake, Operation, PORTABLE, Rank, Result, Run, Scope, View, ViewMut,
+    apply, device_struct,
 };
 
 use super::{MOST_ITEMS, source};
@@ -70,7 +71,7 @@ impl Operation for Permute {
     /// The tables are part of the call.
     type Outputs<'a> = ();
 
-    const FILES: &'static [File] = FILES;
+    const FILES: &'static Folder = FILES;
 
     fn of<'c>(_: &'c PermuteCall<'_>) -> &'c Self {
         &Self
@@ -78,11 +79,11 @@ impl Operation for Permute {
 
     fn candidates(&self, hardware: Hardware, _: Scope) -> Result<Vec<Candidate<'_, Self>>> {
         let Hardware::Gpu(specs) = hardware else {
-            return Ok(vec![Candidate::on_cpu(PORTABLE.into(), f64::INFINITY, |_| Ok(CountingSort))]);
+            return Ok(vec![Candidate::on_cpu(PORTABLE.into(), Rank::PORTABLE, |_| Ok(CountingSort))]);
         };
         let source = source::<Params>("permute", &specs);
         let sources = vec![source.clone()];
-        Ok(vec![Candidate::on_gpu(PORTABLE.into(), f64::INFINITY, sources, move |gpu| {
+        Ok(vec![Candidate::on_gpu(PORTABLE.into(), Rank::PORTABLE, sources, move |gpu| {
             gpu.function(&source).map(Launcher)
         })])
     }
@@ -129,10 +130,12 @@ impl Kernel<Permute> for CountingSort {
     }
 }
 
-#[repr(C)]
+#[apply(device_struct)]
 struct Params {
     choices: u64,
-    strides: [u64; 3],
+    token_stride: u64,
+    choice_stride: u64,
+    word_stride: u64,
     offsets: u64,
     gather: u64,
     places: u64,
@@ -146,9 +149,13 @@ struct Launcher(Function);
 
 impl Kernel<Permute> for Launcher {
     unsafe fn run(&self, run: &Run, call: &PermuteCall, (): &()) -> Result<()> {
+        let [token_stride, choice_stride, word_stride] =
+            std::array::from_fn(|axis| call.choices.strides()[axis] as u64);
         let params = Params {
             choices: call.choices.as_ptr() as u64,
-            strides: std::array::from_fn(|axis| call.choices.strides()[axis] as u64),
+            token_stride,
+            choice_stride,
+            word_stride,
             offsets: call.offsets.as_ptr() as u64,
             gather: call.gather.as_ptr() as u64,
             places: call.places.as_ptr() as u64,

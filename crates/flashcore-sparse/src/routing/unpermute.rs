@@ -3,11 +3,12 @@
 use flashcore_runtime::check::{
     expect_as_planned, expect_device, expect_dtype, expect_rank, expect_shape, invalid, padded,
 };
-use flashcore_runtime::compile::File;
+use flashcore_runtime::compile::Folder;
 use flashcore_runtime::cpu::HostArray;
 use flashcore_runtime::cuda::{Divisor, Function, Operand, rows_are_aligned};
 use flashcore_runtime::{
-    Candidate, DType, Device, Float, Hardware, Kernel, Mistake, Operation, PORTABLE, Result, Run, Scope, View, ViewMut,
+    Candidate, DType, Device, Float, Hardware, Kernel, Mistake, Operation, PORTABLE, Rank, Result, Run, Scope, View,
+    ViewMut, apply, device_struct,
 };
 
 use super::{MOST_ITEMS, THREADS, source};
@@ -111,7 +112,7 @@ impl Operation for Unpermute {
     /// The output is part of the call.
     type Outputs<'a> = ();
 
-    const FILES: &'static [File] = FILES;
+    const FILES: &'static Folder = FILES;
 
     fn of<'c>(call: &'c UnpermuteCall<'_>) -> &'c Self {
         &call.problem
@@ -119,7 +120,7 @@ impl Operation for Unpermute {
 
     fn candidates(&self, hardware: Hardware, _: Scope) -> Result<Vec<Candidate<'_, Self>>> {
         let Hardware::Gpu(specs) = hardware else {
-            return Ok(vec![Candidate::on_cpu(PORTABLE.into(), f64::INFINITY, |_| Ok(SumRows))]);
+            return Ok(vec![Candidate::on_cpu(PORTABLE.into(), Rank::PORTABLE, |_| Ok(SumRows))]);
         };
         let source = source::<Params>("unpermute", &specs)
             .set_type("Result", self.results.dtype())
@@ -127,7 +128,7 @@ impl Operation for Unpermute {
             .set_type("Out", self.out.dtype())
             .set("piece", self.piece);
         let sources = vec![source.clone()];
-        Ok(vec![Candidate::on_gpu(PORTABLE.into(), f64::INFINITY, sources, move |gpu| {
+        Ok(vec![Candidate::on_gpu(PORTABLE.into(), Rank::PORTABLE, sources, move |gpu| {
             gpu.function(&source).map(Launcher)
         })])
     }
@@ -158,9 +159,12 @@ impl Kernel<Unpermute> for SumRows {
     }
 }
 
-#[repr(C)]
+#[apply(device_struct)]
 struct Params {
-    operands: [Operand; 4],
+    results: Operand,
+    places: Operand,
+    weights: Operand,
+    out: Operand,
     pieces: Divisor,
     threads: u32,
     top_k: u32,
@@ -177,7 +181,10 @@ impl Kernel<Unpermute> for Launcher {
         let [tokens, top_k, columns] = call.sizes();
         let pieces = columns / call.problem.piece;
         let params = Params {
-            operands: [call.results, call.places, call.weights, call.out].map(Operand::of),
+            results: Operand::of(call.results),
+            places: Operand::of(call.places),
+            weights: Operand::of(call.weights),
+            out: Operand::of(call.out),
             pieces: Divisor::new(pieces),
             threads: (tokens * pieces) as u32,
             top_k: top_k as u32,

@@ -33,7 +33,7 @@ struct Consumer {
     const int warp;
     u32 units_done = 0;
     u32 steps_done = 0;
-    Cursor<1> key_at;
+    PipelineState<1> key_at;
     StepScores<tile_rows>::KeyWords key_words;
     u32 step_flags;
 
@@ -51,12 +51,12 @@ struct Consumer {
     void await_d_outs() const { shared.d_outs.wait_full(after<Config::d_out_stages>(steps_done)); }
 
     void release_d_outs() const {
-        Cursor<Config::d_out_stages> at = after<Config::d_out_stages>(steps_done);
+        PipelineState<Config::d_out_stages> at = after<Config::d_out_stages>(steps_done);
         shared.d_outs.release(at);
     }
 
     void release_queries() const {
-        Cursor<query_stages> at = after<query_stages>(steps_done);
+        PipelineState<query_stages> at = after<query_stages>(steps_done);
         shared.queries.release(at);
     }
 
@@ -125,7 +125,7 @@ struct Consumer {
     template <class ComputeUnit> INLINE void for_each_unit(ComputeUnit compute_unit) {
         NO_UNROLL
         for (;; ++units_done) {
-            Cursor<unit_stages> at = after<unit_stages>(units_done);
+            PipelineState<unit_stages> at = after<unit_stages>(units_done);
             shared.units.wait_full(at);
             if (uniform(unit().sequence.index) < 0) return;
             compute_unit();

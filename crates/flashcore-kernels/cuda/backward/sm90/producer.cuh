@@ -12,10 +12,10 @@ class Producer {
     const Shared& shared;
     u32 units_handed = 0;
     u32 steps_fed = 0;
-    Cursor<1> key_at;
+    PipelineState<1> key_at;
 
     INLINE void give_job(u32 number, Job job) const {
-        const Cursor<job_stages> at = after<job_stages>(number);
+        const PipelineState<job_stages> at = after<job_stages>(number);
         shared.jobs.wait_empty(at);
         if (elect_one()) {
             shared.job(at.stage) = job;
@@ -35,7 +35,7 @@ class Producer {
         const int row = unit.sequence.query_start + step.first_position;
         const int batch = unit.sequence.query_batch();
         const u32 record = step.record(all.common, unit);
-        const Cursor<query_stages> query_at = after<query_stages>(steps_fed);
+        const PipelineState<query_stages> query_at = after<query_stages>(steps_fed);
         shared.queries.wait_empty(query_at);
         if (elect_one()) {
             const MBarrier done = shared.queries.full(query_at);
@@ -44,7 +44,7 @@ class Producer {
             load_chunks<head_chunks>(all.q, shared.query(query_at.stage), query_chunk_bytes, done, row, step.head, batch);
             load_bytes(shared.facts_address(query_at.stage), all.common.facts_of(record), Facts::bytes, done);
         }
-        Cursor<Config::d_out_stages> d_out_at = after<Config::d_out_stages>(steps_fed);
+        PipelineState<Config::d_out_stages> d_out_at = after<Config::d_out_stages>(steps_fed);
         shared.d_outs.fill(d_out_at, d_out_bytes, [&](u32 stage, MBarrier done) INLINE {
             load_chunks<value_chunks>(all.d_out, shared.d_out(stage), query_chunk_bytes, done, row, step.head, batch);
         });
@@ -78,7 +78,7 @@ class Producer {
         const Units& units = all.common.units;
         NO_UNROLL
         while (true) {
-            const Cursor<unit_stages> at = after<unit_stages>(units_handed++);
+            const PipelineState<unit_stages> at = after<unit_stages>(units_handed++);
             shared.units.wait_empty(at);
             UnitHandover& handover = shared.handover(at.stage);
             const u32 ticket = uniform(lane_index() == 0 ? atomicAdd(units.tickets, 1) : 0);

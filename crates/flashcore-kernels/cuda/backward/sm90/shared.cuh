@@ -43,10 +43,9 @@ struct Sm90Params {
     TensorMap q, k, v, d_out;
     Params common;
 };
-static_assert(sizeof(Sm90Params) == Config::params_bytes);
 
-// The place in a ring after `count` uses of it.
-template <int Stages> inline Cursor<Stages> after(u32 count) { return {count % Stages, count / Stages % 2}; }
+// The place in a pipeline after `count` uses of it.
+template <int Stages> inline PipelineState<Stages> after(u32 count) { return {count % Stages, count / Stages % 2}; }
 
 struct Shared {
     // A stage of dS also serves the warps as staging memory for dK and dV, as the factors do if roles are divided.
@@ -69,11 +68,11 @@ struct Shared {
     static_assert(barriers_at + 16 * (unit_stages + 1 + query_stages + Config::d_out_stages + job_stages + writers) == Config::shared_bytes);
 
     u32 base = shared_base();
-    Ring<unit_stages> units{base + barriers_at, "ring of units"};
-    Ring<1> keys{units.barriers + units.barrier_bytes, "ring of keys and values"};
-    Ring<query_stages> queries{keys.barriers + keys.barrier_bytes, "ring of queries"};
-    Ring<Config::d_out_stages> d_outs{queries.barriers + queries.barrier_bytes, "ring of d_out"};
-    Ring<job_stages> jobs{d_outs.barriers + d_outs.barrier_bytes, "ring of jobs"};
+    Pipeline<unit_stages> units{base + barriers_at, "pipeline of units"};
+    Pipeline<1> keys{units.barriers + units.barrier_bytes, "pipeline of keys and values"};
+    Pipeline<query_stages> queries{keys.barriers + keys.barrier_bytes, "pipeline of queries"};
+    Pipeline<Config::d_out_stages> d_outs{queries.barriers + queries.barrier_bytes, "pipeline of d_out"};
+    Pipeline<job_stages> jobs{d_outs.barriers + d_outs.barrier_bytes, "pipeline of jobs"};
 
     // The sums have one buffer. The consumers tell the step's writer that it is full, and that tells them when it is empty.
     MBarrier sums_are_full(u32 writer) const { return {jobs.barriers + jobs.barrier_bytes + 8 * writer}; }

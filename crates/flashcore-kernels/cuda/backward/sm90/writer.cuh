@@ -7,7 +7,7 @@ INLINE inline void write_sums(const Params& params, const Shared& shared, u32 wr
     u32 rounds_written = 0;
     NO_UNROLL
     for (u32 number = writer;; number += writers) {
-        const Cursor<job_stages> at = after<job_stages>(number);
+        const PipelineState<job_stages> at = after<job_stages>(number);
         shared.jobs.wait_full(at);
         const Job job = shared.job(at.stage);
         if (job.record == Job::none) return;

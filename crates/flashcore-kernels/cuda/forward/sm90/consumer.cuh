@@ -4,9 +4,9 @@
 // several consumers, each waits its turn to start those products, so one's softmax hides behind another's.
 #pragma once
 #include "forward/dropper.cuh"
-#include "forward/sm90/turns.cuh"
+#include "forward/sm90/pingpong.cuh"
 
-INLINE inline void compute_tile(const Params& params, Shared& shared, const Tile& tile, int warp, const Turns& turns) {
+INLINE inline void compute_tile(const Params& params, Shared& shared, const Tile& tile, int warp, const PingPong& turns) {
     const int first_row = 16 * warp;
     Scores scores;
     Output out = {};
@@ -21,7 +21,7 @@ INLINE inline void compute_tile(const Params& params, Shared& shared, const Tile
         shared.keys.release(shared.key_at);
         softmax.orient(scores);
         apply_rules(scores, params, tile, keys, first_row);
-        softmax.absorb(scores);
+        softmax.update(scores);
         dropper.drop(scores, params.scoring, tile, keys.first_key());
     };
     const auto round_weights = [&]() INLINE {

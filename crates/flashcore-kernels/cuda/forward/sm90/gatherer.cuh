@@ -10,11 +10,11 @@
 constexpr bool copies_ahead = Config::stages > 2;
 
 // Hands a stage to the consumers, once this thread's copies into it have landed.
-template <class Layout, class Stages, class Place> INLINE inline void publish(const Stages& ring, Place& at, u32 stage, int member) {
+template <class Layout, class Stages, class Place> INLINE inline void publish(const Stages& pipeline, Place& at, u32 stage, int member) {
     Layout::widen_own_pieces(stage, member);
     fence_async_proxy();
     __syncwarp();
-    if (lane_index() == 0) ring.full(at).arrive();
+    if (lane_index() == 0) pipeline.full(at).arrive();
     at.advance();
 }
 
@@ -32,16 +32,16 @@ INLINE inline void gather_queries(const Params& params, Shared& shared, const Ti
     publish<Layout>(shared.queries, shared.query_at, stage, member);
 }
 
-// Feeds a ring with all of a tile's steps, of which `rows` is at the first. `start_copy(stage)` starts one.
+// Feeds a pipeline with all of a tile's steps, of which `rows` is at the first. `start_copy(stage)` starts one.
 template <class Layout, class Stages, class StageAt, class StartCopy>
-INLINE inline void feed(const Work& work, const Tile& tile, KeyRows<gathering_warps>& rows, const Stages& ring,
-                        Cursor<Config::stages>& at, int member, StageAt stage_at, StartCopy start_copy) {
-    Cursor<Config::stages> ahead = at;
+INLINE inline void feed(const Work& work, const Tile& tile, KeyRows<gathering_warps>& rows, const Stages& pipeline,
+                        PipelineState<Config::stages>& at, int member, StageAt stage_at, StartCopy start_copy) {
+    PipelineState<Config::stages> ahead = at;
     bool has_step = true;
     const auto start_step = [&]() INLINE {
         const bool starts = has_step;
         if (starts) {
-            ring.wait_empty(ahead);
+            pipeline.wait_empty(ahead);
             start_copy(ahead.stage);
             ahead.advance();
             has_step = rows.advance(work, tile);
@@ -55,7 +55,7 @@ INLINE inline void feed(const Work& work, const Tile& tile, KeyRows<gathering_wa
         const bool has_started = start_step();
         more = copies_ahead ? has_started : has_step;
         wait_for_groups<copies_ahead>();
-        publish<Layout>(ring, at, stage_at(at.stage), member);
+        publish<Layout>(pipeline, at, stage_at(at.stage), member);
     }
 }
 

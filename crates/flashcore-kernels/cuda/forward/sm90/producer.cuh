@@ -27,9 +27,9 @@ struct KeyPlaces {
     }
 };
 
-// Fills the stage of `ring` that lies at `stage` with `Chunks` chunks from `first_column` on.
+// Fills the stage of `pipeline` that lies at `stage` with `Chunks` chunks from `first_column` on.
 template <int Chunks>
-INLINE inline void load_step(const TensorMap& map, const Shared::CacheRing& ring, Cursor<Config::stages>& at, u32 stage,
+INLINE inline void load_step(const TensorMap& map, const Shared::CachePipeline& pipeline, PipelineState<Config::stages>& at, u32 stage,
                              int first_column, const Tile& tile, const KeyPlaces& places) {
     constexpr u32 box_bytes = Chunks * Config::box_keys * 128;
     const Sequence& sequence = tile.sequence;
@@ -37,8 +37,8 @@ INLINE inline void load_step(const TensorMap& map, const Shared::CacheRing& ring
     const int used_boxes = is_paged ? min(boxes, int(ceil_div(sequence.keys - places.first_key, Config::box_keys))) : boxes;
     const int first_box = Config::cluster_blocks > 1 ? cluster_rank() * own_boxes : 0;
     const int own_used_boxes = is_paged ? min(own_boxes, used_boxes - first_box) : own_boxes;
-    const MBarrier done = ring.full(at);
-    ring.fill(at, used_boxes * box_bytes, [](u32, MBarrier) {});
+    const MBarrier done = pipeline.full(at);
+    pipeline.fill(at, used_boxes * box_bytes, [](u32, MBarrier) {});
 #pragma unroll(is_paged ? 1 : own_boxes)
     for (int box = 0; box < own_used_boxes; ++box) {
         const int offset = (first_box + box) * Config::box_keys;
@@ -86,7 +86,7 @@ INLINE inline void load_tile(const Sm90Params& all, Shared& shared, const Tile& 
             if (!Config::latent) load_next_keys();
         }
         if (is_paged && !__all_sync(all_lanes, work.batch.has_page(current.page)) && elect_one()) {
-            work.batch.report(tile.sequence.index, page_table);
+            work.batch.report(tile.sequence.index, Culprit::page_table);
             shared.handover().is_spoiled = true;
         }
         const u32 stage = shared.loaded_value(shared.value_at.stage);

@@ -1,6 +1,6 @@
 // How each of Hopper's kernels starts: its last warps produce, and the others consume.
 #pragma once
-#include "flashcore/early_start.cuh"
+#include "flashcore/pdl.cuh"
 #include "forward/padding.cuh"
 #include "forward/sm90/shared.cuh"
 
@@ -19,7 +19,7 @@ template <class Produce, class Consume> INLINE inline void take_roles(const Sm90
         shared.init_barriers();
     }
     sync_cluster<Config::cluster_blocks>();
-    start_early();
+    pdl_wait();
 
     if (warp >= consumer_warps) {
         if constexpr (moves_registers) release_registers<Config::producer_registers>();

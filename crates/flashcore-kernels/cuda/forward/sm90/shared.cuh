@@ -27,7 +27,7 @@ constexpr u32 chunk_columns = 128 / sizeof(KeyFactor);
 constexpr u32 head_chunks = ceil_div(Config::head_dim, chunk_columns);
 constexpr u32 query_chunk_bytes = block_rows * 128;
 constexpr u32 key_chunk_bytes = tile_keys * 128;
-// What is loaded into the two rings. In a latent kernel they hold the first and the later columns of a key, and the
+// What is loaded into the two pipelines. In a latent kernel they hold the first and the later columns of a key, and the
 // second has room for a chunk that is no part of a value.
 constexpr u32 key_chunks = Config::latent ? Config::value_columns / 128 : head_chunks;
 constexpr u32 value_chunks = Config::latent ? larger(head_chunks - key_chunks, key_chunks) : ceil_div(Config::value_columns, chunk_columns);
@@ -54,12 +54,11 @@ struct Sm90Params {
     // The rows of a box of Q. One that lies mostly outside its tensor is slow, so this is less where Q is short.
     u32 query_box_rows;
 };
-static_assert(sizeof(Sm90Params) == Config::params_bytes);
 
 // What the two consumers of a latent kernel tell each other, and what they are told of selected keys.
 struct Exchange {
     // A pair for each thread's two rows, from each consumer.
-    float2 peaks[64];
+    float2 row_maxes[64];
     // One consumer may be a tile ahead of the other.
     float sums[handover_stages][2 * 64];
     int slots[Config::stages][tile_keys];
@@ -72,24 +71,24 @@ struct Shared {
     static constexpr u32 staging_at = transposed_at + Config::stages * transposed_bytes;
     static constexpr u32 handovers_at = staging_at + (Config::latent ? sizeof(Exchange) : consumer_warps * staging_bytes);
     static constexpr u32 barriers_at = handovers_at + handover_stages * sizeof(Handover);
-    static constexpr u32 cache_rings = transposes_values ? 3 : 2;
-    static_assert(barriers_at + 16 * (handover_stages + Config::query_stages + cache_rings * Config::stages) == Config::shared_bytes);
+    static constexpr u32 cache_pipelines = transposes_values ? 3 : 2;
+    static_assert(barriers_at + 16 * (handover_stages + Config::query_stages + cache_pipelines * Config::stages) == Config::shared_bytes);
 
-    using CacheRing = Ring<Config::stages, Config::cluster_blocks>;
+    using CachePipeline = Pipeline<Config::stages, Config::cluster_blocks>;
 
     u32 base = shared_base();
-    Ring<handover_stages> tiles{base + barriers_at, "ring of tiles"};
-    Ring<Config::query_stages> queries{tiles.barriers + tiles.barrier_bytes, "ring of queries"};
-    CacheRing keys{queries.barriers + queries.barrier_bytes, "ring of keys"};
-    CacheRing values{keys.barriers + keys.barrier_bytes, "ring of values"};
-    // Each warp's own places in the rings.
-    Cursor<handover_stages> tile_at;
-    Cursor<Config::query_stages> query_at;
-    Cursor<Config::stages> key_at, value_at;
+    Pipeline<handover_stages> tiles{base + barriers_at, "pipeline of tiles"};
+    Pipeline<Config::query_stages> queries{tiles.barriers + tiles.barrier_bytes, "pipeline of queries"};
+    CachePipeline keys{queries.barriers + queries.barrier_bytes, "pipeline of keys"};
+    CachePipeline values{keys.barriers + keys.barrier_bytes, "pipeline of values"};
+    // Each warp's own places in the pipelines.
+    PipelineState<handover_stages> tile_at;
+    PipelineState<Config::query_stages> query_at;
+    PipelineState<Config::stages> key_at, value_at;
 
-    // The ring that TMA fills with V. It is the consumers' own, unless V is transposed for them.
-    CacheRing loaded_values() const {
-        return transposes_values ? CacheRing{values.barriers + values.barrier_bytes, "ring of loaded values"} : values;
+    // The pipeline that TMA fills with V. It is the consumers' own, unless V is transposed for them.
+    CachePipeline loaded_values() const {
+        return transposes_values ? CachePipeline{values.barriers + values.barrier_bytes, "pipeline of loaded values"} : values;
     }
 
     // By one thread, before the block synchronises.
@@ -113,7 +112,7 @@ struct Shared {
 
     u32 staging(int warp) const { return base + staging_at + warp * staging_bytes; }
 
-    float2* peaks() const { return shared_array<Exchange>(staging_at)->peaks; }
+    float2* row_maxes() const { return shared_array<Exchange>(staging_at)->row_maxes; }
 
     float* sums() const { return shared_array<Exchange>(staging_at)->sums[tile_at.stage]; }
 

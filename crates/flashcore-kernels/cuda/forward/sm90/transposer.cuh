@@ -43,7 +43,7 @@ INLINE inline void transpose_values(const Work& work, Shared& shared, int member
     while (const Tile* tile = shared.await_tile()) {
         NO_UNROLL
         for (KeyTiles keys(work, *tile); keys.advance(work, *tile);) {
-            Cursor<Config::stages> loaded_at = shared.value_at;
+            PipelineState<Config::stages> loaded_at = shared.value_at;
             shared.loaded_values().wait_full(loaded_at);
             shared.values.wait_empty(shared.value_at);
             NO_UNROLL

@@ -9,16 +9,16 @@ use bytemuck::Zeroable;
 use flashcore_runtime::cpu::{PANEL_VECTORS, Panel, Scratch, Simd, Word, mul_add, outlined, panel_width};
 
 use super::panels::{Facts, QueryPanel, Sizes};
-use super::passes::{Pass, add_up, raise_peaks};
+use super::passes::{Pass, add_up, update_row_max};
 use super::scores::{add_to_mask, along_queries, chain, differentiate, weigh};
 use super::tables::Tables;
 use crate::backward::GradientViews;
 use crate::backward::rows::HostRows;
-use crate::expression::Evaluator;
-use crate::host::{
+use crate::cpu::{
     Block, Dropper, Fetcher, Fragment, MAX_ROWS, Packed, Rows, Rules, Stairs, TILE_KEYS, Tile, VECTORS_AT_ONCE,
     Visibility,
 };
+use crate::expression::Evaluator;
 
 /// A line for each key: the weights, two forms of their gradients, two kinds of derivative, and a spare.
 const SCORE_MATRICES: usize = 6;
@@ -230,7 +230,7 @@ impl<S: Simd> Band<'_, S> {
         }
     }
 
-    /// Turns the dot products into weights, unless the pass is for their peaks. Returns whether any weight is not zero.
+    /// PingPong the dot products into weights, unless the pass is for their row maxima. Returns whether any weight is not zero.
     #[inline(always)]
     fn weigh(&mut self, pass: Pass, (facts, vectors): (&mut Facts<S>, usize), tile: &Tile, stairs: Stairs) -> bool {
         let simd = self.simd;
@@ -250,8 +250,8 @@ impl<S: Simd> Band<'_, S> {
                         }
                     }
                     rules.apply_from_rule(simd, tile, &mut scores, scale, self.spare_vectors);
-                    if pass == Pass::Peaks {
-                        raise_peaks(simd, facts.peak, &scores);
+                    if pass == Pass::RowMaxes {
+                        update_row_max(simd, facts.row_max, &scores);
                         continue;
                     }
                     has_weight |= weigh(simd, &mut scores, facts, rules.late_scale);

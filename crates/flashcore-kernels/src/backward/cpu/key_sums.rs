@@ -7,7 +7,7 @@ use std::ops::Range;
 
 use flashcore_runtime::cpu::{Lines, PANEL_VECTORS, Panel, Scalars, Simd, multiply};
 
-use crate::host::TILE_KEYS;
+use crate::cpu::TILE_KEYS;
 
 /// How rows of `pitch` vectors are cut.
 #[derive(Clone, Copy)]

@@ -6,7 +6,7 @@ use flashcore_runtime::cpu::{PANEL_VECTORS, Panel, Simd, Word, panel_width};
 
 use super::key_sums::Strips;
 use crate::backward::rows::HostRows;
-use crate::host::{Block, Host, Packed, panel_rows};
+use crate::cpu::{Block, Host, Packed, panel_rows};
 
 /// The lines of a panel's [`Facts`].
 const FACT_LINES: usize = 8;
@@ -73,7 +73,7 @@ impl Sizes {
 /// A [`RowFacts`](crate::backward::rows::RowFacts) in each lane, and what else a panel keeps of its rows.
 pub(super) struct Facts<'a, S: Simd> {
     /// Before the late scale.
-    pub peak: &'a mut Panel<S>,
+    pub row_max: &'a mut Panel<S>,
     pub log_sum: &'a mut Panel<S>,
     pub delta: &'a mut Panel<S>,
     /// What delta exceeds the exact one by.
@@ -110,7 +110,7 @@ impl<'a, S: Simd> QueryPanel<'a, S> {
     pub fn of(whole: &Block<'a>, index: usize, sizes: Sizes, memory: &'a mut [Panel<S>]) -> Self {
         let block = whole.part(panel_rows(index, whole.len(), S::F32_LANES));
         let lines = &mut memory[index * sizes.panel_lines()..][..sizes.panel_lines()];
-        let ([peak, log_sum, delta, delta_error, weight_sum, gradient_sum, dropout_words, terms], mut rest) =
+        let ([row_max, log_sum, delta, delta_error, weight_sum, gradient_sum, dropout_words, terms], mut rest) =
             lines.split_first_chunk_mut::<FACT_LINES>().expect("a panel has these lines");
         let [least_of_q, least_of_d_out, ..] = cast_slice_mut::<_, f32>(terms) else { panic!("a line has two lanes") };
         let mut operand = |width: Width, least_term| {
@@ -122,7 +122,7 @@ impl<'a, S: Simd> QueryPanel<'a, S> {
         let q = operand(sizes.key, least_of_q);
         let d_out = operand(sizes.value, least_of_d_out);
         let vectors = block.len().div_ceil(S::F32_LANES);
-        let facts = Facts { peak, log_sum, delta, delta_error, weight_sum, gradient_sum, dropout_words };
+        let facts = Facts { row_max, log_sum, delta, delta_error, weight_sum, gradient_sum, dropout_words };
         Self { block, vectors, facts, q, d_out, d_q: rest }
     }
 }
@@ -157,7 +157,7 @@ impl<S: Simd> Facts<'_, S> {
     pub fn load(&mut self, simd: S, rows: &HostRows, block: &Block, pitch: usize, spare: &mut [S::f32s]) -> bool {
         // A lane with no row has no weights.
         *self.log_sum = [simd.splat_f32s(f32::INFINITY); PANEL_VECTORS];
-        *self.peak = Zeroable::zeroed();
+        *self.row_max = Zeroable::zeroed();
         *self.delta_error = Zeroable::zeroed();
         *self.delta = Zeroable::zeroed();
         *self.dropout_words = rows.host.query_words::<S>(block);

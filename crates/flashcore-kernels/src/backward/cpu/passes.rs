@@ -5,12 +5,12 @@ use flashcore_runtime::cpu::{PANEL_VECTORS, Panel, Simd};
 
 use super::panels::Facts;
 use crate::backward::rows::{HostRows, RowFacts};
-use crate::host::{AcrossQueries, Block, Query};
+use crate::cpu::{AcrossQueries, Block, Query};
 
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum Pass {
     /// For rows whose `lse` is coarse: the largest logit, and then the sum of the weights against it.
-    Peaks,
+    RowMaxes,
     LogSums,
     Deltas,
     Gradients,
@@ -18,8 +18,8 @@ pub(super) enum Pass {
 
 impl Pass {
     pub fn needed(has_coarse_lse: bool, refines_deltas: bool) -> impl Iterator<Item = Self> {
-        [Self::Peaks, Self::LogSums, Self::Deltas, Self::Gradients].into_iter().filter(move |pass| match pass {
-            Self::Peaks | Self::LogSums => has_coarse_lse,
+        [Self::RowMaxes, Self::LogSums, Self::Deltas, Self::Gradients].into_iter().filter(move |pass| match pass {
+            Self::RowMaxes | Self::LogSums => has_coarse_lse,
             Self::Deltas => refines_deltas,
             Self::Gradients => true,
         })
@@ -27,24 +27,24 @@ impl Pass {
 
     #[inline(always)]
     pub fn start<S: Simd>(self, simd: S, facts: &mut Facts<S>) {
-        if self == Self::Peaks {
-            *facts.peak = [simd.splat_f32s(f32::NEG_INFINITY); PANEL_VECTORS];
+        if self == Self::RowMaxes {
+            *facts.row_max = [simd.splat_f32s(f32::NEG_INFINITY); PANEL_VECTORS];
         }
         *facts.weight_sum = Zeroable::zeroed();
         *facts.gradient_sum = Zeroable::zeroed();
     }
 
-    /// Turns what it has summed into facts.
+    /// PingPong what it has summed into facts.
     pub fn finish<S: Simd>(self, rows: &HostRows, block: &Block, facts: &mut Facts<S>, late_scale: f32) {
         let lane = |line: &Panel<S>, row: usize| f64::from(cast_slice::<_, f32>(line)[row]);
         let set = |line: &mut Panel<S>, row: usize, value: f64| cast_slice_mut(line)[row] = value as f32;
         let is_coarse = |query: &Query| rows.is_coarse(rows.lse(query));
         match self {
-            Self::Peaks => {
-                let peaks = std::mem::replace(facts.peak, Zeroable::zeroed());
+            Self::RowMaxes => {
+                let row_maxes = std::mem::replace(facts.row_max, Zeroable::zeroed());
                 block.for_each(|row, query| {
-                    if is_coarse(&query) && lane(&peaks, row).is_finite() {
-                        set(facts.peak, row, lane(&peaks, row));
+                    if is_coarse(&query) && lane(&row_maxes, row).is_finite() {
+                        set(facts.row_max, row, lane(&row_maxes, row));
                         set(facts.log_sum, row, 0.0);
                     }
                 });
@@ -52,13 +52,13 @@ impl Pass {
             Self::LogSums => block.for_each(|row, query| {
                 let weights = lane(facts.weight_sum, row);
                 if is_coarse(&query) && weights > 0.0 {
-                    let peak = lane(facts.peak, row) * f64::from(late_scale);
-                    set(facts.log_sum, row, rows.refined_log_sum(&query, peak, weights));
+                    let row_max = lane(facts.row_max, row) * f64::from(late_scale);
+                    set(facts.log_sum, row, rows.refined_log_sum(&query, row_max, weights));
                 }
             }),
             Self::Deltas => block.for_each(|row, query| {
-                let peak = lane(facts.peak, row) * f64::from(late_scale);
-                let own = RowFacts { peak, log_sum: lane(facts.log_sum, row), delta: lane(facts.delta, row) };
+                let row_max = lane(facts.row_max, row) * f64::from(late_scale);
+                let own = RowFacts { row_max, log_sum: lane(facts.log_sum, row), delta: lane(facts.delta, row) };
                 let exact = rows.exact_delta(&query, &own, lane(facts.weight_sum, row), lane(facts.gradient_sum, row));
                 set(facts.delta_error, row, own.delta - exact);
             }),
@@ -67,12 +67,12 @@ impl Pass {
     }
 }
 
-/// Raises each row's peak to its largest of `logits`.
+/// Raises each row's maximum to its largest of `logits`.
 #[inline(always)]
-pub(super) fn raise_peaks<S: Simd>(simd: S, peaks: &mut Panel<S>, logits: &AcrossQueries<S>) {
+pub(super) fn update_row_max<S: Simd>(simd: S, row_maxes: &mut Panel<S>, logits: &AcrossQueries<S>) {
     let vector = logits.vector;
     for line in logits.lines.iter() {
-        peaks[vector] = simd.max_f32s(peaks[vector], line[vector]);
+        row_maxes[vector] = simd.max_f32s(row_maxes[vector], line[vector]);
     }
 }
 

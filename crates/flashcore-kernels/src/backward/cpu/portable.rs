@@ -1,20 +1,20 @@
 //! The plain kernel: the reference's rows, rounded.
 
 use flashcore_runtime::cpu::{Cpu, HostArray};
-use flashcore_runtime::{Candidate, Kernel, PORTABLE, Result, Run, View};
+use flashcore_runtime::{Candidate, Kernel, PORTABLE, Rank, Result, Run, View};
 
 use crate::backward::reference::{Reference, Sum};
 use crate::backward::rows::{HostRows, write_gradient};
 use crate::backward::{Backward, BackwardCall, GradientViews};
+use crate::cpu::Query;
 use crate::forward::reference::Precision;
-use crate::host::Query;
 use crate::problem::extents;
 
 /// The keys that share one pass over the queries.
 const KEYS_AT_ONCE: usize = 64;
 
 pub(super) fn candidate<'a>() -> Candidate<'a, Backward> {
-    Candidate::on_cpu(PORTABLE.into(), f64::INFINITY, |_| Ok(Portable))
+    Candidate::on_cpu(PORTABLE.into(), Rank::PORTABLE, |_| Ok(Portable))
 }
 
 struct Portable;

@@ -7,26 +7,26 @@ use flashcore_runtime::cpu::{Exponential, PANEL_VECTORS, Panel, Scalars, Simd, S
 use flashcore_runtime::{View, bf16};
 
 use super::panels::Facts;
-use crate::host::{AcrossQueries, Block, Dropper, Fragment, VECTORS_AT_ONCE};
+use crate::cpu::{AcrossQueries, Block, Dropper, Fragment, VECTORS_AT_ONCE};
 use crate::problem::{extents, offset};
 
 /// A weight under about `2^-CUTOFF` is 0. That is far below f32's rounding, and keeps a weight times a small gradient
 /// from being subnormal, which Intel's cores are slow on.
 const CUTOFF: u32 = 64;
 
-/// Turns logits, but for `late_scale`, into weights. Returns whether any is not zero.
+/// PingPong logits, but for `late_scale`, into weights. Returns whether any is not zero.
 #[inline(always)]
 pub(super) fn weigh<S: Simd>(simd: S, scores: &mut AcrossQueries<S>, facts: &Facts<S>, late_scale: f32) -> bool {
     let exponential = Exponential::<CUTOFF>::new(LOG2_E);
     let zero = simd.splat_f32s(0.0);
     let scale = simd.splat_f32s(late_scale);
-    let peak = facts.peak[scores.vector];
+    let row_max = facts.row_max[scores.vector];
     let minus_log_sum = simd.neg_f32s(facts.log_sum[scores.vector]);
     let mut all_bits = zero;
     for first in (0..scores.len()).step_by(VECTORS_AT_ONCE) {
         let mut powers = scores.load::<VECTORS_AT_ONCE>(first);
         for power in &mut powers {
-            let exact = mul_add(simd, simd.sub_f32s(*power, peak), scale, minus_log_sum);
+            let exact = mul_add(simd, simd.sub_f32s(*power, row_max), scale, minus_log_sum);
             // No weight is above 1, but the rounding of a large logit can make it seem so. A NaN passes.
             *power = simd.select_f32s(simd.greater_than_f32s(exact, zero), zero, exact);
         }
@@ -39,7 +39,7 @@ pub(super) fn weigh<S: Simd>(simd: S, scores: &mut AcrossQueries<S>, facts: &Fac
     cast_slice::<_, u32>(&[all_bits]).iter().fold(0, |all, bits| all | bits) != 0
 }
 
-/// Turns `d_out · V` into the logits' gradients, and zeroes the weights that dropout drops.
+/// PingPong `d_out · V` into the logits' gradients, and zeroes the weights that dropout drops.
 #[inline(always)]
 pub(super) fn differentiate<S: Simd>(
     simd: S,

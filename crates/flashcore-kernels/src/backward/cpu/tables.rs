@@ -5,8 +5,8 @@ use flashcore_runtime::cpu::{Arena, Panel, Simd};
 
 use crate::backward::GradientViews;
 use crate::backward::fixed_point::FixedPoint;
+use crate::cpu::{AcrossQueries, Fragment, Host, Places};
 use crate::expression::{Evaluator, MAX_TABLES};
-use crate::host::{AcrossQueries, Fragment, Host, Places};
 
 struct Lookup {
     table: usize,

@@ -16,8 +16,8 @@ use super::tables::Tables;
 use crate::backward::reference::Reference;
 use crate::backward::rows::{HostRows, write_gradient};
 use crate::backward::{Backward, BackwardCall, GradientViews};
+use crate::cpu::{Block, Configuration, MAX_ROWS, MaskSummary, Rows, Rules, Sequence, Shared, TILE_KEYS, Visibility};
 use crate::forward::reference::Precision;
-use crate::host::{Block, Configuration, MAX_ROWS, Rows, Rules, Sequence, Shared, Survey, TILE_KEYS, Visibility};
 use crate::problem::{extents, offset};
 
 /// The rows of a band. It holds five matrices where the forward pass holds two.
@@ -30,7 +30,7 @@ const ZEROS: [f32; 256] = [0.0; 256];
 pub(super) fn candidates<'a>(problem: &Backward, cpu: &Cpu, scope: Scope) -> Vec<Candidate<'a, Backward>> {
     let float = problem.forward.storage.float;
     let all = Configuration::all(cpu, scope, "backward", |isa| (isa.words(float), USUAL_HEIGHT));
-    all.into_iter().map(|(name, cost, kernel)| Candidate::on_cpu(name, cost, move |_| Ok(Tiled(kernel)))).collect()
+    all.into_iter().map(|(name, rank, kernel)| Candidate::on_cpu(name, rank, move |_| Ok(Tiled(kernel)))).collect()
 }
 
 struct Tiled(Configuration);
@@ -54,7 +54,7 @@ impl Kernel<Backward> for Tiled {
             });
         }
 
-        let survey_bytes = Survey::bytes(host);
+        let survey_bytes = MaskSummary::bytes(host);
         let mut scratch = Scratch::try_new(survey_bytes.saturating_add(Tables::bytes(gradients)))?;
         let mut arena = scratch.arena();
         let visibility = Visibility::new(host, arena.take(survey_bytes));

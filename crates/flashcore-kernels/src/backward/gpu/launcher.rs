@@ -13,7 +13,7 @@ use super::workspace::{Arrays, records};
 use super::{portable, sm80};
 use crate::backward::problem::has_offsets;
 use crate::backward::{Backward, BackwardCall, GradientViews};
-use crate::device::FILES;
+use crate::gpu::FILES;
 use crate::problem::{Problem, extents};
 use crate::schedule::Preparation;
 
@@ -146,9 +146,9 @@ impl Launcher {
         if self.scheme.is_exact {
             portable::blocks(gradients)
         } else if tiling.persistent {
-            tiling.resident_blocks(&self.specs).min(arrays.capacity as usize)
+            tiling.resident_blocks(&self.specs).min(arrays.units.capacity as usize)
         } else {
-            arrays.capacity as usize
+            arrays.units.capacity as usize
         }
     }
 }

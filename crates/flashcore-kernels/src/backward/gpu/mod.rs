@@ -29,7 +29,7 @@ pub(super) fn candidates(problem: &Backward, specs: Specs, scope: Scope) -> Resu
     workspace::expect_countable(problem)?;
     let candidate = |variant: Variant| {
         let sources = Launcher::sources(problem, &variant);
-        Candidate::on_gpu(variant.name.clone(), variant.cost, sources, move |gpu| Launcher::new(gpu, problem, variant))
+        Candidate::on_gpu(variant.name.clone(), variant.rank, sources, move |gpu| Launcher::new(gpu, problem, variant))
     };
     Ok(variants(problem, &specs, scope).into_iter().map(candidate).collect())
 }

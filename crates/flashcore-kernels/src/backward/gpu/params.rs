@@ -2,30 +2,46 @@
 
 use flashcore_runtime::compile::Source;
 use flashcore_runtime::cuda::{Operand, rows_are_aligned};
+use flashcore_runtime::{apply, device_struct};
 
 use super::tables;
 use super::variant::Scheme;
-use super::workspace::{Arrays, record_facts_bytes};
+use super::workspace::{Arrays, Units, record_facts_bytes};
 use crate::backward::problem::coarse_lse;
 use crate::backward::{BackwardCall, GradientViews};
-use crate::device::DeviceScoring;
 use crate::expression::MAX_TABLES;
+use crate::gpu::DeviceScoring;
 use crate::problem::{Problem, extents};
 use crate::schedule::Work;
 
 #[derive(Clone, Copy)]
-#[repr(C)]
+#[apply(device_struct)]
 pub(super) struct Params {
     /// `q`, `k`, `v`, `out`, `d_out`, `lse` and `d_lse`.
-    inputs: [Operand; 7],
+    q: Operand,
+    k: Operand,
+    v: Operand,
+    out: Operand,
+    d_out: Operand,
+    lse: Operand,
+    d_lse: Operand,
     /// `d_q`, `d_k`, `d_v`, `d_mask` and `d_sinks`.
-    gradients: [Operand; 5],
+    d_q: Operand,
+    d_k: Operand,
+    d_v: Operand,
+    d_mask: Operand,
+    d_sinks: Operand,
     mask_shape: [u32; 4],
     outputs_are_aligned: u32,
     gradients_are_aligned: u32,
     scoring: DeviceScoring,
     work: Work,
-    arrays: Arrays,
+    units: Units,
+    facts: u64,
+    sums: u64,
+    turns: u64,
+    coarse_marks: u64,
+    all_table_sums: u64,
     pub table_sums: [u64; MAX_TABLES],
 }
 
@@ -36,15 +52,29 @@ impl Params {
         let [q, k, v, out_operand, d_out_operand, lse] =
             [forward.q, forward.batch.k, forward.batch.v, *out, *d_out, *lse].map(Operand::of);
         Self {
-            inputs: [q, k, v, out_operand, d_out_operand, lse, Operand::of(*d_lse)],
-            gradients: [Some(d_q), Some(d_k), Some(d_v), d_mask.filter(|view| !view.is_empty()), d_sinks]
-                .map(Operand::of),
+            q,
+            k,
+            v,
+            out: out_operand,
+            d_out: d_out_operand,
+            lse,
+            d_lse: Operand::of(*d_lse),
+            d_q: Operand::of(d_q),
+            d_k: Operand::of(d_k),
+            d_v: Operand::of(d_v),
+            d_mask: Operand::of(d_mask.filter(|view| !view.is_empty())),
+            d_sinks: Operand::of(d_sinks),
             mask_shape: d_mask.as_ref().map_or([0; 4], extents).map(|extent| extent as u32),
             outputs_are_aligned: (rows_are_aligned(out) && rows_are_aligned(d_out)).into(),
             gradients_are_aligned: [d_q, d_k, d_v].iter().all(rows_are_aligned).into(),
             scoring: DeviceScoring::of(forward),
             work,
-            arrays,
+            units: arrays.units,
+            facts: arrays.facts,
+            sums: arrays.sums,
+            turns: arrays.turns,
+            coarse_marks: arrays.coarse_marks,
+            all_table_sums: arrays.table_sums,
             table_sums: tables::lay_out(gradients, arrays.table_sums),
         }
     }

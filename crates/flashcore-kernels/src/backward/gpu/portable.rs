@@ -2,13 +2,13 @@
 
 use flashcore_runtime::compile::Source;
 use flashcore_runtime::cuda::Specs;
-use flashcore_runtime::{PORTABLE, View};
+use flashcore_runtime::{PORTABLE, Rank, View};
 
 use super::params::Params;
 use super::tables;
 use super::variant::{LAUNCH_PLAIN, Scheme, Variant};
 use crate::backward::{Backward, GradientViews};
-use crate::device::FILES;
+use crate::gpu::FILES;
 
 const WARPS: usize = 4;
 /// It has no tiles, but its rows' facts lie in records, and this is the smallest.
@@ -20,10 +20,10 @@ pub(super) fn variant(problem: &Backward, specs: &Specs) -> Variant {
     scheme.cuts = false;
     scheme.last_keys_first = false;
     scheme.tiling.classes_masks = false;
-    scheme.tiling.early_start = false;
+    scheme.tiling.pdl = false;
     let source = Source::new::<Params>("backward_portable", FILES, 32 * WARPS, 0);
     let source = tables::configure(Params::configure(source, &problem.forward, &scheme), problem);
-    Variant { name: PORTABLE.into(), cost: f64::INFINITY, scheme, source, launch: LAUNCH_PLAIN }
+    Variant { name: PORTABLE.into(), rank: Rank::PORTABLE, scheme, source, launch: LAUNCH_PLAIN }
 }
 
 pub(super) fn refine_source(problem: &Backward, scheme: &Scheme) -> Source {

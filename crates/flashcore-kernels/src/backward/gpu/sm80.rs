@@ -1,15 +1,15 @@
 //! The configurations of `backward_sm80.cu`, and of the kernels around any main one that share its products.
 
-use flashcore_runtime::Scope;
-use flashcore_runtime::compile::{Source, Target};
+use flashcore_runtime::compile::Source;
 use flashcore_runtime::cuda::Specs;
+use flashcore_runtime::{Rank, Scope, Tier};
 
 use super::params::Params;
 use super::tables;
 use super::variant::{LAUNCH_PLAIN, Scheme, Variant};
 use super::workspace::facts_bytes;
 use crate::backward::Backward;
-use crate::device::FILES;
+use crate::gpu::FILES;
 use crate::problem::{Access, Problem};
 use crate::schedule::Tiling;
 
@@ -43,8 +43,6 @@ const SCORES_PER_CYCLE: f64 = 12.0;
 const L2_BYTES_PER_CYCLE: f64 = 64.0;
 /// A step's three barriers and its turn.
 const STEP_LATENCY: f64 = 800.0;
-/// Until both are measured, Hopper prefers its own kernel wherever that serves.
-const HANDICAP_ON_HOPPER: f64 = 1e3;
 
 pub(super) fn variants(problem: &Backward, specs: &Specs, scope: Scope) -> Vec<Variant> {
     let forward = &problem.forward;
@@ -59,10 +57,12 @@ pub(super) fn variants(problem: &Backward, specs: &Specs, scope: Scope) -> Vec<V
             let source = Params::configure_main(source, forward, &scheme)
                 .set("aligned", forward.access >= Access::Aligned)
                 .set("blocks_per_sm", scheme.tiling.blocks_per_sm);
-            let handicap = if specs.target == Target::HOPPER { HANDICAP_ON_HOPPER } else { 1.0 };
             variants.push(Variant {
                 name: format!("sm80_backward_{}x{}{suffix}", shape.rows, shape.keys),
-                cost: handicap * factor * scheme.typical_steps(problem) * shape.step_cycles(forward),
+                rank: Rank {
+                    tier: Tier::of_mma_sync(specs.target),
+                    cost: factor * scheme.typical_steps(problem) * shape.step_cycles(forward),
+                },
                 scheme,
                 source,
                 launch: LAUNCH_PLAIN,

@@ -1,14 +1,14 @@
 //! The configurations of `backward_sm90.cu`, and its launch.
 
-use flashcore_runtime::compile::{Source, Target};
+use flashcore_runtime::compile::Source;
 use flashcore_runtime::cuda::{Function, Specs, TensorMap};
-use flashcore_runtime::{Half, Result, Scope, Stream, View};
+use flashcore_runtime::{Half, Rank, Result, Scope, Stream, Tier, View, apply, device_struct};
 
 use super::params::Params;
-use super::variant::{Scheme, UNMODELLED, Variant};
+use super::variant::{Scheme, Variant};
 use super::workspace::facts_bytes;
 use crate::backward::{Backward, BackwardCall};
-use crate::device::FILES;
+use crate::gpu::FILES;
 use crate::problem::{Access, Problem};
 use crate::schedule::Tiling;
 
@@ -58,9 +58,12 @@ const STEP_LATENCY: f64 = 300.0;
 /// With divided roles, one consumer waits for the other's exponentials.
 const SCORES_PER_CYCLE: f64 = 10.0;
 
-#[repr(C)]
+#[apply(device_struct)]
 struct Sm90Params {
-    maps: [TensorMap; 4],
+    q: TensorMap,
+    k: TensorMap,
+    v: TensorMap,
+    d_out: TensorMap,
     common: Params,
 }
 
@@ -68,7 +71,7 @@ pub(super) fn variants(problem: &Backward, specs: &Specs, scope: Scope) -> Vec<V
     let forward = &problem.forward;
     let storage = &forward.storage;
     let Some(half) = storage.float.half() else { return Vec::new() };
-    if specs.target != Target::HOPPER
+    if !specs.target.has_wgmma()
         || forward.access != Access::Tma
         || storage.head_dim.max(storage.value_dim) > MAX_HEAD_DIM
     {
@@ -78,7 +81,7 @@ pub(super) fn variants(problem: &Backward, specs: &Specs, scope: Scope) -> Vec<V
         SHAPES.iter().filter_map(move |&shape| Configuration::new(forward, specs, Shape { column_multiple, ..shape }))
     };
     let mut variants = Vec::new();
-    let mut add = |configuration: Configuration, scope: Scope, form: &str, handicap: f64| {
+    let mut add = |configuration: Configuration, scope: Scope, form: &str, tier: Tier| {
         let Shape { rows, keys, .. } = configuration.shape;
         let mut default = Scheme::new(forward, specs, [rows, keys]);
         default.tiling.persistent = true;
@@ -86,7 +89,10 @@ pub(super) fn variants(problem: &Backward, specs: &Specs, scope: Scope) -> Vec<V
         for (scheme, suffix, factor) in default.with_tunings(scope) {
             variants.push(Variant {
                 name: format!("sm90_backward_{rows}x{keys}{form}{suffix}"),
-                cost: handicap * factor * scheme.typical_steps(problem) * configuration.shape.step_cycles(forward),
+                rank: Rank {
+                    tier,
+                    cost: factor * scheme.typical_steps(problem) * configuration.shape.step_cycles(forward),
+                },
                 scheme,
                 source: configuration.source(forward, half, &scheme),
                 launch,
@@ -94,12 +100,12 @@ pub(super) fn variants(problem: &Backward, specs: &Specs, scope: Scope) -> Vec<V
         }
     };
     for configuration in fitting(LEAST_COLUMNS).take(USED_SHAPES) {
-        add(configuration, scope, "", 1.0);
+        add(configuration, scope, "", Tier::Preferred);
     }
     let ends_inside_a_row = SHAPES[0].widths(forward).iter().any(|width| !width.is_multiple_of(SWIZZLED_COLUMNS));
     if scope == Scope::All && ends_inside_a_row {
         for configuration in fitting(SWIZZLED_COLUMNS).take(USED_SHAPES) {
-            add(configuration, Scope::Defaults, "_padded", UNMODELLED);
+            add(configuration, Scope::Defaults, "_padded", Tier::Alternative);
         }
     }
     variants
@@ -207,8 +213,8 @@ unsafe fn launch(
     let k = map(&call.forward.batch.k, tiling.keys)?;
     // Without queries there are still keys to clear. No map is then read through, but each is prefetched.
     let map_of_queries = |view: &View| if view.is_empty() { Ok(k) } else { map(view, tiling.rows) };
-    let maps =
+    let [q, k, v, d_out] =
         [map_of_queries(&call.forward.q)?, k, map(&call.forward.batch.v, tiling.keys)?, map_of_queries(&call.d_out)?];
     // SAFETY: the caller's promise; the maps describe the call's own tensors.
-    unsafe { function.launch(stream, blocks, &Sm90Params { maps, common: *common }) }
+    unsafe { function.launch(stream, blocks, &Sm90Params { q, k, v, d_out, common: *common }) }
 }

@@ -2,17 +2,17 @@
 
 use flashcore_runtime::compile::Source;
 use flashcore_runtime::cuda::Function;
-use flashcore_runtime::{Result, Stream, View};
+use flashcore_runtime::{Result, Stream, View, apply, device_struct};
 
 use super::variant::Scheme;
 use crate::backward::fixed_point::FixedPoint;
 use crate::backward::{Backward, GradientViews};
-use crate::device::FILES;
 use crate::expression::{MAX_TABLES, Rules};
+use crate::gpu::FILES;
 
 const THREADS: usize = 256;
 
-#[repr(C)]
+#[apply(device_struct)]
 struct ConvertTableParams {
     sums: u64,
     gradient: u64,
@@ -20,7 +20,7 @@ struct ConvertTableParams {
 }
 
 pub(super) fn convert_source(scheme: &Scheme) -> Source {
-    Source::new::<ConvertTableParams>("convert_table", FILES, THREADS, 0).with_early_start(scheme.tiling.early_start)
+    Source::new::<ConvertTableParams>("convert_table", FILES, THREADS, 0).with_pdl(scheme.tiling.pdl)
 }
 
 /// Adds the settings that `table_sums.cuh` reads.

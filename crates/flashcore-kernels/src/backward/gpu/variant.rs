@@ -2,7 +2,7 @@
 
 use flashcore_runtime::compile::Source;
 use flashcore_runtime::cuda::{Function, Specs};
-use flashcore_runtime::{Result, Scope, Stream};
+use flashcore_runtime::{Rank, Result, Scope, Stream};
 
 use super::params::Params;
 use crate::backward::{Backward, BackwardCall};
@@ -26,7 +26,7 @@ pub(super) const LAUNCH_PLAIN: Launch = |function, stream, blocks, _, _, params|
 
 pub(super) struct Variant {
     pub name: String,
-    pub cost: f64,
+    pub rank: Rank,
     pub scheme: Scheme,
     pub source: Source,
     pub launch: Launch,

@@ -3,14 +3,14 @@
 use flashcore_runtime::check::invalid;
 use flashcore_runtime::compile::Source;
 use flashcore_runtime::cuda::Specs;
-use flashcore_runtime::{Backend, DType, Device, Mistake, Operation, Result, Run, Scope, Tensor};
+use flashcore_runtime::{Backend, DType, Device, Mistake, Operation, Result, Run, Scope, Tensor, apply, device_struct};
 
 use super::launcher::prepare_source;
 use super::params::Params;
 use super::variants;
 use super::workspace::{Arrays, records};
 use crate::backward::{BackwardCall, GradientViews};
-use crate::device::FILES;
+use crate::gpu::FILES;
 use crate::schedule::Preparation;
 
 /// One key tile, or a part of one.
@@ -33,7 +33,7 @@ pub struct BackwardWalk {
     pub resident_blocks: usize,
 }
 
-#[repr(C)]
+#[apply(device_struct)]
 struct WalkParams {
     common: Params,
     units: u64,
@@ -47,10 +47,10 @@ pub fn walk_backward_schedule(device: &Device, specs: Specs, call: &BackwardCall
         return Err(invalid(Mistake::Device, "device", "a GPU", device));
     };
     let variants = variants(&call.problem.rounded_up(), &specs, Scope::Defaults);
-    let chosen = variants.into_iter().min_by(|a, b| a.cost.total_cmp(&b.cost)).expect("the portable kernel is there");
+    let chosen = variants.into_iter().min_by_key(|variant| variant.rank).expect("the portable kernel is there");
     let problem = &call.problem.forward;
     let mut scheme = chosen.scheme;
-    scheme.tiling.early_start = false;
+    scheme.tiling.pdl = false;
     let preparation = Preparation::new(gpu, specs, problem, scheme.tiling)?;
     let planner = gpu.function(&prepare_source(problem, &scheme))?;
     let walker =
@@ -59,12 +59,12 @@ pub fn walk_backward_schedule(device: &Device, specs: Specs, call: &BackwardCall
     // The sums and the parts' places come first, and neither kernel touches them.
     let (unplaced, end) = Arrays::lay_out(&call.problem, &scheme, &specs, 0);
     let address = |tensor: &Tensor| tensor.view().as_ptr() as u64;
-    let used = Tensor::for_output(device, DType::Bool, &[(end - unplaced.list) as usize])?;
-    let (arrays, _) = Arrays::lay_out(&call.problem, &scheme, &specs, address(&used) - unplaced.list);
+    let used = Tensor::for_output(device, DType::Bool, &[(end - unplaced.units.list) as usize])?;
+    let (arrays, _) = Arrays::lay_out(&call.problem, &scheme, &specs, address(&used) - unplaced.units.list);
     let classes = Tensor::for_output(device, DType::Bool, &[preparation.workspace_bytes()])?;
     let fault_word = Tensor::zeros(device, DType::I32, &[1])?;
     let most_steps = records(problem, &scheme) * problem.sizes.max_keys.div_ceil(scheme.tiling.keys);
-    let units = Tensor::zeros(device, DType::I32, &[arrays.capacity as usize, 4])?;
+    let units = Tensor::zeros(device, DType::I32, &[arrays.units.capacity as usize, 4])?;
     let steps = Tensor::zeros(device, DType::I32, &[1 + most_steps, 2])?;
 
     let stream = &device.default_stream();
@@ -86,7 +86,7 @@ pub fn walk_backward_schedule(device: &Device, specs: Specs, call: &BackwardCall
         planner.launch(stream, 1, &common)?;
         walker.launch(
             stream,
-            arrays.capacity as usize,
+            arrays.units.capacity as usize,
             &WalkParams { common, units: address(&units), steps: address(&steps) },
         )?;
     }

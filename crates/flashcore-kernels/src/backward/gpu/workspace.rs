@@ -2,7 +2,7 @@
 
 use flashcore_runtime::check::invalid;
 use flashcore_runtime::cuda::Specs;
-use flashcore_runtime::{Mistake, Result};
+use flashcore_runtime::{Mistake, Result, apply, device_struct};
 
 use super::tables;
 use super::variant::Scheme;
@@ -23,10 +23,10 @@ const ALIGNMENT: usize = 128;
 /// The device numbers rows, tiles and a unit's steps in 31 bits.
 const MOST_ROWS: usize = 1 << 30;
 
-/// `Units` in `unit.cuh`, and the arrays that follow it in `Params`.
+/// `Units` in `unit.cuh`.
 #[derive(Clone, Copy)]
-#[repr(C)]
-pub(super) struct Arrays {
+#[apply(device_struct)]
+pub(super) struct Units {
     pub list: u64,
     count: u64,
     tickets: u64,
@@ -36,10 +36,16 @@ pub(super) struct Arrays {
     place_capacity: u32,
     resident_blocks: u32,
     steps_in_l2: u32,
-    facts: u64,
-    sums: u64,
-    turns: u64,
-    coarse_marks: u64,
+}
+
+/// The addresses of all that the launches pass to each other.
+#[derive(Clone, Copy)]
+pub(super) struct Arrays {
+    pub units: Units,
+    pub facts: u64,
+    pub sums: u64,
+    pub turns: u64,
+    pub coarse_marks: u64,
     pub table_sums: u64,
 }
 
@@ -110,21 +116,25 @@ impl Arrays {
             end += (count * item_bytes).next_multiple_of(ALIGNMENT) as u64;
             address
         };
-        let arrays = Self {
-            sums: place(summed_records, sums_bytes),
-            places: place(places, SUMMING_WARPS * 32 * scheme.place_values * size_of::<f32>()),
-            facts: place(records, record_facts_bytes(problem, scheme)),
-            turns: place(summed_records, size_of::<u32>()),
+        let sums = place(summed_records, sums_bytes);
+        let units = Units {
             list: place(tiles + places, UNIT_BYTES),
-            coarse_marks: place(if has_offsets(problem) { records } else { 0 }, size_of::<u64>()),
-            ended_parts: place(places * SUMMING_WARPS, size_of::<u32>()),
-            table_sums: place(tables::words(backward), size_of::<u64>()),
             count: place(1, size_of::<u32>()),
             tickets: place(1, size_of::<u32>()),
+            places: place(places, SUMMING_WARPS * 32 * scheme.place_values * size_of::<f32>()),
+            ended_parts: place(places * SUMMING_WARPS, size_of::<u32>()),
             capacity: (tiles + places) as u32,
             place_capacity: places as u32,
             resident_blocks: resident_blocks as u32,
             steps_in_l2: ((L2_SHARE * specs.l2_bytes as f64) as usize / step_bytes).max(1) as u32,
+        };
+        let arrays = Self {
+            units,
+            sums,
+            facts: place(records, record_facts_bytes(problem, scheme)),
+            turns: place(summed_records, size_of::<u32>()),
+            coarse_marks: place(if has_offsets(problem) { records } else { 0 }, size_of::<u64>()),
+            table_sums: place(tables::words(backward), size_of::<u64>()),
         };
         (arrays, end)
     }

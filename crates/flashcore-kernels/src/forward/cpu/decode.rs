@@ -11,7 +11,7 @@ use flashcore_runtime::{View, with_format};
 
 use super::softmax::Softmax;
 use super::task::{Destination, KeyTile, Sums, Task};
-use crate::host::{AlongKeys, Host, MAX_ROWS, Rows, TILE_KEYS, Tile};
+use crate::cpu::{AlongKeys, Host, MAX_ROWS, Rows, TILE_KEYS, Tile};
 
 /// The most rows that a sequence has in one KV head for this path to take it.
 pub(super) const MAX_ROWS_PER_HEAD: usize = 8;
@@ -57,7 +57,7 @@ pub(super) fn attend<S: Simd>(simd: S, task: &Task, destination: &mut Destinatio
         scores: take(rows * score_pitch),
         tile_out: take(rows * value_pitch),
         out: take(rows * value_pitch),
-        peaks: take(rows),
+        row_maxes: take(rows),
         sums: take(rows),
         corrections: take(rows),
         biases: take(score_pitch),
@@ -89,7 +89,7 @@ struct Decode<'a, S: Simd> {
     /// A tile's weighted values are summed apart, so that a long row's sum is rounded less often.
     tile_out: &'a mut [S::f32s],
     out: &'a mut [S::f32s],
-    peaks: &'a mut [S::f32s],
+    row_maxes: &'a mut [S::f32s],
     sums: &'a mut [S::f32s],
     corrections: &'a mut [S::f32s],
     biases: &'a mut [S::f32s],
@@ -110,7 +110,7 @@ impl<S: Simd> Decode<'_, S> {
         let task = self.task;
         task.queries(task.block).pack_along(self.simd, Word::Single, 0..task.block.len(), self.queries, self.key_pitch);
         Word::Single.apply_sign(task.context.rules.query_sign, cast_slice_mut(self.queries));
-        self.peaks.fill(self.simd.splat_f32s(f32::NEG_INFINITY));
+        self.row_maxes.fill(self.simd.splat_f32s(f32::NEG_INFINITY));
     }
 
     #[inline(always)]
@@ -144,8 +144,8 @@ impl<S: Simd> Decode<'_, S> {
         for (row, scores) in self.scores.chunks_exact_mut(TILE_KEYS / S::F32_LANES).enumerate() {
             let mut scores = AlongKeys { scores, row };
             context.rules.apply(simd, &tile, &mut scores, self.biases);
-            let softmax = Softmax { peak: &mut self.peaks[row], sum: &mut self.sums[row] };
-            self.corrections[row] = softmax.absorb(simd, context.rules.weigher, Word::Single, &mut scores);
+            let softmax = Softmax { row_max: &mut self.row_maxes[row], sum: &mut self.sums[row] };
+            self.corrections[row] = softmax.update(simd, context.rules.weigher, Word::Single, &mut scores);
         }
         self.multiply(Product::Values, context.host.v(), [&current.v, &next.v], keys);
         for (row, &correction) in self.corrections.iter().enumerate() {
@@ -240,13 +240,13 @@ impl<S: Simd> Decode<'_, S> {
 
     #[inline(always)]
     fn finish(&mut self, destination: &mut Destination) {
-        let mut peaks = [0.0; MAX_ROWS];
+        let mut row_maxes = [0.0; MAX_ROWS];
         let mut sums = [0.0; MAX_ROWS];
         for row in 0..self.task.block.len() {
-            peaks[row] = cast_slice(&self.peaks[row..])[0];
+            row_maxes[row] = cast_slice(&self.row_maxes[row..])[0];
             sums[row] = cast_slice(&self.sums[row..])[0];
         }
-        let sums = Sums { values: self.out, pitch: self.value_pitch, peaks: &peaks, sums: &sums };
+        let sums = Sums { values: self.out, pitch: self.value_pitch, row_maxes: &row_maxes, sums: &sums };
         destination.take(self.simd, self.task.context, self.task.block, 0, sums);
     }
 }

@@ -4,9 +4,9 @@ use std::ops::Range;
 
 use flashcore_runtime::cpu::{Arena, PANEL_VECTORS, Panel, Simd, Word};
 
-use crate::host::{Block, Host, panel_rows};
+use crate::cpu::{Block, Host, panel_rows};
 
-/// A panel's lines of peaks, of sums and of dropout's words.
+/// A panel's lines of row maxima, of sums and of dropout's words.
 const SOFTMAX_LINES: usize = 3;
 
 #[derive(Clone, Copy)]
@@ -53,7 +53,7 @@ pub(super) struct QueryPanel<'a, S: Simd> {
     pub index: usize,
     pub block: Block<'a>,
     pub vectors: usize,
-    pub peaks: &'a mut Panel<S>,
+    pub row_maxes: &'a mut Panel<S>,
     pub sums: &'a mut Panel<S>,
     pub dropout_words: &'a mut Panel<S>,
     /// `Qᵀ`: a line for each word of a query.
@@ -72,14 +72,14 @@ impl<'a, S: Simd> Panels<'a, S> {
     pub fn get(&mut self, index: usize) -> QueryPanel<'_, S> {
         let block = self.block.part(self.sizes.rows_of(index));
         let lines = &mut self.lines[index * self.sizes.lines..][..self.sizes.lines];
-        let ([peaks, sums, dropout_words], rest) =
+        let ([row_maxes, sums, dropout_words], rest) =
             lines.split_first_chunk_mut::<SOFTMAX_LINES>().expect("a panel has these lines");
         let (queries, out) = rest.split_at_mut(self.sizes.key_pitch * S::F32_LANES);
         QueryPanel {
             index,
             vectors: block.len().div_ceil(S::F32_LANES),
             block,
-            peaks,
+            row_maxes,
             sums,
             dropout_words,
             queries,

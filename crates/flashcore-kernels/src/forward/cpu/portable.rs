@@ -1,13 +1,13 @@
 //! The plain kernel: the reference's rows, rounded.
 
-use flashcore_runtime::{Candidate, Kernel, PORTABLE, Result, Run};
+use flashcore_runtime::{Candidate, Kernel, PORTABLE, Rank, Result, Run};
 
+use crate::cpu::{Host, Query, write_row};
 use crate::forward::reference::{self, Precision};
-use crate::host::{Host, Query, write_row};
 use crate::problem::{Call, Problem, Results};
 
 pub(super) fn candidate<'a>() -> Candidate<'a, Problem> {
-    Candidate::on_cpu(PORTABLE.into(), f64::INFINITY, |_| Ok(Portable))
+    Candidate::on_cpu(PORTABLE.into(), Rank::PORTABLE, |_| Ok(Portable))
 }
 
 struct Portable;

@@ -10,7 +10,7 @@ use flashcore_runtime::cpu::{PANEL_VECTORS, Panel, Scratch, Simd, Word, outlined
 use super::panels::{Panels, QueryPanel, Sizes};
 use super::softmax::Softmax;
 use super::task::{Destination, KeyTile, Sums, Task};
-use crate::host::{Class, Dropper, Fetcher, Packed, Rows, Stairs, TILE_KEYS, Tile, VECTORS_AT_ONCE};
+use crate::cpu::{Class, Dropper, Fetcher, Packed, Rows, Stairs, TILE_KEYS, Tile, VECTORS_AT_ONCE};
 use crate::problem::MaskType;
 
 /// The fewest rows of the next tile that one panel fetches. A mask may leave only a few panels to fetch them all.
@@ -111,7 +111,7 @@ impl<S: Simd> Prefill<'_, S> {
                 if matches!(context.host.problem.scoring.mask, Some(MaskType::Additive(_))) {
                     self.largest_query = std::cmp::max_by(self.largest_query, packed.largest_term(), f32::total_cmp);
                 }
-                *panel.peaks = [self.simd.splat_f32s(f32::NEG_INFINITY); PANEL_VECTORS];
+                *panel.row_maxes = [self.simd.splat_f32s(f32::NEG_INFINITY); PANEL_VECTORS];
                 *panel.sums = Zeroable::zeroed();
                 *panel.dropout_words = context.host.query_words::<S>(&panel.block);
                 panel.out.fill(Zeroable::zeroed());
@@ -175,14 +175,14 @@ impl<S: Simd> Prefill<'_, S> {
         }
     }
 
-    /// Whether the mask puts all of a tile's logits so far below the panel's peaks that each weight would be 0.
+    /// Whether the mask puts all of a tile's logits so far below the panel's row maxima that each weight would be 0.
     #[inline(always)]
     fn is_outweighed(&mut self, panel: &QueryPanel<S>, class: Class) -> bool {
         let Some(bias) = class.faint_bias() else { return false };
         let context = self.task.context;
         let dot_product = self.largest_query * self.k.largest_term() * context.host.problem.storage.head_dim as f32;
-        let peaks = &cast_slice::<_, f32>(panel.peaks.as_slice())[..panel.block.len()];
-        peaks.iter().fold(true, |all, &peak| all & context.rules.is_weightless(dot_product, bias, peak))
+        let row_maxes = &cast_slice::<_, f32>(panel.row_maxes.as_slice())[..panel.block.len()];
+        row_maxes.iter().fold(true, |all, &row_max| all & context.rules.is_weightless(dot_product, bias, row_max))
     }
 
     /// The entries of the mask that the visit after this panel's reads, if its tile is of the same class. Rows that
@@ -215,7 +215,7 @@ impl<S: Simd> Prefill<'_, S> {
         fetcher
     }
 
-    /// Turns the scores into weights, and returns what the panel's earlier output must be multiplied by.
+    /// PingPong the scores into weights, and returns what the panel's earlier output must be multiplied by.
     #[inline(always)]
     fn weigh(&mut self, panel: &mut QueryPanel<S>, tile: &Tile, first_key: usize, stairs: Stairs) -> Panel<S> {
         let simd = self.simd;
@@ -231,8 +231,8 @@ impl<S: Simd> Prefill<'_, S> {
                 for (vector, correction) in corrections.iter_mut().enumerate().take(panel.vectors) {
                     let mut scores = stairs.fragment(self.scores, vector);
                     rules.apply(simd, tile, &mut scores, self.biases);
-                    let softmax = Softmax { peak: &mut panel.peaks[vector], sum: &mut panel.sums[vector] };
-                    *correction = softmax.absorb(simd, rules.weigher, word, &mut scores);
+                    let softmax = Softmax { row_max: &mut panel.row_maxes[vector], sum: &mut panel.sums[vector] };
+                    *correction = softmax.update(simd, rules.weigher, word, &mut scores);
                     let Some(dropper) = &dropper else { continue };
                     for (key, line) in (scores.first_key..).zip(scores.lines.iter_mut()) {
                         line[vector] = dropper.kept(simd, panel.dropout_words[vector], key, line[vector]);
@@ -255,7 +255,7 @@ impl<S: Simd> Prefill<'_, S> {
                 let sums = Sums {
                     values: self.v.transpose_from(panel.out, panel.vectors),
                     pitch: self.sizes.value_pitch,
-                    peaks: cast_slice(panel.peaks.as_slice()),
+                    row_maxes: cast_slice(panel.row_maxes.as_slice()),
                     sums: cast_slice(panel.sums.as_slice()),
                 };
                 let first_row = self.sizes.rows_of(panel.index).start;

@@ -5,7 +5,7 @@ use std::ops::Range;
 use flashcore_runtime::cpu::panel_width;
 
 use super::decode;
-use crate::host::{Block, Host, MAX_ROWS, Sequence, TILE_KEYS};
+use crate::cpu::{Block, Host, MAX_ROWS, Sequence, TILE_KEYS};
 use crate::problem::Problem;
 
 /// Enough tasks for each thread that uneven ones even out.

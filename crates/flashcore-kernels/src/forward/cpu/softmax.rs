@@ -2,27 +2,27 @@
 
 use flashcore_runtime::cpu::{Simd, Word, mul_add, pair_up};
 
-use crate::host::{Fragment, VECTORS_AT_ONCE, Weigher};
+use crate::cpu::{Fragment, VECTORS_AT_ONCE, Weigher};
 
 /// With this many registers, twice [`VECTORS_AT_ONCE`] fit beside the constants.
 const WIDE_REGISTERS: usize = 32;
 
 /// In each lane, its row's largest logit so far, and the sum of weights against that.
 pub(super) struct Softmax<'a, S: Simd> {
-    pub peak: &'a mut S::f32s,
+    pub row_max: &'a mut S::f32s,
     pub sum: &'a mut S::f32s,
 }
 
 impl<S: Simd> Softmax<'_, S> {
-    /// Turns logits into weights, which as pairs take the first half of their vectors.
+    /// PingPong logits into weights, which as pairs take the first half of their vectors.
     /// Returns what the earlier output must be multiplied by.
     #[inline(always)]
-    pub fn absorb(self, simd: S, weigher: Weigher, word: Word, scores: &mut impl Fragment<S>) -> S::f32s {
-        let peak = largest(simd, *self.peak, scores);
+    pub fn update(self, simd: S, weigher: Weigher, word: Word, scores: &mut impl Fragment<S>) -> S::f32s {
+        let row_max = largest(simd, *self.row_max, scores);
         let zero = simd.splat_f32s(0.0);
         // A row that has seen no key would otherwise take -∞ from -∞.
-        let base = simd.select_f32s(simd.equal_f32s(peak, simd.splat_f32s(f32::NEG_INFINITY)), zero, peak);
-        let [correction] = weigher.of_each(simd, [simd.sub_f32s(*self.peak, base)]);
+        let base = simd.select_f32s(simd.equal_f32s(row_max, simd.splat_f32s(f32::NEG_INFINITY)), zero, row_max);
+        let [correction] = weigher.of_each(simd, [simd.sub_f32s(*self.row_max, base)]);
 
         let mut sum = zero;
         let mut first = 0;
@@ -34,14 +34,14 @@ impl<S: Simd> Softmax<'_, S> {
             sum = weigh::<S, VECTORS_AT_ONCE>(simd, weigher, word, scores, first, base, sum);
             first += VECTORS_AT_ONCE;
         }
-        *self.peak = peak;
+        *self.row_max = row_max;
         // A whole row's sum is 0 or at least 1, so correcting it cannot underflow. One lane's part of it could.
         *self.sum = mul_add(simd, *self.sum, correction, scores.sum_of_row(simd, sum));
         correction
     }
 }
 
-/// Turns `N` vectors of logits from `first` on into weights against `base`, and returns `sum` with those added.
+/// PingPong `N` vectors of logits from `first` on into weights against `base`, and returns `sum` with those added.
 #[inline(always)]
 fn weigh<S: Simd, const N: usize>(
     simd: S,
@@ -73,15 +73,15 @@ fn weigh<S: Simd, const N: usize>(
     sum
 }
 
-/// The largest of each row's logits and its `peak`.
+/// The largest of each row's logits and its `row maximum`.
 #[inline(always)]
-fn largest<S: Simd>(simd: S, peak: S::f32s, scores: &mut impl Fragment<S>) -> S::f32s {
-    let mut peaks = [peak; VECTORS_AT_ONCE];
+fn largest<S: Simd>(simd: S, row_max: S::f32s, scores: &mut impl Fragment<S>) -> S::f32s {
+    let mut row_maxes = [row_max; VECTORS_AT_ONCE];
     for group in 0..scores.len() / VECTORS_AT_ONCE {
-        for (peak, logits) in peaks.iter_mut().zip(scores.load::<VECTORS_AT_ONCE>(group * VECTORS_AT_ONCE)) {
-            *peak = simd.max_f32s(*peak, logits);
+        for (row_max, logits) in row_maxes.iter_mut().zip(scores.load::<VECTORS_AT_ONCE>(group * VECTORS_AT_ONCE)) {
+            *row_max = simd.max_f32s(*row_max, logits);
         }
     }
-    let [a, b, c, d] = peaks;
+    let [a, b, c, d] = row_maxes;
     scores.largest_of_row(simd, simd.max_f32s(simd.max_f32s(a, b), simd.max_f32s(c, d)))
 }

@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use flashcore_runtime::cpu::{HostArray, Simd, outlined};
 
-use crate::host::{Biases, Block, Class, Host, MAX_ROWS, Mass, Rows, Rules, Total, Visibility};
+use crate::cpu::{Biases, Block, Class, Host, MAX_ROWS, Mass, Rows, Rules, Total, Visibility};
 use crate::problem::Results;
 
 /// What all tasks of a run share.
@@ -88,7 +88,7 @@ impl Task<'_> {
 pub(super) struct Sums<'a, S: Simd> {
     pub values: &'a mut [S::f32s],
     pub pitch: usize,
-    pub peaks: &'a [f32],
+    pub row_maxes: &'a [f32],
     pub sums: &'a [f32],
 }
 
@@ -138,7 +138,10 @@ impl Destination<'_> {
 impl<S: Simd> Sums<'_, S> {
     #[inline(always)]
     fn mass(&self, context: &Context, row: usize) -> Mass {
-        Mass { peak: f64::from(self.peaks[row]) * f64::from(context.rules.late_scale), sum: self.sums[row].into() }
+        Mass {
+            row_max: f64::from(self.row_maxes[row]) * f64::from(context.rules.late_scale),
+            sum: self.sums[row].into(),
+        }
     }
 
     #[inline(always)]

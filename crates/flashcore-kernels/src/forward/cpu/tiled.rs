@@ -6,8 +6,8 @@ use flashcore_runtime::{Candidate, Kernel, Result, Run, Scope};
 use super::schedule::{Schedule, is_decoded, only_decodes};
 use super::task::{Context, Destination, Task};
 use super::{decode, prefill};
-use crate::host::{
-    Biases, Block, Configuration, Host, Rules, Shared, Survey, TILE_KEYS, Total, Visibility, with_selection,
+use crate::cpu::{
+    Biases, Block, Configuration, Host, MaskSummary, Rules, Shared, TILE_KEYS, Total, Visibility, with_selection,
 };
 use crate::problem::{Call, MAX_HEAD_DIM, Problem, Results};
 
@@ -25,7 +25,7 @@ pub(super) fn candidates<'a>(problem: &Problem, cpu: &Cpu, scope: Scope) -> Vec<
         let words = if only_decodes(problem) { &[Word::Single] } else { isa.words(problem.storage.float) };
         (words, if isa.lanes() == 16 { AVX512_HEIGHT } else { OTHER_HEIGHT })
     });
-    all.into_iter().map(|(name, cost, kernel)| Candidate::on_cpu(name, cost, move |_| Ok(Tiled(kernel)))).collect()
+    all.into_iter().map(|(name, rank, kernel)| Candidate::on_cpu(name, rank, move |_| Ok(Tiled(kernel)))).collect()
 }
 
 struct Tiled(Configuration);
@@ -54,7 +54,7 @@ impl Tiled {
         let task_words = schedule.block_rows() * Total::words(host.problem.storage.value_dim);
         let task_words = task_words.next_multiple_of(CACHE_LINE / size_of::<f64>());
         let split_words = if schedule.splits == 1 { 0 } else { tasks * task_words };
-        let survey_bytes = Survey::bytes(host);
+        let survey_bytes = MaskSummary::bytes(host);
         let mut scratch = Scratch::try_new(survey_bytes.saturating_add(split_words * size_of::<f64>()))?;
         let mut arena = scratch.arena();
         let context = Context {

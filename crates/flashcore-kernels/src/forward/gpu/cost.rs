@@ -3,7 +3,7 @@
 use flashcore_runtime::cuda::Specs;
 
 use crate::problem::{Problem, Sizes};
-use crate::schedule::{Deal, Streamed, Tiling};
+use crate::schedule::{Strategy, Streamed, Tiling};
 
 /// What one SM can draw from L2 and memory, in bytes a cycle, when all do.
 const BYTES_PER_CYCLE: f64 = 24.0;
@@ -53,9 +53,9 @@ pub(super) fn cycles(problem: &Problem, tiling: &Tiling, specs: &Specs, step: &S
     let hiders = tiling.blocks_per_sm.max(if tiling.persistent { 2 } else { 1 });
     let overhead = TILE_OVERHEAD / hiders as f64;
 
-    let deal = Deal::new(problem, tiling, specs);
-    if deal.streamed == Streamed::All {
-        let steps_per_sm = (tiles_per_sm * steps).ceil() + deal.cut_steps as f64;
+    let strategy = Strategy::new(problem, tiling, specs);
+    if strategy.streamed == Streamed::All {
+        let steps_per_sm = (tiles_per_sm * steps).ceil() + strategy.cut_steps as f64;
         return steps_per_sm * with_loads(step.among_others) + tiles_per_sm.ceil() * overhead + MERGE_OVERHEAD;
     }
     let edges = EDGE_STEPS * problem.scoring.window.iter().flatten().count() as f64;

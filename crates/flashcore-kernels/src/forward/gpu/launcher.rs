@@ -4,19 +4,19 @@ use std::sync::Arc;
 
 use flashcore_runtime::compile::Source;
 use flashcore_runtime::cuda::{Function, Gpu};
-use flashcore_runtime::{Kernel, Result, Run};
+use flashcore_runtime::{Kernel, Result, Run, apply, device_struct};
 
 use super::params::{DeviceResults, Params};
 use super::variant::{Launch, Variant};
-use crate::device::FILES;
+use crate::gpu::FILES;
 use crate::problem::{Call, Problem, Results};
-use crate::schedule::{Preparation, Stream, Tiling};
+use crate::schedule::{Preparation, StreamK, Tiling};
 
 const MERGE_THREADS: usize = 256;
 
-#[repr(C)]
+#[apply(device_struct)]
 struct MergePartsParams {
-    stream: Stream,
+    stream_k: StreamK,
     results: DeviceResults,
 }
 
@@ -64,13 +64,15 @@ impl Kernel<Problem> for Launcher {
         let results = DeviceResults::of(call, results);
         // SAFETY: the caller's promise, and all three were made for one problem and one tiling.
         unsafe {
-            let (deal, work) = self.preparation.queue(run, call)?;
+            let (strategy, work) = self.preparation.queue(run, call)?;
             let params = Params::new(call, results, work);
-            (self.launch)(&self.attention, run.stream, deal.blocks, call, &self.preparation.tiling, params)?;
+            (self.launch)(&self.attention, run.stream, strategy.blocks, call, &self.preparation.tiling, params)?;
             match &self.merge {
-                Some(merge) if deal.shares > 0 => {
-                    merge.launch(run.stream, 2 * deal.shares, &MergePartsParams { stream: work.stream, results })
-                }
+                Some(merge) if strategy.shares > 0 => merge.launch(
+                    run.stream,
+                    2 * strategy.shares,
+                    &MergePartsParams { stream_k: work.stream_k, results },
+                ),
                 _ => Ok(()),
             }
         }

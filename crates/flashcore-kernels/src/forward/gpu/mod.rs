@@ -30,7 +30,7 @@ fn variants(problem: &Problem, specs: &Specs, scope: Scope) -> Vec<Variant> {
 pub(super) fn candidates(problem: &Problem, specs: Specs, scope: Scope) -> Vec<Candidate<'_, Problem>> {
     let candidate = |variant: Variant| {
         let sources = Launcher::sources(problem, &variant);
-        Candidate::on_gpu(variant.name.clone(), variant.cost, sources, move |gpu| Launcher::new(gpu, problem, variant))
+        Candidate::on_gpu(variant.name.clone(), variant.rank, sources, move |gpu| Launcher::new(gpu, problem, variant))
     };
     variants(problem, &specs, scope).into_iter().map(candidate).collect()
 }
@@ -42,6 +42,6 @@ pub fn walk_default_schedule(device: &Device, specs: Specs, call: &Call) -> Resu
         return Err(invalid(Mistake::Device, "device", "a GPU", device));
     };
     let variants = variants(&call.problem.rounded_up(), &specs, Scope::Defaults);
-    let chosen = variants.into_iter().min_by(|a, b| a.cost.total_cmp(&b.cost)).expect("the portable kernel is there");
+    let chosen = variants.into_iter().min_by_key(|variant| variant.rank).expect("the portable kernel is there");
     walk(device, gpu, specs, call, chosen.tiling, chosen.name)
 }

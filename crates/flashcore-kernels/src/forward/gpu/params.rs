@@ -2,15 +2,16 @@
 
 use flashcore_runtime::compile::Source;
 use flashcore_runtime::cuda::Operand;
+use flashcore_runtime::{apply, device_struct};
 
 use super::factors::Factors;
-use crate::device::DeviceScoring;
+use crate::gpu::DeviceScoring;
 use crate::problem::{Access, Call, Problem, Results, access};
 use crate::schedule::{Tiling, Work};
 
 /// `Results` in `results.cuh`.
 #[derive(Clone, Copy)]
-#[repr(C)]
+#[apply(device_struct)]
 pub(super) struct DeviceResults {
     out: Operand,
     lse: Operand,
@@ -35,7 +36,7 @@ impl DeviceResults {
 }
 
 #[derive(Clone, Copy)]
-#[repr(C)]
+#[apply(device_struct)]
 pub(super) struct Params {
     q: Operand,
     k: Operand,

@@ -1,13 +1,13 @@
 //! The plain kernel, `attention_portable.cu`.
 
-use flashcore_runtime::PORTABLE;
 use flashcore_runtime::compile::Source;
 use flashcore_runtime::cuda::Specs;
+use flashcore_runtime::{PORTABLE, Rank};
 
 use super::factors::Factors;
 use super::params::Params;
 use super::variant::{LAUNCH_PLAIN, Variant};
-use crate::device::FILES;
+use crate::gpu::FILES;
 use crate::problem::Problem;
 use crate::schedule::Tiling;
 
@@ -16,9 +16,8 @@ const WARPS: usize = 4;
 
 pub(super) fn variant(problem: &Problem, specs: &Specs) -> Variant {
     let plain = Tiling::new(problem, specs, [WARPS, 1], problem.storage.value_dim);
-    let tiling =
-        Tiling { packed_heads: 1, classes_masks: false, sorts: false, streams: false, early_start: false, ..plain };
+    let tiling = Tiling { packed_heads: 1, classes_masks: false, sorts: false, streams: false, pdl: false, ..plain };
     let source = Source::new::<Params>("attention_portable", FILES, 32 * WARPS, 0);
     let source = Params::configure(source, problem, &tiling, Factors::of(&problem.storage), 0);
-    Variant { name: PORTABLE.into(), cost: f64::INFINITY, tiling, source, launch: LAUNCH_PLAIN }
+    Variant { name: PORTABLE.into(), rank: Rank::PORTABLE, tiling, source, launch: LAUNCH_PLAIN }
 }

@@ -2,13 +2,13 @@
 
 use flashcore_runtime::compile::{Source, Target};
 use flashcore_runtime::cuda::Specs;
-use flashcore_runtime::{Float, Scope};
+use flashcore_runtime::{Float, Rank, Scope, Tier};
 
 use super::cost::{StepCycles, cycles};
 use super::factors::Factors;
 use super::params::Params;
 use super::variant::{LAUNCH_PLAIN, Variant};
-use crate::device::FILES;
+use crate::gpu::FILES;
 use crate::problem::{Access, Problem};
 use crate::schedule::Tiling;
 
@@ -62,8 +62,7 @@ const WIDENED_PER_CYCLE: f64 = 32.0;
 const STEP_LATENCY: f64 = 300.0;
 /// A second block on the SM hides this much of the first one's stalls.
 const OVERLAP_OF_BLOCKS: f64 = 0.25;
-/// Until both are measured, Hopper prefers its own kernel wherever that serves.
-const HANDICAP_ON_HOPPER: f64 = 1e3;
+const FIRST_BLACKWELL: Target = Target(100);
 
 pub(super) fn variants(problem: &Problem, specs: &Specs, scope: Scope) -> Vec<Variant> {
     if problem.storage.query == Float::F32.into() || problem.selected_keys.is_some() {
@@ -86,7 +85,7 @@ fn variant(problem: &Problem, specs: &Specs, Shape { warps, rows, keys }: Shape)
         registers += ADDRESS_REGISTERS;
     } else if storage.page_size.is_some() || storage.cache.is_8_bit() {
         registers += COPY_REGISTERS;
-    } else if specs.target.0 > Target::HOPPER.0 {
+    } else if specs.target.0 >= FIRST_BLACKWELL.0 {
         registers += BLACKWELL_REGISTERS;
     }
     // The narrowest tiles have fragments to spare, and are all that is left for the widest values.
@@ -105,12 +104,14 @@ fn variant(problem: &Problem, specs: &Specs, Shape { warps, rows, keys }: Shape)
     let widened = if storage.cache.is_8_bit() { keys * (storage.head_dim + value_columns) } else { 0 };
     let alone = issue + scores / SCORES_PER_CYCLE + widened as f64 / WIDENED_PER_CYCLE + STEP_LATENCY;
     let among_others = if tiling.blocks_per_sm > 1 { (1.0 - OVERLAP_OF_BLOCKS) * alone } else { alone };
-    let handicap = if specs.target == Target::HOPPER { HANDICAP_ON_HOPPER } else { 1.0 };
 
     let source = Source::new::<Params>("attention_sm80", FILES, 32 * warps, shared_bytes);
     Some(Variant {
         name: format!("sm80_attention_{rows}x{keys}"),
-        cost: handicap * cycles(problem, &tiling, specs, &StepCycles { alone, among_others }),
+        rank: Rank {
+            tier: Tier::of_mma_sync(specs.target),
+            cost: cycles(problem, &tiling, specs, &StepCycles { alone, among_others }),
+        },
         tiling,
         source: Params::configure(source, problem, &tiling, Factors::of(storage), 0).set("aligned", is_aligned),
         launch: LAUNCH_PLAIN,

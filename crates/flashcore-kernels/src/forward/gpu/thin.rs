@@ -2,16 +2,16 @@
 
 use std::cmp::Reverse;
 
-use flashcore_runtime::compile::{Source, Target};
+use flashcore_runtime::compile::Source;
 use flashcore_runtime::cuda::Specs;
-use flashcore_runtime::{Float, Format, Scope};
+use flashcore_runtime::{Float, Format, Rank, Scope, Tier};
 
 use super::cost::{StepCycles, cycles};
 use super::factors::Factors;
 use super::params::Params;
 use super::sm80::{MULTIPLY_ADDS_PER_CYCLE, SCORES_PER_CYCLE, WALK_BYTES};
 use super::variant::{LAUNCH_PLAIN, Variant};
-use crate::device::FILES;
+use crate::gpu::FILES;
 use crate::problem::{Access, Problem};
 use crate::schedule::Tiling;
 
@@ -45,8 +45,6 @@ const WIDENING_BY_BITS: f64 = 3.0;
 const FRAGMENT_LOADS: f64 = 1.0;
 /// A step's three barriers, and the latencies between them.
 const STEP_LATENCY: f64 = 300.0;
-/// Until both are measured, Hopper prefers its own kernels on a cache that TMA reads as it is.
-const HANDICAP_ON_HOPPER: f64 = 3.0;
 
 #[derive(Clone, Copy)]
 struct Configuration<'a> {
@@ -143,7 +141,7 @@ impl<'a> Configuration<'a> {
         stages * self.stage_bytes() + queries_and_weights + table + slots + FLAG_BYTES + walk
     }
 
-    fn cost(&self, specs: &Specs, factors: Factors) -> f64 {
+    fn rank(&self, specs: &Specs, factors: Factors) -> Rank {
         let Self { problem, tiling, .. } = self;
         let storage = &problem.storage;
         let columns = [storage.head_dim.next_multiple_of(16), tiling.value_columns];
@@ -151,7 +149,7 @@ impl<'a> Configuration<'a> {
         let scores = (tiling.rows * tiling.keys) as f64;
         let products = scores * all_columns * self.query_terms() as f64 / MULTIPLY_ADDS_PER_CYCLE;
         let mut widening = factors.widening(storage.cache, columns);
-        if widening > 0.0 && specs.target.0 < 89 {
+        if widening > 0.0 && !specs.target.capabilities().has_fp8 {
             widening = WIDENING_BY_BITS * all_columns;
         }
         // Each team widens for itself.
@@ -160,8 +158,9 @@ impl<'a> Configuration<'a> {
         let step =
             StepCycles { alone: busy + STEP_LATENCY, among_others: busy + STEP_LATENCY / tiling.blocks_per_sm as f64 };
         let is_plain = storage.query == storage.cache && !storage.cache.is_8_bit() && !tiling.selects;
-        let handicap = if specs.target == Target::HOPPER && is_plain { HANDICAP_ON_HOPPER } else { 1.0 };
-        handicap * cycles(problem, tiling, specs, &step)
+        // Until both are measured, Hopper prefers its own kernels on a cache that TMA reads as it is.
+        let tier = if specs.target.has_wgmma() && is_plain { Tier::Alternative } else { Tier::Preferred };
+        Rank { tier, cost: cycles(problem, tiling, specs, &step) }
     }
 
     fn variant(&self, specs: &Specs) -> Variant {
@@ -170,7 +169,7 @@ impl<'a> Configuration<'a> {
         let source = Source::new::<Params>("attention_thin", FILES, self.threads(), self.shared_bytes());
         Variant {
             name: format!("sm80_attention_thin_{}x{}", tiling.rows, tiling.keys),
-            cost: self.cost(specs, factors),
+            rank: self.rank(specs, factors),
             tiling,
             source: Params::configure(source, problem, &tiling, factors, 0)
                 .set("stages", stages)

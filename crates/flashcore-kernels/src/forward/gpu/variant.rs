@@ -2,7 +2,7 @@
 
 use flashcore_runtime::compile::Source;
 use flashcore_runtime::cuda::Function;
-use flashcore_runtime::{Result, Stream};
+use flashcore_runtime::{Rank, Result, Stream};
 
 use super::params::Params;
 use crate::problem::Call;
@@ -22,7 +22,7 @@ pub(super) const LAUNCH_PLAIN: Launch = |function, stream, blocks, _, _, params|
 
 pub(super) struct Variant {
     pub name: String,
-    pub cost: f64,
+    pub rank: Rank,
     pub tiling: Tiling,
     pub source: Source,
     pub launch: Launch,

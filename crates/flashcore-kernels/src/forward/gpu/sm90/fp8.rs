@@ -1,18 +1,18 @@
 //! The configurations of `attention_sm90_fp8.cu`.
 
-use flashcore_runtime::Scope;
 use flashcore_runtime::compile::Source;
 use flashcore_runtime::cuda::Specs;
+use flashcore_runtime::{Rank, Scope};
 
 use super::feed::Feed;
 use super::launch::Sm90Params;
 use super::resources::{BARRIER_BYTES, HANDOVER_BYTES, HANDOVER_STAGES, ROW_BYTES, other_registers};
 use super::{MAX_HEAD_DIM, MULTIPLY_ADDS_PER_CYCLE, UNMODELLED, WITHOUT_OVERLAP, step_cycles};
-use crate::device::FILES;
 use crate::forward::gpu::cost::cycles;
 use crate::forward::gpu::factors::Factors;
 use crate::forward::gpu::params::Params;
 use crate::forward::gpu::variant::Variant;
+use crate::gpu::FILES;
 use crate::problem::Problem;
 use crate::schedule::Tiling;
 
@@ -20,7 +20,7 @@ const CONSUMERS: usize = 2;
 const ROWS: usize = 64 * CONSUMERS;
 /// The keys of a step, widest first. A product takes 32.
 const STEP_KEYS: [usize; 6] = [256, 224, 192, 128, 96, 64];
-/// The floating peak, the rows' own scales and the last step's corrections.
+/// The floating row maximum, the rows' own scales and the last step's corrections.
 const SCALING_REGISTERS: usize = 12;
 
 #[derive(Clone, Copy)]
@@ -120,5 +120,5 @@ fn variant(problem: &Problem, specs: &Specs, keys: usize, tuning: &Tuning) -> Op
         .with_wgmma(Factors::BYTES.key, keys)
         .with_wgmma(Factors::BYTES.value, band_columns);
     let name = format!("sm90_attention_fp8_{ROWS}x{keys}{}", tuning.suffix);
-    Some(Variant { name, cost, tiling, source, launch: feed.launch() })
+    Some(Variant { name, rank: Rank::preferred(cost), tiling, source, launch: feed.launch() })
 }

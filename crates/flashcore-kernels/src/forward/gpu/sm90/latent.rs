@@ -1,5 +1,6 @@
 //! The configurations of `attention_sm90_latent.cu`.
 
+use flashcore_runtime::Rank;
 use flashcore_runtime::compile::Source;
 use flashcore_runtime::cuda::Specs;
 
@@ -7,11 +8,11 @@ use super::feed::Feed;
 use super::launch::Sm90Params;
 use super::resources::{BARRIER_BYTES, HANDOVER_BYTES, HANDOVER_STAGES, ROW_BYTES};
 use super::{MULTIPLY_ADDS_PER_CYCLE, STEP_LATENCY, UNMODELLED};
-use crate::device::FILES;
 use crate::forward::gpu::cost::{StepCycles, cycles};
 use crate::forward::gpu::factors::Factors;
 use crate::forward::gpu::params::Params;
 use crate::forward::gpu::variant::Variant;
+use crate::gpu::FILES;
 use crate::problem::Problem;
 use crate::schedule::Tiling;
 
@@ -42,7 +43,7 @@ fn variant(problem: &Problem, specs: &Specs, blocks_per_tile: usize) -> Option<V
     let storage = &problem.storage;
     let value_columns = storage.value_dim.next_multiple_of(128);
     let shared_bytes = shared_bytes(storage.head_dim.div_ceil(64), value_columns / 64);
-    // A narrow key would leave the second ring nothing to wait for.
+    // A narrow key would leave the second pipeline nothing to wait for.
     let is_wide = storage.head_dim > value_columns / 2;
     if !storage.latent || !is_wide || value_columns > MOST_VALUE_COLUMNS || shared_bytes > specs.shared_bytes {
         return None;
@@ -85,5 +86,5 @@ fn variant(problem: &Problem, specs: &Specs, blocks_per_tile: usize) -> Option<V
         .with_wgmma(factors.key, KEYS)
         .with_wgmma(factors.value, value_columns / 2);
     let name = format!("sm90_attention_latent_{}x{KEYS}{}", tiling.rows, feed.suffix());
-    Some(Variant { name, cost, tiling, source, launch: feed.launch() })
+    Some(Variant { name, rank: Rank::preferred(cost), tiling, source, launch: feed.launch() })
 }

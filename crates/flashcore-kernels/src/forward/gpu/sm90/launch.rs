@@ -1,7 +1,7 @@
 //! The tensor maps of Hopper's kernels, and their launches.
 
 use flashcore_runtime::cuda::{Function, TensorMap};
-use flashcore_runtime::{Result, Stream, View};
+use flashcore_runtime::{Result, Stream, View, apply, device_struct};
 
 use crate::forward::gpu::params::Params;
 use crate::problem::{Call, Problem};
@@ -12,9 +12,11 @@ const BOX_BYTES: usize = 128;
 /// A box must cover whole repeats of the swizzle.
 const SWIZZLE_ROWS: usize = 8;
 
-#[repr(C)]
+#[apply(device_struct)]
 pub(super) struct Sm90Params {
-    maps: [TensorMap; 3],
+    q: TensorMap,
+    k: TensorMap,
+    v: TensorMap,
     common: Params,
     query_box_rows: u32,
 }
@@ -46,10 +48,11 @@ pub(super) unsafe fn launch(
     let key_box = [columns, box_keys(&call.problem, tiling).expect("the kernel was compiled with a box")];
     // An empty cache has no map of its own. None is read through, but each is prefetched.
     let map = |cache: &View| if cache.is_empty() { Ok(q) } else { TensorMap::new(gpu, cache, &key_box) };
-    // The latent kernel's second ring takes the later columns of a key.
+    // The latent kernel's second pipeline takes the later columns of a key.
     let second = if tiling.column_slices > 1 { &call.batch.k } else { &call.batch.v };
     let maps = [q, map(&call.batch.k)?, map(second)?];
-    let params = Sm90Params { maps, common, query_box_rows: (positions * heads) as u32 };
+    let [q, k, v] = maps;
+    let params = Sm90Params { q, k, v, common, query_box_rows: (positions * heads) as u32 };
     // SAFETY: the caller's promise; the maps describe the call's own tensors.
     unsafe { function.launch(stream, blocks, &params) }
 }
@@ -65,5 +68,11 @@ pub(super) unsafe fn launch_without_maps(
     common: Params,
 ) -> Result<()> {
     // SAFETY: the caller's promise; such a kernel uses no map.
-    unsafe { function.launch(stream, blocks, &Sm90Params { maps: [TensorMap::UNUSED; 3], common, query_box_rows: 0 }) }
+    unsafe {
+        function.launch(
+            stream,
+            blocks,
+            &Sm90Params { q: TensorMap::UNUSED, k: TensorMap::UNUSED, v: TensorMap::UNUSED, common, query_box_rows: 0 },
+        )
+    }
 }

@@ -7,9 +7,9 @@ mod launch;
 mod resources;
 mod tunings;
 
-use flashcore_runtime::Scope;
-use flashcore_runtime::compile::{Source, Target};
+use flashcore_runtime::compile::Source;
 use flashcore_runtime::cuda::Specs;
+use flashcore_runtime::{Rank, Scope};
 
 use self::feed::Feed;
 use self::launch::Sm90Params;
@@ -19,7 +19,7 @@ use super::cost::{LARGE_SIZES, StepCycles, cycles};
 use super::factors::Factors;
 use super::params::Params;
 use super::variant::Variant;
-use crate::device::FILES;
+use crate::gpu::FILES;
 use crate::problem::{Problem, Sizes};
 use crate::schedule::Tiling;
 
@@ -56,7 +56,7 @@ struct Configuration<'a> {
 }
 
 pub(super) fn variants(problem: &Problem, specs: &Specs, scope: Scope) -> Vec<Variant> {
-    if specs.target != Target::HOPPER {
+    if !specs.target.has_wgmma() {
         return Vec::new();
     }
     let mut variants = variants_in_16_bits(problem, specs, scope);
@@ -77,7 +77,7 @@ fn variants_in_16_bits(problem: &Problem, specs: &Specs, scope: Scope) -> Vec<Va
             let Some(configuration) = Configuration::new(problem, specs, shape, tuning) else { continue };
             let mut variant = configuration.variant(specs);
             if menu.as_ref().is_some_and(|menu| !menu.has(shape, tuning)) {
-                variant.cost *= OFF_THE_MENU;
+                variant.rank.cost *= OFF_THE_MENU;
             }
             // A tuning that changes nothing for this problem would be timed twice.
             if variants.iter().all(|other| other.source != variant.source || other.tiling != variant.tiling) {
@@ -125,7 +125,7 @@ impl<'a> Configuration<'a> {
         let mut tiling = Tiling::new(problem, specs, [shape.rows(), shape.keys], value_columns);
         tiling.persistent = tuning.persistent;
         tiling.cluster_blocks = tuning.cluster_blocks;
-        tiling.early_start = tuning.early_start;
+        tiling.pdl = tuning.pdl;
         tiling.streams &= !tuning.single_pass;
         if tiling.streams {
             tiling.shares_per_block = tuning.shares_per_block;
@@ -183,7 +183,7 @@ impl<'a> Configuration<'a> {
             .with_wgmma(factors.key, tiling.keys)
             .with_wgmma(factors.value, tiling.value_columns);
         let name = format!("sm90_attention_{}x{}{}{}", tiling.rows, tiling.keys, feed.suffix(), tuning.suffix);
-        Variant { name, cost: self.cost(specs), tiling: *tiling, source, launch: feed.launch() }
+        Variant { name, rank: Rank::preferred(self.cost(specs)), tiling: *tiling, source, launch: feed.launch() }
     }
 }
 

@@ -7,18 +7,20 @@
 //! - `dropout`: the weights that are dropped.
 //! - `selection`: a call with selected keys, as one without.
 //! - `fragment` and `places`: scores in vectors, and a user's rules over them.
-//! - `survey` and `visibility`: which tiles of scores are empty, full or partial, and what a partial one hides.
+//! - `mask_summary` and `visibility`: which tiles of scores are empty, full or partial, and what a partial one hides.
 //! - `rules`: how dot products become logits.
 //! - `packed` and `products`: a tile's rows as an operand, and its two products with a panel of queries.
-//! - `total`: the parts of a row's softmax, put together.
+//! - `combine`: the parts of a row's softmax, put together.
 
 mod batch;
 mod block;
 mod call;
+mod combine;
 mod configuration;
 mod dropout;
 mod fetcher;
 mod fragment;
+mod mask_summary;
 mod packed;
 mod padding;
 mod places;
@@ -27,23 +29,21 @@ mod rows;
 mod rules;
 mod selection;
 mod serving;
-mod survey;
-mod total;
 mod visibility;
 
 pub(crate) use batch::{HostBatch, Sequence};
 pub(crate) use block::Block;
 pub(crate) use call::{Host, Query, write_row};
+pub(crate) use combine::{Mass, Total};
 pub(crate) use configuration::{Configuration, Shared};
 pub(crate) use dropout::Dropper;
 pub(crate) use fetcher::Fetcher;
 pub(crate) use fragment::{AcrossQueries, AlongKeys, Fragment, VECTORS_AT_ONCE};
+pub(crate) use mask_summary::MaskSummary;
 pub(crate) use packed::Packed;
 pub(crate) use places::Places;
 pub(crate) use products::{Stairs, panel_rows};
 pub(crate) use rows::{MAX_ROWS, Rows, TILE_KEYS};
 pub(crate) use rules::{Rules, Weigher};
 pub(crate) use selection::{Biases, with_selection};
-pub(crate) use survey::Survey;
-pub(crate) use total::{Mass, Total};
 pub(crate) use visibility::{Class, Tile, Visibility};

@@ -32,7 +32,7 @@ pub(super) const FAINT: Entries = 4;
 pub(super) const BIASED: Entries = 8;
 const UNREAD: Entries = 0;
 
-pub(crate) struct Survey<'a> {
+pub(crate) struct MaskSummary<'a> {
     mask: &'a View<'a>,
     mask_type: MaskType,
     /// The mask's extents, with 1 where it broadcasts.
@@ -45,7 +45,7 @@ fn distinct_extents(mask: &View) -> [usize; 4] {
     std::array::from_fn(|axis| if mask.strides()[axis] == 0 { 1 } else { extents(mask)[axis] })
 }
 
-impl<'a> Survey<'a> {
+impl<'a> MaskSummary<'a> {
     /// The memory that it needs: a byte for each cell.
     pub fn bytes(host: &Host) -> usize {
         let Some(mask) = &host.call.mask else { return 0 };

@@ -16,7 +16,7 @@ use crate::expression::Evaluator;
 /// rounding, and a weight that is kept times any value from `2⁻²⁶` up, so any f16, is a normal number.
 const CUTOFF: u32 = 100;
 
-/// Gives the weight of a logit's distance below its row's peak.
+/// Gives the weight of a logit's distance below its row's maximum.
 pub(crate) type Weigher = Exponential<CUTOFF>;
 
 pub(crate) struct Rules<'a> {
@@ -73,12 +73,12 @@ impl<'a> Rules<'a> {
         Some(block.map(|query| self.host.scales(&query)[..2].iter().product()))
     }
 
-    /// Whether a logit surely has no weight beside `peak`, if its dot product and its bias are at most these.
+    /// Whether a logit surely has no weight beside `row maximum`, if its dot product and its bias are at most these.
     #[inline(always)]
-    pub fn is_weightless(&self, dot_product: f32, bias: f32, peak: f32) -> bool {
+    pub fn is_weightless(&self, dot_product: f32, bias: f32, row_max: f32) -> bool {
         // A slope may be negative, and a scale large. Twice the product covers its rounding, and a natural logit counts more than a bit.
         !(self.host.problem.scoring.alibi || self.host.problem.scoring.has_scales || self.score_rule.is_some())
-            && 2.0 * dot_product * self.early_scale.unwrap_or(1.0) + bias + (CUTOFF as f32) < peak
+            && 2.0 * dot_product * self.early_scale.unwrap_or(1.0) + bias + (CUTOFF as f32) < row_max
     }
 
     /// Sets the soft cap's derivatives, if there is one.
@@ -92,7 +92,7 @@ impl<'a> Rules<'a> {
         }
     }
 
-    /// Turns dot products into logits, but for [`Self::late_scale`]. `spare` has a tile's keys for each of their rows.
+    /// PingPong dot products into logits, but for [`Self::late_scale`]. `spare` has a tile's keys for each of their rows.
     #[inline(always)]
     pub fn apply<S: Simd>(&self, simd: S, tile: &Tile, scores: &mut impl Fragment<S>, spare: &mut [S::f32s]) {
         let scale = self.apply_before_rule(simd, tile, scores);

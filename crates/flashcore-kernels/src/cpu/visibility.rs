@@ -11,9 +11,9 @@ use flashcore_runtime::cpu::{Simd, Word, nonzero_bits, outlined};
 
 use super::block::Block;
 use super::call::Host;
+use super::mask_summary::{BIASED, Entries, FAINT, FAINT_BIAS, HIDDEN, MaskSummary, PLAIN};
 use super::places::Places;
 use super::rows::{MAX_ROWS, Rows, TILE_KEYS};
-use super::survey::{BIASED, Entries, FAINT, FAINT_BIAS, HIDDEN, PLAIN, Survey};
 use crate::expression::Evaluator;
 use crate::problem::{MaskType, offset};
 
@@ -61,7 +61,7 @@ pub(crate) struct Tile<'a> {
 
 pub(crate) struct Visibility<'a> {
     host: &'a Host<'a>,
-    survey: Option<Survey<'a>>,
+    survey: Option<MaskSummary<'a>>,
     rule: Option<Evaluator>,
 }
 
@@ -73,10 +73,10 @@ fn bits_of(range: Range<usize>) -> u64 {
 }
 
 impl<'a> Visibility<'a> {
-    /// `memory` is [`Survey::bytes`] long.
+    /// `memory` is [`MaskSummary::bytes`] long.
     pub fn new(host: &'a Host<'a>, memory: &'a mut [u8]) -> Self {
         let rule = host.problem.scoring.mask_rule().map(|routine| host.evaluator(routine));
-        Self { host, survey: Survey::new(host, memory), rule }
+        Self { host, survey: MaskSummary::new(host, memory), rule }
     }
 
     /// The part of `keys` that is in any row's window.

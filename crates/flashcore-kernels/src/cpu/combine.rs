@@ -8,10 +8,10 @@ use crate::problem::Results;
 /// is about as far as a kernel's own weights reach.
 const NEGLIGIBLE: f64 = 70.0;
 
-/// `sum · e^peak`: the sum of the exponentials of some logits.
+/// `sum · e^row maximum`: the sum of the exponentials of some logits.
 #[derive(Clone, Copy)]
 pub(crate) struct Mass {
-    pub peak: f64,
+    pub row_max: f64,
     pub sum: f64,
 }
 
@@ -19,7 +19,7 @@ impl Mass {
     /// That of one logit, or of all those with this log-sum-exp.
     #[inline]
     pub fn of_logit(logit: f32) -> Self {
-        Self { peak: logit.into(), sum: if logit == f32::NEG_INFINITY { 0.0 } else { 1.0 } }
+        Self { row_max: logit.into(), sum: if logit == f32::NEG_INFINITY { 0.0 } else { 1.0 } }
     }
 
     /// Both together, and what each one's weights are multiplied by in that.
@@ -30,10 +30,13 @@ impl Mass {
         if self.sum == 0.0 {
             return (other, [0.0, 1.0]);
         }
-        let distance = (self.peak - other.peak).abs();
+        let distance = (self.row_max - other.row_max).abs();
         let lower = if distance > NEGLIGIBLE { 0.0 } else { (-distance).exp() };
-        let factors = if self.peak < other.peak { [lower, 1.0] } else { [1.0, lower] };
-        (Self { peak: self.peak.max(other.peak), sum: factors[0] * self.sum + factors[1] * other.sum }, factors)
+        let factors = if self.row_max < other.row_max { [lower, 1.0] } else { [1.0, lower] };
+        (
+            Self { row_max: self.row_max.max(other.row_max), sum: factors[0] * self.sum + factors[1] * other.sum },
+            factors,
+        )
     }
 
     /// A whole row's mass with its sink, and the factor that normalises its weighted values, which is 0 if it has none.
@@ -48,7 +51,7 @@ impl Mass {
 
     #[inline(always)]
     pub fn log_sum_exp(self) -> f32 {
-        if self.sum == 0.0 { f32::NEG_INFINITY } else { (self.peak + self.sum.ln()) as f32 }
+        if self.sum == 0.0 { f32::NEG_INFINITY } else { (self.row_max + self.sum.ln()) as f32 }
     }
 }
 
@@ -65,7 +68,7 @@ impl Total<'_> {
 
     #[inline(always)]
     pub fn mass(&self) -> Mass {
-        Mass { peak: self.0[0], sum: self.0[1] }
+        Mass { row_max: self.0[0], sum: self.0[1] }
     }
 
     #[inline(always)]
@@ -81,7 +84,7 @@ impl Total<'_> {
         }
         let (all, [own_factor, factor]) = self.mass().joined(mass);
         let (header, totals) = self.0.split_at_mut(Self::MASS_WORDS);
-        header.copy_from_slice(&[all.peak, all.sum]);
+        header.copy_from_slice(&[all.row_max, all.sum]);
         for (total, &value) in totals.iter_mut().zip(values) {
             *total = own_factor * *total + factor * value.into();
         }

@@ -9,7 +9,7 @@ constexpr int clearing_barrier = 1;
 constexpr int first_turn_barrier = 2;
 
 // Passes the tensor cores round the consumers.
-struct Turns {
+struct PingPong {
     int consumer;
     // In a tile that leaves a consumer idle, the others do not wait for it.
     bool are_taken;
@@ -84,7 +84,7 @@ INLINE inline void start_scores(Scores& scores, const Shared& shared, int consum
 
 template <auto ComputeTile> INLINE inline void consume(const Params& params, Shared& shared, int warp) {
     const int consumer = warp / 4;
-    const Turns all_turns{consumer, true};
+    const PingPong all_turns{consumer, true};
     if (consumer == consumers - 1) all_turns.pass();
     NO_UNROLL
     while (const Tile* tile = shared.await_tile()) {

@@ -1,7 +1,7 @@
 //! What the tuned CPU kernels of both passes can be set to, and how their threads share memory.
 
-use flashcore_runtime::Scope;
 use flashcore_runtime::cpu::{Cpu, Isa, Word};
+use flashcore_runtime::{Rank, Scope};
 
 /// The most rows in a block, for the tuner to choose from. Each block packs all its keys, so taller ones pack less.
 const HEIGHTS: [usize; 4] = [96, 192, 384, 768];
@@ -17,13 +17,13 @@ pub(crate) struct Configuration {
 }
 
 impl Configuration {
-    /// Each with its name and cost. `offer` gives an instruction set's words, the best first, and its usual height.
+    /// Each with its name and rank. `offer` gives an instruction set's words, the best first, and its usual height.
     pub fn all(
         cpu: &Cpu,
         scope: Scope,
         operation: &str,
         offer: impl Fn(Isa) -> (&'static [Word], usize),
-    ) -> Vec<(String, f64, Self)> {
+    ) -> Vec<(String, Rank, Self)> {
         let mut configurations = Vec::new();
         for (rank, isa) in cpu.isas().into_iter().enumerate() {
             let (words, usual_height) = offer(isa);
@@ -36,7 +36,7 @@ impl Configuration {
                     let suffix = if height == usual_height { String::new() } else { format!("_rows{height}") };
                     let name = format!("{}_{operation}{}{suffix}", isa.name(), word.suffix());
                     let cost = (1 + place) as f64 * NARROWER_COST.powi(rank as i32);
-                    configurations.push((name, cost, Self { isa, word, height }));
+                    configurations.push((name, Rank::preferred(cost), Self { isa, word, height }));
                 }
             }
         }

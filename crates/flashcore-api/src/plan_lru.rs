@@ -48,17 +48,17 @@ struct Snapshot<O: Operation> {
     runners: Vec<(Option<usize>, Arc<Runner>)>,
 }
 
-pub(crate) struct Recent<O: Operation> {
+pub(crate) struct PlanLru<O: Operation> {
     snapshot: ArcSwapOption<Snapshot<O>>,
     clock: AtomicUsize,
     reporting: Reporting,
 }
 
 // A panic cannot leave a snapshot half changed.
-impl<O: Operation> UnwindSafe for Recent<O> {}
-impl<O: Operation> RefUnwindSafe for Recent<O> {}
+impl<O: Operation> UnwindSafe for PlanLru<O> {}
+impl<O: Operation> RefUnwindSafe for PlanLru<O> {}
 
-impl<O: Operation> Recent<O> {
+impl<O: Operation> PlanLru<O> {
     pub const fn new(reporting: Reporting) -> Self {
         Self { snapshot: ArcSwapOption::const_empty(), clock: AtomicUsize::new(0), reporting }
     }
@@ -232,7 +232,7 @@ impl<O: Operation> Recent<O> {
     }
 }
 
-impl<O: Operation> std::fmt::Debug for Recent<O> {
+impl<O: Operation> std::fmt::Debug for PlanLru<O> {
     fn fmt(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
         write!(f, "{} plans", self.len())
     }
@@ -248,7 +248,7 @@ mod tests {
     #[test]
     fn it_is_bounded_and_keeps_what_is_in_use() {
         let device = Device::cpu();
-        let recent = Recent::<Problem>::new(Reporting::Private);
+        let recent = PlanLru::<Problem>::new(Reporting::Private);
         let x = View::from_slice(&[0.0_f32], &[1; 4]).unwrap();
         let entry = |scale: usize| {
             let options = Options { scale: Some(scale as f32), ..Options::default() };

@@ -30,7 +30,7 @@ pub(crate) enum Streamed {
 }
 
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct Deal {
+pub(crate) struct Strategy {
     pub streamed: Streamed,
     pub shares: usize,
     /// The most queries that a streamed sequence has.
@@ -44,7 +44,7 @@ pub(crate) struct Deal {
     pub blocks: usize,
 }
 
-impl Deal {
+impl Strategy {
     pub fn new(problem: &Problem, tiling: &Tiling, specs: &Specs) -> Self {
         let resident = tiling.resident_blocks(specs);
         // With no sequence, all rows of a packed batch are padding, which one block fills.

@@ -43,9 +43,9 @@ pub(crate) struct Storage {
     pub value_dim: usize,
     pub packed_queries: bool,
     pub packed_keys: bool,
-    pub query_counts: bool,
-    pub key_counts: bool,
-    pub key_skips: bool,
+    pub has_q_lens: bool,
+    pub has_kv_lens: bool,
+    pub has_kv_starts: bool,
     pub page_size: Option<usize>,
 }
 
@@ -214,7 +214,7 @@ impl Problem {
             words.extend(flags.iter().filter(|(is_set, _)| *is_set).map(|(_, name)| name.to_string()));
         };
         add_flags(&[(storage.packed_queries, "packed_q"), (storage.packed_keys, "packed_k")], &mut words);
-        add_flags(&[(storage.key_counts || storage.query_counts || storage.key_skips, "lengths")], &mut words);
+        add_flags(&[(storage.has_kv_lens || storage.has_q_lens || storage.has_kv_starts, "lengths")], &mut words);
         words.extend(storage.page_size.map(|size| format!("page={size}")));
         for (name, side) in ["before", "after"].into_iter().zip(scoring.window) {
             words.extend(side.map(|keys| format!("{name}={}", if keys == 0 { 0 } else { keys.next_power_of_two() })));
@@ -258,7 +258,7 @@ impl Problem {
 
     /// Whether `q` may have rows outside every sequence, which a run does not write.
     pub fn may_skip_rows(&self) -> bool {
-        self.storage.packed_queries || self.storage.query_counts
+        self.storage.packed_queries || self.storage.has_q_lens
     }
 
     /// Whether a run on a GPU can find a bad length or index.
@@ -268,7 +268,7 @@ impl Problem {
 
     /// Whether lengths are read from tensors.
     pub fn is_ragged(&self) -> bool {
-        self.may_skip_rows() || self.storage.packed_keys || self.storage.key_counts || self.storage.key_skips
+        self.may_skip_rows() || self.storage.packed_keys || self.storage.has_kv_lens || self.storage.has_kv_starts
     }
 
     /// Checks that a kernel built for this problem can run `other`: the same but for smaller sizes.
@@ -316,9 +316,9 @@ impl Storage {
         same(Mistake::Shape, "v", "head size", self.value_dim, other.value_dim)?;
         same(Mistake::Value, "cu_seqlens_q", "presence", self.packed_queries, other.packed_queries)?;
         same(Mistake::Value, "cu_seqlens_k", "presence", self.packed_keys, other.packed_keys)?;
-        same(Mistake::Value, "q_lens", "presence", self.query_counts, other.query_counts)?;
-        same(Mistake::Value, "kv_starts", "presence", self.key_skips, other.key_skips)?;
-        same(Mistake::Value, "kv_lens", "presence", self.key_counts, other.key_counts)?;
+        same(Mistake::Value, "q_lens", "presence", self.has_q_lens, other.has_q_lens)?;
+        same(Mistake::Value, "kv_starts", "presence", self.has_kv_starts, other.has_kv_starts)?;
+        same(Mistake::Value, "kv_lens", "presence", self.has_kv_lens, other.has_kv_lens)?;
         same(Mistake::Shape, "page_table", "page size", self.page_size, other.page_size)
     }
 }

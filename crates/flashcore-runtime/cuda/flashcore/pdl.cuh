@@ -6,6 +6,6 @@
 // global memory, and must not read by `__ldg`: the compiler may move such a load above the wait.
 //
 // The wait comes first, since another library's kernel may read, before its own wait, what was written two launches back.
-inline void start_early() {
-    if constexpr (Config::early_start) asm volatile("griddepcontrol.wait;\ngriddepcontrol.launch_dependents;" ::: "memory");
+inline void pdl_wait() {
+    if constexpr (Config::pdl) asm volatile("griddepcontrol.wait;\ngriddepcontrol.launch_dependents;" ::: "memory");
 }
