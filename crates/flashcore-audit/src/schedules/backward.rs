@@ -29,7 +29,7 @@ fn follow(walk: &BackwardWalk) -> Result<u64, String> {
     let mut blocks = BinaryHeap::from(vec![Reverse(0); walk.resident_blocks]);
     // For each record: the turns that it has had, and when the next may start.
     let mut records: HashMap<u32, (u32, u64)> = HashMap::new();
-    for unit in &walk.units {
+    for unit in &walk.work_list {
         let mut block = blocks.peek_mut().expect("there is a block");
         let mut now = block.0;
         // A block has one buffer for its sums, so it can be one step ahead of its turn.
@@ -52,7 +52,7 @@ fn follow(walk: &BackwardWalk) -> Result<u64, String> {
 fn yardstick(walk: &BackwardWalk, heads: usize) -> u64 {
     // A tile's parts are neighbours in the list.
     let mut pieces = Vec::new();
-    let mut units = walk.units.as_slice();
+    let mut units = walk.work_list.as_slice();
     while let Some(first) = units.first() {
         let (tile, rest) = units.split_at(first.parts as usize);
         let steps: usize = tile.iter().map(|part| part.steps.len()).sum();

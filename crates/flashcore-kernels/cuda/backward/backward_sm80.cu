@@ -15,8 +15,8 @@ using Operands = Tiles<tile_keys>;
 // One tile has a row for each key: its weights, and then its dS.
 constexpr u32 scores_at = Operands::end;
 constexpr u32 facts_at = scores_at + 4 * tile_rows * tile_keys;
-constexpr u32 unit_at = facts_at + Facts::bytes;
-static_assert(unit_at + sizeof(Unit) == Config::shared_bytes);
+constexpr u32 work_tile_at = facts_at + Facts::bytes;
+static_assert(work_tile_at + sizeof(WorkTile) == Config::shared_bytes);
 
 using KeySums = Squares<tile_keys, Config::head_dim>;
 using ValueSums = Squares<tile_keys, Config::value_dim>;
@@ -31,7 +31,7 @@ template <bool Transposed> inline SharedTile<tile_keys, Transposed> weights_tile
 
 template <bool Transposed> inline SharedTile<tile_keys, Transposed> gradients_tile() { return {shared_base() + scores_at, tile_rows / 16}; }
 
-INLINE inline void share_scores(const Params& params, const Unit& unit, const Step& step) {
+INLINE inline void share_scores(const Params& params, const WorkTile& work_tile, const Step& step) {
     const auto share = [](const ScoreSquare& square, int i, int j) INLINE {
         const auto store = [&](int column, const u32 (&pairs)[4]) INLINE {
             const u32 row = column / 64 * tile_keys + Operands::Scores::first_row(i);
@@ -42,7 +42,7 @@ INLINE inline void share_scores(const Params& params, const Unit& unit, const St
         store(Operands::Scores::first_column(j), square.rounded_weights[0]);
         store(tile_rows + Operands::Scores::first_column(j), rounded[0]);
     };
-    Operands::for_each_square(params, unit.sequence, unit.first_key(), step, facts_at, share);
+    Operands::for_each_square(params, work_tile.sequence, work_tile.first_key(), step, facts_at, share);
 }
 
 // The block has the record to itself for its turn, so it needs no atomics.
@@ -77,52 +77,52 @@ INLINE inline void add_query_sums(float* sums, bool is_first) {
     for_each_four(d_q, [](const float* four, float* place) INLINE { store_global(place, four[0], four[1], four[2], four[3]); });
 }
 
-INLINE inline void take_steps(const Params& params, const Unit& unit, KeySums& d_k, ValueSums& d_v) {
+INLINE inline void take_steps(const Params& params, const WorkTile& work_tile, KeySums& d_k, ValueSums& d_v) {
     StepWalk walk;
-    if (!walk.has_next(params, unit)) return;
+    if (!walk.has_next(params, work_tile)) return;
     Step step = walk.take();
-    Operands::copy_keys(params, unit.sequence, unit.kv_head, unit.first_key());
-    Operands::copy_queries(params, unit.sequence, step, facts_at);
+    Operands::copy_keys(params, work_tile.sequence, work_tile.kv_head, work_tile.first_key());
+    Operands::copy_queries(params, work_tile.sequence, step, facts_at);
     wait_for_copies();
     if (Config::has_masks) make_keys_finite<Config::threads>(shared_base());
     __syncthreads();
     NO_UNROLL
     for (bool more = true; more;) {
-        share_scores(params, unit, step);
+        share_scores(params, work_tile, step);
         __syncthreads();
         d_v.add_product<tile_rows>(weights_tile<false>(), Operands::d_out<true>());
         d_k.add_product<tile_rows>(gradients_tile<false>(), Operands::q<true>());
 
-        const u32 record = step.record(params, unit);
-        const bool is_first = step.turn == 0;
-        if (threadIdx.x == awaiting_thread && !is_first) await_count(params.turns + record, step.turn);
+        const u32 record = step.record(params, work_tile);
+        const bool is_first = step.dq_order == 0;
+        if (threadIdx.x == awaiting_thread && !is_first) semaphore_wait(params.dq_semaphores + record, step.dq_order);
         __syncthreads();
-        more = walk.has_next(params, unit);
+        more = walk.has_next(params, work_tile);
         if (more) {
             step = walk.take();
-            Operands::copy_queries(params, unit.sequence, step, facts_at);
+            Operands::copy_queries(params, work_tile.sequence, step, facts_at);
         }
         add_query_sums(params.sums_of(record), is_first);
         wait_for_copies();
         __syncthreads();
-        if (threadIdx.x == passing_thread) raise_count(params.turns + record);
+        if (threadIdx.x == passing_thread) semaphore_release(params.dq_semaphores + record);
         __syncwarp();  // Spare barrier: it only gathers the warp for the products.
     }
 }
 
 template <int Columns>
-INLINE inline void store_sums(const Params& params, const Unit& unit, const Operand<Element>& gradient, Squares<tile_keys, Columns>& sums,
+INLINE inline void store_sums(const Params& params, const WorkTile& work_tile, const Operand<Element>& gradient, Squares<tile_keys, Columns>& sums,
                               float factor) {
     sums.for_each([&](Fragment<16>& square, int i, int j) INLINE {
-        const int key = unit.first_key() + sums.first_row(i);
+        const int key = work_tile.first_key() + sums.first_row(i);
         const int column = sums.first_column(j);
-        Element* first = key_row(gradient, unit.sequence, unit.kv_head, key) + column * gradient.column_stride;
+        Element* first = key_row(gradient, work_tile.sequence, work_tile.kv_head, key) + column * gradient.column_stride;
         const auto row_at = [&](int row) { return first + row * gradient.row_stride; };
         square.scale_rows({factor, factor});
         if (Columns % 8 == 0 && params.gradients_are_aligned) {
-            store_lines(square, unit.sequence.keys - key, min(16, Columns - column), row_at, shared_base() + threadIdx.x / 32 * line_staging_bytes);
+            store_lines(square, work_tile.sequence.keys - key, min(16, Columns - column), row_at, shared_base() + threadIdx.x / 32 * line_staging_bytes);
         } else {
-            store_elements(square, unit.sequence.keys - key, Columns - column, row_at, gradient.column_stride);
+            store_elements(square, work_tile.sequence.keys - key, Columns - column, row_at, gradient.column_stride);
         }
     });
 }
@@ -131,23 +131,23 @@ static_assert(warps * line_staging_bytes <= facts_at);
 extern "C" __global__ void __launch_bounds__(Config::threads, Config::blocks_per_sm) backward_sm80(const __grid_constant__ Params params) {
     pdl_wait();
     // By ticket and not by the block's index, since the hardware promises no order in which blocks start.
-    Unit& unit = *shared_array<Unit>(unit_at);
+    WorkTile& work_tile = *shared_array<WorkTile>(work_tile_at);
     if (threadIdx.x == 0) {
-        const u32 ticket = atomicAdd(params.units.tickets, 1);
-        unit.sequence.index = -1;
-        if (ticket < *params.units.count) unit = params.units.list[ticket];
+        const u32 ticket = atomicAdd(params.work_list.tile_counter, 1);
+        work_tile.sequence.index = -1;
+        if (ticket < *params.work_list.count) work_tile = params.work_list.list[ticket];
     }
     __syncthreads();
-    if (unit.sequence.index < 0) return;
+    if (work_tile.sequence.index < 0) return;
 
     KeySums d_k;
     ValueSums d_v;
-    take_steps(params, unit, d_k, d_v);
+    take_steps(params, work_tile, d_k, d_v);
     const auto for_each_fragment = [&](auto visit) INLINE {
         d_k.for_each([&](Fragment<16>& square, int, int) INLINE { visit(square); });
         d_v.for_each([&](Fragment<16>& square, int, int) INLINE { visit(square); });
     };
-    if (!PartsOfWarp(params.units, unit, threadIdx.x / 32).gather(for_each_fragment)) return;
-    store_sums(params, unit, params.d_k, d_k, params.key_factor());
-    store_sums(params, unit, params.d_v, d_v, params.value_factor());
+    if (!PartsOfWarp(params.work_list, work_tile, threadIdx.x / 32).gather(for_each_fragment)) return;
+    store_sums(params, work_tile, params.d_k, d_k, params.key_factor());
+    store_sums(params, work_tile, params.d_v, d_v, params.value_factor());
 }

@@ -23,8 +23,8 @@ extern "C" __global__ void __launch_bounds__(Config::threads) finish_queries(con
     const int head = params.work.head_groups.take(slot);
     const u32 record = params.record(head, slot);
     // The first key tile stores where the others add, so the sums of rows that see no key were never written.
-    const bool has_sums = params.turns[record] > 0;
-    const Tile tile = params.work.tile_in_slot(slot, head);
+    const bool has_sums = params.dq_semaphores[record] > 0;
+    const Tile tile = params.work.tile_at(slot, head);
     const float factor = params.key_factor();
 
     // An item is 8 columns of two rows: half of what eight lanes of the tensor cores' layout hold between them. The next

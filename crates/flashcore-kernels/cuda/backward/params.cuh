@@ -5,7 +5,7 @@
 #pragma once
 #include "attention/rules.cuh"
 #include "backward/fixed_point.cuh"
-#include "backward/unit.cuh"
+#include "backward/work_tile.cuh"
 
 using Element = Config::Element;
 
@@ -63,10 +63,10 @@ struct Params {
     u32 outputs_are_aligned, gradients_are_aligned;
     Scoring scoring;
     Work work;
-    Units units;
+    WorkList work_list;
     float* facts;
     float* sums;
-    u32* turns;
+    u32* dq_semaphores;
     // For each record, a byte from each warp of `prepare_rows.cu`: whether one of its rows has a coarse log-sum-exp.
     u64* coarse_marks;
     u64* all_table_sums;
@@ -74,10 +74,10 @@ struct Params {
 
     int heads() const { return work.head_groups.value; }
 
-    u32 record(int head, u32 slot) const { return head * work.slots.value + slot; }
+    u32 record(int head, u32 slot) const { return head * work.total_row_tiles.value + slot; }
 
     u32 record(const Sequence& sequence, int head, int position) const {
-        return record(head, work.first_slot(sequence.index, sequence.query_start) + position / Config::tile_rows);
+        return record(head, work.row_tile_offset(sequence.index, sequence.query_start) + position / Config::tile_rows);
     }
 
     float* facts_of(u32 record) const { return facts + u64(record) * Facts::count; }

@@ -1,5 +1,5 @@
-// The first launch of the backward pass. A block writes the facts of one record, and one more lists the units.
-#include "backward/plan_units.cuh"
+// The first launch of the backward pass. A block writes the facts of one record, and one more lists the work tiles.
+#include "backward/planner.cuh"
 #include "backward/row_sums.cuh"
 #include "flashcore/pdl.cuh"
 
@@ -51,8 +51,8 @@ INLINE inline float dot_of_outputs(const Params& params, const Sequence& sequenc
 
 INLINE inline void prepare_record(const Params& params, u32 slot, int head) {
     const u32 record = params.record(head, slot);
-    if (!Config::exact && threadIdx.x == 0) params.turns[record] = 0;
-    const Tile tile = params.work.tile_in_slot(slot, head);
+    if (!Config::exact && threadIdx.x == 0) params.dq_semaphores[record] = 0;
+    const Tile tile = params.work.tile_at(slot, head);
     const Sequence& sequence = tile.sequence;
     const auto row_in_pass = [](int pass) { return pass * rows_per_pass + threadIdx.x / lanes_per_row; };
 
@@ -100,7 +100,7 @@ INLINE inline void prepare_record(const Params& params, u32 slot, int head) {
 extern "C" __global__ void __launch_bounds__(Config::threads) prepare_rows(const __grid_constant__ Params params) {
     pdl_wait();
     if (blockIdx.x == 0) {
-        if (!Config::exact) Planner(params.work, params.units).plan();
+        if (!Config::exact) Planner(params.work, params.work_list).plan();
         return;
     }
     // The rows that the next launch needs first come last, and are then still in L2.

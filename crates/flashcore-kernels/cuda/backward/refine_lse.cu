@@ -23,7 +23,7 @@ INLINE inline void refine_record(const Params& params, u32 record) {
 
 extern "C" __global__ void __launch_bounds__(Config::threads, 2) refine_lse(const __grid_constant__ Params params) {
     pdl_wait();
-    const u32 records = params.heads() * params.work.slots.value;
+    const u32 records = params.heads() * params.work.total_row_tiles.value;
     NO_UNROLL
     for (u64 first = blockIdx.x; first < records; first += 32 * gridDim.x) {
         const u64 own = first + lane_index() * gridDim.x;

@@ -122,7 +122,7 @@ template <int Columns> class StepScores {
     }
 
   public:
-    // Dropout's words for this thread's two keys, which last as long as the unit.
+    // Dropout's words for this thread's two keys, which last as long as the work tile.
     struct KeyWords {
         u32 of_rows[2];
 

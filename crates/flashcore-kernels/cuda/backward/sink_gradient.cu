@@ -6,7 +6,7 @@
 extern "C" __global__ void __launch_bounds__(Config::threads) sink_gradient(const __grid_constant__ Params params) {
     pdl_wait();
     const int head = blockIdx.x;
-    const u64 rows = params.work.batch.sequences > 0 && params.work.batch.query_rows > 0 ? u64(params.work.slots.value) * Config::tile_rows : 0;
+    const u64 rows = params.work.batch.sequences > 0 && params.work.batch.query_rows > 0 ? u64(params.work.total_row_tiles.value) * Config::tile_rows : 0;
     float sum = 0.0f;
 #pragma unroll 8
     for (u64 row = threadIdx.x; row < rows; row += Config::threads) {

@@ -1,4 +1,4 @@
-// Walks a unit's steps, skips those that the masks hide, and knows each one's turn. Every lane of a warp must take part.
+// Walks a work tile's steps, skips those that the masks hide, and knows each one's turn. Every lane of a warp must take part.
 //
 // All heads of a tile of queries go together, and the walk starts at the end that the earlier key tiles reach first.
 #pragma once
@@ -13,10 +13,10 @@ struct alignas(16) Step {
     int first_position, head;
     u32 flags;
     // How many key tiles add to its record before this one.
-    u32 turn;
+    u32 dq_order;
 
-    u32 record(const Params& params, const Unit& unit) const {
-        return params.record(head, unit.first_slot + u32(first_position) / Config::tile_rows);
+    u32 record(const Params& params, const WorkTile& work_tile) const {
+        return params.record(head, work_tile.row_tile_offset + u32(first_position) / Config::tile_rows);
     }
 };
 
@@ -39,26 +39,26 @@ class StepWalk {
     u32 wanted = 0;
     int looked_at = 0;
 
-    INLINE static Step describe(const Params& params, const Unit& unit, u32 index) {
+    INLINE static Step describe(const Params& params, const WorkTile& work_tile, u32 index) {
         const Work& work = params.work;
-        const u32 row_tiles_before = index / unit.heads;
-        const int row_tile = Config::last_keys_first ? unit.row_tiles.first + row_tiles_before : unit.row_tiles.end - 1 - row_tiles_before;
-        const int head = unit.first_head + index - row_tiles_before * unit.heads;
-        const Tile tile = work.tile(unit.sequence, row_tile, head);
-        const Steps earlier = Config::last_keys_first ? Steps{unit.key_tile + 1, tile.steps.end} : Steps{tile.steps.first, unit.key_tile};
+        const u32 row_tiles_before = index / work_tile.heads;
+        const int row_tile = Config::last_keys_first ? work_tile.row_tiles.first + row_tiles_before : work_tile.row_tiles.end - 1 - row_tiles_before;
+        const int head = work_tile.first_head + index - row_tiles_before * work_tile.heads;
+        const Tile tile = work.tile(work_tile.sequence, row_tile, head);
+        const Steps earlier = Config::last_keys_first ? Steps{work_tile.key_tile + 1, tile.steps.end} : Steps{tile.steps.first, work_tile.key_tile};
         Step step{tile.first_position, head, visible | needs_all_masks, u32(earlier.count())};
 
-        const bool sees_start = work.window.first_key(unit.sequence, tile.last_position()) <= unit.first_key();
-        const bool sees_end = work.window.end_key(unit.sequence, tile.first_position) >= unit.first_key() + Config::tile_keys;
+        const bool sees_start = work.window.first_key(work_tile.sequence, tile.last_position()) <= work_tile.first_key();
+        const bool sees_end = work.window.end_key(work_tile.sequence, tile.first_position) >= work_tile.first_key() + Config::tile_keys;
         u32 flags = sees_start && sees_end ? 0 : crosses_an_edge;
         // A rule may give anything for a row past the end.
         if (Config::score_rule && tile.rows() < Config::tile_rows) flags |= crosses_an_edge;
         if (queries_are_ragged && tile.rows() < Config::tile_rows) flags |= has_stray_rows;
-        if (steps_may_have_row_max && params.coarse_marks[step.record(params, unit)]) flags |= has_row_max | crosses_an_edge;
+        if (steps_may_have_row_max && params.coarse_marks[step.record(params, work_tile)]) flags |= has_row_max | crosses_an_edge;
         if (Config::has_masks && work.classes) {
-            const u8* classes = work.classes + u64(tile.slot) * work.class_stride;
-            step.flags = classes[unit.key_tile];
-            if (step.flags & visible) step.turn = count_visible(classes, earlier.first, earlier.end);
+            const u8* classes = work.classes + u64(tile.class_row) * work.class_stride;
+            step.flags = classes[work_tile.key_tile];
+            if (step.flags & visible) step.dq_order = count_visible(classes, earlier.first, earlier.end);
         }
         step.flags |= flags;
         return step;
@@ -66,12 +66,12 @@ class StepWalk {
 
   public:
     // Whether there is another step.
-    INLINE bool has_next(const Params& params, const Unit& unit) {
-        const int count = unit.heads * unit.row_tiles.count();
+    INLINE bool has_next(const Params& params, const WorkTile& work_tile) {
+        const int count = work_tile.heads * work_tile.row_tiles.count();
         NO_UNROLL
         for (; wanted == 0 && looked_at < count; looked_at += 32) {
             const int index = looked_at + lane_index();
-            own = describe(params, unit, min(index, count - 1));
+            own = describe(params, work_tile, min(index, count - 1));
             wanted = __ballot_sync(all_lanes, index < count && own.flags & visible);
         }
         return wanted != 0;
@@ -82,6 +82,6 @@ class StepWalk {
         const int lane = lowest_lane(wanted);
         wanted &= wanted - 1;
         const auto of_lane = [&](auto value) { return __shfl_sync(all_lanes, value, lane); };
-        return {of_lane(own.first_position), of_lane(own.head), of_lane(own.flags), of_lane(own.turn)};
+        return {of_lane(own.first_position), of_lane(own.head), of_lane(own.flags), of_lane(own.dq_order)};
     }
 };

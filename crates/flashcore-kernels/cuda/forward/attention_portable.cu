@@ -1,7 +1,7 @@
 // Plain attention in f32 arithmetic: a warp for each query row, a key at a time.
 #include "flashcore/float8.cuh"
 #include "forward/padding.cuh"
-#include "schedule/scheduler.cuh"
+#include "schedule/tile_scheduler.cuh"
 
 constexpr int columns_per_lane = ceil_div(Config::value_dim, 32);
 
@@ -40,7 +40,7 @@ extern "C" __global__ void __launch_bounds__(Config::threads) attention_portable
     const Batch& batch = params.work.batch;
     fill_padding(params, warp_index(), Config::threads / 32);
     Tile tile;
-    if (!Scheduler().next(params.work, tile) || !tile.has_row(warp_index())) return;
+    if (!TileScheduler().next(params.work, tile) || !tile.has_row(warp_index())) return;
     const Sequence& sequence = tile.sequence;
     const QueryRules rules = params.rules(tile, warp_index());
     const int row = sequence.query_start + rules.position;

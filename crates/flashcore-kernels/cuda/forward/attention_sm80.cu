@@ -7,7 +7,7 @@
 #include "forward/padding.cuh"
 #include "forward/row_tile.cuh"
 #include "forward/softmax.cuh"
-#include "forward/walk.cuh"
+#include "forward/tile_loop.cuh"
 
 constexpr int tile_keys = Config::tile_keys, value_columns = Config::value_columns;
 constexpr int warps = Config::threads / 32, row_groups = Config::tile_rows / 16 / warps;
@@ -15,8 +15,8 @@ constexpr int warps = Config::threads / 32, row_groups = Config::tile_rows / 16 
 // A tile lies in shared memory as swizzled chunks of 64 columns.
 constexpr u32 head_columns = 16 * ceil_div(Config::head_dim, 16), head_chunks = ceil_div(head_columns, 64);
 constexpr u32 keys_at = head_chunks * Config::tile_rows * 128, values_at = keys_at + head_chunks * tile_keys * 128;
-constexpr u32 walk_at = values_at + ceil_div(value_columns, 64) * tile_keys * 128;
-static_assert(walk_at + walk_bytes == Config::shared_bytes);
+constexpr u32 scheduler_at = values_at + ceil_div(value_columns, 64) * tile_keys * 128;
+static_assert(scheduler_at + scheduler_bytes == Config::shared_bytes);
 
 // As `copy_elements`, for a piece that is not aligned and has to be widened.
 template <class Factor, class Stored> INLINE inline void copy_and_widen(u32 to, const Stored* from, i64 stride, int count) {
@@ -204,5 +204,5 @@ extern "C" __global__ void __launch_bounds__(Config::threads, Config::blocks_per
     attention_sm80(const __grid_constant__ Params params) {
     pdl_wait();
     fill_padding(params, warp_index(), warps);
-    for_each_tile(params.work, walk_at, [&](const Tile& tile) INLINE { compute_tile(params, tile); });
+    for_each_tile(params.work, scheduler_at, [&](const Tile& tile) INLINE { compute_tile(params, tile); });
 }

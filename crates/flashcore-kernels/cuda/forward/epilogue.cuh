@@ -50,7 +50,7 @@ INLINE inline void store_elements(const Results& results, const Tile& tile, int 
 }
 
 INLINE inline void store_part(const StreamK& stream_k, const Tile& tile, int row, const Output& out, int half, float lse) {
-    const u32 place = tile.part * stream_k.part_rows + row;
+    const u32 place = tile.split * stream_k.split_rows + row;
     if (Output::first_column() == 0) stream_k.lse[place] = lse;
     float* first = stream_k.values + place * Config::value_columns + Output::first_column();
     UNROLL
@@ -64,12 +64,12 @@ INLINE inline void store_rows(const Params& params, const Tile& tile, int first_
                               const float (&lse)[2], u32 staging) {
     const Results& results = params.results;
     const bool is_in_lines = Config::value_dim % 8 == 0 && results.out_is_aligned;
-    if (is_in_lines && !tile.is_part()) store_lines(results, tile, first_row, out, staging);
+    if (is_in_lines && !tile.is_split()) store_lines(results, tile, first_row, out, staging);
     UNROLL
     for (int half = 0; half < 2; ++half) {
         const int row = first_row + Output::row(half);
         if (row >= tile.rows()) continue;
-        if (tile.is_part()) {
+        if (tile.is_split()) {
             store_part(params.work.stream_k, tile, row, out, half, lse[half]);
             continue;
         }

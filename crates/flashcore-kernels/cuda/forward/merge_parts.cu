@@ -39,8 +39,8 @@ struct Sum {
 };
 
 INLINE inline Sum read_part(const StreamK& stream_k, u32 place, u32 piece) {
-    const float lse = stream_k.lse[place * stream_k.part_rows + piece / pieces_in_row];
-    const float4 values = reinterpret_cast<const float4*>(stream_k.values)[place * stream_k.part_rows * pieces_in_row + piece];
+    const float lse = stream_k.lse[place * stream_k.split_rows + piece / pieces_in_row];
+    const float4 values = reinterpret_cast<const float4*>(stream_k.values)[place * stream_k.split_rows * pieces_in_row + piece];
     return {lse, 1.0f, {values.x, values.y, values.z, values.w}};
 }
 

@@ -156,7 +156,7 @@ class Softmax {
             correction[half] = select(total == 0.0f, 0.0f, is_exact ? reciprocal(total) : fast_reciprocal(total));
             if (Config::dropout) correction[half] *= scoring.dropout.gain;
             if (Config::has_scales) correction[half] *= scoring.scales.of_values(tile.sequence.index, head);
-            if (Config::sinks && tile.has_start()) correction[half] *= scoring.update_with_sink(lse[half], head);
+            if (Config::sinks && tile.is_first_split()) correction[half] *= scoring.update_with_sink(lse[half], head);
         }
     }
 };

@@ -69,19 +69,19 @@ INLINE inline void store_slice(const Params& params, const Tile& tile, int first
     for (int half = 0; half < 2; ++half) {
         const int row = first_row + Output::row(half);
         const bool has_row = row < tile.rows();
-        const bool is_part = tile.is_part();
-        const u32 place = tile.part * stream_k.part_rows + row;
+        const bool is_split = tile.is_split();
+        const u32 place = tile.split * stream_k.split_rows + row;
         if (has_row && first_column == 0) {
-            if (is_part) stream_k.lse[place] = lse[half];
-            if (!is_part && results.lse.data) *row_in(results.lse, tile, row) = lse[half];
+            if (is_split) stream_k.lse[place] = lse[half];
+            if (!is_split && results.lse.data) *row_in(results.lse, tile, row) = lse[half];
         }
         Element* whole = row_in(results.out, tile, row);
         UNROLL
         for (int step = 0; step < slice_columns / 16; ++step) {
             const float4 values = four_neighbours<Order>(out, half, step);
             const int column = first_column + 16 * step;
-            if (has_row && is_part) store_global(stream_k.values + place * Config::value_columns + column, values);
-            if (has_row && !is_part) store_four(results, whole, column, values);
+            if (has_row && is_split) store_global(stream_k.values + place * Config::value_columns + column, values);
+            if (has_row && !is_split) store_four(results, whole, column, values);
         }
     }
 }

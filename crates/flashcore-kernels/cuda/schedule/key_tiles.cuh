@@ -17,7 +17,7 @@ class KeyTiles {
     INLINE void read_classes(const Work& work, const Tile& tile) {
         const int step = batch_top - lane_index();
         u32 own = step >= lowest ? visible | needs_all_masks : 0;
-        if (own && work.classes) own = work.classes[u64(tile.slot) * work.class_stride + step];
+        if (own && work.classes) own = work.classes[u64(tile.class_row) * work.class_stride + step];
         wanted = __ballot_sync(all_lanes, own & visible);
         dense = __ballot_sync(all_lanes, own & needs_dense_mask);
         blocks = __ballot_sync(all_lanes, own & needs_block_mask);

@@ -27,7 +27,7 @@ INLINE inline u32 length_of(const Work& work, const Tile& tile) {
     u32 steps = tile.steps.count();
     if (Config::has_masks && work.classes) {
         constexpr u32 visible_bits = visible * 0x01010101;
-        const uint4* classes = reinterpret_cast<const uint4*>(work.classes + u64(tile.slot) * work.class_stride);
+        const uint4* classes = reinterpret_cast<const uint4*>(work.classes + u64(tile.class_row) * work.class_stride);
         steps = 0;
 #pragma unroll 4
         for (int piece = tile.steps.first / 16; 16 * piece < tile.steps.end; ++piece) {
@@ -66,13 +66,13 @@ extern "C" __global__ void __launch_bounds__(Config::threads) order_tiles(const 
     const Work& work = params.work;
     const Order& order = work.order;
     // Later rows see more keys, so the last slots are in the first chunk.
-    const u32 first_slot = (order.chunk_count - 1 - blockIdx.x) * order.chunk_slots;
-    const u32 count = min(order.chunk_slots, params.slots - min(first_slot, params.slots));
+    const u32 row_tile_offset = (order.chunk_count - 1 - blockIdx.x) * order.chunk_slots;
+    const u32 count = min(order.chunk_slots, params.slots - min(row_tile_offset, params.slots));
     const bool offsets_fit = work.batch.expect_query_offsets();
     u32 length = 0;
     u32 new_steps = 0;
     if (threadIdx.x < count) {
-        const Tile tile = work.first_tile_in_slot(first_slot + threadIdx.x, offsets_fit);
+        const Tile tile = work.first_tile_in_slot(row_tile_offset + threadIdx.x, offsets_fit);
         length = length_of(work, tile);
         const bool starts_sequence = tile.first_position == 0 || threadIdx.x == 0;
         if (length > 0 && starts_sequence) new_steps = min(ceil_div(tile.sequence.keys, Config::tile_keys), most_steps);
@@ -89,7 +89,7 @@ extern "C" __global__ void __launch_bounds__(Config::threads) order_tiles(const 
 
     const u32 key = sort_across_block(length ? length << place_bits | (last_place - threadIdx.x) : 0, count);
     if (key > 0) {
-        const Tile tile = work.first_tile_in_slot(first_slot + last_place - (key & last_place), offsets_fit);
+        const Tile tile = work.first_tile_in_slot(row_tile_offset + last_place - (key & last_place), offsets_fit);
         order.entries[blockIdx.x * order.chunk_slots + threadIdx.x] = {
             tile.sequence.index, tile.first_position / tile_positions, tile.first_head / Config::packed_heads, offsets_fit};
     }

@@ -119,9 +119,9 @@ class Share {
             const u32 tile_start = start - skipped;
             const u32 first_share = tile_start / length;
             const u32 last_share = min((tile_start + tile_length - 1) / length, work.stream_k.shares - 1);
-            tile.part = 2 * index + (skipped == 0);
+            tile.split = 2 * index + (skipped == 0);
             if (lists_parts()) {
-                work.stream_k.parts[tile.part] = {int(last_share - first_share + 1), int(index - first_share),
+                work.stream_k.parts[tile.split] = {int(last_share - first_share + 1), int(index - first_share),
                                                 sequence.query_batch(), sequence.query_start + tile.first_position,
                                                 tile.rows(), tile.first_head, tile.slice};
             }

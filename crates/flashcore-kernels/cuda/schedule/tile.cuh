@@ -31,9 +31,9 @@ struct alignas(16) Tile {
     int slice;
     Steps steps;
     // Its row in the table of classes.
-    u32 slot;
+    u32 class_row;
     // If other blocks take some of its steps: the place for this block's part of the result.
-    int part;
+    int split;
 
     bool is_empty() const { return first_position >= sequence.queries; }
 
@@ -47,8 +47,8 @@ struct alignas(16) Tile {
 
     bool has_row(u32 row) const { return position(row) <= last_position(); }
 
-    bool is_part() const { return Config::streams && part != no_part; }
+    bool is_split() const { return Config::split_kv && split != no_part; }
 
     // Exactly one block has the first step of a tile, and accounts for its sinks. See `shares.cuh` for the places.
-    bool has_start() const { return !is_part() || part % 2 == 1; }
+    bool is_first_split() const { return !is_split() || split % 2 == 1; }
 };

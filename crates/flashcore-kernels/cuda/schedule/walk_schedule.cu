@@ -1,6 +1,6 @@
 // Takes a call's tiles as attention would, and only counts them. It is how the audit sees the real schedule.
 #include "schedule/key_tiles.cuh"
-#include "schedule/scheduler.cuh"
+#include "schedule/tile_scheduler.cuh"
 
 // `Unit` in `gpu/walk.rs`. They start as zeros.
 struct Unit {
@@ -15,7 +15,7 @@ struct WalkParams {
 };
 
 extern "C" __global__ void __launch_bounds__(Config::threads) walk_schedule(const __grid_constant__ WalkParams params) {
-    Scheduler scheduler;
+    TileScheduler scheduler;
     Tile tile;
     while (scheduler.next(params.work, tile)) {
         u32 steps = tile.steps.count();
@@ -29,8 +29,8 @@ extern "C" __global__ void __launch_bounds__(Config::threads) walk_schedule(cons
         unit.block = blockIdx.x;
         unit.tiles += 1;
         unit.steps += steps;
-        unit.streamed_tiles += is_streamed && tile.has_start();
+        unit.streamed_tiles += is_streamed && tile.is_first_split();
         unit.streamed_steps += is_streamed ? steps : 0;
-        unit.full_parts += tile.is_part() && tile.rows() == tile_positions * Config::packed_heads;
+        unit.full_parts += tile.is_split() && tile.rows() == tile_positions * Config::packed_heads;
     }
 }

@@ -61,7 +61,7 @@ struct StreamK {
     float* lse;
     u32 shares;
     // The rows that each place has room for.
-    u32 part_rows;
+    u32 split_rows;
     // Sequences of at most this many queries are in the stream, and the others' tiles are whole.
     int most_queries;
     // What cutting a tile costs, in steps.
@@ -89,7 +89,7 @@ struct Work {
     // The slots of one sequence, or of all in a packed batch.
     Divisor row_tiles;
     // The slots of all sequences. If heads have their own masks, each group of heads has as many again.
-    Divisor slots;
+    Divisor total_row_tiles;
     u32 heads_have_slots;
     Divisor head_groups, heads_per_kv_head;
     // These two are for slots that are not sorted.
@@ -103,10 +103,10 @@ struct Work {
 
     u32 members() const { return head_groups.value * Config::value_slices; }
 
-    bool is_streamed(const Sequence& sequence) const { return Config::streams && sequence.queries <= stream_k.most_queries; }
+    bool is_streamed(const Sequence& sequence) const { return Config::split_kv && sequence.queries <= stream_k.most_queries; }
 
     // In a packed batch, this leaves each sequence room for its tiles and needs no prefix sum.
-    u32 first_slot(int index, int query_start) const {
+    u32 row_tile_offset(int index, int query_start) const {
         return Config::packed_queries ? u32(query_start) / tile_positions + index : index * row_tiles.value;
     }
 
@@ -121,18 +121,18 @@ struct Work {
         tile.slice = member % Config::value_slices;
         tile.steps = steps_seen(window, sequence, tile.first_position, tile.last_position());
         if (Config::selects) tile.steps = {0, sequence.is_bad() ? 0 : int(ceil_div(selection.slots, Config::tile_keys))};
-        tile.slot = first_slot(sequence.index, sequence.query_start) + row_tile;
-        if (heads_have_slots) tile.slot += head_group * slots.value;
-        tile.part = no_part;
+        tile.class_row = row_tile_offset(sequence.index, sequence.query_start) + row_tile;
+        if (heads_have_slots) tile.class_row += head_group * total_row_tiles.value;
+        tile.split = no_part;
         return tile;
     }
 
     // For a slot among those of all sequences. `offsets_fit` is as for `Batch::sequence`.
-    INLINE Tile tile_in_slot(u32 slot, u32 member, bool offsets_fit = true) const {
+    INLINE Tile tile_at(u32 slot, u32 member, bool offsets_fit = true) const {
         if constexpr (Config::packed_queries) {
-            const auto first = [&](int index, int start) { return first_slot(index, start); };
+            const auto first = [&](int index, int start) { return row_tile_offset(index, start); };
             Sequence sequence = batch.sequence(offsets_fit ? batch.search(slot, first) : 0, offsets_fit);
-            const int row_tile = slot - first_slot(sequence.index, sequence.query_start);
+            const int row_tile = slot - row_tile_offset(sequence.index, sequence.query_start);
             // Only offsets that are out of order, or that do not start at zero, leave a slot before its sequence.
             if (row_tile < 0) sequence.queries = 0;
             return tile(sequence, max(row_tile, 0), member);
@@ -143,7 +143,7 @@ struct Work {
 
     // For a slot among those of all sequences and, if they have their own, all groups of heads.
     INLINE Tile first_tile_in_slot(u32 slot, bool offsets_fit = true) const {
-        const u32 own_slot = slots.take(slot);
-        return tile_in_slot(own_slot, slot * Config::value_slices, offsets_fit);
+        const u32 own_slot = total_row_tiles.take(slot);
+        return tile_at(own_slot, slot * Config::value_slices, offsets_fit);
     }
 };

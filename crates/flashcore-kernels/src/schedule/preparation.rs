@@ -55,7 +55,7 @@ fn classify_source(problem: &Problem, tiling: &Tiling) -> Option<Source> {
 }
 
 fn order_source(problem: &Problem, tiling: &Tiling) -> Option<Source> {
-    let may_be_needed = problem.storage.packed_queries || problem.sizes.query_rows > 1 || !tiling.streams;
+    let may_be_needed = problem.storage.packed_queries || problem.sizes.query_rows > 1 || !tiling.split_kv;
     if !tiling.sorts || !may_be_needed {
         return None;
     }

@@ -49,11 +49,12 @@ impl Strategy {
         let resident = tiling.resident_blocks(specs);
         // With no sequence, all rows of a packed batch are padding, which one block fills.
         let has_sequences = problem.sizes.sequences > 0;
-        let tiles = if has_sequences { tiling.slots(problem).saturating_mul(tiling.members(problem)) } else { 0 };
+        let tiles =
+            if has_sequences { tiling.total_row_tiles(problem).saturating_mul(tiling.members(problem)) } else { 0 };
         // The blocks of one tile write their rows of a part side by side.
         let block_rows = tiling.rows / tiling.blocks_per_tile;
-        let part_rows = block_rows.min(problem.typical_queries().min(tiling.positions()) * tiling.packed_heads);
-        let cut_steps = KEYS_PER_PART_ROW * part_rows / tiling.keys;
+        let split_rows = block_rows.min(problem.typical_queries().min(tiling.positions()) * tiling.packed_heads);
+        let cut_steps = KEYS_PER_PART_ROW * split_rows / tiling.keys;
         let streamed = if has_sequences { streamed(problem, tiling, specs, cut_steps) } else { Streamed::None };
         let (shares, streamed_queries) = match streamed {
             Streamed::None => (0, 0),
@@ -76,7 +77,7 @@ impl Strategy {
 
 impl Tiling {
     pub(super) fn shares_alone(&self, specs: &Specs) -> usize {
-        ((self.resident_blocks(specs) as f64 * self.shares_per_block) as usize).max(1)
+        ((self.resident_blocks(specs) as f64 * self.ranges_per_block) as usize).max(1)
     }
 
     pub(super) fn shares_among_tiles(&self, specs: &Specs) -> usize {
@@ -91,9 +92,9 @@ impl Tiling {
 fn streamed(problem: &Problem, tiling: &Tiling, specs: &Specs, cut_steps: usize) -> Streamed {
     let sizes = &problem.sizes;
     let members = tiling.members(problem);
-    let tiles = tiling.slots(problem).saturating_mul(members);
+    let tiles = tiling.total_row_tiles(problem).saturating_mul(members);
     let most_steps = problem.most_keys_seen().div_ceil(tiling.keys) + 1;
-    if !tiling.streams || tiles.saturating_mul(most_steps) > MOST_STREAMED_STEPS {
+    if !tiling.split_kv || tiles.saturating_mul(most_steps) > MOST_STREAMED_STEPS {
         return Streamed::None;
     }
     let enough_tiles = ENOUGH_WAVES * tiling.resident_blocks(specs) as f64;

@@ -40,9 +40,9 @@ pub(crate) struct Tiling {
     /// Whether it can take slots in the order of their real lengths.
     pub sorts: bool,
     /// Whether it can cut tiles' keys into shares. Each run decides if it does.
-    pub streams: bool,
+    pub split_kv: bool,
     /// The shares of a stream for each resident block. It is not compiled in.
-    pub shares_per_block: f64,
+    pub ranges_per_block: f64,
     /// Whether its launches may start while the one before them ends.
     pub pdl: bool,
 }
@@ -64,8 +64,8 @@ impl Tiling {
             packed_heads: packed_heads(problem, rows),
             classes_masks: skips_by_masks(problem),
             sorts: problem.is_ragged() || skips_by_masks(problem),
-            streams: may_stream(problem),
-            shares_per_block: 1.0,
+            split_kv: may_stream(problem),
+            ranges_per_block: 1.0,
             pdl: specs.has_pdl(),
         }
     }
@@ -98,7 +98,7 @@ impl Tiling {
     }
 
     /// The slots of all sequences.
-    pub fn slots(&self, problem: &Problem) -> usize {
+    pub fn total_row_tiles(&self, problem: &Problem) -> usize {
         self.row_tiles(problem).saturating_mul(problem.query_batches())
     }
 
@@ -127,7 +127,7 @@ impl Tiling {
             .set("tile_keys", self.keys)
             .set("packed_heads", self.packed_heads)
             .set("value_slices", self.value_slices(problem))
-            .set("streams", self.streams)
+            .set("split_kv", self.split_kv)
             .with_pdl(self.pdl)
     }
 

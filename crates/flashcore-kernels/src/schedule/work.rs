@@ -46,7 +46,7 @@ pub(crate) struct StreamK {
     values: u64,
     lse: u64,
     shares: u32,
-    part_rows: u32,
+    split_rows: u32,
     most_queries: i32,
     cut_steps: u32,
     cuts_alike: u32,
@@ -75,7 +75,7 @@ pub(crate) struct Work {
     pub(super) classes: u64,
     pub(super) class_stride: u32,
     row_tiles: Divisor,
-    slots: Divisor,
+    total_row_tiles: Divisor,
     heads_have_slots: u32,
     head_groups: Divisor,
     heads_per_kv_head: Divisor,
@@ -103,18 +103,18 @@ pub(crate) struct WorkspaceLayout {
 impl WorkspaceLayout {
     pub fn new(problem: &Problem, tiling: &Tiling, specs: &Specs) -> Self {
         let mask_heads = if problem.scoring.block_mask.is_some() { tiling.head_groups(problem) } else { 1 };
-        let slots = tiling.slots(problem).saturating_mul(mask_heads);
+        let slots = tiling.total_row_tiles(problem).saturating_mul(mask_heads);
         let chunks = if tiling.sorts { slots.div_ceil(CHUNK_SLOTS) } else { 0 };
         let classed_slots = if tiling.classes_masks { slots } else { 0 };
         let mut shares = 0;
-        let mut part_rows = 0;
-        if tiling.streams {
+        let mut split_rows = 0;
+        if tiling.split_kv {
             shares = tiling.shares_alone(specs);
-            part_rows = 2 * shares * rows_of_part(tiling, problem.sizes.query_rows);
+            split_rows = 2 * shares * rows_of_part(tiling, problem.sizes.query_rows);
         }
-        if tiling.streams && problem.storage.packed_queries {
+        if tiling.split_kv && problem.storage.packed_queries {
             shares = tiling.shares_among_tiles(specs);
-            part_rows = part_rows.max(2 * shares * rows_of_part(tiling, tiling.thin_queries()));
+            split_rows = split_rows.max(2 * shares * rows_of_part(tiling, tiling.thin_queries()));
         }
 
         let mut bytes = 0_usize;
@@ -126,8 +126,8 @@ impl WorkspaceLayout {
         };
         Self {
             // First, so that their lines are whole.
-            part_values: place(part_rows, tiling.value_columns * size_of::<f32>()),
-            part_lse: place(part_rows, size_of::<f32>()),
+            part_values: place(split_rows, tiling.value_columns * size_of::<f32>()),
+            part_lse: place(split_rows, size_of::<f32>()),
             parts: place(2 * shares, PART_BYTES),
             tickets: place(chunks.min(1), size_of::<u32>()),
             chunks: place(chunks, CHUNK_BYTES),
@@ -159,7 +159,7 @@ pub(super) fn classes_dense_mask(call: &Call, tiling: &Tiling) -> bool {
 /// The slots that are classed and sorted: those of all sequences, for each group of heads if heads have their own masks.
 pub(super) fn distinct_slots(call: &Call, tiling: &Tiling) -> usize {
     let heads_have_slots = call.block_mask.iter().chain(&call.full_blocks).any(differs_between_heads);
-    tiling.slots(&call.problem) * if heads_have_slots { tiling.head_groups(&call.problem) } else { 1 }
+    tiling.total_row_tiles(&call.problem) * if heads_have_slots { tiling.head_groups(&call.problem) } else { 1 }
 }
 
 /// The keys of one KV head that a section may have.
@@ -184,7 +184,7 @@ impl Work {
         let problem = &call.problem;
         let address = |offset: usize| run.workspace + offset as u64;
         let has_classes = call.block_mask.is_some() || classes_dense_mask(call, tiling);
-        let slots = tiling.slots(problem);
+        let slots = tiling.total_row_tiles(problem);
         let distinct_slots = distinct_slots(call, tiling);
         let mut order = Order::default();
         if strategy.is_sorted {
@@ -210,7 +210,7 @@ impl Work {
             values: address(layout.part_values),
             lse: address(layout.part_lse),
             shares: strategy.shares as u32,
-            part_rows: rows_of_part(tiling, strategy.streamed_queries) as u32,
+            split_rows: rows_of_part(tiling, strategy.streamed_queries) as u32,
             most_queries: if strategy.streamed == Streamed::None { -1 } else { strategy.streamed_queries as i32 },
             cut_steps: strategy.cut_steps as u32,
             cuts_alike: (strategy.streamed == Streamed::All && readers_of_keys > 1).into(),
@@ -225,7 +225,7 @@ impl Work {
             classes: if has_classes { address(layout.classes) } else { 0 },
             class_stride: class_stride(problem, tiling) as u32,
             row_tiles: Divisor::new(tiling.row_tiles(problem)),
-            slots: Divisor::new(slots),
+            total_row_tiles: Divisor::new(slots),
             heads_have_slots: (distinct_slots > slots).into(),
             head_groups: Divisor::new(tiling.head_groups(problem)),
             heads_per_kv_head: Divisor::new(problem.group()),

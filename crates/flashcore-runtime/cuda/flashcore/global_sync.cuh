@@ -3,7 +3,7 @@
 #include "flashcore/common.cuh"
 
 // Waits until the counter has reached `count`. What those who raised it had written before is then visible.
-inline void await_count(const u32* counter, u32 count) {
+inline void semaphore_wait(const u32* counter, u32 count) {
     u32 seen;
     do {
         asm volatile("ld.acquire.gpu.global.u32 %0, [%1];" : "=r"(seen) : "l"(counter) : "memory");
@@ -11,7 +11,7 @@ inline void await_count(const u32* counter, u32 count) {
 }
 
 // Adds one, and publishes what this thread, and those that it has synchronised with, wrote before.
-inline void raise_count(u32* counter) { asm volatile("red.release.gpu.global.add.u32 [%0], 1;" :: "l"(counter) : "memory"); }
+inline void semaphore_release(u32* counter) { asm volatile("red.release.gpu.global.add.u32 [%0], 1;" :: "l"(counter) : "memory"); }
 
 // By a whole warp. True for the last of `warps` to get here, which then sees all that they wrote before.
 inline bool is_last_to_arrive(u32* counter, u32 warps) {

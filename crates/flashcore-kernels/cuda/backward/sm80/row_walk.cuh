@@ -12,15 +12,15 @@ struct RowWalk {
     const Tile tile;
 
     INLINE static RowWalk of_record(const Params& params, u32 record) {
-        const u32 slot = params.work.slots.take(record);
-        return {params, params.work.tile_in_slot(slot, record)};
+        const u32 slot = params.work.total_row_tiles.take(record);
+        return {params, params.work.tile_at(slot, record)};
     }
 
     Step step() const { return {tile.first_position, tile.first_head, needs_all_masks | crosses_an_edge}; }
 
     // Calls `visit(first_key)` with each tile of keys in shared memory.
     template <class Visit> INLINE void for_each_key_tile(Visit visit) const {
-        const u8* classes = params.work.classes ? params.work.classes + u64(tile.slot) * params.work.class_stride : nullptr;
+        const u8* classes = params.work.classes ? params.work.classes + u64(tile.class_row) * params.work.class_stride : nullptr;
         Operands::copy_queries(params, tile.sequence, step(), Operands::end);
         const int end_key = min(tile.steps.end * Config::tile_keys, tile.sequence.keys);
         NO_UNROLL

@@ -39,7 +39,7 @@ struct Consumer {
 
     const UnitHandover& handover() const { return shared.handover(units_done % unit_stages); }
 
-    const Unit& unit() const { return handover().unit; }
+    const WorkTile& work_tile() const { return handover().work_tile; }
 
     // The first of this warp's 16 keys in the tile.
     int first_key() const { return 16 * (divides_roles ? warp % 4 : warp); }
@@ -62,7 +62,7 @@ struct Consumer {
 
     INLINE void await_keys() const {
         shared.keys.wait_full(key_at);
-        const KeyRange rows = params.work.window.keys_seen(unit().sequence).from(unit().first_key());
+        const KeyRange rows = params.work.window.keys_seen(work_tile().sequence).from(work_tile().first_key());
         constexpr bool may_have_stray_keys = keys_are_ragged || Config::window_left || has_unseen_last_keys;
         const bool has_stray_keys = may_have_stray_keys && uniform(rows.first > 0 || rows.end < tile_keys);
         if (!has_stray_keys && !Config::has_masks) return;
@@ -79,7 +79,7 @@ struct Consumer {
         shared.queries.wait_full(after<query_stages>(steps_done));
         step_flags = uniform(step().flags);
         if (!queries_are_ragged || !(step_flags & has_stray_rows)) return;
-        const int valid_rows = unit().sequence.queries - step().first_position;
+        const int valid_rows = work_tile().sequence.queries - step().first_position;
         await_d_outs();
         clear_rows_outside<head_chunks, tile_rows>(queries(), {0, valid_rows});
         clear_rows_outside<value_chunks, tile_rows>(d_outs(), {0, valid_rows});
@@ -91,13 +91,13 @@ struct Consumer {
     INLINE StepScores<tile_rows> scores() const {
         const Step current{step().first_position, step().head, step_flags};
         const float* facts = shared.facts(steps_done % query_stages);
-        return {params, unit().sequence, current, facts, unit().first_key() + first_key(), 0, key_words};
+        return {params, work_tile().sequence, current, facts, work_tile().first_key() + first_key(), 0, key_words};
     }
 
-    // Calls `take_step()` for each step of the unit, once its queries are there.
+    // Calls `take_step()` for each step of the work tile, once its queries are there.
     template <class TakeStep> INLINE void for_each_step(TakeStep take_step) {
         if (!uniform(handover().has_steps)) return;
-        key_words = key_words.from(params, unit().sequence, unit().first_key() + first_key());
+        key_words = key_words.from(params, work_tile().sequence, work_tile().first_key() + first_key());
         await_keys();
         NO_UNROLL
         do {
@@ -109,10 +109,10 @@ struct Consumer {
     }
 
     template <int Columns, int Width> INLINE void store(const Operand<Element>& gradient, Fragment<Width>& sums, float factor) const {
-        const Unit& unit = this->unit();
-        Element* first = key_row(gradient, unit.sequence, unit.kv_head, unit.first_key() + first_key());
+        const WorkTile& work_tile = this->work_tile();
+        Element* first = key_row(gradient, work_tile.sequence, work_tile.kv_head, work_tile.first_key() + first_key());
         const auto row_at = [&](int row) { return first + row * gradient.row_stride; };
-        const int rows = unit.keys_left() - first_key();
+        const int rows = work_tile.keys_left() - first_key();
         sums.scale_rows({factor, factor});
         if (Columns % 8 == 0 && params.gradients_are_aligned) {
             store_lines(sums, rows, Columns, row_at, shared.staging(steps_done, warp));
@@ -121,17 +121,17 @@ struct Consumer {
         }
     }
 
-    // Calls `compute_unit()` for each of the block's units.
+    // Calls `compute_unit()` for each of the block's work tiles.
     template <class ComputeUnit> INLINE void for_each_unit(ComputeUnit compute_unit) {
         NO_UNROLL
         for (;; ++units_done) {
             PipelineState<unit_stages> at = after<unit_stages>(units_done);
-            shared.units.wait_full(at);
-            if (uniform(unit().sequence.index) < 0) return;
+            shared.work_list.wait_full(at);
+            if (uniform(work_tile().sequence.index) < 0) return;
             compute_unit();
             // The staging memory is about to be written by other warps.
             sync_consumers();
-            shared.units.release(at);
+            shared.work_list.release(at);
         }
     }
 };

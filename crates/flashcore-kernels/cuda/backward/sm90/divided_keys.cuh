@@ -58,7 +58,7 @@ INLINE inline void consume_divided_keys(Consumer consumer) {
             visit(d_k);
             visit(d_v);
         };
-        if (!PartsOfWarp(params.units, consumer.unit(), consumer.warp).gather(for_each_fragment)) return;
+        if (!PartsOfWarp(params.work_list, consumer.work_tile(), consumer.warp).gather(for_each_fragment)) return;
         consumer.store<Config::head_dim>(params.d_k, d_k, params.key_factor());
         consumer.store<Config::value_dim>(params.d_v, d_v, params.value_factor());
     });

@@ -72,7 +72,7 @@ INLINE inline void consume_in_role(Consumer& consumer, const Operand<Element>& g
     consumer.for_each_unit([&]() INLINE {
         SumsOf<Columns> sums = {};
         consumer.for_each_step([&]() INLINE { take_step(consumer, sums); });
-        const PartsOfWarp parts(consumer.params.units, consumer.unit(), consumer.warp);
+        const PartsOfWarp parts(consumer.params.work_list, consumer.work_tile(), consumer.warp);
         if (parts.gather([&](auto visit) INLINE { visit(sums); })) consumer.store<Columns>(gradient, sums, factor);
     });
 }

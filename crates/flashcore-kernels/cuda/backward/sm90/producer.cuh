@@ -1,4 +1,4 @@
-// The one warp that takes a block's units, feeds their tiles by TMA, and tells the other warps what each step is.
+// The one warp that takes a block's work tiles, feeds their tiles by TMA, and tells the other warps what each step is.
 #pragma once
 #include "backward/sm90/shared.cuh"
 
@@ -23,18 +23,18 @@ class Producer {
         }
     }
 
-    INLINE void load_keys(const Unit& unit) {
+    INLINE void load_keys(const WorkTile& work_tile) {
         shared.keys.fill(key_at, Shared::queries_at, [&](u32, MBarrier done) INLINE {
-            const int row = unit.sequence.key_start + unit.first_key();
-            load_chunks<head_chunks>(all.k, shared.key(), key_chunk_bytes, done, row, unit.kv_head, unit.sequence.key_batch());
-            load_chunks<value_chunks>(all.v, shared.value(), key_chunk_bytes, done, row, unit.kv_head, unit.sequence.key_batch());
+            const int row = work_tile.sequence.key_start + work_tile.first_key();
+            load_chunks<head_chunks>(all.k, shared.key(), key_chunk_bytes, done, row, work_tile.kv_head, work_tile.sequence.key_batch());
+            load_chunks<value_chunks>(all.v, shared.value(), key_chunk_bytes, done, row, work_tile.kv_head, work_tile.sequence.key_batch());
         });
     }
 
-    INLINE void feed_step(const Unit& unit, const Step& step) {
-        const int row = unit.sequence.query_start + step.first_position;
-        const int batch = unit.sequence.query_batch();
-        const u32 record = step.record(all.common, unit);
+    INLINE void feed_step(const WorkTile& work_tile, const Step& step) {
+        const int row = work_tile.sequence.query_start + step.first_position;
+        const int batch = work_tile.sequence.query_batch();
+        const u32 record = step.record(all.common, work_tile);
         const PipelineState<query_stages> query_at = after<query_stages>(steps_fed);
         shared.queries.wait_empty(query_at);
         if (elect_one()) {
@@ -48,26 +48,26 @@ class Producer {
         shared.d_outs.fill(d_out_at, d_out_bytes, [&](u32 stage, MBarrier done) INLINE {
             load_chunks<value_chunks>(all.d_out, shared.d_out(stage), query_chunk_bytes, done, row, step.head, batch);
         });
-        give_job(steps_fed++, {record, step.turn});  // Spare wait: the sums of its last job left before these queries had room.
+        give_job(steps_fed++, {record, step.dq_order});  // Spare wait: the sums of its last job left before these queries had room.
     }
 
-    // The unit stays where it is put until this warp comes round to its stage again, so it is read from there.
+    // The work tile stays where it is put until this warp comes round to its stage again, so it is read from there.
     INLINE void feed_unit(UnitHandover& handover, MBarrier is_handed) {
-        const Unit& unit = handover.unit;
+        const WorkTile& work_tile = handover.work_tile;
         StepWalk walk;
-        bool more = walk.has_next(all.common, unit);
+        bool more = walk.has_next(all.common, work_tile);
         if (elect_one()) {
             handover.has_steps = more;
             is_handed.arrive();
         }
-        // The first queries go before the keys, whose stage the last unit holds for longer.
+        // The first queries go before the keys, whose stage the last work tile holds for longer.
         NO_UNROLL
         for (bool is_first = true; more; is_first = false) {
             Step step = walk.take();
-            more = walk.has_next(all.common, unit);
+            more = walk.has_next(all.common, work_tile);
             if (!more) step.flags |= is_last_step;
-            feed_step(unit, step);
-            if (is_first) load_keys(unit);
+            feed_step(work_tile, step);
+            if (is_first) load_keys(work_tile);
         }
     }
 
@@ -75,23 +75,23 @@ class Producer {
     Producer(const Sm90Params& all, const Shared& shared) : all(all), shared(shared) {}
 
     INLINE void produce() {
-        const Units& units = all.common.units;
+        const WorkList& work_list = all.common.work_list;
         NO_UNROLL
         while (true) {
             const PipelineState<unit_stages> at = after<unit_stages>(units_handed++);
-            shared.units.wait_empty(at);
+            shared.work_list.wait_empty(at);
             UnitHandover& handover = shared.handover(at.stage);
-            const u32 ticket = uniform(lane_index() == 0 ? atomicAdd(units.tickets, 1) : 0);
-            const bool has_unit = ticket < *units.count;
-            if (lane_index() < sizeof(Unit) / 4) {
-                reinterpret_cast<int*>(&handover.unit)[lane_index()] = has_unit ? reinterpret_cast<const int*>(units.list + ticket)[lane_index()] : -1;
+            const u32 ticket = uniform(lane_index() == 0 ? atomicAdd(work_list.tile_counter, 1) : 0);
+            const bool has_unit = ticket < *work_list.count;
+            if (lane_index() < sizeof(WorkTile) / 4) {
+                reinterpret_cast<int*>(&handover.work_tile)[lane_index()] = has_unit ? reinterpret_cast<const int*>(work_list.list + ticket)[lane_index()] : -1;
             }
             __syncwarp();
             if (!has_unit) {
-                if (elect_one()) shared.units.full(at).arrive();
+                if (elect_one()) shared.work_list.full(at).arrive();
                 break;
             }
-            feed_unit(handover, shared.units.full(at));
+            feed_unit(handover, shared.work_list.full(at));
         }
         for (u32 writer = 0; writer < writers; ++writer) give_job(steps_fed + writer, {Job::none, 0});
     }

@@ -29,7 +29,7 @@ constexpr int query_stages = 2;
 
 struct UnitHandover {
     // A sequence of -1 ends the block's work.
-    Unit unit;
+    WorkTile work_tile;
     alignas(16) u32 has_steps;
 };
 
@@ -68,8 +68,8 @@ struct Shared {
     static_assert(barriers_at + 16 * (unit_stages + 1 + query_stages + Config::d_out_stages + job_stages + writers) == Config::shared_bytes);
 
     u32 base = shared_base();
-    Pipeline<unit_stages> units{base + barriers_at, "pipeline of units"};
-    Pipeline<1> keys{units.barriers + units.barrier_bytes, "pipeline of keys and values"};
+    Pipeline<unit_stages> work_list{base + barriers_at, "pipeline of work_list"};
+    Pipeline<1> keys{work_list.barriers + work_list.barrier_bytes, "pipeline of keys and values"};
     Pipeline<query_stages> queries{keys.barriers + keys.barrier_bytes, "pipeline of queries"};
     Pipeline<Config::d_out_stages> d_outs{queries.barriers + queries.barrier_bytes, "pipeline of d_out"};
     Pipeline<job_stages> jobs{d_outs.barriers + d_outs.barrier_bytes, "pipeline of jobs"};
@@ -81,7 +81,7 @@ struct Shared {
 
     // By one thread, before the block synchronises.
     void init_barriers() const {
-        units.init(summing_warps);
+        work_list.init(summing_warps);
         keys.init(summing_warps);
         queries.init(summing_warps);
         d_outs.init(summing_warps);
@@ -104,7 +104,7 @@ struct Shared {
 
     u32 factors() const { return base + factors_at; }
 
-    // For the end of a unit, when the block has taken `steps` steps.
+    // For the end of a work tile, when the block has taken `steps` steps.
     u32 staging(u32 steps, int warp) const { return (divides_roles ? factors() : gradients(steps)) + warp * line_staging_bytes; }
 
     u32 sums() const { return base + sums_at; }

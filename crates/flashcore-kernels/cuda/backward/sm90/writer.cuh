@@ -14,7 +14,7 @@ INLINE inline void write_sums(const Params& params, const Shared& shared, u32 wr
         shared.jobs.empty(at).arrive();
 
         // The wait for the turn starts steps before the sums are there, so it mostly costs nothing.
-        if (job.turn > 0) await_count(params.turns + job.record, job.turn);
+        if (job.turn > 0) semaphore_wait(params.dq_semaphores + job.record, job.turn);
         fence_async_global();
         UNROLL
         for (u32 first_group = 0; first_group < Sums::column_groups; first_group += column_groups_in_round) {
@@ -32,6 +32,6 @@ INLINE inline void write_sums(const Params& params, const Shared& shared, u32 wr
         }
         finish_stores();
         fence_async_global();
-        raise_count(params.turns + job.record);
+        semaphore_release(params.dq_semaphores + job.record);
     }
 }

@@ -86,7 +86,7 @@ INLINE inline void gather_values(const Params& params, Shared& shared, const Til
 
 // `warp` counts within the producer's warpgroup. The first also finds the tiles.
 INLINE inline void gather(const Params& params, Shared& shared, int warp) {
-    Scheduler scheduler;
+    TileScheduler scheduler;
     NO_UNROLL
     while (true) {
         if (warp == 0) {

@@ -2,7 +2,7 @@
 #pragma once
 #include "forward/sm90/shared.cuh"
 #include "schedule/key_tiles.cuh"
-#include "schedule/scheduler.cuh"
+#include "schedule/tile_scheduler.cuh"
 
 // Q is read once. K and V are read by each tile of their head, or once if there is only one.
 constexpr Eviction query_eviction = Config::cache_hints ? Eviction::first : Eviction::normal;
@@ -104,7 +104,7 @@ INLINE inline void hand_over(Shared& shared, const Tile& tile) {
 }
 
 INLINE inline void produce(const Sm90Params& all, Shared& shared) {
-    Scheduler scheduler;
+    TileScheduler scheduler;
     Tile tile;
     NO_UNROLL
     while (scheduler.next(all.common.work, tile)) {

@@ -3,7 +3,7 @@
 #include "forward/row_tile.cuh"
 #include "forward/team.cuh"
 #include "forward/thin/terms.cuh"
-#include "forward/walk.cuh"
+#include "forward/tile_loop.cuh"
 
 constexpr int tile_keys = Config::tile_keys;
 constexpr int warps = Config::threads / 32;
@@ -27,8 +27,8 @@ constexpr u32 weights_at = queries_at + query_terms * query_term_bytes;
 constexpr u32 table_at = weights_at + query_terms * weight_term_bytes;
 constexpr u32 slots_at = table_at + Config::tile_rows * team_size * sizeof(float);
 constexpr u32 spoiled_at = slots_at + (Config::selects ? Config::stages * tile_keys * sizeof(int) : 0);
-constexpr u32 walk_at = spoiled_at + 32;
-static_assert(walk_at + walk_bytes == Config::shared_bytes && warps * sizeof(u32) <= 32);
+constexpr u32 scheduler_at = spoiled_at + 32;
+static_assert(scheduler_at + scheduler_bytes == Config::shared_bytes && warps * sizeof(u32) <= 32);
 
 // Of an even column and the next, in a tile of queries or of weights.
 inline u32 pair_offset(int row, int column) {

@@ -146,9 +146,9 @@ impl Launcher {
         if self.scheme.is_exact {
             portable::blocks(gradients)
         } else if tiling.persistent {
-            tiling.resident_blocks(&self.specs).min(arrays.units.capacity as usize)
+            tiling.resident_blocks(&self.specs).min(arrays.work_list.capacity as usize)
         } else {
-            arrays.units.capacity as usize
+            arrays.work_list.capacity as usize
         }
     }
 }

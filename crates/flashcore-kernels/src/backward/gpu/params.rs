@@ -6,7 +6,7 @@ use flashcore_runtime::{apply, device_struct};
 
 use super::tables;
 use super::variant::Scheme;
-use super::workspace::{Arrays, Units, record_facts_bytes};
+use super::workspace::{Arrays, WorkList, record_facts_bytes};
 use crate::backward::problem::coarse_lse;
 use crate::backward::{BackwardCall, GradientViews};
 use crate::expression::MAX_TABLES;
@@ -36,10 +36,10 @@ pub(super) struct Params {
     gradients_are_aligned: u32,
     scoring: DeviceScoring,
     work: Work,
-    units: Units,
+    work_list: WorkList,
     facts: u64,
     sums: u64,
-    turns: u64,
+    dq_semaphores: u64,
     coarse_marks: u64,
     all_table_sums: u64,
     pub table_sums: [u64; MAX_TABLES],
@@ -69,10 +69,10 @@ impl Params {
             gradients_are_aligned: [d_q, d_k, d_v].iter().all(rows_are_aligned).into(),
             scoring: DeviceScoring::of(forward),
             work,
-            units: arrays.units,
+            work_list: arrays.work_list,
             facts: arrays.facts,
             sums: arrays.sums,
-            turns: arrays.turns,
+            dq_semaphores: arrays.dq_semaphores,
             coarse_marks: arrays.coarse_marks,
             all_table_sums: arrays.table_sums,
             table_sums: tables::lay_out(gradients, arrays.table_sums),
@@ -90,7 +90,7 @@ impl Params {
             .set("coarse_lse", coarse_lse(problem))
     }
 
-    /// As [`Self::configure`], for a kernel that takes units.
+    /// As [`Self::configure`], for a kernel that takes work tiles.
     pub fn configure_main(source: Source, problem: &Problem, scheme: &Scheme) -> Source {
         Self::configure(source, problem, scheme)
             .set("last_keys_first", scheme.last_keys_first)

@@ -46,7 +46,7 @@ const RULE_REGISTERS: usize = 16;
 
 /// A row of a swizzled chunk.
 const ROW_BYTES: usize = 128;
-/// `staging_bytes` in `shared.cuh`; and its steps, units, jobs and barriers, but for those of `d_out`.
+/// `staging_bytes` in `shared.cuh`; and its steps, work tiles, jobs and barriers, but for those of `d_out`.
 const STAGING_BYTES: usize = 8 * 2048;
 const BOOKKEEPING_BYTES: usize = 2 * 16 + 2 * 80 + 4 * 8 + 11 * 16;
 

@@ -36,7 +36,7 @@ pub(super) struct Variant {
 #[derive(Clone, Copy)]
 pub(super) struct Scheme {
     pub tiling: Tiling,
-    /// The portable kernel works in f32 throughout, and takes no units.
+    /// The portable kernel works in f32 throughout, and takes no work tiles.
     pub is_exact: bool,
     /// Whether a head's key tiles start, and add to dQ, from the last to the first.
     pub last_keys_first: bool,
@@ -50,7 +50,7 @@ impl Scheme {
     pub fn new(problem: &Problem, specs: &Specs, [rows, keys]: [usize; 2]) -> Self {
         let plain = Tiling::new(problem, specs, [rows, keys], problem.storage.value_dim);
         Self {
-            tiling: Tiling { packed_heads: 1, sorts: false, streams: false, ..plain },
+            tiling: Tiling { packed_heads: 1, sorts: false, split_kv: false, ..plain },
             is_exact: false,
             // Masks often show the first keys to every query. All other tiles would wait for those if they came first.
             last_keys_first: problem.scoring.has_masks(),

@@ -28,7 +28,7 @@ pub struct BackwardWalk {
     /// The name of the kernel.
     pub kernel: String,
     /// In the order of their tickets.
-    pub units: Vec<WalkedUnit>,
+    pub work_list: Vec<WalkedUnit>,
     /// The blocks that the GPU holds at once.
     pub resident_blocks: usize,
 }
@@ -36,7 +36,7 @@ pub struct BackwardWalk {
 #[apply(device_struct)]
 struct WalkParams {
     common: Params,
-    units: u64,
+    work_list: u64,
     steps: u64,
 }
 
@@ -59,12 +59,12 @@ pub fn walk_backward_schedule(device: &Device, specs: Specs, call: &BackwardCall
     // The sums and the parts' places come first, and neither kernel touches them.
     let (unplaced, end) = Arrays::lay_out(&call.problem, &scheme, &specs, 0);
     let address = |tensor: &Tensor| tensor.view().as_ptr() as u64;
-    let used = Tensor::for_output(device, DType::Bool, &[(end - unplaced.units.list) as usize])?;
-    let (arrays, _) = Arrays::lay_out(&call.problem, &scheme, &specs, address(&used) - unplaced.units.list);
+    let used = Tensor::for_output(device, DType::Bool, &[(end - unplaced.work_list.list) as usize])?;
+    let (arrays, _) = Arrays::lay_out(&call.problem, &scheme, &specs, address(&used) - unplaced.work_list.list);
     let classes = Tensor::for_output(device, DType::Bool, &[preparation.workspace_bytes()])?;
     let fault_word = Tensor::zeros(device, DType::I32, &[1])?;
     let most_steps = records(problem, &scheme) * problem.sizes.max_keys.div_ceil(scheme.tiling.keys);
-    let units = Tensor::zeros(device, DType::I32, &[arrays.units.capacity as usize, 4])?;
+    let work_list = Tensor::zeros(device, DType::I32, &[arrays.work_list.capacity as usize, 4])?;
     let steps = Tensor::zeros(device, DType::I32, &[1 + most_steps, 2])?;
 
     let stream = &device.default_stream();
@@ -86,17 +86,17 @@ pub fn walk_backward_schedule(device: &Device, specs: Specs, call: &BackwardCall
         planner.launch(stream, 1, &common)?;
         walker.launch(
             stream,
-            arrays.units.capacity as usize,
-            &WalkParams { common, units: address(&units), steps: address(&steps) },
+            arrays.work_list.capacity as usize,
+            &WalkParams { common, work_list: address(&work_list), steps: address(&steps) },
         )?;
     }
     let steps = steps.to_vec::<i32>()?;
     let steps: &[[u32; 2]] = bytemuck::cast_slice(&steps);
     let mut walked = Vec::new();
-    for &[first, count, parts, _] in bytemuck::cast_slice::<i32, [u32; 4]>(&units.to_vec()?) {
+    for &[first, count, parts, _] in bytemuck::cast_slice::<i32, [u32; 4]>(&work_list.to_vec()?) {
         if parts > 0 {
             walked.push(WalkedUnit { steps: steps[first as usize..][..count as usize].to_vec(), parts });
         }
     }
-    Ok(BackwardWalk { kernel: chosen.name, units: walked, resident_blocks: scheme.tiling.resident_blocks(&specs) })
+    Ok(BackwardWalk { kernel: chosen.name, work_list: walked, resident_blocks: scheme.tiling.resident_blocks(&specs) })
 }

@@ -1,4 +1,4 @@
-//! Where the arrays of `backward/params.cuh` and `backward/unit.cuh` lie in the workspace.
+//! Where the arrays of `backward/params.cuh` and `backward/work_tile.cuh` lie in the workspace.
 
 use flashcore_runtime::check::invalid;
 use flashcore_runtime::cuda::Specs;
@@ -10,7 +10,7 @@ use crate::backward::Backward;
 use crate::backward::problem::has_offsets;
 use crate::problem::Problem;
 
-/// `summing_warps` and the size of a `Unit`, in `unit.cuh`; and `fewest_steps_in_part` in `plan_units.cuh`.
+/// `summing_warps` and the size of a `WorkTile`, in `work_tile.cuh`; and `fewest_steps_in_part` in `planner.cuh`.
 const SUMMING_WARPS: usize = 8;
 const UNIT_BYTES: usize = 64;
 const FEWEST_STEPS_IN_PART: usize = 8;
@@ -20,18 +20,18 @@ const PLACES_PER_BLOCK: usize = 4;
 const L2_SHARE: f64 = 0.5;
 /// A line of L2.
 const ALIGNMENT: usize = 128;
-/// The device numbers rows, tiles and a unit's steps in 31 bits.
+/// The device numbers rows, tiles and a work tile's steps in 31 bits.
 const MOST_ROWS: usize = 1 << 30;
 
-/// `Units` in `unit.cuh`.
+/// `WorkList` in `work_tile.cuh`.
 #[derive(Clone, Copy)]
 #[apply(device_struct)]
-pub(super) struct Units {
+pub(super) struct WorkList {
     pub list: u64,
     count: u64,
-    tickets: u64,
-    places: u64,
-    ended_parts: u64,
+    tile_counter: u64,
+    partials: u64,
+    split_semaphores: u64,
     pub capacity: u32,
     place_capacity: u32,
     resident_blocks: u32,
@@ -41,10 +41,10 @@ pub(super) struct Units {
 /// The addresses of all that the launches pass to each other.
 #[derive(Clone, Copy)]
 pub(super) struct Arrays {
-    pub units: Units,
+    pub work_list: WorkList,
     pub facts: u64,
     pub sums: u64,
-    pub turns: u64,
+    pub dq_semaphores: u64,
     pub coarse_marks: u64,
     pub table_sums: u64,
 }
@@ -64,7 +64,7 @@ pub(super) fn record_facts_bytes(problem: &Problem, scheme: &Scheme) -> usize {
 
 /// The records of a call: one for each head of each slot.
 pub(super) fn records(problem: &Problem, scheme: &Scheme) -> usize {
-    if problem.sizes.sequences == 0 { 0 } else { scheme.tiling.slots(problem) * problem.query_heads }
+    if problem.sizes.sequences == 0 { 0 } else { scheme.tiling.total_row_tiles(problem) * problem.query_heads }
 }
 
 /// The most key tiles that a KV head can have in all sequences.
@@ -117,22 +117,22 @@ impl Arrays {
             address
         };
         let sums = place(summed_records, sums_bytes);
-        let units = Units {
+        let work_list = WorkList {
             list: place(tiles + places, UNIT_BYTES),
             count: place(1, size_of::<u32>()),
-            tickets: place(1, size_of::<u32>()),
-            places: place(places, SUMMING_WARPS * 32 * scheme.place_values * size_of::<f32>()),
-            ended_parts: place(places * SUMMING_WARPS, size_of::<u32>()),
+            tile_counter: place(1, size_of::<u32>()),
+            partials: place(places, SUMMING_WARPS * 32 * scheme.place_values * size_of::<f32>()),
+            split_semaphores: place(places * SUMMING_WARPS, size_of::<u32>()),
             capacity: (tiles + places) as u32,
             place_capacity: places as u32,
             resident_blocks: resident_blocks as u32,
             steps_in_l2: ((L2_SHARE * specs.l2_bytes as f64) as usize / step_bytes).max(1) as u32,
         };
         let arrays = Self {
-            units,
+            work_list,
             sums,
             facts: place(records, record_facts_bytes(problem, scheme)),
-            turns: place(summed_records, size_of::<u32>()),
+            dq_semaphores: place(summed_records, size_of::<u32>()),
             coarse_marks: place(if has_offsets(problem) { records } else { 0 }, size_of::<u64>()),
             table_sums: place(tables::words(backward), size_of::<u64>()),
         };

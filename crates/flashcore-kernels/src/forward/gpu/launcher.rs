@@ -21,7 +21,7 @@ struct MergePartsParams {
 }
 
 fn merge_source(problem: &Problem, tiling: &Tiling) -> Option<Source> {
-    if !tiling.streams {
+    if !tiling.split_kv {
         return None;
     }
     let source = Source::new::<MergePartsParams>("merge_parts", FILES, MERGE_THREADS, 0);

@@ -16,7 +16,7 @@ const WARPS: usize = 4;
 
 pub(super) fn variant(problem: &Problem, specs: &Specs) -> Variant {
     let plain = Tiling::new(problem, specs, [WARPS, 1], problem.storage.value_dim);
-    let tiling = Tiling { packed_heads: 1, classes_masks: false, sorts: false, streams: false, pdl: false, ..plain };
+    let tiling = Tiling { packed_heads: 1, classes_masks: false, sorts: false, split_kv: false, pdl: false, ..plain };
     let source = Source::new::<Params>("attention_portable", FILES, 32 * WARPS, 0);
     let source = Params::configure(source, problem, &tiling, Factors::of(&problem.storage), 0);
     Variant { name: PORTABLE.into(), rank: Rank::PORTABLE, tiling, source, launch: LAUNCH_PLAIN }

@@ -48,8 +48,8 @@ const COPY_REGISTERS: usize = 32;
 const BLACKWELL_REGISTERS: usize = 24;
 /// More blocks would leave each too few registers.
 const MOST_BLOCKS_PER_SM: usize = 2;
-/// `walk_bytes` in `walk.cuh`.
-pub(super) const WALK_BYTES: usize = 128;
+/// `scheduler_bytes` in `tile_loop.cuh`.
+pub(super) const SCHEDULER_BYTES: usize = 128;
 
 /// An SM's tensor cores do this many multiply-adds a cycle through `mma.sync`.
 pub(super) const MULTIPLY_ADDS_PER_CYCLE: f64 = 1024.0;
@@ -91,7 +91,7 @@ fn variant(problem: &Problem, specs: &Specs, Shape { warps, rows, keys }: Shape)
     // The narrowest tiles have fragments to spare, and are all that is left for the widest values.
     let has_registers = registers <= ACCUMULATOR_REGISTERS || keys <= 16;
     let chunk_rows = storage.head_dim.div_ceil(64) * (rows + keys) + value_columns.div_ceil(64) * keys;
-    let shared_bytes = 128 * chunk_rows + if tiling.streams { WALK_BYTES } else { 0 };
+    let shared_bytes = 128 * chunk_rows + if tiling.split_kv { SCHEDULER_BYTES } else { 0 };
     if !has_registers || shared_bytes > specs.shared_bytes {
         return None;
     }

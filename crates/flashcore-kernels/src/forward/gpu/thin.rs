@@ -9,7 +9,7 @@ use flashcore_runtime::{Float, Format, Rank, Scope, Tier};
 use super::cost::{StepCycles, cycles};
 use super::factors::Factors;
 use super::params::Params;
-use super::sm80::{MULTIPLY_ADDS_PER_CYCLE, SCORES_PER_CYCLE, WALK_BYTES};
+use super::sm80::{MULTIPLY_ADDS_PER_CYCLE, SCHEDULER_BYTES, SCORES_PER_CYCLE};
 use super::variant::{LAUNCH_PLAIN, Variant};
 use crate::gpu::FILES;
 use crate::problem::{Access, Problem};
@@ -137,7 +137,7 @@ impl<'a> Configuration<'a> {
         let queries_and_weights = self.query_terms() * chunks * tiling.rows * 128;
         let table = tiling.rows * tiling.column_slices * size_of::<f32>();
         let slots = if tiling.selects { stages * tiling.keys * size_of::<i32>() } else { 0 };
-        let walk = if tiling.streams { WALK_BYTES } else { 0 };
+        let walk = if tiling.split_kv { SCHEDULER_BYTES } else { 0 };
         stages * self.stage_bytes() + queries_and_weights + table + slots + FLAG_BYTES + walk
     }
 

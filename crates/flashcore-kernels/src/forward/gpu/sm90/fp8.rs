@@ -87,7 +87,7 @@ fn variant(problem: &Problem, specs: &Specs, keys: usize, tuning: &Tuning) -> Op
     let mut tiling = Tiling::new(problem, specs, [ROWS, keys], storage.value_dim.next_multiple_of(16));
     tiling.persistent = true;
     let feed = Feed::by_tma(problem, &tiling)?;
-    let has_busy_producer = tiling.streams || storage.page_size.is_some();
+    let has_busy_producer = tiling.split_kv || storage.page_size.is_some();
     let [producer_registers, consumer_registers] = if has_busy_producer { [56, 224] } else { [40, 232] };
     let band_columns = band_columns(problem, &tiling, tuning, consumer_registers)?;
     let bytes_with = |query_stages| shared_bytes(problem, &tiling, tuning.stages, query_stages);

@@ -70,7 +70,7 @@ fn variant(problem: &Problem, specs: &Specs, blocks_per_tile: usize) -> Option<V
     let mut cost = cycles(problem, &tiling, specs, &StepCycles { alone: step, among_others: step });
     // Unsorted tiles balance only as a stream. There a pair saves half of the reads, which the model does not see.
     if blocks_per_tile > 1 {
-        cost *= if problem.is_ragged() && !tiling.streams { UNMODELLED } else { 1.0 / UNMODELLED };
+        cost *= if problem.is_ragged() && !tiling.split_kv { UNMODELLED } else { 1.0 / UNMODELLED };
     }
 
     let source = Source::new::<Sm90Params>("attention_sm90_latent", FILES, THREADS, shared_bytes);

@@ -126,12 +126,12 @@ impl<'a> Configuration<'a> {
         tiling.persistent = tuning.persistent;
         tiling.cluster_blocks = tuning.cluster_blocks;
         tiling.pdl = tuning.pdl;
-        tiling.streams &= !tuning.single_pass;
-        if tiling.streams {
-            tiling.shares_per_block = tuning.shares_per_block;
+        tiling.split_kv &= !tuning.single_pass;
+        if tiling.split_kv {
+            tiling.ranges_per_block = tuning.ranges_per_block;
         }
         // A cluster's blocks must walk the same keys.
-        let tiles_are_alike = !tiling.sorts && !tiling.streams && problem.scoring.window == [None; 2];
+        let tiles_are_alike = !tiling.sorts && !tiling.split_kv && problem.scoring.window == [None; 2];
         if tuning.cluster_blocks > 1 && !(tiles_are_alike && problem.sizes.query_rows > tiling.positions()) {
             return None;
         }

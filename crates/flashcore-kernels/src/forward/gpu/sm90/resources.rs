@@ -45,7 +45,7 @@ impl Resources {
     ) -> Option<Self> {
         let needed = needed_registers(problem, shape, tuning, tiling.value_columns);
         // The splits add up to the SM's registers. A producer that walks a stream or follows pages needs most.
-        let has_busy_producer = tiling.streams || problem.storage.page_size.is_some();
+        let has_busy_producer = tiling.split_kv || problem.storage.page_size.is_some();
         let gathers = feed == Feed::Gathered;
         let [producer_registers, consumer_registers] = match shape.consumers {
             3 if gathers => return None,

@@ -17,7 +17,7 @@ struct PlainDivisor {
     }
 };
 
-class Scheduler {
+class TileScheduler {
     u32 round = 0;
     // Of packed queries whose slots are not sorted. The block's first tile checks them.
     bool offsets_fit = true;
@@ -64,7 +64,7 @@ class Scheduler {
         const u32 row_tile = (work.last_section - section) & work.snakes ? rank : work.row_tiles.value - 1 - rank;
         if constexpr (Config::packed_queries) {
             if (round == 1) offsets_fit = work.batch.expect_query_offsets();
-            tile = work.tile_in_slot(row_tile, member, offsets_fit);
+            tile = work.tile_at(row_tile, member, offsets_fit);
         } else {
             u32 sequence = member / Config::value_slices;
             const u32 head_group = work.head_groups.take(sequence);
@@ -80,13 +80,13 @@ class Scheduler {
     INLINE bool next(const Work& work, Tile& tile) {
         NO_UNROLL
         while (true) {
-            if (Config::streams && share.next(work, tile)) return true;
+            if (Config::split_kv && share.next(work, tile)) return true;
             if (!Config::persistent && round > 0) return false;
             u32 rest = unit = take_unit(work);
             if (is_sorted(work) ? find_in_order(work, rest, tile) : find_by_position(work, rest, tile)) {
                 // A cluster's block with no rows still loads its share of the keys.
                 if (Config::cluster_blocks > Config::blocks_per_tile || !tile.is_empty()) return true;
-            } else if (Config::streams && rest < work.stream_k.shares) {
+            } else if (Config::split_kv && rest < work.stream_k.shares) {
                 share.begin(work, rest);
             } else {
                 return false;

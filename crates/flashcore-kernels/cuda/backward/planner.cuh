@@ -1,14 +1,14 @@
-// Lists the units of a call in the order that blocks take them. One whole block does this, while others prepare the rows.
+// Lists the work tiles of a call in the order that blocks take them. One whole block does this, while others prepare the rows.
 //
 // A **member** is one KV head of one sequence. Members go in sections whose queries fit L2, and a section goes key tile by
 // key tile. A member's tiles then start some steps apart, and seldom wait for their turn.
 #pragma once
-#include "backward/unit.cuh"
+#include "backward/work_tile.cuh"
 
 // A cut moves as many bytes as a few steps do, and one block adds up all parts.
 constexpr u32 fewest_steps_in_part = 8;
 constexpr u32 most_parts = 32;
-// As shares of a block's average steps: a longer unit would end last, and a shorter one fits in anywhere.
+// As shares of a block's average steps: a longer work tile would end last, and a shorter one fits in anywhere.
 constexpr float longest_share = 0.9f;
 constexpr float harmless_share = 0.25f;
 // A key tile's steps under a mask are estimated from this many of its classes.
@@ -20,7 +20,7 @@ class Planner {
     static constexpr bool is_triangular = Config::window_right && !Config::window_left;
 
     const Work& work;
-    const Units& units;
+    const WorkList& work_list;
     const u32 group;
     const u32 kv_heads;
     // The steps that a block has on average: of all tiles, and of those that are not listed yet.
@@ -70,7 +70,7 @@ class Planner {
         UNROLL
         for (int sample = 0; sample < sampled_classes; ++sample) {
             const int row_tile = seen.first + (2 * sample + 1) * u32(seen.count()) / (2 * sampled_classes);
-            open += work.classes[u64(work.tile(sequence, row_tile, kv_head * group).slot) * work.class_stride + key_tile] & visible;
+            open += work.classes[u64(work.tile(sequence, row_tile, kv_head * group).class_row) * work.class_stride + key_tile] & visible;
         }
         return group * ceil_div(seen.count() * open, sampled_classes);
     }
@@ -94,11 +94,11 @@ class Planner {
         }
         tiles = kv_heads * scan(tiles).total;  // Spare barrier: the first scan has no earlier readers to wait for.
         atomicMax(&most_steps, own_most);
-        load = load_left = float(kv_heads * scan(steps).total) / units.resident_blocks;
+        load = load_left = float(kv_heads * scan(steps).total) / work_list.resident_blocks;
         most_row_tiles = most_steps / group;
-        const u32 left_over = u32(tiles) % units.resident_blocks;
+        const u32 left_over = u32(tiles) % work_list.resident_blocks;
         last_wave = tiles - left_over;
-        blocks_in_last_wave = units.resident_blocks / max(left_over, 1);
+        blocks_in_last_wave = work_list.resident_blocks / max(left_over, 1);
     }
 
     struct Cut {
@@ -111,13 +111,13 @@ class Planner {
     // Heads are divided first. Their parts stay in step with the neighbouring tiles', which ranges of rows may not.
     Cut cut_of(u32 row_tiles, u32 steps, bool is_in_last_wave, float load_from_here) const {
         const Cut whole{group, 1, row_tiles, 1};
-        if (steps <= fewest_steps_in_part || places_taken >= units.place_capacity) return whole;
+        if (steps <= fewest_steps_in_part || places_taken >= work_list.place_capacity) return whole;
         float limit = longest_share * load;
         // The rows by which its heads are counted out.
         u32 rows = ceil_div(steps, group);
         if (Config::last_keys_first) {
             // The longest tiles may come last, and must then be short. Some places are always kept for them.
-            const float affordable = 2.0f * load_left * units.resident_blocks / (units.place_capacity - places_taken);
+            const float affordable = 2.0f * load_left * work_list.resident_blocks / (work_list.place_capacity - places_taken);
             limit = fmaxf(fminf(load_from_here, load / 2), affordable);
         } else if (is_triangular) {
             // Tiles that are all cut alike still go longest first.
@@ -140,36 +140,36 @@ class Planner {
         const u32 own_steps = has_tile ? steps_of(sequence, kv_head, key_tile) : 0;
         const Scan tiles = scan(has_tile);
         const Scan steps = scan(own_steps);
-        const float load_from_here = load_left - float(steps.before) / units.resident_blocks;
+        const float load_from_here = load_left - float(steps.before) / work_list.resident_blocks;
         Cut cut = cut_of(seen.count(), own_steps, tiles_listed + tiles.before >= last_wave, load_from_here);
         const Scan places = scan(cut.parts() > 1 ? cut.parts() : 0);
-        const u32 first_place = places_taken + places.before;
-        if (first_place + cut.parts() > units.place_capacity) cut = {group, 1, u32(seen.count()), 1};
+        const u32 first_partial = places_taken + places.before;
+        if (first_partial + cut.parts() > work_list.place_capacity) cut = {group, 1, u32(seen.count()), 1};
         const Scan listed = scan(has_tile ? cut.parts() : 0);
 
-        // Sequences that overlap can ask for more units than there is room for. No unit waits for a later one.
+        // Sequences that overlap can ask for more work tiles than there is room for. No work tile waits for a later one.
         const u32 first_unit = units_listed + listed.before;
-        for (u32 part = 0; has_tile && part < cut.parts() && first_unit + part < units.capacity; ++part) {
+        for (u32 part = 0; has_tile && part < cut.parts() && first_unit + part < work_list.capacity; ++part) {
             const int heads_before = part % cut.head_parts * cut.heads;
             const int rows_before = part / cut.head_parts * cut.row_tiles;
             const int first_row_tile = Config::last_keys_first ? seen.first + rows_before : seen.end - rows_before - cut.row_tiles;
-            Unit unit;
-            unit.sequence = sequence;
-            unit.key_tile = key_tile;
-            unit.kv_head = kv_head;
-            unit.first_head = kv_head * group + heads_before;
-            unit.heads = min(cut.heads, group - heads_before);
-            unit.row_tiles = seen.within({first_row_tile, first_row_tile + int(cut.row_tiles)});
-            unit.first_slot = work.first_slot(sequence.index, sequence.query_start);
-            unit.first_place = first_place;
-            unit.part = part;
-            unit.parts = cut.parts();
-            units.list[first_unit + part] = unit;
+            WorkTile work_tile;
+            work_tile.sequence = sequence;
+            work_tile.key_tile = key_tile;
+            work_tile.kv_head = kv_head;
+            work_tile.first_head = kv_head * group + heads_before;
+            work_tile.heads = min(cut.heads, group - heads_before);
+            work_tile.row_tiles = seen.within({first_row_tile, first_row_tile + int(cut.row_tiles)});
+            work_tile.row_tile_offset = work.row_tile_offset(sequence.index, sequence.query_start);
+            work_tile.first_partial = first_partial;
+            work_tile.split = part;
+            work_tile.splits = cut.parts();
+            work_list.list[first_unit + part] = work_tile;
         }
         tiles_listed += tiles.total;
-        load_left -= float(steps.total) / units.resident_blocks;
-        places_taken = min(places_taken + u32(places.total), units.place_capacity);
-        units_listed = min(units_listed + u32(listed.total), units.capacity);
+        load_left -= float(steps.total) / work_list.resident_blocks;
+        places_taken = min(places_taken + u32(places.total), work_list.place_capacity);
+        units_listed = min(units_listed + u32(listed.total), work_list.capacity);
     }
 
     // The members of the next section, of which the first has the most keys.
@@ -177,9 +177,9 @@ class Planner {
         const u32 tiles = key_tiles(first);
         const u32 typical = max(steps_of(first, 0, tiles / 2), 1);
         const u32 longest = is_triangular ? 2 * typical : typical;
-        const u32 fit = max(units.steps_in_l2 / typical, 1);
+        const u32 fit = max(work_list.steps_in_l2 / typical, 1);
         // The last section needs enough short tiles to even out its long ones.
-        const float load_after = load_left - float(fit) * tiles * typical / units.resident_blocks;
+        const float load_after = load_left - float(fit) * tiles * typical / work_list.resident_blocks;
         const bool is_last = is_triangular && load_after < 1.5f * fminf(longest, load);
         return is_last || members_left < fit + fit / 2 ? members_left : fit;
     }
@@ -217,12 +217,12 @@ class Planner {
     }
 
   public:
-    Planner(const Work& work, const Units& units)
-        : work(work), units(units), group(work.heads_per_kv_head.value), kv_heads(work.head_groups.value / group) {}
+    Planner(const Work& work, const WorkList& work_list)
+        : work(work), work_list(work_list), group(work.heads_per_kv_head.value), kv_heads(work.head_groups.value / group) {}
 
     void plan() {
         __shared__ Sequence sorted[chunk];
-        for (u32 at = threadIdx.x; at < units.place_capacity * summing_warps; at += chunk) units.ended_parts[at] = 0;
+        for (u32 at = threadIdx.x; at < work_list.place_capacity * summing_warps; at += chunk) work_list.split_semaphores[at] = 0;
         survey();
         for (int first = 0; first < work.batch.sequences; first += chunk) {
             const int count = min(chunk, work.batch.sequences - first);
@@ -230,8 +230,8 @@ class Planner {
             list_chunk(sorted, count);
         }
         if (threadIdx.x == 0) {
-            *units.count = units_listed;
-            *units.tickets = 0;
+            *work_list.count = units_listed;
+            *work_list.tile_counter = 0;
         }
     }
 };
