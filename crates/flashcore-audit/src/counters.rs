@@ -34,18 +34,26 @@ pub struct Counters {
     pub input_sectors: Option<f64>,
     /// Tensor-core FLOPs over useful ones.
     pub issued_flops: f64,
+    /// The bytes of the operands that should be read once, for each tensor-core FLOP.
+    pub bytes_per_flop: f64,
+    /// The bytes of all sectors that all launches read or wrote.
+    pub moved_bytes: f64,
+    /// The launches.
+    pub launches: usize,
+}
+
+fn bytes_of(tensors: &[&Tensor]) -> f64 {
+    tensors.iter().map(|tensor| (tensor.shape().iter().product::<usize>() * tensor.dtype().size()) as f64).sum()
 }
 
 /// The bytes of the sectors that were moved, over those of the tensors.
 fn traffic(profiles: &[Profile], tensors: &[&Tensor], count: fn(&Sectors) -> u64) -> f64 {
     let mut sectors = 0;
-    let mut bytes = 0;
     for tensor in tensors {
         let address = tensor.view().as_ptr() as u64;
         sectors += profiles.iter().filter_map(|profile| profile.sectors.get(&address)).map(count).sum::<u64>();
-        bytes += tensor.shape().iter().product::<usize>() * tensor.dtype().size();
     }
-    SECTOR_BYTES * sectors as f64 / bytes as f64
+    SECTOR_BYTES * sectors as f64 / bytes_of(tensors)
 }
 
 impl Counters {
@@ -64,12 +72,16 @@ impl Counters {
         let flops = |profile: &&Profile| profile.flops.iter().sum::<u64>();
         let main = profiles.iter().max_by_key(flops).context("nothing was launched")?;
         let input_sectors = traffic(profiles, read_once, |sectors| sectors.read);
+        let all_sectors = profiles.iter().flat_map(|profile| profile.sectors.values());
         Ok(Self {
             bank_conflicts: conflicts.map(|(_, count)| count).sum(),
             worst_place: worst.map(|(place, _)| place.clone()).unwrap_or_default(),
             output_sectors: traffic(profiles, &[output], |sectors| sectors.written),
             input_sectors: if read_once.is_empty() { None } else { Some(input_sectors) },
             issued_flops: flops(&main) as f64 / host.work().useful_flops,
+            bytes_per_flop: bytes_of(read_once) / flops(&main).max(1) as f64,
+            moved_bytes: SECTOR_BYTES * all_sectors.map(|sectors| sectors.read + sectors.written).sum::<u64>() as f64,
+            launches: profiles.len(),
         })
     }
 }

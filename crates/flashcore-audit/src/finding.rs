@@ -3,8 +3,11 @@
 use flashcore_bench::report::table::{Row, cell};
 use flashcore_runtime::compile::{Source, Target};
 
+use crate::bound::Bound;
 use crate::cases::AuditCase;
 use crate::counters::Counters;
+use crate::pipes::Pipe;
+use crate::roles::Role;
 use crate::sass::MachineCode;
 
 /// The most global traffic, over the least that would do.
@@ -15,6 +18,8 @@ const LEAST_OVERLAPPED_EXPONENTIALS: usize = 16;
 /// What a launch takes of an SM.
 #[derive(Clone, Copy)]
 pub struct Occupancy {
+    /// In each block.
+    pub threads: usize,
     /// For each block.
     pub shared_bytes: usize,
     /// The blocks that fit.
@@ -35,11 +40,36 @@ pub struct Finding {
     pub occupancy: Option<Occupancy>,
     /// `None` if it was not run.
     pub counters: Option<Counters>,
+    /// Whether the operands that it reads once come from device memory, step by step, so that its bandwidth counts.
+    pub is_streaming: bool,
+    /// The processor time that NVRTC took, if it was measured.
+    pub compile_seconds: Option<f64>,
     /// The rules that it breaks.
     pub broken: Vec<String>,
 }
 
 impl Finding {
+    /// One of which only the machine code is known.
+    pub fn new(target: Target, case: &str, kernel: &str, code: MachineCode) -> Self {
+        Self {
+            target,
+            case: case.into(),
+            kernel: kernel.into(),
+            code,
+            occupancy: None,
+            counters: None,
+            is_streaming: false,
+            compile_seconds: None,
+            broken: Vec::new(),
+        }
+    }
+
+    /// What bounds a step of its main loop.
+    fn bound(&self) -> Option<Bound> {
+        let streamed = self.counters.as_ref().filter(|_| self.is_streaming).map(|counters| counters.bytes_per_flop);
+        Bound::of(&self.code.loops(), self.occupancy?.threads, self.target, streamed)
+    }
+
     /// Holds one of FlashCore's kernels to the rules on which its results depend.
     pub fn judge_soundness(&mut self, source: &Source) {
         if let Some(address) = self.code.reused_operands().first() {
@@ -53,17 +83,22 @@ impl Finding {
     /// Holds it to the rules on speed. It was planned for this many blocks on an SM.
     pub fn judge_speed(&mut self, case: &AuditCase, planned_blocks: usize) {
         let readers = if self.target.has_wgmma() { 1 } else { case.readers_without_multicast };
+        if let Some(bound) = self.bound().filter(|bound| case.must_hide_widening && bound.is_scalar_work()) {
+            self.broken.push(format!("widening is not hidden: the loop is bound by {bound}"));
+        }
         let Self { kernel, code, broken, .. } = self;
         let needed: &[&str] = if kernel.contains("_stream") {
             &["HMMA"]
-        } else if kernel.contains("_fp8") {
+        } else if kernel.starts_with("sm90") && kernel.contains("_fp8") {
             &["QGMMA", "UTMALDG"]
         } else if kernel.contains("_gathered") {
             &["HGMMA", "LDGSTS"]
         } else if kernel.starts_with("sm90") {
             &["HGMMA", "UTMALDG"]
-        } else if kernel.starts_with("sm80") && !kernel.contains("csr") {
-            &["HMMA", "LDGSTS"]
+        } else if kernel.starts_with("sm80") && !kernel.contains("csr") && !kernel.contains("recurrent") {
+            // Operands that are split or widened on their way to shared memory pass through registers.
+            let product = if code.has("QMMA") { "QMMA" } else { "HMMA" };
+            if kernel.contains("_f32") || kernel.contains("_split") { &[product] } else { &[product, "LDGSTS"] }
         } else {
             &[]
         };
@@ -100,13 +135,16 @@ impl Finding {
     /// Its row of the table.
     pub fn row(&self) -> Row {
         let ratio = |ratio: f64| format!("{ratio:.2}");
-        let mut main_loop = self.code.main_loop();
-        let tensor = main_loop.remove("tensor");
+        let loops = self.code.loops();
+        let mut main_loop = loops.first().map(|consumer| consumer.mix()).unwrap_or_default();
+        let tensor = main_loop.remove(&Pipe::Tensor);
         let others = cell(tensor, |tensor| {
             let shares =
                 main_loop.iter().map(|(pipe, &count)| format!("{pipe} {}", ratio(count as f64 / tensor as f64)));
             shares.collect::<Vec<_>>().join(", ")
         });
+        let helpers = loops.iter().filter(|one| one.role != Role::Consumer).map(|one| one.summary(self.target));
+        let bound = self.bound();
         let per_key = if self.case.starts_with("attention") { self.code.instructions_per_key() } else { None };
         let counters = self.counters.as_ref();
         let tensor_counters = if tensor.is_some() { counters } else { None };
@@ -121,10 +159,16 @@ impl Finding {
             ("tensor instructions in the main loop", cell(tensor, |count| count.to_string())),
             ("others for each of them", others),
             ("instructions a key", cell(per_key, ratio)),
+            ("other roles' loops", helpers.collect::<Vec<_>>().join("; ")),
+            ("a step is bound by", cell(bound, |bound| bound.to_string())),
+            ("tensor share", cell(bound, |bound| ratio(bound.tensor_share))),
             ("bank conflicts", cell(counters, |counters| counters.bank_conflicts.to_string())),
             ("output sectors", cell(counters, |counters| ratio(counters.output_sectors))),
             ("input sectors", cell(counters.and_then(|counters| counters.input_sectors), ratio)),
             ("issued FLOPs", cell(tensor_counters, |counters| ratio(counters.issued_flops))),
+            ("launches", cell(counters, |counters| counters.launches.to_string())),
+            ("KiB moved", cell(counters, |counters| format!("{:.0}", counters.moved_bytes / 1024.0))),
+            ("compile seconds", cell(self.compile_seconds, |seconds| format!("{seconds:.1}"))),
             ("broken rules", self.broken.join("; ")),
         ]
     }

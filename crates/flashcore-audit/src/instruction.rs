@@ -2,38 +2,6 @@
 
 use std::ops::Range;
 
-/// The instructions of each pipe. The rest are the ALU's, or the uniform datapath's if they start with U.
-const PIPES: [(&str, &[&str]); 6] = [
-    ("tensor", &["HGMMA", "QGMMA", "HMMA"]),
-    ("fma", &["FFMA", "FMUL", "FADD", "IMAD", "HFMA2", "HADD2"]),
-    ("xu", &["MUFU", "I2F", "F2I", "F2F", "POPC", "FLO", "BREV"]),
-    (
-        "memory",
-        &[
-            "LDG", "STG", "LDS", "STS", "LDSM", "STSM", "LDGSTS", "LDC", "SHFL", "LDL", "STL", "UTMALDG", "UTMASTG",
-            "ATOMG", "RED", "REDG",
-        ],
-    ),
-    (
-        "control",
-        &[
-            "BRA",
-            "BAR",
-            "SYNCS",
-            "WARPGROUP",
-            "WARPSYNC",
-            "BSSY",
-            "BSYNC",
-            "DEPBAR",
-            "LDGDEPBAR",
-            "NOP",
-            "YIELD",
-            "EXIT",
-        ],
-    ),
-    ("uniform", &["R2UR", "S2UR", "VOTEU"]),
-];
-
 /// These name a predicate first, and the register that they write second.
 const WRITE_SECOND_OPERAND: [&str; 6] = ["SHFL", "LOP3", "ATOM", "ATOMG", "MATCH", "LDG"];
 /// These only read a register that they name first.
@@ -52,6 +20,13 @@ pub struct Instruction {
     pub opcode: String,
     pub is_guarded: bool,
     operands: Vec<String>,
+}
+
+impl std::fmt::Display for Instruction {
+    fn fmt(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
+        let guard = if self.is_guarded { '@' } else { ' ' };
+        write!(f, "{:05x} {guard}{} {}", self.address, self.opcode, self.operands.join(", "))
+    }
 }
 
 impl Instruction {
@@ -94,7 +69,7 @@ impl Instruction {
         self.is_guarded || !always_leaves
     }
 
-    fn is_wgmma(&self) -> bool {
+    pub fn is_wgmma(&self) -> bool {
         self.mnemonic().ends_with("GMMA")
     }
 
@@ -125,11 +100,11 @@ impl Instruction {
         first.map_or(0..0, |first| first..first + self.result_registers())
     }
 
-    fn result_registers(&self) -> usize {
-        let has = |modifier| self.opcode.split('.').any(|word| word == modifier);
+    pub fn result_registers(&self) -> usize {
+        let has = |modifier| self.has_modifier(modifier);
         match self.mnemonic() {
             _ if self.is_wgmma() => self.columns().unwrap_or(0) / 2,
-            "HMMA" | "IMMA" => 4,
+            "HMMA" | "QMMA" | "IMMA" => 4,
             "LDSM" => self.opcode.rsplit('.').next().and_then(|matrices| matrices.parse().ok()).unwrap_or(1),
             "CS2R" if !has("32") => 2,
             "DADD" | "DMUL" | "DFMA" => 2,
@@ -140,11 +115,17 @@ impl Instruction {
         }
     }
 
-    pub fn pipe(&self) -> &'static str {
-        match PIPES.iter().find(|(_, mnemonics)| mnemonics.contains(&self.mnemonic())) {
-            Some((name, _)) => name,
-            None if self.opcode.starts_with('U') => "uniform",
-            None => "alu",
-        }
+    /// Whether it has this modifier, as `LDG.E.128` has `128`.
+    pub fn has_modifier(&self, modifier: &str) -> bool {
+        self.opcode.split('.').skip(1).any(|word| word == modifier)
+    }
+
+    /// Whether it is a matrix product on the tensor cores.
+    pub fn multiplies(&self) -> bool {
+        self.is_wgmma() || matches!(self.mnemonic(), "HMMA" | "QMMA" | "IMMA")
+    }
+
+    pub fn waits_for_mbarrier(&self) -> bool {
+        self.opcode.starts_with("SYNCS.PHASECHK")
     }
 }

@@ -2,15 +2,16 @@
 
 use std::collections::HashSet;
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use flashcore_api::Device;
 use flashcore_bench::pack::{configurations, typical_specs};
 use flashcore_bench::workload::Workload;
-use flashcore_runtime::compile::{Source, compile, in_parallel};
+use flashcore_runtime::compile::{Source, compile};
 use flashcore_runtime::cuda::Specs;
 use flashcore_runtime::{Backend, Scope};
 
 use crate::cases::AuditCase;
+use crate::compiler::Compiler;
 use crate::counters::{Counters, profiled};
 use crate::finding::{Finding, Occupancy};
 use crate::sass::MachineCode;
@@ -36,33 +37,52 @@ impl EmulatedGpu {
     }
 }
 
+/// Which of a case's configurations are audited.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Configurations<'a> {
+    /// The cost model's choice.
+    Default,
+    /// Every one that the tuner may pick.
+    Tunable,
+    /// Those of them whose names hold this text.
+    Named(&'a str),
+}
+
+/// Which rules they are held to.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Rules {
+    /// Those on which results depend. Nothing is run.
+    Soundness,
+    /// Also those on speed.
+    Speed,
+}
+
 /// A case's two workloads, on the host.
 pub struct Subject<'a> {
-    case: &'a AuditCase,
+    case: AuditCase<'a>,
     full: Workload,
-    small: Workload,
+    small: Option<Workload>,
+    compiler: &'a Compiler,
 }
 
 impl<'a> Subject<'a> {
     /// Generates its inputs.
-    pub fn new(case: &'a AuditCase) -> Result<Self> {
-        let full = Workload::generate(&case.full.parse()?)?;
-        let small = Workload::generate(&case.small.parse()?)?;
-        Ok(Self { case, full, small })
+    pub fn new(case: AuditCase<'a>, compiler: &'a Compiler) -> Result<Self> {
+        let generate = |name: &str| Workload::generate(&name.parse()?);
+        Ok(Self { case, full: generate(case.full)?, small: case.small.map(generate).transpose()?, compiler })
     }
 
-    /// Audits the cost model's choice, or with `all` every configuration that the tuner may pick. Unless `for_speed`,
-    /// nothing is run, and only machine code that would give wrong results breaks a rule.
-    pub fn audit(&self, gpu: &EmulatedGpu, all: bool, for_speed: bool) -> Result<Vec<Finding>> {
-        let mut listed = configurations(&self.full.call()?, gpu.specs, if all { Scope::All } else { Scope::Defaults })?;
-        if !all {
-            listed.truncate(1);
+    /// A finding for each kernel that the configurations launch.
+    pub fn audit(&self, gpu: &EmulatedGpu, chosen: Configurations, rules: Rules) -> Result<Vec<Finding>> {
+        let scope = if chosen == Configurations::Default { Scope::Defaults } else { Scope::All };
+        let mut listed = configurations(&self.full.call()?, gpu.specs, scope)?;
+        match chosen {
+            Configurations::Default => listed.truncate(1),
+            Configurations::Tunable => {}
+            Configurations::Named(text) => listed.retain(|(name, _)| name.contains(text)),
         }
-        let sources = listed.iter().flat_map(|(_, sources)| sources.clone());
-        in_parallel(sources, |source| compile(source, gpu.specs.target).map(drop))?;
+        self.compiler.compile_all(listed.iter().flat_map(|(_, sources)| sources.clone()), gpu.specs.target)?;
 
-        let workload = self.small.to(&gpu.device)?;
-        let served = workload.kernels()?;
         let mut seen = HashSet::new();
         let mut findings = Vec::new();
         for (name, sources) in listed {
@@ -74,20 +94,12 @@ impl<'a> Subject<'a> {
                 let is_own = number == 0;
                 let mut finding = self.read(source, if is_own { &name } else { source.entry() }, &gpu.specs)?;
                 finding.judge_soundness(source);
-                if !for_speed {
-                    findings.push(finding);
-                    continue;
-                }
-                if is_own && served.contains(&name) {
-                    match self.count(&workload, &name) {
-                        Ok(counters) => finding.counters = Some(counters),
-                        Err(error) => finding.broken.push(format!("{error:#}")),
+                if rules == Rules::Speed {
+                    if is_own {
+                        self.add_counters(&mut finding, gpu, chosen)?;
                     }
-                } else if is_own && !all {
-                    // A tuning may change nothing in the small case, and so not be offered for it. A default must be.
-                    finding.broken.push("the small case does not reach it".into());
+                    finding.judge_speed(&self.case, source.setting("blocks_per_sm").map_or(Ok(1), str::parse)?);
                 }
-                finding.judge_speed(self.case, source.setting("blocks_per_sm").map_or(Ok(1), str::parse)?);
                 findings.push(finding);
             }
         }
@@ -96,25 +108,41 @@ impl<'a> Subject<'a> {
 
     fn read(&self, source: &Source, kernel: &str, specs: &Specs) -> Result<Finding> {
         let code = MachineCode::of(&compile(source, specs.target)?)?;
+        let threads = source.threads as usize;
         let shared_bytes = source.shared_bytes as usize;
-        let blocks = code.blocks_per_sm(source.threads as usize, shared_bytes, specs);
+        let blocks = code.blocks_per_sm(threads, shared_bytes, specs);
         Ok(Finding {
-            target: specs.target,
-            case: self.case.full.into(),
-            kernel: kernel.into(),
-            code,
-            occupancy: Some(Occupancy { shared_bytes, blocks }),
-            counters: None,
-            broken: Vec::new(),
+            occupancy: Some(Occupancy { threads, shared_bytes, blocks }),
+            is_streaming: self.case.is_streaming,
+            compile_seconds: self.compiler.seconds(source, specs.target),
+            ..Finding::new(specs.target, self.case.full, kernel, code)
         })
     }
 
-    fn count(&self, workload: &Workload, kernel: &str) -> Result<Counters> {
+    /// Runs the finding's kernel on the small case, if there is one.
+    fn add_counters(&self, finding: &mut Finding, gpu: &EmulatedGpu, chosen: Configurations) -> Result<()> {
+        let Some(host) = &self.small else { return Ok(()) };
+        let workload = host.to(&gpu.device)?;
+        if workload.kernels()?.contains(&finding.kernel) {
+            match self.count(host, &workload, &finding.kernel) {
+                Ok(counters) => finding.counters = Some(counters),
+                Err(error) => finding.broken.push(format!("{error:#}")),
+            }
+        } else if chosen == Configurations::Default {
+            // A tuning may change nothing in the small case, and so not be offered for it. A default must be.
+            finding.broken.push("the small case does not reach it".into());
+        }
+        Ok(())
+    }
+
+    fn count(&self, host: &Workload, workload: &Workload, kernel: &str) -> Result<Counters> {
         let device = &workload.inputs.device;
         let mut planned = workload.plan(Some(kernel))?;
         let profiles = profiled(device, true, || workload.runner()(&mut planned, &device.default_stream()))?;
-        let read_once: Vec<_> = self.case.read_once.iter().map(|name| &workload.inputs.tensors[name]).collect();
+        let tensor =
+            |name: &&str| workload.inputs.tensors.get(*name).with_context(|| format!("it has no input {name}"));
+        let read_once: Vec<_> = self.case.read_once.iter().map(tensor).collect::<Result<_>>()?;
         let result = workload.case.operation.read(&planned)?;
-        Counters::of(&self.small, &result, &profiles, &planned.output, &read_once)
+        Counters::of(host, &result, &profiles, &planned.output, &read_once)
     }
 }

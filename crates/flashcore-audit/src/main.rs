@@ -4,9 +4,11 @@ use std::cmp::Reverse;
 
 use anyhow::{Context, Result, ensure};
 use clap::Parser;
-use flashcore_audit::cases::CASES;
+use flashcore_audit::cases::{AuditCase, audit_cases, case};
+use flashcore_audit::compiler::Compiler;
 use flashcore_audit::finding::Finding;
-use flashcore_audit::kernels::{EmulatedGpu, Subject};
+use flashcore_audit::kernels::{Configurations, EmulatedGpu, Rules, Subject};
+use flashcore_audit::sweep::{self, Compiled};
 use flashcore_audit::{schedules, yardsticks};
 use flashcore_bench::report::table::table;
 use flashcore_runtime::compile::Target;
@@ -16,19 +18,46 @@ use indicatif::ProgressIterator;
 #[derive(Parser)]
 #[command(bin_name = "cargo xtask audit")]
 struct Arguments {
-    /// Cover every configuration that the tuner may pick
+    /// Cover every configuration that the tuner may pick; with --sweep, compile every kernel and not a sample
     #[arg(long)]
     all: bool,
+    /// Cover the tuner's configurations whose names hold this text
+    #[arg(long, conflicts_with_all = ["all", "sweep", "schedules"])]
+    kernel: Option<String>,
+    /// Audit this case, such as attention:q=4096,d=128, and not the listed ones. It may be given several times
+    #[arg(long, conflicts_with_all = ["filter", "sweep", "schedules"])]
+    case: Vec<String>,
+    /// For each --case, a small one like it, which is run on the emulator for its counters
+    #[arg(long, requires = "case")]
+    small: Vec<String>,
+    /// The inputs that those should read once
+    #[arg(long, requires = "small", value_delimiter = ',')]
+    read_once: Vec<String>,
+    /// Their main loops stream those inputs from device memory
+    #[arg(long, requires = "read_once")]
+    streaming: bool,
+    /// Also print the SASS of each warp role's loop
+    #[arg(long)]
+    loops: bool,
+    /// Compile into an empty cache, and report each kernel's processor time
+    #[arg(long)]
+    compile_times: bool,
     /// Instead, count each SM's work over a sweep of shapes on an H100
     #[arg(long, conflicts_with = "all")]
     schedules: bool,
+    /// Instead, look for the portable kernel and for spills over every type, head size, feature and pass
+    #[arg(long, conflicts_with_all = ["schedules", "miscompiles"])]
+    sweep: bool,
+    /// With --sweep, compile nothing
+    #[arg(long, requires = "sweep", conflicts_with = "all")]
+    dispatch_only: bool,
     /// Only look for miscompiles in the machine code. `--compilers` does so under each NVRTC that PyTorch ships
     #[arg(long, conflicts_with = "schedules")]
     miscompiles: bool,
     /// Of sm_80, sm_86, sm_89, sm_90a, sm_100a, sm_120 and sm_121
     #[arg(long, value_delimiter = ',', default_value = "sm_90a,sm_80,sm_89", conflicts_with = "schedules")]
     arch: Vec<Target>,
-    /// Leave out CUTLASS and FlashAttention-4, which take minutes to install
+    /// Leave out other people's kernels, which take minutes to install
     #[arg(long)]
     no_yardsticks: bool,
     /// Only the cases whose names hold this text
@@ -36,15 +65,31 @@ struct Arguments {
     filter: String,
 }
 
-fn audit_own_kernels(arguments: &Arguments, gpus: &[EmulatedGpu]) -> Result<Vec<Finding>> {
-    let cases: Vec<_> = CASES.iter().filter(|case| case.full.contains(&arguments.filter)).collect();
+fn audit_own_kernels(arguments: &Arguments, gpus: &[EmulatedGpu], compiler: &Compiler) -> Result<Vec<Finding>> {
+    let read_once: Vec<&str> = arguments.read_once.iter().map(String::as_str).collect();
+    let mut cases = Vec::new();
+    for (number, full) in arguments.case.iter().enumerate() {
+        let small = arguments.small.get(number).map(String::as_str);
+        cases.push(AuditCase { small, is_streaming: arguments.streaming, ..case(full, full, &read_once) });
+    }
+    if cases.is_empty() {
+        cases = audit_cases().filter(|case| case.full.contains(&arguments.filter)).collect();
+    }
+    ensure!(!cases.is_empty(), "no listed case holds {:?}; give a case of your own with --case", arguments.filter);
+    let chosen = match &arguments.kernel {
+        Some(text) => Configurations::Named(text),
+        None if arguments.all => Configurations::Tunable,
+        None => Configurations::Default,
+    };
+    let rules = if arguments.miscompiles { Rules::Soundness } else { Rules::Speed };
     let mut findings = Vec::new();
     for case in cases.into_iter().progress() {
-        let subject = Subject::new(case)?;
+        let subject = Subject::new(case, compiler)?;
         for gpu in gpus {
-            findings.extend(subject.audit(gpu, arguments.all, !arguments.miscompiles)?);
+            findings.extend(subject.audit(gpu, chosen, rules)?);
         }
     }
+    ensure!(!findings.is_empty(), "no configuration's name holds {:?}", arguments.kernel.as_deref().unwrap_or(""));
     Ok(findings)
 }
 
@@ -57,18 +102,29 @@ fn add_yardsticks(findings: &mut Vec<Finding>, arguments: &Arguments, gpus: &[Em
     Ok(())
 }
 
-fn audit_kernels(arguments: &Arguments, gpus: &[EmulatedGpu]) -> Result<()> {
-    let mut findings = audit_own_kernels(arguments, gpus)?;
+fn print_loops(findings: &[Finding]) {
+    for Finding { target, case, kernel, code, .. } in findings {
+        for one in code.loops() {
+            println!("{target} {case} {kernel}: {}\n{one}", one.summary(*target));
+        }
+    }
+}
+
+fn audit_kernels(arguments: &Arguments, gpus: &[EmulatedGpu], compiler: &Compiler) -> Result<()> {
+    let mut findings = audit_own_kernels(arguments, gpus, compiler)?;
     let audited = findings.len();
-    let yardsticks = if arguments.no_yardsticks || arguments.miscompiles {
+    let yardsticks = if arguments.no_yardsticks || arguments.miscompiles || !arguments.case.is_empty() {
         Ok(())
     } else {
         add_yardsticks(&mut findings, arguments, gpus)
     };
 
     // The newest target first, and a yardstick under FlashCore's kernel for the same case.
-    let case_order = |finding: &Finding| CASES.iter().position(|case| case.full == finding.case).unwrap_or(CASES.len());
+    let case_order = |finding: &Finding| audit_cases().position(|case| case.full == finding.case).unwrap_or(usize::MAX);
     findings.sort_by_key(|finding| (Reverse(finding.target.0), case_order(finding)));
+    if arguments.loops {
+        print_loops(&findings);
+    }
     println!("{}", table(&findings.iter().map(Finding::row).collect::<Vec<_>>()));
     yardsticks?;
     let broken = findings.iter().filter(|finding| !finding.broken.is_empty()).count();
@@ -79,7 +135,25 @@ fn audit_kernels(arguments: &Arguments, gpus: &[EmulatedGpu]) -> Result<()> {
 
 fn main() -> Result<()> {
     let arguments = Arguments::parse();
+    let empty_cache = arguments.compile_times.then(tempfile::tempdir).transpose()?;
+    let mut compiler = Compiler::default();
+    if let Some(folder) = &empty_cache {
+        // SAFETY: the program has no other thread yet.
+        unsafe { std::env::set_var("FLASHCORE_CACHE", folder.path()) };
+    }
     flashcore_emulator::install_always();
+    if empty_cache.is_some() {
+        compiler = Compiler::timed()?;
+    }
+    if arguments.sweep {
+        let compiled = match (arguments.dispatch_only, arguments.all) {
+            (true, _) => Compiled::None,
+            (false, false) => Compiled::Sample,
+            (false, true) => Compiled::All,
+        };
+        return sweep::audit(&arguments.arch, &arguments.filter, compiled, &compiler);
+    }
+
     let mut gpus = EmulatedGpu::all();
     ensure!(!gpus.is_empty(), "the audit needs the emulator: run `cargo xtask audit`");
     let mut take = |target: Target| {
@@ -90,5 +164,5 @@ fn main() -> Result<()> {
         return schedules::audit(&take(Target::HOPPER)?.device);
     }
     let chosen: Result<Vec<EmulatedGpu>> = arguments.arch.iter().copied().map(take).collect();
-    audit_kernels(&arguments, &chosen?)
+    audit_kernels(&arguments, &chosen?, &compiler)
 }

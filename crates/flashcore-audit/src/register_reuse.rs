@@ -2,6 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use crate::control_flow::successors;
 use crate::instruction::Instruction;
 
 /// The A registers in flight, each with the groups committed since its `wgmma` was issued. Its own is the first.
@@ -30,25 +31,6 @@ impl InFlight {
         }
         next
     }
-}
-
-/// The indices of the instructions that may follow the one at `index`.
-fn successors(code: &[Instruction], index: usize) -> Vec<usize> {
-    let instruction = &code[index];
-    let mut next = Vec::new();
-    match instruction.mnemonic() {
-        "BRA" | "CALL" => {
-            let target = instruction.immediate();
-            next.extend(target.and_then(|target| code.binary_search_by_key(&target, |other| other.address).ok()));
-        }
-        // The listing lacks the table of an indirect branch. Any case of a switch follows a jump.
-        "BRX" | "JMX" => next.extend((1..code.len()).filter(|&other| !code[other - 1].falls_through())),
-        _ => {}
-    }
-    if instruction.falls_through() && index + 1 < code.len() {
-        next.push(index + 1);
-    }
-    next
 }
 
 /// The addresses of the instructions that, on some path, write a register that a `wgmma` may still be reading.

@@ -1,7 +1,5 @@
 //! What a kernel's machine code and ptxas's report say about its speed.
 
-use std::collections::BTreeMap;
-use std::ops::Range;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
@@ -11,6 +9,7 @@ use flashcore_runtime::cuda::Specs;
 
 use crate::instruction::Instruction;
 use crate::register_reuse::writes_to_operands_in_flight;
+use crate::roles::{Loop, steady_loops};
 
 /// ptxas's notes that it has added a `warpgroup.wait`, or a `warpgroup.arrive`, which the source did not ask for.
 const ADDED_WAIT_NOTES: [&str; 2] = ["(C7517)", "(C7519)"];
@@ -110,50 +109,15 @@ impl MachineCode {
         by_registers.min(by_shared_memory)
     }
 
-    fn within(&self, span: Range<usize>) -> impl Iterator<Item = &Instruction> {
-        self.instructions.iter().filter(move |instruction| span.contains(&instruction.address))
-    }
-
-    fn multiplies(&self, span: &Range<usize>) -> bool {
-        self.within(span.clone()).any(|instruction| instruction.pipe() == "tensor")
-    }
-
-    /// The tightest loop that holds tensor-core work, but for the parts that a branch can skip, such as masking.
-    fn main_loop_instructions(&self) -> Vec<&Instruction> {
-        // In a kernel that waits on mbarriers, what follows the last exit are retries, which jump back without being loops.
-        let last_exit = self.instructions.iter().rposition(|instruction| instruction.mnemonic() == "EXIT");
-        let program = &self.instructions[..last_exit.filter(|_| self.has("SYNCS")).unwrap_or(self.instructions.len())];
-        let loops = program.iter().filter_map(|jump| Some(jump.target()?..jump.address + 1));
-        let Some(body) = loops.filter(|span| self.multiplies(span)).min_by_key(Range::len) else { return Vec::new() };
-
-        let mut skipped = Vec::new();
-        for branch in self.within(body.clone()).filter(|instruction| instruction.is_guarded) {
-            let Some(target) = branch.target() else { continue };
-            let span = branch.address + 1..target;
-            // Skipping the next copies only ends the loop.
-            let copies = self.within(span.clone()).any(|instruction| instruction.mnemonic() == "LDGSTS");
-            if body.contains(&target) && !self.multiplies(&span) && !copies {
-                skipped.push(span);
-            }
-        }
-        self.within(body)
-            .filter(|instruction| !skipped.iter().any(|span| span.contains(&instruction.address)))
-            .collect()
-    }
-
-    /// The main loop's instructions of each pipe.
-    pub fn main_loop(&self) -> BTreeMap<&'static str, usize> {
-        let mut counts = BTreeMap::new();
-        for instruction in self.main_loop_instructions() {
-            *counts.entry(instruction.pipe()).or_default() += 1;
-        }
-        counts
+    /// The steady-state loop of each warp role, the consumers' first.
+    pub fn loops(&self) -> Vec<Loop<'_>> {
+        steady_loops(&self.instructions)
     }
 
     /// For Hopper attention: the main loop's instructions over the keys of its tile, which is the width of its first
     /// product. It compares kernels whose tiles differ.
     pub fn instructions_per_key(&self) -> Option<f64> {
-        let instructions = self.main_loop_instructions();
+        let instructions = self.loops().into_iter().next()?.instructions;
         let keys = instructions.iter().find_map(|instruction| instruction.columns())?;
         Some(instructions.len() as f64 / keys as f64)
     }
@@ -161,9 +125,37 @@ impl MachineCode {
 
 #[cfg(test)]
 mod tests {
+    use flashcore_runtime::compile::Target;
+
     use super::*;
+    use crate::bound::Bound;
+    use crate::pipes::Pipe;
+    use crate::roles::Role;
 
     const RESOURCES: &str = "  REG:168 STACK:8 SHARED:0 LOCAL:4 CONSTANT[0]:528\n";
+
+    fn assemble(lines: &[&str]) -> MachineCode {
+        let line = |(line, address)| format!("  /*{address:04x}*/  {line} ;  /* 0x0 */\n");
+        let sass: String = lines.iter().zip((0..).step_by(16)).map(line).collect();
+        MachineCode::parse(&format!("{RESOURCES}{sass}"), "").unwrap()
+    }
+
+    #[test]
+    fn a_producer_that_widens_can_bound_the_step() {
+        let wait = "SYNCS.PHASECHK.TRANS64.TRYWAIT P0, [UR4], R3";
+        let mut lines =
+            vec!["@P0 BRA 0x50", wait, "HGMMA.64x64x16.F32 R24, R4, gdesc[UR4], R24", "@P1 BRA 0x10", "EXIT"];
+        lines.extend([wait, "LDGSTS.E.128 [R1], [R2.64]"]);
+        lines.extend(["PRMT R1, R2"; 100]);
+        lines.extend(["@P1 BRA 0x50", "EXIT"]);
+        let code = assemble(&lines);
+        let loops = code.loops();
+        let lengths = Vec::from_iter(loops.iter().map(|one| (one.role, one.instructions.len())));
+        assert_eq!(lengths, [(Role::Consumer, 3), (Role::Producer, 103)]);
+        let bound = Bound::of(&loops, 384, Target::HOPPER, None).unwrap();
+        assert_eq!(bound.to_string(), "alu of the producer, 200 cycles");
+        assert_eq!(bound.tensor_share, 64.0 / 200.0);
+    }
 
     #[test]
     fn the_main_loop_leaves_out_what_a_branch_skips() {
@@ -178,13 +170,9 @@ mod tests {
             "STG.E [R2], R1",
             "BRA 0x0",
         ];
-        let sass: String = lines
-            .iter()
-            .zip((0..).step_by(16))
-            .map(|(line, address)| format!("  /*{address:04x}*/  {line} ;  /* 0x0 */\n"))
-            .collect();
-        let code = MachineCode::parse(&format!("{RESOURCES}{sass}"), "").unwrap();
-        assert_eq!(Vec::from_iter(code.main_loop()), [("control", 2), ("tensor", 1), ("uniform", 1), ("xu", 1)]);
+        let code = assemble(&lines);
+        let mix = [(Pipe::Tensor, 1), (Pipe::Xu, 1), (Pipe::Uniform, 1), (Pipe::Control, 2)];
+        assert_eq!(Vec::from_iter(code.loops()[0].mix()), mix);
         assert_eq!((code.registers, code.local_bytes, code.is_serialised), (168, 12, false));
         assert!(code.has("HGMMA") && !code.has("UTMALDG"));
         assert_eq!(code.instructions_per_key(), Some(5.0 / 64.0));

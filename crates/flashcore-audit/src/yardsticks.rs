@@ -8,7 +8,7 @@ use flashcore_baselines::{Gemm, cutlass};
 use flashcore_bench::workload::Workload;
 use flashcore_runtime::compile::Target;
 
-use crate::cases::CASES;
+use crate::cases::audit_cases;
 use crate::counters::{Counters, profiled};
 use crate::finding::{Finding, Occupancy};
 use crate::kernels::EmulatedGpu;
@@ -33,15 +33,12 @@ pub fn cutlass(gpu: &EmulatedGpu) -> Result<Vec<Finding>> {
             .context(kernel.clone())?;
         let code = MachineCode::of(&cutlass::binary(build)?)?;
         let shared_bytes = profiles[0].shared_bytes as usize;
-        let blocks = code.blocks_per_sm(profiles[0].threads as usize, shared_bytes, &gpu.specs);
+        let threads = profiles[0].threads as usize;
+        let blocks = code.blocks_per_sm(threads, shared_bytes, &gpu.specs);
         findings.push(Finding {
-            target,
-            case: CUTLASS_CASE.into(),
-            kernel,
-            code,
-            occupancy: Some(Occupancy { shared_bytes, blocks }),
+            occupancy: Some(Occupancy { threads, shared_bytes, blocks }),
             counters: Some(counters),
-            broken: Vec::new(),
+            ..Finding::new(target, CUTLASS_CASE, &kernel, code)
         });
     }
     Ok(findings)
@@ -60,19 +57,11 @@ pub fn flash_attention_4() -> Result<Vec<Finding>> {
             Some(case) => (case, "FlashAttention-4, deterministic"),
             None => (line, "FlashAttention-4"),
         };
-        let is_known = CASES.iter().any(|own| own.full == case);
+        let is_known = audit_cases().any(|own| own.full == case);
         ensure!(is_known, "FlashAttention-4's case {case} is not one of the audit's");
         let code = MachineCode::of_file(&folder.join(format!("{number}.cubin")), "")?;
         ensure!(code.instructions_per_key().is_some(), "FlashAttention-4's main loop was not found for {case}");
-        findings.push(Finding {
-            target: Target::HOPPER,
-            case: case.into(),
-            kernel: kernel.into(),
-            code,
-            occupancy: None,
-            counters: None,
-            broken: Vec::new(),
-        });
+        findings.push(Finding::new(Target::HOPPER, case, kernel, code));
     }
     Ok(findings)
 }

@@ -1,0 +1,36 @@
+//! Block-sparse and grouped products.
+
+use super::case::{AuditCase, MutantCase, case};
+
+pub const CASES: &[AuditCase] = &[
+    case("spmm:m=8192,block=512x112,per_row=16", "spmm:m=512,n=512,k=448,block=512x112,per_row=3", &[]),
+    case("spmm:m=8192,block=128,percent=20,bf16", "spmm:m=256,n=512,block=128,per_row=2,bf16", &[]),
+    case("spmm:m=8192,block=64,percent=20", "spmm:m=256,n=512,block=64,per_row=2", &[]),
+    case("spmm:m=8192,block=32,percent=10,narrow", "spmm:m=256,n=512,block=32,per_row=4,narrow", &[]),
+    case("spmm:m=8192,block=16,percent=5", "spmm:m=256,n=256,block=16,per_row=8", &[]),
+    case("spmm:m=8192,n=1,block=64,percent=20", "spmm:m=256,n=1,k=512,block=64,per_row=4", &[]),
+    case("spmm:m=8192,n=256,block=1,percent=1,f32", "spmm:m=64,n=256,k=512,block=1,per_row=32,f32", &[]),
+    case("linear:m=4096,block=128,percent=20,narrow", "linear:m=256,n=512,block=128,per_row=2,narrow", &[]),
+    case("sampled:m=4096,block=128,percent=20,narrow", "sampled:m=256,block=128,per_row=2,narrow", &[]),
+    case("spgemm:m=8192,block=512x112,per_row=16", "spgemm:m=512,k=224,block=512x112,per_row=2", &[]),
+    case("linear:m=4096,n=4,block=16,percent=50,narrow", "linear:m=64,n=4,k=2048,block=16,percent=50,narrow", &[]),
+    case("linear:m=4096,block=16,percent=30,narrow", "linear:m=512,n=256,block=16,percent=30,narrow", &[]),
+    case("grouped:e=8,t=8192,n=4096,k=1024,bf16", "grouped:e=2,t=600,n=512,k=256,bf16", &[]),
+    case("grouped:e=8,t=8192,n=4096,k=1024,bf16,fused", "grouped:e=2,t=600,n=512,k=256,bf16,fused", &[]),
+    case("grouped:e=8,t=8192,n=4096,k=1024,bf16,gradient", "grouped:e=2,t=600,n=512,k=512,bf16,gradient", &[]),
+    case("grouped:e=32,t=8,n=2048,k=1024,bf16,fused", "grouped:e=4,t=4,n=64,k=1024,bf16,fused", &[]),
+];
+
+pub const MUTANTS: &[MutantCase] = &[
+    ("spmm:m=512,n=512,k=448,block=256x112,per_row=4", "sm90_matmul_128x128_pair_down_persistent"),
+    ("spmm:m=640,n=256,k=384,block=128,per_row=3", "sm90_matmul_128x256_persistent"),
+    ("spmm:m=1024,n=384,k=192,block=128x64,per_row=2", "sm90_matmul_128x192_turns"),
+    ("spmm:m=1024,n=192,k=640,block=128x64,per_row=10", "sm90_matmul_128x192_turns"),
+    ("spmm:m=256,n=64,k=1024,block=16,per_row=12", "sm90_matmul_bands_64x256"),
+    ("linear:m=16,n=2,k=512,block=16,per_row=32", "sm90_matmul_stream_4_warps"),
+    ("grouped:e=2,t=100,n=128,k=600,fused", "sm90_grouped_64x128_persistent"),
+    ("grouped:e=2,t=200,n=128,k=64,gradient", "sm90_grouped_128x64"),
+    ("spmm:m=64,n=64,k=640,block=64,per_row=10", "sm90_matmul_64x64"),
+    ("spmm:m=64,n=64,k=640,block=64,per_row=10", "sm80_matmul_64x64"),
+    ("spmm:m=64,n=64,k=640,block=64,per_row=10,narrow", "sm80_matmul_64x64_swapped"),
+];
