@@ -166,17 +166,23 @@ impl Field {
     /// Answers requests about this case, and returns the first that is about something else.
     fn serve(&self, requests: &Receiver<Request>) -> Result<Request> {
         let device = self.stream.device();
-        let mut gemm = None;
+        let mut gemms = Vec::new();
         if let Some(out_dtype) = self.host.case.operation.gemm_output() {
-            let inputs = &self.copies[0].inputs;
-            gemm = Some(Gemm::new(&self.stream, &inputs.recipe.matrices[0].matrix, &inputs.tensors["b"], out_dtype)?);
+            for Workload { inputs, .. } in &self.copies {
+                gemms.push(Gemm::new(
+                    &self.stream,
+                    &inputs.recipe.matrices[0].matrix,
+                    &inputs.tensors["b"],
+                    out_dtype,
+                )?);
+            }
         }
         let mut timers = BTreeMap::new();
         reply(device, Ok(Loaded { contenders: self.contenders.clone(), facts: Some(self.facts.clone()) }));
         loop {
             match requests.recv()? {
                 Request::Prepare { name } => {
-                    let ready = self.prepare(&name, gemm.as_ref()).map(|(ready, timer)| {
+                    let ready = self.prepare(&name, &gemms).map(|(ready, timer)| {
                         let is_untimed = timer.is_none();
                         timers.extend(timer.map(|timer| (name, timer)));
                         Ready { is_untimed, ..ready }
@@ -192,7 +198,7 @@ impl Field {
         }
     }
 
-    fn prepare<'a>(&'a self, name: &str, gemm: Option<&'a Gemm<'a>>) -> Result<(Ready, Option<Timer<'a>>)> {
+    fn prepare<'a>(&'a self, name: &str, gemms: &'a [Gemm<'a>]) -> Result<(Ready, Option<Timer<'a>>)> {
         if name == OURS {
             return self.prepare_ours(None);
         }
@@ -200,14 +206,15 @@ impl Field {
             return self.prepare_ours(self.ampere_kernel.as_deref());
         }
         let (_, prepare) = BASELINES.into_iter().find(|baseline| baseline.0 == name).context("no such contender")?;
-        let prepared = prepare(gemm.context("the case is no product")?)?;
+        let copies: Vec<_> = gemms.iter().map(prepare).collect::<Result<_>>()?;
+        let prepared = copies.first().context("the case is no product")?;
         prepared.run()?;
         let sample = prepared.sample(&self.facts.exact.places)?;
         if sample.iter().any(|value| !value.is_finite()) {
             bail!(Failure::wrong_result());
         }
         let ready = Ready { detail: prepared.detail().into(), sample, ..Ready::default() };
-        Ok((ready, self.timer(move |_| prepared.run())?))
+        Ok((ready, self.timer(move |run| copies[run % copies.len()].run())?))
     }
 
     fn prepare_ours(&self, kernel: Option<&str>) -> Result<(Ready, Option<Timer<'_>>)> {
