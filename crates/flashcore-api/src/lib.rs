@@ -43,7 +43,7 @@ pub use flashcore_runtime::{
     DType, Device, Element, Error, Graph, Mistake, Result, Stream, Tensor, View, ViewMut, bf16, f16,
 };
 pub use flashcore_sparse::{
-    Activation, BsrMatrix, BsrTensor, BsrView, Factor, GroupedInputs, Index, Keep, MatmulInputs, Pattern,
+    Activation, BsrMatrix, BsrTensor, BsrView, Factor, GroupedInputs, Index, Keep, MatmulInputs, Pattern, QuantizedView,
 };
 pub use grouped::{GroupedMatmul, GroupedMatmulPlan};
 pub use matmul::{Matmul, MatmulPlan};

@@ -22,10 +22,15 @@ pub enum DType {
     I32,
     /// A byte that is true unless it is zero, for masks.
     Bool,
-    /// 8 bits, up to 448, for attention's caches and queries: PyTorch's `float8_e4m3fn`. Rounding to it saturates.
+    /// 8 bits, up to 448, for caches, queries and weights: PyTorch's `float8_e4m3fn`. Rounding to it saturates.
     E4M3,
     /// 8 bits with a wider range, up to 57,344: PyTorch's `float8_e5m2`. Rounding to it saturates.
     E5M2,
+    /// A byte that holds two 4-bit weights, the first in its low half: PyTorch's `float4_e2m1fn_x2`. Shapes and strides
+    /// count these bytes, and a tensor of them is made and read as bytes.
+    E2M1x2,
+    /// A block scale of `2^(byte − 127)`, where 255 is NaN: PyTorch's `float8_e8m0fnu`.
+    E8M0,
 }
 
 impl DType {
@@ -34,14 +39,14 @@ impl DType {
         match self {
             Self::F16 | Self::BF16 => 2,
             Self::F32 | Self::I32 => 4,
-            Self::Bool | Self::E4M3 | Self::E5M2 => 1,
+            Self::Bool | Self::E4M3 | Self::E5M2 | Self::E2M1x2 | Self::E8M0 => 1,
         }
     }
 
     /// Whether it is a floating-point type.
     pub const fn is_float(self) -> bool {
         match self {
-            Self::F16 | Self::BF16 | Self::F32 | Self::E4M3 | Self::E5M2 => true,
+            Self::F16 | Self::BF16 | Self::F32 | Self::E4M3 | Self::E5M2 | Self::E2M1x2 | Self::E8M0 => true,
             Self::I32 | Self::Bool => false,
         }
     }
@@ -57,6 +62,8 @@ impl std::fmt::Display for DType {
             Self::Bool => "bool",
             Self::E4M3 => "e4m3",
             Self::E5M2 => "e5m2",
+            Self::E2M1x2 => "e2m1x2",
+            Self::E8M0 => "e8m0",
         })
     }
 }

@@ -33,7 +33,7 @@ impl Float {
             DType::F16 => Some(Self::F16),
             DType::BF16 => Some(Self::BF16),
             DType::F32 => Some(Self::F32),
-            DType::I32 | DType::Bool | DType::E4M3 | DType::E5M2 => None,
+            DType::I32 | DType::Bool | DType::E4M3 | DType::E5M2 | DType::E2M1x2 | DType::E8M0 => None,
         }
     }
 

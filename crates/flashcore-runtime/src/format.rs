@@ -105,7 +105,7 @@ impl Format {
             DType::F32 => Some(Self::Float(Float::F32)),
             DType::E4M3 => Some(Self::Float8(Float8::E4M3)),
             DType::E5M2 => Some(Self::Float8(Float8::E5M2)),
-            DType::I32 | DType::Bool => None,
+            DType::I32 | DType::Bool | DType::E2M1x2 | DType::E8M0 => None,
         }
     }
 

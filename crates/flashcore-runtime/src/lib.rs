@@ -15,6 +15,7 @@ mod error;
 mod float;
 mod format;
 mod graph;
+pub mod mx;
 mod operation;
 pub mod output;
 mod rank;

@@ -68,6 +68,7 @@ impl Tensor {
 
     /// A copy of `values` on `device`, rounded to `dtype`: to nearest, ties to even.
     pub fn from_f32(device: &Device, dtype: DType, values: &[f32], shape: &[usize]) -> Result<Self> {
+        expect_unpacked("dtype", dtype)?;
         Self::from_bytes(device, dtype, &cpu::to_bytes(dtype, values)?, shape)
     }
 
@@ -97,6 +98,7 @@ impl Tensor {
 
     /// As [`Self::write`], with `values` rounded to its type: to nearest, ties to even.
     pub fn write_f32(&mut self, stream: &Stream, values: &[f32]) -> Result<()> {
+        expect_unpacked("tensor", self.dtype)?;
         self.expect_length(values.len())?;
         let bytes = cpu::to_bytes(self.dtype, values)?;
         // A copy moves bytes, so these need no alignment.
@@ -138,6 +140,7 @@ impl Tensor {
 
     /// Its elements widened to f32, once all work on its device has finished.
     pub fn to_f32(&self) -> Result<Vec<f32>> {
+        expect_unpacked("tensor", self.dtype)?;
         cpu::from_bytes(self.dtype, &self.to_bytes()?)
     }
 
@@ -200,6 +203,15 @@ impl Tensor {
             Storage::Cuda(allocation) => view.owned_by(allocation),
         }
     }
+}
+
+/// Checks that each element is one number, and so converts to and from f32.
+fn expect_unpacked(name: &'static str, dtype: DType) -> Result<()> {
+    if dtype == DType::E2M1x2 {
+        let expected = "one value in each element (packed values go through from_bytes and to_bytes)";
+        return Err(invalid(Mistake::DType, name, expected, dtype));
+    }
+    Ok(())
 }
 
 impl<'a> From<&'a Tensor> for View<'a> {

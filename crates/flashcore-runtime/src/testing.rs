@@ -2,7 +2,7 @@
 
 use fastrand::Rng;
 
-use crate::{Candidate, DType, Device, Operation, Place, Result, Runner, Tensor, View, ViewMut};
+use crate::{Candidate, DType, Device, Operation, Place, Result, Runner, Tensor, View, ViewMut, cpu};
 
 /// `quick` seeds, or ten times as many under `cargo xtask test --full`. They start at `FLASHCORE_FIRST_SEED`, or at 0.
 /// `FLASHCORE_TEST_SEED` picks one.
@@ -80,6 +80,18 @@ impl Strided {
         Self::new(dtype, shape, values, order, paddings[random.usize(..7) / 2])
     }
 
+    /// Row-major and mostly without gaps; else with lines that are padded to 16 elements, or by one.
+    pub fn random_rows(random: &mut Rng, dtype: DType, shape: &[usize], values: &[f32]) -> Self {
+        let paddings: [fn(usize) -> usize; 3] = [|n| n, |n| (n + 1).next_multiple_of(16), |n| n + 1];
+        Self::new(
+            dtype,
+            shape,
+            values,
+            (0..shape.len()).collect(),
+            paddings[random.usize(..8).saturating_sub(4).div_ceil(2)],
+        )
+    }
+
     fn new(dtype: DType, shape: &[usize], values: &[f32], order: Vec<usize>, pad: fn(usize) -> usize) -> Self {
         let (mut strides, mut length) = (vec![0; shape.len()], 1);
         for (depth, &axis) in order.iter().rev().enumerate() {
@@ -104,9 +116,10 @@ impl Strided {
         self.shape.iter().zip(&self.strides).fold(vec![0], along)
     }
 
-    /// Its memory, on `device`.
+    /// Its memory, on `device`. For packed pairs, each of its values is the number of a byte.
     pub fn upload(&self, device: &Device) -> Tensor {
-        Tensor::from_f32(device, self.dtype, &self.memory, &[self.memory.len()]).expect("a test's tensor fits")
+        let bytes = cpu::to_bytes(self.dtype, &self.memory).expect("a test's tensor fits");
+        Tensor::from_bytes(device, self.dtype, &bytes, &[self.memory.len()]).expect("a test's tensor fits")
     }
 
     /// Its view of that memory.

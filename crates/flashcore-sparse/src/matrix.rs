@@ -1,15 +1,15 @@
 //! A block-sparse matrix on the host, and the ways to build one.
 
 use flashcore_runtime::check::{invalid, try_with_capacity, try_zeroed};
-use flashcore_runtime::{DType, Device, Float, Mistake, Result, Tensor};
+use flashcore_runtime::{DType, Device, Mistake, Result, Tensor};
 
 use crate::fallible::{try_collect, try_push};
 use crate::operand::BsrTensor;
 use crate::pattern::{Index, MAX_BLOCKS, Pattern, block_count, checked_indices, checked_starts, grid, group_by_line};
-use crate::round::round_all;
+use crate::round::{quantize_blocks, round_all};
 
-/// Tensor-core kernels copy this many 16-bit values at a time.
-const PIECE: usize = 8;
+/// Tensor-core kernels copy this many bytes at a time.
+const COPY_BYTES: usize = 16;
 
 /// A block-sparse (BSR) matrix in host memory. It keeps its values in f64, so they are rounded once, by
 /// [`Self::to_device`].
@@ -181,21 +181,31 @@ impl BsrMatrix {
 
     /// A copy on `device`, rounded to `dtype`. A finite value that would become infinite is an error, and one that
     /// becomes zero gets a warning through `tracing`.
+    ///
+    /// With [`DType::E4M3`] each block gets an f32 scale, which takes its largest magnitude to 448. An infinite value is
+    /// then an error.
     pub fn to_device(&self, device: &Device, dtype: DType) -> Result<BsrTensor> {
         let [rows, columns] = self.pattern.block();
-        let mut values = round_all("values", self.values.iter().copied(), dtype)?;
+        let (mut values, scales) = if dtype == DType::E4M3 {
+            let (codes, scales) = quantize_blocks(&self.values, rows * columns)?;
+            (codes, Some(Tensor::from_slice(device, &scales, &[scales.len()])?))
+        } else {
+            (round_all("values", self.values.iter().copied(), dtype)?, None)
+        };
         let mut shape = [self.pattern.columns().len(), rows, columns];
         // Rows are padded to whole pieces where that at most doubles them.
-        let has_tensor_cores = device.is_cuda() && Float::expect("dtype", dtype)?.half().is_some();
-        if has_tensor_cores && columns > PIECE / 2 && !columns.is_multiple_of(PIECE) {
-            shape[2] = columns.next_multiple_of(PIECE);
+        let has_tensor_cores = device.is_cuda() && dtype != DType::F32;
+        let piece = COPY_BYTES / dtype.size();
+        if has_tensor_cores && columns > piece / 2 && !columns.is_multiple_of(piece) {
+            shape[2] = columns.next_multiple_of(piece);
             let mut padded = try_zeroed(&shape)?;
             for (to, from) in padded.chunks_mut(shape[2]).zip(values.chunks(columns)) {
                 to[..columns].copy_from_slice(from);
             }
             values = padded;
         }
-        Ok(BsrTensor { pattern: self.pattern.clone(), values: Tensor::from_f32(device, dtype, &values, &shape)? })
+        let values = Tensor::from_f32(device, dtype, &values, &shape)?;
+        Ok(BsrTensor { pattern: self.pattern.clone(), values, scales })
     }
 }
 

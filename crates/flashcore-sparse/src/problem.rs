@@ -8,6 +8,7 @@ use crate::pattern::Pattern;
 use crate::product::{Access, Groups, Product};
 
 pub(crate) const FACTOR_NAMES: [&str; 2] = ["a", "b"];
+pub(crate) const SCALE_NAMES: [&str; 2] = ["scale_a", "scale_b"];
 
 /// Up to this size, classes end at powers of two, which is where one tile gives way to the next. Above it they also end
 /// halfway, since the number of waves then decides.
@@ -87,7 +88,8 @@ impl Problem {
         let blocks = self.blocks[side].as_ref().map_or("dense".into(), |blocks| describe(&blocks.pattern));
         let side = self.product.sides[side];
         let order = if side.k_major { "along_k" } else { "across_k" };
-        format!("{blocks},{order},{:?}", side.access).to_lowercase()
+        let format = side.quantization.map_or(String::new(), |format| format!(",{format}"));
+        format!("{blocks},{order},{:?}{format}", side.access).to_lowercase()
     }
 
     /// Whether its tokens lie along k, as in the gradient of a weight. Its runs may then have fewer.
@@ -97,10 +99,11 @@ impl Problem {
 
     /// Whether a side's length is a count of tokens, and not one of a weight's sizes.
     fn outer_varies(&self, side: usize) -> bool {
+        let factor = &self.product.sides[side];
         match self.product.groups {
             Some(Groups::Rows { .. }) => side == 0,
             Some(Groups::Inner) => false,
-            None => !self.product.sides[side].blocked && !self.product.sampled,
+            None => !factor.blocked && factor.quantization.is_none() && !self.product.sampled,
         }
     }
 
@@ -154,6 +157,7 @@ impl Problem {
             expect_as_planned(Mistake::Value, name, "pattern", &self.blocks[side], &other.blocks[side])?;
             let planned = planned.sides[side];
             let given = given.sides[side];
+            expect_as_planned(Mistake::DType, SCALE_NAMES[side], "format", planned.quantization, given.quantization)?;
             expect_at_most(name, ["rows", "columns"][side], planned.outer, given.outer)?;
             let is_readable = given.access >= planned.access && given.k_major == planned.k_major;
             if planned.access > Access::Elements && !is_readable && !other.product.is_empty() {

@@ -3,6 +3,7 @@
 use flashcore_runtime::Float;
 
 use crate::options::Activation;
+use crate::quantization::Quantization;
 
 /// How freely a factor's lines can be read, from least to most.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -26,6 +27,8 @@ pub(crate) struct Side {
     /// Whether its lines run along k.
     pub k_major: bool,
     pub access: Access,
+    /// Its storage format, unless that is the product's `float`. Lengths here count weights, not bytes.
+    pub quantization: Option<Quantization>,
 }
 
 impl Side {
@@ -62,6 +65,7 @@ pub(crate) struct Product {
     pub groups: Option<Groups>,
     /// Whether the sides are the reverse of the caller's, so that a kernel computes the transposed product.
     pub swapped: bool,
+    /// The type of each factor that is not quantized. At most one is, and the other is then dense.
     pub float: Float,
     pub out: Float,
     pub bias: Option<Float>,
@@ -89,6 +93,11 @@ impl Product {
 
     pub fn only_right_is_blocked(&self) -> bool {
         self.sides[1].blocked && !self.sides[0].blocked
+    }
+
+    /// The side that is quantized, and its format.
+    pub fn quantized(&self) -> Option<(usize, Quantization)> {
+        (0..2).find_map(|side| Some((side, self.sides[side].quantization?)))
     }
 
     pub fn has_row_groups(&self) -> bool {

@@ -6,16 +6,19 @@ use flashcore_runtime::check::expect_device;
 use flashcore_runtime::{Device, Result, View};
 
 use crate::call::Call;
-use crate::definition::{activate, get, indices};
+use crate::definition::{activate, code_at, get, indices, scale_at};
 use crate::product::Groups;
 
 /// The units of f32, in its largest operand, that an epilogue may add to the error.
 const EPILOGUE_UNITS: f64 = 8.0;
+/// A block scale and a global scale each round once more, so they count as terms of the sum.
+const SCALE_TERMS: f64 = 2.0;
 /// No activation is steeper than this, so a gate's error grows by no more.
 const STEEPEST_ACTIVATION: f64 = 1.13;
 
 /// How a result compares with the reference. An element may be off by `terms · 2⁻²³ · Σ|a||b|` and one unit in its last
-/// place; an epilogue may add 8 units of f32 in its largest operand.
+/// place; an epilogue may add 8 units of f32 in its largest operand. A quantized factor counts with its exact
+/// weights, and its scales as two more terms.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Accuracy {
     /// The largest error.
@@ -105,7 +108,7 @@ impl Reference<'_> {
     }
 
     fn before_activation(&self, batch: usize, row: usize, column: usize, terms: Range<usize>, old: f64) -> Exact {
-        let mut count = 0.0;
+        let mut count = if self.0.scales.is_some() { SCALE_TERMS } else { 0.0 };
         let mut sum = 0.0;
         let mut magnitude = 0.0;
         for k in terms {
@@ -140,7 +143,12 @@ impl Reference<'_> {
             block.rotate_left(blocks.outer_axis);
             place = [batch, blocks.pattern.find(block)?, outer % extent, k % depth];
         }
-        // SAFETY: it is host memory.
-        Some(unsafe { get(view, place) })
+        // SAFETY: it is all host memory.
+        Some(unsafe {
+            match self.0.problem.product.sides[side].quantization.zip(self.0.scales) {
+                Some((format, scales)) => code_at(view, format.codes, place) * scale_at(&scales, format, place),
+                None => get(view, place),
+            }
+        })
     }
 }

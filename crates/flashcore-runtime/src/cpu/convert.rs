@@ -64,6 +64,9 @@ impl HostArray {
                 DType::Bool => gather(self.at(offset), stride, into, |byte: u8| (byte != 0).into()),
                 DType::E4M3 => gather(self.at(offset), stride, into, E4M3::widen),
                 DType::E5M2 => gather(self.at(offset), stride, into, E5M2::widen),
+                DType::E8M0 => gather(self.at(offset), stride, into, crate::mx::widen_e8m0),
+                // A pair has no single value, so this is the number of its byte.
+                DType::E2M1x2 => gather(self.at(offset), stride, into, |pair: u8| pair.into()),
             }
         }
     }
@@ -120,6 +123,8 @@ impl HostArray {
                 DType::Bool => scatter(self.at(offset), stride, from, |value| value != 0.0),
                 DType::E4M3 => scatter(self.at(offset), stride, from, E4M3::narrow),
                 DType::E5M2 => scatter(self.at(offset), stride, from, E5M2::narrow),
+                DType::E8M0 => scatter(self.at(offset), stride, from, crate::mx::narrow_e8m0),
+                DType::E2M1x2 => scatter(self.at(offset), stride, from, |pair| pair as u8),
             }
         }
     }

@@ -85,7 +85,9 @@ impl Layout {
             DType::BF16 => DataType::CU_TENSOR_MAP_DATA_TYPE_BFLOAT16,
             DType::F32 => DataType::CU_TENSOR_MAP_DATA_TYPE_FLOAT32,
             DType::I32 => DataType::CU_TENSOR_MAP_DATA_TYPE_INT32,
-            DType::Bool | DType::E4M3 | DType::E5M2 => DataType::CU_TENSOR_MAP_DATA_TYPE_UINT8,
+            DType::Bool | DType::E4M3 | DType::E5M2 | DType::E2M1x2 | DType::E8M0 => {
+                DataType::CU_TENSOR_MAP_DATA_TYPE_UINT8
+            }
         };
         let swizzle = match sides[0] as usize * dtype.size() {
             32 => Swizzle::CU_TENSOR_MAP_SWIZZLE_32B,

@@ -6,13 +6,15 @@ use flashcore_runtime::{DType, Device, Result, View, ViewMut};
 use super::operands::Operands;
 use crate::options::Options;
 use crate::problem::Problem;
+use crate::quantization::Scales;
 
 /// Validated inputs.
 pub struct Call<'a> {
     /// The problem that it poses.
     pub problem: Problem,
-    /// These four are as in [`Operands`].
+    /// These five are as in [`Operands`].
     pub(crate) factors: [View<'a>; 2],
+    pub(crate) scales: Option<Scales<'a>>,
     pub(crate) bias: Option<View<'a>>,
     pub(crate) offsets: Option<View<'a>>,
     pub(crate) gather: Option<View<'a>>,
@@ -72,6 +74,7 @@ impl Call<'_> {
         Ok(Operands {
             product: self.problem.product,
             factors: self.factors,
+            scales: self.scales,
             bias: self.bias,
             out: self.output.canonical(out)?,
             offsets: self.offsets,

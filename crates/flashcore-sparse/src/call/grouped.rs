@@ -5,7 +5,7 @@ use flashcore_runtime::{DType, Device, Error, Float, Mistake, Result, View};
 
 use super::checked::{Call, OutputAxes};
 use super::factor::{Canonical, Cuts, product_of};
-use crate::operand::Kind;
+use crate::operand::{Factor, Kind};
 use crate::options::Options;
 use crate::pattern::MAX_EXTENT;
 use crate::problem::Problem;
@@ -26,7 +26,7 @@ use crate::product::{Access, Groups, Product};
 #[derive(Clone, Copy, Debug)]
 #[must_use]
 pub struct GroupedInputs<'a> {
-    factors: [View<'a>; 2],
+    factors: [Kind<'a>; 2],
     offsets: View<'a>,
     bias: Option<View<'a>>,
     gather: Option<View<'a>>,
@@ -34,17 +34,18 @@ pub struct GroupedInputs<'a> {
 
 impl<'a> GroupedInputs<'a> {
     /// `offsets` is `[G]`, contiguous i32 on the factors' device. Group `g` ends at `offsets[g]`, and starts where the
-    /// one before it ends. The factors have one type and any strides, and `a` is `[M, K]`.
+    /// one before it ends. `a` is `[M, K]`. The factors have one type and any strides, or `b` is a stack of matrices
+    /// in a [`QuantizedView`](crate::QuantizedView).
     ///
     /// - If `b` is `[G, K, N]`, the groups are rows of `a`, and each is multiplied by its own matrix of `b`. The output
     ///   is `[M, N]`, with zeros after the last group.
     /// - If `b` is `[K, N]`, the groups are ranges of K, as in the gradient of those matrices. The output is `[G, M,
     /// N]`.
-    pub fn new(a: impl Into<View<'a>>, b: impl Into<View<'a>>, offsets: impl Into<View<'a>>) -> Self {
-        Self { factors: [a.into(), b.into()], offsets: offsets.into(), bias: None, gather: None }
+    pub fn new(a: impl Into<View<'a>>, b: impl Into<Factor<'a>>, offsets: impl Into<View<'a>>) -> Self {
+        Self { factors: [Kind::Dense(a.into()), b.into().0], offsets: offsets.into(), bias: None, gather: None }
     }
 
-    /// Values to add to groups of rows: `[G, N]` or `[N]`, of f32 or the factors' type.
+    /// Values to add to groups of rows: `[G, N]` or `[N]`, of f32 or the type of `a`.
     pub fn bias(self, bias: impl Into<View<'a>>) -> Self {
         Self { bias: Some(bias.into()), ..self }
     }
@@ -56,7 +57,7 @@ impl<'a> GroupedInputs<'a> {
     }
 }
 
-impl<'a, A: Into<View<'a>>, B: Into<View<'a>>, O: Into<View<'a>>> From<(A, B, O)> for GroupedInputs<'a> {
+impl<'a, A: Into<View<'a>>, B: Into<Factor<'a>>, O: Into<View<'a>>> From<(A, B, O)> for GroupedInputs<'a> {
     fn from((a, b, offsets): (A, B, O)) -> Self {
         Self::new(a, b, offsets)
     }
@@ -105,9 +106,12 @@ impl<'a> Call<'a> {
     /// As [`Self::new`], for a grouped product.
     pub fn grouped(device: &Device, options: &Options, inputs: &GroupedInputs<'a>) -> Result<Self> {
         let count = expect_indices("offsets", &inputs.offsets, device)?;
-        expect_rank::<2>("a", &inputs.factors[0], "[M, K]")?;
-        let factors = Canonical::pair(device, inputs.factors.map(Kind::Dense))?;
-        let product = match *inputs.factors[1].shape() {
+        expect_rank::<2>("a", inputs.factors[0].values(), "[M, K]")?;
+        if let Kind::Sparse(_) = inputs.factors[1] {
+            return Err(invalid(Mistake::Value, "b", "dense or quantized matrices", "a block-sparse one"));
+        }
+        let factors = Canonical::pair(device, &inputs.factors)?;
+        let product = match *inputs.factors[1].values().shape() {
             [matrices, _, _] if matrices == count => row_groups(device, options, inputs, &factors)?,
             [_, _] => inner_groups(options, inputs, &factors, count)?,
             ref other => {
@@ -121,12 +125,13 @@ impl<'a> Call<'a> {
         let mut bias = None;
         if let Some(given) = inputs.bias {
             let types = [DType::F32, product.float.dtype()];
-            let by_group = broadcast("bias", given, &types, [1, 1, count, factors[1].view.shape()[2]], device)?;
+            let by_group = broadcast("bias", given, &types, [1, 1, count, factors[1].outer.unwrap_or(1)], device)?;
             bias = Some(by_group.transpose(0, 2)?);
         }
         let product = Product { bias: bias.and_then(|bias| Float::of(bias.dtype())), ..product };
         Ok(Self {
             problem: Problem { product, blocks: [None, None], sampled: None },
+            scales: factors[1].scales,
             factors: factors.map(|factor| factor.view),
             bias,
             offsets: Some(inputs.offsets),
@@ -165,9 +170,9 @@ fn row_groups(device: &Device, options: &Options, inputs: &GroupedInputs, factor
 }
 
 fn inner_groups(options: &Options, inputs: &GroupedInputs, factors: &[Canonical; 2], count: usize) -> Result<Product> {
-    if options.gated || inputs.bias.is_some() || inputs.gather.is_some() {
-        let expected = "a matrix for each group, to go with a gate, a bias or a gather";
-        return Err(invalid(Mistake::Shape, "b", expected, format!("shape {:?}", inputs.factors[1].shape())));
+    if options.gated || inputs.bias.is_some() || inputs.gather.is_some() || factors[1].scales.is_some() {
+        let expected = "a matrix for each group, to go with a gate, a bias, a gather or scales";
+        return Err(invalid(Mistake::Shape, "b", expected, format!("shape {:?}", inputs.factors[1].values().shape())));
     }
     // A group may start anywhere along k.
     let cuts = Cuts { outer: None, inner: Some(1) };

@@ -5,6 +5,7 @@ mod factor;
 mod grouped;
 mod operands;
 mod plain;
+mod scales;
 
 pub use checked::Call;
 pub(crate) use grouped::Fault;

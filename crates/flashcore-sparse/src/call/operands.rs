@@ -3,6 +3,7 @@
 use flashcore_runtime::{Result, View};
 
 use crate::product::Product;
+use crate::quantization::Scales;
 
 /// A call with its output. Factors are `[batch, plane, outer, k]` and the rest `[batch, plane, row, column]`, where a
 /// plane is a stored block, or all of a dense matrix. An axis that broadcasts has a stride of zero.
@@ -10,6 +11,9 @@ use crate::product::Product;
 pub struct Operands<'a> {
     pub(crate) product: Product,
     pub(crate) factors: [View<'a>; 2],
+    /// Those of the factor that is quantized, on whichever side it is.
+    #[allow(dead_code)]
+    pub(crate) scales: Option<Scales<'a>>,
     pub(crate) bias: Option<View<'a>>,
     pub(crate) out: View<'a>,
     /// The end of each group, and the row of `a` for each row of the output. Both are contiguous i32.

@@ -13,7 +13,7 @@ use crate::problem::Problem;
 impl<'a> Call<'a> {
     /// Checks all that can be checked without reading a tensor.
     pub fn new(device: &Device, options: &Options, inputs: &MatmulInputs<'a>) -> Result<Self> {
-        let factors = Canonical::pair(device, inputs.factors)?;
+        let factors = Canonical::pair(device, &inputs.factors)?;
         let [a, b] = &factors;
         let batches = broadcast_batches(a.batches, b.batches)?;
         let depth = a.depth().or(b.depth());
@@ -23,7 +23,8 @@ impl<'a> Call<'a> {
 
         let mut output = OutputAxes([batches, None, a.outer, b.outer]);
         if let Some(pattern) = inputs.sampled {
-            expect_samples(pattern, sides.map(|side| side.outer), depth.is_some() || inputs.bias.is_some())?;
+            let is_plain = depth.is_none() && product.quantized().is_none() && inputs.bias.is_none();
+            expect_samples(pattern, sides.map(|side| side.outer), is_plain)?;
             let [rows, columns] = pattern.block();
             output = OutputAxes([batches, Some(pattern.columns().len()), Some(rows), Some(columns)]);
             product.sampled = true;
@@ -36,8 +37,10 @@ impl<'a> Call<'a> {
         }
 
         let [a, b] = factors;
+        let scales = a.scales.or(b.scales);
         let problem = Problem { product, blocks: [a.blocks, b.blocks], sampled: inputs.sampled.cloned() };
-        Ok(Self { problem, factors: [a.view, b.view], bias, offsets: None, gather: None, options: *options, output })
+        let factors = [a.view, b.view];
+        Ok(Self { problem, factors, scales, bias, offsets: None, gather: None, options: *options, output })
     }
 }
 
@@ -52,13 +55,13 @@ fn broadcast_batches(a: Option<usize>, b: Option<usize>) -> Result<Option<usize>
     }
 }
 
-fn expect_samples(pattern: &Pattern, shape: [usize; 2], has_blocks_or_bias: bool) -> Result<()> {
-    if has_blocks_or_bias {
+fn expect_samples(pattern: &Pattern, shape: [usize; 2], is_plain: bool) -> Result<()> {
+    if !is_plain {
         return Err(invalid(
             Mistake::Value,
             "sampled_at",
             "two dense factors and no bias",
-            "a sparse factor or a bias",
+            "a sparse or quantized factor, or a bias",
         ));
     }
     if pattern.shape() != shape {

@@ -24,17 +24,40 @@ fn filled(random: &mut Rng, dtype: DType, shape: &[usize], change: impl FnOnce(&
     Strided::random(random, dtype, shape, &values)
 }
 
-impl Scenario {
-    pub fn draw(random: &mut Rng) -> Self {
-        let dtype = one_of(random, Choices::ALL.dtypes);
-        let (groups, longest) = one_of(random, &[(1, 300), (3, 300), (5, 70), (8, 3), (8, 12), (40, 3), (2, 700)]);
+/// The groups that some tokens are in.
+pub struct Routing {
+    pub ends: Vec<i32>,
+    /// The tokens that are in a group. A few more may follow them.
+    pub used: usize,
+    pub tokens: usize,
+}
+
+impl Routing {
+    /// `sizes` has numbers of groups, each with the most tokens in one.
+    pub fn draw(random: &mut Rng, sizes: &[(usize, usize)]) -> Self {
+        let (groups, longest) = one_of(random, sizes);
         let mut ends = Vec::new();
         let mut used = 0;
         for _ in 0..groups {
             used += if random.u32(..4) == 0 { 0 } else { random.usize(..=longest) };
             ends.push(used as i32);
         }
-        let tokens = used + one_of(random, &[0, 0, 5]);
+        Self { ends, used, tokens: used + one_of(random, &[0, 0, 5]) }
+    }
+
+    /// One of `rows` for each token in a group, and an index that must not be followed for the rest.
+    pub fn draw_gather(&self, random: &mut Rng, rows: usize) -> Vec<i32> {
+        (0..self.tokens).map(|at| if at < self.used { random.usize(..rows) as i32 } else { -1 }).collect()
+    }
+}
+
+impl Scenario {
+    pub fn draw(random: &mut Rng) -> Self {
+        let dtype = one_of(random, Choices::ALL.dtypes);
+        let routing = Routing::draw(random, &[(1, 300), (3, 300), (5, 70), (8, 3), (8, 12), (40, 3), (2, 700)]);
+        let Routing { used, tokens, .. } = routing;
+        let ends = routing.ends.clone();
+        let groups = ends.len();
         let sizes = if groups > 8 { [16, 24, 40, 13] } else { [64, 136, 264, 37] };
         let inner = one_of(random, &sizes);
         let columns = one_of(random, &sizes);
@@ -56,7 +79,7 @@ impl Scenario {
         let mut a = filled(random, dtype, &[tokens, inner], spoil(inner));
         if random.bool() {
             let rows = random.usize(1..50);
-            gather = Some((0..tokens).map(|at| if at < used { random.usize(..rows) as i32 } else { -1 }).collect());
+            gather = Some(routing.draw_gather(random, rows));
             a = filled(random, dtype, &[rows, inner], |_| {});
         }
         let is_transposed = random.u32(..3) > 0;

@@ -1,8 +1,13 @@
 //! Every product, with random blocks, groups, strides and epilogues, against the f64 reference on every device.
 
 mod check;
+mod codes;
+mod formats;
 mod grouped;
 mod plain;
+mod quantized;
+mod quantized_cpu;
+mod quantized_gpu;
 
 use fastrand::Rng;
 use flashcore_runtime::compile::Target;
