@@ -1,4 +1,5 @@
-//! Fused attention: the problem, its validation, and the kernels that can serve it. It never chooses among them.
+//! Fused attention and the gated delta rule: the problems, their validation, and the kernels that can serve them. It never
+//! chooses among those.
 //!
 //! `problem` says what a call is, `expression` what users' own rules are, `cpu` and `gpu` say how each device reads it,
 //! `schedule` how a GPU's blocks share it, and each operation has a folder.
@@ -8,6 +9,7 @@ mod append;
 mod backward;
 mod classes;
 mod cpu;
+pub mod delta;
 mod expression;
 mod forward;
 mod gpu;
