@@ -19,7 +19,8 @@ const BUILDS_PYTHON_PACKAGE: bool = cfg!(target_os = "linux");
 /// All that the emulator can present.
 pub const TARGETS: [&str; 7] = ["sm_90a", "sm_80", "sm_86", "sm_89", "sm_100a", "sm_120", "sm_121"];
 /// The audit's flags with which it reads no yardstick.
-const WITHOUT_YARDSTICKS: [&str; 5] = ["--no-yardsticks", "--miscompiles", "--schedules", "--help", "-h"];
+const WITHOUT_YARDSTICKS: [&str; 7] =
+    ["--no-yardsticks", "--miscompiles", "--schedules", "--sweep", "--case", "--help", "-h"];
 const EVERY_COMPILER: &str = "--compilers";
 
 pub fn build(shell: &Shell) -> Result<()> {

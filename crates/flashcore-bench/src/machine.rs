@@ -8,7 +8,7 @@ use cudarc::driver::sys::CUdevice_attribute::CU_DEVICE_ATTRIBUTE_CLOCK_RATE;
 use flashcore_api::{DType, Device, Stream, Tensor};
 use flashcore_runtime::Backend;
 use flashcore_runtime::compile::Nvrtc;
-use flashcore_runtime::cpu::{Cpu, Word, fma_peak};
+use flashcore_runtime::cpu::{Cpu, Packing, fma_peak};
 use flashcore_runtime::cuda::{Gpu, driver_version};
 use flashcore_runtime::timing::Stopwatch;
 
@@ -39,8 +39,8 @@ pub fn describe(device: &Device) -> Result<Machine> {
     match Backend::of(device) {
         Backend::Cpu(cpu) => {
             machine.kind = Kind::Cpu;
-            machine.peak_flops = fma_peak(cpu, Word::Single);
-            machine.bf16_peak_flops = fma_peak(cpu, Word::Pair);
+            machine.peak_flops = fma_peak(cpu, Packing::F32);
+            machine.bf16_peak_flops = fma_peak(cpu, Packing::Bf16Pairs);
             machine.bandwidth = Some(read_bandwidth(cpu, &stream)?);
         }
         Backend::Cuda(_) if device.is_emulated() => machine.kind = Kind::Emulator,
@@ -60,8 +60,9 @@ pub fn describe(device: &Device) -> Result<Machine> {
 /// Measures a CPU's peaks again and keeps the higher, since a shared machine can be slow for seconds at a time.
 pub fn raise_peaks(machine: &mut Machine, device: &Device) {
     let Backend::Cpu(cpu) = Backend::of(device) else { return };
-    for (peak, word) in [(&mut machine.peak_flops, Word::Single), (&mut machine.bf16_peak_flops, Word::Pair)] {
-        if let (Some(peak), Some(again)) = (peak, fma_peak(cpu, word)) {
+    for (peak, packing) in [(&mut machine.peak_flops, Packing::F32), (&mut machine.bf16_peak_flops, Packing::Bf16Pairs)]
+    {
+        if let (Some(peak), Some(again)) = (peak, fma_peak(cpu, packing)) {
             *peak = peak.max(again);
         }
     }
@@ -85,7 +86,7 @@ fn read_bandwidth(cpu: &Cpu, stream: &Stream) -> Result<f64> {
     let shares: Vec<_> = words.chunks(1 << 20).collect();
     best_rate(stream, STREAMED_BYTES, |_| {
         cpu.for_each(shares.len(), |share| {
-            black_box(shares[share].iter().fold(0, |all, word| all | word));
+            black_box(shares[share].iter().fold(0, |all, packing| all | packing));
         });
         Ok(())
     })

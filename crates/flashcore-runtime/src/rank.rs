@@ -22,6 +22,11 @@ impl Tier {
     pub fn of_mma_sync(target: Target) -> Self {
         if target.has_wgmma() { Self::Fallback } else { Self::Preferred }
     }
+
+    /// That of a CPU kernel for the instruction set at this index of [`Cpu::isas`](crate::cpu::Cpu::isas).
+    pub fn of_isa(index: usize) -> Self {
+        if index == 0 { Self::Preferred } else { Self::Fallback }
+    }
 }
 
 /// A candidate's place among those of one problem, lowest first: by tier, then by cost.

@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use flashcore_runtime::cpu::Word;
+use flashcore_runtime::cpu::Packing;
 
 use super::table::{Row, cell, escape, figure, table};
 use crate::results::{Comparison, Contender, Kind, Machine, OURS, Race, Results, Times};
@@ -21,7 +21,7 @@ fn error(contender: &Contender) -> String {
 
 /// The least seconds that the machine's peak rate and bandwidth allow.
 fn roofline(machine: &Machine, race: &Race, contender: &Contender) -> Option<f64> {
-    let in_bf16 = contender.detail.contains(Word::Pair.suffix()) || contender.detail.ends_with("bfloat16");
+    let in_bf16 = contender.detail.contains(Packing::Bf16Pairs.suffix()) || contender.detail.ends_with("bfloat16");
     let peak = match machine.bf16_peak_flops {
         Some(peak) if in_bf16 => peak,
         _ => machine.peak_flops?,
@@ -119,7 +119,7 @@ pub fn overview(results: &Results) -> String {
     for races in results.suites() {
         let mut by_type: BTreeMap<&str, Vec<&Race>> = BTreeMap::new();
         for race in races {
-            let dtype = race.case.split([':', ',']).find(|word| ["f32", "bf16"].contains(word)).unwrap_or("f16");
+            let dtype = race.case.split([':', ',']).find(|packing| ["f32", "bf16"].contains(packing)).unwrap_or("f16");
             by_type.entry(dtype).or_default().push(race);
         }
         rows.extend(by_type.iter().filter_map(|(dtype, races)| overview_row(races, dtype)));

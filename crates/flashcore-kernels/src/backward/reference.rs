@@ -134,39 +134,39 @@ impl Reference<'_> {
 
     /// The key's rows of K and V.
     fn key_rows(&self, sequence: &Sequence, kv_head: usize, key: usize) -> [Vec<f32>; 2] {
-        let host = &self.rows.host;
-        [host.k(), host.v()].map(|cache| {
+        let inputs = &self.rows.inputs;
+        [inputs.k(), inputs.v()].map(|cache| {
             let mut row = vec![0.0; cache.shape()[3]];
-            host.read_cache(cache, sequence, kv_head, key, &mut row);
+            inputs.read_cache(cache, sequence, kv_head, key, &mut row);
             row
         })
     }
 
     fn window(&self, query: &Query) -> Range<usize> {
-        self.rows.host.window(query.sequence, query.position, &(0..query.sequence.keys.len()))
+        self.rows.inputs.window(query.sequence, query.position, &(0..query.sequence.keys.len()))
     }
 
     /// The keys in a query's window, with their rows of K and V.
     fn keys_of(&self, query: &Query) -> impl Iterator<Item = (usize, [Vec<f32>; 2])> {
-        let kv_head = query.head / self.rows.host.problem.group();
+        let kv_head = query.head / self.rows.inputs.problem.group();
         self.window(query).map(move |key| (key, self.key_rows(query.sequence, kv_head, key)))
     }
 
     /// None if the masks hide it.
     fn logit(&self, row: &QueryRow, key: usize, k: &[f32]) -> Option<Logit> {
-        let host = &self.rows.host;
+        let inputs = &self.rows.inputs;
         let precision = self.precision;
         // Only the approximations in a soft cap or a rule make a kernel's logits worse than f32.
-        let scoring = &host.problem.scoring;
+        let scoring = &inputs.problem.scoring;
         let is_rough =
             matches!(precision, Precision::Exact) || scoring.softcap().is_some() || scoring.score_rule().is_some();
         let of_logits = if is_rough { precision } else { Precision::Naive(Float::F32) };
-        logit(host, &row.query, key, || dot(&row.q, k, precision), of_logits)
+        logit(inputs, &row.query, key, || dot(&row.q, k, precision), of_logits)
     }
 
     /// None if it has no weight.
     fn pair(&self, row: &QueryRow, key: usize, [k, v]: &[Vec<f32>; 2]) -> Option<Pair> {
-        let host = &self.rows.host;
+        let inputs = &self.rows.inputs;
         let precision = self.precision;
         let logit = self.logit(row, key, k)?;
         let weight = precision.summed(row.facts.weight(logit.value));
@@ -174,7 +174,7 @@ impl Reference<'_> {
         if weight == 0.0 {
             return None;
         }
-        let factor = host.dropout_factor(&row.query, key);
+        let factor = inputs.dropout_factor(&row.query, key);
         let shortfall = if matches!(precision, Precision::Exact) { 0.0 } else { TRUNCATION };
         let d_weight = dot(&row.d_out, v, precision) * (1.0 - shortfall);
         let d_logit = precision.summed(weight * (factor * d_weight - row.facts.delta));
@@ -186,7 +186,7 @@ impl Reference<'_> {
             weight,
             kept_weight: Sum::new(weight, weight_size * weight).times(factor).stored(precision),
             d_logit,
-            d_dot: d_logit.times(logit.derivative).stored(precision).times(host.problem.scoring.scale().into()),
+            d_dot: d_logit.times(logit.derivative).stored(precision).times(inputs.problem.scoring.scale().into()),
             before_rule: logit.before_rule,
         })
     }
@@ -210,7 +210,7 @@ impl Reference<'_> {
 
     /// The rows of `d_k` and `d_v` of each of `keys`.
     pub fn d_keys(&self, sequence: &Sequence, kv_head: usize, keys: &[usize]) -> Vec<[Vec<Sum>; 2]> {
-        let group = self.rows.host.problem.group();
+        let group = self.rows.inputs.problem.group();
         let key_rows: Vec<_> = keys.iter().map(|&key| self.key_rows(sequence, kv_head, key)).collect();
         let zeros = |row: &Vec<f32>| vec![Sum::default(); row.len()];
         let mut sums: Vec<_> = key_rows.iter().map(|rows| rows.each_ref().map(zeros)).collect();
@@ -233,14 +233,14 @@ impl Reference<'_> {
 
     /// One row of the gradient of a mask of this shape.
     pub fn d_mask(&self, shape: [usize; 4], place: [usize; 3]) -> Vec<Sum> {
-        let host = &self.rows.host;
+        let inputs = &self.rows.inputs;
         // An axis of 1 stands for all that it is broadcast to.
         let along =
             |axis: usize, end: usize| if shape[axis] == 1 { 0..end } else { place[axis]..end.min(place[axis] + 1) };
         let mut sums = vec![Sum::default(); shape[3]];
-        for index in along(0, host.problem.sizes.sequences) {
-            let sequence = &host.batch.sequence(index);
-            for head in along(1, host.problem.query_heads) {
+        for index in along(0, inputs.problem.sizes.sequences) {
+            let sequence = &inputs.batch.sequence(index);
+            for head in along(1, inputs.problem.query_heads) {
                 for position in along(2, sequence.queries.len()) {
                     for (key, pair) in self.logit_gradients(Query { sequence, head, position }) {
                         let column = if shape[3] == 1 { 0 } else { sequence.skipped_keys + key };
@@ -254,13 +254,13 @@ impl Reference<'_> {
 
     /// The row-major gradient of a captured table.
     pub fn d_table(&self, table: usize, elements: usize) -> Vec<Sum> {
-        let host = &self.rows.host;
-        let rules = host.call.rules.expect("a call with tables has rules");
+        let inputs = &self.rows.inputs;
+        let rules = inputs.call.rules.expect("a call with tables has rules");
         let mut sums = vec![Sum::default(); elements];
-        for index in 0..host.problem.sizes.sequences {
-            let sequence = &host.batch.sequence(index);
+        for index in 0..inputs.problem.sizes.sequences {
+            let sequence = &inputs.batch.sequence(index);
             for (head, position) in
-                (0..host.problem.query_heads).flat_map(|head| (0..sequence.queries.len()).map(move |at| (head, at)))
+                (0..inputs.problem.query_heads).flat_map(|head| (0..sequence.queries.len()).map(move |at| (head, at)))
             {
                 let query = Query { sequence, head, position };
                 for (key, pair) in self.logit_gradients(query) {
@@ -279,10 +279,10 @@ impl Reference<'_> {
 
     /// A sink has no value, so its `dP` is 0.
     pub fn d_sink(&self, head: usize) -> Sum {
-        let host = &self.rows.host;
+        let inputs = &self.rows.inputs;
         let mut sum = Sum::default();
-        for index in 0..host.problem.sizes.sequences {
-            let sequence = &host.batch.sequence(index);
+        for index in 0..inputs.problem.sizes.sequences {
+            let sequence = &inputs.batch.sequence(index);
             for position in 0..sequence.queries.len() {
                 let row = self.query_row(Query { sequence, head, position });
                 let delta = row.facts.delta;
@@ -402,12 +402,12 @@ impl Accuracy {
 }
 
 fn check_queries(references: &[Reference; 2], mut d_q: Checked, rows: usize) -> Deviation {
-    let host = &references[0].rows.host;
-    let stride = sample::stride(host.problem.output_rows(), rows);
+    let inputs = &references[0].rows.inputs;
+    let stride = sample::stride(inputs.problem.output_rows(), rows);
     let mut passed = 0_usize;
-    for index in 0..host.problem.sizes.sequences {
-        let sequence = &host.batch.sequence(index);
-        for head in 0..host.problem.query_heads {
+    for index in 0..inputs.problem.sizes.sequences {
+        let sequence = &inputs.batch.sequence(index);
+        for head in 0..inputs.problem.query_heads {
             for position in 0..sequence.queries.len() {
                 let query = Query { sequence, head, position };
                 d_q.own(query.place());
@@ -423,12 +423,12 @@ fn check_queries(references: &[Reference; 2], mut d_q: Checked, rows: usize) -> 
 }
 
 fn check_keys(references: &[Reference; 2], mut gradients: [Checked; 2], rows: usize) -> [Deviation; 2] {
-    let host = &references[0].rows.host;
+    let inputs = &references[0].rows.inputs;
     let stride = sample::stride(gradients[0].order.shape()[..3].iter().product(), rows);
     let mut passed = 0_usize;
-    for index in 0..host.problem.sizes.sequences {
-        let sequence = &host.batch.sequence(index);
-        for kv_head in 0..host.problem.storage.kv_heads {
+    for index in 0..inputs.problem.sizes.sequences {
+        let sequence = &inputs.batch.sequence(index);
+        for kv_head in 0..inputs.problem.storage.kv_heads {
             let place = |key: usize| references[0].rows.key_place(sequence, kv_head, key);
             let keys: Vec<usize> =
                 (passed.next_multiple_of(stride) - passed..sequence.keys.len()).step_by(stride).collect();

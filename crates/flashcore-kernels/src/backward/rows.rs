@@ -15,7 +15,7 @@ use flashcore_runtime::{Result, View};
 
 use super::call::BackwardCall;
 use super::problem::coarse_lse;
-use crate::cpu::{Host, Query, Sequence};
+use crate::cpu::{CpuInputs, Query, Sequence};
 use crate::problem::offset;
 
 /// Two passes' sums for `lse` may differ by this share of it, or of [`LEAST_COMPARED_LSE`].
@@ -42,7 +42,7 @@ impl RowFacts {
 }
 
 pub(super) struct HostRows<'a> {
-    pub host: Host<'a>,
+    pub inputs: CpuInputs<'a>,
     pub call: &'a BackwardCall<'a>,
 }
 
@@ -51,7 +51,7 @@ impl<'a> HostRows<'a> {
     /// The call's tensors are in host memory.
     pub unsafe fn new(call: &'a BackwardCall) -> Result<Self> {
         // SAFETY: the caller's promise.
-        Ok(Self { host: unsafe { Host::new(&call.forward) }?, call })
+        Ok(Self { inputs: unsafe { CpuInputs::new(&call.forward) }?, call })
     }
 
     /// A query's row of one of the call's tensors.
@@ -64,7 +64,7 @@ impl<'a> HostRows<'a> {
 
     /// A key's batch, head and row in `d_k` and `d_v`.
     pub fn key_place(&self, sequence: &Sequence, kv_head: usize, key: usize) -> [usize; 3] {
-        let batch = if self.host.problem.storage.packed_keys { 0 } else { sequence.index };
+        let batch = if self.inputs.problem.storage.packed_keys { 0 } else { sequence.index };
         [batch, kv_head, sequence.keys.start + key]
     }
 
@@ -90,7 +90,7 @@ impl<'a> HostRows<'a> {
     }
 
     pub fn sink(&self, query: &Query) -> f64 {
-        self.host.sink(query).map_or(f64::NEG_INFINITY, f64::from)
+        self.inputs.sink(query).map_or(f64::NEG_INFINITY, f64::from)
     }
 
     /// `dot` is the query's `d_out · out`.
@@ -103,7 +103,7 @@ impl<'a> HostRows<'a> {
     }
 
     pub fn is_coarse(&self, lse: f64) -> bool {
-        lse.is_finite() && lse.abs() >= coarse_lse(self.host.problem).into()
+        lse.is_finite() && lse.abs() >= coarse_lse(self.inputs.problem).into()
     }
 
     /// Whether `lse` is of this call's keys alone, if theirs is `shortfall` below it.

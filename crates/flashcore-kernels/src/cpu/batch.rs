@@ -105,11 +105,11 @@ impl<'a> HostBatch<'a> {
     /// # Safety
     /// The tables are in host memory.
     pub unsafe fn new(batch: &'a Batch) -> Result<Self> {
-        let mut host = Self { batch, most_keys: 0, selected: None };
+        let mut inputs = Self { batch, most_keys: 0, selected: None };
         for index in 0..batch.sizes.sequences {
-            host.most_keys = host.most_keys.max(host.try_sequence(index)?.keys.len());
+            inputs.most_keys = inputs.most_keys.max(inputs.try_sequence(index)?.keys.len());
         }
-        Ok(host)
+        Ok(inputs)
     }
 
     /// Checks the pages of each sequence's keys that are `in_use`. The table's other entries may hold anything.

@@ -5,7 +5,7 @@ use std::ops::Range;
 use flashcore_runtime::View;
 
 use super::batch::Sequence;
-use super::call::{Host, Query};
+use super::call::{CpuInputs, Query};
 use super::rows::{MAX_ROWS, Rows};
 use crate::expression::RowRun;
 use crate::problem::offset;
@@ -25,9 +25,9 @@ pub(crate) struct Block<'a> {
 
 impl<'a> Block<'a> {
     #[inline(always)]
-    pub fn new(host: &Host, sequence: &'a Sequence, kv_heads: Range<usize>, rows: Range<usize>) -> Self {
-        let group = host.problem.group();
-        assert!(!kv_heads.is_empty() && kv_heads.end <= host.problem.storage.kv_heads);
+    pub fn new(inputs: &CpuInputs, sequence: &'a Sequence, kv_heads: Range<usize>, rows: Range<usize>) -> Self {
+        let group = inputs.problem.group();
+        assert!(!kv_heads.is_empty() && kv_heads.end <= inputs.problem.storage.kv_heads);
         assert!(!rows.is_empty() && rows.end <= sequence.queries.len() * group);
         Self { sequence, kv_heads, positions: positions_of(&rows, group), rows, group }
     }
@@ -156,13 +156,14 @@ impl<'a> Block<'a> {
     /// # Safety
     /// `cache` is the host's K or V.
     #[inline(always)]
-    pub unsafe fn keys_of(&self, host: &Host, cache: &View, keys: &Range<usize>) -> Rows {
+    pub unsafe fn keys_of(&self, inputs: &CpuInputs, cache: &View, keys: &Range<usize>) -> Rows {
         assert!(keys.end <= self.sequence.keys.len());
         let stride = cache.strides()[2];
         let columns = 0..cache.shape()[3];
         // Selected keys lie as if each had a page of its own.
-        let Some(page_size) = (if host.batch.is_selecting() { Some(1) } else { host.problem.storage.page_size }) else {
-            let first = host.batch.key_offset(cache, self.sequence, self.kv_heads.start, keys.start);
+        let Some(page_size) = (if inputs.batch.is_selecting() { Some(1) } else { inputs.problem.storage.page_size })
+        else {
+            let first = inputs.batch.key_offset(cache, self.sequence, self.kv_heads.start, keys.start);
             // SAFETY: the caller's promise, and the keys are the sequence's.
             return unsafe { Rows::evenly_spaced(cache, first, stride, keys.len(), columns) };
         };
@@ -171,7 +172,7 @@ impl<'a> Block<'a> {
         while key < keys.end {
             let page_end = (self.sequence.keys.start + key + 1).next_multiple_of(page_size) - self.sequence.keys.start;
             let run = key - keys.start..keys.end.min(page_end) - keys.start;
-            let first = host.batch.key_offset(cache, self.sequence, self.kv_heads.start, key);
+            let first = inputs.batch.key_offset(cache, self.sequence, self.kv_heads.start, key);
             key += run.len();
             for (at, offset) in offsets[run].iter_mut().enumerate() {
                 *offset = first + at * stride;

@@ -35,21 +35,21 @@ impl Query<'_> {
     }
 }
 
-pub(crate) struct Host<'a> {
+pub(crate) struct CpuInputs<'a> {
     pub problem: &'a Problem,
     pub batch: HostBatch<'a>,
     pub call: &'a Call<'a>,
 }
 
-impl<'a> Host<'a> {
+impl<'a> CpuInputs<'a> {
     /// # Safety
     /// The call's tensors are in host memory.
     pub unsafe fn new(call: &'a Call) -> Result<Self> {
         // SAFETY: the caller's promise.
-        let host = Self { problem: &call.problem, batch: unsafe { HostBatch::new(&call.batch) }?, call };
-        host.batch.expect_pages(|sequence| host.keys_seen(sequence))?;
-        host.expect_indices_in_range()?;
-        Ok(host)
+        let inputs = Self { problem: &call.problem, batch: unsafe { HostBatch::new(&call.batch) }?, call };
+        inputs.batch.expect_pages(|sequence| inputs.keys_seen(sequence))?;
+        inputs.expect_indices_in_range()?;
+        Ok(inputs)
     }
 
     #[inline(always)]

@@ -8,15 +8,15 @@ use crate::problem::Results;
 /// is about as far as a kernel's own weights reach.
 const NEGLIGIBLE: f64 = 70.0;
 
-/// `sum · e^row maximum`: the sum of the exponentials of some logits.
+/// The online softmax's statistics. The exponentials of some logits add up to `sum · e^row_max`.
 #[derive(Clone, Copy)]
-pub(crate) struct Mass {
+pub(crate) struct SoftmaxStats {
     pub row_max: f64,
     pub sum: f64,
 }
 
-impl Mass {
-    /// That of one logit, or of all those with this log-sum-exp.
+impl SoftmaxStats {
+    /// Those of one logit, or of all those with this log-sum-exp.
     #[inline]
     pub fn of_logit(logit: f32) -> Self {
         Self { row_max: logit.into(), sum: if logit == f32::NEG_INFINITY { 0.0 } else { 1.0 } }
@@ -39,7 +39,7 @@ impl Mass {
         )
     }
 
-    /// A whole row's mass with its sink, and the factor that normalises its weighted values, which is 0 if it has none.
+    /// A whole row's statistics with its sink, and the factor that normalises its weighted values, which is 0 if it has no key.
     #[inline(always)]
     pub fn finish(self, sink: Option<f32>) -> (Self, f64) {
         let (all, [factor, _]) = match sink {
@@ -55,38 +55,38 @@ impl Mass {
     }
 }
 
-/// A row's mass so far, and then its weighted sum of values. Memory of zeros is a row that has seen no key.
-pub(crate) struct Total<'a>(pub &'a mut [f64]);
+/// A row's statistics so far, and then its weighted sum of values. Memory of zeros is a row that has seen no key.
+pub(crate) struct PartialOutput<'a>(pub &'a mut [f64]);
 
-impl Total<'_> {
-    const MASS_WORDS: usize = 2;
+impl PartialOutput<'_> {
+    const STATS_LEN: usize = 2;
 
     /// The length of one with this many columns.
-    pub const fn words(columns: usize) -> usize {
-        Self::MASS_WORDS + columns
+    pub const fn len(columns: usize) -> usize {
+        Self::STATS_LEN + columns
     }
 
     #[inline(always)]
-    pub fn mass(&self) -> Mass {
-        Mass { row_max: self.0[0], sum: self.0[1] }
+    pub fn stats(&self) -> SoftmaxStats {
+        SoftmaxStats { row_max: self.0[0], sum: self.0[1] }
     }
 
     #[inline(always)]
     pub fn values(&self) -> &[f64] {
-        &self.0[Self::MASS_WORDS..]
+        &self.0[Self::STATS_LEN..]
     }
 
-    /// Adds a part, whose values are weighted as its mass is. Those of an empty part may be anything.
+    /// Adds a part, whose values are weighted as its statistics say. Those of an empty part may be anything.
     #[inline(always)]
-    pub fn add<T: Copy + Into<f64>>(&mut self, mass: Mass, values: &[T]) {
-        if mass.sum == 0.0 {
+    pub fn add<T: Copy + Into<f64>>(&mut self, stats: SoftmaxStats, values: &[T]) {
+        if stats.sum == 0.0 {
             return;
         }
-        let (all, [own_factor, factor]) = self.mass().joined(mass);
-        let (header, totals) = self.0.split_at_mut(Self::MASS_WORDS);
+        let (all, [own_factor, factor]) = self.stats().joined(stats);
+        let (header, partials) = self.0.split_at_mut(Self::STATS_LEN);
         header.copy_from_slice(&[all.row_max, all.sum]);
-        for (total, &value) in totals.iter_mut().zip(values) {
-            *total = own_factor * *total + factor * value.into();
+        for (partial, &value) in partials.iter_mut().zip(values) {
+            *partial = own_factor * *partial + factor * value.into();
         }
     }
 
@@ -96,10 +96,10 @@ impl Total<'_> {
     /// As for [`write_row`].
     #[inline(always)]
     pub unsafe fn finish(&self, sink: Option<f32>, results: &Results, place: [usize; 3], spare: &mut [f32]) {
-        let (all, factor) = self.mass().finish(sink);
+        let (all, factor) = self.stats().finish(sink);
         let values = &mut spare[..self.values().len()];
-        for (value, total) in values.iter_mut().zip(self.values()) {
-            *value = (total * factor) as f32;
+        for (value, partial) in values.iter_mut().zip(self.values()) {
+            *value = (partial * factor) as f32;
         }
         // SAFETY: the caller's promise.
         unsafe { write_row(results, place, values, all.log_sum_exp()) };

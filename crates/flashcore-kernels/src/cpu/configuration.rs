@@ -1,42 +1,44 @@
 //! What the tuned CPU kernels of both passes can be set to, and how their threads share memory.
 
-use flashcore_runtime::cpu::{Cpu, Isa, Word};
-use flashcore_runtime::{Rank, Scope};
+use flashcore_runtime::cpu::{Cpu, Isa, Packing};
+use flashcore_runtime::{Rank, Scope, Tier};
 
 /// The most rows in a block, for the tuner to choose from. Each block packs all its keys, so taller ones pack less.
 const HEIGHTS: [usize; 4] = [96, 192, 384, 768];
-/// Each instruction set costs this many times the one before, so that the tuner leaves narrower ones out.
-const NARROWER_COST: f64 = 1e3;
 
 #[derive(Clone, Copy)]
 pub(crate) struct Configuration {
     pub isa: Isa,
     /// One of `isa`'s, for the problem's type.
-    pub word: Word,
+    pub packing: Packing,
     pub height: usize,
 }
 
 impl Configuration {
-    /// Each with its name and rank. `offer` gives an instruction set's words, the best first, and its usual height.
+    /// Each with its name and rank. `offer` gives an instruction set's packings, the best first, and its usual height.
     pub fn all(
         cpu: &Cpu,
         scope: Scope,
         operation: &str,
-        offer: impl Fn(Isa) -> (&'static [Word], usize),
+        offer: impl Fn(Isa) -> (&'static [Packing], usize),
     ) -> Vec<(String, Rank, Self)> {
         let mut configurations = Vec::new();
-        for (rank, isa) in cpu.isas().into_iter().enumerate() {
-            let (words, usual_height) = offer(isa);
+        for (index, isa) in cpu.isas().into_iter().enumerate() {
+            let (packings, usual_height) = offer(isa);
             let mut heights = vec![usual_height];
-            if scope == Scope::All && rank == 0 {
+            if scope == Scope::All && index == 0 {
                 heights.extend(HEIGHTS.into_iter().filter(|&height| height != usual_height));
             }
-            for (place, &word) in words.iter().enumerate() {
+            for (place, &packing) in packings.iter().enumerate() {
                 for &height in &heights {
                     let suffix = if height == usual_height { String::new() } else { format!("_rows{height}") };
-                    let name = format!("{}_{operation}{}{suffix}", isa.name(), word.suffix());
-                    let cost = (1 + place) as f64 * NARROWER_COST.powi(rank as i32);
-                    configurations.push((name, Rank::preferred(cost), Self { isa, word, height }));
+                    let name = format!("{}_{operation}{}{suffix}", isa.name(), packing.suffix());
+                    let cost = (1 + place) as f64 / isa.lanes() as f64;
+                    configurations.push((
+                        name,
+                        Rank { tier: Tier::of_isa(index), cost },
+                        Self { isa, packing, height },
+                    ));
                 }
             }
         }

@@ -4,11 +4,11 @@ use bytemuck::{Zeroable, cast_slice_mut};
 use flashcore_runtime::cpu::{Panel, Simd};
 
 use super::block::Block;
-use super::call::{Host, Query};
+use super::call::{CpuInputs, Query};
 use super::rows::TILE_KEYS;
 use crate::problem::{Dropout, Seed};
 
-impl Host<'_> {
+impl CpuInputs<'_> {
     #[inline(always)]
     pub fn dropout(&self) -> Option<(Dropout, Seed)> {
         let words = self.call.dropout_seed?.as_ptr().cast::<[u32; 2]>();
@@ -50,8 +50,8 @@ pub(crate) struct Dropper {
 impl Dropper {
     /// None if the call has no dropout.
     #[inline(always)]
-    pub fn new(host: &Host, block: &Block, first_key: usize) -> Option<Self> {
-        let (dropout, seed) = host.dropout()?;
+    pub fn new(inputs: &CpuInputs, block: &Block, first_key: usize) -> Option<Self> {
+        let (dropout, seed) = inputs.dropout()?;
         let mut key_words = [0; TILE_KEYS];
         for (key, word) in key_words.iter_mut().enumerate() {
             *word = seed.key_word(block.sequence.skipped_keys + first_key + key);

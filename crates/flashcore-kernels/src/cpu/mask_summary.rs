@@ -9,7 +9,7 @@ use flashcore_runtime::View;
 use flashcore_runtime::cpu::{HostArray, Simd, outlined};
 
 use super::block::Block;
-use super::call::Host;
+use super::call::CpuInputs;
 use super::rows::TILE_KEYS;
 use crate::problem::{MaskType, extents};
 
@@ -47,19 +47,19 @@ fn distinct_extents(mask: &View) -> [usize; 4] {
 
 impl<'a> MaskSummary<'a> {
     /// The memory that it needs: a byte for each cell.
-    pub fn bytes(host: &Host) -> usize {
-        let Some(mask) = &host.call.mask else { return 0 };
+    pub fn bytes(inputs: &CpuInputs) -> usize {
+        let Some(mask) = &inputs.call.mask else { return 0 };
         let [sequences, heads, rows, columns] = distinct_extents(mask);
         (sequences * heads).saturating_mul(rows.div_ceil(CELL_ROWS).saturating_mul(columns.div_ceil(TILE_KEYS)))
     }
 
     /// That of the call's mask, if it has one.
-    pub fn new(host: &Host<'a>, memory: &'a mut [u8]) -> Option<Self> {
-        let mask = host.call.mask.as_ref()?;
+    pub fn new(inputs: &CpuInputs<'a>, memory: &'a mut [u8]) -> Option<Self> {
+        let mask = inputs.call.mask.as_ref()?;
         memory.fill(UNREAD);
         // SAFETY: the bytes are borrowed exclusively, and an atomic byte has the layout of a plain one.
         let cells = unsafe { &*(std::ptr::from_mut(memory) as *const [AtomicU8]) };
-        Some(Self { mask, mask_type: host.problem.scoring.mask?, extents: distinct_extents(mask), cells })
+        Some(Self { mask, mask_type: inputs.problem.scoring.mask?, extents: distinct_extents(mask), cells })
     }
 
     /// The kinds of entry in all the cells that `block` meets at `keys`.

@@ -3,7 +3,7 @@
 //! - `configuration`: what a tuned kernel can be set to.
 //! - `batch`, `call` and `serving`: its lengths and pages, and its values one at a time.
 //! - `padding`: the rows of the results that no query has.
-//! - `rows`, `fetcher` and `block`: rows of a tensor, their way into cache, and the queries that are taken together.
+//! - `rows`, `prefetcher` and `block`: rows of a tensor, their way into cache, and the queries that are taken together.
 //! - `dropout`: the weights that are dropped.
 //! - `selection`: a call with selected keys, as one without.
 //! - `fragment` and `places`: scores in vectors, and a user's rules over them.
@@ -18,12 +18,12 @@ mod call;
 mod combine;
 mod configuration;
 mod dropout;
-mod fetcher;
 mod fragment;
 mod mask_summary;
 mod packed;
 mod padding;
 mod places;
+mod prefetcher;
 mod products;
 mod rows;
 mod rules;
@@ -33,16 +33,16 @@ mod visibility;
 
 pub(crate) use batch::{HostBatch, Sequence};
 pub(crate) use block::Block;
-pub(crate) use call::{Host, Query, write_row};
-pub(crate) use combine::{Mass, Total};
+pub(crate) use call::{CpuInputs, Query, write_row};
+pub(crate) use combine::{PartialOutput, SoftmaxStats};
 pub(crate) use configuration::{Configuration, Shared};
 pub(crate) use dropout::Dropper;
-pub(crate) use fetcher::Fetcher;
 pub(crate) use fragment::{AcrossQueries, AlongKeys, Fragment, VECTORS_AT_ONCE};
 pub(crate) use mask_summary::MaskSummary;
 pub(crate) use packed::Packed;
 pub(crate) use places::Places;
-pub(crate) use products::{Stairs, panel_rows};
+pub(crate) use prefetcher::Prefetcher;
+pub(crate) use products::{KeyRanges, panel_rows};
 pub(crate) use rows::{MAX_ROWS, Rows, TILE_KEYS};
 pub(crate) use rules::{Rules, Weigher};
 pub(crate) use selection::{Biases, with_selection};

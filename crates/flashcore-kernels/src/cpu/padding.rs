@@ -2,10 +2,10 @@
 
 use std::ops::Range;
 
-use super::call::{Host, write_row};
+use super::call::{CpuInputs, write_row};
 use crate::problem::{MAX_HEAD_DIM, Results};
 
-impl Host<'_> {
+impl CpuInputs<'_> {
     /// Gives them zeros and an `lse` of -∞, if the call asks for that.
     ///
     /// # Safety

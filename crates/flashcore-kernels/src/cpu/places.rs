@@ -4,12 +4,12 @@ use bytemuck::{Zeroable, cast_slice};
 use flashcore_runtime::cpu::Simd;
 
 use super::block::Block;
-use super::call::{Host, Query};
+use super::call::{CpuInputs, Query};
 use super::fragment::{AcrossQueries, Fragment};
 use super::rows::{MAX_ROWS, TILE_KEYS};
 use crate::expression::{Evaluator, Grid, Routine, RowRun, Strided};
 
-impl Host<'_> {
+impl CpuInputs<'_> {
     /// `routine` is one of the call's.
     pub fn evaluator(&self, routine: &'static Routine) -> Evaluator {
         let bound = self.call.rules.as_ref().expect("the call has the routine");

@@ -3,11 +3,11 @@
 
 use std::ops::Range;
 
-use flashcore_runtime::cpu::{Lines, PANEL_VECTORS, Panel, Simd, mul_add, multiply, tile_rows};
+use flashcore_runtime::cpu::{ColumnMajor, PANEL_VECTORS, Panel, Rhs, RowMajor, Simd, accum, gemm, tile_rows};
 
-use super::fetcher::Fetcher;
 use super::fragment::{AcrossQueries, VECTORS_AT_ONCE};
 use super::packed::Packed;
+use super::prefetcher::Prefetcher;
 use super::rows::TILE_KEYS;
 use super::visibility::Tile;
 
@@ -25,14 +25,14 @@ pub(crate) fn panel_rows(panel: usize, rows: usize, lanes: usize) -> Range<usize
 
 /// The keys of a tile that each vector of a panel takes. Under a causal mask, each takes more than the one before.
 #[derive(Clone, Copy)]
-pub(crate) struct Stairs {
+pub(crate) struct KeyRanges {
     vectors: usize,
     /// A multiple of the lanes.
     start: usize,
     ends: [usize; PANEL_VECTORS],
 }
 
-impl Stairs {
+impl KeyRanges {
     /// The least that hold all of a tile's `keys` which these rows see, if they see any.
     #[inline(always)]
     pub fn new<S: Simd>(tile: &Tile, rows: usize, keys: usize) -> Option<Self> {
@@ -72,24 +72,24 @@ impl Stairs {
         AcrossQueries { lines: &mut scores[self.start..self.scored_end(vector)], vector, first_key: self.start }
     }
 
-    /// The steps that a [`Fetcher`] takes during both products, if the second has this many columns.
+    /// The steps that a [`Prefetcher`] takes during both products, if the second has this many columns.
     #[inline(always)]
-    pub fn fetcher_steps<S: Simd>(self, columns: usize) -> usize {
+    pub fn prefetch_steps<S: Simd>(self, columns: usize) -> usize {
         (self.scored_end(PANEL_VECTORS - 1) - self.start + columns) / tile_rows(S::F32_LANES)
     }
 
-    /// `Sᵀ = K·Qᵀ`, a stair at a time. `queries` has a line for each word of a key, and this least term.
+    /// `Sᵀ = K·Qᵀ`, one range of keys at a time. `queries` has a line for each k step, and this least magnitude.
     ///
     /// # Safety
-    /// `S` comes from an instruction set that has the word of `k`.
+    /// `S` comes from an instruction set that has the packing of `k`.
     #[inline(always)]
     pub unsafe fn score<S: Simd>(
         self,
         simd: S,
         scores: &mut [Panel<S>],
         k: &Packed<S>,
-        (queries, least_term): (&[Panel<S>], f32),
-        fetcher: &Fetcher,
+        (queries, least_magnitude): (&[Panel<S>], f32),
+        prefetcher: &Prefetcher,
     ) {
         let mut start = self.start;
         for first_vector in 0..self.vectors {
@@ -99,14 +99,13 @@ impl Stairs {
             }
             // SAFETY: the caller's promise.
             unsafe {
-                multiply(
+                gemm(
                     simd,
                     &mut scores[start..end],
                     self.vectors - first_vector,
-                    k.scalars::<false>(start, least_term),
-                    QueryLines { lines: queries, first_vector, fetcher },
-                    #[inline(always)]
-                    |_, product, _| product,
+                    k.lhs::<RowMajor>(start, least_magnitude),
+                    QueryLines { lines: queries, first_vector, prefetcher },
+                    accum::Replace,
                 );
             }
             start = end;
@@ -116,7 +115,7 @@ impl Stairs {
     /// `Oᵀ = Oᵀ·corrections + Vᵀ·Pᵀ`. `out` has a line for each column of `v`, and `weights` are where the scores were.
     ///
     /// # Safety
-    /// `S` comes from an instruction set that has the word of `v`.
+    /// `S` comes from an instruction set that has the packing of `v`.
     #[inline(always)]
     pub unsafe fn add_weighted<S: Simd>(
         self,
@@ -124,22 +123,21 @@ impl Stairs {
         (out, corrections): (&mut [Panel<S>], Panel<S>),
         v: &Packed<S>,
         weights: &[Panel<S>],
-        fetcher: &Fetcher,
+        prefetcher: &Prefetcher,
     ) {
         // A weight that is too small to count beside the largest may be flushed.
         const LARGEST_WEIGHT: f32 = 1.0;
-        let word = v.word();
-        let ends = self.ends.map(|end| word.count(end - self.start));
+        let packing = v.packing();
+        let ends = self.ends.map(|end| packing.packed_len(end - self.start));
         // SAFETY: the caller's promise.
         unsafe {
-            multiply(
+            gemm(
                 simd,
                 out,
                 self.vectors,
-                v.scalars::<true>(word.count(self.start), LARGEST_WEIGHT),
-                WeightLines { lines: &weights[self.start..][..ends[PANEL_VECTORS - 1]], ends, fetcher },
-                #[inline(always)]
-                move |old, product, vector| mul_add(simd, old, corrections[vector], product),
+                v.lhs::<ColumnMajor>(packing.packed_len(self.start), LARGEST_WEIGHT),
+                WeightLines { lines: &weights[self.start..][..ends[PANEL_VECTORS - 1]], ends, prefetcher },
+                accum::Rescale(corrections),
             );
         }
     }
@@ -149,17 +147,17 @@ impl Stairs {
 struct QueryLines<'a, S: Simd> {
     lines: &'a [Panel<S>],
     first_vector: usize,
-    fetcher: &'a Fetcher<'a>,
+    prefetcher: &'a Prefetcher<'a>,
 }
 
 #[derive(Clone, Copy)]
 struct WeightLines<'a, S: Simd> {
     lines: &'a [Panel<S>],
     ends: [usize; PANEL_VECTORS],
-    fetcher: &'a Fetcher<'a>,
+    prefetcher: &'a Prefetcher<'a>,
 }
 
-impl<S: Simd> Lines<S> for QueryLines<'_, S> {
+impl<S: Simd> Rhs<S> for QueryLines<'_, S> {
     #[inline(always)]
     fn steps(self) -> usize {
         self.lines.len()
@@ -178,11 +176,11 @@ impl<S: Simd> Lines<S> for QueryLines<'_, S> {
 
     #[inline(always)]
     fn start_rows(self, _: Range<usize>) {
-        self.fetcher.step();
+        self.prefetcher.step();
     }
 }
 
-impl<S: Simd> Lines<S> for WeightLines<'_, S> {
+impl<S: Simd> Rhs<S> for WeightLines<'_, S> {
     #[inline(always)]
     fn steps(self) -> usize {
         self.lines.len()
@@ -201,6 +199,6 @@ impl<S: Simd> Lines<S> for WeightLines<'_, S> {
 
     #[inline(always)]
     fn start_rows(self, _: Range<usize>) {
-        self.fetcher.step();
+        self.prefetcher.step();
     }
 }

@@ -3,7 +3,7 @@
 use std::ops::Range;
 use std::sync::atomic::{Ordering, compiler_fence};
 
-use flashcore_runtime::cpu::{HostArray, Simd, Stored, Word, join, nonzero_bits, outlined, pair_neighbours};
+use flashcore_runtime::cpu::{HostArray, Packing, Simd, Stored, nonzero_bits, outlined, pair_exact, pair_neighbours};
 use flashcore_runtime::{DType, Float, Format, View, bf16, with_format, with_stored};
 
 /// The keys that are scored together. Their scores for a panel of queries stay in L1, and a `u64` has a bit for each.
@@ -96,25 +96,32 @@ impl Rows {
     /// Copies `rows` to `into`, `pitch` vectors apart, for a product that sums over their columns. Each row's last
     /// vector is filled up with zeros.
     #[inline(always)]
-    pub fn pack_along<S: Simd>(&self, simd: S, word: Word, rows: Range<usize>, into: &mut [S::f32s], pitch: usize) {
-        if word == Word::Pair && self.format().is_8_bit() {
+    pub fn pack_along<S: Simd>(
+        &self,
+        simd: S,
+        packing: Packing,
+        rows: Range<usize>,
+        into: &mut [S::f32s],
+        pitch: usize,
+    ) {
+        if packing == Packing::Bf16Pairs && self.format().is_8_bit() {
             return self.pair_bytes_along(simd, rows, into, pitch);
         }
         outlined(
             simd,
             #[inline(always)]
             || {
-                let per_vector = word.terms() * S::F32_LANES;
+                let per_vector = packing.k_per_lane() * S::F32_LANES;
                 let whole = self.whole_columns(per_vector);
                 let into = &mut into[..rows.len() * pitch];
                 let starts = &self.starts[rows.clone()];
                 // SAFETY: each row has these vectors, and one of pairs is the same bits as one of f32.
                 unsafe {
-                    match word {
-                        Word::Single => {
+                    match packing {
+                        Packing::F32 => {
                             with_format!(self.format(), T => load_rows::<S, T>(starts, whole / S::F32_LANES, into, pitch))
                         }
-                        Word::Pair => {
+                        Packing::Bf16Pairs => {
                             assert_eq!(self.dtype, DType::BF16);
                             load_rows::<S, f32>(starts, whole / (2 * S::F32_LANES), into, pitch);
                         }
@@ -126,7 +133,9 @@ impl Rows {
                         rest[rest.len() - 1] = simd.splat_f32s(0.0);
                         let rest = bytemuck::cast_slice_mut(rest);
                         // SAFETY: these are the rest of the row's columns, and pairs come from bf16.
-                        unsafe { word.read_along(self.array(row, whole), 0, self.stride, self.columns - whole, rest) };
+                        unsafe {
+                            packing.read_along(self.array(row, whole), 0, self.stride, self.columns - whole, rest)
+                        };
                     }
                 }
             },
@@ -135,11 +144,11 @@ impl Rows {
 
     /// Copies all rows to `into`, `pitch` vectors apart, for a product that sums over the rows. A pair takes two rows.
     #[inline(always)]
-    pub fn pack_across<S: Simd>(&self, simd: S, word: Word, into: &mut [S::f32s], pitch: usize) {
-        match word {
-            Word::Single => self.pack_along(simd, word, 0..self.count, into, pitch),
-            Word::Pair if self.format().is_8_bit() => self.pair_bytes_across(simd, into, pitch),
-            Word::Pair => self.pack_pairs_of_rows(simd, into, pitch),
+    pub fn pack_across<S: Simd>(&self, simd: S, packing: Packing, into: &mut [S::f32s], pitch: usize) {
+        match packing {
+            Packing::F32 => self.pack_along(simd, packing, 0..self.count, into, pitch),
+            Packing::Bf16Pairs if self.format().is_8_bit() => self.pair_bytes_across(simd, into, pitch),
+            Packing::Bf16Pairs => self.pack_pairs_of_rows(simd, into, pitch),
         }
     }
 
@@ -159,7 +168,7 @@ impl Rows {
                     for (at, into) in into[..vectors].iter_mut().enumerate() {
                         let [first, second] = rows.map(|row| row.wrapping_add(at * S::F32_LANES));
                         // SAFETY: both rows have this vector.
-                        *into = unsafe { join(simd, bf16::load::<S>(first), bf16::load::<S>(second)) };
+                        *into = unsafe { pair_exact(simd, bf16::load::<S>(first), bf16::load::<S>(second)) };
                     }
                 },
             );
@@ -169,7 +178,7 @@ impl Rows {
                 let rest = &mut bytemuck::cast_slice_mut(into)[done..self.columns];
                 let second = has_second.then(|| self.array(second, done));
                 // SAFETY: these are the rest of both rows' columns, which are bf16.
-                unsafe { Word::Pair.read_across(self.array(first, done), second, self.stride, rest) };
+                unsafe { Packing::Bf16Pairs.read_across(self.array(first, done), second, self.stride, rest) };
             }
         }
     }
@@ -226,7 +235,7 @@ impl Rows {
                         // SAFETY: the rows hold `T`.
                         *pairs = unsafe {
                             let second = if first + 1 < self.count { self.vector::<S, T>(simd, first + 1, column) } else { simd.splat_f32s(0.0) };
-                            join(simd, self.vector::<S, T>(simd, first, column), second)
+                            pair_exact(simd, self.vector::<S, T>(simd, first, column), second)
                         };
                     }
                 })
@@ -240,7 +249,7 @@ impl Rows {
     /// The result is not used once `into` has changed.
     #[inline(always)]
     pub unsafe fn widened<S: Simd>(&self, simd: S, into: &mut [S::f32s], pitch: usize) -> Self {
-        self.pack_along(simd, Word::Single, 0..self.count, into, pitch);
+        self.pack_along(simd, Packing::F32, 0..self.count, into, pitch);
         let mut starts = self.starts;
         for (row, start) in starts.iter_mut().enumerate() {
             *start = into[row.min(self.count - 1) * pitch..].as_ptr().cast();

@@ -2,10 +2,10 @@
 
 use std::f32::consts::LOG2_E;
 
-use flashcore_runtime::cpu::{Exponential, Simd, Word, mul_add, tanh};
+use flashcore_runtime::cpu::{Exponential, Packing, Simd, mul_add, tanh};
 
 use super::block::Block;
-use super::call::{Host, Query};
+use super::call::{CpuInputs, Query};
 use super::fragment::Fragment;
 use super::places::Places;
 use super::rows::{MAX_ROWS, Rows, TILE_KEYS};
@@ -20,7 +20,7 @@ const CUTOFF: u32 = 100;
 pub(crate) type Weigher = Exponential<CUTOFF>;
 
 pub(crate) struct Rules<'a> {
-    host: &'a Host<'a>,
+    inputs: &'a CpuInputs<'a>,
     /// What the queries are multiplied by: the scale's sign, or 0.
     pub query_sign: f32,
     /// The scale's magnitude, if a later rule needs the scores scaled.
@@ -32,30 +32,31 @@ pub(crate) struct Rules<'a> {
 }
 
 impl<'a> Rules<'a> {
-    pub fn new(host: &'a Host<'a>) -> Self {
-        let scoring = &host.problem.scoring;
+    pub fn new(inputs: &'a CpuInputs<'a>) -> Self {
+        let scoring = &inputs.problem.scoring;
         let magnitude = if scoring.scale() == 0.0 { 1.0 } else { scoring.scale().abs() };
         let is_early =
             scoring.softcap().is_some() || scoring.alibi || scoring.has_bias() || magnitude < Weigher::LEAST_RATE;
         let late_scale = if is_early { 1.0 } else { magnitude };
         Self {
-            host,
+            inputs,
             query_sign: scoring.scale() / magnitude,
             early_scale: is_early.then_some(magnitude),
             late_scale,
             weigher: Weigher::new(late_scale * LOG2_E),
-            score_rule: scoring.score_rule().map(|routine| host.evaluator(routine)),
+            score_rule: scoring.score_rule().map(|routine| inputs.evaluator(routine)),
         }
     }
 
     /// The values of [`Tile::alibi`], if there are slopes.
     #[inline(always)]
     pub fn alibi(&self, block: &Block, first_key: usize) -> Option<[[f32; MAX_ROWS]; 2]> {
-        if !self.host.problem.scoring.alibi {
+        if !self.inputs.problem.scoring.alibi {
             return None;
         }
-        let diagonal = |query: Query| (self.host.diagonal(query.sequence, query.position) - first_key as isize) as f32;
-        Some([block.map(|query| self.host.slope(&query)), block.map(diagonal)])
+        let diagonal =
+            |query: Query| (self.inputs.diagonal(query.sequence, query.position) - first_key as isize) as f32;
+        Some([block.map(|query| self.inputs.slope(&query)), block.map(diagonal)])
     }
 
     /// The value of [`Tile::places`].
@@ -67,24 +68,24 @@ impl<'a> Rules<'a> {
     /// What each row's dot products are multiplied by, if its values have 8 bits.
     #[inline(always)]
     pub fn scales(&self, block: &Block) -> Option<[f32; MAX_ROWS]> {
-        if !self.host.problem.scoring.has_scales {
+        if !self.inputs.problem.scoring.has_scales {
             return None;
         }
-        Some(block.map(|query| self.host.scales(&query)[..2].iter().product()))
+        Some(block.map(|query| self.inputs.scales(&query)[..2].iter().product()))
     }
 
     /// Whether a logit surely has no weight beside `row maximum`, if its dot product and its bias are at most these.
     #[inline(always)]
     pub fn is_weightless(&self, dot_product: f32, bias: f32, row_max: f32) -> bool {
         // A slope may be negative, and a scale large. Twice the product covers its rounding, and a natural logit counts more than a bit.
-        !(self.host.problem.scoring.alibi || self.host.problem.scoring.has_scales || self.score_rule.is_some())
+        !(self.inputs.problem.scoring.alibi || self.inputs.problem.scoring.has_scales || self.score_rule.is_some())
             && 2.0 * dot_product * self.early_scale.unwrap_or(1.0) + bias + (CUTOFF as f32) < row_max
     }
 
     /// Sets the soft cap's derivatives, if there is one.
     #[inline(always)]
     pub fn differentiate_cap<S: Simd, F: Fragment<S>>(&self, simd: S, dot_products: &F, derivatives: &mut F) {
-        let (Some(scale), Some(cap)) = (self.early_scale, self.host.problem.scoring.softcap()) else { return };
+        let (Some(scale), Some(cap)) = (self.early_scale, self.inputs.problem.scoring.softcap()) else { return };
         for index in 0..dot_products.len() {
             let [dot_product] = dot_products.load(index);
             let share = tanh(simd, simd.mul_f32s(dot_product, simd.splat_f32s(scale / cap)));
@@ -92,7 +93,7 @@ impl<'a> Rules<'a> {
         }
     }
 
-    /// PingPong dot products into logits, but for [`Self::late_scale`]. `spare` has a tile's keys for each of their rows.
+    /// Turns dot products into logits, but for [`Self::late_scale`]. `spare` has a tile's keys for each of their rows.
     #[inline(always)]
     pub fn apply<S: Simd>(&self, simd: S, tile: &Tile, scores: &mut impl Fragment<S>, spare: &mut [S::f32s]) {
         let scale = self.apply_before_rule(simd, tile, scores);
@@ -106,7 +107,7 @@ impl<'a> Rules<'a> {
             multiply(simd, scores.of_rows(simd, scales), scores);
         }
         let mut scale = self.early_scale;
-        if let Some(cap) = self.host.problem.scoring.softcap() {
+        if let Some(cap) = self.inputs.problem.scoring.softcap() {
             soft_cap(simd, scores, scale.take().unwrap_or(1.0), cap);
         }
         if let Some(alibi) = tile.alibi {
@@ -169,7 +170,7 @@ fn soft_cap<S: Simd>(simd: S, scores: &mut impl Fragment<S>, scale: f32, cap: f3
 #[inline(always)]
 fn add_bias<S: Simd>(simd: S, bias: &Rows, scores: &mut impl Fragment<S>, scale: f32, spare: &mut [S::f32s]) {
     let hidden = simd.splat_f32s(f32::NEG_INFINITY);
-    bias.pack_along(simd, Word::Single, scores.rows(), spare, TILE_KEYS / S::F32_LANES);
+    bias.pack_along(simd, Packing::F32, scores.rows(), spare, TILE_KEYS / S::F32_LANES);
     for first in (0..scores.len()).step_by(S::F32_LANES) {
         let biases = scores.gather(simd, spare, first);
         for (at, &bias) in biases[..S::F32_LANES].iter().enumerate() {

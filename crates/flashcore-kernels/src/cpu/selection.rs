@@ -1,4 +1,4 @@
-//! PingPong a call with selected keys into one that any kernel can run: each query becomes a sequence of its own, whose keys
+//! Turns a call with selected keys into one that any kernel can run: each query becomes a sequence of its own, whose keys
 //! are those that it has selected within its window. What else depends on a key's place becomes a bias.
 
 use std::ops::Range;
@@ -8,35 +8,38 @@ use flashcore_runtime::{Float, Result, View};
 
 use super::batch::SelectedRows;
 use super::block::Block;
-use super::call::{Host, Query};
+use super::call::{CpuInputs, Query};
 use super::rows::{Rows, TILE_KEYS};
 use crate::problem::{Call, MaskType, Problem, Scoring, Sizes, Storage};
 
 /// The rules of the call that a selection was made from, if any of them depends on a key's place.
 #[derive(Clone, Copy)]
-pub(crate) struct Biases<'a>(&'a Host<'a>);
+pub(crate) struct Biases<'a>(&'a CpuInputs<'a>);
 
 /// Calls `run` with the call that stands for that of `host`, which has selected keys.
-pub(crate) fn with_selection(host: &Host, run: impl FnOnce(&Host, Option<Biases>) -> Result<()>) -> Result<()> {
-    let problem = host.problem;
+pub(crate) fn with_selection(
+    inputs: &CpuInputs,
+    run: impl FnOnce(&CpuInputs, Option<Biases>) -> Result<()>,
+) -> Result<()> {
+    let problem = inputs.problem;
     let queries = problem.query_batches() * problem.sizes.query_rows;
     let slots = problem.selected_keys.unwrap_or(0);
     let words = queries.saturating_mul(SelectedRows::words(slots));
     let mut scratch = Scratch::try_new(words.saturating_mul(size_of::<u32>()))?;
     let mut rows = SelectedRows::empty(scratch.arena().take(words), slots);
     for index in 0..problem.sizes.sequences {
-        let sequence = &host.batch.sequence(index);
+        let sequence = &inputs.batch.sequence(index);
         for position in 0..sequence.queries.len() {
             let query = sequence.query_batch * problem.sizes.query_rows + sequence.queries.start + position;
-            rows.set(query, sequence, host.selected_keys(sequence, position).into_iter().flatten());
+            rows.set(query, sequence, inputs.selected_keys(sequence, position).into_iter().flatten());
         }
     }
 
     let has_biases = problem.scoring.has_masks() || problem.scoring.alibi || problem.scoring.draft_mask;
-    let call = call_of_single_queries(host.call, queries, has_biases);
+    let call = call_of_single_queries(inputs.call, queries, has_biases);
     run(
-        &Host { problem: &call.problem, batch: host.batch.selecting(&rows), call: &call },
-        has_biases.then_some(Biases(host)),
+        &CpuInputs { problem: &call.problem, batch: inputs.batch.selecting(&rows), call: &call },
+        has_biases.then_some(Biases(inputs)),
     )
 }
 
@@ -74,9 +77,9 @@ impl Biases<'_> {
     /// # Safety
     /// The result is not used once `memory` has changed.
     #[cold]
-    pub unsafe fn of(self, selecting: &Host, block: &Block, keys: &Range<usize>, memory: &mut Vec<f32>) -> Rows {
-        let Self(host) = self;
-        let sequence = &host.batch.sequence(block.sequence.index);
+    pub unsafe fn of(self, selecting: &CpuInputs, block: &Block, keys: &Range<usize>, memory: &mut Vec<f32>) -> Rows {
+        let Self(inputs) = self;
+        let sequence = &inputs.batch.sequence(block.sequence.index);
         let position = block.sequence.queries.start.wrapping_sub(sequence.queries.start);
         memory.clear();
         memory.resize(block.len() * TILE_KEYS, f32::NEG_INFINITY);
@@ -86,8 +89,8 @@ impl Biases<'_> {
                 let key = selecting.batch.row_of_key(block.sequence, slot).wrapping_sub(sequence.keys.start);
                 // The lengths have been read again.
                 if position < sequence.queries.len() && key < sequence.keys.len() {
-                    let distance = (key as isize).abs_diff(host.diagonal(sequence, position)) as f32;
-                    *bias = host.bias(&query, key) - host.slope(&query) * distance;
+                    let distance = (key as isize).abs_diff(inputs.diagonal(sequence, position)) as f32;
+                    *bias = inputs.bias(&query, key) - inputs.slope(&query) * distance;
                 }
             }
         });

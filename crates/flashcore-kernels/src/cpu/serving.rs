@@ -3,12 +3,12 @@
 use flashcore_runtime::{Result, View};
 
 use super::batch::Sequence;
-use super::call::{Host, Query};
+use super::call::{CpuInputs, Query};
 use crate::problem::{Culprit, offset};
 
 const EMPTY_SLOT: i32 = -1;
 
-impl Host<'_> {
+impl CpuInputs<'_> {
     /// The scales of a query, of its keys and of their values.
     #[inline]
     pub fn scales(&self, query: &Query) -> [f32; 3] {

@@ -7,10 +7,10 @@ use std::ops::Range;
 
 use bytemuck::{Zeroable, cast_slice};
 use flashcore_runtime::View;
-use flashcore_runtime::cpu::{Simd, Word, nonzero_bits, outlined};
+use flashcore_runtime::cpu::{Packing, Simd, nonzero_bits, outlined};
 
 use super::block::Block;
-use super::call::Host;
+use super::call::CpuInputs;
 use super::mask_summary::{BIASED, Entries, FAINT, FAINT_BIAS, HIDDEN, MaskSummary, PLAIN};
 use super::places::Places;
 use super::rows::{MAX_ROWS, Rows, TILE_KEYS};
@@ -60,7 +60,7 @@ pub(crate) struct Tile<'a> {
 }
 
 pub(crate) struct Visibility<'a> {
-    host: &'a Host<'a>,
+    inputs: &'a CpuInputs<'a>,
     survey: Option<MaskSummary<'a>>,
     rule: Option<Evaluator>,
 }
@@ -74,9 +74,9 @@ fn bits_of(range: Range<usize>) -> u64 {
 
 impl<'a> Visibility<'a> {
     /// `memory` is [`MaskSummary::bytes`] long.
-    pub fn new(host: &'a Host<'a>, memory: &'a mut [u8]) -> Self {
-        let rule = host.problem.scoring.mask_rule().map(|routine| host.evaluator(routine));
-        Self { host, survey: MaskSummary::new(host, memory), rule }
+    pub fn new(inputs: &'a CpuInputs<'a>, memory: &'a mut [u8]) -> Self {
+        let rule = inputs.problem.scoring.mask_rule().map(|routine| inputs.evaluator(routine));
+        Self { inputs, survey: MaskSummary::new(inputs, memory), rule }
     }
 
     /// The part of `keys` that is in any row's window.
@@ -91,8 +91,8 @@ impl<'a> Visibility<'a> {
     fn outer_windows(&self, block: &Block, keys: &Range<usize>) -> [Range<usize>; 2] {
         let positions = block.positions();
         [
-            self.host.window(block.sequence, positions.start, keys),
-            self.host.window(block.sequence, positions.end - 1, keys),
+            self.inputs.window(block.sequence, positions.start, keys),
+            self.inputs.window(block.sequence, positions.end - 1, keys),
         ]
     }
 
@@ -132,7 +132,7 @@ impl<'a> Visibility<'a> {
         let is_cut_by_window = last.start > keys.start || first.end < keys.end;
         let sequence = block.sequence;
         let is_cut_by_drafts =
-            self.host.problem.scoring.draft_mask && keys.end + sequence.queries.len() > sequence.keys.len();
+            self.inputs.problem.scoring.draft_mask && keys.end + sequence.queries.len() > sequence.keys.len();
         let is_cut_by_rule =
             self.rule.is_some() && self.full_blocks().is_none_or(|full| full.entries(block, keys) != PLAIN);
         Some(Class { is_cut_by_window, is_cut_by_blocks: blocks != PLAIN, is_cut_by_drafts, is_cut_by_rule, entries })
@@ -145,7 +145,7 @@ impl<'a> Visibility<'a> {
             return None;
         }
         // SAFETY: it is the call's mask, in host memory.
-        Some(unsafe { block.entries_of(self.host.call.mask.as_ref()?, keys) })
+        Some(unsafe { block.entries_of(self.inputs.call.mask.as_ref()?, keys) })
     }
 
     /// The bits of [`Tile::visible`], unless a kernel that takes `keys_at_once` has nothing to hide.
@@ -193,7 +193,7 @@ impl<'a> Visibility<'a> {
     fn apply_window(&self, block: &Block, keys: &Range<usize>, visible: &mut [u64; MAX_ROWS]) {
         let positions = block.map(|query| query.position);
         for (visible, position) in visible.iter_mut().zip(positions) {
-            let window = self.host.window(block.sequence, position, keys);
+            let window = self.inputs.window(block.sequence, position, keys);
             *visible &= bits_of(window.start - keys.start..window.end - keys.start);
         }
     }
@@ -204,14 +204,14 @@ impl<'a> Visibility<'a> {
         block.for_each(|row, query| {
             for key in keys.start.max(first_draft)..keys.end {
                 visible[row] &=
-                    !(u64::from(self.host.draft_is_hidden(sequence, query.position, key)) << (key - keys.start));
+                    !(u64::from(self.inputs.draft_is_hidden(sequence, query.position, key)) << (key - keys.start));
             }
         });
     }
 
     #[inline(always)]
     fn apply_mask<S: Simd>(&self, simd: S, rows: &Rows, visible: &mut [u64; MAX_ROWS]) {
-        let Some(mask_type) = self.host.problem.scoring.mask else { return };
+        let Some(mask_type) = self.inputs.problem.scoring.mask else { return };
         let mut bits = 0;
         for (row, visible) in visible[..rows.len()].iter_mut().enumerate() {
             // A mask often broadcasts over heads or queries.
@@ -227,13 +227,13 @@ impl<'a> Visibility<'a> {
 
     #[inline(always)]
     fn full_blocks(&self) -> Option<BlockMask<'a>> {
-        Some(BlockMask { view: self.host.call.full_blocks.as_ref()?, ..self.block_mask()? })
+        Some(BlockMask { view: self.inputs.call.full_blocks.as_ref()?, ..self.block_mask()? })
     }
 
     #[inline(always)]
     fn block_mask(&self) -> Option<BlockMask<'a>> {
-        let [rows, columns] = self.host.problem.scoring.block_mask?;
-        Some(BlockMask { view: self.host.call.block_mask.as_ref()?, rows, columns })
+        let [rows, columns] = self.inputs.problem.scoring.block_mask?;
+        Some(BlockMask { view: self.inputs.call.block_mask.as_ref()?, rows, columns })
     }
 }
 
@@ -242,7 +242,7 @@ impl<'a> Visibility<'a> {
 fn columns_not_hidden<S: Simd>(simd: S, rows: &Rows, row: usize) -> u64 {
     // Enough for the narrowest vectors, which have four lanes.
     let vectors = &mut [S::f32s::zeroed(); TILE_KEYS / 4][..TILE_KEYS / S::F32_LANES];
-    rows.pack_along(simd, Word::Single, row..row + 1, vectors, vectors.len());
+    rows.pack_along(simd, Packing::F32, row..row + 1, vectors, vectors.len());
     let mut is_open = [0; TILE_KEYS];
     for (is_open, &bias) in is_open.iter_mut().zip(cast_slice::<_, f32>(vectors)) {
         *is_open = u8::from(bias != f32::NEG_INFINITY);

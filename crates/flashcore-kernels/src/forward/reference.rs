@@ -3,7 +3,7 @@
 use flashcore_runtime::check::expect_device;
 use flashcore_runtime::{Device, Float, Float8, Format, Result, View};
 
-use crate::cpu::{Host, Query};
+use crate::cpu::{CpuInputs, Query};
 use crate::problem::{Call, Problem, canonical};
 
 /// What f16 results are also held to on the latency grid.
@@ -54,10 +54,10 @@ impl Precision {
 }
 
 /// All of them, or those that the query has selected.
-fn keys_in_window(host: &Host, query: &Query) -> Vec<usize> {
-    match host.selected_keys(query.sequence, query.position) {
+fn keys_in_window(inputs: &CpuInputs, query: &Query) -> Vec<usize> {
+    match inputs.selected_keys(query.sequence, query.position) {
         Some(keys) => keys.collect(),
-        None => host.window(query.sequence, query.position, &(0..query.sequence.keys.len())).collect(),
+        None => inputs.window(query.sequence, query.position, &(0..query.sequence.keys.len())).collect(),
     }
 }
 
@@ -75,14 +75,14 @@ pub(crate) struct Logit {
 
 /// For a key within a query's window: the scale, the soft cap, ALiBi, the score rule and the masks. None if those hide it.
 pub(crate) fn logit(
-    host: &Host,
+    inputs: &CpuInputs,
     query: &Query,
     key: usize,
     dot: impl FnOnce() -> f64,
     precision: Precision,
 ) -> Option<Logit> {
-    let scoring = &host.problem.scoring;
-    let bias = f64::from(host.bias(query, key));
+    let scoring = &inputs.problem.scoring;
+    let bias = f64::from(inputs.bias(query, key));
     if bias == f64::NEG_INFINITY {
         return None;
     }
@@ -92,10 +92,10 @@ pub(crate) fn logit(
         value = precision.stored(cap * (value / cap).tanh());
         derivative = 1.0 - (value / cap).powi(2);
     }
-    let distance = (key as f64 - host.diagonal(query.sequence, query.position) as f64).abs();
-    value = precision.stored(value - f64::from(host.slope(query)) * distance);
+    let distance = (key as f64 - inputs.diagonal(query.sequence, query.position) as f64).abs();
+    value = precision.stored(value - f64::from(inputs.slope(query)) * distance);
     let before_rule = value;
-    if let Some(rules) = &host.call.rules {
+    if let Some(rules) = &inputs.call.rules {
         // SAFETY: the captured tensors are host memory.
         let changed = unsafe { rules.score(query.indices(key), value, |x| precision.summed(x)) };
         value = precision.stored(changed.value);
@@ -112,53 +112,53 @@ struct Term {
     size: f64,
 }
 
-fn terms(host: &Host, query: &Query, precision: Precision) -> Vec<Term> {
+fn terms(inputs: &CpuInputs, query: &Query, precision: Precision) -> Vec<Term> {
     let sequence = query.sequence;
-    let mut q = vec![0.0; host.problem.storage.head_dim];
+    let mut q = vec![0.0; inputs.problem.storage.head_dim];
     let mut k = vec![0.0; q.len()];
-    host.read_query(query, &mut q);
+    inputs.read_query(query, &mut q);
 
-    let [q_scale, k_scale, _] = host.scales(query).map(f64::from);
-    let scale = (q_scale * k_scale * f64::from(host.problem.scoring.scale())).abs();
+    let [q_scale, k_scale, _] = inputs.scales(query).map(f64::from);
+    let scale = (q_scale * k_scale * f64::from(inputs.problem.scoring.scale())).abs();
 
     let mut terms = Vec::new();
-    for key in keys_in_window(host, query) {
+    for key in keys_in_window(inputs, query) {
         let mut size = 0.0;
         let dot_product = || {
-            host.read_cache(host.k(), sequence, query.head / host.problem.group(), key, &mut k);
+            inputs.read_cache(inputs.k(), sequence, query.head / inputs.problem.group(), key, &mut k);
             size = scale * q.iter().zip(&k).map(|(&q, &k)| (f64::from(q) * f64::from(k)).abs()).sum::<f64>();
             precision.summed(precision.summed(dot(&q, &k, precision) * q_scale) * k_scale)
         };
-        if let Some(logit) = logit(host, query, key, dot_product, precision) {
+        if let Some(logit) = logit(inputs, query, key, dot_product, precision) {
             terms.push(Term { key, logit: logit.value, size });
         }
     }
     terms
 }
 
-pub(crate) fn row(host: &Host, query: &Query, precision: Precision) -> Row {
-    let terms = terms(host, query, precision);
-    let sink = host.sink(query).map(f64::from);
+pub(crate) fn row(inputs: &CpuInputs, query: &Query, precision: Precision) -> Row {
+    let terms = terms(inputs, query, precision);
+    let sink = inputs.sink(query).map(f64::from);
     let with_sink = terms.iter().map(|term| term.logit).chain(sink);
     let row_max = with_sink.clone().fold(f64::NEG_INFINITY, f64::max);
     let base = if row_max == f64::NEG_INFINITY { 0.0 } else { row_max };
     let sum = with_sink.fold(0.0, |sum, logit| precision.summed(sum + precision.summed((logit - base).exp())));
 
-    let mut out = vec![0.0; host.problem.storage.value_dim];
+    let mut out = vec![0.0; inputs.problem.storage.value_dim];
     let mut v = vec![0.0; out.len()];
     let mut mean_size = 0.0;
     if sum != 0.0 {
         for Term { key, logit, size } in terms {
             mean_size += size * (logit - base).exp() / sum;
-            host.read_cache(host.v(), query.sequence, query.head / host.problem.group(), key, &mut v);
-            let share = precision.multiplied(host.problem, (logit - base).exp()) / sum;
-            let weight = precision.stored(share * host.dropout_factor(query, key));
+            inputs.read_cache(inputs.v(), query.sequence, query.head / inputs.problem.group(), key, &mut v);
+            let share = precision.multiplied(inputs.problem, (logit - base).exp()) / sum;
+            let weight = precision.stored(share * inputs.dropout_factor(query, key));
             for (out, &v) in out.iter_mut().zip(&v) {
                 *out = precision.summed(*out + weight * f64::from(v));
             }
         }
     }
-    let [_, _, v_scale] = host.scales(query).map(f64::from);
+    let [_, _, v_scale] = inputs.scales(query).map(f64::from);
     let out = out.into_iter().map(|value| precision.stored(value * v_scale)).collect();
     Row { out, lse: precision.summed(base + precision.summed(sum.ln())), size: mean_size }
 }
@@ -227,30 +227,30 @@ impl Accuracy {
     pub fn of(call: &Call, out: &[f32], lse: Option<&[f32]>, stride: usize) -> Result<Self> {
         expect_device("q", &call.q, &Device::cpu())?;
         // SAFETY: the call's tensors are all on one device, which is the host.
-        let host = unsafe { Host::new(call) }?;
+        let inputs = unsafe { CpuInputs::new(call) }?;
         let storage = call.problem.storage;
         let shape = call.output_shape();
         let order = canonical("out", View::from_slice(out, &shape)?, storage.layout, storage.packed_queries)?;
         let mut accuracy = Self::default();
         let mut passed_rows = 0_usize;
         for index in 0..call.problem.sizes.sequences {
-            let sequence = &host.batch.sequence(index);
+            let sequence = &inputs.batch.sequence(index);
             let queries = sequence.queries.len();
             let rows = call.problem.query_heads * queries;
             for row in (passed_rows.next_multiple_of(stride) - passed_rows..rows).step_by(stride) {
                 let query = Query { sequence, head: row / queries, position: row % queries };
                 let start = query.offset(&order);
-                accuracy.add_row(&host, &query, &out[start..], lse.map(|lse| lse[start / storage.value_dim]));
+                accuracy.add_row(&inputs, &query, &out[start..], lse.map(|lse| lse[start / storage.value_dim]));
             }
             passed_rows += rows;
         }
         Ok(accuracy)
     }
 
-    fn add_row(&mut self, host: &Host, query: &Query, out: &[f32], lse: Option<f32>) {
-        let float = host.problem.storage.float;
-        let exact = row(host, query, Precision::Exact);
-        let naive = row(host, query, Precision::Naive(float));
+    fn add_row(&mut self, inputs: &CpuInputs, query: &Query, out: &[f32], lse: Option<f32>) {
+        let float = inputs.problem.storage.float;
+        let exact = row(inputs, query, Precision::Exact);
+        let naive = row(inputs, query, Precision::Naive(float));
         for ((&got, naive), exact) in out.iter().zip(naive.out).zip(exact.out) {
             self.out.add(got, naive, exact, float);
             let tolerance = F16_ABSOLUTE_TOLERANCE + F16_RELATIVE_TOLERANCE * exact.abs();

@@ -4,7 +4,7 @@ use flashcore_runtime::cpu::{Cpu, HostArray, Scratch};
 use flashcore_runtime::{Candidate, Kernel, PORTABLE, Rank, Result, Run};
 
 use super::call::{Merge, MergeCall};
-use crate::cpu::{Mass, Total};
+use crate::cpu::{PartialOutput, SoftmaxStats};
 use crate::problem::{Results, extents, offset};
 
 /// Enough work to be worth handing to another thread.
@@ -30,22 +30,22 @@ unsafe fn merge(cpu: &Cpu, call: &MergeCall, merged: &Results) {
     let [batches, heads, rows, columns] = extents(&merged.out);
     let all_rows = batches * heads * rows;
     cpu.for_each(all_rows.div_ceil(ROWS_PER_TASK), |task| {
-        let mut scratch = Scratch::new(Total::words(columns) * size_of::<f64>() + columns * size_of::<f32>());
+        let mut scratch = Scratch::new(PartialOutput::len(columns) * size_of::<f64>() + columns * size_of::<f32>());
         let mut arena = scratch.arena();
-        let mut total = Total(arena.take(Total::words(columns)));
+        let mut partial = PartialOutput(arena.take(PartialOutput::len(columns)));
         let values = arena.take::<f32>(columns);
         for index in (task * ROWS_PER_TASK..all_rows).take(ROWS_PER_TASK) {
             let place = [index / rows / heads, index / rows % heads, index % rows];
-            total.0.fill(0.0);
+            partial.0.fill(0.0);
             // SAFETY: the caller's promise. Both parts have the result's shape, and no other task has this row.
             unsafe {
                 for part in [&call.first, &call.second] {
                     // FlashAttention marks a row that saw no key by +∞.
                     if lse_of(part, place) != f32::INFINITY {
-                        add_row(part, place, &mut total, values);
+                        add_row(part, place, &mut partial, values);
                     }
                 }
-                total.finish(None, merged, place, values);
+                partial.finish(None, merged, place, values);
             }
         }
     });
@@ -61,12 +61,12 @@ unsafe fn lse_of(part: &Results, [batch, head, row]: [usize; 3]) -> f32 {
 
 /// # Safety
 /// `part` is host memory that has this row, of as many columns as `spare`.
-pub(crate) unsafe fn add_row(part: &Results, place: [usize; 3], total: &mut Total, spare: &mut [f32]) {
+pub(crate) unsafe fn add_row(part: &Results, place: [usize; 3], partial: &mut PartialOutput, spare: &mut [f32]) {
     let [batch, head, row] = place;
     let out = &part.out;
     // SAFETY: the caller's promise.
     unsafe {
         HostArray::of(out).read(offset(out, batch, head, row), out.strides()[3], spare);
-        total.add(Mass::of_logit(lse_of(part, place)), spare);
+        partial.add(SoftmaxStats::of_logit(lse_of(part, place)), spare);
     }
 }

@@ -6,7 +6,7 @@ use flashcore_runtime::cpu::Scratch;
 use flashcore_runtime::{Kernel, Result, Run, View};
 
 use super::passes::{Between, Passes, least_pages, packed_queries};
-use crate::cpu::{Host, HostBatch, Sequence, Total};
+use crate::cpu::{CpuInputs, HostBatch, PartialOutput, Sequence};
 use crate::merge::add_row;
 use crate::problem::{Call, Problem, Results};
 
@@ -16,7 +16,7 @@ impl Kernel<Problem> for Sharing {
     unsafe fn run(&self, run: &Run, call: &Call, results: &Results) -> Result<()> {
         let problem = &call.problem;
         // SAFETY: this kernel's device is the host.
-        let batch = &unsafe { Host::new(call) }?.batch;
+        let batch = &unsafe { CpuInputs::new(call) }?.batch;
         let bytes = Between::bytes(problem);
         let mut scratch = Scratch::try_new(bytes)?;
         let memory = scratch.arena().take::<u8>(bytes).as_mut_ptr();
@@ -110,9 +110,9 @@ unsafe fn merge_sequence(problem: &Problem, sequence: &Sequence, between: &Betwe
         return;
     }
     let columns = problem.storage.value_dim;
-    let mut scratch = Scratch::new(Total::words(columns) * size_of::<f64>() + columns * size_of::<f32>());
+    let mut scratch = Scratch::new(PartialOutput::len(columns) * size_of::<f64>() + columns * size_of::<f32>());
     let mut arena = scratch.arena();
-    let mut total = Total(arena.take(Total::words(columns)));
+    let mut total = PartialOutput(arena.take(PartialOutput::len(columns)));
     let spare = arena.take::<f32>(columns);
     for (row, packed_row) in sequence.queries.clone().zip(packed_rows(problem, sequence)) {
         for head in 0..problem.query_heads {

@@ -149,6 +149,16 @@ pub fn prefetch(first: *const u8, bytes: usize) {
     }
 }
 
+/// Asks for a cache line in L1.
+#[inline(always)]
+pub fn prefetch_near(_line: *const u8) {
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: a prefetch never faults.
+    unsafe {
+        std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T0 }>(_line.cast());
+    }
+}
+
 /// Asks for the line to be brought as near as L2. Intel's cores can wait for many more lines there than in L1.
 #[inline(always)]
 fn prefetch_line(_address: *const u8) {

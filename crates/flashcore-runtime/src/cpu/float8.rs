@@ -32,14 +32,14 @@ macro_rules! with_format {
 }
 
 /// A value of [`Float8::E4M3`].
-pub type E4M3 = Byte<true>;
+pub type E4M3 = Byte<{ Float8::E4M3 as u8 }>;
 /// A value of [`Float8::E5M2`].
-pub type E5M2 = Byte<false>;
+pub type E5M2 = Byte<{ Float8::E5M2 as u8 }>;
 
-/// An 8-bit value. Both types are widened by way of f16, which processors convert.
+/// An 8-bit value, whose `TYPE` is a [`Float8`] as a number. Both types are widened by way of f16, which processors convert.
 #[derive(Clone, Copy)]
 #[repr(transparent)]
-pub struct Byte<const IS_E4M3: bool>(u8);
+pub struct Byte<const TYPE: u8>(u8);
 
 /// An E4M3 value's bits, moved this far up with their sign, are an f16 that is smaller by [`E4M3_REBIAS`].
 const E4M3_SHIFT: i32 = 7;
@@ -49,12 +49,12 @@ const E4M3_REBIAS: f32 = 256.0;
 const TOP_EXPONENT_BIT: i16 = 0x4000;
 const LAST_PLACE: i16 = 1 << E4M3_SHIFT;
 
-impl<const IS_E4M3: bool> Byte<IS_E4M3> {
-    const FLOAT: Float8 = if IS_E4M3 { Float8::E4M3 } else { Float8::E5M2 };
+impl<const TYPE: u8> Byte<TYPE> {
+    const FLOAT: Float8 = if TYPE == Float8::E4M3 as u8 { Float8::E4M3 } else { Float8::E5M2 };
 
     #[inline(always)]
     fn as_f16(self) -> f16 {
-        if !IS_E4M3 {
+        if Self::FLOAT == Float8::E5M2 {
             return f16::from_bits(u16::from(self.0) << 8);
         }
         let moved = i16::from(self.0 as i8) << E4M3_SHIFT;
@@ -68,7 +68,7 @@ impl<const IS_E4M3: bool> Byte<IS_E4M3> {
         // SAFETY: the caller has AVX2.
         unsafe {
             let extended = _mm256_cvtepi8_epi16(bytes);
-            if !IS_E4M3 {
+            if Self::FLOAT == Float8::E5M2 {
                 return _mm256_slli_epi16::<8>(extended);
             }
             let moved = _mm256_slli_epi16::<E4M3_SHIFT>(extended);
@@ -99,7 +99,7 @@ impl<const IS_E4M3: bool> Byte<IS_E4M3> {
     }
 }
 
-impl<const IS_E4M3: bool> Stored for Byte<IS_E4M3> {
+impl<const TYPE: u8> Stored for Byte<TYPE> {
     #[inline(always)]
     fn widen(self) -> f32 {
         Self::FLOAT.widen(self.0)
@@ -114,7 +114,7 @@ impl<const IS_E4M3: bool> Stored for Byte<IS_E4M3> {
     unsafe fn load<S: Simd>(first: *const Self) -> S::f32s {
         // SAFETY: the caller's promise.
         let mut vector = [unsafe { Self::load_as_f16::<S>(first) }];
-        if IS_E4M3 {
+        if Self::FLOAT == Float8::E4M3 {
             bytemuck::cast_slice_mut::<_, f32>(&mut vector).iter_mut().for_each(|value| *value *= E4M3_REBIAS);
         }
         vector[0]
@@ -136,14 +136,14 @@ mod tests {
     use super::*;
     use crate::cpu::Isa;
 
-    struct LoadAll<const IS_E4M3: bool>;
+    struct LoadAll<const TYPE: u8>;
 
-    impl<const IS_E4M3: bool> WithSimd for LoadAll<IS_E4M3> {
+    impl<const TYPE: u8> WithSimd for LoadAll<TYPE> {
         type Output = ();
 
         #[inline(always)]
         fn with_simd<S: Simd>(self, _: S) {
-            let all: Vec<_> = (0..=u8::MAX).map(Byte::<IS_E4M3>).collect();
+            let all: Vec<_> = (0..=u8::MAX).map(Byte::<TYPE>).collect();
             for bytes in all.chunks(S::F32_LANES) {
                 // SAFETY: the chunk has a byte for each lane.
                 let vector = [unsafe { Byte::load::<S>(bytes.as_ptr()) }];
@@ -158,8 +158,8 @@ mod tests {
     #[test]
     fn every_byte_loads_exactly_at_every_width() {
         for isa in Isa::available() {
-            isa.run(LoadAll::<true>);
-            isa.run(LoadAll::<false>);
+            isa.run(LoadAll::<{ Float8::E4M3 as u8 }>);
+            isa.run(LoadAll::<{ Float8::E5M2 as u8 }>);
         }
     }
 }

@@ -2,7 +2,7 @@
 
 use pulp::{Simd, WithSimd};
 
-use super::Word;
+use super::Packing;
 use crate::Float;
 
 /// An instruction set that this CPU can run.
@@ -66,28 +66,28 @@ impl Isa {
         name == self.name() || (name == "software128" && matches!(self.0, Kind::Software128))
     }
 
-    /// The words that it can multiply `float` in, fastest first.
-    pub fn words(self, float: Float) -> &'static [Word] {
+    /// The packings in which it can multiply `float`, fastest first.
+    pub fn packings(self, float: Float) -> &'static [Packing] {
         match float {
-            Float::F16 | Float::F32 => &[Word::Single],
-            Float::BF16 => self.words_for_bf16(),
+            Float::F16 | Float::F32 => &[Packing::F32],
+            Float::BF16 => self.packings_for_bf16(),
         }
     }
 
-    fn words_for_bf16(self) -> &'static [Word] {
+    fn packings_for_bf16(self) -> &'static [Packing] {
         match self.0 {
             #[cfg(target_arch = "x86_64")]
             Kind::Avx512(_) if is_x86_feature_detected!("avx512bf16") => {
                 // Only AMD's cores issue the dot product as often as an FMA. They alone have SSE4a.
                 if is_x86_feature_detected!("sse4a") {
-                    &[Word::Pair, Word::Single]
+                    &[Packing::Bf16Pairs, Packing::F32]
                 } else {
-                    &[Word::Single, Word::Pair]
+                    &[Packing::F32, Packing::Bf16Pairs]
                 }
             }
             #[cfg(any(test, feature = "software-vectors"))]
-            Kind::Software512 => &[Word::Single, Word::Pair],
-            _ => &[Word::Single],
+            Kind::Software512 => &[Packing::F32, Packing::Bf16Pairs],
+            _ => &[Packing::F32],
         }
     }
 

@@ -1,38 +1,41 @@
 //! Threads and vector helpers for the CPU kernels, which are written once over [`pulp::Simd`].
 
+pub mod accum;
 mod convert;
 mod exp;
 mod float8;
+mod gemm;
 mod isa;
 mod lent;
-mod panel;
+mod microkernel;
+mod packing;
 mod peak;
 mod pool;
 mod scratch;
 mod shares;
 mod stored;
 mod sync;
-mod terms;
 mod transpose;
 mod vector;
-mod word;
 
 use std::sync::{Arc, LazyLock};
 
-pub use convert::{CACHE_LINE, HostArray, from_bytes, prefetch, to_bytes};
+pub use convert::{CACHE_LINE, HostArray, from_bytes, prefetch, prefetch_near, to_bytes};
 pub use exp::{Exponential, exp2, tanh};
 pub use float8::{E4M3, E5M2};
+pub use gemm::{ColumnMajor, Layout, Lhs, Panel, Rhs, RowMajor, StridedRhs, gemm, gemm_f32, panel_width};
 pub use isa::Isa;
 pub use lent::Broadcast;
-pub use panel::{Lines, PANEL_VECTORS, Panel, Scalars, UNROLLED_STEPS, multiply, panel_width, tile_rows};
+pub use microkernel::{Bf16Dot, Bf16Fma, F32Fma, MicroPanels, Microkernel, PANEL_VECTORS, Tile, tile_rows};
+pub use packing::{Packing, pair_exact, pair_neighbours, pair_up};
 pub use peak::fma_peak;
 pub use pulp::{Scalar, Simd, WithSimd};
 pub use scratch::{Arena, Scratch};
-pub use stored::Stored;
-pub use terms::{Arithmetic, Halves, Pairs, Singles, load_first, prefetch_near};
+pub use stored::{Stored, load_first};
 pub use transpose::{Square, columns_of_square, transpose};
 pub use vector::{MAX_LANES, mul_add, nonzero_bits, outlined, shuffle, sum_each};
-pub use word::{Word, join, pair_neighbours, pair_up};
+#[cfg(target_arch = "x86_64")]
+pub use vector::{is_avx2, is_avx512};
 
 use self::pool::Pool;
 use crate::check::invalid;

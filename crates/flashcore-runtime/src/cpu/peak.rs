@@ -5,9 +5,8 @@ use std::time::Instant;
 
 use pulp::{Simd, WithSimd};
 
-use super::word::add_pairs;
-use super::{Cpu, PANEL_VECTORS, Word, mul_add, tile_rows};
-use crate::Float;
+use super::{Cpu, Microkernel, PANEL_VECTORS, Packing};
+use crate::{Float, with_microkernel};
 
 /// Independent sums: as many as a tile of a product has, which fill the registers and hide any latency.
 const MOST_CHAINS: usize = 24;
@@ -16,23 +15,23 @@ const STEPS: usize = MOST_CHAINS * 2_000_000;
 /// Other work on the machine slows most runs.
 const RUNS: usize = 20;
 
-struct Chains<const PAIRS: bool>;
+struct Chains(Packing);
 
-impl<const PAIRS: bool> WithSimd for Chains<PAIRS> {
+impl WithSimd for Chains {
     type Output = ();
 
     #[inline(always)]
     fn with_simd<S: Simd>(self, simd: S) {
-        if PANEL_VECTORS * tile_rows(S::F32_LANES) == MOST_CHAINS {
-            run_chains::<S, PAIRS, MOST_CHAINS>(simd);
+        with_microkernel!(S, self.0, 1.0, M => if PANEL_VECTORS * <M as Microkernel<S>>::TILE_ROWS == MOST_CHAINS {
+            run_chains::<S, M, MOST_CHAINS>(simd);
         } else {
-            run_chains::<S, PAIRS, { MOST_CHAINS / 2 }>(simd);
-        }
+            run_chains::<S, M, { MOST_CHAINS / 2 }>(simd);
+        });
     }
 }
 
 #[inline(always)]
-fn run_chains<S: Simd, const PAIRS: bool, const CHAINS: usize>(simd: S) {
+fn run_chains<S: Simd, M: Microkernel<S>, const CHAINS: usize>(simd: S) {
     let factor = simd.splat_f32s(black_box(0.5));
     let addend = simd.splat_f32s(black_box(1.0));
     let mut sums = black_box([addend; CHAINS]);
@@ -40,33 +39,26 @@ fn run_chains<S: Simd, const PAIRS: bool, const CHAINS: usize>(simd: S) {
     let mut chains = sums;
     for _ in 0..STEPS / CHAINS {
         for sum in &mut chains {
-            *sum = if PAIRS {
-                // SAFETY: `fma_peak` asks for pairs only where there are some.
-                unsafe { add_pairs(simd, factor, addend, *sum) }
-            } else {
-                mul_add(simd, *sum, factor, addend)
-            };
+            // SAFETY: `fma_peak` asks only for a packing that the instruction set offers.
+            *sum = unsafe { M::mul_add(simd, factor, addend, *sum) };
         }
     }
     sums = chains;
     black_box(sums);
 }
 
-/// The FLOP/s of all threads doing nothing but multiply-adds of such words in registers, if the CPU has them: the best
+/// The FLOP/s of all threads doing nothing but multiply-adds in this packing, in registers, if the CPU offers it: the best
 /// of some short runs.
-pub fn fma_peak(cpu: &Cpu, word: Word) -> Option<f64> {
+pub fn fma_peak(cpu: &Cpu, packing: Packing) -> Option<f64> {
     let isa = cpu.isas()[0];
-    if !isa.words(Float::BF16).contains(&word) {
+    if !isa.packings(Float::BF16).contains(&packing) {
         return None;
     }
-    let flops = 2.0 * (word.terms() * isa.lanes() * cpu.threads()) as f64 * STEPS as f64;
+    let flops = 2.0 * (packing.k_per_lane() * isa.lanes() * cpu.threads()) as f64 * STEPS as f64;
     let mut best = 0.0_f64;
     for _ in 0..RUNS {
         let start = Instant::now();
-        cpu.for_each(cpu.threads(), |_| match word {
-            Word::Single => isa.run(Chains::<false>),
-            Word::Pair => isa.run(Chains::<true>),
-        });
+        cpu.for_each(cpu.threads(), |_| isa.run(Chains(packing)));
         best = best.max(flops / start.elapsed().as_secs_f64());
     }
     Some(best)

@@ -68,6 +68,40 @@ unsafe fn load_lanes<S: Simd, T: Stored>(first: *const T) -> S::f32s {
     vector[0]
 }
 
+/// `count` elements from `first` on in the first lanes, and zeros in the rest. Nothing past them is read.
+///
+/// # Safety
+/// As for [`Stored::load`], of `count` elements, which is at most the lanes.
+#[inline(always)]
+pub unsafe fn load_first<S: Simd, T: Stored>(first: *const T, count: usize) -> S::f32s {
+    // Room for a vector of any stored type, in which zero bits are the value zero.
+    let mut room = S::f32s::zeroed();
+    // SAFETY: the caller's promise, and only `count` elements are read or written.
+    unsafe {
+        #[cfg(target_arch = "x86_64")]
+        if is_avx512::<S>() || is_avx2::<S>() {
+            let lanes = ((1_u32 << count) - 1) as u16;
+            match (S::F32_LANES, size_of::<T>()) {
+                (16, 4) => return bytemuck::cast(_mm512_maskz_loadu_ps(lanes, first.cast())),
+                (16, 2) => {
+                    return T::load::<S>(std::ptr::from_ref(&_mm256_maskz_loadu_epi16(lanes, first.cast())).cast());
+                }
+                _ if (count * size_of::<T>()).is_multiple_of(4) => {
+                    let words = _mm256_set1_epi32((count * size_of::<T>() / 4) as i32);
+                    let mask = _mm256_cmpgt_epi32(words, _mm256_setr_epi32(0, 1, 2, 3, 4, 5, 6, 7));
+                    return T::load::<S>(std::ptr::from_ref(&_mm256_maskload_ps(first.cast(), mask)).cast());
+                }
+                _ => {}
+            }
+        }
+        let values = std::ptr::from_mut(&mut room).cast::<T>();
+        for lane in (0..S::F32_LANES).filter(|&lane| lane < count) {
+            values.add(lane).write(first.add(lane).read_unaligned());
+        }
+        T::load::<S>(values)
+    }
+}
+
 impl Stored for f32 {
     #[inline(always)]
     fn widen(self) -> f32 {

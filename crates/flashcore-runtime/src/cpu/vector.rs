@@ -10,14 +10,14 @@ pub const MAX_LANES: usize = 16;
 /// Whether `S` is AVX-512 in hardware.
 #[cfg(target_arch = "x86_64")]
 #[inline(always)]
-pub(super) fn is_avx512<S: Simd>() -> bool {
+pub fn is_avx512<S: Simd>() -> bool {
     TypeId::of::<S>() == TypeId::of::<pulp::x86::V4>()
 }
 
 /// Whether `S` is AVX2 in hardware.
 #[cfg(target_arch = "x86_64")]
 #[inline(always)]
-pub(super) fn is_avx2<S: Simd>() -> bool {
+pub fn is_avx2<S: Simd>() -> bool {
     TypeId::of::<S>() == TypeId::of::<pulp::x86::V3>()
 }
 

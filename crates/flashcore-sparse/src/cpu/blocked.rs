@@ -25,7 +25,7 @@ pub(super) unsafe fn multiply(settings: Settings, work: &Work, threads: Threads)
         (before * job_pieces + own * within) * product.depth + piece * STORING_TERMS
     };
     for batch in 0..product.batches {
-        let multiply_band = |band: &super::panels::Band| {
+        let multiply_band = |band: &super::rhs::Band| {
             let parts = band.panels.len().div_ceil(task_panels);
             let values = terms_before(pieces).saturating_mul(piece_rows);
             // Even for one column, memory keeps a vector of the left factor from being any faster than this.

@@ -1,27 +1,28 @@
 //! How a product is cut so that its parts stay in the caches.
 //!
 //! A task has a few panels and a run of **pieces**, which are the rows of jobs. It takes the pieces a **stack** at a
-//! time, and k a **chunk** at a time. A chunk of the panels then stays in L2 while the stack's slabs go by, and a slab
+//! time, and k a **chunk** at a time. A chunk of the panels then stays in L2 while the stack's LHS panels go by, and an LHS panel
 //! stays in L1 while it meets each panel.
 
-use super::method::{MOST_THIN_COLUMNS, Method, Settings};
-use super::panels::Panels;
-use super::tiles::TILE_VECTORS;
+use flashcore_runtime::cpu::PANEL_VECTORS;
+
+use super::method::{MOST_GEMV_COLUMNS, Method, Settings};
+use super::rhs::Panels;
 use super::work::Work;
 
-/// A slab's rows and words, for tiles. Its lines of one panel then fill half of L1.
-const TILE_SLAB: [usize; 2] = [64, 128];
+/// An LHS panel's rows and packed values, for tiles. Its lines of one panel then fill half of L1.
+const GEMM_LHS: [usize; 2] = [64, 128];
 /// Where its rows are neighbours in memory, short runs of them a power of two apart would crowd into a few sets of L2.
 /// For one panel, whose time is that of reading, and for more.
-const ACROSS_SLABS: [[usize; 2]; 2] = [[256, 32], [128, 64]];
-/// For dot products, whose sums cross the lanes once for each slab.
-const DOT_SLAB: [usize; 2] = [16, 512];
-/// The values in a slab whose rows lie along the lanes, and its most rows. A line of them should be a long run of
+const COLUMN_MAJOR_LHS: [[usize; 2]; 2] = [[256, 32], [128, 64]];
+/// For dot products, whose sums cross the lanes once for each LHS panel.
+const DOT_LHS: [usize; 2] = [16, 512];
+/// The values in an LHS panel whose rows lie along the lanes, and its most rows. A line of them should be a long run of
 /// memory.
-const THIN_SLAB_VALUES: usize = 8192;
-const MOST_THIN_ROWS: usize = 1024;
-/// The words that a row should have in a chunk, to make up for loading and storing its sums.
-const ROW_WORDS_IN_CHUNK: usize = 256;
+const AXPY_LHS_VALUES: usize = 8192;
+const MOST_AXPY_ROWS: usize = 1024;
+/// The packed values that a row should have in a chunk, to make up for loading and storing its sums.
+const ROW_STEPS_IN_CHUNK: usize = 256;
 /// The most columns of a task with tiles.
 const MOST_COLUMNS: usize = 288;
 /// The rows of a stack that meets one chunk. Its sums stay near, and fill whole lines of a transposed output.
@@ -36,9 +37,9 @@ pub(super) struct Blocking {
     pub stack_pieces: usize,
     /// The terms of a chunk: whole steps, if the left factor has blocks.
     pub chunk_terms: usize,
-    /// The most steps in a slab, and terms of each.
-    pub slab_steps: usize,
-    pub slab_terms: usize,
+    /// The most steps in an LHS panel, and terms of each.
+    pub lhs_steps: usize,
+    pub lhs_terms: usize,
 }
 
 /// The least length, a multiple of `unit`, that cuts `total` into as few runs as `most` does.
@@ -48,7 +49,7 @@ fn even(total: usize, most: usize, unit: usize) -> usize {
 
 /// The vectors of a panel. Two for each of two panels are faster than three and one.
 fn panel_vectors(vectors: usize) -> usize {
-    if vectors == TILE_VECTORS + 1 { 2 } else { vectors.min(TILE_VECTORS) }
+    if vectors == PANEL_VECTORS + 1 { 2 } else { vectors.min(PANEL_VECTORS) }
 }
 
 impl Blocking {
@@ -56,48 +57,48 @@ impl Blocking {
         let product = &work.operands.product;
         let [rows, columns] = product.sides.map(|side| side.extent);
         let lanes = settings.isa.lanes();
-        let word = settings.method.word();
-        let is_thin = settings.method.is_thin();
-        let is_flat = settings.method == Method::Flat;
-        let width = if is_thin { 1 } else { lanes * panel_vectors(columns.div_ceil(lanes)) };
-        let panels = Panels::new(work, word, width);
+        let packing = settings.method.packing();
+        let is_gemv = settings.method.is_gemv();
+        let is_block_gemv = settings.method == Method::BlockGemv;
+        let width = if is_gemv { 1 } else { lanes * panel_vectors(columns.div_ceil(lanes)) };
+        let panels = Panels::new(work, packing, width);
 
         let reads_across = !product.sides[0].k_major && !product.has_steps() && !product.sampled;
-        let [most_rows, slab_words] = if !is_thin && reads_across {
-            ACROSS_SLABS[usize::from(columns > width)]
-        } else if !is_thin {
-            TILE_SLAB
+        let [most_rows, lhs_len] = if !is_gemv && reads_across {
+            COLUMN_MAJOR_LHS[usize::from(columns > width)]
+        } else if !is_gemv {
+            GEMM_LHS
         } else if product.sides[0].k_major {
-            DOT_SLAB
+            DOT_LHS
         } else {
-            [MOST_THIN_ROWS, THIN_SLAB_VALUES / rows.clamp(DOT_SLAB[0], MOST_THIN_ROWS)]
+            [MOST_AXPY_ROWS, AXPY_LHS_VALUES / rows.clamp(DOT_LHS[0], MOST_AXPY_ROWS)]
         };
-        let piece_rows = if is_flat { rows } else { even(rows, most_rows, 16).min(rows) };
-        let slab_terms = even(product.depth, slab_words * word.terms(), 32).min(product.depth).max(1);
-        let slab_steps = (slab_words * word.terms() / product.depth.max(1)).max(1);
+        let piece_rows = if is_block_gemv { rows } else { even(rows, most_rows, 16).min(rows) };
+        let lhs_terms = even(product.depth, lhs_len * packing.k_per_lane(), 32).min(product.depth).max(1);
+        let lhs_steps = (lhs_len * packing.k_per_lane() / product.depth.max(1)).max(1);
 
         let panel_count = columns.div_ceil(width);
         let most_panels = match settings.method {
-            Method::Thin => MOST_THIN_COLUMNS,
+            Method::Gemv => MOST_GEMV_COLUMNS,
             // A stack of blocks stays in L2 beside them.
-            Method::Flat => (settings.cache_floats / panels.lines().max(1)).clamp(MOST_THIN_COLUMNS, MOST_COLUMNS),
-            Method::Tiles(_) | Method::Csr => MOST_COLUMNS / width,
+            Method::BlockGemv => (settings.cache_floats / panels.lines().max(1)).clamp(MOST_GEMV_COLUMNS, MOST_COLUMNS),
+            Method::Gemm(_) | Method::Csr => MOST_COLUMNS / width,
         };
         let mut task_panels = even(panel_count, most_panels, 1);
         let mut chunks = 1;
-        if panels.follow_k() && !is_thin {
-            let row_words = work.schedule.step_count() * panels.place_lines / work.schedule.job_count();
-            let most_chunks = (row_words / ROW_WORDS_IN_CHUNK).max(1);
+        if panels.follow_k() && !is_gemv {
+            let row_len = work.schedule.step_count() * panels.place_lines / work.schedule.job_count();
+            let most_chunks = (row_len / ROW_STEPS_IN_CHUNK).max(1);
             let panel_floats = (panels.lines() * width).max(1);
             let fitting = (settings.cache_floats * most_chunks / panel_floats).max(1);
             task_panels = even(panel_count, task_panels.min(fitting), 1);
             chunks = (task_panels * panel_floats).div_ceil(settings.cache_floats).min(most_chunks);
         }
-        let chunk_unit = if product.has_steps() { product.depth } else { slab_terms };
+        let chunk_unit = if product.has_steps() { product.depth } else { lhs_terms };
         let mut chunk_terms = product.inner.div_ceil(chunks).max(1).next_multiple_of(chunk_unit);
         if product.sampled {
-            // The blocks of a row then follow each other with one slab, which is widened once.
-            chunk_terms = slab_terms;
+            // The blocks of a row then follow each other with one LHS panel, which is widened once.
+            chunk_terms = lhs_terms;
         }
 
         let has_chunks = chunk_terms < product.inner;
@@ -110,8 +111,8 @@ impl Blocking {
             job_pieces: rows.div_ceil(piece_rows),
             stack_pieces: (stack_rows / piece_rows).max(1),
             chunk_terms,
-            slab_steps,
-            slab_terms,
+            lhs_steps,
+            lhs_terms,
         }
     }
 }

@@ -1,7 +1,7 @@
 //! Lists the CPU's kernels.
 
 use flashcore_runtime::cpu::Cpu;
-use flashcore_runtime::{Candidate, Kernel, PORTABLE, Rank, Result, Run, Scope};
+use flashcore_runtime::{Candidate, Kernel, PORTABLE, Rank, Result, Run, Scope, Tier};
 
 use super::method::{Method, Settings};
 use super::work::{Threads, Work};
@@ -14,8 +14,8 @@ use crate::schedule::Schedule;
 /// How many f32 of the right factor should stay in L2, with a part of a kernel's name. The first is the default.
 const CACHE_SIZES: [(&str, usize); 4] =
     [("", 128 << 10), ("_cache128k", 32 << 10), ("_cache256k", 64 << 10), ("_cache1m", 256 << 10)];
-/// Puts all kernels of an instruction set behind those of a better one.
-const LESSER_ISA: f64 = 1e3;
+/// No method is free. The tuner leaves out those that cost many times the cheapest.
+const LEAST_COST: f64 = 0.1;
 
 pub(crate) fn candidates<'a>(problem: &Problem, cpu: &Cpu, scope: Scope) -> Result<Vec<Candidate<'a, Problem>>> {
     let schedule = Schedule::new(problem)?;
@@ -26,17 +26,17 @@ pub(crate) fn candidates<'a>(problem: &Problem, cpu: &Cpu, scope: Scope) -> Resu
         candidates.push(Candidate::on_cpu(name, rank, |_| Ok(kernel)));
     };
     let operation = if product.groups.is_some() { "grouped" } else { "matmul" };
-    for (rank, isa) in cpu.isas().into_iter().enumerate() {
-        let cache_sizes = if scope == Scope::All && rank == 0 { &CACHE_SIZES[..] } else { &CACHE_SIZES[..1] };
+    for (index, isa) in cpu.isas().into_iter().enumerate() {
+        let cache_sizes = if scope == Scope::All && index == 0 { &CACHE_SIZES[..] } else { &CACHE_SIZES[..1] };
         for method in Method::all(&product, isa) {
-            // A grouped product turns to the thin loop by itself, for each group that is small enough.
-            if product.groups.is_some() && method == Method::Thin {
+            // A grouped product turns to the GEMV by itself, for each group that is small enough.
+            if product.groups.is_some() && method == Method::Gemv {
                 continue;
             }
             for &(cache, cache_floats) in cache_sizes {
                 let name = format!("{}_{operation}{}{cache}", isa.name(), method.suffix());
-                let cost = (method.cost(&product, isa) + 0.1) * LESSER_ISA.powi(rank as i32);
-                add(name, Rank::preferred(cost), Some(Settings { isa, method, cache_floats }));
+                let rank = Rank { tier: Tier::of_isa(index), cost: method.cost(&product, isa) + LEAST_COST };
+                add(name, rank, Some(Settings { isa, method, cache_floats }));
             }
         }
     }
@@ -79,7 +79,7 @@ impl Kernel<Problem> for CpuKernel {
 
 fn cheapest_for(settings: Settings, part: &Work) -> Settings {
     let cost = |method: Method| method.cost(&part.operands.product, settings.isa);
-    let method = if cost(Method::Thin) < cost(settings.method) { Method::Thin } else { settings.method };
+    let method = if cost(Method::Gemv) < cost(settings.method) { Method::Gemv } else { settings.method };
     Settings { method, ..settings }
 }
 

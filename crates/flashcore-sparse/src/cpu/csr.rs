@@ -3,13 +3,13 @@
 
 use std::ops::Range;
 
-use flashcore_runtime::cpu::{HostArray, Scratch, Word};
+use flashcore_runtime::cpu::{HostArray, Packing, Scratch};
 use flashcore_runtime::{Float, Result};
 
 use super::csr_rows::{ROW_VECTORS, Rows};
 use super::epilogue::{Buffers, Store, Sums};
 use super::method::Settings;
-use super::panels::{Band, Panels};
+use super::rhs::{Band, Panels};
 use super::work::{Threads, Work, runs, share_of};
 use crate::definition::offset;
 use crate::schedule::Indices;
@@ -60,7 +60,7 @@ pub(super) unsafe fn multiply(settings: Settings, work: &Work, threads: Threads)
     let columns = product.sides[1].outer;
     let lanes = settings.isa.lanes();
     let widest = ROW_VECTORS * lanes;
-    let panels = packed_width(settings, work).map(|width| Panels::new(work, Word::Single, width));
+    let panels = packed_width(settings, work).map(|width| Panels::new(work, Packing::F32, width));
     for batch in 0..product.batches {
         let Some(panels) = panels else {
             let all = Lines {

@@ -1,18 +1,18 @@
-//! One thread's share of a product: it cuts its pieces into slabs, sums them a stack at a time, and stores each stack.
+//! One thread's share of a product: it cuts its pieces into LHS panels, sums them a stack at a time, and stores each stack.
 
 use std::ops::Range;
 
 use flashcore_runtime::View;
 use flashcore_runtime::cpu::{MAX_LANES, Scratch};
 
+use super::block_gemv::{BlockGemv, ContiguousBlocks};
 use super::blocking::Blocking;
 use super::epilogue::{Buffers, Store, Sums};
-use super::flat::{Flat, FlatBlocks};
+use super::gemm::{Gemm, Segment};
+use super::gemv::Gemv;
+use super::lhs::{LhsPanel, PackLhs, Prefetch};
 use super::method::{Method, Settings};
-use super::panels::Band;
-use super::slab::{Fetch, Slab, Widen};
-use super::thin::Thin;
-use super::tiles::{Segment, Tiles};
+use super::rhs::Band;
 use super::work::{Work, runs};
 use crate::definition::offset;
 use crate::schedule::Job;
@@ -35,18 +35,18 @@ struct Piece {
     columns: usize,
 }
 
-/// A slab, and where its sums go.
+/// An LHS panel, and where its sums go.
 struct Placed<'a> {
-    slab: Slab<'a>,
+    lhs: LhsPanel<'a>,
     first_row: usize,
     columns: usize,
 }
 
-/// The working memory for one slab.
+/// The working memory for one LHS panel.
 struct Room<'a> {
-    /// For a slab that cannot be read where it lies.
-    words: &'a mut [f32],
-    /// The corner and the size of the slab of one step that `words` holds.
+    /// For an LHS panel that cannot be read where it lies.
+    packed: &'a mut [f32],
+    /// The corner and the size of the LHS panel of one step that `packed values` holds.
     holds: Option<(*const u8, [usize; 2])>,
     segments: &'a mut [Segment],
 }
@@ -56,25 +56,25 @@ impl<'a> Task<'a> {
     /// The operands are host memory, and the band holds this batch of them. No other thread has this part of the
     /// output.
     pub unsafe fn run(&self, pieces: Range<usize>) {
-        let Blocking { stack_pieces, piece_rows, slab_steps, slab_terms, .. } = *self.blocking;
-        let stack_floats = self.pitch() * if self.is_thin() { self.columns() } else { stack_pieces * piece_rows };
+        let Blocking { stack_pieces, piece_rows, lhs_steps, lhs_terms, .. } = *self.blocking;
+        let stack_floats = self.pitch() * if self.is_gemv() { self.columns() } else { stack_pieces * piece_rows };
         let gated_floats = if self.work.gated.is_some() { stack_floats } else { 0 };
-        let slab_floats = piece_rows * slab_steps * slab_terms;
-        let segments = Segment::room_for(slab_steps, slab_terms);
-        let floats = stack_floats + gated_floats + slab_floats;
+        let lhs_floats = piece_rows * lhs_steps * lhs_terms;
+        let segments = Segment::room_for(lhs_steps, lhs_terms);
+        let floats = stack_floats + gated_floats + lhs_floats;
         let mut scratch = Scratch::new(size_of::<f32>() * floats + size_of::<Segment>() * segments + Buffers::BYTES);
         let mut arena = scratch.arena();
         let sums = arena.take::<f32>(stack_floats);
         let gated_sums = arena.take::<f32>(gated_floats);
-        let mut room = Room { words: arena.take(slab_floats), holds: None, segments: arena.take(segments) };
+        let mut room = Room { packed: arena.take(lhs_floats), holds: None, segments: arena.take(segments) };
         let mut buffers = Buffers::new(&mut arena);
-        let flat_blocks = self.flat_blocks();
+        let contiguous_blocks = self.contiguous_blocks();
         for stack in runs(pieces, stack_pieces) {
-            // SAFETY: the caller's promise. The flat method has a piece for each job.
+            // SAFETY: the caller's promise. The block GEMV has a piece for each job.
             unsafe {
-                if let Some(blocks) = flat_blocks {
+                if let Some(blocks) = contiguous_blocks {
                     let jobs = stack.clone();
-                    self.settings.isa.run(Flat { blocks, jobs, band: self.band, sums, pitch: self.pitch() });
+                    self.settings.isa.run(BlockGemv { blocks, jobs, band: self.band, sums, pitch: self.pitch() });
                 } else {
                     self.add_up(&self.work.operands.factors[0], stack.clone(), sums, &mut room);
                 }
@@ -86,15 +86,15 @@ impl<'a> Task<'a> {
         }
     }
 
-    fn flat_blocks(&self) -> Option<FlatBlocks<'a>> {
-        if self.settings.method != Method::Flat {
+    fn contiguous_blocks(&self) -> Option<ContiguousBlocks<'a>> {
+        if self.settings.method != Method::BlockGemv {
             return None;
         }
-        FlatBlocks::of(self.work, self.batch, self.blocking.panels.places(self.work).listed)
+        ContiguousBlocks::of(self.work, self.batch, self.blocking.panels.places(self.work).listed)
     }
 
-    fn is_thin(&self) -> bool {
-        self.settings.method.is_thin()
+    fn is_gemv(&self) -> bool {
+        self.settings.method.is_gemv()
     }
 
     fn first_column(&self) -> usize {
@@ -105,17 +105,17 @@ impl<'a> Task<'a> {
         self.band.panels.len() * self.band.width
     }
 
-    /// The distance between lines of sums, which are columns if it is thin, and else rows.
+    /// The distance between lines of sums, which are columns for a GEMV, and else rows.
     fn pitch(&self) -> usize {
-        // The flat loop stores a whole vector from the last row on.
+        // The block GEMV stores a whole vector from the last row on.
         let column = self.blocking.stack_pieces * self.blocking.piece_rows + MAX_LANES;
-        let line = if self.is_thin() { column } else { self.columns() };
+        let line = if self.is_gemv() { column } else { self.columns() };
         (line.div_ceil(PADDING) | 1) * PADDING
     }
 
     /// The distances between the sums of neighbouring rows, and of neighbouring columns.
     fn strides(&self) -> [usize; 2] {
-        if self.is_thin() { [1, self.pitch()] } else { [self.pitch(), 1] }
+        if self.is_gemv() { [1, self.pitch()] } else { [self.pitch(), 1] }
     }
 
     #[inline]
@@ -135,20 +135,20 @@ impl<'a> Task<'a> {
     unsafe fn add_up(&self, left: &View, stack: Range<usize>, sums: &mut [f32], room: &mut Room) {
         sums.fill(0.0);
         let [row_stride, _] = self.strides();
-        // SAFETY: the caller's promise, and each slab lies within `left`.
-        let mut multiply = |placed: &Placed, next: Option<&Slab>| unsafe {
-            self.multiply(placed, Fetch::of(next), &mut sums[placed.first_row * row_stride..], room);
+        // SAFETY: the caller's promise, and each LHS panel lies within `left`.
+        let mut multiply = |placed: &Placed, next: Option<&LhsPanel>| unsafe {
+            self.multiply(placed, Prefetch::of(next), &mut sums[placed.first_row * row_stride..], room);
         };
-        // Each slab waits until the next is known, so that it can fetch that.
+        // Each LHS panel waits until the next is known, so that it can fetch that.
         let mut waiting: Option<Placed> = None;
         for chunk in runs(0..self.work.operands.product.inner, self.blocking.chunk_terms) {
             let mut first_row = 0;
             for piece in stack.clone().map(|index| self.piece(index)) {
-                self.for_each_slab(left, &piece, chunk.clone(), |slab| {
+                self.for_each_lhs_panel(left, &piece, chunk.clone(), |lhs| {
                     if let Some(placed) = &waiting {
-                        multiply(placed, Some(&slab));
+                        multiply(placed, Some(&lhs));
                     }
-                    waiting = Some(Placed { slab, first_row, columns: piece.columns });
+                    waiting = Some(Placed { lhs, first_row, columns: piece.columns });
                 });
                 first_row += piece.rows.len();
             }
@@ -172,12 +172,12 @@ impl<'a> Task<'a> {
     }
 
     #[inline]
-    fn for_each_slab(&self, left: &View, piece: &Piece, chunk: Range<usize>, mut visit: impl FnMut(Slab<'a>)) {
+    fn for_each_lhs_panel(&self, left: &View, piece: &Piece, chunk: Range<usize>, mut visit: impl FnMut(LhsPanel<'a>)) {
         if piece.rows.is_empty() || piece.columns == 0 {
             return;
         }
         let product = &self.work.operands.product;
-        let Blocking { panels, slab_steps, slab_terms, .. } = self.blocking;
+        let Blocking { panels, lhs_steps, lhs_terms, .. } = self.blocking;
         let steps = self.steps_in(&piece.job, &chunk);
         let mut terms = 0..product.depth;
         let mut row = piece.rows.start;
@@ -191,10 +191,10 @@ impl<'a> Task<'a> {
         let [block_bytes, row_bytes, term_bytes] = [1, 2, 3].map(|axis| left.strides()[axis] * size);
         let blocks = self.work.schedule.steps()[0];
         let places = panels.places(self.work);
-        for steps in runs(steps, *slab_steps) {
-            for terms in runs(terms.clone(), *slab_terms) {
+        for steps in runs(steps, *lhs_steps) {
+            for terms in runs(terms.clone(), *lhs_terms) {
                 let corner = offset(left, [self.batch, 0, row, terms.start]);
-                visit(Slab {
+                visit(LhsPanel {
                     float: product.float,
                     first: left.as_ptr().cast::<u8>().wrapping_add(corner * size),
                     blocks: blocks.skip(steps.start),
@@ -205,7 +205,7 @@ impl<'a> Task<'a> {
                     rows: piece.rows.len(),
                     terms: terms.len(),
                     places: places.skip(steps.start),
-                    first_line: first_line + self.settings.method.word().count(terms.start),
+                    first_line: first_line + self.settings.method.packing().packed_len(terms.start),
                     place_lines: panels.place_lines,
                 });
             }
@@ -213,36 +213,36 @@ impl<'a> Task<'a> {
     }
 
     /// # Safety
-    /// The slab is live host memory, and the band has its lines.
-    unsafe fn multiply(&self, placed: &Placed, fetch: Fetch, sums: &mut [f32], room: &mut Room) {
-        let Placed { slab, columns, .. } = placed;
+    /// The LHS panel is live host memory, and the band has its lines.
+    unsafe fn multiply(&self, placed: &Placed, prefetch: Prefetch, sums: &mut [f32], room: &mut Room) {
+        let Placed { lhs, columns, .. } = placed;
         let Settings { isa, method, .. } = self.settings;
-        let word = method.word();
-        let in_place = if self.is_thin() {
-            (slab.has_adjacent_terms() || slab.has_adjacent_rows()).then_some(*slab)
+        let packing = method.packing();
+        let in_place = if self.is_gemv() {
+            (lhs.has_adjacent_terms() || lhs.has_adjacent_rows()).then_some(*lhs)
         } else {
-            slab.as_words(word)
+            lhs.as_packed(packing)
         };
-        let slab = &in_place.unwrap_or_else(|| {
-            let wanted = (slab.steps == 1).then(|| (slab.corner(0), [slab.rows, slab.terms]));
+        let lhs = &in_place.unwrap_or_else(|| {
+            let wanted = (lhs.steps == 1).then(|| (lhs.corner(0), [lhs.rows, lhs.terms]));
             if wanted.is_none() || wanted != room.holds {
-                isa.run(Widen { slab, word, buffer: room.words });
+                isa.run(PackLhs { lhs, packing, buffer: room.packed });
                 room.holds = wanted;
             }
-            slab.widened(word, room.words)
+            lhs.packed(packing, room.packed)
         });
         let pitch = self.pitch();
-        if self.is_thin() {
-            isa.run(Thin { slab, band: self.band, columns: *columns, sums, pitch, fetch });
+        if self.is_gemv() {
+            isa.run(Gemv { lhs, band: self.band, columns: *columns, sums, pitch, prefetch });
         } else {
-            isa.run(Tiles {
-                slab,
-                word,
+            isa.run(Gemm {
+                lhs,
+                packing,
                 band: self.band,
                 columns: *columns,
                 sums,
                 pitch,
-                fetch,
+                prefetch,
                 segments: room.segments,
             });
         }

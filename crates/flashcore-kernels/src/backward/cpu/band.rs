@@ -6,7 +6,7 @@
 use std::ops::Range;
 
 use bytemuck::Zeroable;
-use flashcore_runtime::cpu::{PANEL_VECTORS, Panel, Scratch, Simd, Word, mul_add, outlined, panel_width};
+use flashcore_runtime::cpu::{PANEL_VECTORS, Packing, Panel, Scratch, Simd, mul_add, outlined, panel_width};
 
 use super::panels::{Facts, QueryPanel, Sizes};
 use super::passes::{Pass, add_up, update_row_max};
@@ -15,7 +15,7 @@ use super::tables::Tables;
 use crate::backward::GradientViews;
 use crate::backward::rows::HostRows;
 use crate::cpu::{
-    Block, Dropper, Fetcher, Fragment, MAX_ROWS, Packed, Rows, Rules, Stairs, TILE_KEYS, Tile, VECTORS_AT_ONCE,
+    Block, Dropper, Fragment, KeyRanges, MAX_ROWS, Packed, Prefetcher, Rows, Rules, TILE_KEYS, Tile, VECTORS_AT_ONCE,
     Visibility,
 };
 use crate::expression::Evaluator;
@@ -37,16 +37,16 @@ pub(super) struct Context<'a> {
 /// Writes the block's rows of `d_q`, and adds to `sums`, which has [`Sizes::tile_lines`] for each tile of its sequence.
 ///
 /// # Safety
-/// `S` comes from an instruction set that has the word of `sizes`. No other thread is using the block's rows of `d_q`
+/// `S` comes from an instruction set that has the packing of `sizes`. No other thread is using the block's rows of `d_q`
 /// and `d_mask`.
 #[inline(always)]
 pub(super) unsafe fn compute<S: Simd>(simd: S, context: &Context, sizes: Sizes, block: &Block, sums: &mut [Panel<S>]) {
-    let Sizes { word, key, value, .. } = sizes;
-    let host = &context.rows.host;
+    let Sizes { packing, key, value, .. } = sizes;
+    let inputs = &context.rows.inputs;
     let panels = block.len().div_ceil(panel_width(S::F32_LANES));
     let lines = panels * sizes.panel_lines() + SCORE_MATRICES * TILE_KEYS;
     let spare_vectors = TILE_KEYS.max(2 * value.strips.pitch);
-    let vectors = MAX_ROWS * (key.word_pitch + key.strips.pitch + value.word_pitch) + spare_vectors;
+    let vectors = MAX_ROWS * (key.packed_pitch + key.strips.pitch + value.packed_pitch) + spare_vectors;
     let mut scratch = Scratch::new(lines * size_of::<Panel<S>>() + vectors * size_of::<S::f32s>());
     let mut arena = scratch.arena();
     let memory = arena.take(panels * sizes.panel_lines());
@@ -60,9 +60,9 @@ pub(super) unsafe fn compute<S: Simd>(simd: S, context: &Context, sizes: Sizes, 
         rule_scores: arena.take(TILE_KEYS),
         spare_lines: arena.take(TILE_KEYS),
         spare_vectors: arena.take(spare_vectors),
-        k: Packed::new(simd, word, key.word_pitch, &mut arena),
-        k_across: Packed::new(simd, word, key.strips.pitch, &mut arena),
-        v: Packed::new(simd, word, value.word_pitch, &mut arena),
+        k: Packed::new(simd, packing, key.packed_pitch, &mut arena),
+        k_across: Packed::new(simd, packing, key.strips.pitch, &mut arena),
+        v: Packed::new(simd, packing, value.packed_pitch, &mut arena),
         logit_gradients: arena.take(TILE_KEYS),
     };
 
@@ -73,8 +73,8 @@ pub(super) unsafe fn compute<S: Simd>(simd: S, context: &Context, sizes: Sizes, 
     let window = context.visibility.window(block, &(0..block.sequence.keys.len()));
     let tile_from = |first_key: usize| {
         let (keys, _) = context.visibility.first_tile(simd, block, first_key..window.end)?;
-        // SAFETY: they are the host's K and V.
-        let [mut k, mut v] = [host.k(), host.v()].map(|cache| unsafe { block.keys_of(host, cache, &keys) });
+        // SAFETY: they are the call's K and V.
+        let [mut k, mut v] = [inputs.k(), inputs.v()].map(|cache| unsafe { block.keys_of(inputs, cache, &keys) });
         // Keys before the window may hold anything, and a weight of zero does not stop a NaN.
         if keys.start < window.start {
             k.repeat_before(window.start - keys.start);
@@ -93,13 +93,13 @@ pub(super) unsafe fn compute<S: Simd>(simd: S, context: &Context, sizes: Sizes, 
             let sums = &mut sums[tile.keys.start / TILE_KEYS * sizes.tile_lines()..][..sizes.tile_lines()];
             let share = TILE_KEYS.div_ceil(panels);
             for index in 0..panels {
-                let mut fetcher = Fetcher::default();
+                let mut prefetcher = Prefetcher::default();
                 for rows in next.iter().flat_map(|next| [&next.k, &next.v]) {
-                    fetcher.add(rows, index * share..(index + 1) * share);
+                    prefetcher.add(rows, index * share..(index + 1) * share);
                 }
                 // SAFETY: the caller's promise.
                 unsafe {
-                    band.visit(pass, &mut QueryPanel::of(block, index, sizes, memory), &tile.keys, sums, fetcher)
+                    band.visit(pass, &mut QueryPanel::of(block, index, sizes, memory), &tile.keys, sums, prefetcher)
                 };
             }
             current = next;
@@ -177,7 +177,7 @@ impl<S: Simd> Band<'_, S> {
         self.v.pack_along(&tile.v, scored_keys);
         self.k_across.pack_across(&tile.k);
         // Keys behind a mask may hold anything. A query that does see a NaN gets it from its score.
-        if self.context.rows.host.problem.scoring.has_masks() && !self.k_across.largest_term().is_finite() {
+        if self.context.rows.inputs.problem.scoring.has_masks() && !self.k_across.largest_magnitude().is_finite() {
             self.k_across.clear_non_finite();
         }
     }
@@ -193,7 +193,7 @@ impl<S: Simd> Band<'_, S> {
         panel: &mut QueryPanel<S>,
         keys: &Range<usize>,
         sums: &mut [Panel<S>],
-        mut fetcher: Fetcher,
+        mut prefetcher: Prefetcher,
     ) {
         let Self { simd, context, sizes, .. } = *self;
         let Some(class) = context.visibility.classify(simd, &panel.block, keys) else { return };
@@ -208,31 +208,31 @@ impl<S: Simd> Band<'_, S> {
         let places = context.rules.places(&panel.block, keys.start);
         let tile =
             Tile { visible: visible.as_ref(), bias, alibi: alibi.as_ref(), scales: None, places: places.as_ref() };
-        let Some(stairs) = Stairs::new::<S>(&tile, panel.block.len(), keys.len()) else { return };
-        fetcher.spread_over(stairs.fetcher_steps::<S>(sizes.key.columns));
+        let Some(ranges) = KeyRanges::new::<S>(&tile, panel.block.len(), keys.len()) else { return };
+        prefetcher.spread_over(ranges.prefetch_steps::<S>(sizes.key.columns));
 
-        let queries = (&panel.q.transposed[..sizes.key.depth], *panel.q.least_term);
-        let d_out = (&panel.d_out.transposed[..sizes.value.depth], *panel.d_out.least_term);
+        let queries = (&panel.q.transposed[..sizes.key.depth], *panel.q.least_magnitude);
+        let d_out = (&panel.d_out.transposed[..sizes.value.depth], *panel.d_out.least_magnitude);
         // SAFETY: the caller's promise.
         unsafe {
-            stairs.score(simd, self.weights, &self.k, queries, &fetcher);
-            if !self.weigh(pass, (&mut panel.facts, panel.vectors), &tile, stairs) || pass == Pass::LogSums {
+            ranges.score(simd, self.weights, &self.k, queries, &prefetcher);
+            if !self.weigh(pass, (&mut panel.facts, panel.vectors), &tile, ranges) || pass == Pass::LogSums {
                 return;
             }
-            stairs.score(simd, self.gradients, &self.v, d_out, &fetcher);
-            self.differentiate(pass, panel, &tile, keys.start, stairs);
+            ranges.score(simd, self.gradients, &self.v, d_out, &prefetcher);
+            self.differentiate(pass, panel, &tile, keys.start, ranges);
             if pass == Pass::Deltas {
                 return;
             }
-            self.add_to_keys(panel, stairs, sums);
+            self.add_to_keys(panel, ranges, sums);
             let d_q = (&mut panel.d_q[..sizes.key.columns], [simd.splat_f32s(1.0); PANEL_VECTORS]);
-            stairs.add_weighted(simd, d_q, &self.k_across, self.gradients, &fetcher);
+            ranges.add_weighted(simd, d_q, &self.k_across, self.gradients, &prefetcher);
         }
     }
 
-    /// PingPong the dot products into weights, unless the pass is for their row maxima. Returns whether any weight is not zero.
+    /// Turns the dot products into weights, unless the pass is for their row maxima. Returns whether any weight is not zero.
     #[inline(always)]
-    fn weigh(&mut self, pass: Pass, (facts, vectors): (&mut Facts<S>, usize), tile: &Tile, stairs: Stairs) -> bool {
+    fn weigh(&mut self, pass: Pass, (facts, vectors): (&mut Facts<S>, usize), tile: &Tile, ranges: KeyRanges) -> bool {
         let simd = self.simd;
         let Context { rules, slope, tables, .. } = self.context;
         outlined(
@@ -241,8 +241,8 @@ impl<S: Simd> Band<'_, S> {
             || {
                 let mut has_weight = false;
                 for vector in 0..vectors {
-                    let mut scores = stairs.fragment(self.weights, vector);
-                    rules.differentiate_cap(simd, &scores, &mut stairs.fragment(self.cap_slopes, vector));
+                    let mut scores = ranges.fragment(self.weights, vector);
+                    rules.differentiate_cap(simd, &scores, &mut ranges.fragment(self.cap_slopes, vector));
                     let scale = rules.apply_before_rule(simd, tile, &mut scores);
                     if slope.is_some() || tables.are_wanted() {
                         for (kept, line) in self.rule_scores[scores.first_key..].iter_mut().zip(scores.lines.iter()) {
@@ -264,7 +264,7 @@ impl<S: Simd> Band<'_, S> {
         )
     }
 
-    /// Leaves the kept weights and the scaled dot products' gradients, with zeros above the stairs.
+    /// Leaves the kept weights and the scaled dot products' gradients, with zeros outside each vector's range of keys.
     ///
     /// # Safety
     /// As for [`compute`].
@@ -275,28 +275,28 @@ impl<S: Simd> Band<'_, S> {
         panel: &mut QueryPanel<S>,
         tile: &Tile,
         first_key: usize,
-        stairs: Stairs,
+        ranges: KeyRanges,
     ) {
         let Self { simd, context, .. } = *self;
-        let host = &context.rows.host;
-        let keys = stairs.keys();
+        let inputs = &context.rows.inputs;
+        let keys = ranges.keys();
         outlined(
             simd,
             #[inline(always)]
             || {
-                let dropper = Dropper::new(host, &panel.block, first_key);
-                let dropout = dropper.as_ref().map(|dropper| (dropper, host.dropout_gain()));
+                let dropper = Dropper::new(inputs, &panel.block, first_key);
+                let dropout = dropper.as_ref().map(|dropper| (dropper, inputs.dropout_gain()));
                 let sums_logit_gradients = pass == Pass::Gradients && context.rows.call.problem.sums_logit_gradients();
                 let scored_keys = keys.start..keys.end.next_multiple_of(VECTORS_AT_ONCE);
                 if sums_logit_gradients {
                     self.logit_gradients[scored_keys.clone()].copy_from_slice(&self.weights[scored_keys.clone()]);
                 }
                 for vector in 0..panel.vectors {
-                    let mut weights = stairs.fragment(self.weights, vector);
+                    let mut weights = ranges.fragment(self.weights, vector);
                     differentiate(
                         simd,
                         &mut weights,
-                        &mut stairs.fragment(self.gradients, vector),
+                        &mut ranges.fragment(self.gradients, vector),
                         &panel.facts,
                         dropout,
                     );
@@ -306,10 +306,10 @@ impl<S: Simd> Band<'_, S> {
                         self.logit_gradients[key][vector] = simd.splat_f32s(0.0);
                     }
                     if pass == Pass::Deltas {
-                        add_up(simd, panel.facts.gradient_sum, &stairs.fragment(self.gradients, vector));
+                        add_up(simd, panel.facts.gradient_sum, &ranges.fragment(self.gradients, vector));
                     } else if sums_logit_gradients {
                         let error = panel.facts.delta_error[vector];
-                        let exact = stairs.fragment::<S>(self.logit_gradients, vector).lines;
+                        let exact = ranges.fragment::<S>(self.logit_gradients, vector).lines;
                         for (exact, rough) in exact.iter_mut().zip(&self.gradients[keys.start..]) {
                             exact[vector] = mul_add(simd, exact[vector], error, rough[vector]);
                         }
@@ -319,7 +319,7 @@ impl<S: Simd> Band<'_, S> {
                     return;
                 }
                 if let Some(d_mask) = &context.gradients.d_mask {
-                    // SAFETY: the caller's promise, and the stairs end within the sequence.
+                    // SAFETY: the caller's promise, and the ranges end within the sequence.
                     unsafe {
                         add_to_mask::<S>(
                             d_mask,
@@ -330,19 +330,19 @@ impl<S: Simd> Band<'_, S> {
                     };
                 }
                 for vector in 0..panel.vectors {
-                    let mut gradients = stairs.fragment(self.gradients, vector);
-                    let mut given = stairs.fragment(self.rule_scores, vector);
+                    let mut gradients = ranges.fragment(self.gradients, vector);
+                    let mut given = ranges.fragment(self.rule_scores, vector);
                     if let Some(places) = tile.places.filter(|_| context.tables.are_wanted()) {
                         let rows = S::F32_LANES.min(panel.block.len() - vector * S::F32_LANES);
-                        let exact = stairs.fragment::<S>(self.logit_gradients, vector).lines;
+                        let exact = ranges.fragment::<S>(self.logit_gradients, vector).lines;
                         context.tables.add(simd, (places, rows), &mut given, exact, self.spare_lines);
                     }
                     if let (Some(places), Some(slope)) = (tile.places, &context.slope) {
                         places.evaluate(simd, slope, &mut given, None);
                         chain(simd, &mut gradients, &given);
                     }
-                    if host.problem.scoring.softcap().is_some() {
-                        chain(simd, &mut gradients, &stairs.fragment(self.cap_slopes, vector));
+                    if inputs.problem.scoring.softcap().is_some() {
+                        chain(simd, &mut gradients, &ranges.fragment(self.cap_slopes, vector));
                     }
                 }
             },
@@ -354,9 +354,9 @@ impl<S: Simd> Band<'_, S> {
     /// # Safety
     /// As for [`compute`].
     #[inline(always)]
-    unsafe fn add_to_keys(&mut self, panel: &QueryPanel<S>, stairs: Stairs, sums: &mut [Panel<S>]) {
+    unsafe fn add_to_keys(&mut self, panel: &QueryPanel<S>, ranges: KeyRanges, sums: &mut [Panel<S>]) {
         let Self { simd, sizes, .. } = *self;
-        let keys = stairs.keys();
+        let keys = ranges.keys();
         outlined(
             simd,
             #[inline(always)]
@@ -365,14 +365,19 @@ impl<S: Simd> Band<'_, S> {
                 let products =
                     [(d_v, sizes.value, &self.weights, &panel.d_out), (d_k, sizes.key, &self.gradients, &panel.q)];
                 for (sums, width, lines, operand) in products {
-                    let factors =
-                        along_queries(simd, &lines[keys.clone()], sizes.word, *operand.least_term, self.spare_lines);
+                    let factors = along_queries(
+                        simd,
+                        &lines[keys.clone()],
+                        sizes.packing,
+                        *operand.least_magnitude,
+                        self.spare_lines,
+                    );
                     // SAFETY: the caller's promise.
                     unsafe { width.strips.add_product(simd, (sums, keys.clone()), factors, operand.rows) };
                 }
-                if sizes.word == Word::Pair {
+                if sizes.packing == Packing::Bf16Pairs {
                     for vector in 0..panel.vectors {
-                        stairs.fragment(self.gradients, vector).pair_up(simd);
+                        ranges.fragment(self.gradients, vector).pair_up(simd);
                     }
                 }
             },
@@ -389,7 +394,7 @@ impl<S: Simd> Band<'_, S> {
             #[inline(always)]
             || {
                 let values = self.k_across.transpose_from(panel.d_q, panel.vectors);
-                let factors = [context.rows.host.problem.scoring.scale(); MAX_ROWS];
+                let factors = [context.rows.inputs.problem.scoring.scale(); MAX_ROWS];
                 // SAFETY: the caller's promise, and `d_q` has the rows of `q`.
                 unsafe {
                     panel.block.rows_of(&context.gradients.d_q).store(simd, values, sizes.key.strips.pitch, &factors)

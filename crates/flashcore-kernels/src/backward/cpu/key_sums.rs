@@ -5,7 +5,7 @@
 
 use std::ops::Range;
 
-use flashcore_runtime::cpu::{Lines, PANEL_VECTORS, Panel, Scalars, Simd, multiply};
+use flashcore_runtime::cpu::{Lhs, PANEL_VECTORS, Panel, RowMajor, Simd, StridedRhs, accum, gemm};
 
 use crate::cpu::TILE_KEYS;
 
@@ -35,34 +35,24 @@ impl Strips {
         (0..self.count).map(move |strip| strip * self.pitch / self.count..(strip + 1) * self.pitch / self.count)
     }
 
-    /// Adds `factors · rows` to these keys of a tile. `factors` has a run for each of the keys, and `rows` a row of
-    /// words for each word of such a run.
+    /// Adds `factors · rows` to these keys of a tile. `factors` has a run for each of the keys, and `rows` a packed
+    /// row for each k step.
     ///
     /// # Safety
-    /// `S` comes from an instruction set that has the word of `factors`.
+    /// `S` comes from an instruction set that has the packing of `factors`.
     #[inline(always)]
     pub unsafe fn add_product<S: Simd>(
         self,
         simd: S,
         (tile, keys): (&mut [Panel<S>], Range<usize>),
-        factors: Scalars<false>,
+        factors: Lhs<RowMajor>,
         rows: &[S::f32s],
     ) {
         let steps = rows.len() / self.pitch;
         for (vectors, sums) in self.each().zip(tile.chunks_exact_mut(TILE_KEYS)) {
-            let strip = Strip::<S> { rows: &rows[vectors.start..], pitch: self.pitch, steps };
+            let strip = StridedRhs::<S>::new(&rows[vectors.start..], self.pitch, steps);
             // SAFETY: the caller's promise, and each step's row has the strip's vectors.
-            unsafe {
-                multiply(
-                    simd,
-                    &mut sums[keys.clone()],
-                    vectors.len(),
-                    factors,
-                    strip,
-                    #[inline(always)]
-                    move |old, product, _| simd.add_f32s(old, product),
-                );
-            }
+            unsafe { gemm(simd, &mut sums[keys.clone()], vectors.len(), factors, strip, accum::Add) };
         }
     }
 
@@ -76,28 +66,5 @@ impl Strips {
                 }
             }
         }
-    }
-}
-
-/// Some vectors of each of a matrix's rows. A product reads only as many of a line as it is told to.
-#[derive(Clone, Copy)]
-struct Strip<'a, S: Simd> {
-    rows: &'a [S::f32s],
-    pitch: usize,
-    steps: usize,
-}
-
-impl<S: Simd> Lines<S> for Strip<'_, S> {
-    const IN_RUNS: bool = false;
-
-    #[inline(always)]
-    fn steps(self) -> usize {
-        self.steps
-    }
-
-    #[inline(always)]
-    unsafe fn line(self, step: usize) -> *const Panel<S> {
-        // SAFETY: the caller's promise, and there is a row for each step.
-        unsafe { self.rows.as_ptr().add(step * self.pitch).cast() }
     }
 }

@@ -2,11 +2,11 @@
 
 use bytemuck::{Zeroable, cast_slice, cast_slice_mut};
 use flashcore_runtime::View;
-use flashcore_runtime::cpu::{PANEL_VECTORS, Panel, Simd, Word, panel_width};
+use flashcore_runtime::cpu::{PANEL_VECTORS, Packing, Panel, Simd, panel_width};
 
 use super::key_sums::Strips;
 use crate::backward::rows::HostRows;
-use crate::cpu::{Block, Host, Packed, panel_rows};
+use crate::cpu::{Block, CpuInputs, Packed, panel_rows};
 
 /// The lines of a panel's [`Facts`].
 const FACT_LINES: usize = 8;
@@ -17,23 +17,23 @@ const PARTIAL_SUMS: usize = 4;
 #[derive(Clone, Copy)]
 pub(super) struct Width {
     pub columns: usize,
-    /// The words of a row, for a product that sums over its columns, and their vectors.
+    /// The packed length of a row, for a product that sums over its columns, and their vectors.
     pub depth: usize,
-    pub word_pitch: usize,
+    pub packed_pitch: usize,
     pub strips: Strips,
 }
 
 impl Width {
     #[inline(always)]
-    fn new(columns: usize, word: Word, lanes: usize) -> Self {
-        let depth = word.count(columns);
-        Self { columns, depth, word_pitch: depth.div_ceil(lanes), strips: Strips::new(columns, lanes) }
+    fn new(columns: usize, packing: Packing, lanes: usize) -> Self {
+        let depth = packing.packed_len(columns);
+        Self { columns, depth, packed_pitch: depth.div_ceil(lanes), strips: Strips::new(columns, lanes) }
     }
 }
 
 #[derive(Clone, Copy)]
 pub(super) struct Sizes {
-    pub word: Word,
+    pub packing: Packing,
     pub key: Width,
     pub value: Width,
     lanes: usize,
@@ -41,12 +41,12 @@ pub(super) struct Sizes {
 
 impl Sizes {
     #[inline(always)]
-    pub fn new(host: &Host, word: Word, lanes: usize) -> Self {
-        let storage = &host.problem.storage;
+    pub fn new(inputs: &CpuInputs, packing: Packing, lanes: usize) -> Self {
+        let storage = &inputs.problem.storage;
         Self {
-            word,
-            key: Width::new(storage.head_dim, word, lanes),
-            value: Width::new(storage.value_dim, word, lanes),
+            packing,
+            key: Width::new(storage.head_dim, packing, lanes),
+            value: Width::new(storage.value_dim, packing, lanes),
             lanes,
         }
     }
@@ -60,12 +60,12 @@ impl Sizes {
     /// The lines that hold a panel's rows of one tensor, for a product that sums over them.
     #[inline(always)]
     fn row_lines(self, width: Width) -> usize {
-        self.word.count(panel_width(self.lanes)) * width.strips.pitch / PANEL_VECTORS
+        self.packing.packed_len(panel_width(self.lanes)) * width.strips.pitch / PANEL_VECTORS
     }
 
     #[inline(always)]
     pub fn panel_lines(self) -> usize {
-        let transposed = (self.key.word_pitch + self.value.word_pitch + self.key.strips.pitch) * self.lanes;
+        let transposed = (self.key.packed_pitch + self.value.packed_pitch + self.key.strips.pitch) * self.lanes;
         FACT_LINES + transposed + self.row_lines(self.key) + self.row_lines(self.value)
     }
 }
@@ -86,11 +86,11 @@ pub(super) struct Facts<'a, S: Simd> {
 
 /// A panel's rows of Q or of `d_out`.
 pub(super) struct Operand<'a, S: Simd> {
-    /// A line for each word of a row.
+    /// A line for each k step.
     pub transposed: &'a mut [Panel<S>],
     /// As [`Strips::add_product`] takes them.
     pub rows: &'a mut [S::f32s],
-    pub least_term: &'a mut f32,
+    pub least_magnitude: &'a mut f32,
 }
 
 /// Up to a panel's width of a block's rows.
@@ -113,11 +113,15 @@ impl<'a, S: Simd> QueryPanel<'a, S> {
         let ([row_max, log_sum, delta, delta_error, weight_sum, gradient_sum, dropout_words, terms], mut rest) =
             lines.split_first_chunk_mut::<FACT_LINES>().expect("a panel has these lines");
         let [least_of_q, least_of_d_out, ..] = cast_slice_mut::<_, f32>(terms) else { panic!("a line has two lanes") };
-        let mut operand = |width: Width, least_term| {
+        let mut operand = |width: Width, least_magnitude| {
             let mut take = |count: usize| rest.split_off_mut(..count).expect("a panel has these lines");
-            let transposed = take(width.word_pitch * S::F32_LANES);
+            let transposed = take(width.packed_pitch * S::F32_LANES);
             let rows = take(sizes.row_lines(width)).as_flattened_mut();
-            Operand { transposed, rows: &mut rows[..sizes.word.count(block.len()) * width.strips.pitch], least_term }
+            Operand {
+                transposed,
+                rows: &mut rows[..sizes.packing.packed_len(block.len()) * width.strips.pitch],
+                least_magnitude,
+            }
         };
         let q = operand(sizes.key, least_of_q);
         let d_out = operand(sizes.value, least_of_d_out);
@@ -143,11 +147,11 @@ impl<S: Simd> Operand<'_, S> {
     ) {
         // SAFETY: the caller's promise.
         let rows = unsafe { block.rows_of(view) };
-        rows.pack_across(simd, spare.word(), self.rows, width.strips.pitch);
+        rows.pack_across(simd, spare.packing(), self.rows, width.strips.pitch);
         spare.pack_along(&rows, block.len().next_multiple_of(S::F32_LANES));
         spare.apply_sign(sign);
         spare.transpose_into(self.transposed);
-        *self.least_term = spare.least_term;
+        *self.least_magnitude = spare.least_magnitude;
     }
 }
 
@@ -160,7 +164,7 @@ impl<S: Simd> Facts<'_, S> {
         *self.row_max = Zeroable::zeroed();
         *self.delta_error = Zeroable::zeroed();
         *self.delta = Zeroable::zeroed();
-        *self.dropout_words = rows.host.query_words::<S>(block);
+        *self.dropout_words = rows.inputs.query_words::<S>(block);
         // SAFETY: both were checked to have the rows of `q`, and are host memory.
         let (out, d_out) = unsafe { (block.rows_of(&rows.call.out), block.rows_of(&rows.call.d_out)) };
         let (out_row, d_out_row) = spare[..2 * pitch].split_at_mut(pitch);
@@ -168,8 +172,8 @@ impl<S: Simd> Facts<'_, S> {
         block.for_each(
             #[inline(always)]
             |row, query| {
-                out.pack_along(simd, Word::Single, row..row + 1, out_row, pitch);
-                d_out.pack_along(simd, Word::Single, row..row + 1, d_out_row, pitch);
+                out.pack_along(simd, Packing::F32, row..row + 1, out_row, pitch);
+                d_out.pack_along(simd, Packing::F32, row..row + 1, d_out_row, pitch);
                 let facts = rows.facts_from(&query, dot(cast_slice(out_row), cast_slice(d_out_row)));
                 has_coarse_lse |= rows.is_coarse(facts.log_sum);
                 cast_slice_mut(self.log_sum)[row] = facts.log_sum as f32;

@@ -34,7 +34,7 @@ impl Pass {
         *facts.gradient_sum = Zeroable::zeroed();
     }
 
-    /// PingPong what it has summed into facts.
+    /// Turns what it has summed into facts.
     pub fn finish<S: Simd>(self, rows: &HostRows, block: &Block, facts: &mut Facts<S>, late_scale: f32) {
         let lane = |line: &Panel<S>, row: usize| f64::from(cast_slice::<_, f32>(line)[row]);
         let set = |line: &mut Panel<S>, row: usize, value: f64| cast_slice_mut(line)[row] = value as f32;

@@ -62,7 +62,7 @@ impl Kernel<Backward> for Portable {
 
         let problem = &call.problem.forward;
         cpu.for_each(problem.sizes.sequences * problem.query_heads, |task| {
-            let sequence = &rows.host.batch.sequence(task / problem.query_heads);
+            let sequence = &rows.inputs.batch.sequence(task / problem.query_heads);
             for position in 0..sequence.queries.len() {
                 let query = Query { sequence, head: task % problem.query_heads, position };
                 // SAFETY: checked sequences do not overlap, so no other task has this row.
@@ -71,7 +71,7 @@ impl Kernel<Backward> for Portable {
         });
         let kv_heads = problem.storage.kv_heads;
         cpu.for_each(problem.sizes.sequences * kv_heads, |task| {
-            let sequence = &rows.host.batch.sequence(task / kv_heads);
+            let sequence = &rows.inputs.batch.sequence(task / kv_heads);
             let all_keys: Vec<usize> = (0..sequence.keys.len()).collect();
             for keys in all_keys.chunks(KEYS_AT_ONCE) {
                 for (&key, sums) in keys.iter().zip(reference.d_keys(sequence, task % kv_heads, keys)) {

@@ -3,7 +3,7 @@
 use std::f32::consts::LOG2_E;
 
 use bytemuck::{cast_slice, cast_slice_mut};
-use flashcore_runtime::cpu::{Exponential, PANEL_VECTORS, Panel, Scalars, Simd, Stored, Word, mul_add};
+use flashcore_runtime::cpu::{Exponential, Lhs, PANEL_VECTORS, Packing, Panel, RowMajor, Simd, Stored, mul_add};
 use flashcore_runtime::{View, bf16};
 
 use super::panels::Facts;
@@ -14,7 +14,7 @@ use crate::problem::{extents, offset};
 /// from being subnormal, which Intel's cores are slow on.
 const CUTOFF: u32 = 64;
 
-/// PingPong logits, but for `late_scale`, into weights. Returns whether any is not zero.
+/// Turns logits, but for `late_scale`, into weights. Returns whether any is not zero.
 #[inline(always)]
 pub(super) fn weigh<S: Simd>(simd: S, scores: &mut AcrossQueries<S>, facts: &Facts<S>, late_scale: f32) -> bool {
     let exponential = Exponential::<CUTOFF>::new(LOG2_E);
@@ -39,7 +39,7 @@ pub(super) fn weigh<S: Simd>(simd: S, scores: &mut AcrossQueries<S>, facts: &Fac
     cast_slice::<_, u32>(&[all_bits]).iter().fold(0, |all, bits| all | bits) != 0
 }
 
-/// PingPong `d_out · V` into the logits' gradients, and zeroes the weights that dropout drops.
+/// Turns `d_out · V` into the logits' gradients, and zeroes the weights that dropout drops.
 #[inline(always)]
 pub(super) fn differentiate<S: Simd>(
     simd: S,
@@ -114,18 +114,18 @@ pub(super) unsafe fn add_to_mask<S: Simd>(d_mask: &View, block: &Block, first_ke
 pub(super) fn along_queries<'a, S: Simd>(
     simd: S,
     lines: &'a [Panel<S>],
-    word: Word,
+    packing: Packing,
     least_product: f32,
     spare: &'a mut [Panel<S>],
-) -> Scalars<'a, false> {
-    let pitch = word.count(PANEL_VECTORS * S::F32_LANES);
-    if word == Word::Single {
-        return Scalars { values: cast_slice(lines.as_flattened()), pitch, word, least_product };
+) -> Lhs<'a, RowMajor> {
+    let pitch = packing.packed_len(PANEL_VECTORS * S::F32_LANES);
+    if packing == Packing::F32 {
+        return Lhs::packed(cast_slice(lines.as_flattened()), pitch, packing, least_product);
     }
     let halves = cast_slice_mut::<_, bf16>(spare.as_flattened_mut());
     for (&vector, halves) in lines.as_flattened().iter().zip(halves.chunks_exact_mut(S::F32_LANES)) {
         // SAFETY: the chunk has a value for each lane.
         unsafe { bf16::store(simd, halves.as_mut_ptr(), vector) };
     }
-    Scalars { values: cast_slice(spare.as_flattened()), pitch, word, least_product }
+    Lhs::packed(cast_slice(spare.as_flattened()), pitch, packing, least_product)
 }

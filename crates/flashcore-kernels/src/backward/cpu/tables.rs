@@ -5,7 +5,7 @@ use flashcore_runtime::cpu::{Arena, Panel, Simd};
 
 use crate::backward::GradientViews;
 use crate::backward::fixed_point::FixedPoint;
-use crate::cpu::{AcrossQueries, Fragment, Host, Places};
+use crate::cpu::{AcrossQueries, CpuInputs, Fragment, Places};
 use crate::expression::{Evaluator, MAX_TABLES};
 
 struct Lookup {
@@ -28,13 +28,13 @@ impl<'a> Tables<'a> {
         gradients.d_tables.iter().flatten().map(|view| FixedPoint::words(elements(view)) * size_of::<i64>()).sum()
     }
 
-    pub fn new(host: &Host, gradients: &GradientViews, arena: &mut Arena<'a>) -> Self {
+    pub fn new(inputs: &CpuInputs, gradients: &GradientViews, arena: &mut Arena<'a>) -> Self {
         let sums =
             gradients.d_tables.map(|view| Some(FixedPoint::cleared(arena.take(FixedPoint::words(elements(&view?))))));
         let mut lookups = Vec::new();
-        if let Some(bound) = &host.call.rules {
+        if let Some(bound) = &inputs.call.rules {
             for lookup in bound.rules.0.lookups.iter().filter(|lookup| sums[lookup.table].is_some()) {
-                let [slope, place] = [&lookup.slope, &lookup.place].map(|routine| host.evaluator(routine));
+                let [slope, place] = [&lookup.slope, &lookup.place].map(|routine| inputs.evaluator(routine));
                 lookups.push(Lookup { table: lookup.table, slope, place });
             }
         }

@@ -29,7 +29,7 @@ const ZEROS: [f32; 256] = [0.0; 256];
 
 pub(super) fn candidates<'a>(problem: &Backward, cpu: &Cpu, scope: Scope) -> Vec<Candidate<'a, Backward>> {
     let float = problem.forward.storage.float;
-    let all = Configuration::all(cpu, scope, "backward", |isa| (isa.words(float), USUAL_HEIGHT));
+    let all = Configuration::all(cpu, scope, "backward", |isa| (isa.packings(float), USUAL_HEIGHT));
     all.into_iter().map(|(name, rank, kernel)| Candidate::on_cpu(name, rank, move |_| Ok(Tiled(kernel)))).collect()
 }
 
@@ -39,7 +39,7 @@ impl Kernel<Backward> for Tiled {
     unsafe fn run(&self, run: &Run, call: &BackwardCall, gradients: &GradientViews) -> Result<()> {
         // SAFETY: this kernel's device is the host.
         let rows = &unsafe { HostRows::new(call) }?;
-        let host = &rows.host;
+        let inputs = &rows.inputs;
         let cpu = run.cpu();
         let padded = if call.problem.is_ragged() { &[gradients.d_q, gradients.d_k, gradients.d_v][..] } else { &[] };
         for gradient in padded.iter().chain(&gradients.d_mask) {
@@ -48,25 +48,29 @@ impl Kernel<Backward> for Tiled {
         }
         if let Some(d_sinks) = &gradients.d_sinks {
             let reference = Reference { rows, precision: Precision::Exact };
-            cpu.for_each(host.problem.query_heads, |head| {
+            cpu.for_each(inputs.problem.query_heads, |head| {
                 // SAFETY: it is this call's, and each task has its own head.
                 unsafe { write_gradient(d_sinks, [0, head, 0], &[reference.d_sink(head).value as f32]) };
             });
         }
 
-        let survey_bytes = MaskSummary::bytes(host);
+        let survey_bytes = MaskSummary::bytes(inputs);
         let mut scratch = Scratch::try_new(survey_bytes.saturating_add(Tables::bytes(gradients)))?;
         let mut arena = scratch.arena();
-        let visibility = Visibility::new(host, arena.take(survey_bytes));
-        let tables = Tables::new(host, gradients, &mut arena);
-        let slope =
-            host.problem.scoring.rules.and_then(|rules| rules.0.slope.as_ref()).map(|routine| host.evaluator(routine));
+        let visibility = Visibility::new(inputs, arena.take(survey_bytes));
+        let tables = Tables::new(inputs, gradients, &mut arena);
+        let slope = inputs
+            .problem
+            .scoring
+            .rules
+            .and_then(|rules| rules.0.slope.as_ref())
+            .map(|routine| inputs.evaluator(routine));
         let pass = Pass {
             kernel: self.0,
             cpu,
-            context: Context { rows, rules: Rules::new(host), slope, visibility, tables, gradients },
-            sizes: Sizes::new(host, self.0.word, self.0.isa.lanes()),
-            band_positions: (self.0.height / host.problem.group()).max(1),
+            context: Context { rows, rules: Rules::new(inputs), slope, visibility, tables, gradients },
+            sizes: Sizes::new(inputs, self.0.packing, self.0.isa.lanes()),
+            band_positions: (self.0.height / inputs.problem.group()).max(1),
         };
         // Units that add to the same entries of the mask's gradient run one after another.
         let is_shared = |axis: usize| gradients.d_mask.is_some_and(|d_mask| d_mask.shape()[axis] == 1);
@@ -74,9 +78,9 @@ impl Kernel<Backward> for Tiled {
             let step = if is_shared(axis) { 1 } else { count.max(1) };
             (0..count).step_by(step).map(move |first| first..first + step)
         };
-        for sequences in rounds(host.problem.sizes.sequences, 0) {
-            for kv_heads in rounds(host.problem.storage.kv_heads, 1) {
-                pass.compute(sequences.clone(), kv_heads, !is_shared(2) && !host.problem.batch_invariant)?;
+        for sequences in rounds(inputs.problem.sizes.sequences, 0) {
+            for kv_heads in rounds(inputs.problem.storage.kv_heads, 1) {
+                pass.compute(sequences.clone(), kv_heads, !is_shared(2) && !inputs.problem.batch_invariant)?;
             }
         }
         // SAFETY: they are this call's.
@@ -124,17 +128,17 @@ impl Pass<'_> {
 
     /// Computes these units, which share no entry of any gradient.
     fn compute(&self, sequences: Range<usize>, kv_heads: Range<usize>, may_split: bool) -> Result<()> {
-        let host = &self.context.rows.host;
+        let inputs = &self.context.rows.inputs;
         let units = sequences.len() * kv_heads.len();
         let unit = |index: usize| Unit {
-            sequence: host.batch.sequence(sequences.start + index / kv_heads.len()),
+            sequence: inputs.batch.sequence(sequences.start + index / kv_heads.len()),
             kv_head: kv_heads.start + index % kv_heads.len(),
         };
         let threads = self.cpu.threads();
-        let are_even = !host.problem.is_ragged() && units.is_multiple_of(threads);
+        let are_even = !inputs.problem.is_ragged() && units.is_multiple_of(threads);
         let mut splits = 1;
         if may_split && threads > 1 && !are_even {
-            let most_bands = host.problem.sizes.max_queries.div_ceil(self.band_positions);
+            let most_bands = inputs.problem.sizes.max_queries.div_ceil(self.band_positions);
             splits = (TASKS_PER_THREAD * threads).div_ceil(units).min(most_bands).max(1);
         }
 
@@ -155,7 +159,7 @@ impl Pass<'_> {
             return failure.into_inner().map_or(Ok(()), Err);
         }
 
-        let values = self.sum_values(host.batch.most_keys);
+        let values = self.sum_values(inputs.batch.most_keys);
         let mut scratch = Scratch::try_new((units * splits * size_of::<f32>()).saturating_mul(values))?;
         let all_sums = scratch.arena().take::<f32>(units * splits * values);
         let shared = Shared(all_sums.as_mut_ptr());
@@ -164,7 +168,7 @@ impl Pass<'_> {
             let sums = unsafe { shared.part(task * values, values) };
             self.kernel.isa.run(Sum { pass: self, unit: &unit(task / splits), split: task % splits, splits, sums });
         });
-        let stretch = host.batch.most_keys.div_ceil(splits).next_multiple_of(TILE_KEYS);
+        let stretch = inputs.batch.most_keys.div_ceil(splits).next_multiple_of(TILE_KEYS);
         self.cpu.for_each(units * splits, |task| {
             let sums = &all_sums[task / splits * splits * values..][..splits * values];
             let keys = task % splits * stretch..(task % splits + 1) * stretch;
@@ -189,15 +193,15 @@ impl WithSimd for Sum<'_> {
     #[inline(always)]
     fn with_simd<S: Simd>(self, simd: S) {
         let Self { pass, unit, split, splits, sums } = self;
-        let host = &pass.context.rows.host;
-        let group = host.problem.group();
+        let inputs = &pass.context.rows.inputs;
+        let group = inputs.problem.group();
         let queries = unit.sequence.queries.len();
         let sums = cast_slice_mut::<_, S::f32s>(sums).as_chunks_mut().0;
         sums.fill(Panel::<S>::zeroed());
         for first in (split * pass.band_positions..queries).step_by(splits * pass.band_positions) {
             let rows = first * group..queries.min(first + pass.band_positions) * group;
-            let block = Block::new(host, &unit.sequence, unit.kv_head..unit.kv_head + 1, rows);
-            // SAFETY: the instruction set has the word, and no other task that is running has these rows.
+            let block = Block::new(inputs, &unit.sequence, unit.kv_head..unit.kv_head + 1, rows);
+            // SAFETY: the instruction set has the packing, and no other task that is running has these rows.
             unsafe { band::compute(simd, &pass.context, pass.sizes, &block, sums) };
         }
     }
@@ -218,13 +222,13 @@ impl WithSimd for Store<'_> {
     #[inline(always)]
     fn with_simd<S: Simd>(self, simd: S) {
         let Self { pass: Pass { context, sizes, .. }, unit, keys, splits, sums } = self;
-        let host = &context.rows.host;
+        let inputs = &context.rows.inputs;
         let most_vectors = MAX_ROWS * sizes.key.strips.pitch.max(sizes.value.strips.pitch);
         let mut scratch = Scratch::new(most_vectors * size_of::<S::f32s>());
         let totals = scratch.arena().take::<S::f32s>(most_vectors);
         let outputs = [
-            (&context.gradients.d_k, sizes.key, 0, host.problem.scoring.scale()),
-            (&context.gradients.d_v, sizes.value, sizes.key.strips.lines(), host.dropout_gain()),
+            (&context.gradients.d_k, sizes.key, 0, inputs.problem.scoring.scale()),
+            (&context.gradients.d_v, sizes.value, sizes.key.strips.lines(), inputs.dropout_gain()),
         ];
         let end = keys.end.min(unit.sequence.keys.len());
         for first in (keys.start..end).step_by(TILE_KEYS) {

@@ -6,12 +6,12 @@
 use std::ops::Range;
 
 use bytemuck::{Zeroable, cast_slice, cast_slice_mut};
-use flashcore_runtime::cpu::{CACHE_LINE, Scratch, Simd, Stored, Word, mul_add, outlined, prefetch, sum_each};
+use flashcore_runtime::cpu::{CACHE_LINE, Packing, Scratch, Simd, Stored, mul_add, outlined, prefetch, sum_each};
 use flashcore_runtime::{View, with_format};
 
 use super::softmax::Softmax;
 use super::task::{Destination, KeyTile, Sums, Task};
-use crate::cpu::{AlongKeys, Host, MAX_ROWS, Rows, TILE_KEYS, Tile};
+use crate::cpu::{AlongKeys, CpuInputs, MAX_ROWS, Rows, TILE_KEYS, Tile};
 
 /// The most rows that a sequence has in one KV head for this path to take it.
 pub(super) const MAX_ROWS_PER_HEAD: usize = 8;
@@ -27,19 +27,19 @@ const BYTES_AHEAD: usize = 8192;
 const KEYS_PER_TOUCH: usize = 4;
 
 /// Whether the rows of both K and V are whole vectors of neighbouring elements. If not, a task has one KV head.
-pub(super) fn reads_in_place(host: &Host, lanes: usize) -> bool {
+pub(super) fn reads_in_place(inputs: &CpuInputs, lanes: usize) -> bool {
     let is_whole = |cache: &View| cache.strides()[3] == 1 && cache.shape()[3].is_multiple_of(lanes);
-    is_whole(host.k()) && is_whole(host.v())
+    is_whole(inputs.k()) && is_whole(inputs.v())
 }
 
 #[inline(always)]
 pub(super) fn attend<S: Simd>(simd: S, task: &Task, destination: &mut Destination) {
-    let host = task.context.host;
+    let inputs = task.context.inputs;
     let rows = task.block.len();
-    let key_pitch = host.problem.storage.head_dim.div_ceil(S::F32_LANES);
-    let value_pitch = host.problem.storage.value_dim.div_ceil(S::F32_LANES);
+    let key_pitch = inputs.problem.storage.head_dim.div_ceil(S::F32_LANES);
+    let value_pitch = inputs.problem.storage.value_dim.div_ceil(S::F32_LANES);
     let score_pitch = TILE_KEYS / S::F32_LANES;
-    let is_in_place = reads_in_place(host, S::F32_LANES);
+    let is_in_place = reads_in_place(inputs, S::F32_LANES);
     assert!(is_in_place || task.block.kv_heads().len() == 1);
 
     let widened_vectors = if is_in_place { 0 } else { TILE_KEYS * key_pitch.max(value_pitch) };
@@ -108,8 +108,8 @@ impl<S: Simd> Decode<'_, S> {
     #[inline(always)]
     fn start(&mut self) {
         let task = self.task;
-        task.queries(task.block).pack_along(self.simd, Word::Single, 0..task.block.len(), self.queries, self.key_pitch);
-        Word::Single.apply_sign(task.context.rules.query_sign, cast_slice_mut(self.queries));
+        task.queries(task.block).pack_along(self.simd, Packing::F32, 0..task.block.len(), self.queries, self.key_pitch);
+        Packing::F32.apply_sign(task.context.rules.query_sign, cast_slice_mut(self.queries));
         self.row_maxes.fill(self.simd.splat_f32s(f32::NEG_INFINITY));
     }
 
@@ -122,7 +122,7 @@ impl<S: Simd> Decode<'_, S> {
         let mut memory = Vec::new();
         // SAFETY: the memory stays as it is to the end of this call.
         let gathered =
-            context.biases.map(|biases| unsafe { biases.of(context.host, block, &current.keys, &mut memory) });
+            context.biases.map(|biases| unsafe { biases.of(context.inputs, block, &current.keys, &mut memory) });
         let bias = gathered.as_ref().or(mask.as_ref().filter(|_| current.class.has_bias()));
         let scales = self.scales;
         let alibi = context.rules.alibi(block, current.keys.start);
@@ -140,14 +140,14 @@ impl<S: Simd> Decode<'_, S> {
         }
         let keys = seen.trailing_zeros() as usize..TILE_KEYS - seen.leading_zeros() as usize;
 
-        self.multiply(Product::Scores, context.host.k(), [&current.k, &next.k], keys.clone());
+        self.multiply(Product::Scores, context.inputs.k(), [&current.k, &next.k], keys.clone());
         for (row, scores) in self.scores.chunks_exact_mut(TILE_KEYS / S::F32_LANES).enumerate() {
             let mut scores = AlongKeys { scores, row };
             context.rules.apply(simd, &tile, &mut scores, self.biases);
             let softmax = Softmax { row_max: &mut self.row_maxes[row], sum: &mut self.sums[row] };
-            self.corrections[row] = softmax.update(simd, context.rules.weigher, Word::Single, &mut scores);
+            self.corrections[row] = softmax.update(simd, context.rules.weigher, Packing::F32, &mut scores);
         }
-        self.multiply(Product::Values, context.host.v(), [&current.v, &next.v], keys);
+        self.multiply(Product::Values, context.inputs.v(), [&current.v, &next.v], keys);
         for (row, &correction) in self.corrections.iter().enumerate() {
             let columns = row * self.value_pitch..(row + 1) * self.value_pitch;
             for (out, part) in self.out[columns.clone()].iter_mut().zip(&mut self.tile_out[columns]) {
@@ -176,8 +176,8 @@ impl<S: Simd> Decode<'_, S> {
         let kv_heads = block.kv_heads().len();
         let keys_ahead = (BYTES_AHEAD / (kv_heads * current.contiguous_bytes()).max(1)).clamp(group, TILE_KEYS);
         let both = [*current.starts(), *next.starts()];
-        let host = self.task.context.host;
-        if host.problem.storage.page_size.is_some() || host.batch.is_selecting() {
+        let inputs = self.task.context.inputs;
+        if inputs.problem.storage.page_size.is_some() || inputs.batch.is_selecting() {
             for &start in next.starts().iter().step_by(KEYS_PER_TOUCH) {
                 prefetch(start, 1);
             }

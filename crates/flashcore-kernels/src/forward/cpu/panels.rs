@@ -2,16 +2,16 @@
 
 use std::ops::Range;
 
-use flashcore_runtime::cpu::{Arena, PANEL_VECTORS, Panel, Simd, Word};
+use flashcore_runtime::cpu::{Arena, PANEL_VECTORS, Packing, Panel, Simd};
 
-use crate::cpu::{Block, Host, panel_rows};
+use crate::cpu::{Block, CpuInputs, panel_rows};
 
 /// A panel's lines of row maxima, of sums and of dropout's words.
 const SOFTMAX_LINES: usize = 3;
 
 #[derive(Clone, Copy)]
 pub(super) struct Sizes {
-    /// The words of a query or a key.
+    /// The packed length of a query or a key.
     pub depth: usize,
     /// The vectors of a packed query or key, and of a packed value.
     pub key_pitch: usize,
@@ -25,10 +25,10 @@ pub(super) struct Sizes {
 
 impl Sizes {
     #[inline(always)]
-    pub fn new(host: &Host, word: Word, rows: usize, lanes: usize) -> Self {
-        let depth = word.count(host.problem.storage.head_dim);
+    pub fn new(inputs: &CpuInputs, packing: Packing, rows: usize, lanes: usize) -> Self {
+        let depth = packing.packed_len(inputs.problem.storage.head_dim);
         let key_pitch = depth.div_ceil(lanes);
-        let value_pitch = host.problem.storage.value_dim.div_ceil(lanes);
+        let value_pitch = inputs.problem.storage.value_dim.div_ceil(lanes);
         let panels = rows.div_ceil(PANEL_VECTORS * lanes);
         let lines = SOFTMAX_LINES + (key_pitch + value_pitch) * lanes;
         Self { depth, key_pitch, value_pitch, panels, lines, rows, lanes }
@@ -56,7 +56,7 @@ pub(super) struct QueryPanel<'a, S: Simd> {
     pub row_maxes: &'a mut Panel<S>,
     pub sums: &'a mut Panel<S>,
     pub dropout_words: &'a mut Panel<S>,
-    /// `Qᵀ`: a line for each word of a query.
+    /// `Qᵀ`: a line for each k step.
     pub queries: &'a mut [Panel<S>],
     /// `Oᵀ`: a line for each column of the output.
     pub out: &'a mut [Panel<S>],

@@ -2,7 +2,7 @@
 
 use flashcore_runtime::{Candidate, Kernel, PORTABLE, Rank, Result, Run};
 
-use crate::cpu::{Host, Query, write_row};
+use crate::cpu::{CpuInputs, Query, write_row};
 use crate::forward::reference::{self, Precision};
 use crate::problem::{Call, Problem, Results};
 
@@ -15,15 +15,15 @@ struct Portable;
 impl Kernel<Problem> for Portable {
     unsafe fn run(&self, run: &Run, call: &Call, results: &Results) -> Result<()> {
         // SAFETY: this kernel's device is the host.
-        let host = unsafe { Host::new(call) }?;
+        let inputs = unsafe { CpuInputs::new(call) }?;
         // SAFETY: the results are the call's, and no task has started.
-        unsafe { host.fill_padding(results) };
+        unsafe { inputs.fill_padding(results) };
         let heads = call.problem.query_heads;
         run.cpu().for_each(call.problem.sizes.sequences * heads, |task| {
-            let sequence = &host.batch.sequence(task / heads);
+            let sequence = &inputs.batch.sequence(task / heads);
             for position in 0..sequence.queries.len() {
                 let query = Query { sequence, head: task % heads, position };
-                let row = reference::row(&host, &query, Precision::Exact);
+                let row = reference::row(&inputs, &query, Precision::Exact);
                 let values: Vec<f32> = row.out.iter().map(|&value| value as f32).collect();
                 // SAFETY: checked sequences do not overlap, so no other task has this row.
                 unsafe { write_row(results, query.place(), &values, row.lse as f32) };

@@ -5,22 +5,22 @@
 //! `Oᵀ += Vᵀ·Pᵀ`. Meanwhile the rows that are wanted next are fetched.
 
 use bytemuck::{Zeroable, cast_slice};
-use flashcore_runtime::cpu::{PANEL_VECTORS, Panel, Scratch, Simd, Word, outlined};
+use flashcore_runtime::cpu::{PANEL_VECTORS, Packing, Panel, Scratch, Simd, outlined};
 
 use super::panels::{Panels, QueryPanel, Sizes};
 use super::softmax::Softmax;
 use super::task::{Destination, KeyTile, Sums, Task};
-use crate::cpu::{Class, Dropper, Fetcher, Packed, Rows, Stairs, TILE_KEYS, Tile, VECTORS_AT_ONCE};
+use crate::cpu::{Class, Dropper, KeyRanges, Packed, Prefetcher, Rows, TILE_KEYS, Tile, VECTORS_AT_ONCE};
 use crate::problem::MaskType;
 
 /// The fewest rows of the next tile that one panel fetches. A mask may leave only a few panels to fetch them all.
 const LEAST_FETCHED_KEYS: usize = 16;
 
 /// # Safety
-/// `S` comes from an instruction set that has `word` for the task's type.
+/// `S` comes from an instruction set that has `packing` for the task's type.
 #[inline(always)]
-pub(super) unsafe fn attend<S: Simd>(simd: S, word: Word, task: &Task, destination: &mut Destination) {
-    let sizes = Sizes::new(task.context.host, word, task.block.len(), S::F32_LANES);
+pub(super) unsafe fn attend<S: Simd>(simd: S, packing: Packing, task: &Task, destination: &mut Destination) {
+    let sizes = Sizes::new(task.context.inputs, packing, task.block.len(), S::F32_LANES);
     let lines = sizes.panels * sizes.lines + TILE_KEYS;
     let vectors = TILE_KEYS * (sizes.key_pitch + sizes.value_pitch + 1);
     let mut scratch = Scratch::new(lines * size_of::<Panel<S>>() + vectors * size_of::<S::f32s>());
@@ -31,8 +31,8 @@ pub(super) unsafe fn attend<S: Simd>(simd: S, word: Word, task: &Task, destinati
         task,
         sizes,
         scores: arena.take(TILE_KEYS),
-        k: Packed::new(simd, word, sizes.key_pitch, &mut arena),
-        v: Packed::new(simd, word, sizes.value_pitch, &mut arena),
+        k: Packed::new(simd, packing, sizes.key_pitch, &mut arena),
+        v: Packed::new(simd, packing, sizes.value_pitch, &mut arena),
         biases: arena.take(TILE_KEYS),
         least_query: f32::MAX,
         largest_query: 0.0,
@@ -76,7 +76,7 @@ struct Prefill<'a, S: Simd> {
     v: Packed<'a, S>,
     /// A vector's rows of the mask.
     biases: &'a mut [S::f32s],
-    /// The least and the largest term of all its queries.
+    /// The least and the largest magnitude of all its queries.
     least_query: f32,
     largest_query: f32,
 }
@@ -106,14 +106,15 @@ impl<S: Simd> Prefill<'_, S> {
                 packed.pack_along(&self.task.queries(&panel.block), panel.vectors * S::F32_LANES);
                 packed.apply_sign(context.rules.query_sign);
                 packed.transpose_into(panel.queries);
-                self.least_query = self.least_query.min(packed.least_term);
+                self.least_query = self.least_query.min(packed.least_magnitude);
                 // Only a bias can outweigh a tile. This order keeps a NaN.
-                if matches!(context.host.problem.scoring.mask, Some(MaskType::Additive(_))) {
-                    self.largest_query = std::cmp::max_by(self.largest_query, packed.largest_term(), f32::total_cmp);
+                if matches!(context.inputs.problem.scoring.mask, Some(MaskType::Additive(_))) {
+                    self.largest_query =
+                        std::cmp::max_by(self.largest_query, packed.largest_magnitude(), f32::total_cmp);
                 }
                 *panel.row_maxes = [self.simd.splat_f32s(f32::NEG_INFINITY); PANEL_VECTORS];
                 *panel.sums = Zeroable::zeroed();
-                *panel.dropout_words = context.host.query_words::<S>(&panel.block);
+                *panel.dropout_words = context.inputs.query_words::<S>(&panel.block);
                 panel.out.fill(Zeroable::zeroed());
             },
         );
@@ -137,7 +138,8 @@ impl<S: Simd> Prefill<'_, S> {
         let alibi = context.rules.alibi(&panel.block, keys.start);
         let mut memory = Vec::new();
         // SAFETY: the memory stays as it is to the end of this call.
-        let gathered = context.biases.map(|biases| unsafe { biases.of(context.host, &panel.block, keys, &mut memory) });
+        let gathered =
+            context.biases.map(|biases| unsafe { biases.of(context.inputs, &panel.block, keys, &mut memory) });
         let bias = gathered.as_ref().or(mask.as_ref().filter(|_| class.has_bias()));
         let scales = context.rules.scales(&panel.block);
         let places = context.rules.places(&panel.block, keys.start);
@@ -148,13 +150,13 @@ impl<S: Simd> Prefill<'_, S> {
             scales: scales.as_ref(),
             places: places.as_ref(),
         };
-        let Some(stairs) = Stairs::new::<S>(&tile, panel.block.len(), keys.len()) else { return };
+        let Some(ranges) = KeyRanges::new::<S>(&tile, panel.block.len(), keys.len()) else { return };
         if !step.has_packed_values {
             self.v.pack_across(&step.tile.v);
             step.has_packed_values = true;
         }
 
-        let value_dim = context.host.problem.storage.value_dim;
+        let value_dim = context.inputs.problem.storage.value_dim;
         let next_mask = if mask.is_some() { self.mask_after(panel.index, step, class) } else { None };
         let mut out = None;
         let mut next_queries = None;
@@ -164,14 +166,20 @@ impl<S: Simd> Prefill<'_, S> {
                 next_queries = Some(self.task.queries(&block));
             }
         }
-        let mut fetcher = self.fetcher(step, [&next_mask, &out, &next_queries]);
-        fetcher.spread_over(stairs.fetcher_steps::<S>(value_dim));
+        let mut prefetcher = self.prefetcher(step, [&next_mask, &out, &next_queries]);
+        prefetcher.spread_over(ranges.prefetch_steps::<S>(value_dim));
 
         // SAFETY: the caller's promise.
         unsafe {
-            stairs.score(simd, self.scores, &self.k, (&panel.queries[..self.sizes.depth], self.least_query), &fetcher);
-            let corrections = self.weigh(panel, &tile, keys.start, stairs);
-            stairs.add_weighted(simd, (&mut panel.out[..value_dim], corrections), &self.v, self.scores, &fetcher);
+            ranges.score(
+                simd,
+                self.scores,
+                &self.k,
+                (&panel.queries[..self.sizes.depth], self.least_query),
+                &prefetcher,
+            );
+            let corrections = self.weigh(panel, &tile, keys.start, ranges);
+            ranges.add_weighted(simd, (&mut panel.out[..value_dim], corrections), &self.v, self.scores, &prefetcher);
         }
     }
 
@@ -180,7 +188,8 @@ impl<S: Simd> Prefill<'_, S> {
     fn is_outweighed(&mut self, panel: &QueryPanel<S>, class: Class) -> bool {
         let Some(bias) = class.faint_bias() else { return false };
         let context = self.task.context;
-        let dot_product = self.largest_query * self.k.largest_term() * context.host.problem.storage.head_dim as f32;
+        let dot_product =
+            self.largest_query * self.k.largest_magnitude() * context.inputs.problem.storage.head_dim as f32;
         let row_maxes = &cast_slice::<_, f32>(panel.row_maxes.as_slice())[..panel.block.len()];
         row_maxes.iter().fold(true, |all, &row_max| all & context.rules.is_weightless(dot_product, bias, row_max))
     }
@@ -201,43 +210,43 @@ impl<S: Simd> Prefill<'_, S> {
 
     /// Fetches all of `others`, and a panel's share of the next tile.
     #[inline(always)]
-    fn fetcher<'f, 's: 'f>(&self, step: &mut Step<'s>, others: [&'f Option<Rows>; 3]) -> Fetcher<'f> {
-        let mut fetcher = Fetcher::default();
+    fn prefetcher<'f, 's: 'f>(&self, step: &mut Step<'s>, others: [&'f Option<Rows>; 3]) -> Prefetcher<'f> {
+        let mut prefetcher = Prefetcher::default();
         for rows in others.into_iter().flatten() {
-            fetcher.add(rows, 0..rows.len());
+            prefetcher.add(rows, 0..rows.len());
         }
         if let Some(next) = step.next {
             let first = step.fetched_keys;
             step.fetched_keys += TILE_KEYS.div_ceil(self.sizes.panels).max(LEAST_FETCHED_KEYS);
-            fetcher.add(&next.k, first..step.fetched_keys);
-            fetcher.add(&next.v, first..step.fetched_keys);
+            prefetcher.add(&next.k, first..step.fetched_keys);
+            prefetcher.add(&next.v, first..step.fetched_keys);
         }
-        fetcher
+        prefetcher
     }
 
-    /// PingPong the scores into weights, and returns what the panel's earlier output must be multiplied by.
+    /// Turns the scores into weights, and returns what the panel's earlier output must be multiplied by.
     #[inline(always)]
-    fn weigh(&mut self, panel: &mut QueryPanel<S>, tile: &Tile, first_key: usize, stairs: Stairs) -> Panel<S> {
+    fn weigh(&mut self, panel: &mut QueryPanel<S>, tile: &Tile, first_key: usize, ranges: KeyRanges) -> Panel<S> {
         let simd = self.simd;
         let rules = &self.task.context.rules;
         outlined(
             simd,
             #[inline(always)]
             || {
-                let dropper = Dropper::new(self.task.context.host, &panel.block, first_key);
+                let dropper = Dropper::new(self.task.context.inputs, &panel.block, first_key);
                 // Weights are dropped after they are summed, and before they are paired.
-                let word = if dropper.is_some() { Word::Single } else { self.v.word() };
+                let packing = if dropper.is_some() { Packing::F32 } else { self.v.packing() };
                 let mut corrections = Panel::<S>::zeroed();
                 for (vector, correction) in corrections.iter_mut().enumerate().take(panel.vectors) {
-                    let mut scores = stairs.fragment(self.scores, vector);
+                    let mut scores = ranges.fragment(self.scores, vector);
                     rules.apply(simd, tile, &mut scores, self.biases);
                     let softmax = Softmax { row_max: &mut panel.row_maxes[vector], sum: &mut panel.sums[vector] };
-                    *correction = softmax.update(simd, rules.weigher, word, &mut scores);
+                    *correction = softmax.update(simd, rules.weigher, packing, &mut scores);
                     let Some(dropper) = &dropper else { continue };
                     for (key, line) in (scores.first_key..).zip(scores.lines.iter_mut()) {
                         line[vector] = dropper.kept(simd, panel.dropout_words[vector], key, line[vector]);
                     }
-                    if self.v.word() == Word::Pair {
+                    if self.v.packing() == Packing::Bf16Pairs {
                         scores.pair_up(simd);
                     }
                 }

@@ -5,7 +5,7 @@ use std::ops::Range;
 use flashcore_runtime::cpu::panel_width;
 
 use super::decode;
-use crate::cpu::{Block, Host, MAX_ROWS, Sequence, TILE_KEYS};
+use crate::cpu::{Block, CpuInputs, MAX_ROWS, Sequence, TILE_KEYS};
 use crate::problem::Problem;
 
 /// Enough tasks for each thread that uneven ones even out.
@@ -38,13 +38,13 @@ pub(super) struct Place {
 }
 
 impl Place {
-    pub fn block(&self, host: &Host) -> Block<'_> {
-        Block::new(host, &self.sequence, self.kv_heads.clone(), self.rows.clone())
+    pub fn block(&self, inputs: &CpuInputs) -> Block<'_> {
+        Block::new(inputs, &self.sequence, self.kv_heads.clone(), self.rows.clone())
     }
 }
 
 pub(super) struct Schedule<'a> {
-    host: &'a Host<'a>,
+    inputs: &'a CpuInputs<'a>,
     /// Those that are worth using.
     pub threads: usize,
     pub blocks: usize,
@@ -60,10 +60,11 @@ pub(super) struct Schedule<'a> {
 }
 
 impl<'a> Schedule<'a> {
-    pub fn new(host: &'a Host<'a>, threads: usize, lanes: usize, most_height: usize) -> Self {
-        let problem = host.problem;
+    pub fn new(inputs: &'a CpuInputs<'a>, threads: usize, lanes: usize, most_height: usize) -> Self {
+        let problem = inputs.problem;
         let storage = &problem.storage;
-        let work = problem.output_rows().saturating_mul(host.batch.most_keys * (storage.head_dim + storage.value_dim));
+        let work =
+            problem.output_rows().saturating_mul(inputs.batch.most_keys * (storage.head_dim + storage.value_dim));
         let is_threaded = threads > 1 && work >= LEAST_SHARED_WORK;
         let threads = if is_threaded { threads } else { 1 };
         let wanted_tasks = if is_threaded { TASKS_PER_THREAD * threads } else { 1 };
@@ -78,13 +79,13 @@ impl<'a> Schedule<'a> {
         let mostly_decodes =
             problem.output_rows() <= decode::MAX_ROWS_PER_HEAD * storage.kv_heads * problem.sizes.sequences;
         let least_split = if mostly_decodes { LEAST_DECODED_SPLIT } else { LEAST_PREFILLED_SPLIT };
-        let most_splits = if problem.batch_invariant { 1 } else { (host.batch.most_keys / least_split).max(1) };
-        let decoded_heads = decoded_heads(host, lanes, threads.div_ceil(most_splits));
+        let most_splits = if problem.batch_invariant { 1 } else { (inputs.batch.most_keys / least_split).max(1) };
+        let decoded_heads = decoded_heads(inputs, lanes, threads.div_ceil(most_splits));
         let heads_per_block = if mostly_decodes { decoded_heads } else { 1 };
         let blocks = (heads * rows.div_ceil(height)).max(storage.kv_heads * problem.sizes.sequences) / heads_per_block;
         let head_step = if only_decodes(problem) { decoded_heads } else { 1 };
         Self {
-            host,
+            inputs,
             threads,
             blocks: heads / head_step * bands,
             height,
@@ -97,7 +98,7 @@ impl<'a> Schedule<'a> {
 
     /// The most rows in a block.
     pub fn block_rows(&self) -> usize {
-        let problem = self.host.problem;
+        let problem = self.inputs.problem;
         let rows = problem.sizes.query_rows * problem.group();
         rows.min(self.height).max(rows.min(decode::MAX_ROWS_PER_HEAD) * self.decoded_heads)
     }
@@ -105,7 +106,7 @@ impl<'a> Schedule<'a> {
     /// Whether each thread should go through a share of neighbouring tasks. With few heads, threads rather take tasks
     /// in order: the longest come first, and all threads then have one head's keys in their common cache.
     pub fn has_shares(&self) -> bool {
-        let is_packed = self.host.problem.storage.packed_queries;
+        let is_packed = self.inputs.problem.storage.packed_queries;
         self.bands == 1 || is_packed || self.blocks / self.bands >= TASKS_PER_THREAD * self.threads
     }
 
@@ -114,7 +115,7 @@ impl<'a> Schedule<'a> {
         if index >= self.blocks {
             return None;
         }
-        let problem = self.host.problem;
+        let problem = self.inputs.problem;
         let group = problem.group();
         // Later rows see more keys, so they go first.
         let band = self.bands - 1 - index % self.bands;
@@ -124,11 +125,11 @@ impl<'a> Schedule<'a> {
         // This leaves each packed sequence room for its bands, and needs no prefix sum.
         let first_band = |index: usize, first_query: usize| first_query * group / self.height + index;
         let (sequence, own_band) = if problem.storage.packed_queries {
-            let sequence = self.host.batch.search(band, first_band);
+            let sequence = self.inputs.batch.search(band, first_band);
             let own_band = band.checked_sub(first_band(sequence.index, sequence.queries.start));
             (sequence, own_band)
         } else {
-            (self.host.batch.sequence(head / problem.storage.kv_heads), Some(band))
+            (self.inputs.batch.sequence(head / problem.storage.kv_heads), Some(band))
         };
         let own_band = own_band?;
         let rows = own_band * self.height..(sequence.queries.len() * group).min((own_band + 1) * self.height);
@@ -156,14 +157,14 @@ impl<'a> Schedule<'a> {
 
 /// Where a token's heads lie together, a block that took only one would use a little of each page of memory. So it
 /// takes as many as leave `least_blocks`.
-fn decoded_heads(host: &Host, lanes: usize, least_blocks: usize) -> usize {
-    let problem = host.problem;
+fn decoded_heads(inputs: &CpuInputs, lanes: usize, least_blocks: usize) -> usize {
+    let problem = inputs.problem;
     let kv_heads = problem.storage.kv_heads;
-    let lie_together = host.k().strides()[1] < host.k().strides()[2];
+    let lie_together = inputs.k().strides()[1] < inputs.k().strides()[2];
     let may_decode = problem.storage.packed_queries || only_decodes(problem);
     // Heads that have masks of their own would load each other's tiles.
     let differ = |mask: &Option<flashcore_runtime::View>| mask.as_ref().is_some_and(|mask| mask.strides()[1] != 0);
-    if !lie_together || !may_decode || differ(&host.call.block_mask) || !decode::reads_in_place(host, lanes) {
+    if !lie_together || !may_decode || differ(&inputs.call.block_mask) || !decode::reads_in_place(inputs, lanes) {
         return 1;
     }
     let rows_per_head = decode::MAX_ROWS_PER_HEAD.min(problem.sizes.query_rows * problem.group());

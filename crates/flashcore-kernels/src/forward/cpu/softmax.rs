@@ -1,6 +1,6 @@
 //! The online softmax: weights are taken against the largest logit so far, and earlier sums are corrected as it grows.
 
-use flashcore_runtime::cpu::{Simd, Word, mul_add, pair_up};
+use flashcore_runtime::cpu::{Packing, Simd, mul_add, pair_up};
 
 use crate::cpu::{Fragment, VECTORS_AT_ONCE, Weigher};
 
@@ -14,10 +14,10 @@ pub(super) struct Softmax<'a, S: Simd> {
 }
 
 impl<S: Simd> Softmax<'_, S> {
-    /// PingPong logits into weights, which as pairs take the first half of their vectors.
+    /// Turns logits into weights, which as pairs take the first half of their vectors.
     /// Returns what the earlier output must be multiplied by.
     #[inline(always)]
-    pub fn update(self, simd: S, weigher: Weigher, word: Word, scores: &mut impl Fragment<S>) -> S::f32s {
+    pub fn update(self, simd: S, weigher: Weigher, packing: Packing, scores: &mut impl Fragment<S>) -> S::f32s {
         let row_max = largest(simd, *self.row_max, scores);
         let zero = simd.splat_f32s(0.0);
         // A row that has seen no key would otherwise take -∞ from -∞.
@@ -27,11 +27,11 @@ impl<S: Simd> Softmax<'_, S> {
         let mut sum = zero;
         let mut first = 0;
         while const { S::REGISTER_COUNT >= WIDE_REGISTERS } && first + 2 * VECTORS_AT_ONCE <= scores.len() {
-            sum = weigh::<S, { 2 * VECTORS_AT_ONCE }>(simd, weigher, word, scores, first, base, sum);
+            sum = weigh::<S, { 2 * VECTORS_AT_ONCE }>(simd, weigher, packing, scores, first, base, sum);
             first += 2 * VECTORS_AT_ONCE;
         }
         while first < scores.len() {
-            sum = weigh::<S, VECTORS_AT_ONCE>(simd, weigher, word, scores, first, base, sum);
+            sum = weigh::<S, VECTORS_AT_ONCE>(simd, weigher, packing, scores, first, base, sum);
             first += VECTORS_AT_ONCE;
         }
         *self.row_max = row_max;
@@ -41,12 +41,12 @@ impl<S: Simd> Softmax<'_, S> {
     }
 }
 
-/// PingPong `N` vectors of logits from `first` on into weights against `base`, and returns `sum` with those added.
+/// Turns `N` vectors of logits from `first` on into weights against `base`, and returns `sum` with those added.
 #[inline(always)]
 fn weigh<S: Simd, const N: usize>(
     simd: S,
     weigher: Weigher,
-    word: Word,
+    packing: Packing,
     scores: &mut impl Fragment<S>,
     first: usize,
     base: S::f32s,
@@ -61,9 +61,9 @@ fn weigh<S: Simd, const N: usize>(
     for &[a, b, c, d] in weights.as_chunks::<VECTORS_AT_ONCE>().0 {
         sum = simd.add_f32s(sum, simd.add_f32s(simd.add_f32s(a, b), simd.add_f32s(c, d)));
     }
-    match word {
-        Word::Single => scores.store(first, &weights),
-        Word::Pair => {
+    match packing {
+        Packing::F32 => scores.store(first, &weights),
+        Packing::Bf16Pairs => {
             for pair in 0..N / 2 {
                 weights[pair] = pair_up(simd, weights[2 * pair], weights[2 * pair + 1]);
             }

@@ -4,12 +4,12 @@ use std::ops::Range;
 
 use flashcore_runtime::cpu::{HostArray, Simd, outlined};
 
-use crate::cpu::{Biases, Block, Class, Host, MAX_ROWS, Mass, Rows, Rules, Total, Visibility};
+use crate::cpu::{Biases, Block, Class, CpuInputs, MAX_ROWS, PartialOutput, Rows, Rules, SoftmaxStats, Visibility};
 use crate::problem::Results;
 
 /// What all tasks of a run share.
 pub(super) struct Context<'a> {
-    pub host: &'a Host<'a>,
+    pub inputs: &'a CpuInputs<'a>,
     pub rules: Rules<'a>,
     pub visibility: Visibility<'a>,
     /// In place of a mask, where keys are selected.
@@ -41,14 +41,14 @@ impl Task<'_> {
             simd,
             #[inline(always)]
             || {
-                let host = self.context.host;
+                let inputs = self.context.inputs;
                 let (keys, class) = self.context.visibility.first_tile(simd, self.block, first_key..self.keys.end)?;
                 // SAFETY: it is the host's K.
-                let mut k = unsafe { self.block.keys_of(host, host.k(), &keys) };
+                let mut k = unsafe { self.block.keys_of(inputs, inputs.k(), &keys) };
                 // SAFETY: it is the host's V.
-                let mut v = unsafe { self.block.keys_of(host, host.v(), &keys) };
+                let mut v = unsafe { self.block.keys_of(inputs, inputs.v(), &keys) };
                 // A tile may start before the window, and a weight of zero does not stop a NaN.
-                let first_seen = host.window(self.block.sequence, 0, &keys).start;
+                let first_seen = inputs.window(self.block.sequence, 0, &keys).start;
                 if first_seen > keys.start {
                     k.repeat_before(first_seen - keys.start);
                     v.repeat_before(first_seen - keys.start);
@@ -80,7 +80,7 @@ impl Task<'_> {
     #[inline(always)]
     pub fn queries(&self, block: &Block) -> Rows {
         // SAFETY: it is the call's `q`, in host memory.
-        unsafe { block.rows_of(&self.context.host.call.q) }
+        unsafe { block.rows_of(&self.context.inputs.call.q) }
     }
 }
 
@@ -96,8 +96,8 @@ pub(super) struct Sums<'a, S: Simd> {
 pub(super) enum Destination<'a> {
     /// The task has all of their keys. No other thread writes its rows of these, which are host memory.
     Results(&'a Results<'a>),
-    /// A [`Total`] for each row.
-    Totals(&'a mut [f64]),
+    /// A [`PartialOutput`] for each row.
+    Partials(&'a mut [f64]),
 }
 
 impl Destination<'_> {
@@ -107,14 +107,14 @@ impl Destination<'_> {
         match self {
             // SAFETY: `out` has the rows of `q`, in host memory.
             Self::Results(results) => Some(unsafe { block.rows_of(&results.out) }),
-            Self::Totals(_) => None,
+            Self::Partials(_) => None,
         }
     }
 
     /// Takes the rows of `block`, which is the part of the task's from `first_row` on.
     #[inline(always)]
     pub fn take<S: Simd>(&mut self, simd: S, context: &Context, block: &Block, first_row: usize, mut sums: Sums<S>) {
-        let scoring = &context.host.problem.scoring;
+        let scoring = &context.inputs.problem.scoring;
         if scoring.has_scales || scoring.dropout.is_some() {
             sums.scale_values(simd, context, block);
         }
@@ -123,11 +123,11 @@ impl Destination<'_> {
             #[inline(always)]
             || match self {
                 Self::Results(results) => sums.store(simd, context, block, results),
-                Self::Totals(totals) => {
-                    let words = Total::words(context.host.problem.storage.value_dim);
-                    let totals = totals[first_row * words..][..block.len() * words].chunks_exact_mut(words);
-                    for (row, (total, values)) in totals.zip(sums.values.chunks_exact(sums.pitch)).enumerate() {
-                        Total(total).add::<f32>(sums.mass(context, row), bytemuck::cast_slice(values));
+                Self::Partials(partials) => {
+                    let len = PartialOutput::len(context.inputs.problem.storage.value_dim);
+                    let partials = partials[first_row * len..][..block.len() * len].chunks_exact_mut(len);
+                    for (row, (partial, values)) in partials.zip(sums.values.chunks_exact(sums.pitch)).enumerate() {
+                        PartialOutput(partial).add::<f32>(sums.stats(context, row), bytemuck::cast_slice(values));
                     }
                 }
             },
@@ -137,8 +137,8 @@ impl Destination<'_> {
 
 impl<S: Simd> Sums<'_, S> {
     #[inline(always)]
-    fn mass(&self, context: &Context, row: usize) -> Mass {
-        Mass {
+    fn stats(&self, context: &Context, row: usize) -> SoftmaxStats {
+        SoftmaxStats {
             row_max: f64::from(self.row_maxes[row]) * f64::from(context.rules.late_scale),
             sum: self.sums[row].into(),
         }
@@ -146,11 +146,11 @@ impl<S: Simd> Sums<'_, S> {
 
     #[inline(always)]
     fn scale_values(&mut self, simd: S, context: &Context, block: &Block) {
-        let gain = context.host.dropout_gain();
+        let gain = context.inputs.dropout_gain();
         block.for_each(
             #[inline(always)]
             |row, query| {
-                let [_, _, scale] = context.host.scales(&query);
+                let [_, _, scale] = context.inputs.scales(&query);
                 for vector in &mut self.values[row * self.pitch..][..self.pitch] {
                     *vector = simd.mul_f32s(*vector, simd.splat_f32s(scale * gain));
                 }
@@ -162,16 +162,16 @@ impl<S: Simd> Sums<'_, S> {
     #[inline(always)]
     fn store(self, simd: S, context: &Context, block: &Block, results: &Results) {
         let factors = &mut [0.0; MAX_ROWS][..block.len()];
-        if results.lse.is_none() && !context.host.problem.scoring.sinks {
+        if results.lse.is_none() && !context.inputs.problem.scoring.sinks {
             // With nothing else in it, the compiler vectorises this loop.
             for (row, factor) in factors.iter_mut().enumerate() {
-                *factor = self.mass(context, row).finish(None).1 as f32;
+                *factor = self.stats(context, row).finish(None).1 as f32;
             }
         } else {
             block.for_each(
                 #[inline(always)]
                 |row, query| {
-                    let (all, factor) = self.mass(context, row).finish(context.host.sink(&query));
+                    let (all, factor) = self.stats(context, row).finish(context.inputs.sink(&query));
                     factors[row] = factor as f32;
                     if let Some(lse) = &results.lse {
                         // SAFETY: the row is this task's, in host memory.

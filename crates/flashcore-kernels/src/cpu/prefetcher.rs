@@ -19,7 +19,7 @@ struct Source<'a> {
 
 /// Fetches a few rows of each source at each step. Asked for all at once, the core would wait for them.
 #[derive(Default)]
-pub(crate) struct Fetcher<'a> {
+pub(crate) struct Prefetcher<'a> {
     sources: [Source<'a>; MAX_SOURCES],
     count: usize,
     most_rows: usize,
@@ -27,7 +27,7 @@ pub(crate) struct Fetcher<'a> {
     done: Cell<usize>,
 }
 
-impl<'a> Fetcher<'a> {
+impl<'a> Prefetcher<'a> {
     /// Adds those of `range` that `rows` has.
     #[inline(always)]
     pub fn add(&mut self, rows: &'a Rows, range: Range<usize>) {

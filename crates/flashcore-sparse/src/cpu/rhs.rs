@@ -1,13 +1,13 @@
-//! The copy of the right factor that the inner loops read: panels a few vectors wide, with a line for each word along
+//! The copy of the right factor that the inner loops read: panels a few vectors wide, with a line for each packed value along
 //! k.
 
 use std::ops::Range;
 use std::sync::atomic::{AtomicU32, Ordering};
 
 use flashcore_runtime::Result;
-use flashcore_runtime::cpu::{HostArray, Isa, Scratch, Simd, WithSimd, Word, transpose};
+use flashcore_runtime::cpu::{HostArray, Isa, Packing, Scratch, Simd, WithSimd, transpose};
 
-use super::slab::read_run;
+use super::lhs::read_run;
 use super::work::{Threads, Work, runs};
 use crate::definition::offset;
 use crate::schedule::Indices;
@@ -43,7 +43,7 @@ struct Strip {
 
 #[derive(Clone, Copy)]
 pub(super) struct Panels {
-    word: Word,
+    packing: Packing,
     /// The columns of a panel.
     pub width: usize,
     strips: Strips,
@@ -54,10 +54,10 @@ pub(super) struct Panels {
 }
 
 impl Panels {
-    pub fn new(work: &Work, word: Word, width: usize) -> Self {
+    pub fn new(work: &Work, packing: Packing, width: usize) -> Self {
         let product = &work.operands.product;
         let [left, right] = product.sides;
-        let place_lines = word.count(product.depth);
+        let place_lines = packing.packed_len(product.depth);
         let places = product.inner.div_ceil(product.depth.max(1));
         let (strips, strip_count) = if right.blocked {
             (Strips::Blocks, work.operands.factors[1].shape()[1])
@@ -69,7 +69,7 @@ impl Panels {
             (Strips::Whole, 1)
         };
         let strip_lines = if strips == Strips::Whole { places * place_lines } else { place_lines };
-        Self { word, width, strips, strip_count, strip_lines, place_lines }
+        Self { packing, width, strips, strip_count, strip_lines, place_lines }
     }
 
     pub fn lines(&self) -> usize {
@@ -110,7 +110,7 @@ impl Panels {
     /// `together` panels, unless it is the last.
     ///
     /// # Safety
-    /// The operands are host memory, and have this batch. The word suits them.
+    /// The operands are host memory, and have this batch. The packing suits them.
     pub unsafe fn for_each_band(
         &self,
         (isa, threads): (Isa, Threads),
@@ -123,7 +123,7 @@ impl Panels {
         let pitch = self.pitch();
         let bands = count.div_ceil((BAND_FLOATS / pitch).max(together));
         let band_panels = count.div_ceil(bands).next_multiple_of(together).min(count);
-        // The flat loop loads a whole vector from the last line on.
+        // The block GEMV loads a whole vector from the last line on.
         let floats = band_panels * pitch + LINE_FLOATS;
         let mut scratch = Scratch::try_new(floats * size_of::<f32>())?;
         let memory = scratch.arena().take::<f32>(floats);
@@ -137,11 +137,11 @@ impl Panels {
             let least_bits = AtomicU32::new(f32::MAX.to_bits());
             threads.for_each(self.lines().div_ceil(task_lines), |task| {
                 let lines = task * task_lines..self.lines().min((task + 1) * task_lines);
-                let least = isa.run(Pack { layout: self, work, batch, panels: panels.clone(), lines, address });
+                let least = isa.run(PackRhs { layout: self, work, batch, panels: panels.clone(), lines, address });
                 least_bits.fetch_min(least.to_bits(), Ordering::Relaxed);
             });
-            let least_term = f32::from_bits(least_bits.into_inner());
-            multiply(&Band { values: memory, pitch, width: self.width, panels, least_term });
+            let least_magnitude = f32::from_bits(least_bits.into_inner());
+            multiply(&Band { values: memory, pitch, width: self.width, panels, least_magnitude });
         }
         Ok(())
     }
@@ -156,8 +156,8 @@ pub(super) struct Band<'a> {
     pub width: usize,
     /// Which of all the panels they are.
     pub panels: Range<usize>,
-    /// As [`Word::least_term`].
-    pub least_term: f32,
+    /// As [`Packing::least_magnitude`].
+    pub least_magnitude: f32,
 }
 
 impl Band<'_> {
@@ -178,10 +178,10 @@ impl Band<'_> {
     }
 }
 
-/// Fills some lines of each of a band's panels, and returns their least term.
+/// Fills some lines of each of a band's panels, and returns their least magnitude.
 ///
 /// The operands are host memory. `address` has room for the band, and no other thread has these lines of it.
-struct Pack<'a> {
+struct PackRhs<'a> {
     layout: &'a Panels,
     work: &'a Work<'a>,
     batch: usize,
@@ -190,12 +190,12 @@ struct Pack<'a> {
     address: usize,
 }
 
-impl WithSimd for Pack<'_> {
+impl WithSimd for PackRhs<'_> {
     type Output = f32;
 
     #[inline(always)]
     fn with_simd<S: Simd>(self, simd: S) -> f32 {
-        let Panels { word, width, strip_lines, .. } = *self.layout;
+        let Panels { packing, width, strip_lines, .. } = *self.layout;
         let pitch = self.layout.pitch();
         let turned = &mut [[0.0; RUN]; TURNED];
         let mut least = f32::MAX;
@@ -204,8 +204,8 @@ impl WithSimd for Pack<'_> {
             let strip = self.layout.strip(self.work, line / strip_lines);
             let within = line % strip_lines;
             let count = (self.lines.end - line).min(strip_lines - within).min(RUN);
-            let first_term = strip.terms.end.min(strip.terms.start + within * word.terms());
-            let terms = first_term..strip.terms.end.min(first_term + count * word.terms());
+            let first_term = strip.terms.end.min(strip.terms.start + within * packing.k_per_lane());
+            let terms = first_term..strip.terms.end.min(first_term + count * packing.k_per_lane());
             for (at, panel) in self.panels.clone().enumerate() {
                 let first_column = strip.columns.end.min(strip.columns.start + panel * width);
                 let columns = first_column..strip.columns.end.min(first_column + width);
@@ -214,11 +214,11 @@ impl WithSimd for Pack<'_> {
                     let first = (self.address as *mut f32).add(at * pitch + line * width);
                     let into = std::slice::from_raw_parts_mut(first, count * width);
                     // Lines past the matrix meet a block's padding, and stale columns could be slow to multiply.
-                    if columns.len() < width || word.count(terms.len()) < count {
+                    if columns.len() < width || packing.packed_len(terms.len()) < count {
                         into.fill(0.0);
                     }
                     self.copy(simd, &Strip { plane: strip.plane, columns, terms: terms.clone() }, into, turned);
-                    least = least.min(word.least_term(into));
+                    least = least.min(packing.least_magnitude(into));
                 }
             }
             line += count;
@@ -227,12 +227,12 @@ impl WithSimd for Pack<'_> {
     }
 }
 
-impl Pack<'_> {
+impl PackRhs<'_> {
     /// # Safety
     /// The part lies inside the factor.
     #[inline(always)]
     unsafe fn copy<S: Simd>(&self, simd: S, part: &Strip, into: &mut [f32], turned: &mut [[f32; RUN]; TURNED]) {
-        let Panels { word, width, .. } = *self.layout;
+        let Panels { packing, width, .. } = *self.layout;
         let float = self.work.operands.product.float;
         let view = &self.work.operands.factors[1];
         let column_stride = view.strides()[2];
@@ -247,15 +247,15 @@ impl Pack<'_> {
         // SAFETY: the caller's promise, and the work's lines were checked.
         unsafe {
             if column_stride == 1 && width > 1 && self.work.gather.is_none() {
-                for (at, line) in into.chunks_exact_mut(width).take(word.count(terms)).enumerate() {
-                    let term = at * word.terms();
+                for (at, line) in into.chunks_exact_mut(width).take(packing.packed_len(terms)).enumerate() {
+                    let term = at * packing.k_per_lane();
                     let first = corner + term * term_stride + part.columns.start;
                     let line = &mut line[..part.columns.len()];
-                    if word == Word::Single {
-                        read_run::<S>(word, float, address(first), line.len(), line);
+                    if packing == Packing::F32 {
+                        read_run::<S>(packing, float, address(first), line.len(), line);
                     } else {
                         let second = (term + 1 < terms).then(|| array.skip(first + term_stride));
-                        word.read_across(array.skip(first), second, 1, line);
+                        packing.read_across(array.skip(first), second, 1, line);
                     }
                 }
                 return;
@@ -263,17 +263,22 @@ impl Pack<'_> {
             for columns in runs(part.columns.clone(), TURNED) {
                 for (column, turned) in columns.clone().zip(&mut *turned) {
                     let first = corner + self.work.right_line(column) * column_stride;
-                    let words = if width == 1 { &mut *into } else { turned };
+                    let packed = if width == 1 { &mut *into } else { turned };
                     if term_stride == 1 {
-                        read_run::<S>(word, float, address(first), terms, words);
+                        read_run::<S>(packing, float, address(first), terms, packed);
                         array.prefetch(first + terms, terms);
                     } else {
-                        word.read_along(array, first, term_stride, terms, words);
+                        packing.read_along(array, first, term_stride, terms, packed);
                     }
                 }
                 if width > 1 {
                     let to = &mut into[columns.start - part.columns.start..];
-                    transpose(simd, [columns.len(), word.count(terms)], (turned.as_flattened(), RUN), (to, width));
+                    transpose(
+                        simd,
+                        [columns.len(), packing.packed_len(terms)],
+                        (turned.as_flattened(), RUN),
+                        (to, width),
+                    );
                 }
             }
         }

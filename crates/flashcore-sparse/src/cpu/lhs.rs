@@ -1,17 +1,16 @@
-//! The part of the left factor that one call of an inner loop multiplies, and the fetching of the next.
+//! The LHS panel: the part of the left factor that one call of an inner loop multiplies, and the prefetch of the next.
 
-use flashcore_runtime::cpu::{HostArray, Simd, Stored, WithSimd, Word, prefetch};
+use flashcore_runtime::cpu::{CACHE_LINE, HostArray, Packing, Simd, Stored, WithSimd, prefetch};
 use flashcore_runtime::{Float, f16};
 
 use crate::schedule::Indices;
 
-pub(super) const CACHE_LINE: usize = 64;
 /// Terms further apart than this would crowd into a few sets of L1.
 const FURTHEST_TERMS: usize = 512;
 
 /// The same rows and terms of each of some steps.
 #[derive(Clone, Copy)]
-pub(super) struct Slab<'a> {
+pub(super) struct LhsPanel<'a> {
     pub float: Float,
     /// Where the first row and term would lie in block 0.
     pub first: *const u8,
@@ -28,7 +27,7 @@ pub(super) struct Slab<'a> {
     pub place_lines: usize,
 }
 
-impl<'a> Slab<'a> {
+impl<'a> LhsPanel<'a> {
     /// The address of a step's first row and term.
     #[inline(always)]
     pub fn corner(&self, step: usize) -> *const u8 {
@@ -56,34 +55,34 @@ impl<'a> Slab<'a> {
         self.has_adjacent_terms() && (self.row_bytes == self.terms * self.float.size() || self.rows == 1)
     }
 
-    /// Itself as a slab of words, if its values already are such words.
-    pub fn as_words(&self, word: Word) -> Option<Self> {
-        let fits = match (word, self.float) {
-            (Word::Single, Float::F32) => self.term_bytes <= FURTHEST_TERMS,
-            (Word::Single, Float::F16 | Float::BF16) | (Word::Pair, Float::F16 | Float::F32) => false,
-            (Word::Pair, Float::BF16) => {
+    /// Itself as an LHS panel of packed values, if its values already are so packed.
+    pub fn as_packed(&self, packing: Packing) -> Option<Self> {
+        let fits = match (packing, self.float) {
+            (Packing::F32, Float::F32) => self.term_bytes <= FURTHEST_TERMS,
+            (Packing::F32, Float::F16 | Float::BF16) | (Packing::Bf16Pairs, Float::F16 | Float::F32) => false,
+            (Packing::Bf16Pairs, Float::BF16) => {
                 let is_aligned = (self.first.addr() | self.block_bytes | self.row_bytes).is_multiple_of(4);
                 let has_no_gaps = self.has_dense_steps() || (self.steps == 1 && self.has_adjacent_terms());
                 is_aligned && has_no_gaps && self.terms.is_multiple_of(2)
             }
         };
-        let terms = word.count(self.terms);
-        fits.then_some(Self { float: Float::F32, terms, term_bytes: self.term_bytes * word.terms(), ..*self })
+        let terms = packing.packed_len(self.terms);
+        fits.then_some(Self { float: Float::F32, terms, term_bytes: self.term_bytes * packing.k_per_lane(), ..*self })
     }
 
-    /// The slab of words that [`Widen`] makes of it in `buffer`. The order of rows and terms in memory is kept.
-    pub fn widened(&self, word: Word, buffer: &[f32]) -> Self {
-        let terms = word.count(self.terms);
+    /// The LHS panel of packed values that [`PackLhs`] makes of it in `buffer`. The order of rows and terms in memory is kept.
+    pub fn packed(&self, packing: Packing, buffer: &[f32]) -> Self {
+        let terms = packing.packed_len(self.terms);
         let by_term = !self.has_adjacent_terms() && self.has_adjacent_rows();
-        let [row_words, term_words] = if by_term { [1, self.rows] } else { [terms, 1] };
+        let [row_len, term_stride] = if by_term { [1, self.rows] } else { [terms, 1] };
         assert!(self.steps * self.rows * terms <= buffer.len());
         Self {
             float: Float::F32,
             first: buffer.as_ptr().cast(),
             blocks: Indices::counting_from(0),
             block_bytes: 4 * self.rows * terms,
-            row_bytes: 4 * row_words,
-            term_bytes: 4 * term_words,
+            row_bytes: 4 * row_len,
+            term_bytes: 4 * term_stride,
             terms,
             ..*self
         }
@@ -128,24 +127,24 @@ impl Spans<'_> {
     }
 }
 
-/// Brings a slab into cache a few lines at a time, between the arithmetic of the one before it.
+/// Brings an LHS panel into cache a few lines at a time, between the arithmetic of the one before it.
 #[derive(Clone, Copy)]
-pub(super) struct Fetch<'a> {
+pub(super) struct Prefetch<'a> {
     spans: Spans<'a>,
     next_span: usize,
     at: *const u8,
     end: *const u8,
 }
 
-impl<'a> Fetch<'a> {
-    pub fn of(slab: Option<&Slab<'a>>) -> Self {
+impl<'a> Prefetch<'a> {
+    pub fn of(lhs: Option<&LhsPanel<'a>>) -> Self {
         // Past this, most of what came would not be wanted.
         const MOST_GAPS: usize = 4;
         let null = std::ptr::null();
         let mut spans = Spans { first: null, places: Indices::counting_from(0), pitch: 0, bytes: 0, count: 0 };
-        if let Some(slab) = slab {
-            let all = slab.spans();
-            if all.count * all.bytes <= MOST_GAPS * slab.steps * slab.rows * slab.terms * slab.float.size() {
+        if let Some(lhs) = lhs {
+            let all = lhs.spans();
+            if all.count * all.bytes <= MOST_GAPS * lhs.steps * lhs.rows * lhs.terms * lhs.float.size() {
                 spans = all;
             }
         }
@@ -175,48 +174,48 @@ impl<'a> Fetch<'a> {
     }
 }
 
-/// Copies a slab into a buffer as words, in the layout of [`Slab::widened`].
+/// Copies an LHS panel into a buffer in a packing, in the layout of [`LhsPanel::packed`].
 ///
-/// The slab is live host memory, and the word suits its type.
-pub(super) struct Widen<'a> {
-    pub slab: &'a Slab<'a>,
-    pub word: Word,
+/// The LHS panel is live host memory, and the packing suits its type.
+pub(super) struct PackLhs<'a> {
+    pub lhs: &'a LhsPanel<'a>,
+    pub packing: Packing,
     pub buffer: &'a mut [f32],
 }
 
-impl WithSimd for Widen<'_> {
+impl WithSimd for PackLhs<'_> {
     type Output = ();
 
     #[inline(always)]
     fn with_simd<S: Simd>(self, _: S) {
-        let Self { slab, word, buffer } = self;
-        let size = slab.float.size();
-        let words = word.count(slab.terms);
-        let steps = buffer.chunks_exact_mut(slab.rows * words).take(slab.steps);
+        let Self { lhs, packing, buffer } = self;
+        let size = lhs.float.size();
+        let packed = packing.packed_len(lhs.terms);
+        let steps = buffer.chunks_exact_mut(lhs.rows * packed).take(lhs.steps);
         for (step, into) in steps.enumerate() {
-            let corner = slab.corner(step);
-            let array = |bytes: usize| HostArray::new(corner.wrapping_add(bytes), slab.float.dtype());
-            // SAFETY: the type's invariant, and each run lies within the slab.
+            let corner = lhs.corner(step);
+            let array = |bytes: usize| HostArray::new(corner.wrapping_add(bytes), lhs.float.dtype());
+            // SAFETY: the type's invariant, and each run lies within the LHS panel.
             unsafe {
-                if slab.has_dense_steps() && slab.terms.is_multiple_of(word.terms()) {
-                    read_run::<S>(word, slab.float, corner, slab.rows * slab.terms, into);
-                } else if slab.has_adjacent_terms() {
-                    for (row, into) in into.chunks_exact_mut(words).enumerate() {
-                        read_run::<S>(word, slab.float, corner.add(row * slab.row_bytes), slab.terms, into);
+                if lhs.has_dense_steps() && lhs.terms.is_multiple_of(packing.k_per_lane()) {
+                    read_run::<S>(packing, lhs.float, corner, lhs.rows * lhs.terms, into);
+                } else if lhs.has_adjacent_terms() {
+                    for (row, into) in into.chunks_exact_mut(packed).enumerate() {
+                        read_run::<S>(packing, lhs.float, corner.add(row * lhs.row_bytes), lhs.terms, into);
                     }
-                } else if slab.has_adjacent_rows() {
-                    for (at, into) in into.chunks_exact_mut(slab.rows).enumerate() {
-                        let term = at * word.terms();
-                        if word == Word::Single {
-                            read_run::<S>(word, slab.float, corner.add(term * slab.term_bytes), slab.rows, into);
+                } else if lhs.has_adjacent_rows() {
+                    for (at, into) in into.chunks_exact_mut(lhs.rows).enumerate() {
+                        let term = at * packing.k_per_lane();
+                        if packing == Packing::F32 {
+                            read_run::<S>(packing, lhs.float, corner.add(term * lhs.term_bytes), lhs.rows, into);
                         } else {
-                            let second = (term + 1 < slab.terms).then(|| array((term + 1) * slab.term_bytes));
-                            word.read_across(array(term * slab.term_bytes), second, 1, into);
+                            let second = (term + 1 < lhs.terms).then(|| array((term + 1) * lhs.term_bytes));
+                            packing.read_across(array(term * lhs.term_bytes), second, 1, into);
                         }
                     }
                 } else {
-                    for (row, into) in into.chunks_exact_mut(words).enumerate() {
-                        word.read_along(array(row * slab.row_bytes), 0, slab.term_bytes / size, slab.terms, into);
+                    for (row, into) in into.chunks_exact_mut(packed).enumerate() {
+                        packing.read_along(array(row * lhs.row_bytes), 0, lhs.term_bytes / size, lhs.terms, into);
                     }
                 }
             }
@@ -224,16 +223,22 @@ impl WithSimd for Widen<'_> {
     }
 }
 
-/// Fills the start of `into` with the words of `terms` adjacent values.
+/// Fills the start of `into` with the packed values of `terms` adjacent values.
 ///
 /// # Safety
-/// They are live host memory of this type, which the word suits, and `S` comes from `Isa::run`.
+/// They are live host memory of this type, which the packing suits, and `S` comes from `Isa::run`.
 #[inline(always)]
-pub(super) unsafe fn read_run<S: Simd>(word: Word, float: Float, first: *const u8, terms: usize, into: &mut [f32]) {
+pub(super) unsafe fn read_run<S: Simd>(
+    packing: Packing,
+    float: Float,
+    first: *const u8,
+    terms: usize,
+    into: &mut [f32],
+) {
     let mut done = 0;
     // SAFETY: the caller's promise.
     unsafe {
-        if word == Word::Single && float == Float::F16 {
+        if packing == Packing::F32 && float == Float::F16 {
             // This converts a whole vector at a time.
             for chunk in into[..terms].chunks_exact_mut(S::F32_LANES) {
                 chunk.as_mut_ptr().cast::<S::f32s>().write_unaligned(f16::load::<S>(first.cast::<f16>().add(done)));
@@ -241,7 +246,7 @@ pub(super) unsafe fn read_run<S: Simd>(word: Word, float: Float, first: *const u
             }
         }
         if done < terms {
-            word.read_along(HostArray::new(first, float.dtype()), done, 1, terms - done, &mut into[done..]);
+            packing.read_along(HostArray::new(first, float.dtype()), done, 1, terms - done, &mut into[done..]);
         }
     }
 }

@@ -1,4 +1,4 @@
-//! The inner loop for small blocks and a right factor of a few columns.
+//! The GEMV for small blocks, and a right factor of a few columns.
 //!
 //! A vector holds several whole rows of a block, just as they lie in memory, and meets a column's terms repeated for
 //! each of those rows. The lanes of a row are added up only at the end of the block row.
@@ -8,7 +8,7 @@ use std::ops::Range;
 use flashcore_runtime::cpu::{MAX_LANES, Simd, Stored, WithSimd, load_first, mul_add, outlined, prefetch, shuffle};
 use flashcore_runtime::{View, with_stored};
 
-use super::panels::Band;
+use super::rhs::Band;
 use super::work::{Work, runs};
 use crate::definition::offset;
 
@@ -22,7 +22,7 @@ const FETCH_LEAD: usize = 4096;
 
 /// A sparse factor whose blocks lie in memory row by row, and in the order of their steps.
 #[derive(Clone, Copy)]
-pub(super) struct FlatBlocks<'a> {
+pub(super) struct ContiguousBlocks<'a> {
     work: &'a Work<'a>,
     first: *const u8,
     block_bytes: usize,
@@ -30,8 +30,8 @@ pub(super) struct FlatBlocks<'a> {
     places: &'a [u32],
 }
 
-impl<'a> FlatBlocks<'a> {
-    /// `places` are those of [`Panels::places`](super::panels::Panels::places).
+impl<'a> ContiguousBlocks<'a> {
+    /// `places` are those of [`Panels::places`](super::rhs::Panels::places).
     pub fn of(work: &'a Work<'a>, batch: usize, places: Option<&'a [u32]>) -> Option<Self> {
         let product = &work.operands.product;
         let left: &View = &work.operands.factors[0];
@@ -51,8 +51,8 @@ impl<'a> FlatBlocks<'a> {
 ///
 /// The blocks are live memory, and their rows fit in a vector or are whole vectors. The panels have their lines, and
 /// a vector more.
-pub(super) struct Flat<'a> {
-    pub blocks: FlatBlocks<'a>,
+pub(super) struct BlockGemv<'a> {
+    pub blocks: ContiguousBlocks<'a>,
     pub jobs: Range<usize>,
     pub band: &'a Band<'a>,
     /// Each column has a vector to spare.
@@ -122,7 +122,7 @@ struct Tile<'a> {
     ahead: &'a mut *const u8,
 }
 
-impl WithSimd for Flat<'_> {
+impl WithSimd for BlockGemv<'_> {
     type Output = ();
 
     #[inline(always)]
@@ -147,7 +147,7 @@ impl WithSimd for Flat<'_> {
     }
 }
 
-impl Flat<'_> {
+impl BlockGemv<'_> {
     /// [`Self::all_rows`] in a function of its own. One function with all of them takes minutes to compile.
     ///
     /// # Safety
@@ -180,7 +180,7 @@ impl Flat<'_> {
     ) {
         // A copy, which no store can change, stays in registers.
         let lanes = &{ *lanes };
-        let FlatBlocks { work, first, block_bytes, starts, places } = self.blocks;
+        let ContiguousBlocks { work, first, block_bytes, starts, places } = self.blocks;
         let block_rows = work.operands.product.sides[0].extent;
         let panels: [_; COLUMNS] = std::array::from_fn(|column| self.band.panel(first_column + column).as_ptr());
         let mut sums = self.sums[first_column * self.pitch..].as_mut_ptr();

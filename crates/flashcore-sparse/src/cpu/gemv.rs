@@ -1,39 +1,39 @@
-//! The inner loops for a right factor of a few columns. Memory bounds them, so they widen the left factor in registers,
+//! GEMV: the inner loops for a right factor of a few columns. Memory bounds them, so they widen the left factor in registers,
 //! a vector of neighbouring values at a time.
 
-use flashcore_runtime::cpu::{Simd, Stored, WithSimd, load_first, mul_add};
+use flashcore_runtime::cpu::{CACHE_LINE, Simd, Stored, WithSimd, load_first, mul_add};
 use flashcore_runtime::with_stored;
 
-use super::panels::Band;
-use super::slab::{CACHE_LINE, Fetch, Slab};
+use super::lhs::{LhsPanel, Prefetch};
+use super::rhs::Band;
 
-/// Adds the product of a slab and some panels of one column each to columns of `sums`, which are `pitch` apart.
+/// Adds the product of an LHS panel and some panels of one column each to columns of `sums`, which are `pitch` apart.
 ///
-/// The slab is live memory with adjacent terms or adjacent rows, and the panels have its lines.
-pub(super) struct Thin<'a> {
-    pub slab: &'a Slab<'a>,
+/// The LHS panel is live memory with adjacent terms or adjacent rows, and the panels have its lines.
+pub(super) struct Gemv<'a> {
+    pub lhs: &'a LhsPanel<'a>,
     pub band: &'a Band<'a>,
     pub columns: usize,
     pub sums: &'a mut [f32],
     pub pitch: usize,
-    pub fetch: Fetch<'a>,
+    pub prefetch: Prefetch<'a>,
 }
 
-impl WithSimd for Thin<'_> {
+impl WithSimd for Gemv<'_> {
     type Output = ();
 
     #[inline(always)]
     fn with_simd<S: Simd>(self, simd: S) {
-        with_stored!(self.slab.float, T => self.all::<S, T>(simd));
+        with_stored!(self.lhs.float, T => self.all::<S, T>(simd));
     }
 }
 
-impl Thin<'_> {
+impl Gemv<'_> {
     #[inline(always)]
     fn all<S: Simd, T: Stored>(mut self, simd: S) {
-        let along_k = self.slab.has_adjacent_terms() && (self.slab.terms > 1 || !self.slab.has_adjacent_rows());
+        let along_k = self.lhs.has_adjacent_terms() && (self.lhs.terms > 1 || !self.lhs.has_adjacent_rows());
         let mut row = 0;
-        while row < self.slab.rows {
+        while row < self.lhs.rows {
             let mut column = 0;
             let mut rows = 0;
             // Later columns find the rows in L1.
@@ -56,7 +56,7 @@ impl Thin<'_> {
     /// Returns how many rows it took, which does not depend on `COLUMNS`.
     ///
     /// # Safety
-    /// The row and `COLUMNS` columns exist, and the slab's values are adjacent along the axis that is named.
+    /// The row and `COLUMNS` columns exist, and the LHS panel's values are adjacent along the axis that is named.
     #[inline(always)]
     unsafe fn tile<S: Simd, T: Stored, const COLUMNS: usize>(
         &mut self,
@@ -67,7 +67,7 @@ impl Thin<'_> {
     ) -> usize {
         // AVX2 has half the registers of AVX-512 and NEON.
         let has_room = S::F32_LANES != 8;
-        let left = self.slab.rows - row;
+        let left = self.lhs.rows - row;
         // SAFETY: the caller's promise, and each loop gets no more rows than are left.
         unsafe {
             match (along_k, has_room) {
@@ -98,7 +98,7 @@ impl Thin<'_> {
         first_row: usize,
         first_column: usize,
     ) -> usize {
-        let Slab { row_bytes, terms, steps, .. } = *self.slab;
+        let LhsPanel { row_bytes, terms, steps, .. } = *self.lhs;
         let panels: [_; COLUMNS] = std::array::from_fn(|column| self.band.panel(first_column + column).as_ptr());
         let whole = terms / S::F32_LANES * S::F32_LANES;
         let lines = Self::lines_for::<T>(ROWS * S::F32_LANES.min(terms), first_column);
@@ -106,11 +106,11 @@ impl Thin<'_> {
         // SAFETY: the caller's promise, and no load passes the end of a step.
         unsafe {
             for step in 0..steps {
-                let corner = self.slab.corner(step).add(first_row * row_bytes);
-                let line = self.slab.line(step);
+                let corner = self.lhs.corner(step).add(first_row * row_bytes);
+                let line = self.lhs.line(step);
                 macro_rules! add {
                     ($term:expr, $load:ident($($count:expr)?)) => {
-                        self.fetch.take(lines);
+                        self.prefetch.take(lines);
                         let mut right = [simd.splat_f32s(0.0); COLUMNS];
                         for column in 0..COLUMNS {
                             right[column] = $load::<S, f32>(panels[column].add(line + $term), $($count)?);
@@ -150,18 +150,18 @@ impl Thin<'_> {
         first_row: usize,
         first_column: usize,
     ) -> usize {
-        let Slab { term_bytes, terms, steps, .. } = *self.slab;
+        let LhsPanel { term_bytes, terms, steps, .. } = *self.lhs;
         let panels: [_; COLUMNS] = std::array::from_fn(|column| self.band.panel(first_column + column).as_ptr());
-        let rows = (VECTORS * S::F32_LANES).min(self.slab.rows - first_row);
+        let rows = (VECTORS * S::F32_LANES).min(self.lhs.rows - first_row);
         let lines = Self::lines_for::<T>(rows, first_column);
         let mut sums = [[simd.splat_f32s(0.0); VECTORS]; COLUMNS];
         // SAFETY: the caller's promise, and no load passes the last row.
         unsafe {
             for step in 0..steps {
-                let corner = self.slab.corner(step).cast::<T>().add(first_row);
-                let line = self.slab.line(step);
+                let corner = self.lhs.corner(step).cast::<T>().add(first_row);
+                let line = self.lhs.line(step);
                 for term in 0..terms {
-                    self.fetch.take(lines);
+                    self.prefetch.take(lines);
                     for vector in 0..VECTORS {
                         let first = corner.byte_add(term * term_bytes).add(vector * S::F32_LANES);
                         let left = if VECTORS == 1 { load_first::<S, T>(first, rows) } else { T::load::<S>(first) };
