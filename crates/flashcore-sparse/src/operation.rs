@@ -28,7 +28,6 @@ impl Operation for Problem {
         let is_quantized = self.product.quantized().is_some();
         let no_kernel = || invalid(Mistake::DType, "b", "weights that this device has a kernel for", "quantized ones");
         match hardware {
-            Hardware::Cpu(_) if is_quantized => Err(no_kernel()),
             Hardware::Cpu(cpu) => cpu::candidates(self, cpu, scope),
             Hardware::Gpu(_) if is_quantized => Err(no_kernel()),
             Hardware::Gpu(specs) => gpu::candidates(self, specs, scope),

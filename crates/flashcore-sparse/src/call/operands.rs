@@ -12,7 +12,6 @@ pub struct Operands<'a> {
     pub(crate) product: Product,
     pub(crate) factors: [View<'a>; 2],
     /// Those of the factor that is quantized, on whichever side it is.
-    #[allow(dead_code)]
     pub(crate) scales: Option<Scales<'a>>,
     pub(crate) bias: Option<View<'a>>,
     pub(crate) out: View<'a>,

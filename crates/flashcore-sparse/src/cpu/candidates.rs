@@ -4,6 +4,7 @@ use flashcore_runtime::cpu::Cpu;
 use flashcore_runtime::{Candidate, Kernel, PORTABLE, Rank, Result, Run, Scope, Tier};
 
 use super::method::{Method, Settings};
+use super::weights::Weights;
 use super::work::{Threads, Work};
 use super::{blocked, csr, grouped, portable};
 use crate::call::{Call, Operands};
@@ -44,8 +45,12 @@ pub(crate) fn candidates<'a>(problem: &Problem, cpu: &Cpu, scope: Scope) -> Resu
     Ok(candidates)
 }
 
-/// The left factor is read where it lies and the right one is copied, so a sparse or larger one goes on the left.
+/// The left factor is read where it lies and the right one is copied, so a quantized, sparse or larger one goes on
+/// the left.
 fn larger_first(product: Product) -> Product {
+    if let Some((side, _)) = product.quantized() {
+        return product.oriented(side == 1);
+    }
     let [a, b] = product.sides;
     let is_plain = !product.has_steps() && !product.sampled && product.groups.is_none();
     if product.has_row_groups() || (is_plain && a.outer < b.outer) {
@@ -64,7 +69,13 @@ struct CpuKernel {
 impl Kernel<Problem> for CpuKernel {
     unsafe fn run(&self, run: &Run, _: &Call, operands: &Operands) -> Result<()> {
         let operands = operands.oriented(self.swapped)?;
-        let work = Work { operands, schedule: &self.schedule, gated: None, gather: None };
+        let work = Work {
+            operands,
+            schedule: &self.schedule,
+            gated: None,
+            weights: [Weights::of(&operands), None],
+            gather: None,
+        };
         // SAFETY: this kernel's device is the host, and the schedule was made from the operands' patterns.
         unsafe {
             if operands.product.groups.is_none() {

@@ -8,6 +8,7 @@ use bytemuck::{Pod, Zeroable};
 use flashcore_runtime::cpu::{Cpu, HostArray, Scratch};
 use flashcore_runtime::{Result, View};
 
+use super::weights::Weights;
 use super::work::{Threads, Work, runs};
 use crate::call::{Fault, Operands};
 use crate::definition::{indices, offset};
@@ -169,7 +170,9 @@ fn work_of<'a>(all: &Operands<'a>, gather: Option<&'a [i32]>, part: Part) -> Res
     let with_rows = |skipped: usize| -> Result<Operands<'a>> {
         let rows = skipped + rows.start..skipped + rows.end;
         let mut narrowed = operands;
-        narrowed.factors[0] = of_group(operands.factors[0])?.narrow(2, rows.clone())?;
+        if all.scales.is_none() {
+            narrowed.factors[0] = of_group(operands.factors[0])?.narrow(2, rows.clone())?;
+        }
         if let Some(bias) = operands.bias {
             let bias = of_group(bias)?;
             narrowed.bias = Some(if bias.shape()[2] > 1 { bias.narrow(2, rows)? } else { bias });
@@ -177,6 +180,14 @@ fn work_of<'a>(all: &Operands<'a>, gather: Option<&'a [i32]>, part: Part) -> Res
         Ok(narrowed)
     };
     let gated = if all.product.is_gated() { Some(with_rows(all.product.sides[0].outer)?) } else { None };
+    let mut weights = Weights::of(all);
+    if let Some(Weights { codes, scales, .. }) = &mut weights {
+        *codes = of_group(*codes)?;
+        scales.blocks = of_group(scales.blocks)?;
+        scales.global = scales.global.map(of_group).transpose()?;
+    }
+    let first_rows = [rows.start, rows.start + all.product.sides[0].outer];
+    let weights = first_rows.map(|first_row| weights.map(|weights| Weights { first_row, ..weights }));
     static WHOLE: Schedule = Schedule::WHOLE;
-    Ok(Work { operands: with_rows(0)?, schedule: &WHOLE, gated, gather: work_gather })
+    Ok(Work { operands: with_rows(0)?, schedule: &WHOLE, gated, weights, gather: work_gather })
 }

@@ -35,6 +35,9 @@ pub(super) struct Settings {
 impl Method {
     /// Those that can compute `product`, whose sparse factor is on side 0.
     pub fn all(product: &Product, isa: Isa) -> Vec<Self> {
+        if product.quantized().is_some() {
+            return Vec::new();
+        }
         // A pair cannot span two steps.
         let fits = |packing: &&Packing| product.depth.is_multiple_of(packing.k_per_lane()) || !product.has_steps();
         let mut methods: Vec<_> =

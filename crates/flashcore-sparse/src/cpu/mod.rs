@@ -19,6 +19,7 @@ mod method;
 mod portable;
 mod rhs;
 mod task;
+mod weights;
 mod work;
 
 pub(crate) use candidates::candidates;

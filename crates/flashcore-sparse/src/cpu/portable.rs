@@ -2,6 +2,7 @@
 
 use flashcore_runtime::cpu::HostArray;
 
+use super::weights::Weights;
 use super::work::{Threads, Work};
 use crate::call::Operands;
 use crate::definition::{activate, get, offset};
@@ -21,9 +22,10 @@ pub(super) unsafe fn multiply(work: &Work, threads: Threads) {
                 let element = Element { work, batch, job: &job, within: [row, column] };
                 // SAFETY: the caller's promise, and no other job has this output.
                 unsafe {
-                    let mut value = activate(product.activation, element.before_activation(&work.operands));
+                    let mut value =
+                        activate(product.activation, element.before_activation(&work.operands, &work.weights[0]));
                     if let Some(gated) = &work.gated {
-                        value *= element.before_activation(gated);
+                        value *= element.before_activation(gated, &work.weights[1]);
                     }
                     // Adding zero turns -0 into the 0 that the other kernels give.
                     HostArray::of(out).write(offset(out, element.place()), 0, &[value as f32 + 0.0]);
@@ -47,7 +49,7 @@ impl Element<'_> {
 
     /// # Safety
     /// The operands are host memory, and have the work's shapes.
-    unsafe fn before_activation(&self, operands: &Operands) -> f64 {
+    unsafe fn before_activation(&self, operands: &Operands, weights: &Option<Weights>) -> f64 {
         let Operands { product, factors, bias, out, alpha, beta, .. } = operands;
         // SAFETY: the caller's promise.
         let read = |view, place| unsafe { get(view, place) };
@@ -58,8 +60,11 @@ impl Element<'_> {
             let dense_side = product.sides.iter().position(|side| !side.blocked);
             let inside = dense_side.map_or(product.depth, |side| product.inner - indices[side] * product.depth);
             for k in 0..inside.min(product.depth) {
-                let [a, b] = [0, 1].map(|side| read(&factors[side], self.factor_place(side, indices[side], k)));
-                sum += a * b;
+                let [left, right] = [0, 1].map(|side| self.factor_place(side, indices[side], k));
+                // SAFETY: the caller's promise.
+                let a =
+                    weights.as_ref().map_or_else(|| read(&factors[0], left), |weights| unsafe { weights.get(left) });
+                sum += a * read(&factors[1], right);
             }
         }
         let mut value = f64::from(*alpha) * sum;

@@ -4,18 +4,21 @@ use std::ops::Range;
 
 use flashcore_runtime::cpu::Cpu;
 
+use super::weights::Weights;
 use crate::call::Operands;
 use crate::schedule::{Job, Schedule};
 
 /// Enough that a thread which falls behind holds up the others only briefly.
 const TASKS_PER_THREAD: usize = 8;
 
-/// The factor that may be sparse is on side 0.
+/// The factor that may be sparse or quantized is on side 0.
 pub(super) struct Work<'a> {
     pub operands: Operands<'a>,
     pub schedule: &'a Schedule,
     /// For a gate: a second product of the same shape and right factor, which multiplies the activated first.
     pub gated: Option<Operands<'a>>,
+    /// The left factor of each of the two, if it is quantized. Their own views of it are then not to be read.
+    pub weights: [Option<Weights<'a>>; 2],
     /// The line of the right factor for each column of the output. Each has been checked.
     pub gather: Option<&'a [i32]>,
 }

@@ -18,31 +18,26 @@ fn check_seeds<S: Scenario>(count: u64, draw: impl Fn(&mut Rng) -> S) {
 }
 
 #[test]
-#[ignore = "no kernel reads quantized weights on a CPU yet"]
 fn experts_match_the_reference() {
     check_seeds(40, |random| Experts::draw(random, Format::USUAL));
 }
 
 #[test]
-#[ignore = "no kernel reads quantized weights on a CPU yet"]
 fn experts_in_unusual_formats_match_the_reference() {
     check_seeds(20, |random| Experts::draw(random, Format::UNUSUAL));
 }
 
 #[test]
-#[ignore = "no kernel reads quantized weights on a CPU yet"]
 fn sparse_layers_match_the_reference() {
     check_seeds(30, Layer::sparse);
 }
 
 #[test]
-#[ignore = "no kernel reads quantized weights on a CPU yet"]
 fn dense_layers_match_the_reference() {
     check_seeds(12, |random| Layer::dense(random, Format::USUAL));
 }
 
 #[test]
-#[ignore = "no kernel reads quantized weights on a CPU yet"]
 fn every_code_decodes_exactly() {
     let device = Device::cpu();
     for format in [Format::FP8, Format::MXFP4, Format::NVFP4] {
