@@ -14,8 +14,8 @@ using Operands = Tiles<tile_keys>;
 
 // One tile has a row for each key: its weights, and then its dS.
 constexpr u32 scores_at = Operands::end;
-constexpr u32 facts_at = scores_at + 4 * tile_rows * tile_keys;
-constexpr u32 work_tile_at = facts_at + Facts::bytes;
+constexpr u32 stats_at = scores_at + 4 * tile_rows * tile_keys;
+constexpr u32 work_tile_at = stats_at + RowStats::bytes;
 static_assert(work_tile_at + sizeof(WorkTile) == Config::shared_bytes);
 
 using KeySums = Squares<tile_keys, Config::head_dim>;
@@ -42,7 +42,7 @@ INLINE inline void share_scores(const Params& params, const WorkTile& work_tile,
         store(Operands::Scores::first_column(j), square.rounded_weights[0]);
         store(tile_rows + Operands::Scores::first_column(j), rounded[0]);
     };
-    Operands::for_each_square(params, work_tile.sequence, work_tile.first_key(), step, facts_at, share);
+    Operands::for_each_square(params, work_tile.sequence, work_tile.first_key(), step, stats_at, share);
 }
 
 // The block has the record to itself for its turn, so it needs no atomics.
@@ -82,7 +82,7 @@ INLINE inline void take_steps(const Params& params, const WorkTile& work_tile, K
     if (!walk.has_next(params, work_tile)) return;
     Step step = walk.take();
     Operands::copy_keys(params, work_tile.sequence, work_tile.kv_head, work_tile.first_key());
-    Operands::copy_queries(params, work_tile.sequence, step, facts_at);
+    Operands::copy_queries(params, work_tile.sequence, step, stats_at);
     wait_for_copies();
     if (Config::has_masks) make_keys_finite<Config::threads>(shared_base());
     __syncthreads();
@@ -100,7 +100,7 @@ INLINE inline void take_steps(const Params& params, const WorkTile& work_tile, K
         more = walk.has_next(params, work_tile);
         if (more) {
             step = walk.take();
-            Operands::copy_queries(params, work_tile.sequence, step, facts_at);
+            Operands::copy_queries(params, work_tile.sequence, step, stats_at);
         }
         add_query_sums(params.sums_of(record), is_first);
         wait_for_copies();
@@ -126,7 +126,7 @@ INLINE inline void store_sums(const Params& params, const WorkTile& work_tile, c
         }
     });
 }
-static_assert(warps * line_staging_bytes <= facts_at);
+static_assert(warps * line_staging_bytes <= stats_at);
 
 extern "C" __global__ void __launch_bounds__(Config::threads, Config::blocks_per_sm) backward_sm80(const __grid_constant__ Params params) {
     pdl_wait();

@@ -11,8 +11,8 @@ using Totals = Operands::Scores;
 // The totals take the operands' place at the end. Their rows are padded to spread a fragment over all banks.
 constexpr int totals_stride = tile_columns + 4;
 constexpr u32 totals_bytes = 4 * tile_rows * totals_stride;
-constexpr u32 facts_at = Operands::end > totals_bytes ? Operands::end : totals_bytes;
-static_assert(facts_at + Facts::bytes == Config::shared_bytes);
+constexpr u32 stats_at = Operands::end > totals_bytes ? Operands::end : totals_bytes;
+static_assert(stats_at + RowStats::bytes == Config::shared_bytes);
 
 // A block's tile of d_mask.
 struct Corner {
@@ -32,10 +32,10 @@ INLINE inline void add_step(const Params& params, const Sequence& sequence, int 
     if (seen.within({first_key, first_key + tile_columns}).count() == 0) return;
 
     Operands::copy_keys(params, sequence, params.work.heads_per_kv_head.divide(step.head), first_key);
-    Operands::copy_queries(params, sequence, step, facts_at);
+    Operands::copy_queries(params, sequence, step, stats_at);
     wait_for_copies();
     __syncthreads();
-    Operands::for_each_square(params, sequence, first_key, step, facts_at, [&](const ScoreSquare& square, int i, int j) INLINE {
+    Operands::for_each_square(params, sequence, first_key, step, stats_at, [&](const ScoreSquare& square, int i, int j) INLINE {
         UNROLL
         for (int at = 0; at < square.gradients.count; ++at) totals.squares[i][j].values[at] += square.gradients.values[at];
     });

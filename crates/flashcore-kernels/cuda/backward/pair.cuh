@@ -45,14 +45,14 @@ struct Pair {
         const int kv_head = params.work.heads_per_kv_head.divide(head);
         const float d_weight = dot<Config::value_dim>(query_row(params.d_out, sequence, head, position), params.d_out.column_stride,
                                                       key_row(params.v, sequence, kv_head, key), params.v.column_stride);
-        const RowFacts facts{params, sequence, head, position};
-        const float weight = expf(at_most_zero(logit.value - (Facts::has_row_max ? facts[Facts::row_max] : 0.0f) - facts[Facts::log_sum]));
+        const StoredStats stats{params, sequence, head, position};
+        const float weight = expf(at_most_zero(logit.value - (RowStats::has_row_max ? stats[RowStats::row_max] : 0.0f) - stats[RowStats::log_sum]));
         const Dropout& dropout = params.scoring.dropout;
-        const u32 query_word = Config::dropout ? __float_as_uint(facts[Facts::dropout_word]) : 0;
+        const u32 query_word = Config::dropout ? __float_as_uint(stats[RowStats::dropout_word]) : 0;
         const u32 key_word = dropout.seed().key_word(sequence.mask_column(key));
         const float kept_d_weight = dropout.filter(d_weight, query_word, key_word);
         // A rule's derivative may be anything where it hides a score.
-        const float d_score = select(Config::rule_has_slope && weight == 0.0f, 0.0f, weight * (kept_d_weight - facts[Facts::delta]) * logit.derivative);
-        return {logit, weight, dropout.filter(weight, query_word, key_word), weight * (kept_d_weight - facts[Facts::exact_delta]), d_score};
+        const float d_score = select(Config::rule_has_slope && weight == 0.0f, 0.0f, weight * (kept_d_weight - stats[RowStats::delta]) * logit.derivative);
+        return {logit, weight, dropout.filter(weight, query_word, key_word), weight * (kept_d_weight - stats[RowStats::exact_delta]), d_score};
     }
 };

@@ -1,6 +1,6 @@
 // What every kernel of the backward pass is told at run time. `backward/gpu/params.rs` has the same layout.
 //
-// Queries are cut into the slots of `work.cuh`. Each head of each slot has a **record** in the workspace: the facts
+// Queries are cut into the slots of `work.cuh`. Each head of each slot has a **record** in the workspace: the statistics
 // of its rows, the f32 sums of its dQ, and a count of the key tiles that have added to those.
 #pragma once
 #include "attention/rules.cuh"
@@ -9,8 +9,8 @@
 
 using Element = Config::Element;
 
-// A record's facts lie in planes, with a value for each row.
-struct Facts {
+// A record's statistics lie in planes, with a value for each row.
+struct RowStats {
     // Whether a mask, a rule or ALiBi may move all of a row's scores far from 0.
     static constexpr bool has_row_max = has_bias || Config::alibi;
     // With a bias it is mostly the log-sum-exp, which may be so large that it would overflow in base 2. With ALiBi alone
@@ -37,7 +37,7 @@ struct Facts {
         return plane * Config::tile_rows + row / 16 * 16 + row % 8 / 2 * 4 + row % 16 / 8 * 2 + row % 2;
     }
 };
-static_assert(Facts::bytes == Config::facts_bytes);
+static_assert(RowStats::bytes == Config::stats_bytes);
 
 // A record's sums are dQ^T as tensor cores leave it: for each 16 columns and each 8 rows, four values of each lane.
 struct Sums {
@@ -64,7 +64,7 @@ struct Params {
     Scoring scoring;
     Work work;
     WorkList work_list;
-    float* facts;
+    float* stats;
     float* sums;
     u32* dq_semaphores;
     // For each record, a byte from each warp of `prepare_rows.cu`: whether one of its rows has a coarse log-sum-exp.
@@ -80,7 +80,7 @@ struct Params {
         return record(head, work.row_tile_offset(sequence.index, sequence.query_start) + position / Config::tile_rows);
     }
 
-    float* facts_of(u32 record) const { return facts + u64(record) * Facts::count; }
+    float* stats_of(u32 record) const { return stats + u64(record) * RowStats::count; }
 
     float* sums_of(u32 record) const { return sums + u64(record) * Sums::count; }
 

@@ -1,4 +1,4 @@
-// The first launch of the backward pass. A block writes the facts of one record, and one more lists the work tiles.
+// The first launch of the backward pass. A block writes the statistics of one record, and one more lists the work tiles.
 #include "backward/planner.cuh"
 #include "backward/row_sums.cuh"
 #include "flashcore/pdl.cuh"
@@ -78,21 +78,21 @@ INLINE inline void prepare_record(const Params& params, u32 slot, int head) {
         has_coarse_lse |= is_coarse(lse);
         if (threadIdx.x % lanes_per_row != 0 || row >= Config::tile_rows) continue;
 
-        const auto put = [&](int plane, float value) { params.facts_of(record)[Facts::place(plane, row)] = value; };
+        const auto put = [&](int plane, float value) { params.stats_of(record)[RowStats::place(plane, row)] = value; };
         const Dropout& dropout = params.scoring.dropout;
-        const float log_sum = Facts::row_max_is_finite ? 0.0f : Config::exact ? lse : without_overflow(lse * log2_e);
-        if (Facts::has_row_max) put(Facts::row_max, Facts::row_max_is_finite ? select(has_weights, lse, 0.0f) : 0.0f);
-        put(Facts::log_sum, select(has_weights, log_sum, infinity()));
-        put(Facts::delta, Config::dropout ? delta * dropout.kept_share : delta);
-        if (Config::exact) put(Facts::exact_delta, Config::dropout ? delta * dropout.kept_share : delta);
-        if (Config::dropout) put(Facts::dropout_word, __uint_as_float(dropout.seed().query_word(sequence.index, head, tile.position(row))));
+        const float log_sum = RowStats::row_max_is_finite ? 0.0f : Config::exact ? lse : without_overflow(lse * log2_e);
+        if (RowStats::has_row_max) put(RowStats::row_max, RowStats::row_max_is_finite ? select(has_weights, lse, 0.0f) : 0.0f);
+        put(RowStats::log_sum, select(has_weights, log_sum, infinity()));
+        put(RowStats::delta, Config::dropout ? delta * dropout.kept_share : delta);
+        if (Config::exact) put(RowStats::exact_delta, Config::dropout ? delta * dropout.kept_share : delta);
+        if (Config::dropout) put(RowStats::dropout_word, __uint_as_float(dropout.seed().query_word(sequence.index, head, tile.position(row))));
         if constexpr (Config::sinks) {
             // Where `lse` is coarse, the weight is left to `refine_lse`.
             const float weight = select(is_coarse(lse), 1.0f, expf(*params.scoring.sinks.row(0, head, 0) - lse));
-            put(Facts::sink_gradient, select(has_weights, -weight * delta, 0.0f));
+            put(RowStats::sink_gradient, select(has_weights, -weight * delta, 0.0f));
         }
     }
-    if constexpr (!Facts::has_row_max) return;
+    if constexpr (!RowStats::has_row_max) return;
     has_coarse_lse = __any_sync(all_lanes, has_coarse_lse);
     if (lane_index() == 0) reinterpret_cast<u8*>(params.coarse_marks + record)[threadIdx.x / 32] = has_coarse_lse;
 }

@@ -18,6 +18,6 @@ extern "C" __global__ void __launch_bounds__(Config::threads, 2) refine_deltas(c
         });
     });
     walk.gather<GradientSums>(sums, [&](int position, GradientSums total) INLINE {
-        RowFacts{params, sequence, walk.tile.first_head, position}.refine_delta(total);
+        StoredStats{params, sequence, walk.tile.first_head, position}.refine_delta(total);
     });
 }

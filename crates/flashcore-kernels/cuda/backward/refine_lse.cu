@@ -16,8 +16,8 @@ INLINE inline void refine_record(const Params& params, u32 record) {
         });
     });
     walk.gather<SoftmaxSums>(sums, [&](int position, SoftmaxSums total) INLINE {
-        const RowFacts facts{params, sequence, walk.tile.first_head, position};
-        if (is_coarse(facts.lse())) facts.refine_lse(total);
+        const StoredStats stats{params, sequence, walk.tile.first_head, position};
+        if (is_coarse(stats.lse())) stats.refine_lse(total);
     });
 }
 

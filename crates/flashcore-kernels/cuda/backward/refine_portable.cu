@@ -10,15 +10,15 @@ extern "C" __global__ void __launch_bounds__(Config::threads) refine_portable(co
     const u32 row = item / params.heads();
     const Owner owner = owner_of_query(batch, row / batch.query_rows, row % batch.query_rows);
     if (owner.place < 0) return;
-    const RowFacts facts{params, owner.sequence, head, owner.place};
+    const StoredStats stats{params, owner.sequence, head, owner.place};
     const int first_key = params.work.window.first_key(owner.sequence, owner.place);
     const int end_key = params.work.window.end_key(owner.sequence, owner.place);
 
-    if (is_coarse(facts.lse())) {
+    if (is_coarse(stats.lse())) {
         SoftmaxSums sums;
         NO_UNROLL
         for (int key = first_key; key < end_key; ++key) sums.add({Logit::of(params, owner.sequence, head, owner.place, key).value, 1.0f});
-        if (lane_index() == 0) facts.refine_lse(sums);
+        if (lane_index() == 0) stats.refine_lse(sums);
         __syncwarp();
     }
     if (Config::refines_deltas) {
@@ -29,6 +29,6 @@ extern "C" __global__ void __launch_bounds__(Config::threads) refine_portable(co
             sums.add({pair.weight, pair.d_logit});
         }
         __syncwarp();
-        if (lane_index() == 0) facts.refine_delta(sums);
+        if (lane_index() == 0) stats.refine_delta(sums);
     }
 }

@@ -1,9 +1,9 @@
-// Corrects a row's facts from sums over its keys. `src/backward/rows.rs` says when and why, and is the CPU's.
+// Corrects a row's statistics from sums over its keys. `src/backward/rows.rs` says when and why, and is the CPU's.
 #pragma once
 #include "backward/params.cuh"
 
 // Whether rounding to f32 has left a log-sum-exp too coarse to give the row's weights.
-inline bool is_coarse(float lse) { return Facts::has_row_max && fabsf(lse) >= Config::coarse_lse & fabsf(lse) < infinity(); }
+inline bool is_coarse(float lse) { return RowStats::has_row_max && fabsf(lse) >= Config::coarse_lse & fabsf(lse) < infinity(); }
 
 // Whether `lse` is of this call's keys alone, if theirs is `shortfall` below it.
 inline bool has_all_keys(float shortfall, float lse) { return shortfall <= 0x1p-20f * fmaxf(fabsf(lse), 256.0f); }
@@ -32,14 +32,14 @@ struct GradientSums {
     }
 };
 
-// One query's facts in the workspace.
-struct RowFacts {
+// One query's statistics in the workspace.
+struct StoredStats {
     const Params& params;
     const Sequence& sequence;
     int head, position;
 
     float& operator[](int plane) const {
-        return params.facts_of(params.record(sequence, head, position))[Facts::place(plane, position % Config::tile_rows)];
+        return params.stats_of(params.record(sequence, head, position))[RowStats::place(plane, position % Config::tile_rows)];
     }
 
     float lse() const { return *query_row(params.lse, sequence, head, position); }
@@ -57,19 +57,19 @@ struct RowFacts {
         const float own = fmaxf(of_keys, of_sink) + logf(1.0f + expf(-fabsf(of_keys - of_sink)));
         const float given = above_max(lse());
         const float log_sum = has_all_keys(given - own, lse()) ? own : given;
-        (*this)[Facts::row_max] = row_max;
-        (*this)[Facts::log_sum] = has_keys ? log_sum * Facts::log_unit : infinity();
-        if (Config::sinks) (*this)[Facts::sink_gradient] *= expf(of_sink - log_sum);
+        (*this)[RowStats::row_max] = row_max;
+        (*this)[RowStats::log_sum] = has_keys ? log_sum * RowStats::log_unit : infinity();
+        if (Config::sinks) (*this)[RowStats::sink_gradient] *= expf(of_sink - log_sum);
     }
 
     // With the exact delta, the gradients of all logits add up to that of `lse`.
     INLINE void refine_delta(GradientSums keys) const {
-        const float delta = (*this)[Facts::delta];
-        const float sink_weight = Config::sinks ? expf(sink() - (*this)[Facts::row_max] - (*this)[Facts::log_sum] / Facts::log_unit) : 0.0f;
+        const float delta = (*this)[RowStats::delta];
+        const float sink_weight = Config::sinks ? expf(sink() - (*this)[RowStats::row_max] - (*this)[RowStats::log_sum] / RowStats::log_unit) : 0.0f;
         const float weights = keys.weights + sink_weight;
         if (weights == 0.0f || !has_all_keys(-logf(weights), lse())) return;
         const float d_lse = params.d_lse.data ? *query_row(params.d_lse, sequence, head, position) : 0.0f;
         const float kept_share = Config::dropout ? params.scoring.dropout.kept_share : 1.0f;
-        (*this)[Facts::exact_delta] = delta + ((keys.gradients - sink_weight * delta) * reciprocal(weights) - d_lse * kept_share);
+        (*this)[RowStats::exact_delta] = delta + ((keys.gradients - sink_weight * delta) * reciprocal(weights) - d_lse * kept_share);
     }
 };

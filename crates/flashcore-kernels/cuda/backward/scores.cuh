@@ -17,7 +17,7 @@ template <int Columns> class StepScores {
     const Sequence& sequence;
     const Step step;
     // In shared memory, from this thread's first column on.
-    const float* facts;
+    const float* stats;
     // Those of this thread's first row and first column.
     const int first_key, first_position;
 
@@ -25,7 +25,7 @@ template <int Columns> class StepScores {
         alignas(16) float values[4];
     };
 
-    Four facts_in(int plane, int slab) const { return *reinterpret_cast<const Four*>(facts + Facts::place(plane, 16 * slab)); }
+    Four stats_in(int plane, int slab) const { return *reinterpret_cast<const Four*>(stats + RowStats::place(plane, 16 * slab)); }
 
     Key key(int half) const { return {first_key, 8 * half}; }
 
@@ -70,7 +70,7 @@ template <int Columns> class StepScores {
 
     // The subtraction stays apart from any multiplication before it, so that the row maximum's own score gives exactly 0.
     INLINE void subtract_row_max(Scores& scores, int slab) const {
-        const Four row_max = facts_in(Facts::row_max, slab);
+        const Four row_max = stats_in(RowStats::row_max, slab);
         UNROLL
         for (int at = 0; at < 8; ++at) {
             float& value = scores.in_row(at / 4, 4 * slab + at % 4);
@@ -92,10 +92,10 @@ template <int Columns> class StepScores {
     }
 
     INLINE void exponentiate(Scores& scores, int slab) const {
-        if (Facts::row_max_is_finite) subtract_row_max(scores, slab);
+        if (RowStats::row_max_is_finite) subtract_row_max(scores, slab);
         // A scale of zero would turn the -inf of a hidden key into NaN; the least normal one gives the same weights.
         const float rate = scores_are_scaled ? log2_e : fmaxf(params.scoring.scale, 0x1p-126f) * log2_e;
-        const Four log_sum = facts_in(Facts::log_sum, slab);
+        const Four log_sum = stats_in(RowStats::log_sum, slab);
         UNROLL
         for (int at = 0; at < 8; ++at) {
             float& value = scores.in_row(at / 4, 4 * slab + at % 4);
@@ -107,7 +107,7 @@ template <int Columns> class StepScores {
     // Zeroes the values that dropout does not keep.
     INLINE void drop(Scores& values, int slab) const {
         if constexpr (!Config::dropout) return;
-        const Four words = facts_in(Facts::dropout_word, slab);
+        const Four words = stats_in(RowStats::dropout_word, slab);
         UNROLL
         for (int at = 0; at < 8; ++at) {
             float& value = values.in_row(at / 4, 4 * slab + at % 4);
@@ -134,9 +134,9 @@ template <int Columns> class StepScores {
     } key_words;
 
     // The fragment starts at `first_key` of the sequence, and at `first_row` of the step.
-    INLINE StepScores(const Params& params, const Sequence& sequence, const Step& step, const float* facts, int first_key,
+    INLINE StepScores(const Params& params, const Sequence& sequence, const Step& step, const float* stats, int first_key,
                       int first_row, KeyWords key_words)
-        : params(params), sequence(sequence), step(step), facts(facts + first_row + Facts::place(0, Scores::first_column())),
+        : params(params), sequence(sequence), step(step), stats(stats + first_row + RowStats::place(0, Scores::first_column())),
           first_key(first_key + Scores::row(0)), first_position(step.first_position + first_row + Scores::first_column()),
           key_words(key_words) {}
 
@@ -180,7 +180,7 @@ template <int Columns> class StepScores {
         UNROLL
         for (int slab = 0; slab < slabs; ++slab) {
             drop(gradients, slab);
-            const Four delta = facts_in(Facts::delta, slab);
+            const Four delta = stats_in(RowStats::delta, slab);
             UNROLL
             for (int at = 0; at < 8; ++at) {
                 float& gradient = gradients.in_row(at / 4, 4 * slab + at % 4);

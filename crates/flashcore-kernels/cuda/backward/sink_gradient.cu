@@ -10,8 +10,8 @@ extern "C" __global__ void __launch_bounds__(Config::threads) sink_gradient(cons
     float sum = 0.0f;
 #pragma unroll 8
     for (u64 row = threadIdx.x; row < rows; row += Config::threads) {
-        const float* facts = params.facts_of(params.record(head, row / Config::tile_rows));
-        sum += facts[Facts::sink_gradient * Config::tile_rows + row % Config::tile_rows];
+        const float* stats = params.stats_of(params.record(head, row / Config::tile_rows));
+        sum += stats[RowStats::sink_gradient * Config::tile_rows + row % Config::tile_rows];
     }
     __shared__ float of_warps[32];
     static_assert(Config::threads == 32 * 32);

@@ -7,7 +7,7 @@
 
 // Beside the bits of a `Class`. A step that `has_row_max` also counts as crossing an edge, which spares other steps a test.
 enum StepFlag : u32 { crosses_an_edge = 0x100, has_stray_rows = 0x200, is_last_step = 0x400, has_row_max = 0x800 };
-constexpr bool steps_may_have_row_max = Facts::has_row_max && !Facts::row_max_is_finite;
+constexpr bool steps_may_have_row_max = RowStats::has_row_max && !RowStats::row_max_is_finite;
 
 struct alignas(16) Step {
     int first_position, head;

@@ -1,11 +1,13 @@
 //! How a GPU reads a call, in parts that every pass shares.
 
 mod params;
+mod variant;
 
 use flashcore_runtime::compile::Folder;
 use include_dir::include_dir;
 
 pub(crate) use self::params::{DeviceBatch, DeviceMasks, DeviceScale, DeviceScoring};
+pub(crate) use self::variant::{Launch, Variant};
 
 /// Every CUDA source of this crate.
 pub const FILES: &Folder = &include_dir!("$CARGO_MANIFEST_DIR/cuda");

@@ -4,7 +4,7 @@
 
 constexpr int tile_columns = Config::mask_columns;
 using Operands = Tiles<tile_columns>;
-static_assert(Operands::end + Facts::bytes == Config::shared_bytes);
+static_assert(Operands::end + RowStats::bytes == Config::shared_bytes);
 static_assert(Config::tile_keys % tile_columns == 0 && Config::tile_rows <= Config::threads);
 
 struct RowWalk {

@@ -41,13 +41,13 @@ template <int Keys> struct Tiles {
         copy_rows<Keys, Config::value_dim>(values_at, params.v, key_row(params.v, sequence, kv_head, 0), first_key, seen);
     }
 
-    // The step's facts go to `facts_at`.
-    INLINE static void copy_queries(const Params& params, const Sequence& sequence, const Step& step, u32 facts_at) {
+    // The step's statistics go to `stats_at`.
+    INLINE static void copy_queries(const Params& params, const Sequence& sequence, const Step& step, u32 stats_at) {
         const int first = step.first_position;
         copy_rows<rows, Config::head_dim>(queries_at, params.q, query_row(params.q, sequence, step.head, 0), first, {0, sequence.queries});
         copy_rows<rows, Config::value_dim>(d_outs_at, params.d_out, query_row(params.d_out, sequence, step.head, 0), first, {0, sequence.queries});
-        const float* facts = params.facts_of(params.record(sequence, step.head, first));
-        for (u32 at = 4 * threadIdx.x; at < Facts::count; at += 4 * Config::threads) copy_piece(shared_base() + facts_at + 4 * at, facts + at, 16);
+        const float* stats = params.stats_of(params.record(sequence, step.head, first));
+        for (u32 at = 4 * threadIdx.x; at < RowStats::count; at += 4 * Config::threads) copy_piece(shared_base() + stats_at + 4 * at, stats + at, 16);
     }
 
     using Scores = Squares<Keys, rows>;
@@ -58,21 +58,21 @@ template <int Keys> struct Tiles {
         return dots;
     }
 
-    INLINE static StepScores<16> rules_of_square(const Params& params, const Sequence& sequence, int first_key, const Step& step, u32 facts_at,
+    INLINE static StepScores<16> rules_of_square(const Params& params, const Sequence& sequence, int first_key, const Step& step, u32 stats_at,
                                                  int i, int j) {
         const int key = first_key + Scores::first_row(i);
-        return {params, sequence, step, shared_array<float>(facts_at), key, Scores::first_column(j), StepScores<16>::KeyWords::from(params, sequence, key)};
+        return {params, sequence, step, shared_array<float>(stats_at), key, Scores::first_column(j), StepScores<16>::KeyWords::from(params, sequence, key)};
     }
 
     // Calls `visit(square, i, j)` with a `ScoreSquare` for each of this warp's squares.
     template <class Visit>
-    INLINE static void for_each_square(const Params& params, const Sequence& sequence, int first_key, const Step& step, u32 facts_at,
+    INLINE static void for_each_square(const Params& params, const Sequence& sequence, int first_key, const Step& step, u32 stats_at,
                                        Visit visit) {
         Scores all_dots = dot_products();
         Scores d_weights;
         d_weights.template add_product<Config::value_dim>(v<false>(), d_out<false>());
         all_dots.for_each([&](const Fragment<16>& dots, int i, int j) INLINE {
-            const StepScores<16> scores = rules_of_square(params, sequence, first_key, step, facts_at, i, j);
+            const StepScores<16> scores = rules_of_square(params, sequence, first_key, step, stats_at, i, j);
             ScoreSquare square{dots, dots, d_weights.squares[i][j]};
             scores.weigh(square.factors, square.rounded_weights);
             scores.round_weights(square.factors, square.rounded_weights);

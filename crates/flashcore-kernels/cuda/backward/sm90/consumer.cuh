@@ -90,8 +90,8 @@ struct Consumer {
     // Ask for it only when the scores are there, or what it reads takes registers until then.
     INLINE StepScores<tile_rows> scores() const {
         const Step current{step().first_position, step().head, step_flags};
-        const float* facts = shared.facts(steps_done % query_stages);
-        return {params, work_tile().sequence, current, facts, work_tile().first_key() + first_key(), 0, key_words};
+        const float* stats = shared.stats(steps_done % query_stages);
+        return {params, work_tile().sequence, current, stats, work_tile().first_key() + first_key(), 0, key_words};
     }
 
     // Calls `take_step()` for each step of the work tile, once its queries are there.

@@ -40,9 +40,9 @@ class Producer {
         if (elect_one()) {
             const MBarrier done = shared.queries.full(query_at);
             shared.step(query_at.stage) = step;
-            done.arrive_expecting(query_bytes + Facts::bytes);
+            done.arrive_expecting(query_bytes + RowStats::bytes);
             load_chunks<head_chunks>(all.q, shared.query(query_at.stage), query_chunk_bytes, done, row, step.head, batch);
-            load_bytes(shared.facts_address(query_at.stage), all.common.facts_of(record), Facts::bytes, done);
+            load_bytes(shared.stats_address(query_at.stage), all.common.stats_of(record), RowStats::bytes, done);
         }
         PipelineState<Config::d_out_stages> d_out_at = after<Config::d_out_stages>(steps_fed);
         shared.d_outs.fill(d_out_at, d_out_bytes, [&](u32 stage, MBarrier done) INLINE {

@@ -60,8 +60,8 @@ struct Shared {
     static constexpr u32 gradients_at = d_outs_at + Config::d_out_stages * d_out_bytes;
     static constexpr u32 factors_at = gradients_at + (divides_roles ? gradient_bytes : spare_bytes);
     static constexpr u32 sums_at = factors_at + spare_bytes;
-    static constexpr u32 facts_at = sums_at + (head_chunks > 1 ? 4 : 2) * query_chunk_bytes;
-    static constexpr u32 steps_at = facts_at + query_stages * Facts::bytes;
+    static constexpr u32 stats_at = sums_at + (head_chunks > 1 ? 4 : 2) * query_chunk_bytes;
+    static constexpr u32 steps_at = stats_at + query_stages * RowStats::bytes;
     static constexpr u32 units_at = steps_at + query_stages * sizeof(Step);
     static constexpr u32 jobs_at = units_at + unit_stages * sizeof(UnitHandover);
     static constexpr u32 barriers_at = jobs_at + job_stages * sizeof(Job);
@@ -109,9 +109,9 @@ struct Shared {
 
     u32 sums() const { return base + sums_at; }
 
-    u32 facts_address(u32 stage) const { return base + facts_at + stage * Facts::bytes; }
+    u32 stats_address(u32 stage) const { return base + stats_at + stage * RowStats::bytes; }
 
-    const float* facts(u32 stage) const { return shared_array<float>(facts_at) + stage * Facts::count; }
+    const float* stats(u32 stage) const { return shared_array<float>(stats_at) + stage * RowStats::count; }
 
     Step& step(u32 stage) const { return shared_array<Step>(steps_at)[stage]; }
 

@@ -7,12 +7,13 @@ use flashcore_runtime::cuda::{Function, Gpu, Specs};
 use flashcore_runtime::{Kernel, Result, Run};
 
 use super::params::Params;
+use super::scheme::Scheme;
 use super::tables::{self, Conversion};
-use super::variant::{Launch, Scheme, Variant};
+use super::variant::{Launch, Variant};
 use super::workspace::{Arrays, records};
 use super::{portable, sm80};
-use crate::backward::problem::has_offsets;
-use crate::backward::{Backward, BackwardCall, GradientViews};
+use crate::backward::call::{BackwardCall, GradientViews};
+use crate::backward::problem::{Backward, has_offsets};
 use crate::gpu::FILES;
 use crate::problem::{Problem, extents};
 use crate::schedule::Preparation;
@@ -111,16 +112,16 @@ impl Launcher {
             mask_gradient,
             table_gradients,
             convert_table,
-        } = Helpers::new(problem, &variant.scheme);
+        } = Helpers::new(problem, &variant.tiling);
         let mut sources = vec![variant.source.clone(), prepare_rows];
         sources.extend([refine_lse, finish_queries, clear_padding, sink_gradient].into_iter().flatten());
         sources.extend([refine_deltas, mask_gradient, table_gradients, convert_table].into_iter().flatten());
-        sources.extend(Preparation::sources(&problem.forward, &variant.scheme.tiling));
+        sources.extend(Preparation::sources(&problem.forward, &variant.tiling.tiling));
         sources
     }
 
     pub fn new(gpu: &Arc<Gpu>, problem: &Backward, variant: Variant) -> Result<Self> {
-        let Variant { scheme, source, launch, .. } = variant;
+        let Variant { tiling: scheme, source, launch, .. } = variant;
         Ok(Self {
             scheme,
             specs: gpu.specs,
@@ -184,7 +185,7 @@ impl Kernel<Backward> for Launcher {
         let blocks = self.main_blocks(gradients, &arrays);
         if blocks > 0 {
             // SAFETY: as above.
-            unsafe { (self.launch)(&self.main, run.stream, blocks, call, &self.scheme.tiling, &params) }?;
+            unsafe { (self.launch)(&self.main, run.stream, blocks, call, &self.scheme, params) }?;
         }
         launch(helpers.finish_queries.as_ref(), records)?;
         launch(helpers.clear_padding.as_ref(), query_rows.max(key_rows).div_ceil(THREADS))?;

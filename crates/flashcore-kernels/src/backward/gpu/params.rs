@@ -4,11 +4,11 @@ use flashcore_runtime::compile::Source;
 use flashcore_runtime::cuda::{Operand, rows_are_aligned};
 use flashcore_runtime::{apply, device_struct};
 
+use super::scheme::Scheme;
 use super::tables;
-use super::variant::Scheme;
-use super::workspace::{Arrays, WorkList, record_facts_bytes};
+use super::workspace::{Arrays, WorkList, record_stats_bytes};
+use crate::backward::call::{BackwardCall, GradientViews};
 use crate::backward::problem::coarse_lse;
-use crate::backward::{BackwardCall, GradientViews};
 use crate::expression::MAX_TABLES;
 use crate::gpu::DeviceScoring;
 use crate::problem::{Problem, extents};
@@ -37,7 +37,7 @@ pub(super) struct Params {
     scoring: DeviceScoring,
     work: Work,
     work_list: WorkList,
-    facts: u64,
+    stats: u64,
     sums: u64,
     dq_semaphores: u64,
     coarse_marks: u64,
@@ -70,7 +70,7 @@ impl Params {
             scoring: DeviceScoring::of(forward),
             work,
             work_list: arrays.work_list,
-            facts: arrays.facts,
+            stats: arrays.stats,
             sums: arrays.sums,
             dq_semaphores: arrays.dq_semaphores,
             coarse_marks: arrays.coarse_marks,
@@ -86,7 +86,7 @@ impl Params {
             .set("head_dim", problem.storage.head_dim)
             .set("value_dim", problem.storage.value_dim)
             .set("exact", scheme.is_exact)
-            .set("facts_bytes", record_facts_bytes(problem, scheme))
+            .set("stats_bytes", record_stats_bytes(problem, scheme))
             .set("coarse_lse", coarse_lse(problem))
     }
 

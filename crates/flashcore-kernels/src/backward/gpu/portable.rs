@@ -5,13 +5,15 @@ use flashcore_runtime::cuda::Specs;
 use flashcore_runtime::{PORTABLE, Rank, View};
 
 use super::params::Params;
+use super::scheme::Scheme;
 use super::tables;
-use super::variant::{LAUNCH_PLAIN, Scheme, Variant};
-use crate::backward::{Backward, GradientViews};
+use super::variant::Variant;
+use crate::backward::call::GradientViews;
+use crate::backward::problem::Backward;
 use crate::gpu::FILES;
 
 const WARPS: usize = 4;
-/// It has no tiles, but its rows' facts lie in records, and this is the smallest.
+/// It has no tiles, but its rows' statistics lie in records, and this is the smallest.
 const RECORD_ROWS: usize = 16;
 
 pub(super) fn variant(problem: &Backward, specs: &Specs) -> Variant {
@@ -23,7 +25,7 @@ pub(super) fn variant(problem: &Backward, specs: &Specs) -> Variant {
     scheme.tiling.pdl = false;
     let source = Source::new::<Params>("backward_portable", FILES, 32 * WARPS, 0);
     let source = tables::configure(Params::configure(source, &problem.forward, &scheme), problem);
-    Variant { name: PORTABLE.into(), rank: Rank::PORTABLE, scheme, source, launch: LAUNCH_PLAIN }
+    Variant::plain(PORTABLE.into(), Rank::PORTABLE, scheme, source)
 }
 
 pub(super) fn refine_source(problem: &Backward, scheme: &Scheme) -> Source {

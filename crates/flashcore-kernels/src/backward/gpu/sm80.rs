@@ -5,10 +5,11 @@ use flashcore_runtime::cuda::Specs;
 use flashcore_runtime::{Rank, Scope, Tier};
 
 use super::params::Params;
+use super::scheme::Scheme;
 use super::tables;
-use super::variant::{LAUNCH_PLAIN, Scheme, Variant};
-use super::workspace::facts_bytes;
-use crate::backward::Backward;
+use super::variant::Variant;
+use super::workspace::stats_bytes;
+use crate::backward::problem::Backward;
 use crate::gpu::FILES;
 use crate::problem::{Access, Problem};
 use crate::schedule::Tiling;
@@ -57,16 +58,9 @@ pub(super) fn variants(problem: &Backward, specs: &Specs, scope: Scope) -> Vec<V
             let source = Params::configure_main(source, forward, &scheme)
                 .set("aligned", forward.access >= Access::Aligned)
                 .set("blocks_per_sm", scheme.tiling.blocks_per_sm);
-            variants.push(Variant {
-                name: format!("sm80_backward_{}x{}{suffix}", shape.rows, shape.keys),
-                rank: Rank {
-                    tier: Tier::of_mma_sync(specs.target),
-                    cost: factor * scheme.typical_steps(problem) * shape.step_cycles(forward),
-                },
-                scheme,
-                source,
-                launch: LAUNCH_PLAIN,
-            });
+            let name = format!("sm80_backward_{}x{}{suffix}", shape.rows, shape.keys);
+            let cost = factor * scheme.typical_steps(problem) * shape.step_cycles(forward);
+            variants.push(Variant::plain(name, Rank { tier: Tier::of_mma_sync(specs.target), cost }, scheme, source));
         }
     }
     variants
@@ -104,7 +98,7 @@ impl Shape {
 
     fn shared_bytes(&self, problem: &Problem) -> usize {
         let scores = 4 * self.rows * self.keys;
-        (self.rows + self.keys) * row_bytes(problem) + scores + facts_bytes(problem, self.rows) + UNIT_BYTES
+        (self.rows + self.keys) * row_bytes(problem) + scores + stats_bytes(problem, self.rows) + UNIT_BYTES
     }
 
     fn scheme(&self, problem: &Problem, specs: &Specs) -> Scheme {
@@ -149,7 +143,7 @@ fn source_for_logits(entry: &'static str, problem: &Problem, scheme: &Scheme, sp
     let rows = scheme.tiling.rows;
     let columns = mask_columns(&scheme.tiling);
     let operands = (rows + columns) * row_bytes(problem);
-    let shared_bytes = operands.max(spare_bytes) + facts_bytes(problem, rows);
+    let shared_bytes = operands.max(spare_bytes) + stats_bytes(problem, rows);
     Params::configure(Source::new::<Params>(entry, FILES, 32 * WARPS, shared_bytes), problem, scheme)
         .set("mask_columns", columns)
         .set("aligned", problem.access >= Access::Aligned)

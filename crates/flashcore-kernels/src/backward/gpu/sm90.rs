@@ -5,12 +5,13 @@ use flashcore_runtime::cuda::{Function, Specs, TensorMap};
 use flashcore_runtime::{Half, Rank, Result, Scope, Stream, Tier, View, apply, device_struct};
 
 use super::params::Params;
-use super::variant::{Scheme, Variant};
-use super::workspace::facts_bytes;
-use crate::backward::{Backward, BackwardCall};
+use super::scheme::Scheme;
+use super::variant::Variant;
+use super::workspace::stats_bytes;
+use crate::backward::call::BackwardCall;
+use crate::backward::problem::Backward;
 use crate::gpu::FILES;
 use crate::problem::{Access, Problem};
-use crate::schedule::Tiling;
 
 const MAX_HEAD_DIM: usize = 256;
 const THREADS: usize = 3 * 128;
@@ -93,7 +94,7 @@ pub(super) fn variants(problem: &Backward, specs: &Specs, scope: Scope) -> Vec<V
                     tier,
                     cost: factor * scheme.typical_steps(problem) * configuration.shape.step_cycles(forward),
                 },
-                scheme,
+                tiling: scheme,
                 source: configuration.source(forward, half, &scheme),
                 launch,
             });
@@ -149,7 +150,7 @@ impl Shape {
             + gradients
             + spare
             + sums
-            + 2 * facts_bytes(problem, self.rows)
+            + 2 * stats_bytes(problem, self.rows)
             + BOOKKEEPING_BYTES
             + 16 * d_out_stages
     }
@@ -206,8 +207,8 @@ unsafe fn launch(
     stream: &Stream,
     blocks: usize,
     call: &BackwardCall,
-    tiling: &Tiling,
-    common: &Params,
+    Scheme { tiling, .. }: &Scheme,
+    common: Params,
 ) -> Result<()> {
     let map = |view: &View, rows: usize| TensorMap::new(function.gpu(), view, &[SWIZZLED_COLUMNS, rows]);
     let k = map(&call.forward.batch.k, tiling.keys)?;
@@ -216,5 +217,5 @@ unsafe fn launch(
     let [q, k, v, d_out] =
         [map_of_queries(&call.forward.q)?, k, map(&call.forward.batch.v, tiling.keys)?, map_of_queries(&call.d_out)?];
     // SAFETY: the caller's promise; the maps describe the call's own tensors.
-    unsafe { function.launch(stream, blocks, &Sm90Params { q, k, v, d_out, common: *common }) }
+    unsafe { function.launch(stream, blocks, &Sm90Params { q, k, v, d_out, common }) }
 }

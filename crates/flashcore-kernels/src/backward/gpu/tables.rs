@@ -4,9 +4,10 @@ use flashcore_runtime::compile::Source;
 use flashcore_runtime::cuda::Function;
 use flashcore_runtime::{Result, Stream, View, apply, device_struct};
 
-use super::variant::Scheme;
+use super::scheme::Scheme;
+use crate::backward::call::GradientViews;
 use crate::backward::fixed_point::FixedPoint;
-use crate::backward::{Backward, GradientViews};
+use crate::backward::problem::Backward;
 use crate::expression::{MAX_TABLES, Rules};
 use crate::gpu::FILES;
 

@@ -5,11 +5,11 @@ use flashcore_runtime::compile::Source;
 use flashcore_runtime::cuda::Specs;
 use flashcore_runtime::{Backend, DType, Device, Mistake, Operation, Result, Run, Scope, Tensor, apply, device_struct};
 
+use super::dispatch::variants;
 use super::launcher::prepare_source;
 use super::params::Params;
-use super::variants;
 use super::workspace::{Arrays, records};
-use crate::backward::{BackwardCall, GradientViews};
+use crate::backward::call::{BackwardCall, GradientViews};
 use crate::gpu::FILES;
 use crate::schedule::Preparation;
 
@@ -49,7 +49,7 @@ pub fn walk_backward_schedule(device: &Device, specs: Specs, call: &BackwardCall
     let variants = variants(&call.problem.rounded_up(), &specs, Scope::Defaults);
     let chosen = variants.into_iter().min_by_key(|variant| variant.rank).expect("the portable kernel is there");
     let problem = &call.problem.forward;
-    let mut scheme = chosen.scheme;
+    let mut scheme = chosen.tiling;
     scheme.tiling.pdl = false;
     let preparation = Preparation::new(gpu, specs, problem, scheme.tiling)?;
     let planner = gpu.function(&prepare_source(problem, &scheme))?;

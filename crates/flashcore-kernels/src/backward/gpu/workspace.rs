@@ -4,10 +4,9 @@ use flashcore_runtime::check::invalid;
 use flashcore_runtime::cuda::Specs;
 use flashcore_runtime::{Mistake, Result, apply, device_struct};
 
+use super::scheme::Scheme;
 use super::tables;
-use super::variant::Scheme;
-use crate::backward::Backward;
-use crate::backward::problem::has_offsets;
+use crate::backward::problem::{Backward, has_offsets};
 use crate::problem::Problem;
 
 /// `summing_warps` and the size of a `WorkTile`, in `work_tile.cuh`; and `fewest_steps_in_part` in `planner.cuh`.
@@ -42,14 +41,14 @@ pub(super) struct WorkList {
 #[derive(Clone, Copy)]
 pub(super) struct Arrays {
     pub work_list: WorkList,
-    pub facts: u64,
+    pub stats: u64,
     pub sums: u64,
     pub dq_semaphores: u64,
     pub coarse_marks: u64,
     pub table_sums: u64,
 }
 
-pub(super) fn facts_bytes(problem: &Problem, rows: usize) -> usize {
+pub(super) fn stats_bytes(problem: &Problem, rows: usize) -> usize {
     let scoring = &problem.scoring;
     let optional = [has_offsets(problem), scoring.dropout.is_some(), scoring.sinks];
     let planes = 2 + optional.into_iter().filter(|&is_there| is_there).count();
@@ -57,9 +56,9 @@ pub(super) fn facts_bytes(problem: &Problem, rows: usize) -> usize {
 }
 
 /// The portable kernel has one more plane.
-pub(super) fn record_facts_bytes(problem: &Problem, scheme: &Scheme) -> usize {
+pub(super) fn record_stats_bytes(problem: &Problem, scheme: &Scheme) -> usize {
     let rows = scheme.tiling.rows;
-    facts_bytes(problem, rows) + if scheme.is_exact { rows * size_of::<f32>() } else { 0 }
+    stats_bytes(problem, rows) + if scheme.is_exact { rows * size_of::<f32>() } else { 0 }
 }
 
 /// The records of a call: one for each head of each slot.
@@ -131,7 +130,7 @@ impl Arrays {
         let arrays = Self {
             work_list,
             sums,
-            facts: place(records, record_facts_bytes(problem, scheme)),
+            stats: place(records, record_stats_bytes(problem, scheme)),
             dq_semaphores: place(summed_records, size_of::<u32>()),
             coarse_marks: place(if has_offsets(problem) { records } else { 0 }, size_of::<u64>()),
             table_sums: place(tables::words(backward), size_of::<u64>()),

@@ -1,13 +1,13 @@
 //! The GPU's kernels. To add one: a CUDA file, a module that lists its variants, and a line in [`variants`].
 
 mod cost;
+mod decode;
 mod factors;
 mod launcher;
 mod params;
 mod portable;
 mod sm80;
 mod sm90;
-mod thin;
 mod variant;
 
 use flashcore_runtime::check::invalid;
@@ -22,7 +22,7 @@ use crate::schedule::{Walk, walk};
 fn variants(problem: &Problem, specs: &Specs, scope: Scope) -> Vec<Variant> {
     let mut variants = sm90::variants(problem, specs, scope);
     variants.extend(sm80::variants(problem, specs, scope));
-    variants.extend(thin::variants(problem, specs, scope));
+    variants.extend(decode::variants(problem, specs, scope));
     variants.push(portable::variant(problem, specs));
     variants
 }

@@ -6,7 +6,7 @@ use flashcore_runtime::{PORTABLE, Rank};
 
 use super::factors::Factors;
 use super::params::Params;
-use super::variant::{LAUNCH_PLAIN, Variant};
+use super::variant::Variant;
 use crate::gpu::FILES;
 use crate::problem::Problem;
 use crate::schedule::Tiling;
@@ -19,5 +19,5 @@ pub(super) fn variant(problem: &Problem, specs: &Specs) -> Variant {
     let tiling = Tiling { packed_heads: 1, classes_masks: false, sorts: false, split_kv: false, pdl: false, ..plain };
     let source = Source::new::<Params>("attention_portable", FILES, 32 * WARPS, 0);
     let source = Params::configure(source, problem, &tiling, Factors::of(&problem.storage), 0);
-    Variant { name: PORTABLE.into(), rank: Rank::PORTABLE, tiling, source, launch: LAUNCH_PLAIN }
+    Variant::plain(PORTABLE.into(), Rank::PORTABLE, tiling, source)
 }

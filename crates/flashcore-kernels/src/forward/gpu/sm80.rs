@@ -7,7 +7,7 @@ use flashcore_runtime::{Float, Rank, Scope, Tier};
 use super::cost::{StepCycles, cycles};
 use super::factors::Factors;
 use super::params::Params;
-use super::variant::{LAUNCH_PLAIN, Variant};
+use super::variant::Variant;
 use crate::gpu::FILES;
 use crate::problem::{Access, Problem};
 use crate::schedule::Tiling;
@@ -106,14 +106,8 @@ fn variant(problem: &Problem, specs: &Specs, Shape { warps, rows, keys }: Shape)
     let among_others = if tiling.blocks_per_sm > 1 { (1.0 - OVERLAP_OF_BLOCKS) * alone } else { alone };
 
     let source = Source::new::<Params>("attention_sm80", FILES, 32 * warps, shared_bytes);
-    Some(Variant {
-        name: format!("sm80_attention_{rows}x{keys}"),
-        rank: Rank {
-            tier: Tier::of_mma_sync(specs.target),
-            cost: cycles(problem, &tiling, specs, &StepCycles { alone, among_others }),
-        },
-        tiling,
-        source: Params::configure(source, problem, &tiling, Factors::of(storage), 0).set("aligned", is_aligned),
-        launch: LAUNCH_PLAIN,
-    })
+    let source = Params::configure(source, problem, &tiling, Factors::of(storage), 0).set("aligned", is_aligned);
+    let cost = cycles(problem, &tiling, specs, &StepCycles { alone, among_others });
+    let rank = Rank { tier: Tier::of_mma_sync(specs.target), cost };
+    Some(Variant::plain(format!("sm80_attention_{rows}x{keys}"), rank, tiling, source))
 }

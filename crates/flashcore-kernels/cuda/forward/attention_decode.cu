@@ -8,7 +8,7 @@
 #include "flashcore/pipeline.cuh"
 #include "forward/padding.cuh"
 #include "forward/selected_scores.cuh"
-#include "forward/thin/products.cuh"
+#include "forward/decode/products.cuh"
 
 inline int* slots_of(u32 stage) { return shared_array<int>(slots_at) + stage * tile_keys; }
 
@@ -93,7 +93,7 @@ INLINE inline void compute_tile(const Params& params, const Tile& tile) {
 }
 
 extern "C" __global__ void __launch_bounds__(Config::threads, Config::blocks_per_sm)
-    attention_thin(const __grid_constant__ Params params) {
+    attention_decode(const __grid_constant__ Params params) {
     pdl_wait();
     fill_padding(params, warp_index(), warps);
     for_each_tile(params.work, scheduler_at, [&](const Tile& tile) INLINE { compute_tile(params, tile); });

@@ -1,4 +1,4 @@
-//! The configurations of `attention_thin.cu`.
+//! The configurations of `attention_decode.cu`.
 
 use std::cmp::Reverse;
 
@@ -10,7 +10,7 @@ use super::cost::{StepCycles, cycles};
 use super::factors::Factors;
 use super::params::Params;
 use super::sm80::{MULTIPLY_ADDS_PER_CYCLE, SCHEDULER_BYTES, SCORES_PER_CYCLE};
-use super::variant::{LAUNCH_PLAIN, Variant};
+use super::variant::Variant;
 use crate::gpu::FILES;
 use crate::problem::{Access, Problem};
 use crate::schedule::Tiling;
@@ -130,7 +130,7 @@ impl<'a> Configuration<'a> {
         self.tiling.blocks_per_sm * (self.stages - 1) * self.stage_bytes()
     }
 
-    /// As `thin/layout.cuh` lays it out.
+    /// As `decode/layout.cuh` lays it out.
     fn shared_bytes(&self) -> usize {
         let Self { problem, tiling, stages } = self;
         let chunks = problem.storage.head_dim.div_ceil(64) + tiling.keys.div_ceil(64);
@@ -166,15 +166,11 @@ impl<'a> Configuration<'a> {
     fn variant(&self, specs: &Specs) -> Variant {
         let Self { problem, tiling, stages } = *self;
         let factors = Factors::of(&problem.storage);
-        let source = Source::new::<Params>("attention_thin", FILES, self.threads(), self.shared_bytes());
-        Variant {
-            name: format!("sm80_attention_thin_{}x{}", tiling.rows, tiling.keys),
-            rank: self.rank(specs, factors),
-            tiling,
-            source: Params::configure(source, problem, &tiling, factors, 0)
-                .set("stages", stages)
-                .set("latent", problem.storage.latent),
-            launch: LAUNCH_PLAIN,
-        }
+        let source = Source::new::<Params>("attention_decode", FILES, self.threads(), self.shared_bytes());
+        let source = Params::configure(source, problem, &tiling, factors, 0)
+            .set("stages", stages)
+            .set("latent", problem.storage.latent);
+        let name = format!("sm80_attention_decode_{}x{}", tiling.rows, tiling.keys);
+        Variant::plain(name, self.rank(specs, factors), tiling, source)
     }
 }

@@ -1,6 +1,6 @@
-// A warp's two products in `attention_thin.cu`. Values of 8 bits are widened in registers, each by one warp of a team.
+// A warp's two products in `attention_decode.cu`. Values of 8 bits are widened in registers, each by one warp of a team.
 #pragma once
-#include "forward/thin/layout.cuh"
+#include "forward/decode/layout.cuh"
 
 constexpr bool widens_cache = is_8_bit<CacheElement>;
 constexpr ColumnOrder column_order = widens_cache ? ColumnOrder::crosswise : ColumnOrder::pairs;

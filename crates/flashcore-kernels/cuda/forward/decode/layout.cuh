@@ -1,8 +1,8 @@
-// The shared memory of `attention_thin.cu`.
+// The shared memory of `attention_decode.cu`.
 #pragma once
 #include "forward/row_tile.cuh"
 #include "forward/team.cuh"
-#include "forward/thin/terms.cuh"
+#include "forward/decode/terms.cuh"
 #include "forward/tile_loop.cuh"
 
 constexpr int tile_keys = Config::tile_keys;
