@@ -38,7 +38,9 @@ mod tuning;
 pub use attention::Attention;
 pub use attention_plan::{AttentionOutput, AttentionPlan, merge};
 pub use backward::{BackwardPlan, Gradients};
-pub use flashcore_kernels::{Alignment, AttentionInputs, BackwardInputs, CacheUpdate, GradientsMut, Layout, Rotary};
+pub use flashcore_kernels::{
+    Alignment, AttentionInputs, BackwardInputs, CacheUpdate, GradientsMut, Input, InputKind, Layout, Rotary,
+};
 pub use flashcore_runtime::{
     DType, Device, Element, Error, Graph, Mistake, Result, Stream, Tensor, View, ViewMut, bf16, f16,
 };

@@ -28,7 +28,7 @@
 
 pub use flashcore_kernels::rules::{Bool, Captures, Float, Int, Operand, RuleBuilder, Rules, Table};
 #[doc(hidden)]
-pub use flashcore_kernels::rules::{Long, SharedRules};
+pub use flashcore_kernels::rules::{Long, MAX_TABLES, SharedRules};
 use flashcore_kernels::{ClassifyCall, ReadListsCall};
 
 use crate::plan_cache::OWN_PLANS;

@@ -1,9 +1,10 @@
 //! Attention with any of its options.
 
 use candle_core::{Result, Tensor};
+use flashcore_api::{Input, InputKind};
 
 use crate::backward::tracked_forward;
-use crate::call::{Call, Input, Settings, Spelling};
+use crate::call::{Call, Settings, Spelling};
 use crate::memory;
 use crate::place::Place;
 
@@ -345,12 +346,12 @@ impl<'a> Attention<'a> {
         let tracked = || call.given().filter(|(_, tensor)| tensor.track_op() && tensor.dtype().is_float());
         let needs_gradients = [q, k, v].iter().any(|tensor| tensor.track_op()) || tracked().next().is_some();
         // The result hangs from an input that has no gradient here, so that `backward` fails and does not pass it by.
-        let unserved = tracked().find(|(input, _)| ![Input::Mask, Input::Sinks].contains(input));
+        let unserved = tracked().find(|(input, _)| input.kind() != InputKind::Differentiable);
         if needs_gradients && unserved.is_none() {
             return tracked_forward(call, &place, [q, k, v]);
         }
         let named = [("q", q), ("k", k), ("v", v)];
-        let output = memory::read(&place, named, [], |views, []| call.forward(&place, views, q.dtype(), None))?;
+        let output = memory::read(&place, named, [], |views, []| call.forward(&place, views, None))?;
         output.into_tensor(unserved.map(|(_, tensor)| tensor))
     }
 

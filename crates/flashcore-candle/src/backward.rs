@@ -8,9 +8,9 @@ use std::sync::{Arc, Mutex, PoisonError};
 use std::thread::ThreadId;
 
 use candle_core::{CpuStorage, CudaStorage, CustomOp3, DType, Layout, Result, Shape, Tensor, bail};
-use flashcore_api::{BackwardInputs, GradientsMut};
+use flashcore_api::{BackwardInputs, GradientsMut, Input};
 
-use crate::call::{Call, Input};
+use crate::call::Call;
 use crate::memory::{read, write_each};
 use crate::output::{Coverage, Output};
 use crate::place::{ATTENTION_PLANS, Place, to_candle};
@@ -23,7 +23,7 @@ pub(crate) fn forward_with_lse(call: &Call, place: &Place, [q, k, v]: [&Tensor; 
     let mut output = None;
     read(place, [("q", q), ("k", k), ("v", v)], [], |views, []| {
         write_each(place, &[("lse", &lse)], &mut |mut lse| {
-            output = Some(call.forward(place, views, q.dtype(), lse.pop())?);
+            output = Some(call.forward(place, views, lse.pop())?);
             Ok(())
         })
     })?;

@@ -4,7 +4,7 @@ use std::borrow::Cow;
 
 use candle_core::{DType, Result, Tensor};
 use flashcore_api::rules::{Captures, Rules};
-use flashcore_api::{Alignment, AttentionInputs, Error, Layout, View, ViewMut};
+use flashcore_api::{Alignment, AttentionInputs, Error, Input, Layout, View, ViewMut};
 
 use crate::memory;
 use crate::output::{Coverage, Output};
@@ -13,24 +13,7 @@ use crate::place::{ATTENTION_PLANS, Place};
 /// The caller's names for arguments, each after its name in `flashcore-api`.
 pub(crate) type Spelling = &'static [(&'static str, &'static str)];
 
-/// Declares the optional tensors, each with its name in `flashcore-api`.
-macro_rules! inputs {
-    ($($input:ident $name:literal),*) => {
-        #[derive(Clone, Copy, Debug, PartialEq)]
-        pub(crate) enum Input {
-            $($input),*
-        }
-
-        const INPUTS: [(Input, &str); [$($name),*].len()] = [$((Input::$input, $name)),*];
-    };
-}
-
-inputs!(
-    Mask "mask", BlockMask "block_mask", FullBlocks "full_blocks", AlibiSlopes "alibi_slopes", Sinks "sinks",
-    QLens "q_lens", KvLens "kv_lens", KvStarts "kv_starts", CuSeqlensQ "cu_seqlens_q", CuSeqlensK "cu_seqlens_k",
-    PageTable "page_table", QScale "q_scale", KScale "k_scale", VScale "v_scale", KeyIndices "key_indices",
-    DraftMask "draft_mask", DropoutSeed "dropout_seed", RuleTable "captures"
-);
+const INPUTS: usize = Input::ALL.len();
 
 #[derive(Clone, Copy, Debug, Default)]
 pub(crate) struct Settings {
@@ -44,7 +27,7 @@ pub(crate) struct Settings {
     pub block: [usize; 2],
     /// The columns of a key that are its value.
     pub latent: Option<usize>,
-    /// They capture [`Input::RuleTable`].
+    /// They capture one table.
     pub rules: Option<Rules>,
     pub spelling: Spelling,
 }
@@ -53,7 +36,8 @@ pub(crate) struct Settings {
 #[derive(Clone, Debug, Default)]
 pub(crate) struct Call<'a> {
     pub settings: Settings,
-    tensors: [Option<Cow<'a, Tensor>>; INPUTS.len()],
+    /// Each [`Input`], and then the table that the rules capture.
+    tensors: [Option<Cow<'a, Tensor>>; INPUTS + 1],
 }
 
 impl<'a> Call<'a> {
@@ -61,12 +45,17 @@ impl<'a> Call<'a> {
         self.tensors[input as usize] = Some(Cow::Borrowed(tensor));
     }
 
+    pub fn set_rules(&mut self, rules: Rules, table: &'a Tensor) {
+        self.settings.rules = Some(rules);
+        self.tensors[INPUTS] = Some(Cow::Borrowed(table));
+    }
+
     pub fn get(&self, input: Input) -> Option<&Tensor> {
         self.tensors[input as usize].as_deref()
     }
 
     pub fn given(&self) -> impl Iterator<Item = (Input, &Tensor)> {
-        INPUTS.into_iter().filter_map(|(input, _)| Some((input, self.get(input)?)))
+        Input::ALL.iter().filter_map(|&input| Some((input, self.get(input)?)))
     }
 
     /// One that candle's graph can keep. A clone of a tensor shares its storage.
@@ -76,14 +65,12 @@ impl<'a> Call<'a> {
     }
 
     /// Attends to views of `q`, `k` and `v`, which are on `place`.
-    pub fn forward(&self, place: &Place, [q, k, v]: [View; 3], q_type: DType, lse: Option<ViewMut>) -> Result<Output> {
-        // A wrong rank is left for the kernel's checks to name.
-        let mut shape = q.shape().to_vec();
-        shape.pop();
-        shape.extend(v.shape().last().map(|&columns| columns.min(self.settings.latent.unwrap_or(columns))));
-        let dtype = if q_type == DType::F8E4M3 { DType::BF16 } else { q_type };
+    pub fn forward(&self, place: &Place, [q, k, v]: [View; 3], lse: Option<ViewMut>) -> Result<Output> {
         self.with_inputs(place, [q, k, v], |inputs| {
             let inputs = inputs.fill_padding();
+            let (dtype, shape) = inputs.output();
+            // The kernel's checks refuse any type but these three.
+let dtype = match dtype { flashcore_api::DType::F16 => DType::F16, flashcore_api::DType::BF16 => DType::BF16, _ => DType::F32 };
             let run = |out: ViewMut| {
                 let outcome =
                     ATTENTION_PLANS.with(|plans| plans.attention(&self.options(), &place.stream, inputs, out, lse));
@@ -99,35 +86,22 @@ impl<'a> Call<'a> {
         [q, k, v]: [View; 3],
         work: impl FnOnce(AttentionInputs) -> Result<R>,
     ) -> Result<R> {
-        let named = INPUTS.map(|(input, name)| (self.callers_name(name), self.get(input)));
+        let name = |at| Input::ALL.get(at).map_or("captures", |input: &Input| self.callers_name(input.name()));
+        let named: [_; INPUTS + 1] = std::array::from_fn(|at| (name(at), self.tensors[at].as_deref()));
         memory::read(place, [], named, |[], views| {
-            let captures = views[Input::RuleTable as usize].map(|table| Captures::new().table(table));
+            let captures = views[INPUTS].map(|table| Captures::new().table(table));
             let mut inputs = match self.settings.latent {
                 Some(columns) => AttentionInputs::latent(q, k, columns),
                 None => AttentionInputs::new(q, k, v),
             };
-            for (view, (input, _)) in views.into_iter().zip(INPUTS) {
-                let Some(view) = view else { continue };
-                inputs = match input {
-                    Input::Mask => inputs.mask(view),
-                    Input::BlockMask => inputs.block_mask(view, self.settings.block),
-                    Input::FullBlocks => inputs.full_blocks(view),
-                    Input::AlibiSlopes => inputs.alibi_slopes(view),
-                    Input::Sinks => inputs.sinks(view),
-                    Input::QLens => inputs.q_lens(view),
-                    Input::KvLens => inputs.kv_lens(view),
-                    Input::KvStarts => inputs.kv_starts(view),
-                    Input::CuSeqlensQ => inputs.cu_seqlens_q(view),
-                    Input::CuSeqlensK => inputs.cu_seqlens_k(view),
-                    Input::PageTable => inputs.page_table(view),
-                    Input::QScale => inputs.q_scale(view),
-                    Input::KScale => inputs.k_scale(view),
-                    Input::VScale => inputs.v_scale(view),
-                    Input::KeyIndices => inputs.key_indices(view),
-                    Input::DraftMask => inputs.draft_mask(view),
-                    Input::DropoutSeed => inputs.dropout_seed(view),
-                    Input::RuleTable => captures.iter().fold(inputs, AttentionInputs::captures),
-                };
+            for (&input, view) in Input::ALL.iter().zip(views) {
+                if let Some(view) = view {
+                    inputs.set(input, view);
+                }
+            }
+            inputs.set_block_shape(self.settings.block);
+            if let Some(captures) = &captures {
+                inputs = inputs.captures(captures);
             }
             work(inputs)
         })

@@ -60,7 +60,7 @@ impl FlashAttn {
                 v.buffer.view("v", place, v.dtype, v.layout)?,
             ]
         };
-        self.attention().call.forward(place, views, q.dtype, None)
+        self.attention().call.forward(place, views, None)
     }
 
     fn attention(&self) -> Attention<'_> {

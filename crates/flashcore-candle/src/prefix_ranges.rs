@@ -6,10 +6,10 @@
 use std::ops::Range;
 
 use candle_core::{DType, Result, Tensor, bail};
+use flashcore_api::Input;
 use flashcore_api::rules::{RuleBuilder, Rules};
 
 use crate::attention::Attention;
-use crate::call::Input;
 use crate::place::to_candle;
 
 const BLOCK: usize = 128;
@@ -94,8 +94,8 @@ impl PrefixMask {
     /// It takes the place of the window.
     pub fn add_to<'a>(&'a self, attention: Attention<'a>) -> Result<Attention<'a>> {
         let attention = attention.window(None, None).block_mask(&self.open, [BLOCK; 2]);
-        let mut attention = attention.with(Input::FullBlocks, &self.full).with(Input::RuleTable, &self.runs);
-        attention.call.settings.rules = Some(rules().map_err(to_candle)?);
+        let mut attention = attention.with(Input::FullBlocks, &self.full);
+        attention.call.set_rules(rules().map_err(to_candle)?, &self.runs);
         Ok(attention)
     }
 }

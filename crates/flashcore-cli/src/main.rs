@@ -3,7 +3,6 @@
 #![deny(clippy::print_stdout, clippy::print_stderr, reason = "they panic on a stream that is closed")]
 
 mod attention;
-mod backward;
 mod common;
 mod convert;
 mod info;

@@ -8,7 +8,7 @@ use flashcore_api::{Tuner, TuningReport};
 use indicatif::{ProgressBar, ProgressFinish};
 
 use crate::common::{DeviceOptions, note};
-use crate::{attention, backward, spmm};
+use crate::{attention, spmm};
 
 /// Find and save the fastest kernel for inputs like these, or move tunings between machines
 #[derive(clap::Subcommand)]
@@ -68,7 +68,7 @@ impl Arguments {
                     return saved(loaded.attention.tune(&device, inputs, search.tuner())?);
                 }
                 let output = loaded.attention.run(&device, inputs)?;
-                let inputs = backward::Upstream::of(&loaded)?.inputs(inputs, &output);
+                let inputs = attention::Upstream::of(&loaded)?.inputs(inputs, &output);
                 saved(loaded.attention.tune_backward(&device, inputs, search.tuner())?)
             }
             Self::Spmm { problem, search } => {

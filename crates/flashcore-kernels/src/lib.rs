@@ -29,7 +29,7 @@ pub use forward::{reference, walk_default_schedule};
 pub use gpu::FILES;
 pub use merge::{Merge, MergeCall};
 pub use pages::{CopyPages, CopyPagesCall};
-pub use problem::{Alignment, AttentionInputs, Call, Layout, Options, Problem, Results};
+pub use problem::{Alignment, AttentionInputs, Call, Input, InputKind, Layout, Options, Problem, Results};
 pub use schedule::{Unit, Walk};
 
 /// Users' own score and mask rules.

@@ -1,4 +1,4 @@
-//! Attention and merges. Errors use the names of `flashcore-api`, which `_spelling.py` translates.
+//! Attention and merges. Errors use the names of `flashcore-api`, which `_errors.py` replaces by the caller's.
 
 use std::time::Duration;
 
@@ -7,7 +7,7 @@ use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
 use pyo3::types::PyTuple;
 
-use crate::call::{Call, Pass};
+use crate::call::{Call, Objects, Pass};
 use crate::error::{Names, to_python};
 use crate::tensors::{Site, Tensor};
 
@@ -19,9 +19,9 @@ thread_local! {
 #[pyfunction]
 #[pyo3(signature = (threads, call, out, lse, /))]
 pub fn attention(py: Python, threads: usize, call: &Bound<PyTuple>, out: Tensor, lse: Option<Tensor>) -> PyResult<()> {
-    let fields = Vec::from_iter(call);
-    let mut ruled = None;
-    let Call { site, attention, inputs } = Call::read(threads, call, &fields, &mut ruled, Pass::Forward)?;
+    let objects = Objects::of(call)?;
+    let mut held = None;
+    let Call { site, attention, inputs } = Call::read(threads, &objects, &mut held, Pass::Forward)?;
     let out = site.write("out", out)?;
     let lse = match lse {
         Some(lse) => Some(site.write("lse", lse)?),
@@ -64,9 +64,9 @@ fn with_call<R: Send>(
     packed: &Bound<PyTuple>,
     work: impl FnOnce(&Call, &Stream) -> Result<R> + Send,
 ) -> PyResult<R> {
-    let fields = Vec::from_iter(packed);
-    let mut ruled = None;
-    let call = Call::read(threads, packed, &fields, &mut ruled, Pass::Forward)?;
+    let objects = Objects::of(packed)?;
+    let mut held = None;
+    let call = Call::read(threads, &objects, &mut held, Pass::Forward)?;
     call.site.run(packed.py(), |stream| work(&call, stream))
 }
 

@@ -1,53 +1,63 @@
 //! The backward pass of attention.
 
-use flashcore_api::{BackwardInputs, DType, GradientsMut, ViewMut};
+use flashcore_api::{BackwardInputs, DType, GradientsMut, Input, ViewMut};
 use pyo3::exceptions::PyTypeError;
 use pyo3::prelude::*;
 use pyo3::types::PyTuple;
 
 use crate::allocator::LibraryAllocator;
 use crate::attention::PLANS;
-use crate::call::{Call, Pass};
+use crate::call::{Call, Objects, Pass};
 use crate::dlpack::exchange;
+use crate::error::bad_argument;
 
 type Owned<'py> = Bound<'py, PyAny>;
 
-/// Fills `gradients`: those of `q`, `k` and `v`, and of the mask, the sinks and the captured tables unless they are `None`.
+/// What a further gradient belongs to: an input, or the captured tensor of this number.
+#[derive(FromPyObject)]
+pub enum Owner {
+    Input(String),
+    Capture(usize),
+}
+
+/// Fills the `gradients` of `q`, `k` and `v`, and the `further` ones.
 ///
 /// `results` is `out`, `lse`, `d_out` and `d_lse`.
 #[pyfunction]
-#[pyo3(signature = (threads, call, results, gradients, /))]
+#[pyo3(signature = (threads, call, results, gradients, further, /))]
 pub fn attention_backward<'py>(
     py: Python<'py>,
     threads: usize,
     call: &Bound<'py, PyTuple>,
     results: (Owned<'py>, Owned<'py>, Owned<'py>, Option<Owned<'py>>),
-    gradients: Vec<Option<Owned<'py>>>,
+    gradients: [Owned<'py>; 3],
+    further: Vec<(Owner, Owned<'py>)>,
 ) -> PyResult<()> {
-    let fields = Vec::from_iter(call);
-    let mut ruled = None;
-    let Call { site, attention, inputs } = Call::read(threads, call, &fields, &mut ruled, Pass::Backward)?;
+    let objects = Objects::of(call)?;
+    let mut held = None;
+    let Call { site, attention, inputs } = Call::read(threads, &objects, &mut held, Pass::Backward)?;
     let (out, lse, d_out, d_lse) = &results;
     let mut inputs =
         BackwardInputs::new(inputs, site.read("out", out)?, site.read("lse", lse)?, site.read("d_out", d_out)?);
     if let Some(d_lse) = d_lse {
         inputs = inputs.d_lse(site.read("d_lse", d_lse)?);
     }
-    let [Some(d_q), Some(d_k), Some(d_v), d_mask, d_sinks, d_tables @ ..] = &gradients[..] else {
-        return Err(PyTypeError::new_err("gradients: expected those of q, k and v, and two more or None"));
-    };
+    let [d_q, d_k, d_v] = &gradients;
     let mut views = GradientsMut::new(site.write("d_q", d_q)?, site.write("d_k", d_k)?, site.write("d_v", d_v)?);
-    if let Some(d_mask) = d_mask {
-        inputs = inputs.mask_gradient();
-        views = views.d_mask(site.write("d_mask", d_mask)?);
-    }
-    if let Some(d_sinks) = d_sinks {
-        views = views.d_sinks(site.write("d_sinks", d_sinks)?);
-    }
-    for (table, d_table) in d_tables.iter().enumerate() {
-        if let Some(d_table) = d_table {
-            inputs = inputs.table_gradient(table);
-            views = views.d_table(table, site.write("d_table", d_table)?);
+    for (owner, gradient) in &further {
+        match owner {
+            Owner::Capture(table) => {
+                inputs = inputs.table_gradient(*table);
+                views = views.d_table(*table, site.write("d_table", gradient)?);
+            }
+            Owner::Input(name) => match Input::named(name) {
+                Some(Input::Mask) => {
+                    inputs = inputs.mask_gradient();
+                    views = views.d_mask(site.write("d_mask", gradient)?);
+                }
+                Some(Input::Sinks) => views = views.d_sinks(site.write("d_sinks", gradient)?),
+                _ => return Err(bad_argument::<PyTypeError>(name, "it has no gradient")),
+            },
         }
     }
 

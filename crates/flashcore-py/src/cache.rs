@@ -7,7 +7,7 @@ use pyo3::prelude::*;
 use pyo3::types::PyTuple;
 
 use crate::attention::PLANS;
-use crate::call::Fields;
+use crate::fields::Fields;
 use crate::tensors::{Site, Tensor};
 
 /// Runs an `Update` of `_kv_cache.py`, whose fields it reads in their order. With `new_lens`, its lengths do not count
@@ -39,7 +39,7 @@ pub fn append(py: Python, threads: usize, update: &Bound<PyTuple>, new_lens: Opt
     if let Some(starts) = fields.view(&site, "cu_seqlens_q")? {
         update = update.cu_seqlens_q(starts);
     }
-    fields.next("spelling")?;
+    fields.next("aliases")?;
     if let Some(scale) = fields.view(&site, "k_scale")? {
         update = update.k_scale(scale);
     }

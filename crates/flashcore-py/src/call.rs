@@ -3,17 +3,55 @@
 use std::sync::Arc;
 
 use flashcore_api::rules::Captures;
-use flashcore_api::{Alignment, Attention, AttentionInputs, Layout, View};
-use pyo3::conversion::FromPyObjectOwned;
+use flashcore_api::{Alignment, Attention, AttentionInputs, Input, InputKind, Layout, View};
 use pyo3::exceptions::PyTypeError;
 use pyo3::prelude::*;
-use pyo3::types::PyTuple;
+use pyo3::types::{PyDict, PyString, PyTuple};
 
+use crate::error::bad_argument;
+use crate::fields::Fields;
 use crate::rules::Built;
-use crate::tensors::{Site, Tensor};
+use crate::tensors::Site;
 
-/// The fields for captured tensors.
-const TABLES: usize = 8;
+type Object<'py> = Bound<'py, PyAny>;
+
+/// The places of two fields in `Call`. Its options follow them.
+const INPUTS: usize = 4;
+const CAPTURES: usize = 5;
+
+/// Each optional input's name, its axes, and whether it has a gradient.
+#[pyfunction]
+pub fn attention_inputs() -> Vec<(&'static str, &'static str, bool)> {
+    Input::ALL.iter().map(|input| (input.name(), input.axes(), input.kind() == InputKind::Differentiable)).collect()
+}
+
+/// The Python objects of a call. They keep its tensors alive while other threads run.
+pub struct Objects<'py> {
+    fields: Vec<Object<'py>>,
+    inputs: Vec<(Input, Object<'py>)>,
+    captures: Vec<Object<'py>>,
+}
+
+impl<'py> Objects<'py> {
+    pub fn of(call: &Bound<'py, PyTuple>) -> PyResult<Self> {
+        let mut inputs = Vec::new();
+        for (name, tensor) in call.get_item(INPUTS)?.cast::<PyDict>()? {
+            if !tensor.is_none() {
+                let name = name.cast::<PyString>()?.to_cow()?;
+                let unknown = || bad_argument::<PyTypeError>(&name, "attention has no such input");
+                inputs.push((Input::named(&name).ok_or_else(unknown)?, tensor));
+            }
+        }
+        let captures = Vec::from_iter(call.get_item(CAPTURES)?.cast::<PyTuple>()?);
+        Ok(Self { fields: Vec::from_iter(call), inputs, captures })
+    }
+
+    /// Whether K and V have no scales, or the very same tensor.
+    fn share_a_scale(&self) -> bool {
+        let find = |wanted| self.inputs.iter().find(|(input, _)| *input == wanted).map(|(_, tensor)| tensor.as_ptr());
+        find(Input::KScale) == find(Input::VScale)
+    }
+}
 
 pub struct Call<'a> {
     pub site: Site,
@@ -22,7 +60,7 @@ pub struct Call<'a> {
 }
 
 /// The rules that a [`Call`] points to, and what they capture.
-pub type Ruled<'a> = Option<(Arc<Built>, Captures<'a>)>;
+pub type HeldRules<'a> = Option<(Arc<Built>, Captures<'a>)>;
 
 #[derive(PartialEq)]
 pub enum Pass {
@@ -30,147 +68,87 @@ pub enum Pass {
     Backward,
 }
 
-/// Whether `v` is the first columns of `k`, with the same scale. The kernels then read each key once.
-fn is_latent(packed: &Bound<PyTuple>, k: &View, v: &View) -> PyResult<bool> {
+/// The columns of `v`, if those are the first of `k`, as in MLA. The kernels then read each key once.
+fn latent_columns(k: &View, v: &View) -> Option<usize> {
     if k.as_ptr() != v.as_ptr() || k.dtype() != v.dtype() || k.strides() != v.strides() {
-        return Ok(false);
+        return None;
     }
-    let (Some((key_columns, keys)), Some((value_columns, values))) = (k.shape().split_last(), v.shape().split_last())
-    else {
-        return Ok(false);
-    };
-    let is_part = keys == values && (1..*key_columns).contains(value_columns);
-    Ok(is_part
-        && packed.getattr("k_scale")?.is(packed.getattr("v_scale")?)
-        && !packed.getattr("dropout")?.is_truthy()?)
+    let (&key_columns, keys) = k.shape().split_last()?;
+    let (&value_columns, values) = v.shape().split_last()?;
+    (keys == values && (1..key_columns).contains(&value_columns)).then_some(value_columns)
+}
+
+/// Reads the options from `heads_first` to `kernel_name`, and gives the probability of dropout too.
+fn read_options(fields: &mut Fields) -> PyResult<(Attention, f32)> {
+    let layout = if fields.value("heads_first")? { Layout::Bhsd } else { Layout::Bshd };
+    let mut attention = Attention::new().layout(layout);
+    if let Some(is_bottom_right) = fields.value("align")? {
+        attention = attention.align(if is_bottom_right { Alignment::BottomRight } else { Alignment::TopLeft });
+    }
+    if let Some(scale) = fields.value("scale")? {
+        attention = attention.scale(scale);
+    }
+    // A negative side is unbounded.
+    let before = fields.value::<i64>("window")?.try_into().ok();
+    let after = fields.value::<i64>("window")?.try_into().ok();
+    attention = attention.window(before, after).softcap(fields.value("softcap")?);
+    let dropout = fields.value("dropout")?;
+    if fields.value("batch_invariant")? {
+        attention = attention.batch_invariant();
+    }
+    if fields.value("share_prefixes")? {
+        attention = attention.share_prefixes();
+    }
+    if let Some(name) = fields.value::<Option<String>>("kernel")? {
+        attention = attention.kernel(name);
+    }
+    Ok((attention.dropout(dropout), dropout))
 }
 
 impl<'a> Call<'a> {
-    /// Reads `fields`, which are those of `packed`, in their order. Any rules are kept in `ruled`.
-    pub fn read(
-        threads: usize,
-        packed: &Bound<PyTuple>,
-        fields: &'a [Bound<PyAny>],
-        ruled: &'a mut Ruled<'a>,
-        pass: Pass,
-    ) -> PyResult<Self> {
-        let mut fields = Fields::new(fields);
+    /// Any rules are kept in `held`.
+    pub fn read(threads: usize, objects: &'a Objects, held: &'a mut HeldRules<'a>, pass: Pass) -> PyResult<Self> {
+        let mut fields = Fields::new(&objects.fields);
         let q = fields.next("q")?;
         let site = Site::of("q", q, threads, &[])?;
         let q = site.read("q", q)?;
         let k = site.read("k", fields.next("k")?)?;
         let v = site.read("v", fields.next("v")?)?;
-        let is_latent = pass == Pass::Forward && is_latent(packed, &k, &v)?;
-        let inputs = match v.shape().last() {
-            Some(&columns) if is_latent => AttentionInputs::latent(q, k, columns),
-            _ => AttentionInputs::new(q, k, v),
-        };
-        let mut call = Self { site, attention: Attention::new(), inputs };
+        let mask = fields.view(&site, "mask")?;
+        let mut fields = Fields::new(&objects.fields[CAPTURES + 1..]);
+        let (mut attention, dropout) = read_options(&mut fields)?;
 
-        let layout = if fields.value("heads_first")? { Layout::Bhsd } else { Layout::Bshd };
-        let alignment = if fields.value("bottom_right")? { Alignment::BottomRight } else { Alignment::TopLeft };
-        call.attention = call.attention.layout(layout).align(alignment);
-        if let Some(scale) = fields.value("scale")? {
-            call.attention = call.attention.scale(scale);
+        let is_inference = pass == Pass::Forward && dropout == 0.0;
+        let latent = latent_columns(&k, &v).filter(|_| is_inference && objects.share_a_scale());
+        let mut inputs = match latent {
+            Some(columns) => AttentionInputs::latent(q, k, columns),
+            None => AttentionInputs::new(q, k, v),
+        };
+        if let Some(mask) = mask {
+            inputs.set(Input::Mask, mask);
         }
-        call.attention = call.attention.window(fields.window_side()?, fields.window_side()?);
-        call.add(&mut fields, "mask", AttentionInputs::mask)?;
-        call.attention = call.attention.softcap(fields.value("softcap")?);
-        call.add(&mut fields, "alibi_slopes", AttentionInputs::alibi_slopes)?;
-        call.add(&mut fields, "sinks", AttentionInputs::sinks)?;
-        call.add(&mut fields, "kv_lens", AttentionInputs::kv_lens)?;
-        call.add(&mut fields, "cu_seqlens_q", AttentionInputs::cu_seqlens_q)?;
-        call.add(&mut fields, "cu_seqlens_k", AttentionInputs::cu_seqlens_k)?;
-        call.add(&mut fields, "page_table", AttentionInputs::page_table)?;
-        fields.next("spelling")?;
-        call.attention = call.attention.dropout(fields.value("dropout")?);
-        call.add(&mut fields, "q_lens", AttentionInputs::q_lens)?;
-        call.add(&mut fields, "kv_starts", AttentionInputs::kv_starts)?;
-        let block = [fields.value("block_size")?, fields.value("block_size")?];
-        call.add(&mut fields, "block_mask", |inputs, mask| inputs.block_mask(mask, block))?;
-        if fields.value("batch_invariant")? {
-            call.attention = call.attention.batch_invariant();
+        for (input, tensor) in &objects.inputs {
+            if latent.is_none() || *input != Input::VScale {
+                inputs.set(*input, site.read(input.name(), tensor)?);
+            }
         }
-        if let Some(name) = fields.value::<Option<String>>("kernel")? {
-            call.attention = call.attention.kernel(name);
-        }
-        call.add(&mut fields, "dropout_seed", AttentionInputs::dropout_seed)?;
-        call.add(&mut fields, "q_scale", AttentionInputs::q_scale)?;
-        call.add(&mut fields, "k_scale", AttentionInputs::k_scale)?;
-        call.add(&mut fields, "v_scale", |inputs, scale| if is_latent { inputs } else { inputs.v_scale(scale) })?;
-        call.add(&mut fields, "key_indices", AttentionInputs::key_indices)?;
-        call.add(&mut fields, "draft_mask", AttentionInputs::draft_mask)?;
-        if fields.value("share_prefixes")? {
-            call.attention = call.attention.share_prefixes();
-        }
-        call.add(&mut fields, "full_blocks", AttentionInputs::full_blocks)?;
-        let text: String = fields.value("rules")?;
-        let scalars = fields.value::<Option<Vec<f64>>>("rule_scalars")?.unwrap_or_default();
-        let tables = fields.several("tables", TABLES)?;
-        if !text.is_empty() {
-            let built = Built::of(&text, call.inputs.index_bound(), &scalars)?;
-            let captures = built.captures(&call.site, tables, &scalars)?;
-            let (built, captures) = ruled.insert((built, captures));
-            call.inputs = call.inputs.captures(captures);
-            // SAFETY: `ruled` outlives the call, and no caller keeps `attention` past it.
-            call.attention = call.attention.rules(unsafe { built.rules() });
+        if let Some(shape) = fields.value("block_size")? {
+            inputs.set_block_shape(shape);
         }
         if let Some(lengths) = fields.value("block_mask_lengths")? {
-            call.inputs = call.inputs.block_mask_lengths(lengths);
+            inputs = inputs.block_mask_lengths(lengths);
         }
-        Ok(call)
-    }
 
-    /// Adds the next field to the inputs, unless it is `None`.
-    fn add(
-        &mut self,
-        fields: &mut Fields<'a, '_>,
-        name: &'static str,
-        set: impl FnOnce(AttentionInputs<'a>, View<'a>) -> AttentionInputs<'a>,
-    ) -> PyResult<()> {
-        if let Some(view) = fields.view(&self.site, name)? {
-            self.inputs = set(self.inputs, view);
+        let text: String = fields.value("rules")?;
+        if !text.is_empty() {
+            let scalars = fields.value::<Option<Vec<f64>>>("rule_scalars")?.unwrap_or_default();
+            let built = Built::of(&text, inputs.index_bound(), &scalars)?;
+            let captures = built.captures(&site, &objects.captures, &scalars)?;
+            let (built, captures) = held.insert((built, captures));
+            inputs = inputs.captures(captures);
+            // SAFETY: `held` outlives the call, and no caller keeps `attention` past it.
+            attention = attention.rules(unsafe { built.rules() });
         }
-        Ok(())
-    }
-}
-
-/// The fields of a named tuple that are still to be read.
-pub struct Fields<'a, 'py>(std::slice::Iter<'a, Bound<'py, PyAny>>);
-
-impl<'a, 'py> Fields<'a, 'py> {
-    pub fn new(fields: &'a [Bound<'py, PyAny>]) -> Self {
-        Self(fields.iter())
-    }
-
-    pub fn next(&mut self, name: &str) -> PyResult<Tensor<'a, 'py>> {
-        self.0.next().ok_or_else(|| PyTypeError::new_err(format!("{name}: missing from the call")))
-    }
-
-    fn several(&mut self, name: &str, count: usize) -> PyResult<&'a [Bound<'py, PyAny>]> {
-        let rest = self.0.as_slice();
-        for _ in 0..count {
-            self.next(name)?;
-        }
-        Ok(&rest[..count])
-    }
-
-    /// The next field, unless it is `None`.
-    pub fn view(&mut self, site: &Site, name: &'static str) -> PyResult<Option<View<'a>>> {
-        let tensor = self.next(name)?;
-        if tensor.is_none() { Ok(None) } else { site.read(name, tensor).map(Some) }
-    }
-
-    pub fn value<T: FromPyObjectOwned<'py>>(&mut self, name: &str) -> PyResult<T> {
-        let field = self.next(name)?;
-        field.extract::<T>().map_err(|cause| {
-            let cause: PyErr = cause.into();
-            PyTypeError::new_err(format!("{name}: {}", cause.value(field.py())))
-        })
-    }
-
-    /// A negative one is unbounded.
-    fn window_side(&mut self) -> PyResult<Option<usize>> {
-        Ok(self.value::<i64>("window")?.try_into().ok())
+        Ok(Self { site, attention, inputs })
     }
 }

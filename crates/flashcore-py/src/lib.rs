@@ -7,6 +7,7 @@ mod cache;
 mod call;
 mod dlpack;
 mod error;
+mod fields;
 mod grouped;
 mod rules;
 mod sparse;
@@ -22,6 +23,8 @@ mod native {
     #[pymodule_export]
     use crate::cache::{append, copy_pages};
     #[pymodule_export]
+    use crate::call::attention_inputs;
+    #[pymodule_export]
     use crate::grouped::{grouped, permute, unpermute};
     #[pymodule_export]
     use crate::rules::{classify, read_block_lists};
@@ -30,6 +33,8 @@ mod native {
     #[pymodule_export]
     use crate::threads::{forget_threads, use_pytorchs_threads};
 
+    #[pymodule_export]
+    const MAX_CAPTURES: usize = flashcore_api::rules::MAX_TABLES;
     #[pymodule_export]
     const VERSION: &str = env!("CARGO_PKG_VERSION");
 

@@ -73,7 +73,7 @@ impl Built {
 
     pub fn captures<'a>(&self, site: &Site, tables: &'a [Bound<PyAny>], scalars: &[f64]) -> PyResult<Captures<'a>> {
         let mut captures = Captures::new();
-        for (at, table) in tables.iter().filter(|table| !table.is_none()).enumerate() {
+        for (at, table) in tables.iter().enumerate() {
             captures = if self.declarations.tables_are_long.get(at) == Some(&true) {
                 // SAFETY: the view is of the low words of aligned i64.
                 unsafe { captures.long_table(site.read_low_words("captures", table)?) }

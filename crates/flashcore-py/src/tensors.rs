@@ -8,7 +8,7 @@ use pyo3::prelude::*;
 
 use crate::allocator::LibraryAllocator;
 use crate::dlpack::{Description, current_stream, exchange};
-use crate::error::{Names, python_name, to_python};
+use crate::error::{Names, about, bad_argument, python_name, to_python};
 use crate::threads::cpu;
 
 /// A Python tensor, kept alive for `'a`.
@@ -26,13 +26,15 @@ impl Site {
     /// Where `tensor`'s library is working. On the CPU that is so many `threads`.
     pub fn of(name: &'static str, tensor: Tensor, threads: usize, names: Names) -> PyResult<Self> {
         let name = python_name(names, name);
-        Self::on(Description::of(name, tensor)?.cuda_ordinal, name, tensor, threads, names)
+        let description = Description::of(name, tensor).map_err(|error| about(name, error))?;
+        Self::on(description.cuda_ordinal, name, tensor, threads, names)
     }
 
     /// As [`Self::of`], for a tensor of int32 or int64.
     pub fn of_words(name: &'static str, tensor: Tensor, threads: usize, names: Names) -> PyResult<Self> {
         let name = python_name(names, name);
-        Self::on(Description::of_words(name, tensor)?.cuda_ordinal, name, tensor, threads, names)
+        let description = Description::of_words(name, tensor).map_err(|error| about(name, error))?;
+        Self::on(description.cuda_ordinal, name, tensor, threads, names)
     }
 
     fn on(cuda_ordinal: Option<usize>, name: &str, tensor: Tensor, threads: usize, names: Names) -> PyResult<Self> {
@@ -110,13 +112,16 @@ impl Site {
     ) -> PyResult<V> {
         let name = python_name(self.names, name);
         let device = self.stream.device();
-        let description = describe(name, tensor)?;
+        let description = describe(name, tensor).map_err(|error| about(name, error))?;
         if description.cuda_ordinal != device.cuda_ordinal() {
             let expected = device_name(device.cuda_ordinal());
             let got = device_name(description.cuda_ordinal);
-            return Err(PyValueError::new_err(format!("{name}: expected a tensor on {expected}, got one on {got}")));
+            return Err(bad_argument::<PyValueError>(
+                name,
+                format_args!("expected a tensor on {expected}, got one on {got}"),
+            ));
         }
-        make(device, description).map_err(|error| PyValueError::new_err(format!("{name}: {error}")))
+        make(device, description).map_err(|error| bad_argument::<PyValueError>(name, error))
     }
 
     /// Whether a graph is being captured from its stream. That graph then keeps `object` alive.

@@ -21,7 +21,7 @@ def int32(values):
 
 
 def attend(out, q, k, v, kv_lens=None, table=None):
-    _native.attention(1, Call(q, k, v, after=0, kv_lens=kv_lens, page_table=table), out, None)
+    _native.attention(1, Call(q, k, v, after=0).with_inputs(kv_lens=kv_lens, page_table=table), out, None)
 
 
 def test_the_wheels_of_nvrtc_are_searched_and_none_is_forced():
@@ -68,7 +68,7 @@ def test_a_graph_of_the_current_stream_outlives_the_cache_of_plans():
 def test_padding_as_lengths_is_warmed_up_explained_and_run():
     q, k, v = random(2, 70, 2, 64), random(2, 70, 2, 64), random(2, 70, 2, 64)
     out = random(2, 70, 2, 64)
-    call = Call(q, k, v, kv_starts=int32([9, 0]), kv_lens=int32([70, 33]))
+    call = Call(q, k, v).with_inputs(kv_starts=int32([9, 0]), kv_lens=int32([70, 33]))
     _native.warm_up(1, call)
     assert _native.explain(1, call).startswith("sm90_attention")
     _native.attention(1, call, out, None)

@@ -89,7 +89,7 @@ def test_operators_keep_their_schemas(device):
     values, dense = sparse.values().clone().requires_grad_(), x[0, 0].clone().requires_grad_()
     indices = (sparse.crow_indices(), sparse.col_indices())
     for name, arguments in {
-        "attention": (x, x, x, False, True, None, -1, 0, None, 0.0, *[None] * 6),
+        "attention": ([x.clone().requires_grad_(), x, x, lengths], "q k v kv_lens", False, True, None, -1, 0),
         "append": (x.clone(), x.clone(), x, x, lengths, None),
         "merge": (x, lse, x, lse),
         "bsr_matmul": (values, dense, None, *indices, 8, 8, False, True),

@@ -143,7 +143,7 @@ CALLS = {
         (flash_attn_with_kvcache, {"cache_leftpad": STARTS}, ValueError, "^cache_leftpad: expected shape"),
         (flash_attn_with_kvcache, {"cache_leftpad": int32([3])}, ValueError, "^cache_leftpad: expected a start"),
         (flash_attn_with_kvcache, {"v_cache": X.half()}, TypeError, "^v_cache: expected type"),
-        (flash_attn_with_kvcache, {"v_cache": X[:, :1]}, ValueError, "^v_cache: expected the shape of k_cache"),
+        (flash_attn_with_kvcache, {"v_cache": X[:, :1]}, ValueError, "^v_cache: expected the keys' shape"),
         (flash_attn_with_kvcache, {"cache_batch_idx": int32([1])}, ValueError, "^cache_batch_idx: expected pages"),
         (flash_attn_with_kvcache, {"page_table": int32([[1]])}, ValueError, "^page_table: expected pages"),
         (flash_attn_with_kvcache, {"cache_seqlens": [1]}, TypeError, "^cache_seqlens: expected an int"),

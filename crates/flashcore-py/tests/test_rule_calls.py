@@ -333,10 +333,3 @@ def test_a_first_use_under_a_tracer_spoils_nothing(first_use):
         program = torch.export.export(layer, (sample,), strict=first_use == "strict export")
         assert_rounded(program.module()(x), layer.exact(x))
     assert_rounded(layer(x), layer.exact(x))
-
-
-def test_the_text_in_a_program_that_was_exported_before_still_runs():
-    x, table = small(), torch.randn(40)
-    text = "rules1;score;sequence;head;query;key;sub 4 3;table 2 1;extent 6 0;int 0;less 5 8;add 5 7;where 9 10 5"
-    out, _ = torch.ops.flashcore.attention(x, x, x, True, rules=text + ";at 6 11;add 0 12;new_score 13", table_0=table)
-    assert_rounded(out, dense(x, x, x, lambda s, b, h, i, j: s + table[j - i]))

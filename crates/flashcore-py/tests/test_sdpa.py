@@ -154,7 +154,7 @@ X = torch.ones(2, 4, 3, 8)
         ({"key": X.to_sparse()}, TypeError, "key: expected a dense tensor"),
         ({"key": X.to("meta")}, ValueError, "one device, got them on cpu, meta"),
         ({"query": torch.nested.as_nested_tensor(X)}, TypeError, "key: expected a nested tensor"),
-        ({"value": X[:, :, :2]}, ValueError, "value: expected the shape of key"),
+        ({"value": X[:, :, :2]}, ValueError, "value: expected the keys' shape"),
         ({"scale": float("inf")}, ValueError, "scale: expected a finite number"),
     ],
 )

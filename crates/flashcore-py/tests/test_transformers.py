@@ -7,7 +7,9 @@ import flashcore
 import pytest
 import torch
 import transformers
-from flashcore._attention import hooks
+from flashcore._attention import attend
+from flashcore._call import Call, hooks
+from flashcore._transformers.selection import Selection
 from transformers import AutoModel, AutoModelForCausalLM
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
@@ -115,6 +117,24 @@ def test_decoders_that_use_their_masks(kind, padding, device):
     assert_agree(*(generate(model, inputs, None) for model in models))
 
 
+def test_a_selection_reaches_the_kernels_as_indices_when_decoding(device, calls):
+    inputs, (ours, _) = batch("none", device), pair(AutoModelForCausalLM, "deepseek_v32", device)
+    generate(ours, inputs, None)
+    steps = [call for call in calls if call.q.shape[1] == 1]
+    assert steps and all(call.mask is None and call.get("key_indices").shape[2] == 4 for call in steps)
+
+
+@pytest.mark.parametrize("needs_gradient", [False, True])
+def test_a_selection_counts_a_key_once_and_skips_what_is_out_of_range(needs_gradient, device):
+    q = torch.zeros(1, 1, 1, 8, device=device, requires_grad=needs_gradient)
+    v = torch.arange(9.0, device=device).view(1, 9, 1, 1)
+    with torch.enable_grad():
+        selection = Selection(torch.tensor([[[7, 1, 7, -1, 9]]], device=device))
+        call = selection.restrict(Call(q, v.expand(-1, -1, -1, 8), v))
+        assert call.has("key_indices") != needs_gradient
+        assert attend(call).item() == 4
+
+
 @pytest.mark.parametrize("padding", ["none", "left", "right"])
 @pytest.mark.parametrize("kind", ["bert", "splinter", "t5", "pegasus_x"])
 def test_encoders_and_cross_attention_agree_at_padded_tokens_too(kind, padding, device):
@@ -133,7 +153,8 @@ def test_padded_rows_are_eagers_where_a_model_reads_them(device):
 def test_layers_share_one_set_of_lengths(calls):
     build(AutoModel, "bert", NAME)(**batch("right"))
     first, second = calls
-    assert first.mask is None and first.kv_lens.tolist() == [4, 7] and second.kv_lens is first.kv_lens
+    assert first.mask is None and first.get("kv_lens").tolist() == [4, 7]
+    assert second.get("kv_lens") is first.get("kv_lens")
 
 
 @pytest.mark.parametrize("kind", ["llama", "mistral"])
@@ -142,7 +163,7 @@ def test_packed_documents_are_offsets(kind, device, calls):
     positions = torch.tensor([[0, 1, 0, 1, 2, 3, 4], [5, 6, 7, 8, 9, 10, 0]], device=device)
     models = pair(AutoModelForCausalLM, kind, device)
     assert_agree(*(model(tokens, position_ids=positions, use_cache=False).logits for model in models))
-    assert calls[0].mask is None and calls[0].cu_seqlens_q.tolist() == [0, 2, 7, 13, 14]
+    assert calls[0].mask is None and calls[0].get("cu_seqlens_q").tolist() == [0, 2, 7, 13, 14]
 
 
 @pytest.mark.parametrize("backend", ["aot_eager", pytest.param("inductor", marks=pytest.mark.full)])
@@ -177,7 +198,7 @@ def test_continuous_batching(kind, device, calls):
         wanted = eager.generate(torch.tensor([result.prompt_ids], device=device), options)
         assert result.generated_tokens == wanted[0, -6:].tolist()
     # Transformers has block tables only for models without windows.
-    assert any(call.page_table is not None for call in calls) == (kind == "llama")
+    assert any(call.has("page_table") for call in calls) == (kind == "llama")
 
 
 def test_a_model_with_its_own_attention_is_refused_or_warns_at_load():

@@ -120,7 +120,7 @@ impl<'a> AppendCall<'a> {
         expect_dtype("new_v", &new_v, new_k.dtype())?;
         let [batches, heads, rows, _] = extents(new_k);
         if new_v.shape() != [batches, heads, rows, storage.value_dim] {
-            let expected = format!("the shape of new_k with a head size of {}", storage.value_dim);
+            let expected = format!("the new keys' shape with a head size of {}", storage.value_dim);
             return Err(invalid(Mistake::Shape, "new_v", expected, format!("{:?}", given.shape())));
         }
         Ok(new_v)

@@ -3,10 +3,10 @@
 use std::ops::RangeInclusive;
 
 use flashcore_runtime::check::{expect_device, expect_dtype, expect_rank, expect_shape, invalid};
-use flashcore_runtime::{DType, Device, Float, Format, Mistake, Result, View};
+use flashcore_runtime::{DType, Device, Format, Mistake, Result, View};
 
 use super::axes::{canonical, extents};
-use super::descriptor::{MAX_HEAD_DIM, MAX_LENGTH, Sizes, Storage};
+use super::descriptor::{MAX_HEAD_DIM, MAX_LENGTH, Sizes, Storage, output_float};
 use super::inputs::Tables;
 use super::options::Layout;
 
@@ -67,7 +67,7 @@ impl<'a> Batch<'a> {
             expect_within("k", "a page size", key_rows, 1..=MAX_LENGTH)?;
         }
         let storage = Storage {
-            float: if let Format::Float(float) = query { float } else { Float::BF16 },
+            float: output_float(query),
             query,
             cache,
             latent: false,
@@ -91,7 +91,7 @@ fn canonical_cache([given_k, given_v]: [View; 2], layout: Layout, packed: bool) 
     let k = canonical("k", given_k, layout, packed)?;
     let v = canonical("v", given_v, layout, packed)?;
     if v.shape()[..3] != k.shape()[..3] {
-        let expected = format!("the shape of k, {:?}, but for the head size", given_k.shape());
+        let expected = format!("the keys' shape, {:?}, but for the head size", given_k.shape());
         return Err(invalid(Mistake::Shape, "v", expected, format!("{:?}", given_v.shape())));
     }
     Ok([k, v])
@@ -111,10 +111,10 @@ impl Tables<'_> {
             return Ok(());
         }
         if self.kv_lens.is_none() {
-            return Err(invalid(Mistake::Value, "kv_lens", "the sequences' lengths beside page_table", "none"));
+            return Err(invalid(Mistake::Value, "kv_lens", "the sequences' lengths beside a page table", "none"));
         }
         if self.cu_seqlens_k.is_some() {
-            return Err(invalid(Mistake::Value, "cu_seqlens_k", "none beside page_table", "both"));
+            return Err(invalid(Mistake::Value, "cu_seqlens_k", "none beside a page table", "both"));
         }
         Ok(())
     }

@@ -8,9 +8,8 @@ use super::axes::{canonical, with_column};
 use super::batch::{Batch, expect_table};
 use super::descriptor::{Access, MAX_LENGTH, MaskType, Problem, Scoring};
 use super::dropout::Dropout;
-use super::inputs::AttentionInputs;
+use super::inputs::{AttentionInputs, Serving};
 use super::options::{Alignment, Options};
-use super::serving::Serving;
 use crate::expression::Bound;
 
 /// Validated inputs. Every view is `[batch, head, row, column]`, with a stride of zero where it broadcasts.
@@ -54,11 +53,11 @@ impl<'a> Call<'a> {
         let storage = batch.storage;
         let query_heads = q.shape()[1];
         if !query_heads.is_multiple_of(storage.kv_heads) || query_heads > MAX_LENGTH {
-            let expected = format!("a multiple of the {} heads of k, up to 2^29", storage.kv_heads);
+            let expected = format!("a multiple of the {} KV heads, up to 2^29", storage.kv_heads);
             return Err(invalid(Mistake::Shape, "q", expected, format!("{query_heads} heads")));
         }
         let mut scoring = scoring(options, inputs, storage.head_dim)?;
-        let blocks = inputs.block_mask.map(|(view, _)| view).zip(scoring.block_mask);
+        let blocks = inputs.block_mask.zip(scoring.block_mask);
         if let Some(mask) = &inputs.mask {
             batch.limit_lengths_to(mask, [1, 1]);
         }
@@ -199,7 +198,7 @@ impl<'a> Call<'a> {
 
 /// All of the scoring but the mask's type.
 fn scoring(options: &Options, inputs: &AttentionInputs, head_dim: usize) -> Result<Scoring> {
-    let block = inputs.block_mask.map(|(_, block)| block);
+    let block = inputs.block_mask.map(|_| inputs.block_shape);
     if let Some(block) = block.filter(|block| block.contains(&0)) {
         return Err(invalid(Mistake::Shape, "block_mask", "a block shape of at least 1x1", format!("{block:?}")));
     }
@@ -223,7 +222,9 @@ fn scoring(options: &Options, inputs: &AttentionInputs, head_dim: usize) -> Resu
 
 fn expect_alignment(options: &Options, problem: &Problem) -> Result<()> {
     let is_positional = options.causal || options.window != [None; 2] || problem.scoring.alibi;
-    let lengths_may_differ = problem.is_ragged() || problem.sizes.max_queries != problem.sizes.max_keys;
+    // `kv_starts` moves no place, since places still count from key 0.
+    let has_lengths = problem.may_skip_rows() || problem.storage.packed_keys || problem.storage.has_kv_lens;
+    let lengths_may_differ = has_lengths || problem.sizes.max_queries != problem.sizes.max_keys;
     if is_positional && lengths_may_differ && options.alignment.is_none() {
         let expected = "top-left or bottom-right, as a causal mask, a window or ALiBi needs when a sequence's queries \
                         and keys may differ in number";

@@ -303,6 +303,11 @@ impl Problem {
     }
 }
 
+/// The type of the output, and of the products, for queries of `format`.
+pub(super) fn output_float(format: Format) -> Float {
+    if let Format::Float(float) = format { float } else { Float::BF16 }
+}
+
 impl Storage {
     /// The bytes that a key and its value take in the cache.
     pub fn key_bytes(&self) -> usize {

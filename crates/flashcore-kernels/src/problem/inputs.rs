@@ -1,8 +1,9 @@
 //! The tensors of an attention call, as the caller gives them.
 
-use flashcore_runtime::View;
+use flashcore_runtime::check::invalid;
+use flashcore_runtime::{DType, Format, Mistake, Result, View};
 
-use super::serving::Serving;
+use super::descriptor::output_float;
 use crate::expression::Captures;
 
 /// The tensors that attention reads. A `(q, k, v)` tuple converts into it.
@@ -27,7 +28,8 @@ pub struct AttentionInputs<'a> {
     pub(crate) k: View<'a>,
     pub(crate) v: View<'a>,
     pub(crate) mask: Option<View<'a>>,
-    pub(crate) block_mask: Option<(View<'a>, [usize; 2])>,
+    pub(crate) block_mask: Option<View<'a>>,
+    pub(crate) block_shape: [usize; 2],
     pub(crate) full_blocks: Option<View<'a>>,
     pub(crate) block_mask_lengths: Option<[usize; 2]>,
     pub(crate) captures: Option<&'a Captures<'a>>,
@@ -50,6 +52,24 @@ pub(crate) struct Tables<'a> {
     pub page_table: Option<View<'a>>,
 }
 
+/// The scales of 8-bit queries, keys and values. Once checked, each is `[batch, head, 1, 1]`. A missing one is 1.
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct Scales<'a> {
+    pub q: Option<View<'a>>,
+    pub k: Option<View<'a>>,
+    pub v: Option<View<'a>>,
+}
+
+/// Once checked, the two tables are `[batch, 1, row, entry]`, with the batches and rows of `q`.
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct Serving<'a> {
+    pub scales: Scales<'a>,
+    /// The columns of a key that are its value.
+    pub latent: Option<usize>,
+    pub key_indices: Option<View<'a>>,
+    pub draft_mask: Option<View<'a>>,
+}
+
 impl<'a> AttentionInputs<'a> {
     /// `q` is `[B, Hq, Sq, D]`, `k` is `[B, Hkv, Sk, D]` and `v` is `[B, Hkv, Sk, Dv]`, in the default layout. Query
     /// head `h` reads KV head `h / (Hq / Hkv)`.
@@ -63,6 +83,7 @@ impl<'a> AttentionInputs<'a> {
             v: v.into(),
             mask: None,
             block_mask: None,
+            block_shape: [0; 2],
             full_blocks: None,
             block_mask_lengths: None,
             captures: None,
@@ -83,7 +104,12 @@ impl<'a> AttentionInputs<'a> {
 
     /// A bool mask over blocks of `[queries, keys]`, which broadcasts to `[B, Hq, ⌈Sq / queries⌉, ⌈Sk / keys⌉]`.
     pub fn block_mask(self, mask: impl Into<View<'a>>, block: [usize; 2]) -> Self {
-        Self { block_mask: Some((mask.into(), block)), ..self }
+        Self { block_mask: Some(mask.into()), block_shape: block, ..self }
+    }
+
+    /// The `[queries, keys]` in a block, for a block mask that came through [`Self::set`].
+    pub fn set_block_shape(&mut self, block: [usize; 2]) {
+        self.block_shape = block;
     }
 
     /// A bool mask over the blocks of [`Self::block_mask`]: those in which the mask rule shows every score, and so need
@@ -155,6 +181,79 @@ impl<'a> AttentionInputs<'a> {
     /// cache with the heads first, pass views with axes 1 and 2 transposed.
     pub fn page_table(self, table: impl Into<View<'a>>) -> Self {
         Self { tables: Tables { page_table: Some(table.into()), ..self.tables }, ..self }
+    }
+
+    /// For a latent cache, as in DeepSeek's MLA: there is no `v`, and a key's value is its first `value_dim` columns.
+    ///
+    /// ```
+    /// # use flashcore_kernels::AttentionInputs;
+    /// # use flashcore_runtime::{DType, Device, Tensor};
+    /// let device = Device::best()?;
+    /// let q = Tensor::zeros(&device, DType::BF16, &[1, 16, 1, 576])?;
+    /// let cache = Tensor::zeros(&device, DType::E4M3, &[1, 1, 1000, 576])?;
+    /// let scale = Tensor::from_slice(&device, &[0.02_f32], &[1])?;
+    /// let inputs = AttentionInputs::latent(&q, &cache, 512).k_scale(&scale);
+    /// # Ok::<(), flashcore_runtime::Error>(())
+    /// ```
+    pub fn latent(q: impl Into<View<'a>>, k: impl Into<View<'a>>, value_dim: usize) -> Self {
+        let k = k.into();
+        let mut inputs = Self::new(q, k, k);
+        inputs.serving.latent = Some(value_dim);
+        inputs
+    }
+
+    /// f32, broadcast to `[B, Hq]`: an 8-bit query is what `q` holds times this. The default is 1.
+    pub fn q_scale(mut self, scale: impl Into<View<'a>>) -> Self {
+        self.serving.scales.q = Some(scale.into());
+        self
+    }
+
+    /// f32, broadcast to `[B, Hkv]`: an 8-bit key is what `k` holds times this. The default is 1.
+    pub fn k_scale(mut self, scale: impl Into<View<'a>>) -> Self {
+        self.serving.scales.k = Some(scale.into());
+        self
+    }
+
+    /// As [`Self::k_scale`], for `v`. A latent cache's values have the keys' scale.
+    pub fn v_scale(mut self, scale: impl Into<View<'a>>) -> Self {
+        self.serving.scales.v = Some(scale.into());
+        self
+    }
+
+    /// i32, `[B, Sq, N]`, or `[tokens, N]` beside packed queries: each query sees only these keys of its sequence, in all
+    /// heads, and no other key is read. They come in any order, and one that is listed twice counts twice; -1 is an
+    /// empty slot.
+    pub fn key_indices(mut self, indices: impl Into<View<'a>>) -> Self {
+        self.serving.key_indices = Some(indices.into());
+        self
+    }
+
+    /// bool, `[B, Sq, N]` or `[Sq, N]`, or `[tokens, N]` beside packed queries: a tree of draft tokens. A sequence's last
+    /// keys are those of its own queries, and a query sees the `j`th of them only if its entry `j` is true or `j ≥ N`.
+    pub fn draft_mask(mut self, mask: impl Into<View<'a>>) -> Self {
+        self.serving.draft_mask = Some(mask.into());
+        self
+    }
+
+    /// The type and shape of `out`: those of `q`, with the head size of `v`, and bf16 if `q` has 8 bits. `lse` is f32, and
+    /// lacks the last axis. Nothing is checked until the call runs.
+    pub fn output(&self) -> (DType, Vec<usize>) {
+        let dtype = Format::of(self.q.dtype()).map_or(self.q.dtype(), |format| output_float(format).dtype());
+        let mut shape = self.q.shape().to_vec();
+        shape.pop();
+        shape.extend(self.v.shape().last().map(|&columns| columns.min(self.serving.latent.unwrap_or(columns))));
+        (dtype, shape)
+    }
+
+    /// `v`, which for a latent cache is a part of `k`.
+    pub(super) fn values(&self) -> Result<View<'a>> {
+        let Some(value_dim) = self.serving.latent else { return Ok(self.v) };
+        // The check on k's axes follows.
+        let Some(&head_dim) = self.k.shape().last() else { return Ok(self.k) };
+        if !(1..=head_dim).contains(&value_dim) {
+            return Err(invalid(Mistake::Shape, "latent", format!("1 to the {head_dim} columns of a key"), value_dim));
+        }
+        self.k.narrow(self.k.shape().len() - 1, 0..value_dim)
     }
 }
 

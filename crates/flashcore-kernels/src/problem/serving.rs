@@ -1,4 +1,4 @@
-//! The inputs that only inference has: 8-bit values with their scales, latent caches, selected keys and draft tokens.
+//! Checks the inputs that only inference has: 8-bit values with their scales, latent caches, selected keys and draft tokens.
 
 use flashcore_runtime::check::{expect_device, expect_dtype, invalid, padded};
 use flashcore_runtime::{DType, Device, Float, Format, Mistake, Result, View};
@@ -6,90 +6,7 @@ use flashcore_runtime::{DType, Device, Float, Format, Mistake, Result, View};
 use super::axes::extents;
 use super::batch::Batch;
 use super::descriptor::{MAX_LENGTH, Problem, Scoring, Storage};
-use super::inputs::AttentionInputs;
-
-/// The scales of 8-bit queries, keys and values. Once checked, each is `[batch, head, 1, 1]`. A missing one is 1.
-#[derive(Clone, Copy, Debug, Default)]
-pub(crate) struct Scales<'a> {
-    pub q: Option<View<'a>>,
-    pub k: Option<View<'a>>,
-    pub v: Option<View<'a>>,
-}
-
-/// Once checked, the two tables are `[batch, 1, row, entry]`, with the batches and rows of `q`.
-#[derive(Clone, Copy, Debug, Default)]
-pub(crate) struct Serving<'a> {
-    pub scales: Scales<'a>,
-    /// The columns of a key that are its value.
-    pub latent: Option<usize>,
-    pub key_indices: Option<View<'a>>,
-    pub draft_mask: Option<View<'a>>,
-}
-
-impl<'a> AttentionInputs<'a> {
-    /// For a latent cache, as in DeepSeek's MLA: there is no `v`, and a key's value is its first `value_dim` columns.
-    ///
-    /// ```
-    /// # use flashcore_kernels::AttentionInputs;
-    /// # use flashcore_runtime::{DType, Device, Tensor};
-    /// let device = Device::best()?;
-    /// let q = Tensor::zeros(&device, DType::BF16, &[1, 16, 1, 576])?;
-    /// let cache = Tensor::zeros(&device, DType::E4M3, &[1, 1, 1000, 576])?;
-    /// let scale = Tensor::from_slice(&device, &[0.02_f32], &[1])?;
-    /// let inputs = AttentionInputs::latent(&q, &cache, 512).k_scale(&scale);
-    /// # Ok::<(), flashcore_runtime::Error>(())
-    /// ```
-    pub fn latent(q: impl Into<View<'a>>, k: impl Into<View<'a>>, value_dim: usize) -> Self {
-        let k = k.into();
-        let mut inputs = Self::new(q, k, k);
-        inputs.serving.latent = Some(value_dim);
-        inputs
-    }
-
-    /// f32, broadcast to `[B, Hq]`: an 8-bit query is what `q` holds times this. The default is 1.
-    pub fn q_scale(mut self, scale: impl Into<View<'a>>) -> Self {
-        self.serving.scales.q = Some(scale.into());
-        self
-    }
-
-    /// f32, broadcast to `[B, Hkv]`: an 8-bit key is what `k` holds times this. The default is 1.
-    pub fn k_scale(mut self, scale: impl Into<View<'a>>) -> Self {
-        self.serving.scales.k = Some(scale.into());
-        self
-    }
-
-    /// As [`Self::k_scale`], for `v`. A latent cache's values have the keys' scale.
-    pub fn v_scale(mut self, scale: impl Into<View<'a>>) -> Self {
-        self.serving.scales.v = Some(scale.into());
-        self
-    }
-
-    /// i32, `[B, Sq, N]`, or `[tokens, N]` beside packed queries: each query sees only these keys of its sequence, in all
-    /// heads, and no other key is read. They come in any order, and one that is listed twice counts twice; -1 is an
-    /// empty slot.
-    pub fn key_indices(mut self, indices: impl Into<View<'a>>) -> Self {
-        self.serving.key_indices = Some(indices.into());
-        self
-    }
-
-    /// bool, `[B, Sq, N]` or `[Sq, N]`, or `[tokens, N]` beside packed queries: a tree of draft tokens. A sequence's last
-    /// keys are those of its own queries, and a query sees the `j`th of them only if its entry `j` is true or `j ≥ N`.
-    pub fn draft_mask(mut self, mask: impl Into<View<'a>>) -> Self {
-        self.serving.draft_mask = Some(mask.into());
-        self
-    }
-
-    /// `v`, which for a latent cache is a part of `k`.
-    pub(super) fn values(&self) -> Result<View<'a>> {
-        let Some(value_dim) = self.serving.latent else { return Ok(self.v) };
-        // The check on k's axes follows.
-        let Some(&head_dim) = self.k.shape().last() else { return Ok(self.k) };
-        if !(1..=head_dim).contains(&value_dim) {
-            return Err(invalid(Mistake::Shape, "latent", format!("1 to the {head_dim} columns of k"), value_dim));
-        }
-        self.k.narrow(self.k.shape().len() - 1, 0..value_dim)
-    }
-}
+use super::inputs::{Scales, Serving};
 
 impl<'a> Serving<'a> {
     /// `q` is canonical.
@@ -114,8 +31,8 @@ fn expect_types_to_match(storage: &Storage) -> Result<()> {
     let expected = match (storage.query, storage.cache) {
         (_, Format::Float8(_)) | (Format::Float(Float::F32), _) => return Ok(()),
         (query, cache) if query == cache => return Ok(()),
-        (Format::Float8(_), _) => "type e4m3 or e5m2, as q has 8 bits".into(),
-        (query, _) => format!("type {query}, as for q, or e4m3 or e5m2"),
+        (Format::Float8(_), _) => "type e4m3 or e5m2, as the queries have 8 bits".into(),
+        (query, _) => format!("type {query}, as for the queries, or e4m3 or e5m2"),
     };
     Err(invalid(Mistake::DType, "k", expected, storage.cache))
 }
@@ -135,7 +52,12 @@ impl<'a> Scales<'a> {
         }
         match self.v {
             Some(_) if latent => {
-                return Err(invalid(Mistake::Value, "v_scale", "none, as a latent cache has only k_scale", "one"));
+                return Err(invalid(
+                    Mistake::Value,
+                    "v_scale",
+                    "none, as a latent cache has only the keys' scale",
+                    "one",
+                ));
             }
             Some(view) => checked.v = Some(scale("v_scale", view, cache, [sequences, kv_heads], device)?),
             None if latent => checked.v = checked.k,
@@ -207,7 +129,7 @@ impl Problem {
     pub(crate) fn expect_trainable(&self, feature: &str) -> Result<()> {
         let Storage { query, cache, latent, .. } = self.storage;
         if query.is_8_bit() || cache != query {
-            let expected = format!("the type of q, and 16 or 32 bits, with {feature}");
+            let expected = format!("the queries' type, and 16 or 32 bits, with {feature}");
             return Err(invalid(Mistake::DType, "k", expected, cache));
         }
         let inputs = [

@@ -114,7 +114,7 @@ fn windows_over_stale_caches_on_gpus() {
         (PLAIN, "sm90_attention_128"),
         (PLAIN, "sm80_attention_64"),
         (NARROW, "sm90_attention_64"),
-        (NARROW, "thin"),
+        (NARROW, "decode"),
         (ALL_IN_8_BITS, "sm90_attention_fp8"),
         (Menu { page_sizes: &[0, 16], ..PLAIN_LATENT }, "sm90_attention_latent"),
     ];
@@ -126,9 +126,9 @@ fn narrow_caches_on_gpus() {
     check_on_gpus(&[
         (NARROW, "sm90_attention_128"),
         (NARROW, "sm90_attention_64"),
-        (NARROW, "thin"),
+        (NARROW, "decode"),
         (NARROW, "sm80_attention_64"),
-        (WIDE_QUERIES, "thin"),
+        (WIDE_QUERIES, "decode"),
         (NARROW, "portable"),
     ]);
 }
@@ -140,12 +140,12 @@ fn products_in_8_bits_on_gpus() {
 
 #[test]
 fn latent_caches_on_gpus() {
-    check_on_gpus(&[(LATENT, "sm90_attention_latent"), (PLAIN_LATENT, "sm90_attention_latent_128"), (LATENT, "thin")]);
+    check_on_gpus(&[(LATENT, "sm90_attention_latent"), (PLAIN_LATENT, "sm90_attention_latent_128"), (LATENT, "decode")]);
 }
 
 #[test]
 fn selected_keys_on_gpus() {
-    check_on_gpus(&[(SELECTED, "thin"), (SELECTED_LATENT, "sm90_attention_latent"), (SELECTED, "portable")]);
+    check_on_gpus(&[(SELECTED, "decode"), (SELECTED_LATENT, "sm90_attention_latent"), (SELECTED, "portable")]);
 }
 
 #[test]

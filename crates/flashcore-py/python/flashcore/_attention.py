@@ -6,24 +6,22 @@ import torch
 from torch import Tensor, empty_like, get_num_threads
 
 from . import _native
-from ._call import OPTIONAL_TENSORS, TABLES, Call, has_rows_first, hooks, schema_after, tensor_places
-from ._gradients import NO_SECOND_DERIVATIVES, backward, gradients_at, keep, keep_for_backward
+from ._call import Call, flatten, has_rows_first, hooks, schema_after, unflatten
+from ._errors import alias_of, latest_aliases, rename_argument
+from ._gradients import NO_SECOND_DERIVATIVES, keep, kept_gradients
 from ._operators import autocast_bias, define
 from ._private import is_autocasting, is_transforming
-from ._routing import DIRECT, DISPATCHER, autocast, expect_tensors, ignores_default_device, route_of
+from ._routing import DIRECT, DISPATCHER, autocast, expect_tensors, ignores_default_device, is_dense, route_of
 from ._sharded import attend_sharded, is_sharded
-from ._spelling import latest_spelling, respelled
 from ._vmap import map_attention
 
 _SEED_WORDS = 2
-_TABLE_FIELDS = slice(Call._fields.index(TABLES[0]), Call._fields.index(TABLES[-1]) + 1)
 
 
 def _route(call: Call) -> int:
-    if call.rules:
-        tables: Any = call[_TABLE_FIELDS]
-        return route_of(call.q, call.k, call.v, call.mask, call.alibi_slopes, call.sinks, *tables)
-    return route_of(call.q, call.k, call.v, call.mask, call.alibi_slopes, call.sinks)
+    if call.inputs or call.captures:
+        return route_of(call.q, call.k, call.v, call.mask, *call.inputs.values(), *call.captures)
+    return route_of(call.q, call.k, call.v, call.mask)
 
 
 @ignores_default_device
@@ -57,8 +55,8 @@ def _results_by(route: int, call: Call, follows_autocast: bool) -> tuple[Tensor,
         return _results(call)
     if call.dropout:
         call = seeded(call)
-    places = tensor_places(call)
-    return _Recorded.apply(call, places, *[call[place] for place in places])
+    flat = flatten(call)
+    return _Recorded.apply(call, flat[1:], *flat[0])
 
 
 def _dispatch(call: Call, follows_autocast: bool) -> tuple[Tensor, Tensor]:
@@ -67,10 +65,10 @@ def _dispatch(call: Call, follows_autocast: bool) -> tuple[Tensor, Tensor]:
         return attend_sharded(call, attend_with_lse, follows_autocast)
     if follows_autocast:
         call = _autocast(call)
-    call = seeded(call)
+    flat = flatten(seeded(call))
     if not torch.compiler.is_compiling() and is_transforming():
-        return _Transformable.apply(*call)
-    return operator(*call)
+        return _Transformable.apply(flat[1:], *flat[0])
+    return operator(*flat)
 
 
 def _autocast(call: Call) -> Call:
@@ -86,25 +84,24 @@ def _autocast(call: Call) -> Call:
 
 def seeded(call: Call) -> Call:
     """PyTorch's own generator draws the seed, so checkpointing, compilers and graphs treat it as any random tensor."""
-    if not call.dropout or call.dropout_seed is not None:
+    if not call.dropout or call.has("dropout_seed"):
         return call
     seed = torch.randint(torch.iinfo(torch.int32).max, (_SEED_WORDS,), dtype=torch.int32, device=call.q.device)
-    return call._replace(dropout_seed=seed)
+    return call.with_inputs(dropout_seed=seed)
 
 
 def _expect_types(call: Call) -> None:
     """The dispatcher's own complaints would use the operator's names."""
-    try:
-        expect_tensors(q=call.q, k=call.k, v=call.v)
-        expect_tensors(**{name: getattr(call, name) for name in OPTIONAL_TENSORS if getattr(call, name) is not None})
-        if isinstance(call.scale, (str, tuple, list)):
-            raise TypeError(f"scale: expected a number, got {type(call.scale).__name__}")
-    except (TypeError, NotImplementedError) as error:
-        raise respelled(error, call.spelling) from None
+    optional = {name: tensor for name, tensor in {"mask": call.mask, **call.inputs}.items() if tensor is not None}
+    for name, tensor in {"q": call.q, "k": call.k, "v": call.v, **optional}.items():
+        if not is_dense(tensor):
+            expect_tensors(**{alias_of(name, call.aliases): tensor})
+    if isinstance(call.scale, (str, tuple, list)):
+        raise TypeError(f"{alias_of('scale', call.aliases)}: expected a number, got {type(call.scale).__name__}")
 
 
 def _new_out(call: Call) -> Tensor:
-    """Shapes that make no sense are left for the kernel's checks to name."""
+    """As `AttentionInputs::output`, but for symbolic shapes too. The kernel's checks name any that make no sense."""
     q = call.q
     if q is None or call.v is None:
         _expect_types(call)
@@ -136,13 +133,14 @@ def run(call: Call, out: Tensor, lse: Tensor | None) -> None:
             call = hook(call)
         _native.attention(get_num_threads(), call, out, lse)
     except (TypeError, ValueError) as error:
-        raise respelled(error, call.spelling) from error.__cause__
-    if call.kv_lens is not None or call.cu_seqlens_q is not None:
-        latest_spelling[0] = call.spelling
+        rename_argument(error, call.aliases)
+        raise
+    if call.inputs and (call.has("kv_lens") or call.has("cu_seqlens_q")):
+        latest_aliases[0] = call.aliases
 
 
-def _compute(*fields: Any) -> tuple[Tensor, Tensor]:
-    return _results(Call(*fields))
+def _compute(*flat: Any) -> tuple[Tensor, Tensor]:
+    return _results(unflatten(*flat))
 
 
 def _results(call: Call) -> tuple[Tensor, Tensor]:
@@ -152,51 +150,63 @@ def _results(call: Call) -> tuple[Tensor, Tensor]:
     return out, lse
 
 
-def _fake(*fields: Any) -> tuple[Tensor, Tensor]:
-    call = Call(*fields)
+def _fake(*flat: Any) -> tuple[Tensor, Tensor]:
+    call = unflatten(*flat)
     return _new_out(call), _new_lse(call)
 
 
-def _vmap(info: Any, axes: tuple[int | None, ...], *fields: Any) -> tuple[tuple[Tensor, Tensor], tuple[int, int]]:
-    mapped = {name: axis for name, axis in zip(Call._fields, axes, strict=False) if axis is not None}
-    return map_attention(operator, Call(*fields), mapped, info.batch_size), (0, 0)
+def _vmap(info: Any, axes: tuple[Any, ...], *flat: Any) -> tuple[tuple[Tensor, Tensor], tuple[int, int]]:
+    return map_attention(operator, flat, axes, info.batch_size), (0, 0)
+
+
+def _keep_arguments(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
+    keep(ctx, inputs[0], inputs[1:], output)
+
+
+def _backward(ctx: Any, d_out: Tensor | None, d_lse: Tensor | None) -> tuple[Any, ...]:
+    """A gradient for each argument that the dispatcher passed."""
+    needs = ctx.needs_input_grad
+    return kept_gradients(ctx, needs[0], d_out, d_lse), *[None] * (len(needs) - 1)
 
 
 _compute.__signature__ = schema_after({}, tuple[Tensor, Tensor])  # type: ignore[attr-defined]
 operator = define("attention", _compute, _fake)
 torch.library.register_vmap(operator, _vmap)
-torch.library.register_autograd(operator, backward, setup_context=keep_for_backward)
+torch.library.register_autograd(operator, _backward, setup_context=_keep_arguments)
 
 
 class _Recorded(torch.autograd.Function):
-    """A call on plain tensors that records a gradient. Only those, at `places` in the call, pass through autograd."""
+    """A call on plain tensors that records a gradient. `tensors` and `rest` are its flat form."""
 
     @staticmethod
-    def forward(ctx: Any, call: Call, places: list[int], *tensors: Tensor) -> Any:
+    def forward(ctx: Any, call: Call, rest: tuple[Any, ...], *tensors: Tensor) -> Any:
         results = _results(call)
-        keep(ctx, call, places, results)
+        keep(ctx, tensors, rest, results)
         return results
 
     @staticmethod
     def backward(ctx: Any, *upstream: Any) -> Any:
-        return None, None, *gradients_at(ctx, ctx.needs_input_grad[2:], *upstream)
+        return None, None, *kept_gradients(ctx, ctx.needs_input_grad[2:], *upstream)
 
 
 class _Transformable(torch.autograd.Function):
     """The operator for `torch.func`, which does not take an operator's own rule for gradients."""
 
     generate_vmap_rule = True
-    setup_context = staticmethod(keep_for_backward)
 
     @staticmethod
-    def forward(*fields: Any) -> Any:
-        return operator(*fields)
+    def forward(rest: tuple[Any, ...], *tensors: Tensor) -> Any:
+        return operator(list(tensors), *rest)
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
+        keep(ctx, inputs[1:], inputs[0], output)
 
     @staticmethod
     def backward(ctx: Any, *upstream: Any) -> Any:
         with torch.no_grad():
-            gradients = backward(ctx, *upstream)
-        return tuple(x if x is None else _Final.apply(x, *ctx.saved_tensors[:2], *upstream) for x in gradients)
+            gradients = kept_gradients(ctx, ctx.needs_input_grad[1:], *upstream)
+        return None, *(x if x is None else _Final.apply(x, *ctx.saved_tensors[:2], *upstream) for x in gradients)
 
 
 class _Final(torch.autograd.Function):

@@ -1,94 +1,116 @@
-"""All that an attention call is made of."""
+"""All that an attention call is made of, and the flat form in which operators and autograd take it."""
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from torch import Tensor
 
+from . import _native
+
+_INPUTS = _native.attention_inputs()
+# Each optional input's axes, as `Input::axes` in Rust gives them: "bhqk" is [batch, heads, queries, keys].
+INPUT_AXES = {name: axes for name, axes, _ in _INPUTS}
+# What `flatten` calls each tensor that rules capture.
+CAPTURE = "capture"
+DIFFERENTIABLE = ("q", "k", "v", CAPTURE, *[name for name, _, has_gradient in _INPUTS if has_gradient])
+
+_NO_INPUTS: dict[str, Tensor | None] = {}
+
 
 class Call(NamedTuple):
-    """The arguments of the operator `flashcore::attention`, which `call.rs` reads in this order.
-
-    Exported programs name the operator, so a new field goes last and has a default. `docs/attention.md` has the shapes.
-    """
+    """The arguments of attention, which `call.rs` reads in this order. `docs/attention.md` has the shapes."""
 
     q: Tensor
     k: Tensor
     v: Tensor
+    mask: Tensor | None = None
+    # The other optional tensors, by their names in `INPUT_AXES`. Calls may share one dict, so it is never changed.
+    inputs: dict[str, Tensor | None] = _NO_INPUTS
+    # The tensors that `rules` reads.
+    captures: tuple[Tensor, ...] = ()
+
     heads_first: bool = False
-    bottom_right: bool = True
+    # With None, a call is refused if the alignment would matter.
+    bottom_right: bool | None = True
     scale: float | None = None
     # The keys that a query sees on each side of its own place. -1 is unbounded, and an `after` of 0 is causal.
     before: int = -1
     after: int = -1
-    mask: Tensor | None = None
     softcap: float = 0.0
-    alibi_slopes: Tensor | None = None
-    sinks: Tensor | None = None
-    kv_lens: Tensor | None = None
-    cu_seqlens_q: Tensor | None = None
-    cu_seqlens_k: Tensor | None = None
-    page_table: Tensor | None = None
-    # What errors call these fields: see `respelled`.
-    spelling: str = ""
     dropout: float = 0.0
-    q_lens: Tensor | None = None
-    kv_starts: Tensor | None = None
-    block_rows: int = 1
-    block_columns: int = 1
-    block_mask: Tensor | None = None
     batch_invariant: bool = False
-    # Inductor passes fields by name, beside a `kernel` of its own.
-    kernel_name: str | None = None
-    # Two int32, drawn for each call that has dropout.
-    dropout_seed: Tensor | None = None
-    q_scale: Tensor | None = None
-    k_scale: Tensor | None = None
-    v_scale: Tensor | None = None
-    key_indices: Tensor | None = None
-    draft_mask: Tensor | None = None
     share_prefixes: bool = False
-    full_blocks: Tensor | None = None
-    # The text of a `Trace`, and what that captures.
+    # Inductor passes arguments by name, beside a `kernel` of its own.
+    kernel_name: str | None = None
+    # The queries and keys in a block of the block mask, and in the whole `BlockMask` that it was read from.
+    block_size: list[int] | None = None
+    block_mask_lengths: list[int] | None = None
+    # The text of a `Trace`, and the numbers that it captures.
     rules: str = ""
     rule_scalars: list[float] | None = None
-    table_0: Tensor | None = None
-    table_1: Tensor | None = None
-    table_2: Tensor | None = None
-    table_3: Tensor | None = None
-    table_4: Tensor | None = None
-    table_5: Tensor | None = None
-    table_6: Tensor | None = None
-    table_7: Tensor | None = None
-    # The queries and keys of the `BlockMask` that `block_mask` was read from.
-    block_mask_lengths: list[int] | None = None
+    # The caller's names for its arguments: see `_errors.py`.
+    aliases: str = ""
+
+    def get(self, name: str) -> Tensor | None:
+        return self.inputs.get(name)
+
+    def has(self, name: str) -> bool:
+        return self.inputs.get(name) is not None
+
+    def with_inputs(self, **inputs: Tensor | None) -> "Call":
+        return self._replace(inputs={**self.inputs, **inputs})
 
 
-OPTIONAL_TENSORS = tuple(name for name, kind in Call.__annotations__.items() if kind == Tensor | None)
-TABLES = tuple(name for name in Call._fields if name.startswith("table_"))
-TENSORS = ("q", "k", "v", *OPTIONAL_TENSORS)
-_TENSOR_PLACES = tuple(Call._fields.index(name) for name in TENSORS)
+_FIRST_OPTION = Call._fields.index("heads_first")
 
 # Each sees every call just before it runs, also from a compiled graph, and may change it. `_modes.py` fills this.
 hooks: list[Callable[[Call], Call]] = []
 
 
+def flatten(call: Call) -> tuple[Any, ...]:
+    """The operator's arguments: a list of all the call's tensors, their names in one string, and its options."""
+    tensors = [call.q, call.k, call.v]
+    names = "q k v"
+    if call.mask is not None:
+        tensors.append(call.mask)
+        names += " mask"
+    for name, tensor in call.inputs.items():
+        if tensor is not None:
+            tensors.append(tensor)
+            names += " " + name
+    for tensor in call.captures:
+        tensors.append(tensor)
+        names += " " + CAPTURE
+    return tensors, names, *call[_FIRST_OPTION:]
+
+
+def unflatten(tensors: Sequence[Any], names: str, *options: Any) -> Call:
+    if len(tensors) == 3:
+        return Call(*tensors, None, _NO_INPUTS, (), *options)  # type: ignore[call-arg]
+    inputs = dict(zip(names.split()[3:], tensors[3:], strict=True))
+    inputs.pop(CAPTURE, None)
+    captures = tuple(tensors[len(tensors) - names.count(CAPTURE) :])
+    return Call(tensors[0], tensors[1], tensors[2], inputs.pop("mask", None), inputs, captures, *options)
+
+
 def schema_after(first: dict[str, Any], result: Any) -> inspect.Signature:
-    """The signature, from which PyTorch infers an operator's schema, of these typed arguments and then a call's."""
+    """The signature, from which PyTorch infers an operator's schema, of these typed arguments and then a flat call."""
     kind = inspect.Parameter.POSITIONAL_OR_KEYWORD
-    leading = [inspect.Parameter(name, kind, annotation=annotation) for name, annotation in first.items()]
-    return inspect.Signature([*leading, *inspect.signature(Call).parameters.values()], return_annotation=result)
+    annotations = {**first, "tensors": list[Tensor], "names": str}
+    leading = [inspect.Parameter(name, kind, annotation=annotation) for name, annotation in annotations.items()]
+    options = list(inspect.signature(Call).parameters.values())[_FIRST_OPTION:]
+    return inspect.Signature([*leading, *options], return_annotation=result)
 
 
-def tensor_places(call: Call) -> list[int]:
-    """The indices of the tensors that it has."""
-    return [place for place in _TENSOR_PLACES if call[place] is not None]
+def is_batched(call: Call) -> bool:
+    """Whether neither queries nor keys are packed or paged."""
+    return not (call.has("cu_seqlens_q") or call.has("cu_seqlens_k") or call.has("page_table"))
 
 
 def has_rows_first(call: Call) -> bool:
     """Whether the axes of the kernels' `lse` are swapped from those of Python's."""
-    return call.q.dim() > 2 and (call.cu_seqlens_q is not None or not call.heads_first)
+    return call.q.dim() > 2 and (not call.heads_first or call.has("cu_seqlens_q"))
 
 
 def window_sides(name: str, window: tuple[int, int], causal: bool) -> tuple[int, int]:

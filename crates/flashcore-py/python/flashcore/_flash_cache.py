@@ -9,7 +9,7 @@ from typing_extensions import Unpack
 from ._attention import attend, attend_by, attend_with_lse
 from ._call import window_sides
 from ._flash_call import (
-    SPELLING,
+    ALIASES,
     CacheExtras,
     checked_extras,
     descale,
@@ -22,7 +22,7 @@ from ._operators import Unserved
 from ._rotary import append_and_rotate
 from ._routing import DIRECT, expect_tensors, ignores_default_device, route_of
 
-_SPELLING = f"{SPELLING} k=k_cache v=v_cache kv_lens=cache_seqlens"
+_ALIASES = f"{ALIASES} k=k_cache v=v_cache kv_lens=cache_seqlens"
 _NO_GRADIENT = (
     "flash_attn_with_kvcache has no gradient for new keys and values, for the caches that they go into, or through "
     "rotary embeddings; detach those, or train with flash_attn_func"
@@ -73,10 +73,10 @@ def flash_attn_with_kvcache(
         extras = checked_extras(extras)
 
     batch, cache_rows = _batch_sizes(q, k_cache, cu_seqlens_q)
-    spelling = _SPELLING
+    aliases = _ALIASES
     if cache_batch_idx is not None or block_table is not None or page_table is not None:
         name, page_table = _one_table(cache_batch_idx, block_table, page_table)
-        spelling = f"{_SPELLING} page_table={name}"
+        aliases = f"{_ALIASES} page_table={name}"
         if cache_seqlens is None and k is None:
             cache_seqlens = page_table.shape[1] * k_cache.shape[1]
     elif cache_rows > batch:
@@ -104,7 +104,7 @@ def flash_attn_with_kvcache(
         scales = (
             (descale("k_descale", extras, k_cache), descale("v_descale", extras, v_cache)) if extras else (None, None)
         )
-        fields = (k_cache, v_cache, k, v, kv_lens, page_table, cu_seqlens_k_new, spelling, *scales)
+        fields = (k_cache, v_cache, k, v, kv_lens, page_table, cu_seqlens_k_new, aliases, *scales)
         if has_rotary:
             if not isinstance(rotary_cos, Tensor) or not isinstance(rotary_sin, Tensor):
                 expect_tensors(rotary_cos=rotary_cos, rotary_sin=rotary_sin)
@@ -115,7 +115,7 @@ def flash_attn_with_kvcache(
         else:
             kv_lens = append_after(route, Update(*fields))
 
-    scoring = (0.0, softmax_scale, causal, window_size, softcap, alibi_slopes, spelling)
+    scoring = (0.0, softmax_scale, causal, window_size, softcap, alibi_slopes, aliases)
     call = flash_call(
         q,
         k_cache,

@@ -10,8 +10,8 @@ from ._call import Call, window_sides
 from ._routing import DIRECT, FLOAT_TYPES, expect_tensors, route_of
 from ._rules import with_rules
 
-SPELLING = "scale=softmax_scale dropout=dropout_p window=window_size q_lens=seqused_q kv_starts=cache_leftpad"
-SPELLING += " q_scale=q_descale k_scale=k_descale v_scale=v_descale"
+ALIASES = "scale=softmax_scale dropout=dropout_p window=window_size q_lens=seqused_q kv_starts=cache_leftpad"
+ALIASES += " q_scale=q_descale k_scale=k_descale v_scale=v_descale"
 
 
 class CacheExtras(TypedDict, total=False):
@@ -51,33 +51,23 @@ def flash_call(
     window_size: tuple[int, int],
     softcap: float,
     alibi_slopes: Tensor | None,
-    spelling: str,
-    *,
-    q_lens: Tensor | None = None,
-    kv_lens: Tensor | None = None,
-    kv_starts: Tensor | None = None,
-    cu_seqlens_q: Tensor | None = None,
-    cu_seqlens_k: Tensor | None = None,
-    page_table: Tensor | None = None,
+    aliases: str,
+    **inputs: Tensor | None,
 ) -> Call:
     before, after = window_sides("window_size", window_size, causal)
+    if alibi_slopes is not None:
+        inputs["alibi_slopes"] = alibi_slopes
     return Call(
         q,
         k,
         v,
+        inputs=inputs,
         scale=softmax_scale,
         before=before,
         after=after,
         softcap=softcap,
-        alibi_slopes=alibi_slopes,
-        kv_lens=kv_lens,
-        cu_seqlens_q=cu_seqlens_q,
-        cu_seqlens_k=cu_seqlens_k,
-        page_table=page_table,
-        spelling=spelling,
         dropout=dropout_p,
-        q_lens=q_lens,
-        kv_starts=kv_starts,
+        aliases=aliases,
     )
 
 
@@ -118,10 +108,10 @@ def with_extras(call: Call, extras: Extras) -> Call:
         call = call._replace(batch_invariant=True)
     if (sinks := extras.get("sinks")) is not None:
         expect_tensors(sinks=sinks)
-        call = call._replace(sinks=sinks.float())
+        call = call.with_inputs(sinks=sinks.float())
     if chunk := extras.get("attention_chunk"):
         call = _in_chunks(call, chunk)
-    call = call._replace(
+    call = call.with_inputs(
         q_scale=_for_each_query_head(descale("q_descale", extras, call.q), call),
         k_scale=descale("k_descale", extras, call.k),
         v_scale=descale("v_descale", extras, call.v),
@@ -152,7 +142,8 @@ def _for_each_query_head(scale: Tensor | None, call: Call) -> Tensor | None:
 
 def _room_for_keys(call: Call) -> int:
     """The most keys that a sequence can have, unless keys are packed."""
-    pages = 1 if call.page_table is None else call.page_table.shape[-1]
+    table = call.get("page_table")
+    pages = 1 if table is None else table.shape[-1]
     return pages * call.k.shape[1]
 
 
@@ -162,7 +153,7 @@ def _with_value_queries(call: Call, qv: Tensor) -> Call:
     shape = (*call.q.shape[:-1], call.v.shape[-1])
     if qv.shape != shape:
         raise ValueError(f"qv: expected shape {list(shape)}, got {list(qv.shape)}")
-    if call.k_scale is not call.v_scale:
+    if call.get("k_scale") is not call.get("v_scale"):
         raise ValueError("v_descale: expected the very tensor that k_descale is, beside qv")
     k = call.k
     v = call.v
@@ -191,9 +182,9 @@ def _in_chunks(call: Call, chunk: int) -> Call:
     if min(call.q.dim(), call.k.dim()) < 3:
         # The kernels' checks name what is wrong.
         return call
-    first_key = _lengths("cache_leftpad", call.kv_starts, "", None, 0)
-    keys = _lengths("seqused_k", call.kv_lens, "cu_seqlens_k", call.cu_seqlens_k, _room_for_keys(call))
-    queries = _lengths("seqused_q", call.q_lens, "cu_seqlens_q", call.cu_seqlens_q, call.q.shape[1])
+    first_key = _lengths("cache_leftpad", call.get("kv_starts"), "", None, 0)
+    keys = _lengths("seqused_k", call.get("kv_lens"), "cu_seqlens_k", call.get("cu_seqlens_k"), _room_for_keys(call))
+    queries = _lengths("seqused_q", call.get("q_lens"), "cu_seqlens_q", call.get("cu_seqlens_q"), call.q.shape[1])
     first_query = keys - queries - first_key
 
     def is_same_chunk(b: Any, h: Any, i: Any, j: Any) -> Any:

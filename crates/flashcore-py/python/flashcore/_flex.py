@@ -11,7 +11,7 @@ from ._call import Call
 from ._routing import expect_tensors
 from ._rules import rule_fields
 
-_SPELLING = "q=query k=key v=value"
+_ALIASES = "q=query k=key v=value"
 _SHARPNESS = 2.0**30
 
 
@@ -54,7 +54,7 @@ def flex_attention(
     fields = {}
     if score_mod is not None or block_mask is not None:
         fields = rule_fields(query.device, (q_shape[2], k_shape[2]), score_mod, None, block_mask)
-    call = Call(query, key, value, heads_first=True, bottom_right=False, scale=scale, spelling=_SPELLING, **fields)
+    call = Call(query, key, value, heads_first=True, bottom_right=False, scale=scale, aliases=_ALIASES, **fields)
     if return_aux is None:
         return attend_with_lse(call, follows_autocast=True) if return_lse else attend(call, follows_autocast=True)
     # The caller has imported this for the request.

@@ -13,35 +13,34 @@ from typing import Any
 import torch
 
 from . import _permute  # noqa: F401 (only Transformers would define its operator)
-from ._call import Call
+from ._call import unflatten
+from ._gradients import RESULTS
 
 # Importing it also imports Triton, which would slow every `import flashcore`.
 _COUNTER = "torch.utils.flop_counter"
-# The backward operator's arguments before the call's.
-_RESULTS = 5
 
 
 def _scores(call: Any) -> int:
     """`call` has a shape in the place of each tensor."""
     rows = math.prod(call.q[:-1])
-    if call.key_indices is not None:
-        return rows * call.key_indices[-1]
-    if call.page_table is not None:
-        return rows * call.page_table[-1] * call.k[1]
-    if call.cu_seqlens_k is not None:
+    if call.has("key_indices"):
+        return rows * call.get("key_indices")[-1]
+    if call.has("page_table"):
+        return rows * call.get("page_table")[-1] * call.k[1]
+    if call.has("cu_seqlens_k"):
         # As if the sequences were equally long.
-        return rows * call.k[0] // max(call.cu_seqlens_k[0] - 1, 1)
+        return rows * call.k[0] // max(call.get("cu_seqlens_k")[0] - 1, 1)
     return rows * call.k[-2 if call.heads_first else -3]
 
 
-def _attention(*fields: Any, **named: Any) -> int:
-    call: Any = Call(*fields)
+def _attention(*flat: Any, **named: Any) -> int:
+    call: Any = unflatten(*flat)
     return 2 * _scores(call) * (call.q[-1] + call.v[-1])
 
 
 def _attention_backward(*arguments: Any, **named: Any) -> int:
     """The scores again, and the gradients of the weights, values, queries and keys."""
-    call: Any = Call(*arguments[_RESULTS:])
+    call: Any = unflatten(*arguments[len(RESULTS) :])
     return 2 * _scores(call) * (3 * call.q[-1] + 2 * call.v[-1])
 
 

@@ -9,15 +9,15 @@ from torch import Tensor, get_num_threads
 from torch.autograd.graph import increment_version
 
 from . import _native
+from ._errors import rename_argument
 from ._routing import DIRECT, expect_tensors, route_of
-from ._spelling import respelled
 
 # An update's own names, which follow those of the attention call.
-_SPELLING = " q=k new_k=k new_v=v k=k_cache v=v_cache cu_seqlens_q=cu_seqlens_k_new"
+_ALIASES = " q=k new_k=k new_v=v k=k_cache v=v_cache cu_seqlens_q=cu_seqlens_k_new"
 
 
 class Update(NamedTuple):
-    """The arguments of the operators that append, which `cache.rs` reads in this order. A new one goes last."""
+    """The arguments of the operators that append, which `cache.rs` reads in this order."""
 
     k_cache: Tensor
     v_cache: Tensor
@@ -28,7 +28,7 @@ class Update(NamedTuple):
     page_table: Tensor | None
     # Where each sequence starts in packed `k` and `v`.
     cu_seqlens_new: Tensor | None = None
-    spelling: str = ""
+    aliases: str = ""
     k_scale: Tensor | None = None
     v_scale: Tensor | None = None
     # The rest count only beside these two.
@@ -49,7 +49,8 @@ def _run(update: Update, new_lens: Tensor | None = None) -> None:
             q = None if update.q is None else update.q.clone()
             _native.append(get_num_threads(), update._replace(k=update.k.clone(), v=update.v.clone(), q=q), new_lens)
     except (TypeError, ValueError) as error:
-        raise respelled(error, update.spelling + _SPELLING) from error.__cause__
+        rename_argument(error, update.aliases + _ALIASES)
+        raise
 
 
 def _define(name: str, field_count: int, written: tuple[str, ...]) -> Callable[..., None]:

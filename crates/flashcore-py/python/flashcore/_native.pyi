@@ -7,11 +7,13 @@ from ._call import Call
 from ._kv_cache import Update
 
 __all__ = [
+    "MAX_CAPTURES",
     "VERSION",
     "Pattern",
     "append",
     "attention",
     "attention_backward",
+    "attention_inputs",
     "check_lengths",
     "classify",
     "copy_pages",
@@ -29,8 +31,10 @@ __all__ = [
     "warm_up",
 ]
 
+MAX_CAPTURES: int
 VERSION: str
 
+def attention_inputs() -> list[tuple[str, str, bool]]: ...
 def attention(threads: int, call: Call, out: Tensor, lse: Tensor | None, /) -> None: ...
 def explain(threads: int, call: Call, /) -> str: ...
 def warm_up(threads: int, call: Call, /) -> None: ...
@@ -39,7 +43,8 @@ def attention_backward(
     threads: int,
     call: Call,
     results: tuple[Tensor, Tensor, Tensor, Tensor | None],
-    gradients: list[Tensor | None],
+    gradients: list[Tensor],
+    further: list[tuple[str | int, Tensor]],
     /,
 ) -> None: ...
 def append(threads: int, update: Update, new_lens: Tensor | None = None, /) -> bool: ...

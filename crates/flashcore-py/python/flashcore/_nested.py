@@ -27,6 +27,7 @@ def attend_packed(call: Call) -> Any:
         k=k.values().transpose(0, 1),
         v=v.values().transpose(0, 1),
         heads_first=False,
+    ).with_inputs(
         cu_seqlens_q=q.offsets().int(),
         cu_seqlens_k=k.offsets().int(),
         q_lens=None if q.lengths() is None else q.lengths().int(),

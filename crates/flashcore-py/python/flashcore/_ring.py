@@ -10,8 +10,8 @@ from torch import Tensor
 
 from ._attention import attend_with_lse
 from ._call import Call
-from ._flash_call import SPELLING
-from ._gradients import NO_SECOND_DERIVATIVES, gradients_of, nothing_optional
+from ._flash_call import ALIASES
+from ._gradients import NO_SECOND_DERIVATIVES, gradients_of
 from ._merge import merge_attention
 from ._routing import FLOAT_TYPES, expect_tensors
 
@@ -86,7 +86,7 @@ class _Ring(NamedTuple):
         return slice(self.lengths[self.rank] // 2, None), _ALL
 
     def call(self, q: Tensor, k: Tensor, v: Tensor, owner: int) -> Call:
-        return Call(q, k, v, scale=self.scale, after=0 if self.causal and owner == self.rank else -1, spelling=SPELLING)
+        return Call(q, k, v, scale=self.scale, after=0 if self.causal and owner == self.rank else -1, aliases=ALIASES)
 
     @contextmanager
     def passing_on(self, held: list[Tensor], owner: int) -> Iterator[list[Tensor]]:
@@ -150,7 +150,7 @@ class _RingAttention(torch.autograd.Function):
                     rows, keys = visible
                     call = ring.call(q[:, rows], held[0][:, keys], held[1][:, keys], owner)
                     results = (out[:, rows], lse[..., rows], d_out[:, rows], None)
-                    parts = gradients_of(call, *results, nothing_optional())
+                    parts = gradients_of(call, *results, [])
                     d_q[:, rows] += parts[0]
             sums = earlier_sums or [torch.zeros_like(x, dtype=torch.float32) for x in held]
             if visible:

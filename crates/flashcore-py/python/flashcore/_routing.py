@@ -76,12 +76,16 @@ def _refuse_some_meta(tensors: tuple[Tensor | None, ...]) -> None:
         raise ValueError(f"expected tensors on one device, got them on {', '.join(sorted(map(str, places)))}")
 
 
+def is_dense(tensor: object) -> bool:
+    return isinstance(tensor, Tensor) and not tensor.is_nested and tensor.layout == torch.strided
+
+
 def expect_tensors(**tensors: object) -> None:
     """Checks that each argument is a tensor of one rectangular shape."""
     for name, tensor in tensors.items():
         if not isinstance(tensor, Tensor):
             raise TypeError(f"{name}: expected a torch.Tensor, got {type(tensor).__name__}")
-        if tensor.is_nested or tensor.layout != torch.strided:
+        if not is_dense(tensor):
             raise NotImplementedError(f"{name}: FlashCore does not serve a nested or sparse tensor here")
 
 

@@ -13,7 +13,7 @@ from ._call import Call
 from ._private import is_autocasting
 from ._routing import DIRECT, DISPATCHER, autocast, expect_tensors, ignores_default_device, route_of
 
-_SPELLING = "q=query k=key v=value mask=attn_mask dropout=dropout_p"
+_ALIASES = "q=query k=key v=value mask=attn_mask dropout=dropout_p"
 # The most that the kernels take.
 _MAX_HEADS = 1 << 19
 
@@ -61,7 +61,7 @@ def call_of(
         scale=scale,
         after=0 if is_causal else -1,
         mask=mask,
-        spelling=_SPELLING,
+        aliases=_ALIASES,
         dropout=dropout,
     )
 

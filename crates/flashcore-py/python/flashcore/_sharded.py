@@ -9,20 +9,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ._call import TENSORS, Call
+from ._call import INPUT_AXES, Call, flatten, unflatten
 
 _BATCH, _HEADS, _INNER, _COLUMNS = "batch", "heads", "inner", "columns"
 # Which axis of a tensor each kind of cut divides, from the last. One that is missing or of length 1 broadcasts.
 Axes = dict[str, int]
 
-_LIKE_SCORES: Axes = {_BATCH: -4, _HEADS: -3}
-_FOR_EACH_HEAD: Axes = {_BATCH: -2, _HEADS: -1}
+_CUT_OF_AXIS = {"b": _BATCH, "h": _HEADS}
 _OPTIONAL_AXES: dict[str, Axes] = {
-    **dict.fromkeys(("mask", "block_mask", "full_blocks"), _LIKE_SCORES),
-    **dict.fromkeys(("alibi_slopes", "sinks", "q_scale", "k_scale", "v_scale"), _FOR_EACH_HEAD),
-    **{name: {_BATCH: -1} for name in ("q_lens", "kv_lens", "kv_starts")},
-    **{name: {_BATCH: -3} for name in ("key_indices", "draft_mask")},
-    "page_table": {_BATCH: -2},
+    name: {_CUT_OF_AXIS[axis]: at - len(axes) for at, axis in enumerate(axes) if axis in _CUT_OF_AXIS}
+    for name, axes in INPUT_AXES.items()
 }
 _PRODUCT_AXES: dict[str, Axes] = {
     "mat_a": {_INNER: -1},
@@ -52,13 +48,11 @@ def attend_sharded(
     mesh = first.device_mesh
     axes = _axes_of(call)
     cuts = _cuts(call, axes, mesh)
-    tensors = {name: getattr(call, name) for name in TENSORS if getattr(call, name) is not None}
-    parts: dict[str, Any] = {
-        name: _local_part(name, tensor, axes.get(name, {}), cuts, mesh) for name, tensor in tensors.items()
-    }
-    local = call._replace(**parts)
-    if call.dropout and call.dropout_seed is None:
-        local = local._replace(dropout_seed=_seed_of_shard(cuts, mesh, local.q.device))
+    tensors, names, *options = flatten(call)
+    named = zip(names.split(), tensors, strict=True)
+    local = unflatten([_local_part(name, x, axes.get(name, {}), cuts, mesh) for name, x in named], names, *options)
+    if call.dropout and not call.has("dropout_seed"):
+        local = local.with_inputs(dropout_seed=_seed_of_shard(cuts, mesh, local.q.device))
     out, lse = attend_with_lse(local, follows_autocast)
     return (
         DTensor.from_local(out, mesh, _placements(call.q.shape, axes["q"], cuts), run_check=False),
@@ -68,8 +62,8 @@ def attend_sharded(
 
 def _axes_of(call: Call) -> dict[str, Axes]:
     batched = {_BATCH: -4, _HEADS: -3 if call.heads_first else -2}
-    q = batched if call.cu_seqlens_q is None else {_HEADS: -2}
-    kv = batched if call.cu_seqlens_k is None and call.page_table is None else {_HEADS: -2}
+    q = {_HEADS: -2} if call.has("cu_seqlens_q") else batched
+    kv = {_HEADS: -2} if call.has("cu_seqlens_k") or call.has("page_table") else batched
     return {"q": q, "k": kv, "v": kv, **_OPTIONAL_AXES}
 
 
@@ -85,7 +79,7 @@ def _cuts(call: Call, axes: dict[str, Axes], mesh: Any) -> list[str | None]:
     lengths = {_HEADS: [q.shape[axes["q"][_HEADS]]]}
     if (kv_heads := call.k.shape[axes["k"][_HEADS]]) > 1:
         lengths[_HEADS].append(kv_heads)
-    if q.dim() == 4 and call.cu_seqlens_q is None and call.cu_seqlens_k is None:
+    if q.dim() == 4 and not call.has("cu_seqlens_q") and not call.has("cu_seqlens_k"):
         lengths[_BATCH] = [q.shape[0]]
 
     cuts: list[str | None] = []

@@ -12,7 +12,7 @@ from typing_extensions import Unpack
 from ._attention import attend, attend_with_lse
 from ._call import Call
 from ._flash_cache import flash_attn_with_kvcache
-from ._flash_call import SPELLING, Extras, flash_call, int32_table, with_extras
+from ._flash_call import ALIASES, Extras, flash_call, int32_table, with_extras
 from ._routing import expect_tensors
 
 __all__ = [
@@ -25,9 +25,9 @@ __all__ = [
     "flash_attn_with_kvcache",
 ]
 
-_KV_SPELLING = f"{SPELLING} k=kv v=kv"
-_QKV_SPELLING = f"{SPELLING} q=qkv k=qkv v=qkv cu_seqlens_q=cu_seqlens cu_seqlens_k=cu_seqlens"
-_VARLEN_SPELLING = f"{SPELLING} page_table=block_table kv_lens=seqused_k"
+_KV_ALIASES = f"{ALIASES} k=kv v=kv"
+_QKV_ALIASES = f"{ALIASES} q=qkv k=qkv v=qkv cu_seqlens_q=cu_seqlens cu_seqlens_k=cu_seqlens"
+_VARLEN_ALIASES = f"{ALIASES} page_table=block_table kv_lens=seqused_k"
 
 
 def flash_attn_func(
@@ -48,7 +48,7 @@ def flash_attn_func(
 
     `lse` is `[batch, heads, queries]`.
     """
-    call = flash_call(q, k, v, dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes, SPELLING)
+    call = flash_call(q, k, v, dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes, ALIASES)
     return _results(call, extras, return_attn_probs)
 
 
@@ -67,7 +67,7 @@ def flash_attn_kvpacked_func(
 ) -> Any:
     """`flash_attn_func` with `kv` of `[batch, sequence, 2, heads, head size]`."""
     k, v = _unpack("kv", kv, rank=5)
-    call = flash_call(q, k, v, dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes, _KV_SPELLING)
+    call = flash_call(q, k, v, dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes, _KV_ALIASES)
     return _results(call, extras, return_attn_probs)
 
 
@@ -93,7 +93,7 @@ def flash_attn_qkvpacked_func(
         q, k, v = _split_heads(qkv, num_heads_q)
     else:
         q, k, v = _unpack("qkv", qkv, rank=5)
-    call = flash_call(q, k, v, dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes, _QKV_SPELLING)
+    call = flash_call(q, k, v, dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes, _QKV_ALIASES)
     return _results(call, extras, return_attn_probs)
 
 
@@ -127,11 +127,11 @@ def flash_attn_varlen_func(
     """
     _expect_offsets("cu_seqlens_q", cu_seqlens_q, q)
     _expect_offsets("cu_seqlens_k", cu_seqlens_k, k)
-    spelling = _VARLEN_SPELLING
+    aliases = _VARLEN_ALIASES
     if block_table is not None:
         if seqused_k is None:
             seqused_k = int32_table("cu_seqlens_k", cu_seqlens_k, 1).diff()
-            spelling += " kv_lens=cu_seqlens_k"
+            aliases += " kv_lens=cu_seqlens_k"
         cu_seqlens_k = None
     scoring = (dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes)
     call = flash_call(
@@ -139,7 +139,7 @@ def flash_attn_varlen_func(
         k,
         v,
         *scoring,
-        spelling,
+        aliases,
         q_lens=seqused_q,
         kv_lens=seqused_k,
         cu_seqlens_q=cu_seqlens_q,
@@ -170,7 +170,7 @@ def flash_attn_varlen_kvpacked_func(
     k, v = _unpack("kv", kv, rank=4)
     expect_tensors(cu_seqlens_q=cu_seqlens_q, cu_seqlens_k=cu_seqlens_k)
     scoring = (dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes)
-    call = flash_call(q, k, v, *scoring, _KV_SPELLING, cu_seqlens_q=cu_seqlens_q, cu_seqlens_k=cu_seqlens_k)
+    call = flash_call(q, k, v, *scoring, _KV_ALIASES, cu_seqlens_q=cu_seqlens_q, cu_seqlens_k=cu_seqlens_k)
     return _results(call, extras, return_attn_probs)
 
 
@@ -192,7 +192,7 @@ def flash_attn_varlen_qkvpacked_func(
     q, k, v = _unpack("qkv", qkv, rank=4)
     expect_tensors(cu_seqlens=cu_seqlens)
     scoring = (dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes)
-    call = flash_call(q, k, v, *scoring, _QKV_SPELLING, cu_seqlens_q=cu_seqlens, cu_seqlens_k=cu_seqlens)
+    call = flash_call(q, k, v, *scoring, _QKV_ALIASES, cu_seqlens_q=cu_seqlens, cu_seqlens_k=cu_seqlens)
     return _results(call, extras, return_attn_probs)
 
 

@@ -10,7 +10,7 @@ from ._routing import expect_tensors
 
 __all__ = ["AuxRequest", "varlen_attn", "varlen_attn_out"]
 
-_SPELLING = (
+_ALIASES = (
     "q=query k=key v=value cu_seqlens_q=cu_seq_q cu_seqlens_k=cu_seq_k kv_lens=seqused_k page_table=block_table "
     "window=window_size"
 )
@@ -51,18 +51,16 @@ def varlen_attn(
     if not enable_gqa and query.dim() > 1 and key.dim() > 1 and query.shape[-2] != key.shape[-2]:
         raise ValueError(f"key: expected {query.shape[-2]} heads, or enable_gqa, got {key.shape[-2]}")
     before, after = window_sides("window_size", window_size, is_causal)
+    keys = {"cu_seqlens_k": cu_seq_k} if block_table is None else {"page_table": block_table}
     call = Call(
         query,
         key,
         value,
+        inputs={"cu_seqlens_q": cu_seq_q, "kv_lens": seqused_k, **keys},
         scale=scale,
         before=before,
         after=after,
-        kv_lens=seqused_k,
-        cu_seqlens_q=cu_seq_q,
-        cu_seqlens_k=cu_seq_k if block_table is None else None,
-        page_table=block_table,
-        spelling=_SPELLING,
+        aliases=_ALIASES,
         batch_invariant=num_splits == 1,
     )
     return attend_with_lse(call) if return_aux is not None and return_aux.lse else attend(call)

@@ -1,7 +1,7 @@
 //! Builds rules from the text that `_rules/trace.py` writes.
 //!
 //! The text is steps that are parted by semicolons. Each is a name and some numbers, which are mostly those of earlier
-//! steps. Exported programs hold it, so its first word is its version, and no step ever changes its meaning.
+//! steps. Exported programs hold it, so its first word is its version.
 
 use flashcore_api::DType;
 use flashcore_api::rules::{Bool, Float, Long, RuleBuilder, SharedRules, Table};

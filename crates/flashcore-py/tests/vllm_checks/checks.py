@@ -120,7 +120,7 @@ def test_latent_attention_in_both_forms(tmp_path):
     with engine(tmp_path, max_num_batched_tokens=160) as (llm, calls):
         assert_generates(llm, model, random_prompts(340, 3, 140))
     # Against the cache in place, among the new tokens, and against the expanded context.
-    assert {(call.page_table is None, call.after) for call in calls} == {(False, 0), (True, 0), (True, -1)}
+    assert {(not call.has("page_table"), call.after) for call in calls} == {(False, 0), (True, 0), (True, -1)}
 
 
 @pytest.mark.parametrize("name, dtype", [("fp8", torch.float8_e4m3fn), ("fp8_e5m2", torch.float8_e5m2)])

@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from .._call import TABLES, Call
+from .._call import Call, is_batched
 from .blocks import tables_of
 from .recall import traced
 from .symbol import Rule
@@ -16,11 +16,12 @@ _UNBOUNDED_BLOCK = 1 << 30
 def with_rules(call: Call, score_mod: Rule | None, mask_mod: Rule | None, block_mask: Any) -> Call:
     """`block_mask` is PyTorch's `BlockMask`, which has a mask function of its own, or None."""
     lengths = None
-    is_batched = call.cu_seqlens_q is None and call.cu_seqlens_k is None and call.page_table is None
-    if is_batched and call.q.dim() == call.k.dim() == 4:
+    if is_batched(call) and call.q.dim() == call.k.dim() == 4:
         axis = 2 if call.heads_first else 1
         lengths = (call.q.shape[axis], call.k.shape[axis])
-    return call._replace(**rule_fields(call.q.device, lengths, score_mod, mask_mod, block_mask))
+    fields = rule_fields(call.q.device, lengths, score_mod, mask_mod, block_mask)
+    inputs = {**call.inputs, **fields.pop("inputs", {})}
+    return call._replace(inputs=inputs, **fields)
 
 
 def rule_fields(
@@ -43,8 +44,7 @@ def rule_fields(
     if text:
         fields["rules"] = text
         fields["rule_scalars"] = scalars or None
-        for at, table in enumerate(tables):
-            fields[TABLES[at]] = table
+        fields["captures"] = tuple(tables)
     return fields
 
 
@@ -57,9 +57,7 @@ def _block_fields(block_mask: Any, lengths: tuple[int, int] | None) -> dict[str,
         raise ValueError(f"block_mask: expected one for lengths {lengths}, got {(queries, keys)}")
     is_open, is_full = tables_of(block_mask)
     return {
-        "block_mask": is_open,
-        "full_blocks": is_full,
-        "block_rows": rows,
-        "block_columns": columns,
+        "inputs": {"block_mask": is_open, "full_blocks": is_full},
+        "block_size": [rows, columns],
         "block_mask_lengths": [queries, keys],
     }

@@ -15,7 +15,7 @@ from typing import Any
 
 import torch
 
-from .._call import TABLES
+from .._native import MAX_CAPTURES
 from .functions import FUNCTIONS
 from .promotion import assigned, convert, expect_served, narrowed
 from .trace import TABLE_TYPES, Node, Trace
@@ -89,8 +89,8 @@ class _Translator:
         if dtype.is_complex or dtype == torch.uint64:
             expect_served(dtype)
         if slot == len(self.tables):
-            if slot == len(TABLES):
-                raise ValueError(f"rules: expected at most {len(TABLES)} captured tensors, got more")
+            if slot == MAX_CAPTURES:
+                raise ValueError(f"rules: expected at most {MAX_CAPTURES} captured tensors, got more")
             if axes > _MOST_AXES:
                 raise ValueError(f"rules: expected tensors of at most {_MOST_AXES} axes, got {axes}")
             self.tables.append(self.trace.table(table_type(dtype), axes))

@@ -8,10 +8,13 @@ from torch._C._functorch import is_legacy_batchedtensor
 
 from .._attention import attend, attend_with_lse, seeded
 from .._call import Call
-from .._gradients import gradients_of, nothing_optional
+from .._gradients import gradients_of
 from .._sdpa import call_of
 from .._sharded import is_dtensor
 from .refusals import MAX_HEAD_SIZE
+
+# Its place among the tensors.
+_MASK = 3
 
 
 def attend_with_all_derivatives(call: Call) -> Tensor:
@@ -25,7 +28,7 @@ class _Attention(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, call: Call) -> Tensor:
         out, lse = attend_with_lse(call)
-        ctx.save_for_backward(q, k, v, mask, call.dropout_seed, out, lse)
+        ctx.save_for_backward(q, k, v, mask, call.get("dropout_seed"), out, lse)
         ctx.options = (call.dropout, call.after == 0, call.scale)
         return out
 
@@ -34,16 +37,14 @@ class _Attention(torch.autograd.Function):
         q, k, v, mask, seed, out, lse = ctx.saved_tensors
         call = call_of(q, k, v, mask, *ctx.options)
         if seed is not None:
-            call = call._replace(dropout_seed=seed)
+            call = call.with_inputs(dropout_seed=seed)
         needs = ctx.needs_input_grad[:4]
         # `is_grads_batched` has a `vmap` of its own, which takes no rule for a new operator.
         if torch.is_grad_enabled() or is_legacy_batchedtensor(d_out):
             gradients = _differentiable_gradients(call, d_out)
         else:
-            wanted = nothing_optional()
-            wanted[0] = needs[3]
-            gradients = gradients_of(call, out, lse, d_out, None, wanted)[:4]
-        return *(x if is_needed else None for x, is_needed in zip(gradients, needs, strict=True)), None
+            gradients = gradients_of(call, out, lse, d_out, None, [_MASK] if needs[_MASK] else [])
+        return *(gradients[at] if is_needed else None for at, is_needed in enumerate(needs)), None
 
 
 def _differentiable_gradients(call: Call, d_out: Tensor) -> list[Tensor]:

@@ -14,8 +14,8 @@ from torch.nn.functional import linear
 
 from .._attention import attend
 from .._call import Call
+from .._errors import EarlierCallError
 from .._modes import explain_fallback
-from .._spelling import EarlierCallError
 from . import refusals
 from .dispatcher import current_kernel, replaced_kernels
 from .habits import unexpanded
@@ -105,7 +105,7 @@ def _masked(call: Call, hidden: Tensor | None, mask_type: int | None) -> Call:
 def _packed(call: Call, nested: Tensor) -> Call:
     lengths = nested._nested_tensor_size()[:, 0]
     offsets = torch.nn.functional.pad(lengths.cumsum(0), (1, 0)).to(nested.device, torch.int32)
-    return call._replace(cu_seqlens_q=offsets, cu_seqlens_k=offsets)
+    return call.with_inputs(cu_seqlens_q=offsets, cu_seqlens_k=offsets)
 
 
 def _nested_like(nested: Tensor, tokens: Tensor) -> Tensor:

@@ -9,11 +9,11 @@ from torch._C import _get_flash_sdp_enabled, _get_overrideable_sdp_enabled
 
 from .._attention import attend, run
 from .._call import Call
+from .._errors import EarlierCallError
 from .._modes import explain_fallback
 from .._operators import needs_gradient
 from .._routing import DIRECT, DISPATCHER, route_of
 from .._sdpa import attend_broadcast, call_of, out_if_plain
-from .._spelling import EarlierCallError
 from . import refusals
 from .compiler import forget_compiled_code
 from .dispatcher import current_kernel, replaced_kernels

@@ -11,7 +11,7 @@ from .._call import Call
 from .._kv_cache import Update, append
 from .name import NAME
 
-_SPELLING = "cu_seqlens_q=cu_seq_lens_q cu_seqlens_k=cu_seq_lens_k kv_lens=cu_seq_lens_k page_table=block_table"
+_ALIASES = "cu_seqlens_q=cu_seq_lens_q cu_seqlens_k=cu_seq_lens_k kv_lens=cu_seq_lens_k page_table=block_table"
 
 
 def allow_continuous_batching() -> None:
@@ -69,12 +69,12 @@ def with_batching_cache(
         v=call.v[0],
         before=config.sliding_window - 1 if is_sliding else -1,
         after=0,
-        cu_seqlens_q=step["cu_seq_lens_q"],
-        spelling=f"{call.spelling} {_SPELLING}",
-    )
+        aliases=f"{call.aliases} {_ALIASES}",
+    ).with_inputs(cu_seqlens_q=step["cu_seq_lens_q"])
     block_table = step.get("block_table")
     if block_table is None:
-        return call._replace(cu_seqlens_k=step["cu_seq_lens_k"])
+        return call.with_inputs(cu_seqlens_k=step["cu_seq_lens_k"])
     kv_lens = step["cu_seq_lens_k"].diff()
-    append(Update(step["k_cache"], step["v_cache"], call.k, call.v, kv_lens, block_table, call.cu_seqlens_q, _SPELLING))
-    return call._replace(k=step["k_cache"], v=step["v_cache"], kv_lens=kv_lens, page_table=block_table)
+    k_cache, v_cache = step["k_cache"], step["v_cache"]
+    append(Update(k_cache, v_cache, call.k, call.v, kv_lens, block_table, step["cu_seq_lens_q"], _ALIASES))
+    return call._replace(k=k_cache, v=v_cache).with_inputs(kv_lens=kv_lens, page_table=block_table)

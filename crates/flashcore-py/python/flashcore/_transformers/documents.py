@@ -18,7 +18,7 @@ from .lazy_mask import LazyMask
 from .name import NAME
 from .structure import Structure
 
-_SPELLING = "cu_seqlens_q=cu_seq_lens_q cu_seqlens_k=cu_seq_lens_k"
+_ALIASES = "cu_seqlens_q=cu_seq_lens_q cu_seqlens_k=cu_seq_lens_k"
 # The names of the layers that have been handed offsets.
 _readers: set[str] = set()
 
@@ -163,7 +163,7 @@ def as_packed_call(call: Call, mask: Tensor | None, offsets: tuple[Tensor, Tenso
         known = torch.arange(batch + 1, dtype=torch.int32, device=call.q.device) * length
     queries, keys = (torch.cat([starts, known]).sort().values for starts in offsets)
     call = structure._replace(documents=queries).restrict(call)
-    return call._replace(cu_seqlens_k=keys, spelling=f"{call.spelling} {_SPELLING}")
+    return call._replace(aliases=f"{call.aliases} {_ALIASES}").with_inputs(cu_seqlens_k=keys)
 
 
 def same_document(call: Call, mask: Tensor | None, offsets: tuple[Tensor, Tensor]) -> Tensor:

@@ -11,7 +11,8 @@ from .batching import is_batching_step, with_batching_cache
 from .documents import as_packed_call, offsets_of, same_document
 from .lazy_mask import LazyMask
 from .loading import unknown_keywords
-from .name import SPELLING
+from .name import ALIASES
+from .selection import Selection
 
 # Keywords that would change the result, or ask for more of it.
 _NOT_SERVED = ("output_attentions", "head_mask")
@@ -24,7 +25,7 @@ def attend_for_layer(
     query: Tensor,
     key: Tensor,
     value: Tensor,
-    attention_mask: Tensor | None,
+    attention_mask: Tensor | Selection | None,
     dropout: float = 0.0,
     scaling: float | None = None,
     softcap: float | None = None,
@@ -52,11 +53,13 @@ def attend_for_layer(
         value.transpose(1, 2),
         scale=scaling,
         softcap=softcap or 0.0,
-        sinks=None if sinks is None or has_sink_for_each_token else sinks.float(),
-        spelling=SPELLING,
+        inputs={} if sinks is None or has_sink_for_each_token else {"sinks": sinks.float()},
+        aliases=ALIASES,
         dropout=dropout,
     )
-    if is_batching_step(others):
+    if isinstance(attention_mask, Selection):
+        call = _with_selection(call, module, attention_mask, position_bias, others)
+    elif is_batching_step(others):
         call = with_batching_cache(call, module, attention_mask, position_bias, others)
     elif (offsets := offsets_of(module, others, query.device)) is not None:
         call = _with_documents(call, attention_mask, position_bias, offsets)
@@ -67,12 +70,14 @@ def attend_for_layer(
         out = _attend_with_token_sinks(call, sinks)
     else:
         out = attend(call, follows_autocast=True)
-    if call.cu_seqlens_q is not None:
+    if isinstance(attention_mask, Selection):
+        out = attention_mask.with_eagers_padding(call, out)
+    elif call.has("cu_seqlens_q"):
         out = out.unflatten(0, (query.shape[0], query.shape[2]))
     return out, None
 
 
-def _refuse_what_is_not_served(module: torch.nn.Module, mask: Tensor | None, others: dict[str, Any]) -> None:
+def _refuse_what_is_not_served(module: torch.nn.Module, mask: object, others: dict[str, Any]) -> None:
     for name in _NOT_SERVED + unknown_keywords.get(type(module).__module__, ()):
         value = others.get(name)
         if value is not None and value is not False:
@@ -102,6 +107,18 @@ def _with_mask(call: Call, mask: Tensor | None, bias: Tensor | None) -> Call:
     if mask.dtype == torch.bool:
         return call._replace(mask=mask if call.mask is None else torch.where(mask, call.mask, -torch.inf))
     return call._replace(mask=_additive(mask if call.mask is None else call.mask + mask, call.q.dtype))
+
+
+def _with_selection(
+    call: Call, module: torch.nn.Module, selection: Selection, bias: Tensor | None, others: dict[str, Any]
+) -> Call:
+    if is_batching_step(others):
+        raise NotImplementedError("indices: FlashCore's continuous batching does not serve selected keys")
+    offsets = offsets_of(module, others, call.q.device)
+    if offsets is not None:
+        visible = same_document(call, None, offsets)
+        bias = torch.where(visible, 0.0 if bias is None else bias, -torch.inf)
+    return selection.restrict(_with_mask(call, None, bias))
 
 
 def _with_documents(call: Call, mask: Tensor | None, bias: Tensor | None, offsets: tuple[Tensor, Tensor]) -> Call:

@@ -5,9 +5,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._call import Call
+from .._call import Call, flatten, unflatten
 from .._private import new_wrapper
-from .name import SPELLING
+from .name import ALIASES
 from .structure import Structure
 
 _ATTENTION = torch.ops.flashcore.attention.default
@@ -63,10 +63,10 @@ class LazyMask(Tensor):
     def __torch_dispatch__(cls, operator: Any, types: Any, arguments: Any = (), options: Any = None) -> Any:  # type: ignore[override]
         if operator is _ATTENTION:
             # In a compiled graph the layer cannot tell whether the mask was changed. If it arrives here, it was not.
-            call = Call(*arguments)
+            call = unflatten(*arguments)
             mask = call.mask
-            if isinstance(mask, cls) and call.spelling == SPELLING and mask.documents is None and mask.describes(call):
-                return operator(*mask.structure.restrict(call._replace(mask=None)))
+            if isinstance(mask, cls) and call.aliases == ALIASES and mask.documents is None and mask.describes(call):
+                return operator(*flatten(mask.structure.restrict(call._replace(mask=None))))
         options = {name: _written(value) for name, value in (options or {}).items()}
         return operator(*_written(arguments), **options)
 

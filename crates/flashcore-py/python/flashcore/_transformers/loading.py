@@ -15,6 +15,7 @@ from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from .documents import watch_positions
 from .name import NAME
+from .selection import keep_selections_as_indices
 
 # What eager attention functions take that FlashCore serves, or that only repeats the mask.
 _KNOWN_KEYWORDS = {"attention_mask", "dropout", "scaling", "softcap", "position_bias", "s_aux", "sinks"}
@@ -41,6 +42,7 @@ def check_models_at_load() -> None:
             for source in _sources(type(model)):
                 _keep_own_attention_eager(source)
                 _note_unknown_keywords(source)
+                keep_selections_as_indices(source)
             # A model that is switched after its load already has layers.
             _adapt_layers(model)
         return chosen

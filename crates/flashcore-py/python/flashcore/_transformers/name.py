@@ -3,4 +3,4 @@
 # Transformers takes any name with a lower-case "flash" in it for FlashAttention, and tries to import that.
 NAME = "FlashCore"
 
-SPELLING = "q=query k=key v=value mask=attention_mask scale=scaling"
+ALIASES = "q=query k=key v=value mask=attention_mask scale=scaling"

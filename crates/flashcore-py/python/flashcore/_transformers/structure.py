@@ -26,23 +26,14 @@ class Structure(NamedTuple):
         mask = call.mask
         if self.visible is not None:
             mask = self.visible if mask is None else torch.where(self.visible, mask, -torch.inf)
+        inputs = {**call.inputs, "kv_starts": self.kv_starts, "kv_lens": self.kv_lens}
         call = call._replace(
-            bottom_right=self.bottom_right,
-            before=self.before,
-            after=self.after,
-            mask=mask,
-            kv_starts=self.kv_starts,
-            kv_lens=self.kv_lens,
+            mask=mask, inputs=inputs, bottom_right=self.bottom_right, before=self.before, after=self.after
         )
         if self.documents is None:
             return call
-        return call._replace(
-            q=call.q.flatten(0, 1),
-            k=call.k.flatten(0, 1),
-            v=call.v.flatten(0, 1),
-            cu_seqlens_q=self.documents,
-            cu_seqlens_k=self.documents,
-        )
+        call = call._replace(q=call.q.flatten(0, 1), k=call.k.flatten(0, 1), v=call.v.flatten(0, 1))
+        return call.with_inputs(cu_seqlens_q=self.documents, cu_seqlens_k=self.documents)
 
     def dense(self, shape: torch.Size, device: torch.device) -> Tensor:
         """As one bool for each of `[batch, 1, queries, keys]`."""

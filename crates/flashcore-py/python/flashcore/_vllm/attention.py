@@ -11,7 +11,7 @@ from .._attention import run
 from .._call import Call
 from .cache import EIGHT_BIT_TYPES, in_own_type, write_slots
 
-SPELLING = "q=query cu_seqlens_q=query_start_loc kv_lens=seq_lens page_table=block_table"
+ALIASES = "q=query cu_seqlens_q=query_start_loc kv_lens=seq_lens page_table=block_table"
 
 
 @dataclass
@@ -122,6 +122,8 @@ class PagedAttention(AttentionImpl):
         else:
             key, value = key[:tokens], value[:tokens]
             keys = {"cu_seqlens_k": step.query_start_loc}
+        # vLLM may load new weights into them at any time.
+        sinks = None if self.sinks is None else self.sinks.detach().float()
         call = Call(
             query[:tokens],
             key,
@@ -130,12 +132,8 @@ class PagedAttention(AttentionImpl):
             before=self.keys_before,
             after=0 if step.causal and self.has_cache else self.keys_before,
             softcap=self.logits_soft_cap,
-            alibi_slopes=self.alibi_slopes,
-            # vLLM may load new weights into them at any time.
-            sinks=None if self.sinks is None else self.sinks.detach().float(),
-            cu_seqlens_q=step.query_start_loc,
-            spelling=SPELLING,
-            **keys,
+            inputs={"alibi_slopes": self.alibi_slopes, "sinks": sinks, "cu_seqlens_q": step.query_start_loc, **keys},
+            aliases=ALIASES,
         )
         run(call, output[:tokens], None)
         return output

@@ -7,7 +7,7 @@ from .._kv_cache import Update, append
 
 # The caches that vLLM keeps as bytes, by their names in `--kv-cache-dtype`.
 EIGHT_BIT_TYPES = {"fp8": torch.float8_e4m3fn, "fp8_e4m3": torch.float8_e4m3fn, "fp8_e5m2": torch.float8_e5m2}
-_SPELLING = "page_table=slot_mapping kv_lens=slot_mapping"
+_ALIASES = "page_table=slot_mapping kv_lens=slot_mapping"
 
 
 def in_own_type(cache: Tensor, type_name: str) -> Tensor:
@@ -39,5 +39,5 @@ def write_slots(
     k_cache, v_cache = cache.split([k.shape[-1], v.shape[-1]], dim=-1)
     new = (k[:count, None], v[:count, None])
     append(
-        Update(k_cache, v_cache, *new, lengths, pages[:, None], spelling=_SPELLING, k_scale=k_scale, v_scale=v_scale)
+        Update(k_cache, v_cache, *new, lengths, pages[:, None], aliases=_ALIASES, k_scale=k_scale, v_scale=v_scale)
     )

@@ -20,7 +20,7 @@ from vllm.v1.attention.backends.mla.prefill.base import MLAPrefillBackend
 from .._attention import attend, attend_with_lse
 from .._call import Call
 from . import NAME
-from .attention import SPELLING
+from .attention import ALIASES
 from .cache import EIGHT_BIT_TYPES, in_own_type, write_slots
 
 # With DeepSeek's sizes, expanding a cached token costs as many products as it saves for 170 queries.
@@ -48,14 +48,15 @@ class ExpandedPrefill(MLAPrefillBackend):
     ) -> Tensor | tuple[Tensor, Tensor]:
         _refuse_an_output(out)
         starts = self._prefill_metadata.query_start_loc
-        call = Call(q, k, v, scale=self.scale, after=0, cu_seqlens_q=starts, cu_seqlens_k=starts)
+        call = Call(q, k, v, scale=self.scale, after=0).with_inputs(cu_seqlens_q=starts, cu_seqlens_k=starts)
         return attend_with_lse(call) if return_softmax_lse else attend(call)
 
     def run_prefill_context_chunk(
         self, chunk: Any, q: Tensor, k: Tensor, v: Tensor, out: Tensor | None = None
     ) -> tuple[Tensor, Tensor]:
         _refuse_an_output(out)
-        call = Call(q, k, v, scale=self.scale, cu_seqlens_q=chunk.query_start_loc, cu_seqlens_k=chunk.cu_seq_lens)
+        starts = {"cu_seqlens_q": chunk.query_start_loc, "cu_seqlens_k": chunk.cu_seq_lens}
+        call = Call(q, k, v, inputs=starts, scale=self.scale)
         return attend_with_lse(call)
 
 
@@ -127,10 +128,11 @@ class LatentAttention(MLACommonImpl):
             pages[..., : self.kv_lora_rank],
             scale=self.scale,
             after=0,
+            aliases=ALIASES,
+        ).with_inputs(
             kv_lens=step.seq_lens,
             cu_seqlens_q=step.query_start_loc,
             page_table=step.block_table,
-            spelling=SPELLING,
             k_scale=scale,
             v_scale=scale,
         )

@@ -1,20 +1,23 @@
-//! `flashcore attention`.
+//! The options and the input file of `flashcore attention`.
 
 use std::collections::BTreeMap;
 use std::path::PathBuf;
 
 use anyhow::{Context, Result, bail, ensure};
 use clap::ValueEnum;
-use flashcore_api::{Alignment, Attention, AttentionInputs, DType, Device, Error, Layout, Tensor};
-use flashcore_sparse::files::{Array, Scalar, check_output, read_tensors, write_tensors};
+use flashcore_api::{Alignment, Attention, AttentionInputs, DType, Device, Error, Input, InputKind, Layout, Tensor};
+use flashcore_sparse::files::{Array, Scalar, read_tensors};
 
-use crate::backward::{self, GRADIENTS};
-use crate::common::{RunOptions, block_shape, note};
+use crate::common::{block_shape, note};
 
-const VALUES: [&str; 11] =
-    ["q", "k", "v", "mask", "block_mask", "alibi_slopes", "sinks", "q_scale", "k_scale", "v_scale", "draft_mask"];
-const TABLES: [&str; 7] =
-    ["q_lens", "kv_lens", "kv_starts", "cu_seqlens_q", "cu_seqlens_k", "page_table", "key_indices"];
+/// The tensors that only the backward pass reads.
+const GRADIENTS: [&str; 2] = ["d_out", "d_lse"];
+
+/// The optional inputs that a file may hold. The seed is an option, and full blocks need a rule.
+fn optional_inputs() -> Vec<&'static str> {
+    let inputs = Input::ALL.iter().filter(|input| !matches!(input, Input::DropoutSeed | Input::FullBlocks));
+    inputs.map(|input| input.name()).collect()
+}
 
 #[derive(Clone, Copy, ValueEnum)]
 enum Order {
@@ -30,20 +33,9 @@ enum Corner {
     BottomRight,
 }
 
-/// Compute attention, and write `out` and `lse`
-#[derive(clap::Args)]
-pub struct Arguments {
-    #[command(flatten)]
-    problem: Problem,
-    #[command(flatten)]
-    run: RunOptions,
-}
-
 #[derive(clap::Args)]
 pub struct Problem {
-    /// Holds q, k and v; and any of mask, block_mask, alibi_slopes, sinks, q_lens, kv_lens, kv_starts, cu_seqlens_q,
-    /// cu_seqlens_k, page_table, key_indices, draft_mask, and for 8-bit tensors q_scale, k_scale and v_scale
-    #[arg(value_name = "IN.safetensors")]
+    #[arg(value_name = "IN.safetensors", help = format!("Holds q, k and v; and any of {}", optional_inputs().join(", ")))]
     input: PathBuf,
     /// The axis order of the batched q, k, v and out
     #[arg(long, value_enum, default_value = "bhsd")]
@@ -99,28 +91,6 @@ fn window(text: &str) -> Result<[Option<usize>; 2]> {
     }
 }
 
-impl Arguments {
-    pub fn run(self) -> Result<String> {
-        let device = self.run.device.open()?;
-        let loaded = self.problem.load(&device)?;
-        let query_type = loaded.tensors["q"].dtype();
-        let is_8_bit = query_type.is_float() && query_type.size() == 1;
-        check_output(&self.run.output, Scalar::of(if is_8_bit { DType::BF16 } else { query_type })?)?;
-        let inputs = self.problem.inputs(&loaded.tensors)?;
-        if self.problem.backward {
-            return backward::run(&device, &loaded, inputs, &self.run);
-        }
-        let plan = self.run.kernel.iter().fold(loaded.attention.clone(), Attention::kernel).plan(&device, inputs)?;
-        let mut output = plan.new_output(inputs)?;
-        let report = self.run.execute(&device, plan.kernel(), |stream| {
-            plan.run(stream, inputs, &mut output.out, Some(output.lse.view_mut()))
-        })?;
-        plan.check()?;
-        write_tensors(&self.run.output, &[("out", &Array::of(&output.out)?), ("lse", &Array::of(&output.lse)?)])?;
-        Ok(report)
-    }
-}
-
 impl Problem {
     pub fn load(&self, device: &Device) -> Result<Loaded> {
         let arrays = read_tensors(&self.input)?;
@@ -173,27 +143,12 @@ impl Problem {
             (Some(_), Some(_)) => bail!("--latent takes the values from k, so the input must have no tensor v"),
         };
         for (&name, tensor) in tensors {
-            inputs = match name {
-                "mask" => inputs.mask(tensor),
-                "block_mask" => {
-                    inputs.block_mask(tensor, self.mask_block.context("block_mask needs --mask-block RxC")?)
-                }
-                "alibi_slopes" => inputs.alibi_slopes(tensor),
-                "sinks" => inputs.sinks(tensor),
-                "dropout_seed" => inputs.dropout_seed(tensor),
-                "q_lens" => inputs.q_lens(tensor),
-                "kv_lens" => inputs.kv_lens(tensor),
-                "kv_starts" => inputs.kv_starts(tensor),
-                "cu_seqlens_q" => inputs.cu_seqlens_q(tensor),
-                "cu_seqlens_k" => inputs.cu_seqlens_k(tensor),
-                "page_table" => inputs.page_table(tensor),
-                "key_indices" => inputs.key_indices(tensor),
-                "draft_mask" => inputs.draft_mask(tensor),
-                "q_scale" => inputs.q_scale(tensor),
-                "k_scale" => inputs.k_scale(tensor),
-                "v_scale" => inputs.v_scale(tensor),
-                _ => inputs,
-            };
+            if let Some(input) = Input::named(name) {
+                inputs.set(input, tensor);
+            }
+        }
+        if tensors.contains_key("block_mask") {
+            inputs.set_block_shape(self.mask_block.context("block_mask needs --mask-block RxC")?);
         }
         ensure!(
             self.mask_block.is_none() || tensors.contains_key("block_mask"),
@@ -205,16 +160,16 @@ impl Problem {
     /// Whether each sequence has as many keys as queries. The shapes have been checked.
     fn lengths_agree(&self, arrays: &BTreeMap<String, Array>) -> Result<bool> {
         let table = |name| arrays.get(name).map(|array| array.integers(name)).transpose();
-        let [counts, query_starts, key_starts] = [table("kv_lens")?, table("cu_seqlens_q")?, table("cu_seqlens_k")?];
+        let [counts, cu_seqlens_q, cu_seqlens_k] = [table("kv_lens")?, table("cu_seqlens_q")?, table("cu_seqlens_k")?];
         let length = |name: &str, starts: &Option<Vec<i64>>, at: usize| match starts {
             Some(starts) => starts[at + 1].saturating_sub(starts[at]),
             None => arrays[name].shape[2 - self.layout as usize] as i64,
         };
-        let sequences = query_starts.as_ref().map_or(arrays["q"].shape[0], |starts| starts.len() - 1);
-        let keys = |at: usize| counts.as_ref().map_or_else(|| length("k", &key_starts, at), |counts| counts[at]);
+        let sequences = cu_seqlens_q.as_ref().map_or(arrays["q"].shape[0], |starts| starts.len() - 1);
+        let keys = |at: usize| counts.as_ref().map_or_else(|| length("k", &cu_seqlens_k, at), |counts| counts[at]);
         let query_counts = table("q_lens")?;
         let queries =
-            |at: usize| query_counts.as_ref().map_or_else(|| length("q", &query_starts, at), |counts| counts[at]);
+            |at: usize| query_counts.as_ref().map_or_else(|| length("q", &cu_seqlens_q, at), |counts| counts[at]);
         Ok((0..sequences).all(|at| queries(at) == keys(at)))
     }
 }
@@ -224,17 +179,17 @@ fn upload(
     arrays: &BTreeMap<String, Array>,
     gradients: &[&'static str],
 ) -> Result<BTreeMap<&'static str, Tensor>> {
-    if let Some(missing) = VALUES[..2].iter().find(|&&name| !arrays.contains_key(name)) {
+    if let Some(missing) = ["q", "k"].iter().find(|&&name| !arrays.contains_key(name)) {
         bail!("the tensor {missing} is missing; there are {:?}", arrays.keys());
     }
-    let known = [&VALUES[..], &TABLES, gradients].concat();
+    let known = [&["q", "k", "v"], &optional_inputs()[..], gradients].concat();
     for name in arrays.keys().filter(|name| !known.contains(&name.as_str())) {
         let why = if GRADIENTS.contains(&name.as_str()) { "needs --backward" } else { "is not an input of attention" };
         note(format!("warning: the tensor {name:?} {why}, and is not used"));
     }
     let mut tensors = BTreeMap::new();
     for (name, array) in known.into_iter().filter_map(|name| Some((name, arrays.get(name)?))) {
-        let tensor = if TABLES.contains(&name) {
+        let tensor = if Input::named(name).is_some_and(|input| input.kind() == InputKind::Indices) {
             // What i32 cannot hold stays out of range, which matters only if it is used.
             let entries =
                 array.integers(name)?.into_iter().map(|entry| entry.clamp(i32::MIN.into(), i32::MAX.into()) as i32);

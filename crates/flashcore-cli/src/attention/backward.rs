@@ -4,11 +4,8 @@ use anyhow::{Context, Result, ensure};
 use flashcore_api::{Attention, AttentionInputs, AttentionOutput, BackwardInputs, DType, Device, Gradients, Tensor};
 use flashcore_sparse::files::{Array, write_tensors};
 
-use crate::attention::Loaded;
+use super::problem::Loaded;
 use crate::common::RunOptions;
-
-/// The tensors that only this pass reads.
-pub const GRADIENTS: [&str; 2] = ["d_out", "d_lse"];
 
 /// What the backward pass takes from the input file, beside the forward pass's inputs.
 pub struct Upstream<'a> {
