@@ -2,6 +2,7 @@
 
 mod bundle;
 mod files;
+mod ggml;
 mod install;
 mod nvidia;
 mod places;

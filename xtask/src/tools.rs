@@ -8,7 +8,7 @@ use anyhow::{Context, Result, ensure};
 use xshell::{Cmd, Shell, cmd};
 
 use crate::places::{built, built_program, library_name, prepended, root};
-use crate::{nvidia, python, yardsticks};
+use crate::{ggml, nvidia, python, yardsticks};
 
 /// Each of these makes the benchmark use the CPU.
 const CPU_FLAGS: [&str; 3] = ["--cpu", "--threads", "--isa"];
@@ -65,6 +65,7 @@ fn set_up_python_peers(shell: &Shell, on_cpu: bool) -> Result<()> {
     }
     if on_cpu {
         optional("OpenVINO and ONNX Runtime", python::cpu_peers(shell, &python).map(|folder| folders.push(folder)));
+        optional("ggml", ggml::build(shell, &python).map(|folder| shell.set_var("FLASHCORE_GGML", folder)));
     }
     folders.extend(std::env::var_os("PYTHONPATH").iter().flat_map(std::env::split_paths));
     shell.set_var("PYTHONPATH", std::env::join_paths(folders)?);

@@ -70,8 +70,12 @@ impl Periodic {
         element_count(&self.shape)
     }
 
+    pub(crate) fn size_in_bytes(&self) -> usize {
+        self.count().saturating_mul(self.dtype.size())
+    }
+
     pub(crate) fn to_device(&self, device: &Device) -> Result<Tensor> {
-        let bytes = repeat(&self.bytes, self.count().saturating_mul(self.dtype.size()))?;
+        let bytes = repeat(&self.bytes, self.size_in_bytes())?;
         Ok(Tensor::from_bytes(device, self.dtype, &bytes, &self.shape)?)
     }
 }
@@ -151,7 +155,7 @@ pub struct Inputs {
     pub device: Device,
     /// The dense ones, by name.
     pub tensors: BTreeMap<&'static str, Tensor>,
-    /// The sparse ones.
+    /// The sparse ones. The values of one in E4M3 are the tensor `codes` instead.
     pub sparse: Vec<BsrTensor>,
 }
 
@@ -163,7 +167,13 @@ impl Inputs {
         }
         let mut sparse = Vec::new();
         for seeded in &recipe.matrices {
-            sparse.push(seeded.matrix.to_device(device, seeded.values.dtype)?);
+            if seeded.values.dtype == DType::E4M3 {
+                // They are codes already, which the matrix's own upload would scale and round again.
+                let codes = Vec::from_iter(seeded.matrix.values().iter().map(|&code| code as f32));
+                tensors.insert("codes", Tensor::from_f32(device, DType::E4M3, &codes, &seeded.values.shape)?);
+            } else {
+                sparse.push(seeded.matrix.to_device(device, seeded.values.dtype)?);
+            }
         }
         Ok(Self { recipe, device: device.clone(), tensors, sparse })
     }

@@ -8,6 +8,7 @@ pub mod nsight;
 pub mod operation;
 mod operations;
 pub mod pack;
+mod quantized;
 pub mod race;
 pub mod report;
 pub mod results;

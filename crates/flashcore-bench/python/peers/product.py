@@ -30,10 +30,19 @@ def block_places(tensors: Tensors, matrix: int) -> tuple[Tensor, Tensor]:
     return rows, tensors[f"col_indices{matrix}"].long()
 
 
+def values_of(case: Case, tensors: Tensors, matrix: int = 0) -> Tensor:
+    """No peer reads E4M3 blocks, so each gets them widened to the dense factor's type."""
+    values = tensors[f"values{matrix}"]
+    if not case["fp8"]:
+        return values
+    dense = tensors["a" if case["form"] == "linear" else "b"]
+    return (values.float() * tensors["scales"].view(-1, 1, 1)).to(dense.dtype)
+
+
 def densified(case: Case, tensors: Tensors, matrix: int = 0) -> Tensor:
     rows, columns = shape_of(case, matrix)
     require(rows * columns <= MAX_DENSE_ELEMENTS, "the matrix is too large to make dense")
-    values = tensors[f"values{matrix}"]
+    values = values_of(case, tensors, matrix)
     _, height, width = values.shape
     grid = values.new_zeros(math.ceil(rows / height), math.ceil(columns / width), height, width)
     grid[block_places(tensors, matrix)] = values
@@ -47,7 +56,7 @@ def square_side(case: Case) -> int:
 
 def square_blocks(case: Case, tensors: Tensors) -> Tensor:
     if case["block"] == [1, 1]:
-        parts = (tensors["crow_indices0"], tensors["col_indices0"], tensors["values0"].flatten())
+        parts = (tensors["crow_indices0"], tensors["col_indices0"], values_of(case, tensors).flatten())
         return torch.sparse_csr_tensor(*parts, shape_of(case, 0))
     side = square_side(case)
     dense = densified(case, tensors)
@@ -134,6 +143,7 @@ def scipy_product(case: Case, tensors: Tensors) -> Call:
 
 def ours(case: Case, tensors: Tensors) -> Call:
     require(case["form"] in ("spmm", "linear"), "it is raced in products with one sparse factor alone")
+    require(not case["fp8"], "PyTorch's sparse tensors have no scales")
     shape = shape_of(case, 0)
     is_tiled = all(extent % side == 0 for extent, side in zip(shape, case["block"], strict=True))
     require(is_tiled, "PyTorch's sparse tensors need blocks that tile the matrix")

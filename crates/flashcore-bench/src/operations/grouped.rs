@@ -1,13 +1,14 @@
-//! Grouped products, such as `grouped:e=8,t=1024,n=2048,k=1024`.
+//! Grouped products, such as `grouped:e=8,t=1024,n=2048,k=1024,bf16,mxfp4`.
 
 use anyhow::{Context, Result, ensure};
-use flashcore_api::{Activation, DType, GroupedInputs, GroupedMatmul, GroupedMatmulPlan, Tuner, TuningReport};
+use flashcore_api::{Activation, DType, Factor, GroupedInputs, GroupedMatmul, GroupedMatmulPlan, Tuner, TuningReport};
 use flashcore_runtime::sample;
 use flashcore_sparse::reference::Accuracy;
 use serde::Serialize;
 
 use crate::inputs::{Inputs, PERIOD, Periodic, Recipe};
 use crate::operation::{Call, Operation, Planned, Runner, Sample, Verdict, Work};
+use crate::quantized::Quantized;
 use crate::settings::Settings;
 
 /// The elements of the output that a reference computes.
@@ -27,6 +28,8 @@ pub struct Grouped {
     fused: bool,
     /// Whether it is the gradient of the weights.
     gradient: bool,
+    /// The format of the weights, unless they have the tokens' type. With `across` it is the tokens' gradient.
+    quantized: Option<Quantized>,
     ends: Vec<usize>,
     #[serde(skip)]
     dtype: DType,
@@ -44,10 +47,12 @@ impl Grouped {
             across: settings.flag("across"),
             fused: settings.flag("fused"),
             gradient: settings.flag("gradient"),
+            quantized: Quantized::parse(settings),
             ends: route(experts, tokens, settings.flag("skewed")),
             dtype: settings.dtype(),
         };
         ensure!(!case.gradient || !(case.fused || case.across), "a gradient is neither fused nor across");
+        ensure!(!case.gradient || case.quantized.is_none(), "quantized weights have no gradient");
         ensure!(!case.fused || case.n.is_multiple_of(2), "n: expected an even number, half of them gates");
         Ok(case)
     }
@@ -79,8 +84,13 @@ impl Grouped {
         let token = place / self.columns();
         let expert = self.ends.partition_point(|&end| end <= token);
         let dot = |column: usize| -> f64 {
-            let weight = |term: usize| expert * n * k + if self.across { term * n + column } else { column * k + term };
-            (0..k).map(|term| a.at(self.source_row(token) * k + term) * b.at(weight(term))).sum()
+            let weight = |term: usize| match self.quantized {
+                Some(format) => {
+                    format.at(recipe, if self.across { [expert, term, column] } else { [expert, column, term] })
+                }
+                None => b.at(expert * n * k + if self.across { term * n + column } else { column * k + term }),
+            };
+            (0..k).map(|term| a.at(self.source_row(token) * k + term) * weight(term)).sum()
         };
         let sum = dot(place % self.columns());
         if self.fused { sum / (1.0 + (-sum).exp()) * dot(self.columns() + place % self.columns()) } else { sum }
@@ -98,6 +108,10 @@ impl Grouped {
         } else if !self.across {
             b = b.transpose(1, 2).expect("it has a matrix for each expert");
         }
+        let b = match self.quantized.map(|format| format.view(inputs)) {
+            Some(stored) => Factor::from(if self.across { stored } else { stored.transpose() }),
+            None => b.into(),
+        };
         let arguments = GroupedInputs::new(a, b, offsets);
         if self.fused { arguments.gather(&inputs.tensors["gather"]) } else { arguments }
     }
@@ -135,7 +149,11 @@ impl Operation for Grouped {
         };
         let mut recipe = Recipe::default();
         recipe.tensors.insert("a", Periodic::normal(3, dtype, &a_shape)?);
-        recipe.tensors.insert("b", Periodic::normal(4, dtype, &b_shape)?);
+        if let Some(format) = self.quantized {
+            format.add_to(&mut recipe, [experts, b_shape[1], b_shape[2]])?;
+        } else {
+            recipe.tensors.insert("b", Periodic::normal(4, dtype, &b_shape)?);
+        }
         recipe.tensors.insert("offsets", Periodic::integers(self.ends.iter().copied(), &[experts]));
         if self.fused {
             recipe
@@ -147,11 +165,15 @@ impl Operation for Grouped {
 
     fn work(&self, recipe: &Recipe) -> Work {
         let experts_in_use = (0..self.experts).filter(|&expert| !self.tokens_of(expert).is_empty()).count();
-        let b_elements = if self.gradient { recipe.tensors["b"].count() } else { experts_in_use * self.n * self.k };
-        let elements = recipe.tensors["a"].count() + b_elements + self.output_elements();
+        let of_b = ["b", "scales"].into_iter().filter_map(|name| recipe.tensors.get(name));
+        let mut b_bytes: usize = of_b.map(Periodic::size_in_bytes).sum();
+        if !self.gradient {
+            b_bytes = b_bytes / self.experts * experts_in_use;
+        }
+        let elements = recipe.tensors["a"].count() + self.output_elements();
         Work {
             useful_flops: 2.0 * self.tokens as f64 * self.n as f64 * self.k as f64,
-            bytes: (elements * self.dtype.size()) as f64,
+            bytes: (elements * self.dtype.size() + b_bytes) as f64,
             // A model has many layers, and each step picks other experts.
             is_cold: true,
             ..Work::default()

@@ -2,20 +2,23 @@
 
 use std::ops::Range;
 
-use anyhow::{Context, Result};
-use flashcore_api::{BsrMatrix, DType, Matmul, MatmulInputs, MatmulPlan, Pattern, Tuner, TuningReport};
+use anyhow::{Context, Result, ensure};
+use flashcore_api::{BsrMatrix, BsrView, DType, Matmul, MatmulInputs, MatmulPlan, Pattern, Tuner, TuningReport};
 use flashcore_runtime::sample;
 use flashcore_sparse::reference::Accuracy;
 use serde::Serialize;
 
 use crate::inputs::{Inputs, PERIOD, Periodic, Recipe, SeededMatrix};
 use crate::operation::{Call, Curve, Operation, Planned, Runner, Sample, Verdict, Work};
+use crate::quantized::draw_scales;
 use crate::settings::Settings;
 
 /// The width of the right factor's blocks in a product of two sparse matrices.
 const RIGHT_BLOCK_WIDTH: usize = 128;
 /// The elements of the output that a reference computes.
 const CHECKED_ELEMENTS: usize = 1024;
+/// Up to this many tokens a product is a step of decoding, and all other layers are read before it comes again.
+const MOST_COLD_TOKENS: usize = 16;
 
 /// Which operands of a product are sparse.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize)]
@@ -47,6 +50,8 @@ pub struct Product {
     skewed: bool,
     /// Whether peers must use its type, and not their fastest.
     same_type: bool,
+    /// Whether the sparse values are E4M3, with an f32 scale for each block.
+    fp8: bool,
     #[serde(skip)]
     dtype: DType,
     #[serde(skip)]
@@ -64,15 +69,17 @@ fn span(pattern: &Pattern, axis: usize, line: usize) -> Range<usize> {
     line * side..pattern.shape()[axis].min((line + 1) * side)
 }
 
-/// The sum of each stored element of one row times `factor` of its column.
-fn row_times(matrix: &BsrMatrix, row: usize, factor: impl Fn(usize) -> f64) -> f64 {
+/// The sum of each stored element of one row of the first matrix times `factor` of its column.
+fn row_times(recipe: &Recipe, row: usize, factor: impl Fn(usize) -> f64) -> f64 {
+    let matrix = &recipe.matrices[0].matrix;
     let pattern = matrix.pattern();
     let [height, width] = pattern.block();
     let mut sum = 0.0;
     for number in blocks_in(pattern, row / height) {
+        let scale = recipe.tensors.get("scales").map_or(1.0, |scales| scales.at(number));
         let line = &matrix.values()[(number * height + row % height) * width..];
         for (column, value) in span(pattern, 1, pattern.columns()[number] as usize).zip(line) {
-            sum += value * factor(column);
+            sum += value * scale * factor(column);
         }
     }
     sum
@@ -113,6 +120,8 @@ impl Product {
             None => settings.required_size("per_row")? as f64,
         };
         let dtype = settings.dtype();
+        let fp8 = settings.flag("fp8");
+        ensure!(!fp8 || matches!(form, Form::Spmm | Form::Linear), "fp8 needs one sparse factor and one dense");
         Ok(Self {
             form,
             m,
@@ -122,7 +131,8 @@ impl Product {
             per_row: per_row.min(places),
             by_density: percent.is_some(),
             skewed: settings.flag("skewed"),
-            same_type: settings.flag("same_type"),
+            same_type: settings.flag("same_type") || fp8,
+            fp8,
             dtype,
             out_dtype: if settings.flag("narrow") { dtype } else { DType::F32 },
         })
@@ -156,13 +166,13 @@ impl Product {
         Some(match self.form {
             Form::Spmm => {
                 let b = &recipe.tensors["b"];
-                row_times(matrix, place / n, |inner| b.at(inner * n + place % n))
+                row_times(recipe, place / n, |inner| b.at(inner * n + place % n))
             }
             Form::Linear => {
                 let x = &recipe.tensors["a"];
-                row_times(matrix, place % m, |inner| x.at(place / m * k + inner))
+                row_times(recipe, place % m, |inner| x.at(place / m * k + inner))
             }
-            Form::Spgemm => row_times(matrix, place / n, |inner| element(&recipe.matrices[1].matrix, inner, place % n)),
+            Form::Spgemm => row_times(recipe, place / n, |inner| element(&recipe.matrices[1].matrix, inner, place % n)),
             Form::Sampled => {
                 let number = place / (height * width);
                 let block_row = matrix.pattern().row_starts().partition_point(|&start| start as usize <= number) - 1;
@@ -183,9 +193,16 @@ impl Product {
 
     fn arguments<'a>(&self, inputs: &'a Inputs) -> MatmulInputs<'a> {
         let Inputs { tensors, sparse, .. } = inputs;
+        let matrix = || {
+            if !self.fp8 {
+                return sparse[0].view();
+            }
+            let codes = BsrView::new(inputs.recipe.matrices[0].pattern(), &tensors["codes"]);
+            codes.expect("they are the pattern's values").with_scales(&tensors["scales"])
+        };
         match self.form {
-            Form::Spmm => MatmulInputs::new(&sparse[0], &tensors["b"]),
-            Form::Linear => MatmulInputs::new(&tensors["a"], sparse[0].view().transpose()),
+            Form::Spmm => MatmulInputs::new(matrix(), &tensors["b"]),
+            Form::Linear => MatmulInputs::new(&tensors["a"], matrix().transpose()),
             Form::Sampled => MatmulInputs::new(&tensors["a"], &tensors["b"]).sampled_at(sparse[0].pattern()),
             Form::Spgemm => MatmulInputs::new(&sparse[0], &sparse[1]),
         }
@@ -211,7 +228,12 @@ impl Operation for Product {
             recipe.tensors.insert(name, Periodic::normal(seed, dtype, shape)?);
         }
         let shape = if self.form == Form::Sampled { [m, n] } else { [m, k] };
-        recipe.matrices.push(SeededMatrix::new(1, shape, block, dtype, self.row_lengths())?);
+        let matrix =
+            SeededMatrix::new(1, shape, block, if self.fp8 { DType::E4M3 } else { dtype }, self.row_lengths())?;
+        if self.fp8 {
+            recipe.tensors.insert("scales", draw_scales(DType::F32, &matrix.values.shape[..1])?);
+        }
+        recipe.matrices.push(matrix);
         if self.form == Form::Spgemm {
             let right_block = [block[1], RIGHT_BLOCK_WIDTH];
             recipe.matrices.push(SeededMatrix::new(2, [k, n], right_block, dtype, |_| self.per_row as usize)?);
@@ -226,18 +248,20 @@ impl Operation for Product {
             Form::Sampled => pattern.stored_elements() * self.k,
             Form::Spgemm => meeting_elements(pattern, recipe.matrices[1].pattern()),
         };
-        let mut input_elements: usize = recipe.tensors.values().map(Periodic::count).sum();
-        if matches!(self.form, Form::Spmm | Form::Linear) {
+        let has_one_sparse_factor = matches!(self.form, Form::Spmm | Form::Linear);
+        let mut bytes: usize = recipe.tensors.values().map(Periodic::size_in_bytes).sum();
+        if has_one_sparse_factor {
             // A wide matrix meets at most a line of the dense factor for each stored value.
-            input_elements = input_elements.min(products);
+            bytes = bytes.min(products * self.dtype.size());
         }
         if self.form != Form::Sampled {
-            input_elements += recipe.matrices.iter().map(|matrix| matrix.values.count()).sum::<usize>();
+            bytes += recipe.matrices.iter().map(|matrix| matrix.values.size_in_bytes()).sum::<usize>();
         }
-        let bytes = input_elements * self.dtype.size() + self.output_elements(recipe) * self.out_dtype.size();
+        bytes += self.output_elements(recipe) * self.out_dtype.size();
         Work {
             useful_flops: 2.0 * products as f64,
             bytes: bytes as f64,
+            is_cold: has_one_sparse_factor && self.n <= MOST_COLD_TOKENS,
             density: Some(pattern.density()),
             ..Work::default()
         }
@@ -300,7 +324,7 @@ impl Operation for Product {
     }
 
     fn gemm_output(&self) -> Option<DType> {
-        if self.form == Form::Spmm { Some(self.out_dtype) } else { None }
+        if self.form == Form::Spmm && !self.fp8 { Some(self.out_dtype) } else { None }
     }
 
     fn curve(&self) -> Option<Curve> {
