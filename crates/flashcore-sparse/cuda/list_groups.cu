@@ -1,5 +1,5 @@
-// Cuts the groups of a grouped product into spans of at most a tile of tokens, which are the next launch's jobs.
-// It is one block, in which every warp adds up the groups and writes its share of their spans.
+// The tile scheduler's list for an MoE. It cuts each expert's tokens into spans, which are the next launch's jobs.
+// It is one block, in which every warp takes the prefix sum of the groups and writes its share of their spans.
 // After a bad offset or row to gather it lists no span, and fills the output with NaN.
 #include "flashcore/pdl.cuh"
 #include "flashcore/warp.cuh"

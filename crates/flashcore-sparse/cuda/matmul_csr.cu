@@ -1,10 +1,14 @@
-// Products in f32 arithmetic, for f32 and for blocks too small for the tensor cores: a warp for a few output rows.
+// Products in f32 arithmetic, for f32 and for blocks too small for the tensor cores: out = epilogue(Σ left · rightᵀ).
 //
-// Each lane fetches one term of the rows, so the left factor is read in whole lines, and the terms then go round by
-// shuffle. Lanes that a narrow output leaves over take terms of their own.
+// Warps: each has a few rows of the output. A lane fetches one term of those rows, so the left factor is read in whole
+// lines, and shuffles then broadcast the terms in turn. Lanes that a narrow output leaves over take terms of their own.
+//
+// Pipeline: there is none, and no shared memory. Many resident warps hide the latency.
+//
+// It follows the row-split SpMM of Yang, Buluç and Owens, "Design Principles for Sparse Matrix Multiplication on the GPU".
 #include "matmul/epilogue.cuh"
 
-constexpr int rows = Config::tile_rows;
+constexpr int rows = Side<0>::outputs;
 constexpr int lane_columns = Config::lane_columns;
 constexpr int column_lanes = Side<1>::outputs / lane_columns;
 constexpr int term_lanes = 32 / column_lanes;
@@ -31,17 +35,17 @@ INLINE inline void store_columns(const Params& params, const Tile& tile, int row
     for (int at = 0; at < lane_columns; ++at) store_sum(params, tile, row, column + at, x[at], partners[at]);
 }
 
-// Each lane gets the whole sums of its columns, whose lines are `first_line` further on among those of the tile.
-INLINE inline void add_up(const Params& params, const Tile& tile, int column, int first_line, Sums& sums) {
-    const auto& left = params.factors[0];
+// Each lane gets the whole sums of its columns. The lines of each side are `skipped` further on among those of the tile.
+INLINE inline void mainloop(const Params& params, const Tile& tile, int column, int2 skipped, Sums& sums) {
     const auto& right = params.factors[1];
     const int lane = lane_index();
-    const Element* columns = right.row(tile.batch, 0, row_of_line<1>(params, tile, first_line + column));
+    const int right_line = Side<1>::gathered ? min(column, tile.size[1] - 1) : skipped.y + column;
+    const Element* columns = right.row(tile.batch, 0, row_of_line<1>(params, tile, right_line));
     constexpr u32 depth = has_steps ? Config::depth : 1u << 31;
     const int terms = tile.steps() * (has_steps ? Config::depth : tile.inner);
     int left_rows[rows];
     UNROLL
-    for (int row = 0; row < rows; ++row) left_rows[row] = row_of_line<0>(params, tile, min(row, tile.size[0] - 1));
+    for (int row = 0; row < rows; ++row) left_rows[row] = row_of_line<0>(params, tile, skipped.x + min(row, tile.size[0] - 1));
 
     NO_UNROLL
     for (int first = 0; first < terms; first += 32) {
@@ -49,12 +53,12 @@ INLINE inline void add_up(const Params& params, const Tile& tile, int column, in
         const Step step = load_step(params, tile.job.first_step + term / depth);
         const int k = term % depth;
         const bool present = first + lane < terms && k < tile.step_depth(step);
-        float factors[rows] = {};
+        ScaledValue factors[rows] = {};
         UNROLL
         for (int row = 0; row < rows; ++row) {
-            const Element* from = left.at(tile.batch, factor_plane<0>(step.index[0]), left_rows[row],
-                                          tile.factor_k<0>(step.index[0]) + k);
-            if (present && row < tile.size[0]) factors[row] = widen(*from);
+            const int plane = factor_plane<0>(step.index[0]);
+            const int left_k = tile.factor_k<0>(step.index[0]) + k;
+            if (present && row < tile.size[0]) factors[row] = load_left(params, tile, plane, left_rows[row], left_k);
         }
         const int right_k = present ? tile.factor_k<1>(step.index[1]) + k : -1;
         const int rounds = ceil_div(min(32, terms - first), term_lanes);
@@ -75,10 +79,11 @@ INLINE inline void add_up(const Params& params, const Tile& tile, int column, in
             }
             UNROLL
             for (int row = 0; row < rows; ++row) {
-                const float factor = __shfl_sync(all_lanes, factors[row], source);
+                const float factor = __shfl_sync(all_lanes, factors[row].value, source);
+                const float scale = Config::quantized ? __shfl_sync(all_lanes, factors[row].scale, source) : 1.0f;
                 UNROLL
                 for (int offset = 0; offset < lane_columns; ++offset)
-                    sums[row][offset] += factor * widen(loaded.values[offset]);
+                    sums[row][offset] += factor * widen(loaded.values[offset]) * scale;
             }
         }
     }
@@ -100,8 +105,8 @@ extern "C" __global__ void __launch_bounds__(Config::threads) matmul_csr(const _
     const int column = lane_index() % column_lanes * lane_columns;
     Sums sums = {};
     Sums partners = {};
-    add_up(params, tile, column, 0, sums);
-    if (Config::gated) add_up(params, tile, column, Side<1>::outputs, partners);
+    mainloop(params, tile, column, {}, sums);
+    if (Config::gated) mainloop(params, tile, column, {Side<0>::partner_line, Side<1>::partner_line}, partners);
     if (lane_index() >= column_lanes) return;
     UNROLL
     for (int row = 0; row < rows; ++row) store_columns(params, tile, row, column, sums[row], partners[row]);

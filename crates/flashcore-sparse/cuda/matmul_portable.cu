@@ -1,11 +1,6 @@
-// The plain product, in f32 arithmetic: a thread for each output.
+// The plain product in f32 arithmetic: out = epilogue(Σ left · rightᵀ). Each thread has one output, and reads both factors
+// from global memory.
 #include "matmul/epilogue.cuh"
-
-template <int Which> inline float factor(const Params& params, const Tile& tile, const Step& step, int row, int k) {
-    const int index = step.index[Which];
-    const int plane = factor_plane<Which>(index);
-    return widen(*params.factors[Which].at(tile.batch, plane, row, tile.factor_k<Which>(index) + k));
-}
 
 inline float dot(const Params& params, const Tile& tile, int left_line, int right_line) {
     const int left_row = row_of_line<0>(params, tile, left_line);
@@ -14,7 +9,11 @@ inline float dot(const Params& params, const Tile& tile, int left_line, int righ
     for (u32 at = tile.job.first_step; at < tile.job.end_step; ++at) {
         const Step step = load_step(params, at);
         for (int k = 0; k < tile.step_depth(step); ++k) {
-            sum += factor<0>(params, tile, step, left_row, k) * factor<1>(params, tile, step, right_row, k);
+            const auto [left_index, right_index] = step.index;
+            const auto left = load_left(params, tile, factor_plane<0>(left_index), left_row, tile.factor_k<0>(left_index) + k);
+            const Element right =
+                *params.factors[1].at(tile.batch, factor_plane<1>(right_index), right_row, tile.factor_k<1>(right_index) + k);
+            sum += left.value * widen(right) * left.scale;
         }
     }
     return sum;
@@ -26,6 +25,7 @@ extern "C" __global__ void __launch_bounds__(Config::threads) matmul_portable(co
     const int row = threadIdx.x / Side<1>::outputs;
     const int column = threadIdx.x % Side<1>::outputs;
     if (!tile.has(row, column)) return;
-    const float partner = Config::gated ? dot(params, tile, row, Side<1>::outputs + column) : 0.0f;
+    const float partner =
+        Config::gated ? dot(params, tile, row + Side<0>::partner_line, column + Side<1>::partner_line) : 0.0f;
     store_sum(params, tile, row, column, dot(params, tile, row, column), partner);
 }

@@ -1,20 +1,58 @@
-// Products on mma.sync, for Ampere, Ada, GPUs newer than Hopper, and whatever TMA cannot address.
+// Products on mma.sync, for Ampere, Ada, GPUs newer than Hopper, and whatever TMA cannot address:
+// out = epilogue(Σ left · rightᵀ), summed over a job's steps.
+//
+// Warps: every warp copies, and multiplies its own rectangle of the block's tile.
+//
+// Pipeline: cp.async fills stages of 64 values of k, up to three ahead, and ldmatrix reads them. One barrier for each stage
+// both publishes the newest and frees the oldest.
+//
+// Quantized weights are side 0. Their codes go through the same stages, and each warp widens its own rows into the A
+// registers of mma.sync.
+//
+// It follows CUTLASS's multistage kernel ("Efficient GEMM in CUDA"), and for quantized weights Marlin (Frantar et al., 2024).
 #include "matmul/copier.cuh"
 #include "matmul/warp_sums.cuh"
+#include "matmul/widener.cuh"
 
 constexpr int stages = Config::stages;
 constexpr int warps_across = Config::threads / 32 / Config::warps_down;
-constexpr int warp_rows = Config::tile_rows / Config::warps_down;
+// A warp has this many fragments of 16 rows.
+constexpr int fragments = Config::tile_rows / Config::warps_down / 16;
+constexpr int fragment_spacing = Config::quantized ? Widener<fragments>::fragment_spacing : 16;
 constexpr int warp_columns = Config::tile_columns / warps_across;
 // A warp has the same share of a tile's gates as of their partners.
 constexpr int warp_outputs = Side<1>::outputs / warps_across;
 
-using Left = Copier<0, Config::threads>;
-using Right = Copier<1, Config::threads>;
-using Sums = float[warp_rows / 16][warp_columns / 2];
+using Sums = float[fragments][warp_columns / 2];
 
-constexpr u32 stage_bytes = Left::bytes + Right::bytes;
-static_assert(stages * stage_bytes == Config::shared_bytes);
+// Whether a tile has pieces of 16 bytes that cross the edge of a matrix, which take slower copies.
+enum class Pieces { whole, ragged };
+
+// Copies one side's stages in turn. It fetches each step a stage ahead of its copies.
+template <int Which> struct StageCopier : Copier<Which, Config::threads> {
+    Step step;
+
+    INLINE StageCopier(const Params& params, const Tile& tile)
+        : Copier<Which, Config::threads>(params, tile, threadIdx.x), step(this->fetch(0)) {}
+
+    template <Pieces Kind> INLINE void copy_stage(int stage, int terms, u32 to) {
+        if constexpr (Kind == Pieces::whole) {
+            this->copy_whole(step, stage, terms, to);
+        } else {
+            this->copy_any(step, stage, to);
+        }
+        step = this->fetch(stage + 1);
+    }
+};
+
+// The same for codes, whose copies are alike for every piece.
+struct CodeStageCopier : CodeCopier<Config::threads> {
+    INLINE CodeStageCopier(const Params& params, const Tile& tile) : CodeCopier(params, tile, threadIdx.x) {}
+
+    bool has_whole_pieces(int) const { return true; }
+
+    template <Pieces> INLINE void copy_stage(int stage, int terms, u32 to) const { copy(stage, terms, to); }
+};
 
 // Reads a warp's part of one side of a stage.
 template <int Which> struct Reader {
@@ -42,63 +80,97 @@ template <int Which> struct Reader {
     }
 };
 
-INLINE inline void multiply_stage(Sums& sums, const Reader<0>& lefts, const Reader<1>& rights, u32 stage) {
+// Gives a `Reader` of side 0 the interface of a `Widener`.
+struct PlainFragments {
+    Reader<0> reader;
+
+    INLINE PlainFragments(const Params&, const Tile&, int first_row) : reader(0, first_row) {}
+
+    void start_stage() {}
+
+    INLINE void load(u32 (&to)[1][4], u32 stage, int fragment, int step) const {
+        reader.load(to[0], stage, 16 * fragment, step);
+    }
+};
+
+template <class Lefts> INLINE inline void multiply_stage(Sums& sums, const Lefts& lefts, const Reader<1>& rights, u32 stage) {
+    // The k-steps whose left operands are in registers together: those of a partial sum, or two that share a folded scale.
+    constexpr int steps = !Config::quantized ? 1 : scales_partial_sums ? scale_steps : 2;
     UNROLL
-    for (int step = 0; step < 4; ++step) {
-        u32 left[warp_rows / 16][4];
+    for (int first = 0; first < 4; first += steps) {
+        u32 left[fragments][steps][4];
+        float2 scales[fragments];
         UNROLL
-        for (int row = 0; row < warp_rows; row += 16) lefts.load(left[row / 16], stage, row, step);
+        for (int fragment = 0; fragment < fragments; ++fragment) {
+            lefts.load(left[fragment], stage, fragment, first);
+            if constexpr (scales_partial_sums) scales[fragment] = lefts.scales_of_sums(fragment, first);
+        }
         UNROLL
         for (int column = 0; column < warp_columns; column += 16) {
-            u32 right[4];
-            rights.load(right, stage, column % warp_outputs + column / warp_outputs * Side<1>::outputs, step);
+            float partial[fragments][8] = {};
             UNROLL
-            for (int group = 0; group < warp_rows / 16; ++group) {
-                mma<Element>(sums[group] + column / 2, left[group], right[0], right[1]);
-                mma<Element>(sums[group] + column / 2 + 4, left[group], right[2], right[3]);
+            for (int step = 0; step < steps; ++step) {
+                u32 right[4];
+                rights.load(right, stage, column % warp_outputs + column / warp_outputs * Side<1>::outputs, first + step);
+                UNROLL
+                for (int fragment = 0; fragment < fragments; ++fragment) {
+                    float* to = scales_partial_sums ? partial[fragment] : sums[fragment] + column / 2;
+                    mma<Element>(to, left[fragment][step], right[0], right[1]);
+                    mma<Element>(to + 4, left[fragment][step], right[2], right[3]);
+                }
+            }
+            UNROLL
+            for (int fragment = 0; scales_partial_sums && fragment < fragments; ++fragment) {
+                add_scaled(sums[fragment] + column / 2, partial[fragment], scales[fragment]);
             }
         }
     }
 }
 
-template <bool Whole>
-INLINE inline void add_up(Sums& sums, const Left& left, const Right& right, int terms, int first_row,
-                          int first_column) {
+template <Pieces Kind, class Left, class Lefts>
+INLINE inline void mainloop(Sums& sums, Left& left, StageCopier<1>& right, Lefts& lefts, int terms, int first_column) {
+    constexpr u32 stage_bytes = Left::bytes + StageCopier<1>::bytes;
+    static_assert(stages * stage_bytes == Config::shared_bytes);
     const int stage_count = ceil_div(terms, 64);
     const u32 base = shared_base();
-    const Reader<0> lefts(base, first_row);
-    const Reader<1> rights(base + Left::bytes, first_column);
-    const auto next = [](u32 offset) { return offset == (stages - 1) * stage_bytes ? 0 : offset + stage_bytes; };
+    const Reader<1> rights(Left::bytes, first_column);
+    const auto next = [&](u32 stage) { return stage == base + (stages - 1) * stage_bytes ? base : stage + stage_bytes; };
 
-    // Steps are fetched a stage ahead of their copies.
-    Step left_step = left.fetch(0);
-    Step right_step = right.fetch(0);
-    u32 writing = 0;
+    u32 writing = base;
     const auto copy_stage = [&](int stage) INLINE {
         if (stage < stage_count) {
-            if constexpr (Whole) {
-                left.copy_whole(left_step, stage, terms, base + writing);
-                right.copy_whole(right_step, stage, terms, base + writing + Left::bytes);
-            } else {
-                left.copy_any(left_step, stage, base + writing);
-                right.copy_any(right_step, stage, base + writing + Left::bytes);
-            }
-            left_step = left.fetch(stage + 1);
-            right_step = right.fetch(stage + 1);
+            left.template copy_stage<Kind>(stage, terms, writing);
+            right.copy_stage<Kind>(stage, terms, writing + Left::bytes);
         }
         commit_copies();
         writing = next(writing);
     };
     NO_UNROLL
     for (int stage = 0; stage < stages - 1; ++stage) copy_stage(stage);
-    u32 reading = 0;
+    u32 reading = base;
     NO_UNROLL
     for (int stage = 0; stage < stage_count; ++stage) {
         wait_for_groups<stages - 2>();
         __syncthreads();
         copy_stage(stage + stages - 1);
+        lefts.start_stage();
         multiply_stage(sums, lefts, rights, reading);
         reading = next(reading);
+    }
+}
+
+// `Left` copies side 0 to shared memory, and `Lefts` takes it from there to registers.
+template <class Left, class Lefts>
+INLINE inline void multiply_tile(Sums& sums, const Params& params, const Tile& tile, int first_row, int first_column) {
+    const int terms = job_terms(params, tile);
+    if (terms == 0) return;
+    Left left(params, tile);
+    StageCopier<1> right(params, tile);
+    Lefts lefts(params, tile, first_row);
+    if (left.has_whole_pieces(terms) && right.has_whole_pieces(terms)) {
+        mainloop<Pieces::whole>(sums, left, right, lefts, terms, first_column);
+    } else {
+        mainloop<Pieces::ragged>(sums, left, right, lefts, terms, first_column);
     }
 }
 
@@ -108,22 +180,14 @@ extern "C" __global__ void __launch_bounds__(Config::threads, Config::blocks_per
     const Tile tile = locate_tile(params, blockIdx.x);
     if (!tile.is_wanted()) return;
     const int warp = warp_index();
-    const int first_row = warp % Config::warps_down * warp_rows;
+    const int first_row = warp % Config::warps_down * (Config::quantized ? 16 : 16 * fragments);
     const int first_column = warp / Config::warps_down * warp_outputs;
 
     Sums sums = {};
-    if (const int terms = job_terms(params, tile); terms > 0) {
-        const Left left(params, tile, threadIdx.x);
-        const Right right(params, tile, threadIdx.x);
-        if (left.has_whole_pieces(terms) && right.has_whole_pieces(terms)) {
-            add_up<true>(sums, left, right, terms, first_row, first_column);
-        } else {
-            add_up<false>(sums, left, right, terms, first_row, first_column);
-        }
+    if constexpr (Config::quantized) {
+        multiply_tile<CodeStageCopier, Widener<fragments>>(sums, params, tile, first_row, first_column);
+    } else {
+        multiply_tile<StageCopier<0>, PlainFragments>(sums, params, tile, first_row, first_column);
     }
-    UNROLL
-    for (int group = 0; group < warp_rows / 16; ++group) {
-        WarpSums<warp_columns / 2> rows{params, tile, first_row + 16 * group, first_column, sums[group]};
-        if (rows.finish_sums()) rows.store();
-    }
+    finish_fragments(params, tile, sums, first_row, fragment_spacing, first_column, [](auto& rows) INLINE { rows.store(); });
 }

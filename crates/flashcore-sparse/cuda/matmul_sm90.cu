@@ -1,22 +1,29 @@
-// Hopper products: a producer loads a job's blocks and the rows that they meet, and consumer warpgroups multiply them.
-// The producer runs ahead into the next tile while they store the last. Consumers that take turns hide the store as
-// well, since one multiplies its tile while the other stores.
+// Warp-specialised products on Hopper: out = epilogue(Σ left · rightᵀ), summed over a job's steps. A step is a stored
+// block and the rows that it meets (SpMM), two stored blocks (SpGEMM), or all of k (SDDMM and the experts of an MoE).
+//
+// Warps: the last warp is the producer, which walks a job's steps and issues TMA. Gathered tokens need a whole producer
+// warpgroup. The others are consumer warpgroups, which issue wgmma and run the epilogue. Cooperative consumers share each
+// tile's rows. Ping-pong consumers have a tile each, so that one multiplies while the other stores.
+//
+// Pipeline: stages of 64 values of k, each with a full and an empty mbarrier. In a persistent launch the producer runs
+// ahead into the next tile during the epilogue. The two blocks of a cluster multicast the side that they share.
+//
+// Quantized weights are side 0. Their codes go through the same stages, and consumers widen them into wgmma's A registers.
+//
+// It follows CUTLASS's cooperative, ping-pong and mixed-input kernels ("Efficient GEMM in CUDA"), and for experts
+// MegaBlocks (Gale et al., 2023). Scaling partial sums in f32 is the promotion of the DeepSeek-V3 report.
 #include "matmul_sm90/consumer.cuh"
 #include "matmul_sm90/producer.cuh"
 
-INLINE inline void set_up(const Sm90Params& all, const Stages& pipeline) {
+INLINE inline void initialise_barriers(const Sm90Params& all, const Stages& pipeline) {
     if (all.has_loads) {
-        if (!Config::gathered) all.factors[0].prefetch();
-        all.factors[1].prefetch();
+        if (!Side<0>::gathered) all.factors[0].prefetch();
+        if (!Side<1>::gathered) all.factors[1].prefetch();
     }
-    UNROLL
-    for (u32 stage = 0; stage < Config::stages; ++stage) {
-        pipeline.full({stage}).init(Config::gathered ? 1 + Gatherer::warps : 1);
-        pipeline.empty({stage}).init(cluster_blocks * warps_of_a_tile);
-    }
-    if (Config::takes_turns) {
-        turn_of(0).init(warps_of_a_tile);
-        turn_of(1).init(warps_of_a_tile);
+    pipeline.init(warps_of_a_tile, Config::gathered ? 1 + Gatherer::warps : 1);
+    if (Config::pingpong) {
+        pingpong_barrier(0).init(warps_of_a_tile);
+        pingpong_barrier(1).init(warps_of_a_tile);
     }
     publish_barriers();
 }
@@ -24,8 +31,8 @@ INLINE inline void set_up(const Sm90Params& all, const Stages& pipeline) {
 extern "C" __global__ void __launch_bounds__(Config::threads, Config::blocks_per_sm)
     CLUSTER_DIMS matmul_sm90(const __grid_constant__ Sm90Params all) {
     const int warp = warp_index();
-    const Stages pipeline{shared_base() + barriers_at, "pipeline of factors"};
-    if (warp == consumer_warps && elect_one()) set_up(all, pipeline);
+    const Stages pipeline{shared_base() + Config::barriers_at, "pipeline of factors"};
+    if (warp == consumer_warps && elect_one()) initialise_barriers(all, pipeline);
     sync_cluster<cluster_blocks>();
     pdl_wait();
 

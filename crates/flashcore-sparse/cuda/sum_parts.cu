@@ -1,5 +1,5 @@
-// Adds up the parts of split jobs, always in the same order: a thread for each output. Here a job's steps are its
-// parts.
+// The reduction of split-K: out = epilogue(Σ parts), always in the same order. Each thread has one output. Here a job's
+// steps are its parts.
 #include "matmul/epilogue.cuh"
 
 extern "C" __global__ void __launch_bounds__(Config::threads) sum_parts(const __grid_constant__ Params params) {

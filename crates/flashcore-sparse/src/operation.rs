@@ -1,10 +1,7 @@
 //! The product as an operation that can be planned and tuned.
 
-use flashcore_runtime::check::invalid;
 use flashcore_runtime::compile::Folder;
-use flashcore_runtime::{
-    Candidate, Device, Error, Hardware, Mistake, Operation, Result, Scope, Tensor, Tunable, sample,
-};
+use flashcore_runtime::{Candidate, Device, Error, Hardware, Operation, Result, Scope, Tensor, Tunable, sample};
 
 use crate::call::{Call, Fault, Operands};
 use crate::problem::Problem;
@@ -25,11 +22,8 @@ impl Operation for Problem {
     }
 
     fn candidates(&self, hardware: Hardware, scope: Scope) -> Result<Vec<Candidate<'_, Self>>> {
-        let is_quantized = self.product.quantized().is_some();
-        let no_kernel = || invalid(Mistake::DType, "b", "weights that this device has a kernel for", "quantized ones");
         match hardware {
             Hardware::Cpu(cpu) => cpu::candidates(self, cpu, scope),
-            Hardware::Gpu(_) if is_quantized => Err(no_kernel()),
             Hardware::Gpu(specs) => gpu::candidates(self, specs, scope),
         }
     }

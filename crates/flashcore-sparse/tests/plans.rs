@@ -66,10 +66,10 @@ fn default_for_blocks(
 }
 
 #[test]
-fn the_flagship_gets_consumers_that_take_turns_and_they_are_right() {
+fn the_flagship_gets_pingpong_consumers_and_they_are_right() {
     let b = zeros(&[8192, 8192]);
     let kernel = default_for_blocks(8192, [512, 112], 16, |a| default_on_h100((a, &b).into()));
-    assert!(kernel.starts_with("sm90_matmul_") && kernel.ends_with("_turns"), "{kernel}");
+    assert!(kernel.starts_with("sm90_matmul_") && kernel.ends_with("_pingpong"), "{kernel}");
 
     flashcore_emulator::install();
     let gpu = Device::best().unwrap();
@@ -97,9 +97,9 @@ fn the_flagship_gets_consumers_that_take_turns_and_they_are_right() {
 }
 
 #[test]
-fn short_blocks_share_their_dense_tiles_and_few_tokens_stream() {
+fn short_blocks_share_their_dense_tiles_and_few_tokens_get_gemv() {
     for side in [16, 32] {
-        for (tokens, family) in [(4096, "sm90_matmul_bands"), (8, "sm90_matmul_stream"), (1, "sm90_matmul_stream")] {
+        for (tokens, family) in [(4096, "sm90_matmul_row_window"), (8, "sm90_matmul_gemv"), (1, "sm90_matmul_gemv")] {
             let x = zeros(&[tokens, 4096]);
             let kernel =
                 default_for_blocks(4096, [side; 2], 800 / side, |w| default_on_h100((&x, w.transpose()).into()));

@@ -22,12 +22,12 @@ pub const CASES: &[AuditCase] = &[
 ];
 
 pub const MUTANTS: &[MutantCase] = &[
-    ("spmm:m=512,n=512,k=448,block=256x112,per_row=4", "sm90_matmul_128x128_pair_down_persistent"),
+    ("spmm:m=512,n=512,k=448,block=256x112,per_row=4", "sm90_matmul_128x128_multicast_2x1_persistent"),
     ("spmm:m=640,n=256,k=384,block=128,per_row=3", "sm90_matmul_128x256_persistent"),
-    ("spmm:m=1024,n=384,k=192,block=128x64,per_row=2", "sm90_matmul_128x192_turns"),
-    ("spmm:m=1024,n=192,k=640,block=128x64,per_row=10", "sm90_matmul_128x192_turns"),
-    ("spmm:m=256,n=64,k=1024,block=16,per_row=12", "sm90_matmul_bands_64x256"),
-    ("linear:m=16,n=2,k=512,block=16,per_row=32", "sm90_matmul_stream_4_warps"),
+    ("spmm:m=1024,n=384,k=192,block=128x64,per_row=2", "sm90_matmul_128x192_pingpong"),
+    ("spmm:m=1024,n=192,k=640,block=128x64,per_row=10", "sm90_matmul_128x192_pingpong"),
+    ("spmm:m=256,n=64,k=1024,block=16,per_row=12", "sm90_matmul_row_window_64x256"),
+    ("linear:m=16,n=2,k=512,block=16,per_row=32", "sm90_matmul_gemv_4_warps"),
     ("grouped:e=2,t=100,n=128,k=600,fused", "sm90_grouped_64x128_persistent"),
     ("grouped:e=2,t=200,n=128,k=64,gradient", "sm90_grouped_128x64"),
     ("spmm:m=64,n=64,k=640,block=64,per_row=10", "sm90_matmul_64x64"),

@@ -3,9 +3,9 @@
 use anyhow::Result;
 use flashcore_api::{BsrView, DType, Device, MatmulInputs, Pattern, Tensor, View};
 use flashcore_runtime::cuda::Specs;
-use flashcore_sparse::{Call, Dealing, Options, sample};
+use flashcore_sparse::{Call, Options, TileAssignment, sample};
 
-use super::balance::{Balance, busiest_in_order, busiest_longest_first};
+use super::balance::{Balance, busiest_longest_first};
 
 /// Rows and columns: square, a transformer's two MLP matrices, and odd.
 const SHAPES: [[usize; 2]; 4] = [[8192, 8192], [14336, 4096], [4096, 14336], [3000, 5000]];
@@ -43,17 +43,17 @@ fn overlapping<'a>(memory: &'a Tensor, shape: &[usize]) -> Result<View<'a>> {
     Ok(memory.view().with_strides(shape, &strides)?)
 }
 
-fn weigh(name: String, dealing: Dealing) -> Balance {
-    let units = Vec::from_iter(dealing.units.iter().map(|&work| work.round() as u64));
-    let busiest = match &dealing.fixed {
-        Some(seats) => seats.iter().map(|own| own.iter().map(|&unit| units[unit]).sum()).max().unwrap_or(0),
-        None => busiest_in_order(units.iter().copied(), dealing.seats),
-    };
+fn weigh(name: String, assignment: TileAssignment) -> Balance {
+    let cycles = Vec::from_iter(assignment.units.iter().map(|&(_, cycles)| cycles.round() as u64));
+    let mut loads = vec![0; assignment.workers];
+    for (&(worker, _), cycles) in assignment.units.iter().zip(&cycles) {
+        loads[worker] += cycles;
+    }
     Balance {
         name,
-        kernel: dealing.kernel,
-        busiest,
-        ideal: busiest_longest_first(units, dealing.seats),
+        kernel: assignment.kernel,
+        busiest: loads.into_iter().max().unwrap_or(0),
+        ideal: busiest_longest_first(cycles, assignment.workers),
         broken_rule: None,
     }
 }
@@ -76,7 +76,7 @@ pub(super) fn sweep(specs: Specs) -> Result<Vec<Balance>> {
                 ("spmm", MatmulInputs::new(sparse, overlapping(&memory, &[shape[1], width])?))
             };
             let name = format!("{form} {shape:?} by {width}, {density} of {block:?}, {}", skew.0);
-            balances.push(weigh(name, Dealing::of(&Call::new(&host, &options, &inputs)?.problem, specs)?));
+            balances.push(weigh(name, TileAssignment::of(&Call::new(&host, &options, &inputs)?.problem, specs)?));
         }
     }
     Ok(balances)

@@ -7,14 +7,6 @@
 #include "flashcore/mma.cuh"
 #include "matmul/tile.cuh"
 
-constexpr u32 padded_depth = has_steps ? 8 * ceil_div(Config::depth, 8) : 1u << 31;
-
-// A job's values of k, end to end, up to the edge of the matrix.
-inline int job_terms(const Params& params, const Tile& tile) {
-    if (tile.steps() == 0) return 0;
-    return (tile.steps() - 1) * padded_depth + tile.step_depth(load_step(params, tile.job.end_step - 1));
-}
-
 // `base + count * bytes` in one instruction. The compiler would keep each product in two registers, and add in two.
 inline const u8* advanced(const u8* base, u32 count, u32 bytes) {
     asm volatile("mad.wide.u32 %0, %1, %2, %0;" : "+l"(base) : "r"(count), "r"(bytes));
@@ -136,9 +128,9 @@ template <int Which, int Threads> struct Copier : Side<Which> {
 
     int row_to_read(int line) const { return gathered && !is_inside(line) ? 0 : row_of_line<Which>(params, of, line); }
 
-    // Which of a group's eight values of k has this turn. The short rows that eight threads write together are
-    // `row_pieces` apart, or their banks would clash. It adds up over turns that have no bits in common.
-    static constexpr int k_line(int turn) { return turn % (8 / row_pieces) * row_pieces + turn / (8 / row_pieces); }
+    // Which of a group's eight values of k is copied at this index. The short rows that eight threads write together are
+    // `row_pieces` apart, or their banks would clash. It is additive over indices that have no bits in common.
+    static constexpr int k_line(int index) { return index % (8 / row_pieces) * row_pieces + index / (8 / row_pieces); }
 
     int first_k_line() const { return k_line(member / row_pieces % 8); }
 };

@@ -1,7 +1,7 @@
 // Turns sums into outputs: activation(alpha * sum + beta * old + bias). A gate's is then multiplied by its
 // partner's, which is not activated. A feature that is off compiles to nothing.
 #pragma once
-#include "matmul/tile.cuh"
+#include "matmul/quantized.cuh"
 
 // Numbered as in `options.rs`.
 enum Activation { identity, relu, gelu, silu };
@@ -30,23 +30,31 @@ inline float* part_element(const Params& params, const Tile& tile, int part, int
 
 inline bool is_part(const Tile& tile) { return Config::split && tile.job.part >= 0; }
 
-inline float before_activation(const Params& params, const Tile& tile, int row, int column, float sum,
-                               bool is_partner) {
-    if (Config::scaled) sum *= params.alpha;
-    if ((Config::reads_output || Config::biased) && tile.has(row, column)) {
-        if (Config::reads_output) sum += params.beta * widen(*element(params.out, tile, row, column));
-        const int beyond = is_partner ? params.outer[weight_side] : 0;
-        const auto* bias =
-            element(params.bias, tile, row + (weight_side ? 0 : beyond), column + (weight_side ? beyond : 0));
-        // Tokens after the last group have no bias.
-        if (Config::biased && (!Config::row_groups || tile.steps() > 0)) sum += widen(*bias);
-    }
-    return sum;
+// An output's bias, and its partner's if it is gated. An expert has the same for all its tokens.
+inline float2 load_biases(const Params& params, const Tile& tile, int row, int column) {
+    if (Config::row_groups) (token_side ? column : row) = 0;
+    // Tokens after the last group have no bias.
+    if (!Config::biased || !tile.has(row, column) || (Config::row_groups && tile.steps() == 0)) return {};
+    const auto* bias = element(params.bias, tile, row, column);
+    const i64 stride = weight_side ? params.bias.column_stride : params.bias.row_stride;
+    return {widen(*bias), Config::gated ? widen(bias[params.outer[weight_side] * stride]) : 0.0f};
 }
 
-inline float finish(const Params& params, const Tile& tile, int row, int column, float sum, float partner = 0.0f) {
-    const float activated = activate(before_activation(params, tile, row, column, sum, false));
-    return Config::gated ? activated * before_activation(params, tile, row, column, partner, true) : activated;
+inline float before_activation(const Params& params, const Tile& tile, int row, int column, float sum, float bias) {
+    if (Config::has_matrix_scale) sum *= tile.matrix_scale;
+    if (folding_headroom != 1.0f) sum *= folding_headroom;
+    if (Config::scaled) sum *= params.alpha;
+    if (Config::reads_output && tile.has(row, column)) sum += params.beta * widen(*element(params.out, tile, row, column));
+    return Config::biased ? sum + bias : sum;
+}
+
+inline float finish(const Params& params, const Tile& tile, int row, int column, float sum, float partner, float2 biases) {
+    const float activated = activate(before_activation(params, tile, row, column, sum, biases.x));
+    return Config::gated ? activated * before_activation(params, tile, row, column, partner, biases.y) : activated;
+}
+
+inline float finish(const Params& params, const Tile& tile, int row, int column, float sum, float partner) {
+    return finish(params, tile, row, column, sum, partner, load_biases(params, tile, row, column));
 }
 
 inline void store_sum(const Params& params, const Tile& tile, int row, int column, float sum, float partner = 0.0f) {

@@ -1,7 +1,8 @@
-// How a unit of work becomes a tile of the output. `gpu/grid.rs` counts units in the same way.
+// The tile scheduler: how a unit of work becomes a tile of the output. `gpu/grid.rs` counts units in the same way.
 #pragma once
-#include "flashcore/pdl.cuh"
 #include "matmul/params.cuh"
+
+#include "flashcore/pdl.cuh"
 
 // Schedules list a sparse factor first.
 constexpr bool schedule_is_swapped = Config::schedule_is_swapped;
@@ -13,6 +14,8 @@ struct Tile {
     int start[2], first[2], size[2];
     // The part of k that a dense product sums over.
     int first_k, inner;
+    // The second scale of quantized weights, which belongs to a whole matrix.
+    float matrix_scale;
 
     bool has(int row, int column) const { return row < size[0] && column < size[1]; }
 
@@ -56,6 +59,15 @@ inline Step load_step(const Params& params, u32 at) {
     if (!has_steps) return {};
     const int2 pair = load_constant(reinterpret_cast<const int2*>(params.steps + at));
     return schedule_is_swapped ? Step{{pair.y, pair.x}} : Step{{pair.x, pair.y}};
+}
+
+// Kernels that lay a job's steps end to end along k pad each with zeros to a multiple of 8.
+constexpr u32 padded_depth = has_steps ? 8 * ceil_div(Config::depth, 8) : 1u << 31;
+
+// A job's values of k, end to end, up to the edge of the matrix.
+inline int job_terms(const Params& params, const Tile& tile) {
+    if (tile.steps() == 0) return 0;
+    return (tile.steps() - 1) * padded_depth + tile.step_depth(load_step(params, tile.job.end_step - 1));
 }
 
 inline Job load_job(const Params& params, u32 at) {
@@ -103,8 +115,8 @@ INLINE inline Place place_of(const Params& params, u32 unit) {
 INLINE inline void take_span(const Params& params, Tile& tile, u32 job) {
     const int4 span = *reinterpret_cast<const int4*>(params.spans->items() + job);
     tile.batch = max(span.x, 0);
-    tile.first[token_side] = span.y;
-    tile.size[token_side] = span.z;
+    tile.first[token_side] = span.y + tile.start[token_side];
+    tile.size[token_side] = span.z - tile.start[token_side];
     tile.job.end_step = span.x >= 0;
 }
 
@@ -135,19 +147,21 @@ INLINE inline Tile locate_tile(const Params& params, u32 unit, int rank = 0) {
     tile.inner = params.inner;
     if (Config::row_groups) take_span(params, tile, place.job);
     if (Config::inner_groups) take_range_of_k(params, tile);
+    const bool has_scale = Config::has_matrix_scale && tile.steps() > 0 && tile.inner > 0;
+    tile.matrix_scale = has_scale ? *params.matrix_scales.row(tile.batch, 0, 0) : 1.0f;
     return tile;
 }
 
-// Calls `work` with each of this block's tiles. The longest come first, so the clusters take each round of units in the
-// opposite order to the last.
+// Calls `work` with each of this block's tiles. The longest come first, so the clusters of a persistent launch take each
+// wave of units in the opposite order to the last.
 template <class Work> INLINE inline void for_each_tile(const Params& params, Work work) {
     const u32 units = unit_count(params);
     const u32 clusters = gridDim.x / Config::cluster_blocks;
     const int rank = blockIdx.x % Config::cluster_blocks;
-    u32 seat = blockIdx.x / Config::cluster_blocks;
+    u32 worker = blockIdx.x / Config::cluster_blocks;
     NO_UNROLL
-    for (u32 round = 0; round + seat < units; round += clusters, seat = clusters - 1 - seat) {
-        const Tile tile = locate_tile(params, round + seat, rank);
+    for (u32 wave = 0; wave + worker < units; wave += clusters, worker = clusters - 1 - worker) {
+        const Tile tile = locate_tile(params, wave + worker, rank);
         if (tile.is_wanted(rank)) work(tile);
     }
 }

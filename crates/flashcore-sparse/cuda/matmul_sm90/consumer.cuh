@@ -1,13 +1,12 @@
 // Multiplies the stages of `matmul_sm90.cu`, and stores the tiles.
 #pragma once
 #include "matmul/warp_sums.cuh"
-#include "matmul_sm90/layout.cuh"
+#include "matmul_sm90/widening_mainloop.cuh"
 
 struct Consumer {
-    // The accumulators of 64 rows that it has.
-    static constexpr int layers = Config::takes_turns ? Config::tile_rows / 64 : 1;
-    using Sums = float[layers][Config::tile_columns / 2];
-    using Rows = WarpSums<Config::tile_columns / 2>;
+    // Each warp has this many accumulator fragments of 16 rows.
+    static constexpr int fragments = Config::tile_rows / (16 * warps_of_a_tile);
+    using Sums = float[fragments][Config::tile_columns / 2];
 
     const Sm90Params& all;
     const Stages& pipeline;
@@ -18,15 +17,16 @@ struct Consumer {
     u32 buffer = 0;
 
     INLINE void take(const Tile& tile) {
-        const bool is_its_turn = !Config::takes_turns || tiles % 2 == warp / 4;
-        if (is_its_turn) {
+        const bool is_own_tile = !Config::pingpong || tiles % 2 == warp / 4;
+        if (is_own_tile) {
             Sums sums = {};
-            add_up(sums, tile);
-            UNROLL
-            for (int layer = 0; layer < layers; ++layer) {
-                Rows rows{all.common, tile, 64 * layer + 16 * (warp % warps_of_a_tile), 0, sums[layer]};
-                if (rows.finish_sums()) store(rows);
+            const int first_row = 16 * (warp % warps_of_a_tile);
+            if constexpr (Config::quantized) {
+                widening_mainloop(sums, all.common, pipeline, at, tile, first_row);
+            } else {
+                mainloop(sums, tile);
             }
+            finish_fragments(all.common, tile, sums, first_row, 16 * warps_of_a_tile, 0, [&](auto& rows) INLINE { store(rows); });
         } else {
             const u32 stages_on = at.stage + stage_count(tile);
             at = {stages_on % Config::stages, at.parity ^ stages_on / Config::stages % 2};
@@ -39,7 +39,8 @@ struct Consumer {
     }
 
   private:
-    INLINE void add_up(Sums& sums, const Tile& tile) {
+    // Both operands come from shared memory.
+    INLINE void mainloop(Sums& sums, const Tile& tile) {
         // A stage is released one stage late, so that the tensor cores always have the next products queued.
         StageCursor in_use = at;
         bool has_started = false;
@@ -53,10 +54,10 @@ struct Consumer {
             UNROLL
             for (int step = 0; step < depth.value / 16; ++step) {
                 UNROLL
-                for (int layer = 0; layer < layers; ++layer) {
-                    const auto rows = left + (128 * box_depth * layer + Boxes<0>::step_offset(step));
+                for (int fragment = 0; fragment < fragments; ++fragment) {
+                    const auto rows = left + (128 * box_depth * fragment + Boxes<0>::step_offset(step));
                     const auto columns = right + Boxes<1>::step_offset(step);
-                    Wgmma<Element, Config::tile_columns>::issue(sums[layer], rows, columns, true);
+                    Wgmma<Element, Config::tile_columns>::issue(sums[fragment], rows, columns, true);
                 }
             }
             wgmma_commit();
@@ -66,23 +67,18 @@ struct Consumer {
             has_started = true;
         };
         pin_all(sums);
-        // The first consumer's first turn is the phase before the barrier's first.
-        if (Config::takes_turns) turn_of(warp / 4).wait((tiles - 1) / 2 % 2, "turn of a consumer", "the other is done");
+        // The block's first tile waits for the phase before the barrier's first, which counts as complete.
+        if (Config::pingpong) pingpong_barrier(warp / 4).wait((tiles - 1) / 2 % 2, "ping-pong", "the other is done");
         NO_UNROLL
         for (int first = 0; first < tile.steps(); first += stage_steps) {
             NO_UNROLL
             for (int box = 0; box < whole_boxes(tile); ++box) multiply(Constant<64>(), tile.inner - 64 * box);
             if constexpr (tail_depth > 0) multiply(Constant<tail_depth>(), 64);  // Already fenced.
         }
-        if (Config::takes_turns && lane_index() == 0) turn_of(1 - warp / 4).arrive();
+        if (Config::pingpong && lane_index() == 0) pingpong_barrier(1 - warp / 4).arrive();
         wgmma_wait<0>();
         pin_all(sums);
         if (has_started) pipeline.release(in_use);
-    }
-
-    INLINE static void pin_all(Sums& sums) {
-        UNROLL
-        for (int layer = 0; layer < layers; ++layer) pin(sums[layer]);
     }
 
     // TMA clips at the end of k and not of a group, so a group's last stage holds the start of the next. Both sides are
@@ -100,7 +96,7 @@ struct Consumer {
         named_barrier_sync<threads>(1 + warp / warps_of_a_tile);
     }
 
-    INLINE void store(Rows& rows) {
+    template <class Rows> INLINE void store(Rows& rows) {
         if constexpr (Config::staging_buffers > 0) {
             if (all.out_has_map && map_ends_with(rows)) return store_by_tma(rows);
         }
@@ -111,7 +107,7 @@ struct Consumer {
 
     // Whether TMA would write nothing outside the tile. It stops at the edge of the tensor, which is not that of a
     // sampled matrix or of a group, and it writes whole pieces of 16 bytes even where a row ends inside one.
-    INLINE static bool map_ends_with(const Rows& rows) {
+    template <class Rows> INLINE static bool map_ends_with(const Rows& rows) {
         const int columns = min(rows.tile.size[1], Side<1>::outputs);
         const bool has_all_rows = rows.first_row + 16 <= rows.tile.size[0];
         const int unit = Config::sampled ? box_columns : 16 / sizeof(Output);
@@ -119,13 +115,13 @@ struct Consumer {
     }
 
     // With two buffers, TMA reads one while the warp writes the other.
-    INLINE void store_by_tma(const Rows& rows) {
+    template <class Rows> INLINE void store_by_tma(const Rows& rows) {
         constexpr int buffers = Config::staging_buffers > 0 ? Config::staging_buffers : 1;
         const Tile& tile = rows.tile;
         UNROLL
         for (int chunk = 0; chunk < Side<1>::outputs / box_columns; ++chunk) {
             if (chunk * box_columns >= tile.size[1]) break;
-            const u32 staging = shared_base() + staging_at + (warp * buffers + buffer) * staging_buffer_bytes;
+            const u32 staging = shared_base() + Config::staging_at + (warp * buffers + buffer) * line_staging_bytes;
             buffer = (buffer + 1) % buffers;
             if (lane_index() == 0) wait_for_stores<buffers - 1>();
             __syncwarp();

@@ -1,7 +1,7 @@
-// The warps and the shared memory of `matmul_sm90.cu`.
+// The warps and the stages of `matmul_sm90.cu`. `gpu/sm90/shared_layout.rs` lays out its shared memory.
 //
 // A stage is 64 deep. It holds one chunk of a wide block, or several narrow blocks. The two blocks of a cluster have
-// neighbouring tiles along one side, and each loads half of the other side for both.
+// neighbouring tiles along one side, and each multicasts half of the other side.
 #pragma once
 #include "flashcore/shared_memory.cuh"
 #include "flashcore/tma.cuh"
@@ -9,31 +9,21 @@
 #include "matmul/tile.cuh"
 
 constexpr int cluster_blocks = Config::cluster_blocks;
-// Consumers either share each tile, 64 rows each, or take whole tiles in turn.
-constexpr int consumers = Config::takes_turns ? 2 : Config::tile_rows / 64;
-constexpr int consumer_warps = 4 * consumers;
-constexpr int warps_of_a_tile = Config::takes_turns ? 4 : consumer_warps;
+constexpr int consumer_warps = 4 * Config::consumers;
+constexpr int warps_of_a_tile = Config::pingpong ? 4 : consumer_warps;
 
 constexpr int box_depth = Config::box_depth;
 constexpr int stage_steps = 64 / box_depth;
 // What is left of a block after its whole boxes: 48 of 112.
 constexpr int tail_depth = Config::depth % box_depth;
 
-constexpr u32 stage_bytes = 128 * (Config::tile_rows + Config::tile_columns);
-constexpr u32 staging_buffer_bytes = 16 * 128;
-// A wgmma of 8 columns may read 16, which must not run past the end of shared memory.
-constexpr u32 padding_bytes = Config::tile_columns < 16 ? 128 * (16 - Config::tile_columns) : 0;
-constexpr u32 staging_at = Config::stages * stage_bytes + padding_bytes;
-constexpr u32 barriers_at = staging_at + consumer_warps * Config::staging_buffers * staging_buffer_bytes;
+constexpr u32 stage_bytes = Config::stage_bytes;
 
 using Stages = Pipeline<Config::stages, cluster_blocks>;
 using StageCursor = PipelineState<Config::stages>;
 
-constexpr u32 turns_at = barriers_at + Stages::barrier_bytes;
-static_assert(turns_at + 16 == Config::shared_bytes);
-
-// A consumer may multiply once the other has arrived here.
-inline MBarrier turn_of(int consumer) { return {shared_base() + turns_at + 8 * consumer}; }
+// A ping-pong consumer may multiply once the other has arrived here.
+inline MBarrier pingpong_barrier(int consumer) { return {shared_base() + Config::pingpong_barriers_at + 8 * consumer}; }
 
 struct Sm90Params {
     TensorMap factors[2], tails[2], out;
@@ -49,17 +39,25 @@ inline int stage_count(const Tile& tile) {
     return ceil_div(tile.steps(), stage_steps) * (whole_boxes(tile) + (tail_depth > 0));
 }
 
+template <int Fragments, int Count> INLINE inline void pin_all(float (&sums)[Fragments][Count]) {
+    UNROLL
+    for (int fragment = 0; fragment < Fragments; ++fragment) pin(sums[fragment]);
+}
+
 // How one side's boxes lie in a stage.
 template <int Which> struct Boxes : Side<Which> {
-    using Side<Which>::tile, Side<Which>::k_major;
+    using Side<Which>::tile, Side<Which>::k_major, Side<Which>::bits;
     static constexpr int loaders = Which == Config::cluster_side ? 1 : cluster_blocks;
     static constexpr int box_lines = Which ? Config::right_box_lines : Config::left_box_lines;
-    static constexpr int row_bytes = 2 * (k_major ? box_depth : box_lines);
-    static constexpr u32 at = Which * 128 * Config::tile_rows;
-    static constexpr u32 slot_bytes = 2 * tile * box_depth;
+    static constexpr int row_bytes = (k_major ? box_depth : box_lines) * bits / 8;
+    static constexpr u32 at = Which ? Config::right_at : 0;
+    static constexpr u32 line_bytes = box_depth * bits / 8;
+    static constexpr u32 slot_bytes = tile * line_bytes;
+    // A map of 4-bit codes counts bytes along its rows.
+    static constexpr u32 values_per_element = bits == 4 ? 2 : 1;
 
     // A K-major box cannot be narrower than its swizzle, so only the others have a map for the tail.
-    static constexpr u32 loaded_bytes(bool tail) { return 2 * tile * (tail && !k_major ? tail_depth : 64); }
+    static constexpr u32 loaded_bytes(bool tail) { return tile * (tail && !k_major ? tail_depth : 64) * bits / 8; }
 
     INLINE static void load(const Sm90Params& all, const Tile& of, u32 to, MBarrier done, int index, int k, bool tail) {
         const TensorMap& map = tail && !k_major ? all.tails[Which] : all.factors[Which];
@@ -71,13 +69,14 @@ template <int Which> struct Boxes : Side<Which> {
             const int line = first + (loaders > 1 ? cluster_rank() * box_lines : 0);
             if (tile % (loaders * box_lines) != 0 && line >= tile) break;
             const int row = row_of_line<Which>(all.common, of, line);
-            map.load<loaders>(to + at + 2 * line * box_depth, done, k_major ? k : row, k_major ? row : k, plane, batch);
+            const int x = (k_major ? k : row) / values_per_element;
+            map.load<loaders>(to + at + line * line_bytes, done, x, k_major ? row : k, plane, batch);
         }
     }
 
     INLINE static auto describe_stage(u32 stage, int first_line) {
         constexpr Major major = k_major ? Major::K : Major::MN;
-        return describe<major, row_bytes>(stage + at + 2 * first_line * box_depth, box_depth * row_bytes);
+        return describe<major, row_bytes>(stage + at + first_line * line_bytes, box_depth * row_bytes);
     }
 
     static constexpr u32 step_offset(int step) {

@@ -42,37 +42,37 @@ INLINE inline void produce(const Sm90Params& all, const Stages& pipeline, StageC
 // TMA cannot gather, so a whole warpgroup copies the tokens by cp.async, and its first warp has TMA load the weights.
 struct Gatherer {
     static constexpr int warps = 4;
-    // A warp tells of its copies this many stages late, so that it need not wait for them. The consumers hold two
-    // stages, and would otherwise wait for one that cannot be told of until they let go.
+    // A warp arrives at a stage's full barrier this many stages late, so that it need not wait for its copies. The
+    // consumers hold two stages, so a longer lag would deadlock.
     static constexpr int lag = Config::stages - 2 < 4 ? Config::stages - 2 : 4;
 
     const Sm90Params& all;
     const Stages& pipeline;
     StageCursor at;
-    StageCursor told;
-    int untold = 0;
+    StageCursor published;
+    int unpublished = 0;
 
     INLINE void produce(const Tile& tile, int thread) {
-        const Copier<0, 32 * warps> tokens(all.common, tile, thread);
+        const Copier<token_side, 32 * warps> tokens(all.common, tile, thread);
         const int stages = stage_count(tile);
         NO_UNROLL
         for (int stage = 0; stage < stages; ++stage) {
             const u32 base = shared_base() + at.stage * stage_bytes;
             pipeline.wait_empty(at);
             if (uniform(thread) == 0 && elect_one()) {
-                pipeline.full(at).arrive_expecting(Boxes<1>::loaded_bytes(false));
-                Boxes<1>::load(all, tile, base, pipeline.full(at), 0, 64 * stage, false);
+                pipeline.full(at).arrive_expecting(Boxes<weight_side>::loaded_bytes(false));
+                Boxes<weight_side>::load(all, tile, base, pipeline.full(at), 0, 64 * stage, false);
             }
             if (tokens.has_whole_pieces(tile.inner)) {
-                tokens.copy_whole({}, stage, tile.inner, base);
+                tokens.copy_whole({}, stage, tile.inner, base + Boxes<token_side>::at);
             } else {
-                tokens.copy_any({}, stage, base);
+                tokens.copy_any({}, stage, base + Boxes<token_side>::at);
             }
             commit_copies();
             at.advance();
-            if (++untold > lag) {
+            if (++unpublished > lag) {
                 wait_for_groups<lag>();
-                tell();
+                publish();
             }
         }
     }
@@ -80,15 +80,15 @@ struct Gatherer {
     INLINE void finish() {
         wait_for_groups<0>();
         NO_UNROLL
-        while (untold > 0) tell();
+        while (unpublished > 0) publish();
     }
 
   private:
-    INLINE void tell() {
+    INLINE void publish() {
         fence_async_proxy();
         __syncwarp();
-        if (lane_index() == 0) pipeline.full(told).arrive();
-        told.advance();
-        --untold;
+        if (lane_index() == 0) pipeline.full(published).arrive();
+        published.advance();
+        --unpublished;
     }
 };

@@ -5,10 +5,10 @@ use std::collections::HashMap;
 use flashcore_runtime::cuda::Specs;
 use flashcore_runtime::{Candidate, Result, Scope, Tier};
 
+use super::job_lengths::JobLengths;
 use super::launcher::{self, Launcher};
-use super::load::Load;
 use super::variant::{Request, Variant};
-use super::{csr, portable, sm80, sm90, sm90_bands, stream};
+use super::{csr, gemv, portable, sm80, sm90, sm90_row_window};
 use crate::problem::Problem;
 use crate::schedule::Schedule;
 
@@ -34,17 +34,23 @@ pub(crate) fn candidates(problem: &Problem, specs: Specs, scope: Scope) -> Resul
 }
 
 pub(super) fn ranked(problem: &Problem, schedule: &Schedule, specs: Specs) -> Result<Vec<Variant>> {
-    let load = Load::of(schedule.jobs().map(|job| job.steps.len()));
-    let request = &Request { product: problem.product, schedule, load, specs };
+    let lengths = JobLengths::of(schedule.jobs().map(|job| job.steps.len()));
+    let request = &Request { product: problem.product, schedule, lengths, specs };
     let mut variants = sm90::variants(request);
-    variants.extend(sm90_bands::variants(request)?);
+    variants.extend(sm90_row_window::variants(request)?);
     let tier = if variants.is_empty() { Tier::Preferred } else { Tier::Fallback };
     for variant in sm80::variants(request).into_iter().chain([csr::variant(request)]) {
         variants.push(Variant { tier, ..variant });
     }
     let best = variants.iter().map(Variant::rank).min().expect("the CSR kernel serves every product");
-    variants.retain(|variant| variant.rank() == best || !variant.fit.tiling.is_wasteful());
-    variants.extend(stream::variants(request, best.cost));
+    variants.retain(|variant| variant.rank() == best || !variant.estimate.tiling.is_wasteful());
+    // Memory alone bounds a product with a few tokens, and the GEMV kernel keeps the most of it busy.
+    if let Some(gemv_variants) = gemv::variants(request) {
+        for variant in &mut variants {
+            variant.tier = variant.tier.max(Tier::Alternative);
+        }
+        variants.extend(gemv_variants);
+    }
     variants.push(Variant { tier: Tier::Portable, ..portable::variant(request) });
     variants.sort_by_key(Variant::rank);
     Ok(variants)

@@ -2,34 +2,34 @@
 
 use flashcore_runtime::cuda::Specs;
 
-use super::grid::Grid;
-use super::load::Load;
+use super::grid::{Grid, assign_in_order};
+use super::job_lengths::JobLengths;
 use super::tiling::Tiling;
 
-/// What one SM can draw from L2, in bytes a cycle, when all do.
-const LOADED_BYTES_PER_CYCLE: f64 = 40.0;
-const STORED_BYTES_PER_CYCLE: f64 = 64.0;
-/// Loads never hide all of the arithmetic, so a tile of idle rows is not free.
-const EXPOSED_ARITHMETIC: f64 = 1.0 / 3.0;
+/// What global memory gives each SM when all read. FlashMLA's README reports 3,000 GB/s on an H800 SXM5, which has 132
+/// SMs at about 1.755 GHz.
+const MEMORY_BYTES_PER_CYCLE: f64 = 13.0;
+/// What one SM can load from L2 when all do, and store to it. These two are estimates.
+const L2_LOAD_BYTES_PER_CYCLE: f64 = 40.0;
+const L2_STORE_BYTES_PER_CYCLE: f64 = 64.0;
+/// Work that overlaps with slower work is never all hidden, so a tile of idle rows is not free. This share still counts.
+const EXPOSED_SHARE: f64 = 1.0 / 3.0;
 /// A block's first loads, and what is left of them when they overlap the last tile's epilogue.
 const TILE_OVERHEAD: f64 = 1500.0;
 const PERSISTENT_TILE_OVERHEAD: f64 = 375.0;
-/// The launch that adds up split jobs.
-const SUMMING_OVERHEAD: f64 = 5000.0;
-/// No job is cut into parts shorter than this along k.
+/// The launch that adds up the parts of split-K.
+const SPLIT_K_OVERHEAD: f64 = 5000.0;
+/// Split-K makes no part shorter than this along k.
 const MIN_PART_DEPTH: usize = 512;
-/// The hardware gives a plain grid's next unit to whichever SM is free, so a fixed deal must be about as even.
-const MOST_UNEVEN_DEAL: f64 = 1.02;
-const UNEVEN_DEAL_PENALTY: f64 = 4.0;
-/// A deal is judged by enough seats to have this many units, and taken to be even if they have more rounds than this.
-const SAMPLED_UNITS: usize = 4096;
-const MOST_SAMPLED_ROUNDS: usize = 512;
-/// The last panel's longest jobs start last, so that panel must have this many times their work for each seat.
+/// The tile schedulers are followed through about this many units. With more waves than this they are taken to be even.
+const SIMULATED_UNITS: usize = 4096;
+const MOST_SIMULATED_WAVES: usize = 512;
+/// The last panel's longest jobs start last, so that panel must have this many times their work for each worker.
 const LAST_PANEL_MARGIN: usize = 2;
 
 /// What one step of one tile takes.
 #[derive(Clone, Copy)]
-pub(super) struct Step {
+pub(super) struct StepCost {
     /// Its values of k, with their padding.
     pub depth: usize,
     pub arithmetic: f64,
@@ -38,7 +38,7 @@ pub(super) struct Step {
     pub hides_stores: bool,
 }
 
-impl Step {
+impl StepCost {
     /// For a kernel that loads both sides of its tile, and takes `arithmetic` cycles for 64 values of k.
     pub fn new(tiling: &Tiling, depth_unit: usize, arithmetic: f64) -> Self {
         let product = &tiling.product;
@@ -47,99 +47,126 @@ impl Step {
             depth /= product.batches.max(1);
         }
         depth = depth.next_multiple_of(depth_unit);
-        let lines = |side: usize| {
-            let inside = tiling.tile[side].min(product.sides[side].extent * tiling.tile[side] / tiling.outputs(side));
-            let sharers = if tiling.cluster_side == Some(1 - side) { tiling.cluster_blocks() } else { 1 };
-            inside as f64 / sharers as f64
+        let loaded_bytes = |side: usize| {
+            let lines = tiling.tile[side].min(product.sides[side].extent * tiling.tile[side] / tiling.outputs(side));
+            tiling.bytes_of(side, lines * depth) as f64 / tiling.multicast_blocks(side) as f64
         };
-        let loaded_bytes = (lines(0) + lines(1)) * (depth * product.float.size()) as f64;
+        let loaded_bytes = loaded_bytes(0) + loaded_bytes(1);
         Self { depth, arithmetic: arithmetic * depth as f64 / 64.0, loaded_bytes, hides_stores: false }
     }
 
     fn cycles(&self) -> f64 {
-        self.arithmetic.max(self.loaded_bytes / LOADED_BYTES_PER_CYCLE) + EXPOSED_ARITHMETIC * self.arithmetic
+        self.arithmetic.max(self.loaded_bytes / L2_LOAD_BYTES_PER_CYCLE) + EXPOSED_SHARE * self.arithmetic
     }
 }
 
-/// A tiling with its splits and panels decided, the jobs that it then has, and their cost.
+/// A tiling with its split-K and its panels decided, the jobs that it then has, and their cost.
 #[derive(Clone)]
-pub(super) struct Fit {
+pub(super) struct Estimate {
     pub tiling: Tiling,
-    pub load: Load,
+    pub lengths: JobLengths,
     step_cycles: f64,
     tile_cycles: f64,
     pub cost: f64,
 }
 
-impl Fit {
-    /// `load` is the schedule's.
-    pub fn best(tiling: Tiling, load: &Load, specs: &Specs, step: Step) -> Self {
+impl Estimate {
+    /// The cheaper of the tiling with and without split-K. `lengths` are those of the whole jobs.
+    pub fn best(tiling: Tiling, lengths: &JobLengths, specs: &Specs, step: StepCost) -> Self {
         if tiling.product.has_row_groups() {
-            return Self::new(tiling, Load::of_spans(&tiling.product, tiling.tile[tiling.token_side()]), specs, step);
+            return Self::new(tiling, JobLengths::of_spans(&tiling.product, tiling.span_tokens()), specs, step);
         }
-        let whole = Self::new(tiling, load.clone(), specs, step);
-        let limit = whole.steps_for_each_seat(specs).max(MIN_PART_DEPTH.div_ceil(step.depth.max(1)));
-        if load.longest() <= limit {
+        let whole = Self::new(tiling, lengths.clone(), specs, step);
+        let limit = whole.steps_of_a_worker(specs).max(MIN_PART_DEPTH.div_ceil(step.depth.max(1)));
+        if lengths.longest() <= limit {
             return whole;
         }
-        let mut split = Self::new(Tiling { step_limit: Some(limit), ..tiling }, load.split(limit), specs, step);
-        split.cost += SUMMING_OVERHEAD;
+        let mut split = Self::new(Tiling { split_k_steps: Some(limit), ..tiling }, lengths.split(limit), specs, step);
+        split.cost += SPLIT_K_OVERHEAD;
         if split.cost < whole.cost { split } else { whole }
     }
 
-    fn new(tiling: Tiling, load: Load, specs: &Specs, step: Step) -> Self {
+    fn new(tiling: Tiling, lengths: JobLengths, specs: &Specs, step: StepCost) -> Self {
         let product = &tiling.product;
         let at_once = (tiling.blocks_per_sm * tiling.units_per_block) as f64;
         let [rows, columns] = [0, 1].map(|side| tiling.outputs(side).min(product.sides[side].extent));
-        let storing = (rows * columns * product.out.size()) as f64 / STORED_BYTES_PER_CYCLE;
+        let storing = (rows * columns * product.out.size()) as f64 / L2_STORE_BYTES_PER_CYCLE;
         let step_cycles = step.cycles();
-        let summing = load.steps as f64 / load.jobs().max(1) as f64 * step_cycles;
+        let summing = lengths.steps as f64 / lengths.jobs().max(1) as f64 * step_cycles;
         let starting = if tiling.persistent { PERSISTENT_TILE_OVERHEAD } else { TILE_OVERHEAD };
         // The last tile's store has nothing to hide behind, and only half of the warps to do it.
         let [each_store, last_store] =
             if step.hides_stores { [(storing - summing).max(0.0), 2.0 * storing] } else { [storing, 0.0] };
         let tile_cycles = (each_store + starting) / at_once;
 
-        let mut fit = Self { tiling, load, step_cycles, tile_cycles, cost: 0.0 };
-        if !fit.load.is_even() {
-            fit.tiling.most_panels = (fit.steps_for_each_seat(specs) / fit.load.longest() / LAST_PANEL_MARGIN).max(1);
+        let mut estimate = Self { tiling, lengths, step_cycles, tile_cycles, cost: 0.0 };
+        let longest_steps = estimate.lengths.longest();
+        if !estimate.lengths.is_even() {
+            estimate.tiling.most_panels =
+                (estimate.steps_of_a_worker(specs) / longest_steps / LAST_PANEL_MARGIN).max(1);
         }
-        let tiles = fit.grid(specs).units() as f64 * tiling.cluster_blocks() as f64;
+        let tiles = estimate.grid(specs).units() as f64 * tiling.cluster_blocks() as f64;
         let typical = (tiles / specs.multiprocessors as f64).ceil() * (summing + tile_cycles);
         // A unit that has its SM to itself cannot keep all of it busy.
-        let longest = fit.load.longest() as f64 * step_cycles * at_once.sqrt() + tile_cycles;
-        fit.cost = typical.max(longest) + last_store;
-        if tiling.persistent && !fit.load.is_even() && fit.unevenness(specs) > MOST_UNEVEN_DEAL {
-            fit.cost *= UNEVEN_DEAL_PENALTY;
+        let longest = longest_steps as f64 * step_cycles * at_once.sqrt() + tile_cycles;
+        let mut computing = typical.max(longest) + last_store;
+        if tiling.persistent && !estimate.lengths.is_even() {
+            computing *= estimate.persistent_imbalance(specs);
         }
-        fit
+        let reading = estimate.least_memory_bytes() / (MEMORY_BYTES_PER_CYCLE * specs.multiprocessors as f64);
+        estimate.cost = computing + (1.0 - EXPOSED_SHARE) * (reading - computing).max(0.0);
+        estimate
     }
 
     pub fn grid(&self, specs: &Specs) -> Grid {
-        Grid::new(&self.tiling, &self.tiling.product, self.load.jobs(), specs)
+        Grid::new(&self.tiling, &self.tiling.product, self.lengths.jobs(), specs)
     }
 
     pub fn unit_cycles(&self, grid: &Grid, unit: usize) -> f64 {
-        self.load.length(grid.job_of(unit)) as f64 * self.step_cycles + self.tile_cycles
+        self.lengths.length(grid.job_of(unit)) as f64 * self.step_cycles + self.tile_cycles
     }
 
-    fn steps_for_each_seat(&self, specs: &Specs) -> usize {
+    fn steps_of_a_worker(&self, specs: &Specs) -> usize {
         let job_units = Grid { jobs: 1, ..self.grid(specs) }.units();
-        self.load.steps.saturating_mul(job_units).div_ceil(self.tiling.seats(specs))
+        self.lengths.steps.saturating_mul(job_units).div_ceil(self.tiling.workers(specs))
     }
 
-    /// The busiest seat's work in a fixed deal, over the least that any deal could give it.
-    fn unevenness(&self, specs: &Specs) -> f64 {
+    /// The bytes of the weights, which global memory must give at least once: stored blocks, or the experts in use.
+    fn least_memory_bytes(&self) -> f64 {
+        let product = &self.tiling.product;
+        let bytes = |side: usize, lines: usize| self.tiling.bytes_of(side, lines) as f64 * product.depth as f64;
+        if product.has_row_groups() {
+            let side = 1 - self.tiling.token_side();
+            let lines = product.sides[side].outer * self.tiling.tile[side] / self.tiling.outputs(side);
+            return bytes(side, lines) * self.lengths.jobs().min(product.batches) as f64;
+        }
+        let side = usize::from(product.only_right_is_blocked());
+        let has_one_block_a_step = product.sides[side].blocked && !product.sides[1 - side].blocked;
+        if !has_one_block_a_step || self.tiling.in_row_windows {
+            return 0.0;
+        }
+        bytes(side, product.sides[side].extent) * self.lengths.steps as f64
+    }
+
+    /// How much longer the persistent tile scheduler's fixed order takes than the hardware's, which gives each unit of a
+    /// plain grid to the first free SM. Both lose the same to a last wave that is not full.
+    fn persistent_imbalance(&self, specs: &Specs) -> f64 {
         let grid = self.grid(specs);
-        let seats = self.tiling.seats(specs);
-        if grid.units() <= seats || grid.units() / seats > MOST_SAMPLED_ROUNDS {
+        let units = grid.units();
+        let workers = self.tiling.workers(specs);
+        if units <= workers || units / workers > MOST_SIMULATED_WAVES {
             return 1.0;
         }
-        let work_of = |seat: usize| grid.dealt_to(seat, seats).map(|unit| self.unit_cycles(&grid, unit)).sum::<f64>();
-        let gap = grid.units().div_ceil(SAMPLED_UNITS);
-        let sampled = (0..seats).step_by(gap).chain([seats - 1]);
-        let busiest = sampled.map(work_of).fold(0.0, f64::max);
-        let mean_unit = self.load.steps as f64 / self.load.jobs() as f64 * self.step_cycles + self.tile_cycles;
-        busiest / (mean_unit * grid.units() as f64 / seats as f64).max(self.unit_cycles(&grid, 0))
+        let cycles = |unit: usize| self.unit_cycles(&grid, unit);
+        let sampled = (0..workers).step_by(units.div_ceil(SIMULATED_UNITS)).chain([workers - 1]);
+        let persistent =
+            sampled.map(|worker| grid.persistent_units(worker, workers).map(cycles).sum()).fold(0.0, f64::max);
+        let plain = if units <= SIMULATED_UNITS {
+            assign_in_order((0..units).map(cycles), workers).map(|(_, end)| end).fold(0.0, f64::max)
+        } else {
+            let mean = self.lengths.steps as f64 / self.lengths.jobs() as f64 * self.step_cycles + self.tile_cycles;
+            (mean * units as f64 / workers as f64).max(cycles(0))
+        };
+        (persistent / plain).max(1.0)
     }
 }

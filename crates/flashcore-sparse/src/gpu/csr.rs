@@ -2,8 +2,9 @@
 
 use flashcore_runtime::compile::Source;
 
-use super::cost::{Fit, Step};
+use super::cost::{Estimate, StepCost};
 use super::params::Params;
+use super::scaling::quantized_first;
 use super::sources::FILES;
 use super::tiling::Tiling;
 use super::variant::{Request, Variant};
@@ -16,16 +17,17 @@ const MOST_ROWS: usize = 8;
 const FETCHING: f64 = 50.0;
 
 pub(super) fn variant(request: &Request) -> Variant {
-    let product = request.product.sparse_first();
+    let product = quantized_first(&request.product).unwrap_or(request.product.sparse_first());
     let [left, right] = product.sides;
     let lane_columns = if !right.k_major && right.access >= Access::Aligned { 4 } else { 1 };
     let column_lanes = right.extent.div_ceil(lane_columns).next_power_of_two().min(32);
     let passes = if product.is_gated() { 2 } else { 1 };
-    let tile = [left.extent.next_power_of_two().min(MOST_ROWS), passes * lane_columns * column_lanes];
-    // A round of terms takes a load and a shuffle for each row, and an SM does one of those a cycle.
-    let arithmetic = passes as f64 * ((2 * column_lanes * (tile[0] + 2)) as f64 + FETCHING);
-    let tiling = Tiling { units_per_block: WARPS, ..Tiling::new(product, tile, BLOCKS_PER_SM) };
-    let fit = Fit::best(tiling, &request.load, &request.specs, Step::new(&tiling, 1, arithmetic));
+    let outputs = [left.extent.next_power_of_two().min(MOST_ROWS), lane_columns * column_lanes];
+    // A round of terms takes a load, and a shuffle for each row and for each scale. An SM does one of those a cycle.
+    let shuffles = if left.quantization.is_some() { 2 * outputs[0] } else { outputs[0] };
+    let arithmetic = passes as f64 * ((2 * column_lanes * (shuffles + 2)) as f64 + FETCHING);
+    let tiling = Tiling { units_per_block: WARPS, ..Tiling::with_outputs(product, outputs, BLOCKS_PER_SM) };
+    let estimate = Estimate::best(tiling, &request.lengths, &request.specs, StepCost::new(&tiling, 1, arithmetic));
     let source = Source::new::<Params>("matmul_csr", FILES, 32 * WARPS, 0).set("lane_columns", lane_columns);
-    Variant::new(format!("{}_csr_{}", request.family("sm80"), tiling.name()), fit, source)
+    Variant::new(format!("{}_csr_{}", request.family("sm80"), tiling.name()), estimate, source)
 }

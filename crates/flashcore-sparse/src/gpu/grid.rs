@@ -1,4 +1,8 @@
-//! The units of one launch, in the order of `tile.cuh`. A unit is the tiles of one cluster.
+//! The tile scheduler as the host sees it: the units of one launch, in the order of `tile.cuh`. A unit is the tiles of
+//! one cluster.
+
+use std::cmp::Reverse;
+use std::collections::BinaryHeap;
 
 use flashcore_runtime::cuda::Specs;
 
@@ -32,7 +36,7 @@ impl Grid {
             } else {
                 product.inner
             };
-            let tile_bytes = tiling.tile[side] * together(side) * inner.max(1) * product.float.size();
+            let tile_bytes = tiling.bytes_of(side, tiling.tile[side] * together(side) * inner.max(1));
             let fitting = (specs.l2_bytes / PANELS_IN_L2 / tile_bytes).max(1);
             panel_tiles = tiles(side).div_ceil(tiles(side).div_ceil(fitting).min(tiling.most_panels));
         }
@@ -71,15 +75,27 @@ impl Grid {
         }
     }
 
-    /// The units of one of a persistent launch's `seats`, which take each round in the opposite order to the last.
-    pub fn dealt_to(&self, seat: usize, seats: usize) -> impl Iterator<Item = usize> {
+    /// The units of one of a persistent launch's `workers`, which take each wave in the opposite order to the last.
+    pub fn persistent_units(&self, worker: usize, workers: usize) -> impl Iterator<Item = usize> {
         let units = self.units();
-        let unit = move |round: usize| round * seats + if round.is_multiple_of(2) { seat } else { seats - 1 - seat };
+        let unit =
+            move |wave: usize| wave * workers + if wave.is_multiple_of(2) { worker } else { workers - 1 - worker };
         (0..).map(unit).take_while(move |&unit| unit < units)
     }
 
     pub fn blocks(&self, tiling: &Tiling, specs: &Specs) -> usize {
-        let units = if tiling.persistent { self.units().min(tiling.seats(specs)) } else { self.units() };
+        let units = if tiling.persistent { self.units().min(tiling.workers(specs)) } else { self.units() };
         units.div_ceil(tiling.units_per_block) * tiling.cluster_blocks()
     }
+}
+
+/// Follows the hardware's scheduler of a plain grid, which gives each unit in turn to the first worker that is free.
+/// From each unit's cycles, it gives the unit's worker and the cycle at which it ends.
+pub(super) fn assign_in_order(cycles: impl Iterator<Item = f64>, workers: usize) -> impl Iterator<Item = (usize, f64)> {
+    let mut free_at: BinaryHeap<_> = (0..workers).map(|worker| Reverse((0_u64, worker))).collect();
+    cycles.map(move |cycles| {
+        let Reverse((end, worker)) = &mut *free_at.peek_mut().expect("a GPU has a worker");
+        *end = end.saturating_add(cycles.ceil() as u64);
+        (*worker, *end as f64)
+    })
 }

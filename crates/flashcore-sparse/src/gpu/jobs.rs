@@ -10,7 +10,7 @@ use flashcore_runtime::Result;
 use flashcore_runtime::check::try_with_capacity;
 use flashcore_runtime::cuda::{Allocation, Gpu};
 
-use super::bands::Bands;
+use super::row_windows::RowWindows;
 use crate::schedule::{Job, Schedule};
 
 /// As `params.cuh` has it.
@@ -57,20 +57,20 @@ pub(super) struct Steps(pub Allocation);
 pub(super) struct Listing<'a> {
     pub gpu: &'a Arc<Gpu>,
     pub schedule: &'a Schedule,
-    pub bands: Option<&'a Bands>,
+    pub windows: Option<&'a RowWindows>,
 }
 
 impl Listing<'_> {
     fn shared<T: Any + Send + Sync>(&self, detail: usize, make: impl FnOnce() -> Result<T>) -> Result<Arc<T>> {
         let Some((pattern, which)) = self.schedule.origin() else { return make().map(Arc::new) };
-        let band = self.bands.map_or(0, |bands| bands.block_rows);
-        pattern.memo().get_or_make([self.gpu.ordinal, which, band, detail], make)
+        let window = self.windows.map_or(0, |windows| windows.block_rows);
+        pattern.memo().get_or_make([self.gpu.ordinal, which, window, detail], make)
     }
 
     pub fn steps(&self) -> Result<Arc<Steps>> {
         self.shared(0, || {
-            if let Some(bands) = self.bands {
-                return Allocation::from_slice(self.gpu, &bands.records).map(Steps);
+            if let Some(windows) = self.windows {
+                return Allocation::from_slice(self.gpu, &windows.records).map(Steps);
             }
             let count = self.schedule.starts().map_or(0, |_| self.schedule.step_count());
             let sides = self.schedule.steps();
@@ -80,10 +80,10 @@ impl Listing<'_> {
         })
     }
 
-    pub fn jobs(&self, step_limit: Option<usize>) -> Result<Arc<Jobs>> {
-        let limit = step_limit.unwrap_or(usize::MAX);
-        self.shared(limit, || match self.bands {
-            Some(bands) => self.cut(|| bands.jobs(), limit),
+    pub fn jobs(&self, split_k_steps: Option<usize>) -> Result<Arc<Jobs>> {
+        let limit = split_k_steps.unwrap_or(usize::MAX);
+        self.shared(limit, || match self.windows {
+            Some(windows) => self.cut(|| windows.jobs(), limit),
             None => self.cut(|| self.schedule.jobs(), limit),
         })
     }

@@ -1,4 +1,4 @@
-//! Runs a product kernel: after the listing of its groups, and before the sum of its split jobs, if it has those.
+//! Runs a product kernel: after the listing of its groups, and before the reduction of split-K, if it has those.
 
 use std::sync::Arc;
 
@@ -57,7 +57,7 @@ pub(super) struct Launcher {
     steps: Arc<Steps>,
 }
 
-/// The kernel that adds up the split jobs of `tiling`.
+/// The kernel that adds up the parts of split-K.
 fn summing(tiling: &Tiling) -> (Tiling, Source) {
     let (plain, source) = portable::elementwise(tiling.product, "sum_parts");
     (plain, Params::configure(source, &plain))
@@ -65,9 +65,9 @@ fn summing(tiling: &Tiling) -> (Tiling, Source) {
 
 /// All that a variant compiles, its own kernel first.
 pub(super) fn sources(variant: &Variant, specs: &Specs) -> Vec<Source> {
-    let tiling = &variant.fit.tiling;
+    let tiling = &variant.estimate.tiling;
     let mut sources = vec![variant.source.clone()];
-    if tiling.step_limit.is_some() {
+    if tiling.split_k_steps.is_some() {
         sources.push(summing(tiling).1);
     }
     if tiling.product.has_row_groups() {
@@ -78,13 +78,13 @@ pub(super) fn sources(variant: &Variant, specs: &Specs) -> Vec<Source> {
 
 impl Launcher {
     pub fn new(gpu: &Arc<Gpu>, schedule: &Schedule, variant: &Variant) -> Result<Self> {
-        let tiling = variant.fit.tiling;
-        let listing = Listing { gpu, schedule, bands: variant.bands.as_deref() };
+        let tiling = variant.estimate.tiling;
+        let listing = Listing { gpu, schedule, windows: variant.windows.as_deref() };
         let mut launcher = Self {
             listing: None,
             product: Pass { function: gpu.function(&variant.source)?, queue: variant.queue, tiling },
             summing: None,
-            jobs: listing.jobs(tiling.step_limit)?,
+            jobs: listing.jobs(tiling.split_k_steps)?,
             steps: listing.steps()?,
         };
         if launcher.jobs.cut_parts > 0 {
@@ -97,7 +97,7 @@ impl Launcher {
         Ok(launcher)
     }
 
-    /// The sums of split jobs, in the workspace.
+    /// The partial sums of split-K, in the workspace.
     fn parts(&self, run: &Run, operands: &Operands) -> Result<Operand> {
         let [rows, columns] = operands.product.sides.map(|side| side.extent);
         let shape = [operands.product.batches, self.jobs.cut_parts, rows, columns];

@@ -32,15 +32,14 @@ struct Params {
 
 pub(super) fn source(tiling: &Tiling, specs: &Specs) -> Source {
     Source::new::<Params>("list_groups", FILES, THREADS, 0)
-        .set("span_tokens", tiling.tile[tiling.token_side()])
+        .set("span_tokens", tiling.span_tokens())
         .with_pdl(tiling.with_pdl(specs).pdl)
 }
 
 /// The most spans that `product` can have: each group, and the tokens after them, may end in a short one.
 pub(super) fn most_spans(tiling: &Tiling, product: &Product) -> usize {
-    let side = tiling.token_side();
-    let tokens = product.sides[side].outer;
-    tokens.min(tokens / tiling.tile[side] + product.batches + 1)
+    let tokens = product.sides[tiling.token_side()].outer;
+    tokens.min(tokens / tiling.span_tokens() + product.batches + 1)
 }
 
 pub(super) fn workspace_bytes(tiling: &Tiling) -> usize {

@@ -1,26 +1,27 @@
-//! The GPU's kernels. To add one: a CUDA file in `sources`, a module that lists its variants, and a line in
-//! `candidates`.
+//! The GPU's product kernels. To add one, put its CUDA file in `cuda/`, write a module that lists its variants, and call
+//! that from `candidates`.
 
-mod bands;
+mod assignment;
 mod candidates;
 mod cost;
 mod csr;
-mod dealing;
+mod gemv;
 mod grid;
+mod job_lengths;
 mod jobs;
 mod launcher;
 mod list_groups;
-mod load;
 mod params;
 mod portable;
+mod row_windows;
+mod scaling;
 mod sm80;
 mod sm90;
-mod sm90_bands;
+mod sm90_row_window;
 mod sources;
-mod stream;
 mod tiling;
 mod variant;
 
+pub use assignment::TileAssignment;
 pub(crate) use candidates::candidates;
-pub use dealing::Dealing;
 pub use sources::FILES;

@@ -2,9 +2,10 @@
 
 use flashcore_runtime::compile::Source;
 use flashcore_runtime::cuda::{Divisor, Operand, rows_are_aligned};
-use flashcore_runtime::{Float, Result, View, apply, device_struct};
+use flashcore_runtime::{DType, Float, Result, View, apply, device_struct};
 
 use super::grid::Grid;
+use super::scaling::scale_span;
 use super::tiling::Tiling;
 use crate::call::Operands;
 use crate::product::{Access, Groups};
@@ -36,6 +37,8 @@ struct GridParams {
 #[apply(device_struct)]
 pub(super) struct Params {
     factors: [Operand; 2],
+    scales: Operand,
+    matrix_scales: Operand,
     out: Operand,
     bias: Operand,
     parts: Operand,
@@ -70,6 +73,8 @@ impl Params {
         let jobs_are_aligned = product.sampled || along.extent >= along.outer || along.extent.is_multiple_of(8);
         Ok(Self {
             factors: operands.factors.map(Operand::of),
+            scales: Operand::of(operands.scales.map(|scales| scales.blocks)),
+            matrix_scales: Operand::of(operands.scales.and_then(|scales| scales.global)),
             out: Operand::of(operands.out),
             bias: Operand::of(operands.bias),
             parts: memory.parts,
@@ -108,8 +113,19 @@ impl Params {
                 .set(&format!("{name}_k_major"), side.k_major)
                 .set(&format!("{name}_aligned"), side.access >= Access::Aligned);
         }
+        debug_assert!(product.sides[1].quantization.is_none());
+        let format = product.sides[0].quantization;
+        let [scale_lines, scale_depth] = format.map_or([1, 1], |format| format.block);
         source
             .set_type("Element", product.float.dtype())
+            .set_type("Code", format.map_or(product.float.dtype(), |format| format.codes.dtype()))
+            .set_type("Scale", format.map_or(DType::F32, |format| format.scale.dtype()))
+            .set("quantized", format.is_some())
+            .set("scale_lines", scale_lines)
+            .set("scale_depth", scale_depth)
+            .set("scale_span", scale_span(product))
+            .set("has_matrix_scale", format.is_some_and(|format| format.has_global_scale))
+            .set("scaling", tiling.scaling as u32)
             .set_type("Output", product.out.dtype())
             .set_type("Bias", product.bias.unwrap_or(Float::F32).dtype())
             .set("depth", if product.has_steps() { product.depth } else { 0 })
@@ -130,7 +146,7 @@ impl Params {
             .set("cluster_side", tiling.cluster_side.unwrap_or(0))
             .with_cluster(tiling.cluster_blocks())
             .with_pdl(tiling.pdl)
-            .set("split", tiling.step_limit.is_some())
+            .set("split", tiling.split_k_steps.is_some())
             .set("blocks_per_sm", tiling.blocks_per_sm)
     }
 }

@@ -2,10 +2,11 @@
 
 use flashcore_runtime::compile::Source;
 
-use super::cost::{Fit, Step};
+use super::cost::{Estimate, StepCost};
 use super::params::Params;
+use super::scaling::Scaling;
 use super::sources::FILES;
-use super::tiling::{Tiling, orientations};
+use super::tiling::{STAGE_DEPTH, Tiling, orientations};
 use super::variant::{Request, Variant};
 use crate::product::{Access, Product};
 
@@ -26,11 +27,21 @@ const SHAPES: [Shape; 8] = [
     Shape { tile: [64, 64], warps: [2, 2] },
     Shape { tile: [64, 16], warps: [4, 1] },
 ];
+/// Those for quantized weights. Wide, flat warps widen each weight the fewest times.
+const QUANTIZED_SHAPES: [Shape; 9] = [
+    Shape { tile: [128, 128], warps: [4, 1] },
+    Shape { tile: [128, 64], warps: [4, 1] },
+    Shape { tile: [128, 32], warps: [4, 1] },
+    Shape { tile: [128, 16], warps: [4, 1] },
+    Shape { tile: [64, 128], warps: [4, 1] },
+    Shape { tile: [64, 32], warps: [4, 1] },
+    Shape { tile: [32, 128], warps: [2, 2] },
+    Shape { tile: [32, 32], warps: [2, 2] },
+    Shape { tile: [16, 128], warps: [1, 4] },
+];
 /// With fewer elements in a stored block than this, most of what the tensor cores did would be padding.
 const MIN_BLOCK_AREA: usize = 32;
 const MAX_STAGES: usize = 4;
-/// The shared memory that the system takes for each block.
-const RESERVED_BYTES: usize = 1024;
 /// The cycles of a stage's barrier.
 const BARRIER: f64 = 100.0;
 
@@ -40,38 +51,47 @@ pub(super) fn variants(request: &Request) -> Vec<Variant> {
     if product.float.half().is_none() || has_tiny_blocks {
         return Vec::new();
     }
-    // A warp reads 16 gates at a time.
-    let has_room = |shape: &Shape| !product.is_gated() || shape.tile[1] / shape.warps[1] >= 32;
-    let shapes: Vec<Shape> = SHAPES.into_iter().filter(has_room).collect();
+    let (shapes, gate_side) = if product.quantized().is_some() { (&QUANTIZED_SHAPES[..], 0) } else { (&SHAPES[..], 1) };
+    // A warp reads 16 gates at a time, and a tile of codes that lie across the lines starts at a whole piece of 16 bytes.
+    let least_lines = product.quantized().map_or(0, |(_, format)| 128 / format.codes.bits());
+    let has_room = |shape: &Shape| {
+        shape.tile[0] >= least_lines && (!product.is_gated() || shape.tile[gate_side] / shape.warps[gate_side] >= 32)
+    };
+    let shapes: Vec<Shape> = shapes.iter().copied().filter(has_room).collect();
     let oriented = orientations(product, &shapes, |shape| shape.tile);
     oriented.into_iter().filter_map(|(product, shape)| variant(request, product, shape)).collect()
 }
 
 fn variant(request: &Request, product: Product, Shape { tile, warps }: Shape) -> Option<Variant> {
+    let mut tiling = Tiling { scaling: Scaling::on_tensor_cores(&product)?, ..Tiling::new(product, tile, 1) };
+    let is_quantized = product.quantized().is_some();
     let rows = |side: usize| if product.sides[side].k_major { tile[side] } else { tile[side].next_multiple_of(64) };
-    let stage_bytes = 128 * (rows(0) + rows(1));
+    let stage_bytes: usize = (0..2).map(|side| tiling.bytes_of(side, STAGE_DEPTH * rows(side))).sum();
     let threads = 32 * warps[0] * warps[1];
-    let stages_for = |blocks: usize| {
-        let bytes = (request.specs.shared_bytes + RESERVED_BYTES) / blocks - RESERVED_BYTES;
-        (bytes / stage_bytes).min(MAX_STAGES)
+    let stages_for =
+        |blocks_per_sm| (Tiling { blocks_per_sm, ..tiling }.shared_bytes(&request.specs) / stage_bytes).min(MAX_STAGES);
+    // A second block hides the first one's barriers and its epilogue. Narrow tiles of codes are mostly widening, which
+    // takes more warps to keep busy.
+    let most_blocks = match threads {
+        ..=128 if is_quantized && tile[1] <= 32 => 4,
+        ..=128 => 2,
+        _ => 1,
     };
-    // A second block hides the first one's barriers and its epilogue.
-    let blocks_per_sm = if threads <= 128 && stages_for(2) >= 2 { 2 } else { 1 };
+    let blocks_per_sm = [4, 2, 1].into_iter().find(|&blocks| blocks <= most_blocks && stages_for(blocks) >= 2)?;
     let stages = stages_for(blocks_per_sm);
-    if stages < 2 {
-        return None;
-    }
+    tiling.blocks_per_sm = blocks_per_sm;
 
     // An SM does 2,048 FLOPs a cycle, and ldmatrix moves 128 bytes. Copying by elements takes 8 loads a piece.
     let multiplying = (tile[0] * tile[1]) as f64 / 16.0;
     let reading = (tile[0] * warps[1] + tile[1] * warps[0]) as f64 / 2.0;
     let unaligned = (0..2).filter(|&side| product.sides[side].access == Access::Elements);
     let copying = unaligned.map(|side| 8.0 * tile[side] as f64).sum::<f64>();
-    let tiling = Tiling::new(product, tile, blocks_per_sm);
-    let step = Step::new(&tiling, 8, multiplying + reading + copying + BARRIER);
+    // A stage has four k-steps, and an SM four schedulers.
+    let widening = (tile[0] / 16 * warps[1] * tiling.scaling.issue_cycles(&product, tile[1] / warps[1])) as f64;
+    let step = StepCost::new(&tiling, 8, multiplying.max(widening) + reading + copying + BARRIER);
     let source = Source::new::<Params>("matmul_sm80", FILES, threads, stages * stage_bytes)
         .set("stages", stages)
         .set("warps_down", warps[0]);
     let name = format!("{}_{}", request.family("sm80"), tiling.name());
-    Some(Variant::new(name, Fit::best(tiling, &request.load, &request.specs, step), source))
+    Some(Variant::new(name, Estimate::best(tiling, &request.lengths, &request.specs, step), source))
 }

@@ -2,7 +2,13 @@
 
 use flashcore_runtime::cuda::Specs;
 
+use super::scaling::{Scaling, quantized_first};
 use crate::product::Product;
+
+/// The values of k in a stage of any kernel's pipeline.
+pub(super) const STAGE_DEPTH: usize = 64;
+/// The shared memory that the system takes for each block.
+const RESERVED_SHARED_BYTES: usize = 1024;
 
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Tiling {
@@ -10,36 +16,46 @@ pub(super) struct Tiling {
     pub product: Product,
     /// The lines of each factor that a tile loads.
     pub tile: [usize; 2],
-    /// The side along which the two blocks of a cluster have neighbouring tiles. They share their loads of the other.
+    pub scaling: Scaling,
+    /// The side along which the two blocks of a cluster have neighbouring tiles. They multicast the other side.
     pub cluster_side: Option<usize>,
     pub units_per_block: usize,
     pub blocks_per_sm: usize,
     /// Whether blocks loop over tiles, which hides a tile's first loads behind the last one's epilogue.
     pub persistent: bool,
-    /// Whether a job is a band of block rows, as long as the tile's side 1.
-    pub in_bands: bool,
+    /// Whether a job is a window of several block rows, as long as the tile's side 1.
+    pub in_row_windows: bool,
     pub pdl: bool,
-    /// The most steps in a job, if longer ones are split.
-    pub step_limit: Option<usize>,
+    /// The most steps in a job, if split-K cuts the longer ones.
+    pub split_k_steps: Option<usize>,
     /// The most panels that a dense factor is cut into.
     pub most_panels: usize,
 }
 
 impl Tiling {
-    /// A plain grid, with no clusters and no splits.
+    /// A plain grid, with no clusters and no split-K.
     pub fn new(product: Product, tile: [usize; 2], blocks_per_sm: usize) -> Self {
         Self {
             product,
             tile,
+            scaling: Scaling::EachTerm,
             cluster_side: None,
             units_per_block: 1,
             blocks_per_sm,
             persistent: false,
-            in_bands: false,
+            in_row_windows: false,
             pdl: false,
-            step_limit: None,
+            split_k_steps: None,
             most_panels: usize::MAX,
         }
+    }
+
+    /// The same with this many `outputs` in a tile, for which a gated side loads twice as many lines.
+    pub fn with_outputs(product: Product, mut outputs: [usize; 2], blocks_per_sm: usize) -> Self {
+        if product.is_gated() {
+            outputs[usize::from(!product.swapped)] *= 2;
+        }
+        Self::new(product, outputs, blocks_per_sm)
     }
 
     pub fn with_pdl(self, specs: &Specs) -> Self {
@@ -48,7 +64,7 @@ impl Tiling {
 
     /// A run's product, which may be smaller than the plan's, with the jobs that this tiling has.
     pub fn adapt(&self, mut product: Product) -> Product {
-        if self.in_bands {
+        if self.in_row_windows {
             product.sides[1].extent = self.product.sides[1].extent;
         }
         product
@@ -73,6 +89,30 @@ impl Tiling {
         if self.cluster_side.is_some() { 2 } else { 1 }
     }
 
+    /// The blocks that each load a part of this side's tile, and multicast it to all of them.
+    pub fn multicast_blocks(&self, side: usize) -> usize {
+        if self.cluster_side == Some(1 - side) { self.cluster_blocks() } else { 1 }
+    }
+
+    /// The most tokens in a job of a grouped product of rows. They are of one expert, so that the blocks of a cluster
+    /// can each take a tile of them and multicast that expert's weights.
+    pub fn span_tokens(&self) -> usize {
+        self.tile[self.token_side()] * self.multicast_blocks(1 - self.token_side())
+    }
+
+    /// The bytes that this many of a factor's elements take.
+    pub fn bytes_of(&self, side: usize, elements: usize) -> usize {
+        match self.product.sides[side].quantization {
+            Some(format) => (elements * format.codes.bits()).div_ceil(8),
+            None => elements * self.product.float.size(),
+        }
+    }
+
+    /// The shared memory that each of an SM's blocks may have.
+    pub fn shared_bytes(&self, specs: &Specs) -> usize {
+        (specs.shared_bytes + RESERVED_SHARED_BYTES) / self.blocks_per_sm - RESERVED_SHARED_BYTES
+    }
+
     /// The side that is cut into panels, of which L2 holds one while all jobs go through it.
     pub fn panel_side(&self) -> usize {
         if self.product.has_row_groups() {
@@ -82,8 +122,8 @@ impl Tiling {
         }
     }
 
-    /// How many units the GPU works on at once.
-    pub fn seats(&self, specs: &Specs) -> usize {
+    /// How many units the GPU works on at once. A worker is the cluster, block or warp that has one of them.
+    pub fn workers(&self, specs: &Specs) -> usize {
         (specs.multiprocessors * self.blocks_per_sm * self.units_per_block / self.cluster_blocks()).max(1)
     }
 
@@ -108,8 +148,12 @@ impl Tiling {
 
 /// The `shapes` worth trying for each orientation: none whose tile a smaller one in the list covers as well.
 pub(super) fn orientations<T: Copy>(product: &Product, shapes: &[T], tile: fn(T) -> [usize; 2]) -> Vec<(Product, T)> {
-    // Groups have enough weights for either side of a tile, and their gates must be columns.
-    let swaps = if product.groups.is_some() { &[false][..] } else { &[false, true] };
+    let swaps = match quantized_first(product) {
+        Some(product) => &[product.swapped][..],
+        // Experts have enough weights for either side of a tile, and these kernels want their gates as columns.
+        None if product.groups.is_some() => &[false],
+        None => &[false, true],
+    };
     let mut found = Vec::new();
     for &swapped in swaps {
         let product = product.oriented(swapped);

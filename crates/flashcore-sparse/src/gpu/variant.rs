@@ -6,10 +6,10 @@ use flashcore_runtime::compile::Source;
 use flashcore_runtime::cuda::{Function, Specs};
 use flashcore_runtime::{Rank, Result, Stream, Tier};
 
-use super::bands::Bands;
-use super::cost::Fit;
-use super::load::Load;
+use super::cost::Estimate;
+use super::job_lengths::JobLengths;
 use super::params::Params;
+use super::row_windows::RowWindows;
 use super::tiling::Tiling;
 use crate::call::Operands;
 use crate::product::Product;
@@ -19,7 +19,7 @@ use crate::schedule::Schedule;
 pub(super) struct Request<'a> {
     pub product: Product,
     pub schedule: &'a Schedule,
-    pub load: Load,
+    pub lengths: JobLengths,
     pub specs: Specs,
 }
 
@@ -55,21 +55,21 @@ pub(super) unsafe fn queue_plain(launch: &Launch) -> Result<()> {
 pub(super) struct Variant {
     pub name: String,
     pub tier: Tier,
-    pub fit: Fit,
+    pub estimate: Estimate,
     pub source: Source,
     pub queue: Queue,
     /// Its jobs, if they are not the schedule's own.
-    pub bands: Option<Rc<Bands>>,
+    pub windows: Option<Rc<RowWindows>>,
 }
 
 impl Variant {
     /// For a kernel that takes [`Params`] alone, and has the schedule's jobs.
-    pub fn new(name: String, fit: Fit, source: Source) -> Self {
-        let source = Params::configure(source, &fit.tiling);
-        Self { name, tier: Tier::Preferred, fit, source, queue: queue_plain, bands: None }
+    pub fn new(name: String, estimate: Estimate, source: Source) -> Self {
+        let source = Params::configure(source, &estimate.tiling);
+        Self { name, tier: Tier::Preferred, estimate, source, queue: queue_plain, windows: None }
     }
 
     pub fn rank(&self) -> Rank {
-        Rank { tier: self.tier, cost: self.fit.cost }
+        Rank { tier: self.tier, cost: self.estimate.cost }
     }
 }

@@ -113,10 +113,10 @@ fn gpu_kernels_match_the_reference_in_groups() {
 }
 
 #[test]
-fn the_streaming_kernel_matches_the_reference() {
+fn the_gemv_kernel_matches_the_reference() {
     let gpu = gpus().pop().unwrap();
-    check_plain_kernel(&gpu, "_stream", 4, &Choices { sizes: &[1, 2, 5, 8], ..Choices::ALL });
-    check_kernel(&gpu, "_stream", 2, |seed| Box::new(grouped::Scenario::draw(&mut Rng::with_seed(seed))));
+    check_plain_kernel(&gpu, "_gemv", 4, &Choices { sizes: &[1, 2, 5, 8], ..Choices::ALL });
+    check_kernel(&gpu, "_gemv", 2, |seed| Box::new(grouped::Scenario::draw(&mut Rng::with_seed(seed))));
 }
 
 #[test]
@@ -126,7 +126,7 @@ fn hoppers_own_kernels_match_the_reference() {
     };
     let short_blocks =
         Choices { sizes: &[40, 136, 264], blocks: &[[16, 16], [32, 32], [16, 32], [32, 16]], ..Choices::ALL };
-    check_plain_kernel(&hopper, "_bands", 4, &short_blocks);
-    check_plain_kernel(&hopper, "_turns", 3, &Choices { sizes: &[137, 264, 520], ..Choices::ALL });
+    check_plain_kernel(&hopper, "_row_window", 4, &short_blocks);
+    check_plain_kernel(&hopper, "_pingpong", 3, &Choices { sizes: &[137, 264, 520], ..Choices::ALL });
     check_kernel(&hopper, "sm90_grouped_1", 4, |seed| Box::new(grouped::Scenario::draw(&mut Rng::with_seed(seed))));
 }

@@ -19,31 +19,26 @@ fn check_seeds<S: Scenario>(count: u64, draw: impl Fn(&mut Rng) -> S) {
 }
 
 #[test]
-#[ignore = "no kernel reads quantized weights on a GPU yet"]
 fn experts_match_the_reference() {
     check_seeds(12, |random| Experts::draw(random, Format::USUAL));
 }
 
 #[test]
-#[ignore = "no kernel reads quantized weights on a GPU yet"]
 fn experts_in_unusual_formats_match_the_reference() {
     check_seeds(4, |random| Experts::draw(random, Format::UNUSUAL));
 }
 
 #[test]
-#[ignore = "no kernel reads quantized weights on a GPU yet"]
 fn sparse_layers_match_the_reference() {
     check_seeds(8, Layer::sparse);
 }
 
 #[test]
-#[ignore = "no kernel reads quantized weights on a GPU yet"]
 fn dense_layers_match_the_reference() {
     check_seeds(3, |random| Layer::dense(random, Format::USUAL));
 }
 
 #[test]
-#[ignore = "no kernel reads quantized weights on a GPU yet"]
 fn every_code_decodes_exactly() {
     for device in gpus() {
         for format in [Format::FP8, Format::MXFP4, Format::NVFP4] {

@@ -5,13 +5,13 @@ use std::collections::BTreeMap;
 use crate::product::Product;
 
 #[derive(Clone)]
-pub(super) struct Load {
+pub(super) struct JobLengths {
     /// Each length, the longest first, and how many jobs are at least that long.
     lengths: Vec<(usize, usize)>,
     pub steps: usize,
 }
 
-impl Load {
+impl JobLengths {
     pub fn of(lengths: impl Iterator<Item = usize>) -> Self {
         Self::of_counts(lengths.map(|length| (length, 1)))
     }
@@ -21,12 +21,12 @@ impl Load {
         for (length, count) in counted {
             *counts.entry(length).or_default() += count;
         }
-        let mut load = Self { lengths: Vec::new(), steps: 0 };
+        let mut all = Self { lengths: Vec::new(), steps: 0 };
         for (length, count) in counts.into_iter().rev().filter(|&(_, count)| count > 0) {
-            load.lengths.push((length, load.jobs() + count));
-            load.steps += length * count;
+            all.lengths.push((length, all.jobs() + count));
+            all.steps += length * count;
         }
-        load
+        all
     }
 
     /// The spans of `span_tokens` that a grouped product of rows is expected to have, if its tokens pick groups at

@@ -1,8 +1,14 @@
-// Hopper products of short blocks. Alone, a block row would use each value of the dense factor too few times to pay for
-// loading it. So a job is a band of block rows, which share each dense tile that any of them meets.
+// SpMM with short blocks on Hopper: outᵀ = epilogue(Σ dense · blockᵀ). Alone, a block row would use each value of the dense
+// factor too few times to pay for loading it. So a job is a row window: up to 16 block rows, which share each dense tile
+// that any of them meets.
 //
-// The dense factor is side 0, and each consumer has 64 of its lines, which it reads into registers once. Each stored
-// block is the narrow side of a wgmma into its own block row's sums. `gpu/bands.rs` lists what each stage holds.
+// Warps: one producer warp issues TMA. Each consumer warpgroup has 64 lines of the dense factor, which is side 0, and reads
+// them into registers once. Each stored block is the narrow side of a wgmma into its own block row's sums.
+//
+// Pipeline: stages of up to 64 values of k, each with a full and an empty mbarrier. `gpu/row_windows.rs` lists the dense
+// tiles and the stored blocks that each stage holds.
+//
+// Row windows follow TC-GNN (Wang et al., 2023), and the transposed product FlashSparse (Shi et al., 2025).
 #include "flashcore/mma.cuh"
 #include "flashcore/tma.cuh"
 #include "flashcore/wgmma.cuh"
@@ -11,24 +17,21 @@
 constexpr int consumer_warps = Config::tile_rows / 16;
 constexpr int depth = Config::depth;
 constexpr int block_rows = Config::block_rows;
-constexpr int band_blocks = Config::tile_columns / block_rows;
+constexpr int window_blocks = Config::tile_columns / block_rows;
 // The dense tiles in a stage, which is 64 deep.
 constexpr int slots = 64 / depth;
 
 constexpr u32 slot_bytes = 2 * Config::tile_rows * depth;
 constexpr u32 block_bytes = 2 * block_rows * depth;
-constexpr u32 blocks_at = slots * slot_bytes;
-constexpr u32 stage_bytes = blocks_at + Config::stage_blocks * block_bytes;
 
 using Stages = Pipeline<Config::stages>;
 using StageCursor = PipelineState<Config::stages>;
-static_assert(Config::stages * stage_bytes + Stages::barrier_bytes == Config::shared_bytes);
 
 // The words of a stage's record. The masks have 16 bits for each slot, one for each block row that meets it. Its
 // blocks are in the order of those bits.
 enum Word { masks = 0, slot_count = 2, block_count = 3, places = 4, numbers = 8, record_words = 32 };
 
-struct BandParams {
+struct RowWindowParams {
     TensorMap factors[2];
     Params common;
     int batched[2];
@@ -39,7 +42,7 @@ inline const u32* record(const Params& params, const Tile& tile, int stage) {
     return reinterpret_cast<const u32*>(params.steps) + u64(at) * record_words;
 }
 
-INLINE inline void load_dense(const BandParams& all, const Tile& tile, u32 to, MBarrier done, int k) {
+INLINE inline void load_dense(const RowWindowParams& all, const Tile& tile, u32 to, MBarrier done, int k) {
     const int batch = tile.batch * all.batched[0];
     if constexpr (Side<0>::k_major) {
         all.factors[0].load(to, done, k, tile.first[0], 0, batch);
@@ -52,7 +55,7 @@ INLINE inline void load_dense(const BandParams& all, const Tile& tile, u32 to, M
 }
 
 // Each lane holds one word of a record, and fetches the next record's meanwhile.
-INLINE inline void produce(const BandParams& all, const Stages& pipeline, StageCursor& at, const Tile& tile) {
+INLINE inline void produce(const RowWindowParams& all, const Stages& pipeline, StageCursor& at, const Tile& tile) {
     if (tile.steps() == 0) return;
     u32 next = load_constant(record(all.common, tile, 0) + lane_index());
     NO_UNROLL
@@ -62,7 +65,7 @@ INLINE inline void produce(const BandParams& all, const Stages& pipeline, StageC
         const auto word = [&](int at) { return __shfl_sync(all_lanes, own, at); };
         const int used_slots = word(slot_count);
         const int blocks = word(block_count);
-        const u32 base = shared_base() + at.stage * stage_bytes;
+        const u32 base = shared_base() + at.stage * Config::stage_bytes;
         const MBarrier done = pipeline.full(at);
         pipeline.fill(at, used_slots * slot_bytes + blocks * block_bytes, [](u32, MBarrier) {});
         NO_UNROLL
@@ -73,7 +76,7 @@ INLINE inline void produce(const BandParams& all, const Stages& pipeline, StageC
         NO_UNROLL
         for (int block = 0; block < blocks; ++block) {
             const int number = word(numbers + block);
-            const u32 to = base + blocks_at + block * block_bytes;
+            const u32 to = base + Config::blocks_at + block * block_bytes;
             if (elect_one()) all.factors[1].load(to, done, 0, 0, number, tile.batch * all.batched[1]);
         }
     }
@@ -93,7 +96,7 @@ INLINE inline void read_dense(u32 (&to)[4], u32 slot, int warp, int step) {
     }
 }
 
-using Sums = float[band_blocks][block_rows / 2];
+using Sums = float[window_blocks][block_rows / 2];
 
 INLINE inline void multiply_stage(Sums& sums, u32 stage, int warp, const u32 (&slot_masks)[2]) {
     constexpr int steps = depth / 16;
@@ -105,12 +108,12 @@ INLINE inline void multiply_stage(Sums& sums, u32 stage, int warp, const u32 (&s
     for (int step = 0; step < 4; ++step) {
         if (mask_of(step / steps) != 0) read_dense(dense[step], stage + step / steps * slot_bytes, warp, step % steps);
     }
-    auto block = describe<major, row_bytes>(stage + blocks_at);
+    auto block = describe<major, row_bytes>(stage + Config::blocks_at);
     pin(dense);
     UNROLL
     for (int slot = 0; slot < slots; ++slot) {
         UNROLL
-        for (int row = 0; row < band_blocks; ++row) {
+        for (int row = 0; row < window_blocks; ++row) {
             if (mask_of(slot) >> row & 1) {
                 // ptxas ends a group at every branch. It would add these two itself, and an empty group after the last.
                 wgmma_fence();
@@ -142,7 +145,7 @@ INLINE inline void consume(const Params& params, const Stages& pipeline, StageCu
         const u32 slot_masks[2] = {u32(uniform(next.x)), u32(uniform(next.y))};
         next = fetch(stage + 1);
         pipeline.wait_full(at);
-        multiply_stage(sums, shared_base() + at.stage * stage_bytes, warp, slot_masks);
+        multiply_stage(sums, shared_base() + at.stage * Config::stage_bytes, warp, slot_masks);
         // One lane releases what all have read.
         __syncwarp();
         pipeline.release(at);
@@ -153,9 +156,9 @@ INLINE inline void consume(const Params& params, const Stages& pipeline, StageCu
 }
 
 extern "C" __global__ void __launch_bounds__(Config::threads, Config::blocks_per_sm)
-    matmul_bands_sm90(const __grid_constant__ BandParams all) {
+    matmul_row_window_sm90(const __grid_constant__ RowWindowParams all) {
     const int warp = warp_index();
-    const Stages pipeline{shared_base() + Config::stages * stage_bytes, "pipeline of bands"};
+    const Stages pipeline{shared_base() + Config::barriers_at, "pipeline of row windows"};
     if (warp == consumer_warps && elect_one()) {
         pipeline.init(consumer_warps);
         publish_barriers();

@@ -1,13 +1,13 @@
-//! The stages of `matmul_bands_sm90.cu`: for each band of block rows, the dense tiles that any of them meets.
+//! The stages of `matmul_row_window_sm90.cu`: for each window of block rows, the dense tiles that any of them meets.
 
 use bytemuck::{Pod, Zeroable};
 use flashcore_runtime::Result;
 use flashcore_runtime::check::try_with_capacity;
 
+use super::tiling::STAGE_DEPTH;
 use crate::schedule::{Job, Schedule};
 
-/// A stage is this deep, and has at most this many bytes of stored blocks.
-const STAGE_DEPTH: usize = 64;
+/// A stage has at most this many bytes of stored blocks.
 const STAGE_BLOCK_BYTES: usize = 16 << 10;
 const RECORD_BLOCKS: usize = 24;
 
@@ -24,29 +24,29 @@ pub(super) struct Record {
     numbers: [u32; RECORD_BLOCKS],
 }
 
-pub(super) struct Bands {
-    /// In each band.
+pub(super) struct RowWindows {
+    /// In each window.
     pub block_rows: usize,
     /// The most in a stage.
     pub stage_blocks: usize,
     pub records: Vec<Record>,
-    /// Where each band's records start, and where the last end.
+    /// Where each window's records start, and where the last end.
     starts: Vec<usize>,
 }
 
-impl Bands {
-    /// `schedule` has a job for each block row. A band has at most 16 of them, and `block` is a block's shape.
+impl RowWindows {
+    /// `schedule` has a job for each block row. A window has at most 16 of them, and `block` is a block's shape.
     pub fn new(schedule: &Schedule, block: [usize; 2], block_rows: usize) -> Result<Self> {
         let slots = STAGE_DEPTH / block[1];
         let stage_blocks = (STAGE_BLOCK_BYTES / (2 * block[0] * block[1])).min(RECORD_BLOCKS);
         let count = schedule.job_count().div_ceil(block_rows);
-        // Each record but a band's last has at least two blocks.
+        // Each record but a window's last has at least two blocks.
         let mut records: Vec<Record> = try_with_capacity(schedule.step_count().div_ceil(2) + 2 * count)?;
         let mut starts = try_with_capacity(count + 1)?;
         let [numbers, places] = schedule.steps();
-        for band in 0..count {
+        for window in 0..count {
             starts.push(records.len());
-            let rows = band * block_rows..schedule.job_count().min((band + 1) * block_rows);
+            let rows = window * block_rows..schedule.job_count().min((window + 1) * block_rows);
             let mut blocks = try_with_capacity(schedule.steps_before(rows.end) - schedule.steps_before(rows.start))?;
             for (bit, row) in rows.enumerate() {
                 blocks.extend(schedule.job(row).steps.map(|step| (places.get(step), bit, numbers.get(step))));
@@ -56,7 +56,7 @@ impl Bands {
                 let has_room = |record: &Record| {
                     (record.slot_count as usize) < slots && record.block_count as usize + sharers.len() <= stage_blocks
                 };
-                if !records[starts[band]..].last().is_some_and(has_room) {
+                if !records[starts[window]..].last().is_some_and(has_room) {
                     records.push(Record::zeroed());
                 }
                 records.last_mut().expect("there is one now").add_slot(sharers);
@@ -68,16 +68,16 @@ impl Bands {
 
     /// Their steps are records.
     pub fn jobs(&self) -> impl Iterator<Item = Job> {
-        self.starts.windows(2).enumerate().map(|(band, ends)| Job {
+        self.starts.windows(2).enumerate().map(|(window, ends)| Job {
             steps: ends[0]..ends[1],
-            place: [band, 0],
+            place: [window, 0],
             plane: 0,
         })
     }
 }
 
 impl Record {
-    /// Each of `blocks` is its place along k, which they share, its block row within the band, and its number.
+    /// Each of `blocks` is its place along k, which they share, its block row within the window, and its number.
     fn add_slot(&mut self, blocks: &[(usize, usize, usize)]) {
         let slot = self.slot_count as usize;
         self.slot_count += 1;
