@@ -29,6 +29,10 @@ pub(super) fn arithmetic(d: &mut Decoder) -> Result<Action> {
         "sub" => lanewise!(binary, |a, b| a - b),
         "mul" => lanewise!(binary, |a, b| a * b),
         "div" => lanewise!(binary, |a, b| a / b),
+        "min" if d.take("xorsign") => {
+            d.require(&["NaN", "abs"])?;
+            lanewise!(binary, |a, b| least_magnitude_with_product_sign(a, b))
+        }
         "min" if d.take("NaN") => lanewise!(binary, |a, b| if a.is_nan() || b.is_nan() { f32::NAN } else { a.min(b) }),
         "min" => lanewise!(binary, |a, b| a.min(b)),
         "max" if d.take("NaN") => lanewise!(binary, |a, b| if a.is_nan() || b.is_nan() { f32::NAN } else { a.max(b) }),
@@ -61,6 +65,11 @@ pub(super) fn fused_pairs(d: &mut Decoder) -> Result<Action> {
         };
         half_at(0) | half_at(16)
     })
+}
+
+/// `min.NaN.xorsign.abs`.
+fn least_magnitude_with_product_sign(a: f32, b: f32) -> f32 {
+    if a.is_nan() || b.is_nan() { f32::NAN } else { a.abs().min(b.abs()) * a.signum() * b.signum() }
 }
 
 fn round_down(exact: f64) -> f32 {
