@@ -1,120 +1,28 @@
 //! The backward pass against the f64 reference, on every device: random batches, and those that make schedules hard.
 //! With random rules, the forward pass is checked too.
 
-mod training;
+mod scenario;
 
 use fastrand::Rng;
 use flashcore_kernels::rules::{Bool, Float, RuleBuilder, Table};
-use flashcore_kernels::{Alignment, Layout, Options};
+use flashcore_kernels::{Alignment, Options};
 use flashcore_runtime::compile::Target;
-use flashcore_runtime::sample::normal;
 use flashcore_runtime::testing::{Strided, pick, seeds};
 use flashcore_runtime::{DType, Device, Hardware, Operation, Result, Scope};
-use training::{Batch, PLAIN, Prepared, Side, expressions};
+use scenario::{ANY_CALL, Batch, Menu, Prepared, Side, expressions};
 
-const DTYPES: [DType; 5] = [DType::F16, DType::F16, DType::BF16, DType::BF16, DType::F32];
-const HEAD_DIMS: [[usize; 2]; 12] = [
-    [64, 64],
-    [64, 64],
-    [128, 128],
-    [128, 128],
-    [80, 80],
-    [96, 96],
-    [192, 128],
-    [192, 192],
-    [256, 256],
-    [40, 24],
-    [7, 3],
-    [320, 288],
-];
-
-fn one_of<T: Copy>(random: &mut Rng, items: &[T]) -> T {
-    items[random.usize(..items.len())]
-}
-
-fn one_in(random: &mut Rng, odds: u32) -> bool {
-    random.u32(..odds) == 0
-}
-
-fn draw_side(random: &mut Rng, sequences: usize, most_rows: usize, heads: usize, is_packed: bool) -> Side {
-    let mut side = Side::even(sequences, most_rows, heads);
-    if is_packed {
-        let mut lengths: Vec<usize> = (0..sequences).map(|_| random.usize(..=most_rows)).collect();
-        lengths[random.usize(..sequences)] = most_rows;
-        side = Side::packed(&lengths, one_of(random, &[0, 5]), heads);
-    }
-    if one_in(random, 5) {
-        side.valid.iter_mut().for_each(|valid| valid.end = random.usize(..=valid.end));
-    }
-    side
-}
-
-fn draw_options(random: &mut Rng) -> Options {
-    Options {
-        layout: one_of(random, &[Layout::Bhsd, Layout::Bshd]),
-        scale: one_of(random, &[None, None, None, None, Some(0.0), Some(-0.2), Some(0.5)]),
-        softcap: one_of(random, &[0.0, 0.0, 0.0, 5.0]),
-        causal: random.bool(),
-        window: one_of(random, &[[None; 2], [None; 2], [None; 2], [Some(20), None], [Some(150), Some(9)]]),
-        alignment: Some(one_of(random, &[Alignment::TopLeft, Alignment::BottomRight])),
-        batch_invariant: one_in(random, 8),
-        dropout: one_of(random, &[0.0, 0.0, 0.0, 0.3]),
-        ..Options::default()
-    }
-}
-
-/// A mask over blocks of this size that hides about a third of them and some whole columns, and is broadcast along some axes.
-fn draw_mask(random: &mut Rng, batch: &Batch, dtype: DType, [rows, columns]: [usize; 2]) -> Strided {
-    let Batch { queries, keys, .. } = batch;
-    let full = [queries.room.len(), queries.heads, queries.longest().div_ceil(rows), keys.longest().div_ceil(columns)];
-    let shape = full.map(|extent| if one_in(random, 3) { 1 } else { extent });
-    let hidden = if dtype == DType::Bool { 0.0 } else { f32::NEG_INFINITY };
-    let mut values = normal(random.u64(..), shape.iter().product(), batch.dtype);
-    values.iter_mut().filter(|value| **value < -0.4).for_each(|value| *value = hidden);
-    for row in values.chunks_mut(shape[3].max(1)) {
-        row.iter_mut().skip(4).step_by(9).for_each(|value| *value = hidden);
-    }
-    Strided::random(random, dtype, &shape, &values)
-}
-
-fn draw(random: &mut Rng) -> Batch {
-    let sequences = random.usize(1..4);
-    let kv_heads = random.usize(1..3);
-    let heads = kv_heads * one_of(random, &[1, 1, 2, 3]);
-    let is_packed = one_in(random, 3);
-    let most_queries = one_of(random, &[1, 70, 130, 200, 330]);
-    let most_keys = one_of(random, &[1, 17, 130, 200, 400]);
-    let queries = draw_side(random, sequences, most_queries, heads, is_packed);
-    let mut keys = draw_side(random, sequences, most_keys, kv_heads, is_packed);
-    if one_in(random, 6) {
-        keys.valid.iter_mut().for_each(|valid| valid.start = random.usize(..=valid.end));
-    }
-    let mut batch = Batch::plain(one_of(random, &DTYPES), queries, keys, 0, draw_options(random));
-    batch.head_dims = one_of(random, &HEAD_DIMS);
-    // One odd tensor among so many takes a call off its best kernel, so half of the batches have none.
-    batch.lay = if random.bool() { PLAIN } else { Strided::random };
-    batch.has_d_lse = one_in(random, 3);
-    if one_in(random, 3) {
-        let dtype = one_of(random, &[DType::Bool, DType::F32, batch.dtype]);
-        batch.mask_gradient = dtype != DType::Bool && !one_in(random, 4);
-        batch.extras.insert("mask", draw_mask(random, &batch, dtype, [1, 1]));
-    }
-    if one_in(random, 4) {
-        batch.mask_block = one_of(random, &[[16, 16], [64, 128], [1, 50]]);
-        batch.extras.insert("block_mask", draw_mask(random, &batch, DType::Bool, batch.mask_block));
-    }
-    for name in ["alibi_slopes", "sinks"] {
-        let per_head: Vec<f32> = (0..heads).map(|_| random.f32() / 4.0).collect();
-        if one_in(random, 5) {
-            batch.extras.insert(name, Strided::plain(DType::F32, &[heads], &per_head));
-        }
-    }
-    batch
-}
+const TRAINING: Menu = Menu {
+    groups: &[1, 1, 2, 3],
+    most_queries: &[1, 70, 130, 200, 330],
+    most_keys: &[1, 17, 130, 200, 400],
+    page_sizes: &[0],
+    has_gradients: true,
+    ..ANY_CALL
+};
 
 fn check_random(device: &Device, seed: u64, has_rules: bool) {
     let random = &mut Rng::with_seed(seed);
-    let mut batch = draw(random);
+    let mut batch = TRAINING.draw(random);
     if has_rules {
         let (rules, tables) = expressions::draw(random, batch.dtype);
         batch.options.rules = Some(rules);
@@ -128,7 +36,7 @@ fn check_random(device: &Device, seed: u64, has_rules: bool) {
     let prepared = batch.prepare(random);
     let scope = if device.is_cuda() { Scope::All } else { Scope::Defaults };
     if has_rules {
-        prepared.check_forward(random, device, scope, &format!("seed {seed}"));
+        prepared.check_forward(random, device, "", &format!("seed {seed}"));
     }
     let memory = prepared.upload(device);
     let captures = prepared.captures(&memory);
@@ -269,7 +177,13 @@ fn an_empty_side_gives_zeros() {
 
 #[test]
 fn a_lone_key_in_f32_leaves_only_the_rounding_of_its_sums() {
-    devices().iter().for_each(|device| check_random(device, 45, false));
+    let batch = Batch::plain(DType::F32, Side::even(2, 70, 2), Side::even(2, 1, 1), 256, Options::default());
+    for seed in seeds(4) {
+        let prepared = batch.prepare(&mut Rng::with_seed(seed));
+        for device in devices() {
+            check_best(&prepared, &device, "");
+        }
+    }
 }
 
 /// From too small to matter in any type, to so large that no digit is left for a score.

@@ -127,7 +127,7 @@ fn mistakes_are_errors_that_name_the_argument() -> Result<()> {
     assert_refused(flash_attn(&q.to_dtype(DType::F16)?, k, v, SCALE, false), "k: expected type f16");
     assert_refused(flash_attn(&q.get(0)?, k, v, SCALE, false), "q: expected 4 axes");
     assert_refused(flash_attn(&q.unsqueeze(0)?, k, v, SCALE, false), "q: shape: expected at most 4 axes");
-    assert_refused(flash_attn(q, k, &v.narrow(1, 0, 5)?, SCALE, false), "v: expected the shape of k");
+    assert_refused(flash_attn(q, k, &v.narrow(1, 0, 5)?, SCALE, false), "v: expected the keys' shape");
     assert_refused(flash_attn(q, k, &v.sum_all()?, SCALE, false), "v: expected 4 axes");
     assert_refused(flash_attn(q, k, v, f32::NAN, false), "softmax_scale: expected a finite number");
     let packed = &q.get(0)?;

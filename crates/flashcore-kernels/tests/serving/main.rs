@@ -1,12 +1,8 @@
 //! Random calls with narrow and latent caches, selected keys, draft tokens and shared prefixes, on every device. Each
 //! is run again with one value of each table out of range.
 
-mod batch;
 mod edges;
-mod faults;
-#[path = "../hidden/mod.rs"]
-mod hidden;
-mod menu;
+#[path = "../scenario/mod.rs"]
 mod scenario;
 
 use fastrand::Rng;
@@ -15,20 +11,19 @@ use flashcore_runtime::compile::Target;
 use flashcore_runtime::testing::seeds;
 use flashcore_runtime::{Device, Hardware};
 
-use self::menu::Menu;
-use self::scenario::Scenario;
+use self::scenario::{ANY_CALL, Menu};
 
 const NARROW: Menu = Menu {
     types: &[[BF16, E4M3], [BF16, E4M3], [F16, E4M3], [F16, E5M2], [BF16, E5M2], [E4M3, E4M3], [E4M3, E5M2]],
     sizes: &[[128, 128], [128, 128], [64, 64], [80, 80], [192, 128], [256, 256], [32, 48], [40, 24]],
     groups: &[1, 2, 4, 7],
     most_queries: &[1, 1, 4, 16, 70, 150],
+    most_keys: &[40, 200, 450, 700],
     page_sizes: &[0, 0, 1, 16, 16, 48, 256],
-    is_latent: false,
-    selects: false,
-    shares_prefixes: false,
-    has_rules: true,
-    has_window: false,
+    scales: &[None, None, None, Some(-0.05)],
+    windows: &[[None; 2], [None; 2], [None; 2], [None; 2], [None; 2], [Some(70), Some(9)]],
+    is_cache: true,
+    ..ANY_CALL
 };
 const ANY_TYPE: Menu = Menu { types: &[[BF16, BF16], [F16, F16], [BF16, E4M3], [F16, E5M2], [E4M3, E4M3]], ..NARROW };
 const WIDE_QUERIES: Menu = Menu { types: &[[F32, F16], [F32, BF16], [F32, E4M3], [F32, E5M2]], ..NARROW };
@@ -43,18 +38,32 @@ const LATENT: Menu = Menu {
 const PLAIN_LATENT: Menu = Menu { types: &[[BF16, BF16]], groups: &[32, 64, 128], ..LATENT };
 const SELECTED: Menu = Menu { groups: &[1, 4, 12], most_queries: &[1, 1, 3, 20], selects: true, ..ANY_TYPE };
 const SELECTED_LATENT: Menu = Menu { selects: true, ..LATENT };
-const SHARED: Menu =
-    Menu { most_queries: &[1, 1, 3, 40], page_sizes: &[1, 16, 16, 32], shares_prefixes: true, ..ANY_TYPE };
+const SHARED: Menu = Menu {
+    most_queries: &[1, 1, 3, 40],
+    most_keys: &[300],
+    page_sizes: &[1, 16, 16, 32],
+    shares_prefixes: true,
+    ..ANY_TYPE
+};
 const PLAIN: Menu = Menu { types: &[[BF16, BF16], [F16, F16]], page_sizes: &[0, 16, 48], ..NARROW };
-const SHARED_LATENT: Menu = Menu { groups: &[16], page_sizes: &[16, 64], shares_prefixes: true, ..LATENT };
+const SHARED_LATENT: Menu =
+    Menu { groups: &[16], most_keys: &[300], page_sizes: &[16, 64], shares_prefixes: true, ..LATENT };
 
 /// Checks the first scenario from `seed` on that a kernel with `wanted` in its name serves.
 fn check(device: &Device, menu: &Menu, wanted: &str, seed: u64) {
     const ATTEMPTS: usize = 50;
     let random = &mut Rng::with_seed(seed);
     let label = format!("seed {seed}");
-    let is_served = (0..ATTEMPTS).any(|_| Scenario::draw(random, menu).check(random, device, wanted, &label));
-    assert!(is_served, "{label}: no kernel named {wanted} on {device}");
+    for _ in 0..ATTEMPTS {
+        let batch = menu.draw(random);
+        let prepared = batch.prepare_forward(random);
+        let checked = prepared.check_forward(random, device, wanted, &label);
+        checked.iter().for_each(|kernel| prepared.check_faults(random, device, kernel, &label));
+        if !checked.is_empty() {
+            return;
+        }
+    }
+    panic!("{label}: no kernel named {wanted} on {device}");
 }
 
 fn check_on_cpu(menus: &[Menu]) {
@@ -100,7 +109,7 @@ fn shared_prefixes_on_the_cpu() {
 }
 
 fn windowed(menu: Menu) -> Menu {
-    Menu { has_window: true, has_rules: false, ..menu }
+    Menu { windows: &[[Some(20), Some(9)], [Some(70), Some(9)], [Some(150), Some(9)]], has_masks: false, ..menu }
 }
 
 #[test]
@@ -140,7 +149,11 @@ fn products_in_8_bits_on_gpus() {
 
 #[test]
 fn latent_caches_on_gpus() {
-    check_on_gpus(&[(LATENT, "sm90_attention_latent"), (PLAIN_LATENT, "sm90_attention_latent_128"), (LATENT, "decode")]);
+    check_on_gpus(&[
+        (LATENT, "sm90_attention_latent"),
+        (PLAIN_LATENT, "sm90_attention_latent_128"),
+        (LATENT, "decode"),
+    ]);
 }
 
 #[test]

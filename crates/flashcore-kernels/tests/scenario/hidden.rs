@@ -1,10 +1,10 @@
 //! Which keys of a batch no query sees, worked out without the library, so that the tests can poison them.
 
-use flashcore_kernels::Alignment;
 use flashcore_runtime::check::padded;
 use flashcore_runtime::{DType, Device};
 
-use super::{Batch, Row};
+use super::batch::Batch;
+use super::side::Row;
 
 /// What hidden rows hold, in turn.
 pub const POISONS: [f32; 4] = [f32::NAN, f32::INFINITY, f32::NEG_INFINITY, 3e38];
@@ -46,26 +46,24 @@ impl<'a> Visibility<'a> {
         Self { batch, masks: masks.into_iter().flatten().collect() }
     }
 
-    /// The queries that have a key in their windows.
-    fn positions(&self, key: Row) -> impl Iterator<Item = usize> {
-        let Batch { options, queries, keys, .. } = self.batch;
-        let queries = queries.valid[key.sequence].end;
-        let is_bottom_right = options.alignment == Some(Alignment::BottomRight);
-        let shift = if is_bottom_right { keys.valid[key.sequence].end as isize - queries as isize } else { 0 };
-        let [before, after] = options.window.map(|reach| reach.map_or(isize::MAX, |reach| reach as isize));
-        let after = if options.causal { 0 } else { after };
-        (0..queries)
-            .filter(move |&position| (-before..=after).contains(&(key.row as isize - position as isize - shift)))
+    /// Whether it is in some query's window, and some query has selected it or none selects at all.
+    pub fn is_read(&self, key: Row) -> bool {
+        let queries = &self.batch.queries;
+        let is_selected = self.batch.selected.as_ref().is_none_or(|(shape, entries)| {
+            let slots = shape[shape.len() - 1];
+            let own = &entries[queries.first_token(key.sequence) * slots..][..queries.valid[key.sequence].end * slots];
+            own.contains(&(key.row as i64))
+        });
+        is_selected && self.batch.keys_in_windows(key.sequence).contains(&key.row)
     }
 
-    pub fn is_in_a_window(&self, key: Row) -> bool {
-        self.positions(key).next().is_some()
-    }
-
+    /// Whether the masks also show it to such a query.
     pub fn is_seen(&self, key: Row) -> bool {
         let group = self.batch.queries.heads / self.batch.keys.heads;
         let shows = |head, position| self.masks.iter().all(|mask| mask.shows(key.sequence, head, position, key.row));
         let is_shown = |position| (key.head * group..(key.head + 1) * group).any(|head| shows(head, position));
-        !(self.batch.is_ruled_out)(key.row) && self.positions(key).any(is_shown)
+        let is_in_window = |&position: &usize| self.batch.window(key.sequence, position).contains(&key.row);
+        let mut positions = self.batch.queries.valid[key.sequence].clone().filter(is_in_window);
+        self.is_read(key) && !(self.batch.is_ruled_out)(key.row) && positions.any(is_shown)
     }
 }
