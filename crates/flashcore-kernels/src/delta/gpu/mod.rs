@@ -1,15 +1,41 @@
-//! The GPU's kernels.
+//! The GPU's kernels. Their CUDA is in `cuda/delta`.
+//!
+//! | kernel | serves | launches |
+//! | --- | --- | --- |
+//! | recurrent | a few tokens of each sequence, and drafts | `delta_recurrent` |
+//! | chunked | prompts | `delta_prepare`, `delta_scan` |
+//! | chunked backward | training | `delta_prepare`, `delta_scan`, `delta_gradients`, `delta_finish` |
+//! | portable | all else | `delta_portable`; or `delta_portable_backward`, `delta_finish` |
 
-use flashcore_runtime::check::invalid;
+mod chunked;
+mod grid;
+mod launcher;
+mod params;
+mod portable;
+mod recurrent;
+mod sources;
+mod workspace;
+
 use flashcore_runtime::cuda::Specs;
-use flashcore_runtime::{Candidate, Mistake, Result, Scope};
+use flashcore_runtime::{Candidate, Result, Scope};
 
+use self::launcher::Schedule;
+use self::sources::Pass;
 use super::problem::{Backward, Problem};
 
-pub(super) fn candidates<'a>(_: &Problem, _: Specs, _: Scope) -> Result<Vec<Candidate<'a, Problem>>> {
-    Err(invalid(Mistake::Device, "device", "the CPU", "a GPU"))
+pub(super) fn candidates<'a>(problem: &Problem, specs: Specs, scope: Scope) -> Result<Vec<Candidate<'a, Problem>>> {
+    let mut schedules = chunked::schedules(problem, Pass::Forward, &specs, scope);
+    schedules.extend(recurrent::schedule(problem, &specs));
+    schedules.push(portable::forward(problem, &specs));
+    Ok(schedules.into_iter().map(Schedule::into_candidate).collect())
 }
 
-pub(super) fn backward_candidates<'a>(_: &Backward, _: Specs, _: Scope) -> Result<Vec<Candidate<'a, Backward>>> {
-    Err(invalid(Mistake::Device, "device", "the CPU", "a GPU"))
+pub(super) fn backward_candidates<'a>(
+    Backward { forward: problem }: &Backward,
+    specs: Specs,
+    scope: Scope,
+) -> Result<Vec<Candidate<'a, Backward>>> {
+    let mut schedules = chunked::schedules(problem, Pass::Backward, &specs, scope);
+    schedules.push(portable::backward(problem, &specs));
+    Ok(schedules.into_iter().map(Schedule::into_candidate).collect())
 }
