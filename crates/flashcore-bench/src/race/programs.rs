@@ -10,17 +10,18 @@ use crate::device::DeviceChoice;
 
 macro_rules! embedded {
     ($($name:literal),*) => {
-        [$(($name, include_str!(concat!("../../python/peers/", $name)))),*]
+        &[$(($name, include_str!(concat!("../../python/peers/", $name)))),*]
     };
 }
 
 /// The program carries them, so that it works wherever it is copied.
-const SCRIPTS: [(&str, &str); 12] = embedded!(
+const SCRIPTS: &[(&str, &str)] = embedded!(
     "serve.py",
     "peer.py",
     "entrant.py",
     "attention.py",
     "cpu_engines.py",
+    "ggml.py",
     "grouped.py",
     "openvino_product.py",
     "product.py",
