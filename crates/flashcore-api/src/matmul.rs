@@ -1,18 +1,32 @@
-//! Matrix products: their options and their plans.
+//! Matrix products, plain and grouped: their builders and their plans.
 
-use std::time::Duration;
+mod shared;
 
-use flashcore_sparse::{Call, Options, Problem};
+use flashcore_sparse::{Options, Problem};
 
+use crate::Result;
 use crate::plan::OwnedPlan;
-use crate::plan_cache::{OWN_PLANS, PlanCache};
-use crate::policy::{Policy, kernel_names};
-use crate::tuning::{Tuner, TuningReport};
-use crate::{Activation, DType, Device, MatmulInputs, Result, Stream, Tensor, ViewMut};
+use crate::policy::Policy;
 
-/// `activation(alpha · A B + beta · out + bias)`, summed in f32. Either factor may be block-sparse, or both, or the
-/// output: see [`MatmulInputs`].
+/// A matrix product, `out = activation(alpha · A B + beta · out + bias)`, summed in f32.
 ///
+/// `A` is `[M, K]`, `B` is `[K, N]` and the output is `[M, N]`. The factors are f16, bf16 or f32, have any strides, and
+/// may have a batch axis first. [`MatmulInputs`](crate::MatmulInputs) holds them, and an `(a, b)` tuple converts into it.
+///
+/// | product | inputs |
+/// | --- | --- |
+/// | block-sparse × dense (SpMM), in either order | a [`BsrTensor`](crate::BsrTensor) or [`BsrView`](crate::BsrView), and a tensor |
+/// | block-sparse × block-sparse (SpGEMM), with a dense result | two of those |
+/// | dense × dense at a pattern's blocks only (SDDMM) | two tensors and [`sampled_at`](crate::MatmulInputs::sampled_at) |
+/// | 8-bit or 4-bit weights × dense | a [`QuantizedView`](crate::QuantizedView) or a BSR matrix of E4M3, and a tensor |
+///
+/// [`Self::run`] allocates the output. [`Self::plan`] gives a plan that runs on your stream and into your tensor.
+///
+/// # Errors
+/// [`Error::InvalidArgument`](crate::Error::InvalidArgument) names the input whose shape, type or device is wrong: `a`,
+/// `b`, `bias`, `sampled_at`, `scale_a`, `scale_b` or `scale_block`.
+///
+/// # Example
 /// ```
 /// use flashcore_api::{BsrMatrix, DType, Device, Matmul, Tensor};
 ///
@@ -31,112 +45,20 @@ pub struct Matmul {
 }
 
 impl Matmul {
-    /// The plain product, with an f32 output.
-    pub fn new() -> Self {
-        Self::default()
-    }
-
-    /// What the product is multiplied by.
+    /// Sets what the product is multiplied by. The default is 1.
     pub fn alpha(mut self, alpha: f32) -> Self {
         self.options.alpha = alpha;
         self
     }
 
-    /// What the output's old values are multiplied by. With 0 they are never read.
+    /// Sets what the output's old values are multiplied by. With 0, the default, they are never read.
     pub fn beta(mut self, beta: f32) -> Self {
         self.options.beta = beta;
         self
     }
-
-    /// The function that is applied last.
-    pub fn activation(mut self, activation: Activation) -> Self {
-        self.options.activation = activation;
-        self
-    }
-
-    /// The output's type: f32, f16 or bf16. A result too large for it becomes infinite.
-    pub fn out_dtype(mut self, dtype: DType) -> Self {
-        self.options.out_dtype = dtype;
-        self
-    }
-
-    /// Forces one of [`Self::kernels`]. `portable` is the plain one; other names may change between releases.
-    pub fn kernel(mut self, name: impl Into<String>) -> Self {
-        self.policy.forced = Some(name.into());
-        self
-    }
-
-    /// Tunes for at most about `budget` when a plan is made for a class of shapes that has no tuning yet. The inputs are
-    /// then read.
-    pub fn tuned(mut self, budget: Duration) -> Self {
-        self.policy.tuning_budget = Some(budget);
-        self
-    }
-
-    /// The names of the kernels that serve `inputs` on `device`, in the cost model's order.
-    pub fn kernels<'a>(&self, device: &Device, inputs: impl Into<MatmulInputs<'a>>) -> Result<Vec<String>> {
-        kernel_names(device, &self.call(device, inputs)?.problem)
-    }
-
-    /// Finds the fastest kernel for `inputs`, and saves it for all later plans of their class of shapes.
-    pub fn tune<'a>(&self, device: &Device, inputs: impl Into<MatmulInputs<'a>>, tuner: Tuner) -> Result<TuningReport> {
-        tuner.tune::<Problem>(device, &self.call(device, inputs)?)
-    }
-
-    /// Compiles, on all cores, the kernels that plans will choose for `inputs` and for a range of smaller sizes, so that
-    /// serving does not wait for the compiler. No tensor is read.
-    pub fn warm_up<'a>(&self, device: &Device, inputs: impl Into<MatmulInputs<'a>>) -> Result<()> {
-        self.policy.warm_up(device, &self.call(device, inputs)?.problem)
-    }
-
-    /// Computes the product on the default stream, into a new tensor whose old values count as zeros.
-    pub fn run<'a>(&self, device: &Device, inputs: impl Into<MatmulInputs<'a>>) -> Result<Tensor> {
-        let call = self.call(device, inputs)?;
-        let allocate = if call.problem.overwrites_all_output() { Tensor::on_default_stream } else { Tensor::zeros };
-        let mut out = allocate(device, call.out_dtype(), &call.output_shape())?;
-        let operands = call.with_output(device, out.view_mut())?;
-        let stream = &device.default_stream();
-        // SAFETY: the call and its operands were checked against this device.
-        OWN_PLANS.with(|plans| unsafe { plans.matmul.tune_and_run(stream, &self.policy, &call, &operands) })?;
-        Ok(out)
-    }
-
-    /// Chooses and compiles a kernel, and works out which blocks meet. No value is read: `inputs` gives the patterns,
-    /// the types, the memory order, and the largest batch and dense factor that runs will have.
-    pub fn plan<'a>(&self, device: &Device, inputs: impl Into<MatmulInputs<'a>>) -> Result<MatmulPlan> {
-        let plan = OwnedPlan::for_call(device, &self.call(device, inputs)?, &self.policy)?;
-        Ok(MatmulPlan { options: self.options, plan })
-    }
-
-    #[inline]
-    fn call<'a>(&self, device: &Device, inputs: impl Into<MatmulInputs<'a>>) -> Result<Call<'a>> {
-        Call::new(device, &self.options, &inputs.into())
-    }
 }
 
-impl PlanCache {
-    /// As [`MatmulPlan::run`].
-    pub fn matmul<'a, 'out>(
-        &self,
-        matmul: &Matmul,
-        stream: &Stream,
-        inputs: impl Into<MatmulInputs<'a>>,
-        out: impl Into<ViewMut<'out>>,
-    ) -> Result<()> {
-        let call = matmul.call(stream.device(), inputs)?;
-        let operands = call.with_output(stream.device(), out.into())?;
-        // SAFETY: the call and its operands were checked against the stream's device.
-        unsafe { self.matmul.tune_and_run(stream, &matmul.policy, &call, &operands) }
-    }
-
-    /// As [`MatmulPlan::explain`], for the plan that [`Self::matmul`] runs on `inputs`.
-    #[doc(hidden)]
-    pub fn explain_matmul(&self, matmul: &Matmul, device: &Device, inputs: MatmulInputs) -> Result<String> {
-        self.matmul.explain(device, &matmul.policy, &matmul.call(device, inputs)?.problem)
-    }
-}
-
-/// A product with its kernel chosen and compiled. The same plan and input give the same bits.
+/// A [`Matmul`] with its kernel chosen and compiled. The same plan and input give the same bits.
 ///
 /// ```
 /// use flashcore_api::{BsrMatrix, DType, Device, Matmul, Tensor};
@@ -155,69 +77,95 @@ pub struct MatmulPlan {
     plan: OwnedPlan<Problem>,
 }
 
-impl MatmulPlan {
-    /// A new tensor of the right shape and type for a run on `inputs`.
-    pub fn new_output<'a>(&self, inputs: impl Into<MatmulInputs<'a>>) -> Result<Tensor> {
-        let call = self.admitted(&inputs.into())?;
-        let allocate = if call.problem.overwrites_all_output() { Tensor::for_output } else { Tensor::zeros };
-        allocate(&self.plan.device, call.out_dtype(), &call.output_shape())
-    }
+/// The grouped GEMM of a mixture of experts (MoE): `activation(A B[g] + bias[g])` for each group `g` of rows of `A`,
+/// summed in f32.
+///
+/// `A` is `[M, K]` tokens, sorted by expert, of f16, bf16 or f32. `B` is `[G, K, N]` of the same type, or a
+/// [`QuantizedView`](crate::QuantizedView) of block FP8, MXFP4 or NVFP4. `offsets` is `[G]` of i32, with the end of each
+/// group. The output is `[M, N]`, with zeros after the last group. The offsets are read on the device, so one plan or
+/// graph serves every routing. An `(a, b, offsets)` tuple converts into [`GroupedInputs`](crate::GroupedInputs), which
+/// also takes a bias and rows to gather.
+///
+/// # Errors
+/// [`Error::InvalidArgument`](crate::Error::InvalidArgument) names the input whose shape, type or device is wrong: `a`,
+/// `b`, `offsets`, `bias`, `gather`, `scale_b` or `scale_block`. Offsets that decrease or pass `M` are an error too, and
+/// so is a row to gather that does not exist.
+///
+/// # Examples
+/// ```
+/// use flashcore_api::{DType, Device, GroupedMatmul, Tensor};
+///
+/// let device = Device::best()?;
+/// let tokens = Tensor::from_f32(&device, DType::F16, &[1.0, 2.0, 3.0], &[3, 1])?;
+/// let experts = Tensor::from_f32(&device, DType::F16, &[10.0, 20.0, 30.0], &[3, 1, 1])?;
+/// // Two tokens for the first expert, none for the second, and one for the third.
+/// let offsets = Tensor::from_slice(&device, &[2, 2, 3], &[3])?;
+/// let out = GroupedMatmul::new().run(&device, (&tokens, &experts, &offsets))?;
+/// assert_eq!(out.to_f32()?, [10.0, 20.0, 90.0]);
+/// # Ok::<(), flashcore_api::Error>(())
+/// ```
+///
+/// With an expert that stays in MXFP4:
+///
+/// ```
+/// use flashcore_api::{DType, Device, GroupedMatmul, QuantizedView, Tensor};
+///
+/// let device = Device::best()?;
+/// // One output and 32 inputs. Each byte holds 1.0 in its low half and 6.0 in its high half, and their scale is 2⁻¹.
+/// let values = Tensor::from_bytes(&device, DType::E2M1x2, &[0x72; 16], &[1, 1, 16])?;
+/// let scales = Tensor::from_bytes(&device, DType::E8M0, &[126], &[1, 1, 1])?;
+/// let experts = QuantizedView::new(&values, &scales, [1, 32]).transpose();
+/// let token = Tensor::from_f32(&device, DType::BF16, &[1.0; 32], &[1, 32])?;
+/// let offsets = Tensor::from_slice(&device, &[1], &[1])?;
+/// let out = GroupedMatmul::new().run(&device, (&token, experts, &offsets))?;
+/// assert_eq!(out.to_f32()?, [16.0 * (1.0 + 6.0) / 2.0]);
+/// # Ok::<(), flashcore_api::Error>(())
+/// ```
+#[derive(Clone, Debug, Default)]
+#[must_use]
+pub struct GroupedMatmul {
+    options: Options,
+    policy: Policy,
+}
 
-    /// Computes `out`; on a GPU it only queues the work. The inputs have the plan's patterns and any values, and may
-    /// have a smaller batch or dense factor. Any strides will do for `out`, and row-major is fastest.
-    pub fn run<'a, 'out>(
-        &self,
-        stream: &Stream,
-        inputs: impl Into<MatmulInputs<'a>>,
-        out: impl Into<ViewMut<'out>>,
-    ) -> Result<()> {
-        self.queue(stream, None, &inputs.into(), out.into())
-    }
-
-    /// The device memory that a run needs between its launches: see
-    /// [`AttentionPlan::workspace_bytes`](crate::AttentionPlan::workspace_bytes).
-    pub fn workspace_bytes(&self) -> usize {
-        self.plan.workspace_bytes()
-    }
-
-    /// As [`Self::run`], in the caller's workspace: see [`AttentionPlan::run_in`](crate::AttentionPlan::run_in).
-    pub fn run_in<'a, 'out, 'workspace>(
-        &self,
-        stream: &Stream,
-        workspace: impl Into<ViewMut<'workspace>>,
-        inputs: impl Into<MatmulInputs<'a>>,
-        out: impl Into<ViewMut<'out>>,
-    ) -> Result<()> {
-        self.queue(stream, Some(workspace.into()), &inputs.into(), out.into())
-    }
-
-    #[inline]
-    fn admitted<'a>(&self, inputs: &MatmulInputs<'a>) -> Result<Call<'a>> {
-        let call = Call::new(&self.plan.device, &self.options, inputs)?;
-        self.plan.admits(&call)?;
-        Ok(call)
-    }
-
-    fn queue(&self, stream: &Stream, workspace: Option<ViewMut>, inputs: &MatmulInputs, out: ViewMut) -> Result<()> {
-        let call = self.admitted(inputs)?;
-        let operands = call.with_output(&self.plan.device, out)?;
-        // SAFETY: the call is admitted, and the operands are its own.
-        unsafe { self.plan.run(stream, workspace, &call, &operands) }
-    }
-
-    /// The name of its kernel.
-    pub fn kernel(&self) -> &str {
-        self.plan.name()
-    }
-
-    /// What was chosen and why, for people to read.
-    pub fn explain(&self) -> &str {
-        self.plan.explanation()
+impl GroupedMatmul {
+    /// Makes the first half of `B`'s columns gates: each is activated, and multiplied by its partner in the second
+    /// half. The output has half as many columns. With [`Activation::Silu`](crate::Activation::Silu) this is SwiGLU.
+    pub fn gated(mut self) -> Self {
+        self.options.gated = true;
+        self
     }
 }
 
-impl std::fmt::Debug for MatmulPlan {
-    fn fmt(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
-        write!(f, "MatmulPlan({} on {})", self.kernel(), self.plan.device)
+/// A [`GroupedMatmul`] with its kernel chosen and compiled. The same plan and input give the same bits.
+///
+/// ```
+/// use flashcore_api::{Activation, DType, Device, GroupedInputs, GroupedMatmul, Tensor};
+///
+/// let device = Device::best()?;
+/// let tokens = Tensor::from_f32(&device, DType::F16, &[1.0, -1.0], &[2, 1])?;
+/// // One expert with a gate of 2 and a partner of 3, for the second token and then the first.
+/// let expert = Tensor::from_f32(&device, DType::F16, &[2.0, 3.0], &[1, 1, 2])?;
+/// let offsets = Tensor::from_slice(&device, &[2], &[1])?;
+/// let order = Tensor::from_slice(&device, &[1, 0], &[2])?;
+/// let inputs = GroupedInputs::new(&tokens, &expert, &offsets).gather(&order);
+///
+/// let plan = GroupedMatmul::new().activation(Activation::Relu).gated().plan(&device, inputs)?;
+/// let mut out = plan.new_output(inputs)?;
+/// plan.run(&device.default_stream(), inputs, &mut out)?;
+/// plan.check()?;
+/// assert_eq!(out.to_f32()?, [0.0, 6.0]);
+/// # Ok::<(), flashcore_api::Error>(())
+/// ```
+pub struct GroupedMatmulPlan {
+    options: Options,
+    plan: OwnedPlan<Problem>,
+}
+
+impl GroupedMatmulPlan {
+    /// As [`AttentionPlan::check`](crate::AttentionPlan::check), for a bad offset or index. Such a run stays within its
+    /// tensors, and where its groups are of rows, its whole output is NaN.
+    pub fn check(&self) -> Result<()> {
+        self.plan.check()
     }
 }

@@ -241,7 +241,7 @@ impl<'a> MatmulInputs<'a> {
         Self { bias: Some(bias.into()), ..self }
     }
 
-    /// Computes only these blocks of the product of two dense factors. The output is then the pattern's values.
+    /// Computes only these blocks of the product of two dense factors (SDDMM). The output is then the pattern's values.
     pub fn sampled_at(self, pattern: &'a Pattern) -> Self {
         Self { sampled: Some(pattern), ..self }
     }

@@ -65,6 +65,11 @@ impl Problem {
         !self.product.reads_output && !self.product.sampled
     }
 
+    /// Whether it has offsets, which only a run can check.
+    pub fn is_grouped(&self) -> bool {
+        self.product.groups.is_some()
+    }
+
     /// What problems that share a tuning have in common.
     pub(crate) fn class(&self) -> String {
         let product = &self.product;

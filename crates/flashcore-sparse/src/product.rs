@@ -41,18 +41,18 @@ impl Side {
 /// What the offsets of a grouped product cut. Each group is one of the product's batches.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) enum Groups {
-    /// The rows of `a` and of the output. Each group has its own `b`.
+    /// The rows of `a` and of the output, which are an MoE's tokens. Each group has its own `b`, its expert.
     Rows {
         /// Whether a list says which row of `a` each row of the output comes from.
         gathered: bool,
-        /// Whether `b` has two columns for each of the output's: a gate, and half of `b` further on what it scales.
+        /// Whether `b` has two columns for each of the output's: its first half are gates for its second half.
         gated: bool,
     },
     /// The axis that is summed over. Each group has its own output.
     Inner,
 }
 
-/// It treats both factors alike. Side 0 gives the output's rows.
+/// An SpMM, SpGEMM, SDDMM or grouped GEMM. It treats both factors alike. Side 0 gives the output's rows.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) struct Product {
     pub sides: [Side; 2],
@@ -61,6 +61,7 @@ pub(crate) struct Product {
     pub inner: usize,
     /// The length of a step along it: a stored block's, or else all of it.
     pub depth: usize,
+    /// Whether only a pattern's blocks of the output are computed (SDDMM).
     pub sampled: bool,
     pub groups: Option<Groups>,
     /// Whether the sides are the reverse of the caller's, so that a kernel computes the transposed product.
@@ -69,7 +70,9 @@ pub(crate) struct Product {
     pub float: Float,
     pub out: Float,
     pub bias: Option<Float>,
+    /// Whether `alpha` is not 1.
     pub scaled: bool,
+    /// Whether `beta` is not 0.
     pub reads_output: bool,
     pub activation: Activation,
 }

@@ -4,9 +4,9 @@
 //!
 //! | product | a job | a step |
 //! | --- | --- | --- |
-//! | sparse × dense | a block row | a stored block, and the rows that it meets |
-//! | sparse × sparse | a block row by a block column | two stored blocks that meet |
-//! | dense × dense | a sampled block, or everything | all of k |
+//! | sparse × dense (SpMM) | a block row | a stored block, and the rows that it meets |
+//! | sparse × sparse (SpGEMM) | a block row by a block column | two stored blocks that meet |
+//! | dense × dense (SDDMM, GEMM) | a sampled block, or everything | all of k |
 //!
 //! Dense × sparse is listed as its transpose. A schedule does not depend on the sizes of a dense factor, and is mostly
 //! the pattern itself.
