@@ -48,7 +48,7 @@ pub(crate) fn quantize_blocks(values: &[f64], area: usize) -> Result<(Vec<f32>, 
                 format!("{largest:e}"),
             ));
         }
-        let scale = (largest as f32 / format.largest()).max(f32::MIN_POSITIVE);
+        let scale = ((largest / f64::from(format.largest())) as f32).max(f32::MIN_POSITIVE);
         scales.push(scale);
         codes.extend(block.iter().map(|value| format.widen(format.narrow(round_to_odd(value / f64::from(scale))))));
     }

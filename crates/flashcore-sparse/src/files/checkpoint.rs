@@ -13,15 +13,17 @@ use super::parsed::{Parsed, in_file, refuse, some_of};
 use super::roles::Role;
 use super::stored::{Arrays, Matrix, parse_shape};
 use super::tensors::{TensorFile, scalar_of};
-use super::torch::{self, COLUMNS, PARTS, ROW_STARTS, SHAPE, VALUES, part_of};
+use super::torch::{self, COLUMNS, PARTS, ROW_STARTS, SCALES, SHAPE, VALUES, part_of};
 
 /// In an index's name, which may go on with a variant, as in `model.safetensors.index.fp16.json`.
 const INDEX_INFIX: &str = ".safetensors.index.";
 /// What Transformers loads from a folder that has several, in this order.
 const USUAL_NAMES: [&str; 2] = ["model.safetensors", "model.safetensors.index.json"];
 /// Of how a sparse layer is stored. One element with this value stands in for its dense tensor, so that a loader which
-/// knows nothing of blocks fails on the shape. In version 1 it was 0. The Python package's `_linear.py` has the same.
+/// knows nothing of blocks fails on the shape. In version 1 it was 0. The Python package's `_state.py` has the same.
 pub(super) const LAYER_VERSION: f64 = 2.0;
+/// That of a layer with E4M3 values and a scale for each block.
+const SCALED_LAYER_VERSION: f64 = 3.0;
 /// What follows a layer's name in that of its dense matrix.
 pub(super) const WEIGHT: &str = "weight";
 
@@ -247,8 +249,14 @@ impl Checkpoint {
 
     fn check_stand_in(&self, name: &str, layer: &str) -> Parsed<()> {
         let version = self.read(name)?.get(0).round();
-        if version > LAYER_VERSION {
-            refuse!("{layer:?} has format version {version}, and this release reads {LAYER_VERSION}: update FlashCore");
+        if version > SCALED_LAYER_VERSION {
+            refuse!(
+                "{layer:?} has format version {version}, and this release reads up to {SCALED_LAYER_VERSION}: update \
+                 FlashCore"
+            );
+        }
+        if version == SCALED_LAYER_VERSION && self.info(&part_of(layer, SCALES)).is_none() {
+            refuse!("{layer:?} has format version {version}, and lacks that version's `{SCALES}`");
         }
         if !self.info(&part_of(layer, VALUES)).is_some_and(|values| matches!(values.shape.len(), 1 | 3)) {
             refuse!("the sparse layer {layer:?} has no `{VALUES}` of 1 axis or 3");
@@ -266,6 +274,11 @@ impl Checkpoint {
         };
         let layer = self.sparse_layer_of(name).map_or(name, |(layer, _)| layer);
         if self.is_sparse_layer(layer) {
+            for stand_in in [layer.into(), part_of(layer, WEIGHT)] {
+                if self.info(&stand_in).is_some_and(|info| info.shape == [1]) {
+                    self.check_stand_in(&stand_in, layer)?;
+                }
+            }
             let mut parts = Arrays::new();
             for part in PARTS.into_iter().filter(|part| self.info(&part_of(layer, part)).is_some()) {
                 parts.insert(part.into(), self.read(&part_of(layer, part))?);

@@ -14,7 +14,7 @@ use super::dense_blocks::{DenseBlocks, blocks_of, matrix_of};
 use super::folder::{OtherFiles, copy_other_files, expect_unquantized, write_index};
 use super::parsed::{Parsed, in_file, refuse};
 use super::stored::Matrix;
-use super::tensors::{self, Pending};
+use super::tensors::{self, Pending, scalar_of};
 use super::torch::{SHAPE, VALUES, index_tensors, part_of, values_shape};
 use crate::pattern::{Pattern, grid};
 use crate::prune::Keep;
@@ -182,6 +182,9 @@ impl Rewrite<'_> {
         if matrix.blocks.is_some() && checkpoint.info(&matrix.tensor).is_some_and(|dense| dense.shape != [1]) {
             refuse!("{name:?} has both blocks and a dense tensor");
         }
+        // A quantized layer's stand-in has the type of its model.
+        let stand_in = checkpoint.info(&matrix.tensor).filter(|_| own_scalar == Scalar::E4M3);
+        let own_scalar = stand_in.and_then(|info| scalar_of(info.dtype)).unwrap_or(own_scalar);
         let scalar = self.scalar.unwrap_or(own_scalar.as_float());
         let read = move || read_dense(checkpoint, matrix);
         let Some(pruning) = self.pruning_of(matrix) else {

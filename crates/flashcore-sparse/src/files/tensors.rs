@@ -31,8 +31,11 @@ const TYPES: [(Dtype, Scalar); 15] = [
     (Dtype::F32, Scalar::F32),
     (Dtype::F64, Scalar::F64),
 ];
-/// The version of the names and meanings that FlashCore gives to tensors. A file without one is read as version 1.
-const VERSION: (&str, &str) = ("flashcore_format", "1");
+/// The note with the version of the names and meanings that FlashCore gives to tensors. A file without it is version 1.
+pub(super) const VERSION_NOTE: &str = "flashcore_format";
+const PLAIN_VERSION: &str = "1";
+/// Of a matrix with block scales, which a reader of version 1 would ignore.
+pub(super) const SCALED_VERSION: &str = "2";
 /// The format's own limit.
 const MAX_HEADER_BYTES: u64 = 100_000_000;
 /// Before the header: its length.
@@ -73,10 +76,12 @@ impl TensorFile {
             let cause = format!("its tensors take {} bytes, and there are {}", header.data_len(), size - data_start);
             return Err(damaged(&cause).into());
         }
-        if let Some(version) = header.metadata().as_ref().and_then(|notes| notes.get(VERSION.0))
-            && version != VERSION.1
+        if let Some(version) = header.metadata().as_ref().and_then(|notes| notes.get(VERSION_NOTE))
+            && ![PLAIN_VERSION, SCALED_VERSION].contains(&version.as_str())
         {
-            refuse!("its format version is {version:?}, and this release reads {}: update FlashCore", VERSION.1);
+            refuse!(
+                "its format version is {version:?}, and this release reads up to {SCALED_VERSION}: update FlashCore"
+            );
         }
         Ok(Self { from: RefCell::new(from), header, data_start })
     }
@@ -151,7 +156,7 @@ pub(super) fn write(to: &mut impl Write, mut tensors: Vec<Pending>, mut notes: H
             TensorInfo { dtype: tensor.dtype, shape: tensor.shape.clone(), data_offsets: (start, end) },
         ));
     }
-    notes.insert(VERSION.0.into(), VERSION.1.into());
+    notes.entry(VERSION_NOTE.into()).or_insert(PLAIN_VERSION.into());
     let mut header = serde_json::to_vec(&Metadata::new(Some(notes), infos)?)?;
     header.resize(header.len().next_multiple_of(8), b' ');
     to.write_all(&(header.len() as u64).to_le_bytes())?;

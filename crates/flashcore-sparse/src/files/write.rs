@@ -11,8 +11,8 @@ use super::array::{Array, Scalar};
 use super::dense_blocks::matrix_of;
 use super::output::write_whole;
 use super::parsed::{in_file, refuse};
-use super::tensors::{self, Pending};
-use super::torch::{VALUES, index_tensors, values_shape};
+use super::tensors::{self, Pending, SCALED_VERSION, VERSION_NOTE};
+use super::torch::{VALUES, index_tensors, quantized_tensors, values_shape};
 use super::{matrix_market, npy, scipy};
 use crate::matrix::BsrMatrix;
 
@@ -96,5 +96,20 @@ impl BsrMatrix {
     /// Writes `.npz`, `.safetensors`, `.mtx`, `.mtx.gz` or a dense `.npy`, whole or not at all, with its values in f64.
     pub fn write(&self, path: impl AsRef<Path>) -> Result<()> {
         write_sparse(path.as_ref(), self, Scalar::F64)
+    }
+
+    /// Writes a `.safetensors` file, whole or not at all, with its values in E4M3 and an f32 scale for each block. These
+    /// are what [`Self::to_device`] makes for E4M3, also from the matrix that [`Self::read`] gives back.
+    pub fn write_quantized(&self, path: impl AsRef<Path>) -> Result<()> {
+        let path = path.as_ref();
+        in_file(path, || match extension(path).as_str() {
+            "safetensors" => Ok(expect_writable(path)?),
+            _ => refuse!("expected a name that ends in .safetensors, the one format that holds block scales"),
+        })?;
+        write_whole(path, |file| {
+            let mut parts = index_tensors("", self.pattern())?;
+            parts.extend(quantized_tensors(self)?);
+            tensors::write(file, parts, HashMap::from([(VERSION_NOTE.into(), SCALED_VERSION.into())]))
+        })
     }
 }
