@@ -171,6 +171,8 @@ fn dtype(name: &str, dtype: DLDataType) -> PyResult<DType> {
         (DLDataTypeCode::FLOAT, 32, 1) => Ok(DType::F32),
         (DLDataTypeCode::FLOAT8_E4M3FN, 8, 1) => Ok(DType::E4M3),
         (DLDataTypeCode::FLOAT8_E5M2, 8, 1) => Ok(DType::E5M2),
+        (DLDataTypeCode::FLOAT8_E8M0FNU, 8, 1) => Ok(DType::E8M0),
+        (DLDataTypeCode::FLOAT4_E2M1FN, 4, 2) => Ok(DType::E2M1x2),
         (DLDataTypeCode::INT, 32, 1) => Ok(DType::I32),
         (DLDataTypeCode::BOOL, 8, 1) => Ok(DType::Bool),
         _ => {

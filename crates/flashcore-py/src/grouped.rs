@@ -1,6 +1,6 @@
-//! The grouped product, and the routing of a mixture of experts around it.
+//! The grouped GEMM of a mixture of experts (MoE), and the routing around it.
 
-use flashcore_api::{GroupedInputs, GroupedMatmul};
+use flashcore_api::{Factor, GroupedInputs, GroupedMatmul, QuantizedView};
 use pyo3::prelude::*;
 
 use crate::attention::PLANS;
@@ -10,9 +10,12 @@ use crate::tensors::{Site, Tensor};
 
 const NAMES: Names = &[("a", "mat_a"), ("b", "mat_b"), ("offsets", "offs")];
 
-/// Fills `out` with the grouped product.
+/// A quantized factor's block scales, its global scale, its scale block, and whether the product takes its transpose.
+type Scaling<'py> = (Bound<'py, PyAny>, Option<Bound<'py, PyAny>>, [usize; 2], bool);
+
+/// Fills `out` with the grouped product. With `scaling`, `b` holds quantized matrices as they are stored.
 #[pyfunction]
-#[pyo3(signature = (threads, out, a, b, offsets, bias, gather, activation, gated, /))]
+#[pyo3(signature = (threads, out, a, b, offsets, bias, gather, activation, gated, scaling = None, /))]
 #[allow(clippy::too_many_arguments, reason = "positional arguments are the cheapest way in from Python")]
 pub fn grouped(
     threads: usize,
@@ -24,10 +27,22 @@ pub fn grouped(
     gather: Option<Tensor>,
     activation: &str,
     gated: bool,
+    scaling: Option<Scaling>,
 ) -> PyResult<()> {
     let py = out.py();
     let site = Site::of("a", a, threads, NAMES)?;
-    let mut inputs = GroupedInputs::new(site.read("a", a)?, site.read("b", b)?, site.read("offsets", offsets)?);
+    let b = site.read("b", b)?;
+    let b = match &scaling {
+        None => Factor::from(b),
+        Some((scales, global_scale, block, transposed)) => {
+            let mut stored = QuantizedView::new(b, site.read("scale_b", scales)?, *block);
+            if let Some(scale) = site.read_optional("scale_b", global_scale.as_ref())? {
+                stored = stored.with_global_scale(scale);
+            }
+            Factor::from(if *transposed { stored.transpose() } else { stored })
+        }
+    };
+    let mut inputs = GroupedInputs::new(site.read("a", a)?, b, site.read("offsets", offsets)?);
     if let Some(bias) = site.read_optional("bias", bias)? {
         inputs = inputs.bias(bias);
     }

@@ -67,8 +67,10 @@ impl Pattern {
     }
 
     /// Fills `out` with the activation of `S · dense + bias` or `dense · S + bias`, where `S` is the matrix of `values`
-    /// or its transpose. If asked to `explain`, it returns which kernel it got, and why.
-    #[pyo3(signature = (threads, out, values, dense, bias, sparse_first, transposed, activation = "", explain = false, /))]
+    /// or its transpose. E4M3 values have `scales`. If asked to `explain`, it returns which kernel it got, and why.
+    #[pyo3(signature = (
+        threads, out, values, dense, bias, sparse_first, transposed, activation = "", explain = false, scales = None, /
+    ))]
     #[allow(clippy::too_many_arguments, reason = "positional arguments are the cheapest way in from Python")]
     fn multiply(
         &self,
@@ -81,17 +83,23 @@ impl Pattern {
         transposed: bool,
         activation: &str,
         explain: bool,
+        scales: Option<Tensor>,
     ) -> PyResult<Option<String>> {
         let py = out.py();
-        let [sparse_name, dense_name] = if sparse_first { ["a", "b"] } else { ["b", "a"] };
+        let [sparse_name, dense_name, scales_name] =
+            if sparse_first { ["a", "b", "scale_a"] } else { ["b", "a", "scale_b"] };
         let site = Site::of(dense_name, dense, threads, &[])?;
         let values = site.read(sparse_name, values)?;
+        let scales = site.read_optional(scales_name, scales)?;
         let dense = Factor::from(site.read(dense_name, dense)?);
         let bias = site.read_optional("bias", bias)?;
         let out = site.write("out", out)?;
         let activation = activation_named(activation)?;
         site.run(py, |stream| {
-            let sparse = self.with_values(values, transposed)?;
+            let mut sparse = self.with_values(values, transposed)?;
+            if let Some(scales) = scales {
+                sparse = sparse.with_scales(scales);
+            }
             let mut inputs =
                 if sparse_first { MatmulInputs::new(sparse, dense) } else { MatmulInputs::new(dense, sparse) };
             if let Some(bias) = bias {
@@ -127,7 +135,7 @@ impl Pattern {
         })
     }
 
-    /// Fills `out` with this pattern's blocks of `a · b`. What lies outside the matrix is not written.
+    /// Fills `out` with this pattern's blocks of `a · b` (SDDMM). What lies outside the matrix is not written.
     #[pyo3(signature = (threads, out, a, b, /))]
     fn sample(&self, threads: usize, out: Tensor, a: Tensor, b: Tensor) -> PyResult<()> {
         let py = out.py();
@@ -139,9 +147,9 @@ impl Pattern {
 }
 
 impl Pattern {
-    fn with_values<'a>(&'a self, values: View<'a>, transposed: bool) -> flashcore_api::Result<Factor<'a>> {
+    fn with_values<'a>(&'a self, values: View<'a>, transposed: bool) -> flashcore_api::Result<BsrView<'a>> {
         let sparse = BsrView::new(&self.blocks, values)?;
-        Ok(if transposed { sparse.transpose() } else { sparse }.into())
+        Ok(if transposed { sparse.transpose() } else { sparse })
     }
 
     fn run(&self, stream: &Stream, inputs: MatmulInputs, out: ViewMut) -> flashcore_api::Result<()> {

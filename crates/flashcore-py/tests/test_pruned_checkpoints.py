@@ -214,7 +214,7 @@ def test_a_layer_that_must_stay_in_float32_does(tmp_path):
         (lambda tensors: tensors[f"{UP}.shape"].neg_(), "damaged"),
         (lambda tensors: tensors[f"{UP}.shape"].sub_(1), "mismatch"),
         (lambda tensors: tensors.update({f"{UP}.values": torch.ones(3, 8, 16)}), "damaged"),
-        (lambda tensors: tensors[f"{UP}.weight"].add_(1), "update FlashCore"),
+        (lambda tensors: tensors[f"{UP}.weight"].add_(2), "update FlashCore"),
     ],
 )
 def test_a_damaged_layer_is_refused(change, cause, tmp_path):

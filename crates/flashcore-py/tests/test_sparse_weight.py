@@ -186,4 +186,4 @@ def test_a_model_with_a_layer_is_copied_pickled_traced_and_moved():
     with pytest.raises(RuntimeError, match="size mismatch"):
         nn.Sequential(nn.Linear(COLUMNS, ROWS)).load_state_dict(model.state_dict(), strict=False)
     with pytest.raises(ValueError, match="update FlashCore"):
-        model.load_state_dict(model.state_dict() | {"0.weight": torch.tensor([3.0])})
+        model.load_state_dict(model.state_dict() | {"0.weight": torch.tensor([4.0])})

@@ -1,94 +1,16 @@
-"""The grouped product, as in a mixture of experts."""
+"""`grouped_mm`, the grouped GEMM of a mixture of experts (MoE)."""
 
-from typing import Any
+from collections.abc import Sequence
 
 import torch
-from torch import Tensor, get_num_threads
+from torch import Tensor
 
-from . import _native
-from ._operators import activate, activation_name, autocast_bias, define, differentiable, needs_gradient
-from ._private import is_autocasting
-from ._routing import DIRECT, DISPATCHER, autocast, expect_tensors, route_of
-from ._sharded import is_dtensor, multiply_sharded
+from ._grouped_products import grouped_product, quantized_grouped_product
+from ._operators import activation_name
+from ._quantized import E2M1X2, E4M3, E8M0, Quantized
+from ._routing import expect_tensors
 
-
-def _new_result(
-    a: Tensor,
-    b: Tensor,
-    offs: Tensor,
-    bias: Tensor | None,
-    gather: Tensor | None,
-    activation: str,
-    gated: bool,
-    out_dtype: torch.dtype,
-) -> Tensor:
-    if b.dim() == 2:
-        return a.new_empty((offs.shape[0], a.shape[0], b.shape[1]), dtype=out_dtype)
-    rows = a.shape[0] if gather is None else gather.shape[0]
-    return a.new_empty((rows, b.shape[2] // 2 if gated else b.shape[2]), dtype=out_dtype)
-
-
-def _compute(
-    a: Tensor,
-    b: Tensor,
-    offs: Tensor,
-    bias: Tensor | None,
-    gather: Tensor | None,
-    activation: str,
-    gated: bool,
-    out_dtype: torch.dtype,
-) -> Tensor:
-    out = _new_result(a, b, offs, bias, gather, activation, gated, out_dtype)
-    _native.grouped(get_num_threads(), out, a, b, offs, bias, gather, activation, gated)
-    return out
-
-
-_operator = define("grouped_mm", _compute, _new_result)
-
-
-def _plain(a: Tensor, b: Tensor, offs: Tensor, out_dtype: torch.dtype | None = None) -> Tensor:
-    return _product(a, b, offs, None, None, "", False, out_dtype or a.dtype)
-
-
-def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    ctx.save_for_backward(*inputs[:5])
-    ctx.is_fused = bool(inputs[5] or inputs[6])
-
-
-def _backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
-    a, b, offs, bias, gather = ctx.saved_tensors
-    if ctx.is_fused:
-        raise NotImplementedError("activation: a fused one has no gradient")
-    upstream = upstream.to(a.dtype).contiguous()
-    of_a = of_b = of_bias = None
-    if b.dim() == 2:
-        if ctx.needs_input_grad[0]:
-            of_a = _plain(b, upstream.mT, offs).mT
-        if ctx.needs_input_grad[1]:
-            of_b = _plain(a.mT, upstream, offs)
-        return of_a, of_b, *[None] * 6
-
-    # Indices after the last group may be anything.
-    rows = None if gather is None else gather.clamp(0, a.shape[0] - 1).long()
-    if ctx.needs_input_grad[0]:
-        of_a = _plain(upstream, b.mT, offs)
-        if rows is not None:
-            of_a = (
-                of_a.new_zeros(a.shape, dtype=torch.float32)
-                .index_put((rows,), of_a.float(), accumulate=True)
-                .to(a.dtype)
-            )
-    if ctx.needs_input_grad[1]:
-        tokens = a if rows is None else a.index_select(0, rows)
-        # In the weights' own memory order, so that it is not copied into theirs.
-        of_b = _plain(upstream.mT, tokens, offs).mT if b.stride(1) == 1 else _plain(tokens.mT, upstream, offs)
-    if ctx.needs_input_grad[3]:
-        ones = upstream.new_ones((upstream.shape[0], 1))
-        of_bias = _plain(ones.mT, upstream, offs, torch.float32).squeeze(1).sum_to_size(bias.shape).to(bias.dtype)
-    return of_a, of_b, None, of_bias, *[None] * 4
-
-
-_product = differentiable(_operator, _compute, 5, _save, _backward)
+_LONGEST_AXIS = 2**27
 
 
 def grouped_mm(
@@ -101,39 +23,85 @@ def grouped_mm(
     gather: Tensor | None = None,
     activation: str | None = None,
     gated: bool = False,
+    scale_b: Tensor | Sequence[Tensor] | None = None,
+    scale_block: tuple[int, int] | None = None,
 ) -> Tensor:
-    """As `torch.nn.functional.grouped_mm`, for any strides. `offs` has each group's end, and is read on the device.
+    """Multiplies each group of rows by its own matrix, as a mixture of experts does. Sums are in float32.
+
+    It has the four forms of `torch.nn.functional.grouped_mm`, for any strides. Only the first takes `bias`, `gather`,
+    `activation` and `gated`, which are fused into the kernel. The first and the last take quantized weights.
 
     | `mat_a` | `mat_b` | `offs` cuts | the result |
     | --- | --- | --- | --- |
     | `[M, K]` | `[G, K, N]` | M | `[M, N]`, with zeros after the last group |
     | `[M, K]` | `[K, N]` | K | `[G, M, N]` |
-    | `[G, M, K]` | `[K, N]` | N | `[M, N]`, likewise |
+    | `[G, M, K]` | `[K, N]` | N | `[M, N]`, with zeros after the last group |
     | `[G, M, K]` | `[G, K, N]` | nothing | `[G, M, N]` |
 
-    The first form can fuse more. Row `i` comes from row `gather[i]` of `mat_a`. `bias` is `[G, N]` or `[N]`.
-    `activation` is "relu", "gelu" or "silu". If `gated`, the first half of the columns are activated and multiplied by
-    the second half.
+    Args:
+        mat_a: The tokens, in float16, bfloat16 or float32.
+        mat_b: The weights, in the same type. With `scale_b` they are `float8_e4m3fn`, or `float4_e2m1fn_x2` of
+            `[G, K / 2, N]`, as `.mT` gives it for a checkpoint's `[G, N, K / 2]`. They are never widened in memory.
+        offs: `[G]` integers with the end of each group. They are read on the device.
+        bias: `[G, N]` or `[N]`, in float32 or the type of `mat_a`.
+        out_dtype: The result's type. By default it is that of `mat_a`.
+        gather: `[M]` integers. Row `i` of the result is then made from row `gather[i]` of `mat_a`.
+        activation: "relu", "gelu" or "silu", which is applied after the bias.
+        gated: Whether the first half of the columns is activated and multiplied by the second half, as in SwiGLU. The
+            result then has `N / 2` columns.
+        scale_b: `[G, ceil(K / k), ceil(N / n)]` block scales, in float32, `float8_e8m0fnu` or `float8_e4m3fn`. For
+            NVFP4 it is a pair of those and of a float32 `[G]`, with one more scale for each expert.
+        scale_block: The `(k, n)` weights that share a scale: `(128, 128)` for DeepSeek's FP8, `(32, 1)` for MXFP4 and
+            `(16, 1)` for NVFP4.
+
+    Returns:
+        A new tensor. Gradients reach `mat_a`, `bias`, and a `mat_b` that is not quantized.
+
+    Raises:
+        TypeError: If an argument has the wrong type.
+        ValueError: If an argument has the wrong shape or device, or an offset or index is out of range. A GPU reports
+            the last two in a later call, or in `check_lengths()`.
+
+    Example:
+        >>> tokens = torch.tensor([[1.0], [2.0], [3.0]])
+        >>> experts = torch.tensor([[[10.0]], [[20.0]]])
+        >>> offs = torch.tensor([2, 3], dtype=torch.int32)
+        >>> assert grouped_mm(tokens, experts, offs=offs).tolist() == [[10.0], [20.0], [60.0]]
+        >>> codes, scales = experts.to(torch.float8_e4m3fn), torch.full((2, 1, 1), 0.5)
+        >>> halved = grouped_mm(tokens, codes, offs=offs, scale_b=scales, scale_block=(128, 128))
+        >>> assert halved.tolist() == [[5.0], [10.0], [30.0]]
     """
     expect_tensors(mat_a=mat_a, mat_b=mat_b)
-    if mat_a.dim() not in (2, 3) or mat_b.dim() not in (2, 3):
+    a_rank = mat_a.dim()
+    b_rank = mat_b.dim()
+    if a_rank not in (2, 3) or b_rank not in (2, 3):
         raise ValueError(f"mat_a and mat_b: expected 2 or 3 axes each, got {list(mat_a.shape)} and {list(mat_b.shape)}")
-    is_first_form = mat_a.dim() == 2 and mat_b.dim() == 3
+    is_first_form = a_rank == 2 and b_rank == 3
     if not is_first_form and (bias is not None or gather is not None or activation is not None or gated):
         raise ValueError("bias, gather, activation and gated: they need mat_a of [M, K] and mat_b of [G, K, N]")
-    if (offs is None) != (mat_a.dim() == mat_b.dim() == 3):
+    if (offs is None) != (a_rank == b_rank == 3):
         raise ValueError("offs: expected the ends of the groups if a factor has 2 axes, and None if neither has")
+    stored = None if scale_b is None and scale_block is None else _as_stored(mat_b, scale_b, scale_block)
     if offs is None:
-        return _one_matrix_each(mat_a, mat_b, out_dtype)
-    if mat_a.dim() == 3:
+        groups, rows, inner = mat_a.shape
+        if mat_b.shape[0] != groups:
+            raise ValueError(f"mat_b: expected {groups} matrices, as mat_a has, got {mat_b.shape[0]}")
+        offs = torch.arange(1, groups + 1, dtype=torch.int32, device=mat_a.device) * rows
+        tokens = mat_a.reshape(groups * rows, inner)
+        out = grouped_mm(tokens, mat_b, offs=offs, out_dtype=out_dtype, scale_b=scale_b, scale_block=scale_block)
+        return out.view(groups, rows, mat_b.shape[2])
+    if a_rank == 3:
         return grouped_mm(mat_b.mT, mat_a.mT, offs=offs, out_dtype=out_dtype).mT
     if gated and mat_b.shape[2] % 2:
         raise ValueError(f"mat_b: expected an even number of columns, half of them gates, got {mat_b.shape[2]}")
     if bias is not None:
         expect_tensors(bias=bias)
     gather = None if gather is None else _indices("gather", gather)
-    return grouped_product(
-        mat_a, mat_b, _indices("offs", offs), bias, gather, activation_name(activation), gated, out_dtype
+    offs = _indices("offs", offs)
+    if stored is None:
+        return grouped_product(mat_a, mat_b, offs, bias, gather, activation_name(activation), gated, out_dtype)
+    return quantized_grouped_product(
+        mat_a, stored, True, offs, bias, gather, activation_name(activation), gated, out_dtype
     )
 
 
@@ -147,39 +115,27 @@ def _indices(name: str, indices: Tensor) -> Tensor:
     return indices.contiguous()
 
 
-def _one_matrix_each(a: Tensor, b: Tensor, out_dtype: torch.dtype | None) -> Tensor:
-    groups, rows, inner = a.shape
-    if b.shape[0] != groups:
-        raise ValueError(f"mat_b: expected {groups} matrices, as mat_a has, got {b.shape[0]}")
-    offs = torch.arange(1, groups + 1, dtype=torch.int32, device=a.device) * rows
-    return grouped_mm(a.reshape(groups * rows, inner), b, offs=offs, out_dtype=out_dtype).view(groups, rows, b.shape[2])
+def _as_stored(mat_b: Tensor, scale_b: Tensor | Sequence[Tensor] | None, block: tuple[int, int] | None) -> Quantized:
+    """The transposes of a quantized `mat_b`, whose rows are what 4-bit values are packed along."""
+    given = list(scale_b) if isinstance(scale_b, list | tuple) else [scale_b]
+    if len(given) not in (1, 2):
+        raise ValueError(f"scale_b: expected block scales, or those and a global scale, got {len(given)} tensors")
+    for scale in given:
+        expect_tensors(scale_b=scale)
+    scales, global_scale, *_ = *given, None
+    assert isinstance(scales, Tensor)
+    if mat_b.dtype not in (E4M3, E2M1X2):
+        expected = "float8_e4m3fn, or bytes viewed as float4_e2m1fn_x2, to go with scale_b"
+        raise TypeError(f"mat_b: expected {expected}, got {mat_b.dtype}")
+    if scales.dtype not in (torch.float32, E8M0, E4M3):
+        raise TypeError(f"scale_b: expected float32, float8_e8m0fnu or float8_e4m3fn, got {scales.dtype}")
+    if mat_b.dim() != 3 or scales.dim() != 3:
+        got = f"{list(scales.shape)} beside {list(mat_b.shape)}"
+        raise ValueError(f"scale_b: expected 3 axes, beside a mat_b of [G, K, N], got {got}")
+    if not isinstance(block, tuple | list) or len(block) != 2 or not all(_is_length(side) for side in block):
+        raise ValueError(f"scale_block: expected two lengths (k, n), each from 1 to 2^27, got {block}")
+    return Quantized(mat_b.mT, scales.mT, (block[1], block[0]), global_scale)
 
 
-def grouped_product(
-    a: Tensor,
-    b: Tensor,
-    offs: Tensor,
-    bias: Tensor | None,
-    gather: Tensor | None,
-    activation: str,
-    gated: bool,
-    out_dtype: torch.dtype | None,
-) -> Tensor:
-    """`grouped_mm` with a `mat_a` of 2 axes, for contiguous int32 indices."""
-    route = route_of(a, b, offs, bias, gather)
-    if route == DISPATCHER and (is_dtensor(a) or is_dtensor(b)):
-        return multiply_sharded(grouped_product, (a, b, offs, bias, gather), activation, gated, out_dtype)
-    if route == DISPATCHER or is_autocasting():
-        a = autocast(a)
-        b = autocast(b)
-        bias = autocast_bias(bias)
-    arguments = (a, b, offs, bias, gather)
-    if route == DIRECT:
-        return _compute(*arguments, activation, gated, out_dtype or a.dtype)
-    if not needs_gradient(a, b, bias):
-        return _product(*arguments, activation, gated, out_dtype or a.dtype)
-    out = _product(*arguments, "", False, out_dtype or a.dtype)
-    if not gated:
-        return activate(out, activation)
-    gates, partners = out.chunk(2, dim=1)
-    return activate(gates, activation) * partners
+def _is_length(value: object) -> bool:
+    return isinstance(value, int) and 1 <= value <= _LONGEST_AXIS

@@ -12,53 +12,56 @@ from ._operators import activation_name
 from ._parts import BsrParts, blocks_of, sparse_parts
 from ._products import multiply
 from ._pruning import by_magnitude, expect_pruning, parts_at
+from ._quantized import E4M3, quantize_blocks, without_casting
 from ._routing import autocast, expect_tensors
+from ._state import SCALES, expect_known_version, expect_matching_scales, is_stand_in, new_stand_in
 from ._traced_weight import TracedWeight
 from ._weight import Weight
-
-# Of how a layer is stored in a model's state. One element with this value stands in for the dense weight, so that a
-# loader which knows nothing of blocks fails on the shape, where it would otherwise make up new weights. In version 1 it
-# was 0. The command's `checkpoint.rs` has the same.
-FORMAT_VERSION = 2
-PARTS = ("values", "crow_indices", "col_indices", "shape")
 
 # Each is called with a layer that is new or about to be saved, to connect it with libraries that are imported by then.
 observers: list[Callable[["BlockSparseLinear"], None]] = []
 
 
-def new_stand_in(values: Tensor) -> Tensor:
-    # An offloaded layer has its values on the meta device, and nobody could fetch this for it.
-    return torch.full((1,), FORMAT_VERSION, dtype=values.dtype, device="cpu" if values.is_meta else values.device)
-
-
-def is_stand_in(weight: object) -> bool:
-    return isinstance(weight, Tensor) and weight.shape == (1,)
-
-
-def expect_known_version(name: str, stand_in: Tensor) -> None:
-    # An average of states may have moved it a little.
-    if not stand_in.is_meta and float(stand_in) > FORMAT_VERSION + 0.5:
-        raise ValueError(f"{name!r} has format version {float(stand_in):g}, not {FORMAT_VERSION}: update FlashCore")
-
-
 class BlockSparseLinear(nn.Module):
-    """`activation(x @ weight.T + bias)`, where `weight` stores only some of its blocks. Training changes only those.
+    """A linear layer, `activation(x @ weight.T + bias)`, whose weight stores only some of its blocks.
 
-    `weight` is a `torch.sparse_bsr` tensor or a SciPy matrix of `[out_features, in_features]`, and is copied. The
-    parameter `values` is `[blocks, block rows, block columns]`, in the order of `crow_indices` and `col_indices`.
-    `activation` is "relu", "gelu" or "silu". Without one the layer is also an `nn.Linear`.
+    It maps `[..., in_features]` to `[..., out_features]`, and training changes only the stored blocks. They are the
+    parameter `values`, of `[blocks, block rows, block columns]`, in the order of `crow_indices` and `col_indices`.
+    `from_dense` makes a layer by pruning a dense weight, and `quantize` stores its blocks in 8 bits.
+
+    Args:
+        weight: A `torch.sparse_bsr` tensor or a SciPy matrix of `[out_features, in_features]`. It is copied.
+        bias: `[out_features]`. It is copied.
+        activation: "relu", "gelu" or "silu". Without one the layer is also an `nn.Linear`.
+        scales: One for each stored block, if `weight` is `float8_e4m3fn`. The layer then takes inputs in the type of
+            its bias, or else in the default type, until `to` gives it another.
+
+    Raises:
+        TypeError: If `weight` is dense or not of a floating-point type, or its type does not go with `scales`.
+        ValueError: If `bias` or `scales` has the wrong shape, or `activation` is unknown.
+
+    Example:
+        >>> layer = BlockSparseLinear((2 * torch.eye(4)).to_sparse_bsr((2, 2)), torch.ones(4))
+        >>> assert layer(torch.ones(4)).tolist() == [3.0, 3.0, 3.0, 3.0]
+        >>> assert layer.quantize().values.dtype == torch.float8_e4m3fn
     """
 
     crow_indices: Tensor
     col_indices: Tensor
     shape: Tensor
+    # Only a quantized layer has this buffer.
+    scales: Tensor
     bias: nn.Parameter | None
+    # The type that a quantized layer computes in. Any other layer has None, and computes in the type of its values.
+    wide_dtype: torch.dtype | None = None
     activation: str | None = None
     # Whether its blocks and `weight` are `[in_features, out_features]`, as in GPT-2.
     is_transposed = False
     assignments = 0
 
-    def __init__(self, weight: Any, bias: Tensor | None = None, *, activation: str | None = None) -> None:
+    def __init__(
+        self, weight: Any, bias: Tensor | None = None, *, activation: str | None = None, scales: Tensor | None = None
+    ) -> None:
         nn.Module.__init__(self)
         if getattr(weight, "format", None) == "csc":
             weight = weight.tocsr()
@@ -67,6 +70,8 @@ class BlockSparseLinear(nn.Module):
             raise TypeError("weight: expected a BSR or CSR matrix; for a dense one see BlockSparseLinear.from_dense")
         if not parts.values.is_floating_point():
             raise TypeError(f"weight: expected floating-point values, got {parts.values.dtype}")
+        scales = parts.scales if scales is None else scales
+        expect_matching_scales(parts.values, scales)
         self.out_features = parts.length(0)
         self.in_features = parts.length(1)
         if bias is not None and bias.shape != (self.out_features,):
@@ -78,6 +83,9 @@ class BlockSparseLinear(nn.Module):
         self.register_buffer("crow_indices", parts.indices[0].to(torch.int64, copy=True))
         self.register_buffer("col_indices", parts.indices[1].to(torch.int64, copy=True))
         self.register_buffer("shape", torch.tensor(parts.shape, device=parts.values.device))
+        if scales is not None:
+            own_scales = scales.detach().to(self.values.device, torch.float32, copy=True)
+            self._set_values(self.values, own_scales, torch.get_default_dtype() if bias is None else bias.dtype)
         self._announce()
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -119,6 +127,51 @@ class BlockSparseLinear(nn.Module):
         expect_pruning(block, density)
         return cls(by_magnitude(weight.detach(), block, density), bias, activation=activation)
 
+    def quantize(self) -> "BlockSparseLinear":
+        """Rounds the stored blocks to `float8_e4m3fn`, with a float32 scale for each, and returns the layer.
+
+        Inputs keep their type. The blocks no longer train, but gradients still reach the input and the bias.
+        """
+        if self.wide_dtype is None:
+            self._expect_blocks_once()
+            self._set_values(*quantize_blocks(self.values), self.values.dtype)
+        return self
+
+    def dequantize(self) -> "BlockSparseLinear":
+        """Widens quantized blocks to the layer's type, and returns the layer. They stay frozen."""
+        if self.wide_dtype is not None:
+            self._set_values(self._parts(False).widened(self.wide_dtype).values, None, None)
+        return self
+
+    def _expect_blocks_once(self) -> None:
+        if not self.col_indices.is_meta:
+            places = self._parts(False).block_rows() * self._stored_shape()[1] + self.col_indices
+            if len(places.unique()) < len(places):
+                raise ValueError("col_indices: a layer that has a block twice cannot be quantized")
+
+    def _set_values(self, values: Tensor, scales: Tensor | None, wide_dtype: torch.dtype | None) -> None:
+        """Changes the format of its blocks. `values` stays the same parameter, as it does in `to`."""
+        self.values.requires_grad_(False)
+        self.values.grad = None
+        self.values.data = values.detach()
+        self.wide_dtype = wide_dtype
+        if scales is None:
+            del self.scales
+        else:
+            self.register_buffer(SCALES, scales)
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "BlockSparseLinear":
+        if self.wide_dtype is None:
+            return super()._apply(fn, recurse)
+        super()._apply(without_casting(fn, self.values, self.scales), recurse)
+        self.wide_dtype = fn(self.values.new_empty(0, dtype=self.wide_dtype)).dtype
+        return self
+
+    @property
+    def weight_dtype(self) -> torch.dtype:
+        """The type of `weight` and of the input."""
+        return self.wide_dtype or self.values.dtype
+
     @property
     def weight(self) -> Tensor:
         """Stands in for that of a dense layer. It is made dense only for a function that needs its values."""
@@ -136,7 +189,8 @@ class BlockSparseLinear(nn.Module):
     def dense_weight(self, values: Tensor | None = None) -> Tensor:
         """As `weight` lies, from its own values or from others of their shape."""
         parts = self._parts(False)
-        return (parts if values is None else parts._replace(values=values)).to_dense()
+        parts = parts.widened(self.weight_dtype) if values is None else parts._replace(values=values, scales=None)
+        return parts.to_dense()
 
     def blocks_in(self, weight: Tensor) -> Tensor:
         """What a dense tensor of the shape of `weight` has at its blocks."""
@@ -145,7 +199,7 @@ class BlockSparseLinear(nn.Module):
 
     def set_weight(self, weight: Tensor) -> None:
         """Takes the values of its blocks from a dense tensor of the shape of `weight`, and ignores the rest."""
-        self._store(weight.to(self.values.device, self.values.dtype), may_grow=False)
+        self._store(weight.to(self.values.device, self.weight_dtype), may_grow=False)
 
     def write_weight(self, weight: Tensor) -> None:
         """Makes `weight` equal to a dense tensor, in its type and on its device, with more blocks if it needs them."""
@@ -159,6 +213,10 @@ class BlockSparseLinear(nn.Module):
             raise TypeError(f"weight: expected floating-point values, got {weight.dtype}")
         if self.values.is_meta and weight.is_meta:
             return
+        if self.wide_dtype is not None:
+            warnings.warn("A quantized sparse layer was widened, to hold what was written to its weight.", stacklevel=1)
+            with torch.inference_mode(self.values.is_inference()), torch.no_grad():
+                self.dequantize()
         block = (self.values.shape[1], self.values.shape[2])
         blocks = blocks_of(weight, block)
         places = (self._parts(False).block_rows().to(weight.device), self.col_indices.to(weight.device))
@@ -198,7 +256,8 @@ class BlockSparseLinear(nn.Module):
             if not torch.cuda.is_current_stream_capturing():
                 self._renew_indices()
                 columns = self.col_indices
-        return BsrParts(self.values, (self.crow_indices, columns), self._stored_shape(), transposed)
+        scales = None if self.wide_dtype is None else self.scales
+        return BsrParts(self.values, (self.crow_indices, columns), self._stored_shape(), transposed, None, scales)
 
     def _renew_indices(self) -> None:
         """Only ordinary tensors count their versions, by which the cache of patterns sees a change without a wait."""
@@ -211,8 +270,9 @@ class BlockSparseLinear(nn.Module):
             expect_tensors(x=x)
             raise ValueError(f"x: expected shape [..., {self.in_features}], got {list(x.shape)}")
         parts = self._parts(not self.is_transposed)
-        if x.dtype != parts.values.dtype and autocast(x).dtype != autocast(parts.values).dtype:
-            raise TypeError(f"x: expected the layer's type {parts.values.dtype}, got {x.dtype}")
+        dtype = self.wide_dtype or parts.values.dtype
+        if x.dtype != dtype and autocast(x).dtype != autocast(parts.values.new_empty(0, dtype=dtype)).dtype:
+            raise TypeError(f"x: expected the layer's type {dtype}, got {x.dtype}")
         if x.dim() == 2:
             return multiply(parts, x, bias, sparse_first=False, activation=activation)
         leading = x.shape[:-1]
@@ -236,11 +296,20 @@ class BlockSparseLinear(nn.Module):
                 return f"it has blocks beyond column {self._stored_shape()[1]}"
         return None
 
+    def _take_format_of(self, values: Tensor, scales: Tensor | None) -> None:
+        """Makes room for a state's blocks, so that the layer is quantized just if the state is."""
+        expect_matching_scales(values, scales)
+        if scales is None:
+            self.dequantize()
+        elif self.wide_dtype is None:
+            room = self.values.new_empty(len(values), dtype=torch.float32)
+            self._set_values(torch.empty_like(self.values, dtype=E4M3), room, self.values.dtype)
+
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
         self._announce()
         super()._save_to_state_dict(destination, prefix, keep_vars)
         if prefix:
-            destination[prefix + "weight"] = new_stand_in(self.values)
+            destination[prefix + "weight"] = new_stand_in(self.values, self.wide_dtype is not None, self.weight_dtype)
 
     def _load_from_state_dict(
         self,
@@ -264,6 +333,7 @@ class BlockSparseLinear(nn.Module):
             error_msgs.append(f"{prefix}weight is dense, and the layer is sparse: load the state before pruning")
             return
         if prefix + "values" in state_dict:
+            self._take_format_of(state_dict[prefix + "values"], state_dict.get(prefix + SCALES))
             device = state_dict[prefix + "values"].device
             state_dict.setdefault(prefix + "shape", torch.tensor(self._stored_shape(), device=device))
         # A new address makes a compiled CUDA graph record again.
@@ -276,7 +346,8 @@ class BlockSparseLinear(nn.Module):
         count, height, width = self.values.shape
         sizes = f"in_features={self.in_features}, out_features={self.out_features}"
         activation = f", activation={self.activation}" if self.activation else ""
-        return f"{sizes}, blocks={count} of {height}x{width}, bias={self.bias is not None}{activation}"
+        stored_as = "" if self.wide_dtype is None else " in E4M3"
+        return f"{sizes}, blocks={count} of {height}x{width}{stored_as}, bias={self.bias is not None}{activation}"
 
 
 class _AsLinear(BlockSparseLinear, nn.Linear):  # type: ignore[misc, override]

@@ -29,23 +29,71 @@ def _outside_the_compiler(function: Callable[..., Any]) -> Callable[..., Any]:
     return _untraced[function]
 
 
-def bsr_matmul(a: Any, b: Any, *, bias: Any = None, activation: str | None = None) -> Any:
-    """`activation(a @ b + bias)`, where one factor or both are sparse. They have one type, and sums are in float32.
+def bsr_matmul(
+    a: Any,
+    b: Any,
+    *,
+    bias: Any = None,
+    activation: str | None = None,
+    scale_a: Tensor | None = None,
+    scale_b: Tensor | None = None,
+) -> Any:
+    """Computes `activation(a @ b + bias)` where one factor is sparse (SpMM) or both are (SpGEMM). Sums are in float32.
 
     A sparse factor is a `torch.sparse_bsr` tensor (or BSC, CSR or CSC), which may have batch axes, or any SciPy sparse
     matrix. Its blocks may come in any order, and those given twice add up. A dense factor is a tensor or a NumPy array,
-    and may be a vector or have batch axes. The result is dense, and a NumPy array if neither factor is a tensor or if
-    the dense one is an array. `bias` broadcasts to it, and `activation` is "relu", "gelu" or "silu".
+    and may be a vector or have batch axes.
+
+    Args:
+        a: `[..., M, K]`, in float16, bfloat16 or float32.
+        b: `[..., K, N]`, in the same type.
+        bias: Values that broadcast to the result.
+        activation: "relu", "gelu" or "silu".
+        scale_a: If `a` is one sparse matrix of `float8_e4m3fn` and `b` is dense, a float32 scale for each stored block.
+        scale_b: The same for `b`.
+
+    Returns:
+        The dense `[..., M, N]`. It is a NumPy array if neither factor is a tensor, or if the dense one is an array.
+        Gradients reach the bias and each factor that is not quantized.
+
+    Raises:
+        TypeError: If an argument has the wrong type, or both factors are dense.
+        ValueError: If the shapes or devices do not match, or an index is out of range.
+
+    Example:
+        >>> a = (2 * torch.eye(4)).to_sparse_bsr((2, 2))
+        >>> assert bsr_matmul(a, torch.ones(4), activation="relu").tolist() == [2.0, 2.0, 2.0, 2.0]
     """
-    return _outside_the_compiler(_bsr_matmul)(a, b, bias, activation_name(activation))
+    return _outside_the_compiler(_bsr_matmul)(a, b, bias, activation_name(activation), scale_a, scale_b)
 
 
 def sampled_matmul(a: Tensor, b: Tensor, pattern: Tensor) -> Tensor:
-    """`a @ b` at only the stored places of `pattern`, a BSR, BSC, CSR or CSC matrix, whose layout the result has.
+    """Computes the dense product `a @ b` at only the stored places of `pattern` (SDDMM). Sums are in float32.
 
-    `a` and `b` are dense, and may have batch axes. The values of `pattern` are not read.
+    Args:
+        a: `[..., M, K]`, in float16, bfloat16 or float32.
+        b: `[..., K, N]`, in the same type.
+        pattern: A BSR, BSC, CSR or CSC tensor of `[M, N]`. Its values are not read.
+
+    Returns:
+        A sparse `[..., M, N]` with the layout and indices of `pattern`. Gradients reach `a` and `b`.
+
+    Raises:
+        TypeError: If an argument has the wrong type or layout.
+        ValueError: If the shapes or devices do not match, or an index is out of range.
+
+    Example:
+        >>> diagonal = sampled_matmul(torch.ones(2, 3), torch.ones(3, 2), torch.eye(2).to_sparse_csr())
+        >>> assert diagonal.to_dense().tolist() == [[3.0, 0.0], [0.0, 3.0]]
     """
     return _outside_the_compiler(_sampled_matmul)(a, b, pattern)
+
+
+def _with_scales(name: str, parts: BsrParts | None, scales: Tensor, other: BsrParts | None) -> BsrParts:
+    expect_tensors(**{name: scales})
+    if parts is None or parts.values.dim() != 3 or other is not None:
+        raise ValueError(f"{name}: it needs a sparse factor with no batch axes, and a dense one beside it")
+    return parts._replace(scales=scales)
 
 
 def _dense(name: str, given: Any) -> Tensor:
@@ -54,9 +102,13 @@ def _dense(name: str, given: Any) -> Tensor:
     return tensor
 
 
-def _bsr_matmul(a: Any, b: Any, bias: Any, activation: str) -> Any:
+def _bsr_matmul(a: Any, b: Any, bias: Any, activation: str, scale_a: Tensor | None, scale_b: Tensor | None) -> Any:
     left = sparse_parts("a", a)
     right = sparse_parts("b", b)
+    if scale_a is not None:
+        left = _with_scales("scale_a", left, scale_a, right)
+    if scale_b is not None:
+        right = _with_scales("scale_b", right, scale_b, left)
     bias = None if bias is None else _dense("bias", bias)
     if left is not None and right is not None:
         out = _finish(_sparse_by_sparse(left, right), bias, activation)

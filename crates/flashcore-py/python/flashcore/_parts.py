@@ -22,6 +22,8 @@ class BsrParts(NamedTuple):
     transposed: bool
     # The sparse tensor that it came from, or the array whose memory the indices only borrow.
     owner: object = None
+    # One for each block, if the values are E4M3.
+    scales: Tensor | None = None
 
     def length(self, axis: int) -> int:
         return self.shape[axis ^ self.transposed]
@@ -31,8 +33,17 @@ class BsrParts(NamedTuple):
         numbers = torch.arange(self.values.shape[-3], device=self.indices[0].device)
         return torch.searchsorted(self.indices[0].long(), numbers, right=True) - 1
 
+    def widened(self, dtype: torch.dtype) -> "BsrParts":
+        """The same matrix with no scales. Quantized values are rounded to `dtype`, and any others stay as they are."""
+        if self.scales is None:
+            return self
+        values = self.values.detach().float() * self.scales.float()[..., None, None]
+        return self._replace(values=values.to(dtype), scales=None)
+
     def to_dense(self) -> Tensor:
-        """The matrix that the blocks make up, whether or not it is `transposed`."""
+        """The matrix that the blocks make up, whether or not it is `transposed`. With scales it is float32."""
+        if self.scales is not None:
+            return self.widened(torch.float32).to_dense()
         _, height, width = self.values.shape
         rows = len(self.indices[0]) - 1
         columns = -(-self.shape[1] // width)

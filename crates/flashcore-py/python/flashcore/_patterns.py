@@ -37,6 +37,15 @@ class Known:
         sums = values.new_zeros((*values.shape[:-3], self.count, *values.shape[-2:]), dtype=torch.float32)
         return sums.index_add_(-3, self._slots_for(values), values.float()).to(values.dtype)
 
+    def ordered_with_scales(self, values: Tensor, scales: Tensor) -> tuple[Tensor, Tensor]:
+        """As `ordered`, for quantized blocks, which can be moved but not added."""
+        if self.slots is None:
+            return values, scales
+        if not len(values) == len(scales) == len(self.slots) == self.count:
+            raise ValueError("col_indices: expected each quantized block once, with its values and its scale")
+        order = self._slots_for(values).argsort()
+        return values.view(torch.uint8)[order].view(values.dtype), scales.float()[order]
+
     def as_given(self, values: Tensor) -> Tensor:
         return values if self.slots is None else values.index_select(-3, self._slots_for(values))
 

@@ -1,4 +1,4 @@
-"""The operators of block-sparse products. Their gradients are such products too, so they have gradients of any order.
+"""The operators of SpMM and SDDMM. Their gradients are such products too, so they have gradients of any order.
 
 A dense factor is a matrix, and values are `[blocks, rows, columns]`. Either may have one batch axis before those.
 """
@@ -13,6 +13,7 @@ from ._operators import activate, autocast_bias, define, differentiable, needs_g
 from ._parts import BsrParts
 from ._patterns import pattern_of
 from ._private import is_autocasting
+from ._quantized import refusing_gradients
 from ._routing import DIRECT, DISPATCHER, autocast, ignores_default_device, route_of
 
 
@@ -34,6 +35,7 @@ def _new_product(
     sparse_first: bool,
     transposed: bool,
     activation: str = "",
+    scales: Tensor | None = None,
 ) -> Tensor:
     if transposed:
         rows, columns = columns, rows
@@ -52,20 +54,24 @@ def _multiply(
     sparse_first: bool,
     transposed: bool,
     activation: str = "",
+    scales: Tensor | None = None,
 ) -> Tensor:
-    parts = BsrParts(values, (crow_indices, col_indices), (rows, columns), transposed)
+    parts = BsrParts(values, (crow_indices, col_indices), (rows, columns), transposed, None, scales)
     return _multiply_parts(parts, dense, bias, sparse_first, activation)
 
 
 def _multiply_parts(
     sparse: BsrParts, dense: Tensor, bias: Tensor | None, sparse_first: bool, activation: str
 ) -> Tensor:
-    values, indices, shape, transposed, owner = sparse
+    values, indices, shape, transposed, owner, scales = sparse
     out = _new_product(values, dense, bias, *indices, *shape, sparse_first, transposed)
     known = pattern_of(indices, shape, values.shape[-2:], owner)
-    is_heard = bool(listeners)
+    if scales is None:
+        values = known.ordered(values)
+    else:
+        values, scales = known.ordered_with_scales(values, scales)
     explanation = known.pattern.multiply(
-        get_num_threads(), out, known.ordered(values), dense, bias, sparse_first, transposed, activation, is_heard
+        get_num_threads(), out, values, dense, bias, sparse_first, transposed, activation, bool(listeners), scales
     )
     if explanation:
         tell(f"sparse {list(shape)}, dense {list(dense.shape)}", explanation)
@@ -97,12 +103,12 @@ def _sum_like(source: Tensor, gradient: Tensor) -> Tensor:
 
 
 def _save_product(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    values, dense, bias, crow_indices, col_indices, *ctx.settings = inputs
-    ctx.save_for_backward(values, dense, bias, crow_indices, col_indices)
+    values, dense, bias, crow_indices, col_indices, *ctx.settings, scales = inputs
+    ctx.save_for_backward(values, dense, bias, crow_indices, col_indices, scales)
 
 
 def _product_backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
-    values, dense, bias, *indices = ctx.saved_tensors
+    values, dense, bias, *indices, scales = ctx.saved_tensors
     rows, columns, sparse_first, transposed, activation = ctx.settings
     if activation:
         raise NotImplementedError("activation: a fused one has no gradient")
@@ -114,11 +120,11 @@ def _product_backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
             a, b = b.mT, a.mT
         of_values = _sum_like(values, _samples(a, b, *indices, list(values.shape[-2:])))
     if ctx.needs_input_grad[1]:
-        of_dense = _product(values, upstream, None, *indices, rows, columns, sparse_first, not transposed, "")
+        of_dense = _product(values, upstream, None, *indices, rows, columns, sparse_first, not transposed, "", scales)
         of_dense = _sum_like(dense, of_dense)
     if ctx.needs_input_grad[2]:
         of_bias = upstream.to(bias.dtype).sum_to_size(bias.shape)
-    return of_values, of_dense, of_bias, *[None] * 7
+    return of_values, of_dense, of_bias, *[None] * 8
 
 
 def _save_samples(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
@@ -131,9 +137,9 @@ def _samples_backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
     shape = (a.shape[-2], b.shape[-1])
     of_a = of_b = None
     if ctx.needs_input_grad[0]:
-        of_a = _sum_like(a, _product(values, b.mT, None, *indices, *shape, True, False, ""))
+        of_a = _sum_like(a, _product(values, b.mT, None, *indices, *shape, True, False, "", None))
     if ctx.needs_input_grad[1]:
-        of_b = _sum_like(b, _product(values, a.mT, None, *indices, *shape, False, False, ""))
+        of_b = _sum_like(b, _product(values, a.mT, None, *indices, *shape, False, False, "", None))
     return of_a, of_b, None, None, None
 
 
@@ -146,8 +152,8 @@ def multiply(
     sparse: BsrParts, dense: Tensor, bias: Tensor | None, *, sparse_first: bool, activation: str = ""
 ) -> Tensor:
     """The activation of `sparse @ dense + bias` or `dense @ sparse + bias`."""
-    values, indices, shape, transposed, owner = sparse
-    route = route_of(values, dense, bias)
+    values, indices, shape, transposed, owner, scales = sparse
+    route = route_of(values, dense, bias, scales)
     if route == DISPATCHER or is_autocasting():
         values = autocast(values)
         dense = autocast(dense)
@@ -158,10 +164,15 @@ def multiply(
     if owner is not None and not is_compiling():
         # The operator cannot be told how long to keep the pattern.
         pattern_of(indices, shape, values.shape[-2:], owner)
+    if scales is not None:
+        values = values.detach()
+        scales = scales.detach()
     arguments = (values, dense, bias, *indices, *shape, sparse_first, transposed)
     if activation and needs_gradient(values, dense, bias):
-        return activate(_product(*arguments, ""), activation)
-    return _product(*arguments, activation)
+        out = activate(_product(*arguments, "", scales), activation)
+    else:
+        out = _product(*arguments, activation, scales)
+    return refusing_gradients(out, "scales", sparse.scales)
 
 
 def multiply_sparse(a: BsrParts, b: BsrParts) -> Tensor:

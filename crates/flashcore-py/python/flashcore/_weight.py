@@ -23,6 +23,9 @@ class Layer(Protocol):
     @property
     def values(self) -> Tensor: ...
 
+    @property
+    def weight_dtype(self) -> torch.dtype: ...
+
     def dense_weight(self, values: Tensor | None = None) -> Tensor: ...
 
     def blocks_in(self, weight: Tensor) -> Tensor: ...
@@ -55,7 +58,7 @@ class _Copy:
     def is_linked(self) -> bool:
         """A view of a dense layer's weight also outlives a cast or an assignment as a tensor of its own."""
         values = self.layer.values
-        is_alike = values.dtype == self.dense.dtype and values.device == self.dense.device
+        is_alike = self.layer.weight_dtype == self.dense.dtype and values.device == self.dense.device
         return values is self.values and is_alike and self.assignments == self.layer.assignments
 
     def catch_up(self) -> None:
@@ -80,9 +83,9 @@ class _Copy:
             return False
 
 
-def _placeholder(values: Tensor, shape: tuple[int, int]) -> Tensor:
+def _placeholder(layer: Layer, shape: tuple[int, int]) -> Tensor:
     """Whatever read its memory directly would find NaN."""
-    return torch.full((), torch.nan, dtype=values.dtype, device=values.device).expand(shape)
+    return torch.full((), torch.nan, dtype=layer.weight_dtype, device=layer.values.device).expand(shape)
 
 
 class _FromValues(torch.autograd.Function):
@@ -91,7 +94,7 @@ class _FromValues(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, values: Tensor, layer: Layer, shape: tuple[int, int]) -> Tensor:
         ctx.layer = layer
-        return _placeholder(values, shape)
+        return _placeholder(layer, shape)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
@@ -114,9 +117,10 @@ class Weight(Tensor):
     def of(layer: Layer, shape: tuple[int, int]) -> "Weight":
         values = layer.values
         is_tracked = values.requires_grad and torch.is_grad_enabled() and not is_transforming()
-        weight = (_FromValues.apply(values, layer, shape) if is_tracked else _placeholder(values, shape)).as_subclass(
-            Weight
-        )
+        # Quantized values are constants, whatever they say.
+        is_tracked &= values.dtype == layer.weight_dtype
+        stand_in = _FromValues.apply(values, layer, shape) if is_tracked else _placeholder(layer, shape)
+        weight = stand_in.as_subclass(Weight)
         # Libraries leave notes on parameters, such as that they have been loaded and must not be initialised.
         vars(weight).update(vars(layer.values), layer=layer, is_whole=True)
         return weight

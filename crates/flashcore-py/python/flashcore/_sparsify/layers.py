@@ -79,7 +79,7 @@ def stored_weight(layer: nn.Module) -> Tensor:
 def stand_in(layer: nn.Module, parts: BsrParts) -> BlockSparseLinear:
     """`parts` are blocks of the layer's weight as it stores it. Its bias, hooks and notes carry over."""
     sparse = BlockSparseLinear(parts._replace(transposed=is_transposed(layer))).train(layer.training)
-    sparse.values.requires_grad_(getattr(layer.weight, "requires_grad", True))
+    sparse.values.requires_grad_(parts.scales is None and getattr(layer.weight, "requires_grad", True))
     sparse.bias = getattr(layer, "bias", None)
     for name, value in vars(layer).items():
         if name in _HOOK_TABLES or (name not in _PLACEMENT and not hasattr(sparse, name)):

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from transformers.core_model_loading import WeightConverter, WeightRenaming, dot_natural_key, rename_source_key
 from transformers.integrations.accelerate import get_device
 
-from .._linear import PARTS, BlockSparseLinear
+from .._linear import BlockSparseLinear
 from .._parts import BsrParts
 from .._pruning import by_magnitude
 from . import stored
@@ -82,12 +82,15 @@ def _put_in(model: Any, name: str, parts: BsrParts, settings: Any) -> None:
     dtype = next(planned, layer.weight.dtype)
     device = get_device(settings.device_map, name, valid_torch_device=True)
     indices = (parts.indices[0].to(device), parts.indices[1].to(device))
-    sparse = stand_in(layer, parts._replace(values=parts.values.to(device, dtype), indices=indices))
+    values = parts.values.to(device, dtype if parts.scales is None else None)
+    sparse = stand_in(layer, parts._replace(values=values, indices=indices))
+    if parts.scales is not None:
+        sparse.wide_dtype = dtype
     if isinstance(layer, BlockSparseLinear):
         sparse.__class__ = type(layer)
         sparse.activation = layer.activation
-    for part in PARTS:
-        getattr(sparse, part)._is_hf_initialized = True
+    for part in (sparse.values, *sparse.buffers()):
+        part._is_hf_initialized = True  # type: ignore[attr-defined]
     model.set_submodule(name.removesuffix(".weight"), sparse)
 
 

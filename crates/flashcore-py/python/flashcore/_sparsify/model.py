@@ -20,6 +20,7 @@ def sparsify(
     density: float,
     layers: Choice = None,
     calibration: Iterable[Any] | None = None,
+    quantize: bool = False,
 ) -> Model:
     """Replaces linear layers by `BlockSparseLinear`s that keep this share of their blocks, and returns the model.
 
@@ -30,6 +31,8 @@ def sparsify(
     `calibration` holds sample batches, each a tensor, a tuple of arguments or a mapping of keywords for the model.
     Blocks are then chosen by their effect on each layer's output, and the values that stay are refitted. Without it the
     largest blocks stay, which ruins a trained model until it is trained further.
+
+    With `quantize` the blocks that stay are stored in E4M3, with a scale for each, and no longer train.
 
     One of Transformers' models comes back from `save_pretrained` through `from_pretrained`, in a program that has
     called `register_with_transformers`.
@@ -57,6 +60,8 @@ def sparsify(
             for module, mode in modes.items():
                 module.training = mode
 
+    if quantize:
+        pruned = {name: layer.quantize() for name, layer in pruned.items()}
     for name, layer in pruned.items():
         model.set_submodule(name, layer.train(chosen[name].training))
     return model

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from transformers.initialization import no_init_weights
 
 from .._linear import BlockSparseLinear
+from .._parts import BsrParts
 from .._pruning import by_magnitude
 from . import stored
 from .layers import is_linear, is_transposed
@@ -81,10 +82,19 @@ def check_layers(model: Any) -> list[str]:
 def as_the_model_keeps_them(model: Any, state: State) -> State:
     """A layer that was made by hand has `[out, in]`, also where GPT-2 has `[in, out]`."""
     for name in check_layers(model):
-        parts = stored.read(state, f"{name}.weight")
-        _, height, width = parts.values.shape
-        state |= stored.tensors_of(by_magnitude(parts.to_dense().T, (width, height), None), f"{name}.weight")
+        weight = f"{name}.weight"
+        state |= stored.tensors_of(_transposed(stored.read(state, weight)), weight, state[weight].dtype)
     return state
+
+
+def _transposed(parts: BsrParts) -> BsrParts:
+    """The same blocks, each transposed, in the block-row order of the transposed matrix."""
+    values, (_, columns), (height, width) = parts[:3]
+    new_rows, order = columns.sort(stable=True)
+    starts = torch.searchsorted(new_rows, torch.arange(-(-width // values.shape[2]) + 1, device=columns.device))
+    scales = None if parts.scales is None else parts.scales[order]
+    indices = (starts, parts.block_rows()[order])
+    return BsrParts(values[order].mT.contiguous(), indices, (width, height), False, None, scales)
 
 
 def in_original_format(revert: Callable[[Any, State], State], model: Any, state: State) -> State:
@@ -101,18 +111,21 @@ def in_original_format(revert: Callable[[Any, State], State], model: Any, state:
     # Zeros that take no memory show what becomes of each weight: one that is only renamed comes out as the same object.
     zeros = {}
     for name in names:
-        values, _, _, shape = (state.get(key) for key in stored.part_names(name))
-        zero = torch.zeros(()) if values is None else values.new_zeros(())
+        values, _, _, shape, _ = (state.get(key) for key in stored.part_names(name))
+        zero = torch.zeros(()) if values is None else values.new_zeros((), dtype=layers[name].wide_dtype)
         zeros[name] = zero.expand(layers[name].weight.shape if shape is None else shape.tolist())
     result = revert(model, dense | zeros)
     kept = {id(tensor) for tensor in result.values()}
     if converted := {name: stored.read(state, name) for name in names if id(zeros[name]) not in kept}:
+        if quantized := [name for name, parts in converted.items() if parts.scales is not None]:
+            cause = "Transformers splits or joins it as it saves; pass save_original_format=False"
+            raise NotImplementedError(f"the quantized {quantized[0]} would not keep its scales: {cause}")
         with_zeros = result
         result = revert(model, dense | zeros | {name: parts.to_dense() for name, parts in converted.items()})
         _, height, width = next(iter(converted.values())).values.shape
         for key, tensor in list(result.items()):
             if tensor.dim() == 2 and tensor is not with_zeros[key] and not tensor.equal(with_zeros[key]):
-                result |= stored.tensors_of(by_magnitude(tensor, (height, width), None), key)
+                result |= stored.tensors_of(by_magnitude(tensor, (height, width), None), key, tensor.dtype)
 
     name_of = {id(zeros[name]): name for name in names}
     for new_name, tensor in list(result.items()):

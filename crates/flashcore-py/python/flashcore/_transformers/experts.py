@@ -1,13 +1,15 @@
-"""FlashCore as an experts implementation."""
+"""FlashCore as an experts implementation: an MoE layer as a permutation, two grouped GEMMs and a weighted sum."""
 
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from .._grouped import grouped_product
+from .._grouped_products import grouped_product, quantized_grouped_product
+from .._operators import activate
 from .._permute import permute, unpermute
 from .._routing import ignores_default_device
+from .packed import PackedExperts
 
 
 def _fusable(activation: object) -> str | None:
@@ -23,13 +25,39 @@ def _fusable(activation: object) -> str | None:
 def _project(
     experts: Any, name: str, x: Tensor, ends: Tensor, rows: Tensor | None, activation: str | None, gated: bool = False
 ) -> Tensor:
-    weight = getattr(experts, name)
     bias = getattr(experts, f"{name}_bias") if experts.has_bias else None
+    if isinstance(experts, PackedExperts):
+        return _project_packed(experts, name, x, ends, rows, bias, activation or "", gated)
+    weight = getattr(experts, name)
     if x.dtype != weight.dtype:
         x = x.to(weight.dtype)
     return grouped_product(
         x, weight if experts.is_transposed else weight.mT, ends, bias, rows, activation or "", gated, None
     )
+
+
+def _project_packed(
+    experts: PackedExperts,
+    name: str,
+    x: Tensor,
+    ends: Tensor,
+    rows: Tensor | None,
+    bias: Tensor | None,
+    activation: str,
+    gated: bool,
+) -> Tensor:
+    if bias is not None and bias.dtype not in (x.dtype, torch.float32):
+        bias = bias.float()
+    transposed = not experts.has_inputs_first
+    stacks = experts.matrices(name)
+    if len(stacks) == 1:
+        return quantized_grouped_product(x, stacks[0], transposed, ends, bias, rows, activation, gated, None)
+    biases = (None, None) if bias is None else bias.chunk(2, dim=1)
+    gates, partners = (
+        quantized_grouped_product(x, stack, transposed, ends, own_bias, rows, "", False, None)
+        for stack, own_bias in zip(stacks, biases, strict=True)
+    )
+    return activate(gates, activation) * partners if gated else torch.cat((gates, partners), dim=1)
 
 
 def _hidden(experts: Any, tokens: Tensor, rows: Tensor, ends: Tensor) -> Tensor:
@@ -46,7 +74,8 @@ def _hidden(experts: Any, tokens: Tensor, rows: Tensor, ends: Tensor) -> Tensor:
 @ignores_default_device
 def run_experts(experts: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
     """Nothing in it waits for the device."""
-    groups = experts.down_proj.shape[0]
+    down = experts.stored("down_proj")[0] if isinstance(experts, PackedExperts) else experts.down_proj
+    groups = down.shape[0]
     ends, rows, places = permute(top_k_index, groups)
     results = _project(experts, "down_proj", _hidden(experts, hidden_states, rows, ends), ends, None, None)
     if getattr(experts, "has_post_expert_norm", False):
