@@ -44,6 +44,12 @@ impl Periodic {
         Ok(Self { shape: shape.to_vec(), dtype, bytes, values })
     }
 
+    /// Pairs of E2M1 codes. An element's value is the number of its byte.
+    pub(crate) fn pairs(bytes: Vec<u8>, shape: &[usize]) -> Self {
+        let values = bytes.iter().map(|&byte| byte.into()).collect();
+        Self { shape: shape.to_vec(), dtype: DType::E2M1x2, bytes, values }
+    }
+
     /// Its values times `factor`, rounded to its type.
     pub(crate) fn scaled(&self, factor: f32) -> Result<Self> {
         let values: Vec<f32> = self.values.iter().map(|value| value * factor).collect();

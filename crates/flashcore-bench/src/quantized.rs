@@ -61,7 +61,7 @@ impl Quantized {
             let shape = [matrices, rows, columns / 2];
             let count = matrices.saturating_mul(rows).saturating_mul(columns / 2).min(PERIOD);
             let mut random = fastrand::Rng::with_seed(4);
-            Periodic::floats((0..count).map(|_| random.u8(..).into()).collect(), DType::E2M1x2, &shape)?
+            Periodic::pairs((0..count).map(|_| random.u8(..)).collect(), &shape)
         };
         let scale_type = match self {
             Self::Fp8 => DType::F32,
