@@ -117,10 +117,8 @@ fn one_plan_on_two_streams_shares_its_workspace_safely() {
             plan.run(&stream, (q, &cache, &cache), &mut out.out, None).unwrap();
             (stream, out)
         });
-        assert_eq!(
-            Vec::from_iter(take_outcome(0).profiles.iter().map(|launch| launch.kernel == "merge_parts")),
-            [false, true, false, true]
-        );
+        // Each is one launch of several blocks, which meet in the workspace to combine their splits.
+        assert_eq!(Vec::from_iter(take_outcome(0).profiles.iter().map(|launch| launch.blocks > 1)), [true, true]);
         set_conditions(0, Conditions::default());
         for (q, (_, out)) in queries.iter().zip(outs) {
             assert_close(

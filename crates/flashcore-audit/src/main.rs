@@ -161,7 +161,7 @@ fn main() -> Result<()> {
         place.map(|place| gpus.remove(place)).with_context(|| format!("the emulator has no further {target}"))
     };
     if arguments.schedules {
-        return schedules::audit(&take(Target::HOPPER)?.device);
+        return schedules::audit(&take(Target::HOPPER)?.device, &arguments.filter);
     }
     let chosen: Result<Vec<EmulatedGpu>> = arguments.arch.iter().copied().map(take).collect();
     audit_kernels(&arguments, &chosen?, &compiler)

@@ -28,7 +28,7 @@ fn split_keys_and_the_backward_pass_fill_an_h100() {
     flashcore_emulator::install_always();
     let device = Device::cuda(0).unwrap();
     for (case, kernel, helper) in [
-        ("attention:h=4,kv=1,q=1,k=40000,d=64", "attention_", "merge_parts"),
+        ("attention:h=16,kv=1,q=1,k=20000,d=64", "attention_", "combine_splits"),
         ("attention:h=45,q=300,d=32,causal,backward", "backward_sm90", "prepare_rows"),
     ] {
         let profiles = replay(&device, case);
@@ -36,4 +36,9 @@ fn split_keys_and_the_backward_pass_fill_an_h100() {
         assert!(launch(kernel).blocks >= MULTIPROCESSORS, "{case} has {} blocks", launch(kernel).blocks);
         assert!(launch(kernel).starts_early && launch(helper).starts_early, "{case}");
     }
+    // The last of many blocks combines the splits of a short decoding step, so that it is one launch.
+    let [decoding] = &replay(&device, "attention:h=4,kv=1,q=1,k=10000,d=64")[..] else {
+        panic!("more than one launch")
+    };
+    assert!(decoding.blocks >= MULTIPROCESSORS);
 }

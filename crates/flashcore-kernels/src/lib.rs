@@ -15,7 +15,6 @@ mod forward;
 mod gpu;
 mod merge;
 mod pages;
-mod prefix;
 mod problem;
 mod schedule;
 
@@ -25,12 +24,12 @@ pub use backward::{
     reference as backward_reference, walk_backward_schedule,
 };
 pub use classes::{Classify, ClassifyCall, ReadLists, ReadListsCall};
-pub use forward::{reference, walk_default_schedule};
+pub use forward::{reference, trace_default_schedule};
 pub use gpu::FILES;
 pub use merge::{Merge, MergeCall};
 pub use pages::{CopyPages, CopyPagesCall};
 pub use problem::{Alignment, AttentionInputs, Call, Input, InputKind, Layout, Options, Problem, Results};
-pub use schedule::{Unit, Walk};
+pub use schedule::{Trace, TracedItem};
 
 /// Users' own score and mask rules.
 pub mod rules {

@@ -1,20 +1,22 @@
-//! Walks attention's schedule for a shape, and weighs it.
+//! Traces attention's schedule for a shape, and weighs it.
 
 use std::collections::HashSet;
 
 use anyhow::Result;
 use flashcore_api::{Alignment, AttentionInputs, BackwardInputs, DType, Device, Tensor, View};
-use flashcore_kernels::{BackwardCall, Call, Options, Unit, Walk, walk_default_schedule};
+use flashcore_kernels::{BackwardCall, Call, Options, Trace, TracedItem, trace_default_schedule};
 use flashcore_runtime::cuda::Specs;
 use flashcore_runtime::{Hardware, Operation, Scope};
 
-use super::balance::{Balance, busiest_in_order, busiest_longest_first};
-use super::shapes::{Form, MASK_BLOCK, MODELS, Shape};
+use super::balance::{Balance, Perfect, busiest_in_order, busiest_longest_first};
+use super::shapes::{Form, MASK_BLOCK, MODELS, Model, Shape};
 
-/// From this many waves of full tiles on, none may be cut.
+/// From this many waves of full tiles on, none may have its keys split.
 const ENOUGH_WAVES: f64 = 0.8;
 /// For prompts of every length and for decoding.
 const MOST_KERNELS_OF_A_MODEL: usize = 4;
+const WARPGROUP_ROWS: usize = 64;
+const KEYS_OF_A_DECODING_TILE: f64 = 512.0;
 const PAGE_SIZE: usize = 16;
 /// Q, K and V are never read, so their rows overlap at the least distance that TMA can address.
 const ROW_STRIDE: usize = 8;
@@ -107,49 +109,84 @@ fn options(shape: &Shape) -> Options {
     Options { causal: shape.is_causal, alignment: Some(Alignment::BottomRight), ..Options::default() }
 }
 
-/// A whole tile counts one step more, for its first QKᵀ, its last PV and its store, which overlap nothing. The stream
-/// is bound by memory, and its loads go on meanwhile.
-fn work(unit: &Unit) -> u64 {
-    u64::from(unit.steps + if unit.streamed_steps == 0 { unit.tiles } else { 0 })
+/// A whole tile counts one step more, for its first QKᵀ, its last PV and its store. Stream-K is bound by memory, and its
+/// loads go on meanwhile.
+fn work(item: &TracedItem) -> u64 {
+    u64::from(item.steps + if item.stream_k_steps == 0 { item.tiles } else { 0 })
 }
 
-fn busiest(walk: &Walk) -> u64 {
-    if !walk.is_fixed {
-        return busiest_in_order(walk.units.iter().map(work), walk.resident_blocks);
+/// The same, counted once for each warpgroup that has rows.
+fn work_in_rows(item: &TracedItem) -> u64 {
+    u64::from(item.warpgroup_steps + if item.stream_k_steps == 0 { item.warpgroup_tiles } else { 0 })
+}
+
+fn busiest(trace: &Trace, work: fn(&TracedItem) -> u64) -> u64 {
+    if !trace.is_static {
+        return busiest_in_order(trace.items.iter().map(work), trace.resident_blocks);
     }
-    let mut loads = vec![0; walk.resident_blocks];
-    for unit in &walk.units {
-        loads[unit.block as usize] += work(unit);
+    let mut loads = vec![0; trace.resident_blocks];
+    for item in &trace.items {
+        loads[item.block as usize] += work(item);
     }
     loads.into_iter().max().unwrap_or(0)
 }
 
-/// Longest first for whole tiles. A stream that is cut at all is held to a perfect cut, which fills every gap.
-fn ideal(walk: &Walk) -> u64 {
-    let is_cut = walk.units.iter().any(|unit| unit.streamed_steps > 0 && unit.tiles != unit.streamed_tiles);
-    let whole = walk.units.iter().filter(|unit| !is_cut || unit.streamed_steps == 0).map(work);
-    let total: u64 = walk.units.iter().map(work).sum();
-    busiest_longest_first(whole.collect(), walk.resident_blocks).max(total.div_ceil(walk.resident_blocks as u64))
+/// LPT order for whole tiles. Stream-K that splits any tile is held to a perfect split, which fills every gap.
+fn longest_first(trace: &Trace) -> u64 {
+    let splits = trace.items.iter().any(|item| item.stream_k_steps > 0 && item.tiles != item.stream_k_tiles);
+    let whole = trace.items.iter().filter(|item| !splits || item.stream_k_steps == 0).map(work);
+    let total: u64 = trace.items.iter().map(work).sum();
+    busiest_longest_first(whole.collect(), trace.resident_blocks).max(total.div_ceil(trace.resident_blocks as u64))
+}
+
+/// The scores that the shape's queries see. Reading a key costs about as much as one warpgroup's scores for it, so a
+/// sequence with fewer rows counts as that many.
+fn useful_scores(shape: &Shape) -> f64 {
+    let Model { heads, kv_heads, .. } = shape.model;
+    let of_sequence = |&[queries, keys]: &[usize; 2]| {
+        let hidden = if shape.is_causal { queries * (queries - 1) / 2 } else { 0 };
+        let seen = shape.scores_in_open_blocks().unwrap_or(heads * (queries * keys - hidden));
+        seen.max(kv_heads * WARPGROUP_ROWS * keys)
+    };
+    shape.lengths.iter().map(of_sequence).sum::<usize>() as f64
+}
+
+fn against_perfect_balance(trace: &Trace, shape: &Shape) -> Perfect {
+    let [tile_rows, tile_keys] = trace.tile;
+    let blocks = trace.resident_blocks as f64;
+    let all_work: u64 = trace.items.iter().map(work_in_rows).sum();
+    let most_scores = busiest(trace, |item| item.warpgroup_steps.into()) as usize * WARPGROUP_ROWS * tile_keys;
+    // Stream-K can cut long tiles as finely as it likes, so decoding counts a tile for each few steps.
+    let tiles_of = |&[queries, keys]: &[usize; 2]| {
+        let of_decoding = (shape.model.kv_heads * keys) as f64 / KEYS_OF_A_DECODING_TILE;
+        if queries == 1 { of_decoding } else { (shape.model.heads * queries) as f64 / tile_rows as f64 }
+    };
+    Perfect {
+        waves: shape.lengths.iter().map(tiles_of).sum::<f64>() / blocks,
+        balance: all_work as f64 / blocks / busiest(trace, work_in_rows) as f64,
+        useful: useful_scores(shape) / blocks / most_scores as f64,
+    }
 }
 
 pub(super) fn balance(device: &Device, specs: Specs, shape: &Shape) -> Result<Balance> {
     let tensors = Tensors::new(device, shape)?;
-    let walk = walk_default_schedule(device, specs, &tensors.call(device, shape)?)?;
+    let trace = trace_default_schedule(device, specs, &tensors.call(device, shape)?)?;
     let group = shape.model.heads / shape.model.kv_heads;
-    let full_tiles_of = |[queries, _]: &[usize; 2]| shape.model.kv_heads * (queries * group / walk.tile[0]);
-    let waves = shape.lengths.iter().map(full_tiles_of).sum::<usize>() as f64 / walk.resident_blocks as f64;
+    let full_tiles_of = |[queries, _]: &[usize; 2]| shape.model.kv_heads * (queries * group / trace.tile[0]);
+    let waves = shape.lengths.iter().map(full_tiles_of).sum::<usize>() as f64 / trace.resident_blocks as f64;
     let mut broken_rule = None;
-    if waves >= ENOUGH_WAVES && walk.units.iter().any(|unit| unit.full_parts > 0) {
-        broken_rule = Some(format!("it has {waves:.2} waves of full tiles, and cuts some"));
+    if waves >= ENOUGH_WAVES && trace.items.iter().any(|item| item.full_splits > 0) {
+        broken_rule = Some(format!("it has {waves:.2} waves of full tiles, and splits the keys of some"));
     }
-    if !walk.kernel.starts_with("sm90_") {
-        broken_rule = Some(format!("it gets {}", walk.kernel));
+    if !trace.kernel.starts_with("sm90_") {
+        broken_rule = Some(format!("it gets {}", trace.kernel));
     }
     Ok(Balance {
         name: shape.to_string(),
-        busiest: busiest(&walk),
-        ideal: ideal(&walk),
-        kernel: walk.kernel,
+        busiest: busiest(&trace, work),
+        ideal: longest_first(&trace),
+        perfect: Some(against_perfect_balance(&trace, shape)),
+        kernel: trace.kernel,
         broken_rule,
     })
 }

@@ -70,6 +70,7 @@ pub(super) fn balance(device: &Device, specs: Specs, shape: &Shape) -> Result<Ba
         name: shape.to_string(),
         busiest: followed.clone().unwrap_or(0),
         ideal: yardstick(&walk, shape.model.heads / shape.model.kv_heads),
+        perfect: None,
         kernel: walk.kernel,
         broken_rule: followed.err(),
     })

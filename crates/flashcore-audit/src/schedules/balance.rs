@@ -1,4 +1,4 @@
-//! One shape's busiest SM, beside what dealing the longest piece first would give.
+//! One shape's busiest SM, beside LPT order of the same tiles and beside perfect balance.
 
 use std::cmp::Reverse;
 use std::collections::BinaryHeap;
@@ -8,9 +8,21 @@ pub(super) struct Balance {
     pub kernel: String,
     /// The work of the busiest SM. Where an SM holds several blocks, each counts as an SM of its own.
     pub busiest: u64,
-    /// The same if the work were dealt longest first.
+    /// The same under the sweep's yardstick, which schedules the same tiles longest first.
     pub ideal: u64,
+    pub perfect: Option<Perfect>,
     pub broken_rule: Option<String>,
+}
+
+/// The busiest SM against perfect balance, which does not depend on how the work was cut into tiles.
+#[derive(Clone, Copy)]
+pub(super) struct Perfect {
+    /// The useful work, in full tiles for each resident block.
+    pub waves: f64,
+    /// All the work that the tiles hold, counting rows and spread evenly, over the busiest SM's.
+    pub balance: f64,
+    /// The same for the useful work alone. What a tile computes only to mask or pad it counts as lost.
+    pub useful: f64,
 }
 
 impl Balance {

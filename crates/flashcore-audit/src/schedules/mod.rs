@@ -13,19 +13,23 @@ use flashcore_api::Device;
 use flashcore_bench::pack::typical_specs;
 use flashcore_runtime::compile::Target;
 
-use self::balance::Balance;
+use self::balance::{Balance, Perfect};
 
-/// How far behind longest-first the busiest SM may be: in each sweep's geometric mean, and in any one shape.
+/// The least that a sweep may score.
 #[derive(Clone, Copy)]
 struct Least {
+    /// Against its yardstick: in the geometric mean, and in any one shape.
     mean: f64,
     worst: f64,
+    /// Against perfect balance, in the geometric mean of the shapes with a wave of work or more. See [`Perfect`].
+    balance: f64,
+    useful: f64,
 }
 
-const LEAST: Least = Least { mean: 0.97, worst: 0.90 };
-/// The backward pass is held against one that never waits for a turn. Scattered blocks make it wait most.
-const LEAST_BACKWARD: Least = Least { mean: 0.92, worst: 0.75 };
-const LEAST_BACKWARD_MASKED: Least = Least { mean: 0.78, worst: 0.65 };
+const LEAST: Least = Least { mean: 0.97, worst: 0.90, balance: 0.93, useful: 0.0 };
+/// The backward pass is held against one that never waits for a semaphore. Scattered blocks make it wait most.
+const LEAST_BACKWARD: Least = Least { mean: 0.92, worst: 0.75, ..LEAST };
+const LEAST_BACKWARD_MASKED: Least = Least { mean: 0.78, worst: 0.65, ..LEAST };
 const FEWEST_SHAPES: usize = 1000;
 
 /// The shapes of one kind of work.
@@ -35,19 +39,43 @@ struct Sweep {
     least: Least,
 }
 
+fn geometric_mean(scores: impl Iterator<Item = f64>) -> Option<f64> {
+    let logarithms: Vec<f64> = scores.map(f64::ln).collect();
+    (!logarithms.is_empty()).then(|| (logarithms.iter().sum::<f64>() / logarithms.len() as f64).exp())
+}
+
 impl Sweep {
-    fn geometric_mean(&self) -> f64 {
-        (self.shapes.iter().map(|shape| shape.ratio().ln()).sum::<f64>() / self.shapes.len() as f64).exp()
+    fn against_yardstick(&self) -> Option<f64> {
+        geometric_mean(self.shapes.iter().map(Balance::ratio))
     }
 
-    fn worst(&self) -> &Balance {
-        self.shapes.iter().min_by(|a, b| a.ratio().total_cmp(&b.ratio())).expect("a sweep has shapes")
+    /// Its balance and its useful work, over the shapes of at least this many waves.
+    fn against_perfect(&self, least_waves: f64) -> [Option<f64>; 2] {
+        let shapes = || self.shapes.iter().filter_map(|shape| shape.perfect).filter(|shape| shape.waves >= least_waves);
+        [geometric_mean(shapes().map(|shape| shape.balance)), geometric_mean(shapes().map(|shape| shape.useful))]
+    }
+
+    fn row(&self) -> String {
+        let scores = [self.against_perfect(0.0), self.against_perfect(1.0)].concat();
+        let cells = scores.into_iter().chain([self.against_yardstick()]);
+        let cells: Vec<String> =
+            cells.map(|score| score.map_or(String::new(), |score| format!("{score:.3}"))).collect();
+        let worst = self.shapes.iter().min_by(|a, b| a.ratio().total_cmp(&b.ratio())).expect("a sweep has shapes");
+        format!("| {} | {} | {} | {worst} |", self.name, self.shapes.len(), cells.join(" | "))
     }
 
     fn faults(&self) -> Vec<String> {
+        let [balance, useful] = self.against_perfect(1.0);
+        let means = [
+            (self.against_yardstick(), self.least.mean, "of longest-first"),
+            (balance, self.least.balance, "of perfect balance"),
+            (useful, self.least.useful, "of perfect balance of useful work"),
+        ];
         let mut faults = Vec::new();
-        if self.geometric_mean() < self.least.mean {
-            faults.push(format!("{}: {:.3} of longest-first in the mean", self.name, self.geometric_mean()));
+        for (mean, least, against) in means {
+            if let Some(mean) = mean.filter(|&mean| mean < least) {
+                faults.push(format!("{}: {mean:.3} {against} in the mean, and not {least}", self.name));
+            }
         }
         for shape in &self.shapes {
             if shape.ratio() < self.least.worst {
@@ -57,34 +85,54 @@ impl Sweep {
         }
         faults
     }
+
+    fn print_shapes(&self) {
+        for shape in &self.shapes {
+            let against_perfect = shape.perfect.map(|Perfect { waves, balance, useful }| {
+                format!("; {waves:.2} waves, balance {balance:.3}, useful {useful:.3}")
+            });
+            println!("{shape}{}", against_perfect.unwrap_or_default());
+        }
+    }
 }
 
-/// Prints a row for each sweep, and fails if any breaks a rule. `device` is an emulated Hopper GPU.
-pub fn audit(device: &Device) -> Result<()> {
+/// Prints a row for each sweep, and fails if any breaks a rule. `device` is an emulated Hopper GPU. A `filter` keeps the
+/// sweeps whose names hold it, and prints each of their shapes.
+pub fn audit(device: &Device, filter: &str) -> Result<()> {
     let specs = typical_specs(Target::HOPPER);
+    let is_wanted = |name: &str| name.contains(filter);
     let mut sweeps = Vec::new();
-    for (name, shapes) in shapes::sweeps() {
+    for (name, shapes) in shapes::sweeps().into_iter().filter(|(name, _)| is_wanted(name)) {
         let shapes = shapes.iter().map(|shape| attention::balance(device, specs, shape));
         sweeps.push(Sweep { name, shapes: shapes.collect::<Result<_>>()?, least: LEAST });
     }
-    for (name, shapes) in shapes::backward_sweeps() {
+    for (name, shapes) in shapes::backward_sweeps().into_iter().filter(|(name, _)| is_wanted(name)) {
         let least = if shapes[0].block_mask.is_some() { LEAST_BACKWARD_MASKED } else { LEAST_BACKWARD };
         let shapes = shapes.iter().map(|shape| backward::balance(device, specs, shape));
         sweeps.push(Sweep { name, shapes: shapes.collect::<Result<_>>()?, least });
     }
-    sweeps.push(Sweep { name: "skewed sparse rows", shapes: sparse::sweep(specs)?, least: LEAST });
-
-    println!(
-        "| work | shapes | longest-first over the busiest SM: geometric mean | worst |\n| --- | --- | --- | --- |"
-    );
-    for sweep in &sweeps {
-        println!("| {} | {} | {:.3} | {} |", sweep.name, sweep.shapes.len(), sweep.geometric_mean(), sweep.worst());
+    let name = "skewed sparse rows";
+    if is_wanted(name) {
+        sweeps.push(Sweep { name, shapes: sparse::sweep(specs)?, least: LEAST });
     }
-    let mut faults: Vec<String> = sweeps.iter().flat_map(Sweep::faults).collect();
-    faults.extend(attention::models_with_too_many_kernels(device, specs)?);
-    ensure!(faults.is_empty(), "{} schedules break a rule:\n{}", faults.len(), faults.join("\n"));
+    ensure!(!sweeps.is_empty(), "no sweep's name holds {filter:?}");
+
     let count: usize = sweeps.iter().map(|sweep| sweep.shapes.len()).sum();
-    ensure!(count >= FEWEST_SHAPES, "only {count} shapes were swept");
+    let mut faults: Vec<String> = sweeps.iter().flat_map(Sweep::faults).collect();
+    if filter.is_empty() {
+        ensure!(count >= FEWEST_SHAPES, "only {count} shapes were swept");
+        faults.extend(attention::models_with_too_many_kernels(device, specs)?);
+    } else {
+        sweeps.iter().for_each(Sweep::print_shapes);
+    }
+    println!(
+        "| work | shapes | balance | useful | balance from one wave | useful from one wave | against longest-first | worst |"
+    );
+    println!("{}|", "| --- ".repeat(8));
+    for sweep in &sweeps {
+        println!("{}", sweep.row());
+    }
+    ensure!(faults.is_empty(), "{} schedules break a rule:\n{}", faults.len(), faults.join("\n"));
     println!("\nAll {count} schedules on {} SMs keep the rules.", specs.multiprocessors);
     Ok(())
 }

@@ -58,6 +58,16 @@ impl Shape {
         self.lengths.iter().map(|lengths| lengths[side]).sum()
     }
 
+    /// Over all heads, if there is a block mask.
+    pub fn scores_in_open_blocks(&self) -> Option<usize> {
+        let mask = self.block_mask.as_ref()?;
+        let length = self.longest(0);
+        let side = length.div_ceil(MASK_BLOCK);
+        let extent = |block: usize| MASK_BLOCK.min(length - block % side * MASK_BLOCK);
+        let open = (0..mask.len()).filter(|&at| mask[at]).map(|at| extent(at / side) * extent(at));
+        Some(open.sum::<usize>() * self.model.heads / (mask.len() / side / side))
+    }
+
     pub fn longest(&self, side: usize) -> usize {
         self.lengths.iter().map(|lengths| lengths[side]).max().unwrap_or(0)
     }
@@ -93,6 +103,14 @@ fn one_prompt() -> Vec<Shape> {
     let lengths = || [1152].into_iter().chain((131..8192).step_by(139));
     let of_model = |model| lengths().map(move |length| Shape::causal(model, Form::Batched, vec![[length; 2]]));
     MODELS.into_iter().flat_map(of_model).collect()
+}
+
+/// Eight heads of 64 columns, not causal.
+fn latency_grid() -> Vec<Shape> {
+    let encoder = model("an encoder", 8, 8, 64);
+    let cell =
+        |length, batch| Shape { is_causal: false, ..Shape::causal(encoder, Form::Batched, vec![[length; 2]; batch]) };
+    [128, 256, 512].into_iter().flat_map(|length| [8, 16, 32].map(|batch| cell(length, batch))).collect()
 }
 
 fn equal_sequences(random: &mut Rng, model: Model) -> Shape {
@@ -138,13 +156,14 @@ fn mixed(random: &mut Rng, model: Model) -> Shape {
 
 pub(super) fn sweeps() -> Vec<(&'static str, Vec<Shape>)> {
     vec![
-        ("one causal prompt of any length", one_prompt()),
-        ("a batch of equal sequences", for_each_model(10, 1, equal_sequences)),
-        ("a chunk of a long prompt", for_each_model(8, 2, chunk_of_prompt)),
-        ("ragged prompts", for_each_model(15, 3, ragged_prompts)),
-        ("block masks", for_each_model(3, 4, block_masked)),
-        ("uneven decoding", uneven_decoding()),
-        ("prompts and decoding in one batch", for_each_model(15, 6, mixed)),
+        ("forward: one causal prompt of any length", one_prompt()),
+        ("forward: the latency grid", latency_grid()),
+        ("forward: a batch of equal sequences", for_each_model(10, 1, equal_sequences)),
+        ("forward: a chunk of a long prompt", for_each_model(8, 2, chunk_of_prompt)),
+        ("forward: ragged prompts", for_each_model(15, 3, ragged_prompts)),
+        ("forward: block masks", for_each_model(3, 4, block_masked)),
+        ("forward: uneven decoding", uneven_decoding()),
+        ("forward: prompts and decoding in one batch", for_each_model(15, 6, mixed)),
     ]
 }
 

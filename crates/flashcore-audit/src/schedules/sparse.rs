@@ -54,6 +54,7 @@ fn weigh(name: String, assignment: TileAssignment) -> Balance {
         kernel: assignment.kernel,
         busiest: loads.into_iter().max().unwrap_or(0),
         ideal: busiest_longest_first(cycles, assignment.workers),
+        perfect: None,
         broken_rule: None,
     }
 }

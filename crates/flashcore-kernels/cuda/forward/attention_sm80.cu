@@ -204,5 +204,5 @@ extern "C" __global__ void __launch_bounds__(Config::threads, Config::blocks_per
     attention_sm80(const __grid_constant__ Params params) {
     pdl_wait();
     fill_padding(params, warp_index(), warps);
-    for_each_tile(params.work, scheduler_at, [&](const Tile& tile) INLINE { compute_tile(params, tile); });
+    for_each_tile(params, scheduler_at, [&](const Tile& tile) INLINE { compute_tile(params, tile); });
 }

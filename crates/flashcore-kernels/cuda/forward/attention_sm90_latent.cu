@@ -7,6 +7,7 @@
 // Two stages are all that fit, so each is freed in two parts. The pipeline of keys holds the first warpgroup's columns, and
 // the pipeline of values all later ones. Their last chunk is no part of a value, and takes the weights.
 #include "flashcore/wgmma.cuh"
+#include "forward/combine.cuh"
 #include "forward/selected_scores.cuh"
 #include "forward/sm90/gatherer.cuh"
 #include "forward/sm90/roles.cuh"
@@ -219,6 +220,7 @@ extern "C" __global__ void __launch_bounds__(Config::threads, Config::blocks_per
         NO_UNROLL
         while (const Tile* tile = shared.await_tile()) {
             Member(all.common, shared, *tile, warp).compute();
+            combine_if_last<consumer_warps>(all.common.work.stream_k, all.common.results, *tile, warp, [] { named_barrier_sync<256>(team_barrier); });
             shared.release_tile();
         }
     };

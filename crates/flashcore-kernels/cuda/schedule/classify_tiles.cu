@@ -1,4 +1,4 @@
-// Classes each step of each slot by its masks: hidden, open, or in need of a look at each score. The heads that share a
+// Classes each step of each row tile by its masks: hidden, open, or in need of a look at each score. The heads that share a
 // mask then neither load what it hides nor read it where it changes nothing.
 //
 // With a dense mask to read, a block takes one step. With a block mask alone, a thread does.
@@ -66,9 +66,9 @@ extern "C" __global__ void __launch_bounds__(Config::threads) classify_tiles(con
     const bool reads_dense = has_dense_mask && params.reads_dense;
     const u32 index = reads_dense ? blockIdx.x : blockIdx.x * Config::threads + threadIdx.x;
     if (index >= params.count) return;
-    u32 slot = index;
-    const int step = params.steps.take(slot);
-    const Tile tile = params.work.first_tile_in_slot(slot);
+    u32 class_row = index;
+    const int step = params.steps.take(class_row);
+    const Tile tile = params.work.tile_of_class_row(class_row);
     u32 found_class = 0;
     if (!tile.is_empty() && tile.steps.first <= step && step < tile.steps.end) {
         const int first_key = step * Config::tile_keys;

@@ -1,15 +1,16 @@
-// Sorts the slots by their real lengths, longest first, and sizes their sections: a block for each chunk, and a thread
-// for each of its slots. Slots that are empty or in the stream are left out.
+// Puts the row tiles in LPT order by their real lengths, sizes the L2 swizzle, and chooses the tiles to halve. There is a
+// block for each chunk, and a thread for each of its row tiles. Those that are empty or go to stream-K are left out.
 #include "flashcore/pdl.cuh"
 #include "flashcore/warp.cuh"
 #include "schedule/work.cuh"
 
 struct OrderParams {
     Work work;
-    u32 slots;
+    u32 class_rows;
     // The blocks that attention has resident, and the keys of one KV head that L2 holds.
     u32 blocks, l2_keys;
-    u32 members_per_kv_head;
+    u32 head_tiles_per_kv_head;
+    u32 may_halve;
 };
 
 // A sort key is a tile's length above these bits, and below them its place from the chunk's end, which keeps the order
@@ -18,12 +19,14 @@ constexpr u32 place_bits = 10, last_place = (1 << place_bits) - 1;
 static_assert(Config::threads == 1 << place_bits);
 // Lengths are clamped so that a chunk's sum cannot overflow.
 constexpr u32 most_steps = (1 << 21) - 1;
-// A section holds at least this many times its longest tile for each block, or that tile could start too late.
-constexpr float least_section_depth = 3.0f;
+// A swizzle group holds at least this many times its longest tile for each block, or that tile could start too late.
+constexpr float least_group_depth = 3.0f;
+// Lengths count as even if their mean is at least this much of the longest.
+constexpr float even_mean = 0.75f;
 
 // The steps that a tile takes, and one more for its start and its end.
 INLINE inline u32 length_of(const Work& work, const Tile& tile) {
-    if (tile.is_empty() || work.is_streamed(tile.sequence)) return 0;
+    if (tile.is_empty() || work.uses_stream_k(tile.sequence)) return 0;
     u32 steps = tile.steps.count();
     if (Config::has_masks && work.classes) {
         constexpr u32 visible_bits = visible * 0x01010101;
@@ -48,7 +51,7 @@ INLINE inline u32 sort_across_block(u32 key, u32 count) {
             if (distance < 32) {
                 other = __shfl_xor_sync(all_lanes, key, distance);
             } else {
-                // The two sides take turns, so one barrier is enough.
+                // The two sides alternate, so one barrier is enough.
                 keys[side][threadIdx.x] = key;
                 __syncthreads();
                 other = keys[side][threadIdx.x ^ distance];
@@ -61,18 +64,28 @@ INLINE inline u32 sort_across_block(u32 key, u32 count) {
     return key;
 }
 
+// As `Halving::new` in `strategy.rs`.
+INLINE inline Halving choose_halving(u32 tiles, u32 blocks, bool lengths_are_even) {
+    if (lengths_are_even) {
+        const u32 last_wave = tiles % blocks;
+        return {tiles - last_wave, 2 * last_wave <= blocks ? last_wave : 0};
+    }
+    const u32 idle_blocks = blocks - min(tiles, blocks);
+    return {0, min(tiles, max(idle_blocks, (2 * blocks - min(tiles, 2 * blocks)) / 4))};
+}
+
 extern "C" __global__ void __launch_bounds__(Config::threads) order_tiles(const __grid_constant__ OrderParams params) {
     pdl_wait();
     const Work& work = params.work;
-    const Order& order = work.order;
-    // Later rows see more keys, so the last slots are in the first chunk.
-    const u32 row_tile_offset = (order.chunk_count - 1 - blockIdx.x) * order.chunk_slots;
-    const u32 count = min(order.chunk_slots, params.slots - min(row_tile_offset, params.slots));
+    const LptOrder& order = work.order;
+    // Later rows see more keys, so the last row tiles are in the first chunk.
+    const u32 first_row = (order.chunk_count - 1 - blockIdx.x) * order.chunk_capacity;
+    const u32 count = min(order.chunk_capacity, params.class_rows - min(first_row, params.class_rows));
     const bool offsets_fit = work.batch.expect_query_offsets();
     u32 length = 0;
     u32 new_steps = 0;
     if (threadIdx.x < count) {
-        const Tile tile = work.first_tile_in_slot(row_tile_offset + threadIdx.x, offsets_fit);
+        const Tile tile = work.tile_of_class_row(first_row + threadIdx.x, offsets_fit);
         length = length_of(work, tile);
         const bool starts_sequence = tile.first_position == 0 || threadIdx.x == 0;
         if (length > 0 && starts_sequence) new_steps = min(ceil_div(tile.sequence.keys, Config::tile_keys), most_steps);
@@ -89,18 +102,23 @@ extern "C" __global__ void __launch_bounds__(Config::threads) order_tiles(const 
 
     const u32 key = sort_across_block(length ? length << place_bits | (last_place - threadIdx.x) : 0, count);
     if (key > 0) {
-        const Tile tile = work.first_tile_in_slot(row_tile_offset + last_place - (key & last_place), offsets_fit);
-        order.entries[blockIdx.x * order.chunk_slots + threadIdx.x] = {
+        const Tile tile = work.tile_of_class_row(first_row + last_place - (key & last_place), offsets_fit);
+        order.entries[blockIdx.x * order.chunk_capacity + threadIdx.x] = {
             tile.sequence.index, tile.first_position / tile_positions, tile.first_head / Config::packed_heads, offsets_fit};
     }
     if (threadIdx.x >= 32) return;
-    const u32 tiles = warp_sum(sums[0][threadIdx.x]);
+    const u32 row_tiles = warp_sum(sums[0][threadIdx.x]);
     const float total_length = max(1u, warp_sum(sums[1][threadIdx.x]));
     const u32 key_steps = max(1u, warp_sum(sums[2][threadIdx.x]));
     if (threadIdx.x > 0) return;
-    const u32 members = work.heads_have_slots ? Config::value_slices : work.members();
-    const float fit_l2 = float(params.l2_keys / Config::tile_keys / key_steps) * params.members_per_kv_head;
-    const float deep_enough = 1.0f + __fdividef(least_section_depth * params.blocks * (key >> place_bits), total_length);
-    order.chunks[blockIdx.x] = {tiles, u32(fminf(fmaxf(fit_l2, deep_enough), members))};
-    if (blockIdx.x == 0) *order.tickets = 0;
+    const u32 head_tiles = work.tiles_in_class_row();
+    const float longest = key >> place_bits;
+    const float fit_l2 = float(params.l2_keys / Config::tile_keys / key_steps) * params.head_tiles_per_kv_head;
+    const float deep_enough = 1.0f + __fdividef(least_group_depth * params.blocks * longest, total_length);
+    Halving halving = {};
+    if (params.may_halve && order.chunk_count == 1) {
+        halving = choose_halving(row_tiles * head_tiles, params.blocks, total_length >= even_mean * longest * row_tiles);
+    }
+    order.chunks[blockIdx.x] = {row_tiles, u32(fminf(fmaxf(fit_l2, deep_enough), head_tiles)), halving};
+    if (blockIdx.x == 0) *order.tile_counter = 0;
 }

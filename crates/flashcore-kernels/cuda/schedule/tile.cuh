@@ -1,12 +1,13 @@
-// A tile of query rows, and the steps over its keys that one block takes. A step is one tile of keys.
+// A work tile of the forward pass: a tile of query rows, and the steps over its keys that one block takes. A step is one
+// tile of keys.
 //
-// A tile holds `packed_heads` query heads of one KV head, interleaved by position, so that they share its keys.
+// For GQA a tile packs `packed_heads` query heads of one KV head, interleaved by position, so that they share its keys.
 #pragma once
 #include "attention/window.cuh"
 
 // Queries that select their keys share none with their neighbours.
 constexpr int tile_positions = Config::selects ? 1 : Config::tile_rows / Config::packed_heads;
-constexpr int no_part = -1;
+constexpr int not_split = -1;
 
 struct Steps {
     int first, end;
@@ -26,29 +27,34 @@ inline Steps steps_seen(const Window& window, const Sequence& sequence, int firs
 
 struct alignas(16) Tile {
     Sequence sequence;
-    int first_position, first_head, kv_head;
+    // Its queries. There are fewer than `tile_positions` at a sequence's end, and in a tile that was halved.
+    int first_position, end_position;
+    int first_head, kv_head;
     // Which `value_columns` columns of V it accumulates.
     int slice;
     Steps steps;
-    // Its row in the table of classes.
+    // Its row in the table of mask classes.
     u32 class_row;
-    // If other blocks take some of its steps: the place for this block's part of the result.
+    // With split-KV, the partial result that this block writes, or else `not_split`. `stream_k.cuh` numbers them.
     int split;
+    // Only for a split: how many its tile has, and how many come before this one.
+    u16 splits, split_rank;
 
-    bool is_empty() const { return first_position >= sequence.queries; }
+    bool is_empty() const { return first_position >= end_position; }
 
-    int last_position() const { return min(first_position + tile_positions, sequence.queries) - 1; }
+    int last_position() const { return end_position - 1; }
 
-    int rows() const { return (last_position() + 1 - first_position) * Config::packed_heads; }
+    int rows() const { return (end_position - first_position) * Config::packed_heads; }
 
     int position(u32 row) const { return first_position + row / Config::packed_heads; }
 
     int head(u32 row) const { return first_head + row % Config::packed_heads; }
 
-    bool has_row(u32 row) const { return position(row) <= last_position(); }
+    bool has_row(u32 row) const { return position(row) < end_position; }
 
-    bool is_split() const { return Config::split_kv && split != no_part; }
+    bool is_split() const { return Config::split_kv && split != not_split; }
 
-    // Exactly one block has the first step of a tile, and accounts for its sinks. See `shares.cuh` for the places.
-    bool is_first_split() const { return !is_split() || split % 2 == 1; }
+    // Exactly one block has the first step of a tile, and accounts for its sinks.
+    bool is_first_split() const { return !is_split() || split_rank == 0; }
 };
+static_assert(sizeof(Tile) == 64);

@@ -1,5 +1,6 @@
 //! Attention itself.
 
+mod cascade;
 mod cpu;
 mod gpu;
 pub mod reference;
@@ -7,7 +8,7 @@ pub mod reference;
 use flashcore_runtime::compile::Folder;
 use flashcore_runtime::{Candidate, DType, Device, Error, Hardware, Operation, Result, Scope, Tensor, Tunable, sample};
 
-pub use self::gpu::walk_default_schedule;
+pub use self::gpu::trace_default_schedule;
 use self::reference::Accuracy;
 use crate::problem::{Call, Culprit, Problem, Results};
 
@@ -26,7 +27,7 @@ impl Operation for Problem {
 
     fn candidates(&self, hardware: Hardware, scope: Scope) -> Result<Vec<Candidate<'_, Self>>> {
         if self.shares_prefixes {
-            return crate::prefix::candidates(self, hardware, scope);
+            return Ok(cascade::candidates(self, hardware, scope));
         }
         Ok(match hardware {
             Hardware::Cpu(cpu) => cpu::candidates(self, cpu, scope),

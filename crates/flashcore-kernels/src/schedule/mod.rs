@@ -1,14 +1,14 @@
-//! How a GPU's blocks share a call's work. `cuda/schedule` is the device's side, and `work.cuh` there defines the words.
+//! The host's side of the tile scheduler. `cuda/schedule` is the device's side, and `work.cuh` there defines the terms.
 
 mod preparation;
 mod strategy;
 mod tiling;
-mod walk;
+mod trace;
 mod work;
 
 pub(crate) use preparation::Preparation;
-pub(crate) use strategy::{Strategy, Streamed};
+pub(crate) use strategy::{SplitKv, Strategy};
 pub(crate) use tiling::Tiling;
-pub(crate) use walk::walk;
-pub use walk::{Unit, Walk};
-pub(crate) use work::{StreamK, Work};
+pub(crate) use trace::trace;
+pub use trace::{Trace, TracedItem};
+pub(crate) use work::{Partials, StreamK, Work};

@@ -1,4 +1,4 @@
-//! The launches that may come before attention: one that classes the masks, and one that sorts the slots.
+//! The launches that may come before attention: one that classes the masks, and one that sorts the row tiles.
 
 use std::sync::Arc;
 
@@ -10,13 +10,13 @@ use flashcore_runtime::{Mistake, Result, Run, apply, device_struct};
 use super::strategy::Strategy;
 use super::tiling::Tiling;
 use super::work::{
-    CHUNK_SLOTS, Work, WorkspaceLayout, classes_dense_mask, distinct_slots, keys_in_l2, members_per_kv_head,
+    CHUNK_CAPACITY, Work, WorkspaceLayout, class_rows, classes_dense_mask, head_tiles_per_kv_head, keys_in_l2,
 };
 use crate::gpu::{DeviceMasks, FILES};
 use crate::problem::{Call, Problem};
 
 const CLASSIFY_THREADS: usize = 256;
-/// The device numbers tiles, and the steps of all slots, in 31 bits.
+/// The device numbers tiles, and the steps of all row tiles, in 31 bits.
 const MOST_ITEMS: usize = 1 << 30;
 
 #[apply(device_struct)]
@@ -31,10 +31,11 @@ struct ClassifyParams {
 #[apply(device_struct)]
 struct OrderParams {
     work: Work,
-    slots: u32,
+    class_rows: u32,
     blocks: u32,
     l2_keys: u32,
-    members_per_kv_head: u32,
+    head_tiles_per_kv_head: u32,
+    may_halve: u32,
 }
 
 /// All that a plan keeps for scheduling its runs.
@@ -59,7 +60,7 @@ fn order_source(problem: &Problem, tiling: &Tiling) -> Option<Source> {
     if !tiling.sorts || !may_be_needed {
         return None;
     }
-    Some(tiling.configure(Source::new::<OrderParams>("order_tiles", FILES, CHUNK_SLOTS, 0), problem))
+    Some(tiling.configure(Source::new::<OrderParams>("order_tiles", FILES, CHUNK_CAPACITY, 0), problem))
 }
 
 impl Preparation {
@@ -82,7 +83,7 @@ impl Preparation {
         self.layout.bytes
     }
 
-    /// Decides how to deal the call's tiles, and queues the launches that this needs.
+    /// Decides how to schedule the call's tiles, and queues the launches that this needs.
     ///
     /// # Safety
     /// It was made for a problem that admits the call's, and `run` has its workspace and the call's GPU.
@@ -102,10 +103,11 @@ impl Preparation {
         if let Some(order) = self.order.as_ref().filter(|_| strategy.is_sorted) {
             let params = OrderParams {
                 work,
-                slots: distinct_slots(call, &self.tiling) as u32,
+                class_rows: class_rows(call, &self.tiling) as u32,
                 blocks: self.tiling.resident_blocks(&self.specs) as u32,
                 l2_keys: keys_in_l2(&call.problem, &self.specs) as u32,
-                members_per_kv_head: members_per_kv_head(&call.problem, &self.tiling) as u32,
+                head_tiles_per_kv_head: head_tiles_per_kv_head(&call.problem, &self.tiling) as u32,
+                may_halve: (self.tiling.half_positions(&call.problem) > 0).into(),
             };
             // SAFETY: the caller's promise.
             unsafe { order.launch(run.stream, work.order.chunk_count as usize, &params) }?;
@@ -117,7 +119,7 @@ impl Preparation {
     /// As for [`Self::queue`], which made `work`.
     unsafe fn queue_classify(&self, classify: &Function, run: &Run, call: &Call, work: Work) -> Result<()> {
         let steps = work.class_stride as usize;
-        let count = distinct_slots(call, &self.tiling).saturating_mul(steps);
+        let count = class_rows(call, &self.tiling).saturating_mul(steps);
         if count > MOST_ITEMS {
             return Err(invalid(Mistake::Shape, "mask", "at most 2^30 pairs of a query tile and a key tile", count));
         }

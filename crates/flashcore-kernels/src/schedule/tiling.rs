@@ -6,14 +6,16 @@ use flashcore_runtime::cuda::Specs;
 use crate::gpu::DeviceBatch;
 use crate::problem::Problem;
 
-/// Packed heads must fill this share of a tile's rows, unless there are too few queries to fill one anyway.
+/// Packed heads must fill this much of a tile's rows, unless there are too few queries to fill one anyway.
 const LEAST_FILL: f64 = 0.93;
 /// A sequence of at most this many queries is decoding, with or without draft tokens.
 pub(super) const DECODED_QUERIES: usize = 16;
-/// With this many keys for each query, tiles are so few and so long that cutting them may pay.
-const KEYS_PER_QUERY_TO_STREAM: usize = 4;
-/// Tiles of at most this many keys are never worth the launch that merges their parts.
-const TOO_FEW_KEYS_TO_STREAM: usize = 256;
+/// With this many keys for each query, tiles are so few and so long that split-KV may pay.
+const KEYS_PER_QUERY_TO_SPLIT: usize = 4;
+/// Tiles of at most this many keys are never worth combining from splits.
+const TOO_FEW_KEYS_TO_SPLIT: usize = 256;
+/// The rows of one `wgmma`. A consumer warpgroup whose rows a tile does not reach stays idle.
+const WARPGROUP_ROWS: usize = 64;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) struct Tiling {
@@ -37,11 +39,11 @@ pub(crate) struct Tiling {
     pub packed_heads: usize,
     /// Whether a launch before it classes the tiles by their masks.
     pub classes_masks: bool,
-    /// Whether it can take slots in the order of their real lengths.
+    /// Whether it can take row tiles in the order of their real lengths.
     pub sorts: bool,
-    /// Whether it can cut tiles' keys into shares. Each run decides if it does.
+    /// Whether it can split tiles' keys by stream-K. Each run decides if it does.
     pub split_kv: bool,
-    /// The shares of a stream for each resident block. It is not compiled in.
+    /// The stream-K ranges for each resident block. It is not compiled in.
     pub ranges_per_block: f64,
     /// Whether its launches may start while the one before them ends.
     pub pdl: bool,
@@ -64,7 +66,7 @@ impl Tiling {
             packed_heads: packed_heads(problem, rows),
             classes_masks: skips_by_masks(problem),
             sorts: problem.is_ragged() || skips_by_masks(problem),
-            split_kv: may_stream(problem),
+            split_kv: may_split_kv(problem),
             ranges_per_block: 1.0,
             pdl: specs.has_pdl(),
         }
@@ -75,6 +77,33 @@ impl Tiling {
         if self.selects { 1 } else { self.rows / self.packed_heads }
     }
 
+    /// The rows that the first tile of a sequence with this many queries has.
+    pub fn rows_of(&self, queries: usize) -> usize {
+        queries.min(self.positions()) * self.packed_heads
+    }
+
+    /// Whether a tile with fewer rows takes less time, since consumer warpgroups without rows stay idle.
+    pub fn idles_warpgroups(&self) -> bool {
+        self.persistent && self.rows > WARPGROUP_ROWS && self.column_slices == 1 && self.cluster_size() == 1
+    }
+
+    /// The warpgroups that hold this many queries of a tile.
+    pub fn warpgroups_of(&self, queries: usize) -> usize {
+        self.rows_of(queries).div_ceil(WARPGROUP_ROWS)
+    }
+
+    /// The queries of a halved tile's first half, which is zero if tiles cannot be halved.
+    pub fn half_positions(&self, problem: &Problem) -> usize {
+        // Which tiles are halved depends on the rest of the batch.
+        if !self.idles_warpgroups() || self.selects || problem.batch_invariant {
+            return 0;
+        }
+        let warpgroups = self.rows / WARPGROUP_ROWS;
+        let first = warpgroups.div_ceil(2) * WARPGROUP_ROWS / self.packed_heads;
+        let second_fits = self.warpgroups_of(self.positions() - first) <= warpgroups / 2;
+        if second_fits { first } else { 0 }
+    }
+
     pub fn head_groups(&self, problem: &Problem) -> usize {
         problem.query_heads / self.packed_heads
     }
@@ -83,12 +112,12 @@ impl Tiling {
         problem.storage.value_dim.div_ceil(self.value_columns)
     }
 
-    /// The tiles of one slot.
-    pub fn members(&self, problem: &Problem) -> usize {
+    /// The tiles that have the same queries' positions.
+    pub fn head_tiles(&self, problem: &Problem) -> usize {
         self.head_groups(problem) * self.value_slices(problem)
     }
 
-    /// The slots of one sequence, or of all in a packed batch.
+    /// The row tiles that one sequence has room for, or all in a packed batch.
     pub fn row_tiles(&self, problem: &Problem) -> usize {
         let sizes = &problem.sizes;
         if problem.storage.packed_queries {
@@ -97,9 +126,30 @@ impl Tiling {
         sizes.query_rows.div_ceil(self.positions()).next_multiple_of(self.cluster_blocks)
     }
 
-    /// The slots of all sequences.
+    /// The row tiles of all sequences.
     pub fn total_row_tiles(&self, problem: &Problem) -> usize {
         self.row_tiles(problem).saturating_mul(problem.query_batches())
+    }
+
+    /// The work tiles that the call has room for.
+    pub fn tiles(&self, problem: &Problem) -> usize {
+        self.total_row_tiles(problem).saturating_mul(self.head_tiles(problem))
+    }
+
+    /// The steps of one row tile of a typical sequence.
+    pub fn typical_steps(&self, problem: &Problem, row_tile: usize) -> usize {
+        let keys = problem.typical_keys();
+        if self.selects {
+            return keys.div_ceil(self.keys);
+        }
+        let queries = problem.typical_queries();
+        let [before, after] = problem.scoring.window.map(|side| side.unwrap_or(keys + queries) as i64);
+        let shift = if problem.scoring.bottom_right { keys as i64 - queries as i64 } else { 0 };
+        let first_query = row_tile * self.positions();
+        let end_query = queries.min(first_query + self.positions());
+        let first_key = (first_query as i64 + shift - before).max(0) as usize;
+        let end_key = (end_query as i64 + shift + after).clamp(0, keys as i64) as usize;
+        end_key.div_ceil(self.keys).saturating_sub(first_key / self.keys)
     }
 
     /// The blocks that share their loads, for either reason.
@@ -131,11 +181,12 @@ impl Tiling {
             .with_pdl(self.pdl)
     }
 
-    /// As [`Self::configure`], for a kernel that takes its tiles from `scheduler.cuh`.
+    /// As [`Self::configure`], for a kernel that takes its tiles from `tile_scheduler.cuh`.
     pub fn configure_scheduler(&self, source: Source, problem: &Problem) -> Source {
         self.configure(source, problem)
             .set("persistent", self.persistent)
             .set("sorts", self.sorts)
+            .set("half_positions", self.half_positions(problem))
             .set("blocks_per_tile", self.blocks_per_tile)
             .with_cluster(self.cluster_size())
     }
@@ -156,15 +207,15 @@ fn packed_heads(problem: &Problem, rows: usize) -> usize {
     (1..=group.min(rows)).rfind(suits).unwrap_or(1)
 }
 
-fn may_stream(problem: &Problem) -> bool {
+fn may_split_kv(problem: &Problem) -> bool {
     let sizes = &problem.sizes;
-    // Where a tile is cut depends on the rest of the batch.
+    // Where a tile is split depends on the rest of the batch.
     if problem.batch_invariant {
         return false;
     }
     // Packed queries over a cache are a server's step, in which any sequence may be decoding.
     let is_serving = problem.storage.packed_queries && problem.storage.has_kv_lens;
     let keys = problem.selected_keys.unwrap_or(sizes.max_keys);
-    let has_long_tiles = keys > TOO_FEW_KEYS_TO_STREAM && keys >= KEYS_PER_QUERY_TO_STREAM * sizes.query_rows;
+    let has_long_tiles = keys > TOO_FEW_KEYS_TO_SPLIT && keys >= KEYS_PER_QUERY_TO_SPLIT * sizes.query_rows;
     is_serving || has_long_tiles
 }

@@ -1,55 +1,81 @@
 //! The host's side of `work.cuh`, and where its arrays lie in the workspace.
 
-use flashcore_runtime::cuda::{Divisor, Operand, Specs};
+use flashcore_runtime::cuda::{Divisor, Operand, Specs, semaphore_tag};
 use flashcore_runtime::{Run, View, apply, device_struct};
 
-use super::strategy::{Strategy, Streamed};
+use super::strategy::{Halving, SEMAPHORES_PER_RANGE, SplitKv, Strategy};
 use super::tiling::Tiling;
 use crate::gpu::DeviceBatch;
 use crate::problem::{Call, Problem};
 
-/// The slots that one block of `order_tiles.cu` sorts.
-pub(super) const CHUNK_SLOTS: usize = 1024;
-/// The share of L2 that a section's K and V may take. The rest goes to Q, the output and the section before.
-const L2_SHARE: f64 = 0.6;
-/// A section holds at least this many times its longest tile for each block, or that tile could start too late.
-const LEAST_SECTION_DEPTH: usize = 3;
+/// The row tiles that one block of `order_tiles.cu` sorts.
+pub(super) const CHUNK_CAPACITY: usize = 1024;
+/// How much of L2 a swizzle group's K and V may take. The rest goes to Q, the output and the group before.
+const L2_FRACTION: f64 = 0.6;
+/// A swizzle group holds at least this many times its longest tile for each block, or that tile could start too late.
+const LEAST_GROUP_DEPTH: usize = 3;
 
 const ALIGNMENT: usize = 16;
-const CHUNK_BYTES: usize = 8;
+const CHUNK_BYTES: usize = 16;
 const ENTRY_BYTES: usize = 16;
-const PART_BYTES: usize = 32;
+const SPLIT_INFO_BYTES: usize = 32;
 
 #[derive(Clone, Copy)]
 #[apply(device_struct)]
-struct Sections {
+struct L2Swizzle {
     first_size: Divisor,
     size: Divisor,
-    first_units: u32,
-    units: Divisor,
+    first_tiles: u32,
+    tiles: Divisor,
 }
 
 #[derive(Clone, Copy, Default)]
 #[apply(device_struct)]
-pub(super) struct Order {
-    tickets: u64,
+pub(super) struct LptOrder {
+    tile_counter: u64,
     chunks: u64,
     entries: u64,
     pub chunk_count: u32,
-    chunk_slots: u32,
+    chunk_capacity: u32,
 }
 
 #[derive(Clone, Copy)]
 #[apply(device_struct)]
 pub(crate) struct StreamK {
-    parts: u64,
     values: u64,
     lse: u64,
-    shares: u32,
+    semaphores: u64,
+    split_infos: u64,
+    row_splits: u64,
+    semaphore_tag: u64,
+    ranges: u32,
     split_rows: u32,
     most_queries: i32,
-    cut_steps: u32,
-    cuts_alike: u32,
+    split_cost: u32,
+    aligns_splits: u32,
+}
+
+/// `Partials` in `partials.cuh`.
+#[derive(Clone, Copy)]
+#[apply(device_struct)]
+pub(crate) struct Partials {
+    values: u64,
+    lse: u64,
+    rows: u32,
+    columns: u32,
+}
+
+impl StreamK {
+    /// The blocks of `combine_splits.cu` that must follow the attention kernel. There may be none.
+    pub fn combining_blocks(&self) -> usize {
+        if self.split_infos == 0 { 0 } else { 2 * self.ranges as usize }
+    }
+
+    /// Leaves the splits to the caller, who finds each row's in the table of `RowSplits` at `row_splits`.
+    pub fn defer_combine(&mut self, tiling: &Tiling, row_splits: u64) -> Partials {
+        *self = Self { semaphores: 0, split_infos: 0, row_splits, ..*self };
+        Partials { values: self.values, lse: self.lse, rows: self.split_rows, columns: tiling.value_columns as u32 }
+    }
 }
 
 #[derive(Clone, Copy)]
@@ -76,45 +102,47 @@ pub(crate) struct Work {
     pub(super) class_stride: u32,
     row_tiles: Divisor,
     total_row_tiles: Divisor,
-    heads_have_slots: u32,
+    classes_differ_by_head: u32,
     head_groups: Divisor,
     heads_per_kv_head: Divisor,
-    whole_tiles: u32,
-    sections: Sections,
-    snakes: u32,
-    last_section: u32,
-    pub(super) order: Order,
+    static_items: u32,
+    swizzle: L2Swizzle,
+    halving: Halving,
+    rotation: u32,
+    zigzags: u32,
+    last_group: u32,
+    pub(super) order: LptOrder,
     pub stream_k: StreamK,
 }
 
 /// Offsets in the workspace, with room for a plan's largest problem.
 #[derive(Clone, Copy)]
 pub(crate) struct WorkspaceLayout {
-    tickets: usize,
+    tile_counter: usize,
     chunks: usize,
     entries: usize,
     classes: usize,
-    parts: usize,
-    part_lse: usize,
-    part_values: usize,
+    semaphores: usize,
+    split_infos: usize,
+    partial_lse: usize,
+    partial_values: usize,
     pub bytes: usize,
 }
 
 impl WorkspaceLayout {
     pub fn new(problem: &Problem, tiling: &Tiling, specs: &Specs) -> Self {
         let mask_heads = if problem.scoring.block_mask.is_some() { tiling.head_groups(problem) } else { 1 };
-        let slots = tiling.total_row_tiles(problem).saturating_mul(mask_heads);
-        let chunks = if tiling.sorts { slots.div_ceil(CHUNK_SLOTS) } else { 0 };
-        let classed_slots = if tiling.classes_masks { slots } else { 0 };
-        let mut shares = 0;
-        let mut split_rows = 0;
+        let class_rows = tiling.total_row_tiles(problem).saturating_mul(mask_heads);
+        let chunks = if tiling.sorts { class_rows.div_ceil(CHUNK_CAPACITY) } else { 0 };
+        let mut ranges = 0;
+        let mut partial_rows = 0;
         if tiling.split_kv {
-            shares = tiling.shares_alone(specs);
-            split_rows = 2 * shares * rows_of_part(tiling, problem.sizes.query_rows);
+            ranges = tiling.ranges_alone(specs);
+            partial_rows = 2 * ranges * tiling.rows_of(problem.sizes.query_rows);
         }
         if tiling.split_kv && problem.storage.packed_queries {
-            shares = tiling.shares_among_tiles(specs);
-            split_rows = split_rows.max(2 * shares * rows_of_part(tiling, tiling.thin_queries()));
+            ranges = tiling.ranges_among_tiles(specs);
+            partial_rows = partial_rows.max(2 * ranges * tiling.rows_of(tiling.decoding_queries()));
         }
 
         let mut bytes = 0_usize;
@@ -126,23 +154,20 @@ impl WorkspaceLayout {
         };
         Self {
             // First, so that their lines are whole.
-            part_values: place(split_rows, tiling.value_columns * size_of::<f32>()),
-            part_lse: place(split_rows, size_of::<f32>()),
-            parts: place(2 * shares, PART_BYTES),
-            tickets: place(chunks.min(1), size_of::<u32>()),
+            partial_values: place(partial_rows, tiling.value_columns * size_of::<f32>()),
+            partial_lse: place(partial_rows, size_of::<f32>()),
+            split_infos: place(2 * ranges, SPLIT_INFO_BYTES),
+            semaphores: place(ranges * SEMAPHORES_PER_RANGE, size_of::<u64>()),
+            tile_counter: place(chunks.min(1), size_of::<u32>()),
             chunks: place(chunks, CHUNK_BYTES),
-            entries: place(if tiling.sorts { slots + chunks } else { 0 }, ENTRY_BYTES),
-            classes: place(classed_slots, class_stride(problem, tiling)),
+            entries: place(if tiling.sorts { class_rows + chunks } else { 0 }, ENTRY_BYTES),
+            classes: place(if tiling.classes_masks { class_rows } else { 0 }, class_stride(problem, tiling)),
             bytes,
         }
     }
 }
 
-fn rows_of_part(tiling: &Tiling, queries: usize) -> usize {
-    queries.min(tiling.positions()) * tiling.packed_heads
-}
-
-/// A slot's classes are read sixteen at a time.
+/// A row tile's classes are read sixteen at a time.
 fn class_stride(problem: &Problem, tiling: &Tiling) -> usize {
     problem.sizes.max_keys.div_ceil(tiling.keys).max(1).next_multiple_of(ALIGNMENT)
 }
@@ -156,20 +181,20 @@ pub(super) fn classes_dense_mask(call: &Call, tiling: &Tiling) -> bool {
     call.mask.is_some_and(|mask| !differs_between_heads(&mask)) && Strategy::classes_dense_mask(&call.problem, tiling)
 }
 
-/// The slots that are classed and sorted: those of all sequences, for each group of heads if heads have their own masks.
-pub(super) fn distinct_slots(call: &Call, tiling: &Tiling) -> usize {
-    let heads_have_slots = call.block_mask.iter().chain(&call.full_blocks).any(differs_between_heads);
-    tiling.total_row_tiles(&call.problem) * if heads_have_slots { tiling.head_groups(&call.problem) } else { 1 }
+/// The row tiles that are classed and sorted: those of all sequences, for each group of heads if heads have their own masks.
+pub(super) fn class_rows(call: &Call, tiling: &Tiling) -> usize {
+    let differ_by_head = call.block_mask.iter().chain(&call.full_blocks).any(differs_between_heads);
+    tiling.total_row_tiles(&call.problem) * if differ_by_head { tiling.head_groups(&call.problem) } else { 1 }
 }
 
-/// The keys of one KV head that a section may have.
+/// The keys of one KV head that a swizzle group may have.
 pub(super) fn keys_in_l2(problem: &Problem, specs: &Specs) -> usize {
-    (L2_SHARE * specs.l2_bytes as f64) as usize / problem.storage.key_bytes()
+    (L2_FRACTION * specs.l2_bytes as f64) as usize / problem.storage.key_bytes()
 }
 
-/// The members of a slot that read the same keys.
-pub(super) fn members_per_kv_head(problem: &Problem, tiling: &Tiling) -> usize {
-    (tiling.members(problem) / problem.storage.kv_heads).max(1)
+/// The head tiles that read the same keys.
+pub(super) fn head_tiles_per_kv_head(problem: &Problem, tiling: &Tiling) -> usize {
+    (tiling.head_tiles(problem) / problem.storage.kv_heads).max(1)
 }
 
 impl Work {
@@ -184,37 +209,26 @@ impl Work {
         let problem = &call.problem;
         let address = |offset: usize| run.workspace + offset as u64;
         let has_classes = call.block_mask.is_some() || classes_dense_mask(call, tiling);
-        let slots = tiling.total_row_tiles(problem);
-        let distinct_slots = distinct_slots(call, tiling);
-        let mut order = Order::default();
+        let row_tiles = tiling.row_tiles(problem);
+        let total_row_tiles = tiling.total_row_tiles(problem);
+        let class_rows = class_rows(call, tiling);
+        let mut order = LptOrder::default();
         if strategy.is_sorted {
-            let chunk_count = distinct_slots.div_ceil(CHUNK_SLOTS);
-            order = Order {
-                tickets: address(layout.tickets),
+            let chunk_count = class_rows.div_ceil(CHUNK_CAPACITY);
+            order = LptOrder {
+                tile_counter: address(layout.tile_counter),
                 chunks: address(layout.chunks),
                 entries: address(layout.entries),
                 chunk_count: chunk_count as u32,
-                chunk_slots: distinct_slots.div_ceil(chunk_count) as u32,
+                chunk_capacity: class_rows.div_ceil(chunk_count) as u32,
             };
         }
         let [left, right] = problem.scoring.window.map(|side| side.unwrap_or(0) as u32);
         // Only a window to the right makes later rows' tiles longer.
         let lengths_differ = problem.scoring.window[1].is_some() && !problem.storage.packed_queries;
-        // Where slots are not sorted on the device, the members of all sequences go in one row.
-        let members = (tiling.members(problem) * problem.query_batches()).max(1);
-        let section_size = if lengths_differ { section_size(problem, tiling, specs, members) } else { 1 };
-        let readers_of_keys =
-            problem.typical_queries().div_ceil(tiling.positions()) * members_per_kv_head(problem, tiling);
-        let stream_k = StreamK {
-            parts: address(layout.parts),
-            values: address(layout.part_values),
-            lse: address(layout.part_lse),
-            shares: strategy.shares as u32,
-            split_rows: rows_of_part(tiling, strategy.streamed_queries) as u32,
-            most_queries: if strategy.streamed == Streamed::None { -1 } else { strategy.streamed_queries as i32 },
-            cut_steps: strategy.cut_steps as u32,
-            cuts_alike: (strategy.streamed == Streamed::All && readers_of_keys > 1).into(),
-        };
+        // A static schedule swizzles the head tiles of all sequences together.
+        let head_tiles = (tiling.head_tiles(problem) * problem.query_batches()).max(1);
+        let swizzle_size = if lengths_differ { swizzle_size(problem, tiling, specs, head_tiles) } else { 1 };
         Self {
             batch: DeviceBatch::of(&call.batch, run.fault_word),
             window: Window { left, right },
@@ -224,39 +238,73 @@ impl Work {
             },
             classes: if has_classes { address(layout.classes) } else { 0 },
             class_stride: class_stride(problem, tiling) as u32,
-            row_tiles: Divisor::new(tiling.row_tiles(problem)),
-            total_row_tiles: Divisor::new(slots),
-            heads_have_slots: (distinct_slots > slots).into(),
+            row_tiles: Divisor::new(row_tiles),
+            total_row_tiles: Divisor::new(total_row_tiles),
+            classes_differ_by_head: (class_rows > total_row_tiles).into(),
             head_groups: Divisor::new(tiling.head_groups(problem)),
             heads_per_kv_head: Divisor::new(problem.group()),
-            whole_tiles: strategy.whole_tiles as u32,
-            sections: Sections::new(members, section_size, tiling.row_tiles(problem)),
-            snakes: (lengths_differ && tiling.persistent).into(),
-            last_section: (members.div_ceil(section_size) - 1) as u32,
+            static_items: strategy.whole_tiles as u32 + strategy.halving.count,
+            swizzle: L2Swizzle::new(head_tiles, swizzle_size, row_tiles),
+            halving: strategy.halving,
+            rotation: rotation(problem, tiling, strategy) as u32,
+            zigzags: (lengths_differ && tiling.persistent).into(),
+            last_group: (head_tiles.div_ceil(swizzle_size) - 1) as u32,
             order,
-            stream_k,
+            stream_k: StreamK::new(problem, tiling, strategy, layout, run.workspace),
         }
     }
 }
 
-/// The members of a section of causal tiles.
-fn section_size(problem: &Problem, tiling: &Tiling, specs: &Specs, members: usize) -> usize {
-    let fit_l2 = keys_in_l2(problem, specs) / problem.sizes.max_keys.max(1) * members_per_kv_head(problem, tiling);
-    // A causal tile is half as long as the longest, on average.
-    let deep_enough =
-        (2 * LEAST_SECTION_DEPTH * tiling.resident_blocks(specs)).div_ceil(tiling.row_tiles(problem).max(1));
-    // Sections of one size leave no small one, whose long tiles would have no short ones to go with.
-    members.div_ceil((members / fit_l2.max(deep_enough)).max(1))
+impl StreamK {
+    fn new(problem: &Problem, tiling: &Tiling, strategy: &Strategy, layout: &WorkspaceLayout, workspace: u64) -> Self {
+        let address = |offset: usize| workspace + offset as u64;
+        let in_kernel = strategy.combines_in_kernel(problem, tiling);
+        let readers_of_keys =
+            problem.typical_queries().div_ceil(tiling.positions()) * head_tiles_per_kv_head(problem, tiling);
+        Self {
+            values: address(layout.partial_values),
+            lse: address(layout.partial_lse),
+            semaphores: if in_kernel { address(layout.semaphores) } else { 0 },
+            split_infos: if in_kernel { 0 } else { address(layout.split_infos) },
+            row_splits: 0,
+            semaphore_tag: if in_kernel { semaphore_tag() } else { 0 },
+            ranges: strategy.ranges as u32,
+            split_rows: tiling.rows_of(strategy.split_queries) as u32,
+            most_queries: if strategy.split_kv == SplitKv::None { -1 } else { strategy.split_queries as i32 },
+            split_cost: strategy.split_cost as u32,
+            aligns_splits: (strategy.split_kv == SplitKv::All && readers_of_keys > 1).into(),
+        }
+    }
 }
 
-impl Sections {
-    fn new(members: usize, size: usize, row_tiles: usize) -> Self {
-        let first_size = members % size;
+/// How far each wave of a static schedule is rotated against the one before. A block's row tile then advances by one with
+/// each wave. Without that, if the row tiles divide the blocks, the same blocks would get the short last one every time.
+fn rotation(problem: &Problem, tiling: &Tiling, strategy: &Strategy) -> usize {
+    let row_tiles = tiling.row_tiles(problem);
+    if !tiling.idles_warpgroups() || !(2..strategy.blocks).contains(&row_tiles) {
+        return 0;
+    }
+    (row_tiles + 1 - strategy.blocks % row_tiles) % row_tiles
+}
+
+/// The head tiles in a swizzle group of causal tiles.
+fn swizzle_size(problem: &Problem, tiling: &Tiling, specs: &Specs, head_tiles: usize) -> usize {
+    let fit_l2 = keys_in_l2(problem, specs) / problem.sizes.max_keys.max(1) * head_tiles_per_kv_head(problem, tiling);
+    // A causal tile is half as long as the longest, on average.
+    let deep_enough =
+        (2 * LEAST_GROUP_DEPTH * tiling.resident_blocks(specs)).div_ceil(tiling.row_tiles(problem).max(1));
+    // Groups of one size leave no small one, whose long tiles would have no short ones to go with.
+    head_tiles.div_ceil((head_tiles / fit_l2.max(deep_enough)).max(1))
+}
+
+impl L2Swizzle {
+    fn new(head_tiles: usize, size: usize, row_tiles: usize) -> Self {
+        let first_size = head_tiles % size;
         Self {
             first_size: Divisor::new(first_size),
             size: Divisor::new(size),
-            first_units: (first_size * row_tiles) as u32,
-            units: Divisor::new(size * row_tiles),
+            first_tiles: (first_size * row_tiles) as u32,
+            tiles: Divisor::new(size * row_tiles),
         }
     }
 }

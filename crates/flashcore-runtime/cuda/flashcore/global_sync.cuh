@@ -1,25 +1,57 @@
-// Counters in global memory by which blocks hand data to each other. A block may only wait for one that is running.
+// Semaphores in global memory by which blocks hand data to each other. A block may only wait for one that is running.
 #pragma once
 #include "flashcore/common.cuh"
 
-// Waits until the counter has reached `count`. What those who raised it had written before is then visible.
-inline void semaphore_wait(const u32* counter, u32 count) {
+// Waits until the semaphore has reached `count`. What those who raised it had written before is then visible.
+inline void semaphore_wait(const u32* semaphore, u32 count) {
     u32 seen;
     do {
-        asm volatile("ld.acquire.gpu.global.u32 %0, [%1];" : "=r"(seen) : "l"(counter) : "memory");
+        asm volatile("ld.acquire.gpu.global.u32 %0, [%1];" : "=r"(seen) : "l"(semaphore) : "memory");
     } while (seen < count);
 }
 
 // Adds one, and publishes what this thread, and those that it has synchronised with, wrote before.
-inline void semaphore_release(u32* counter) { asm volatile("red.release.gpu.global.add.u32 [%0], 1;" :: "l"(counter) : "memory"); }
+inline void semaphore_release(u32* semaphore) { asm volatile("red.release.gpu.global.add.u32 [%0], 1;" :: "l"(semaphore) : "memory"); }
 
 // By a whole warp. True for the last of `warps` to get here, which then sees all that they wrote before.
-inline bool is_last_to_arrive(u32* counter, u32 warps) {
+inline bool is_last_to_arrive(u32* semaphore, u32 warps) {
     u32 earlier = 0;
     __syncwarp();
-    if (lane_index() == 0) asm volatile("atom.acq_rel.gpu.global.add.u32 %0, [%1], 1;" : "=r"(earlier) : "l"(counter) : "memory");
+    if (lane_index() == 0) asm volatile("atom.acq_rel.gpu.global.add.u32 %0, [%1], 1;" : "=r"(earlier) : "l"(semaphore) : "memory");
     __syncwarp();
     return uniform(earlier) + 1 == warps;
+}
+
+// A tagged semaphore counts in this many low bits, and has its tag above them. `semaphore.rs` draws the tag.
+constexpr int tagged_count_bits = 10;
+
+// The same for a semaphore that nothing has zeroed, which spares a launch or a memset. It needs no waiting.
+//
+// Each run draws a random tag of 54 bits, and a word without that tag counts as zero. Whoever finds such a word replaces it
+// by the tag and arrives again. The last to arrive clears the word, so a graph can replay the launch with the same tag, and
+// no workspace is left holding one. Other contents equal the tag by a chance of 2^-54.
+inline bool is_last_to_arrive(u64* semaphore, u64 tag, u32 warps) {
+    const auto has_tag = [&](u64 word) { return (word ^ tag) >> tagged_count_bits == 0; };
+    bool is_last = false;
+    __syncwarp();
+    if (lane_index() == 0) {
+        u64 word;
+        NO_UNROLL
+        while (true) {
+            asm volatile("atom.acq_rel.gpu.global.add.u64 %0, [%1], 1;" : "=l"(word) : "l"(semaphore) : "memory");
+            if (has_tag(word)) break;
+            // Each other warp changes an untagged word at most once, so this fails fewer than `warps` times.
+            NO_UNROLL
+            for (++word; !has_tag(word);) {
+                const u64 found = atomicCAS(semaphore, word, tag);
+                word = found == word ? tag : found;
+            }
+        }
+        is_last = word + 1 == tag + warps;
+        if (is_last) *semaphore = 0;
+    }
+    __syncwarp();
+    return uniform(is_last);
 }
 
 // For what another block wrote during this launch, and no other thread of this block will read.

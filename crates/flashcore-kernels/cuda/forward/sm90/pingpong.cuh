@@ -1,6 +1,7 @@
 // What consumers of 64 rows each do alike, whatever their products' type: they take tiles, and turns on the tensor cores.
 #pragma once
 #include "flashcore/wgmma.cuh"
+#include "forward/combine.cuh"
 #include "forward/sm90/shared.cuh"
 #include "forward/softmax.cuh"
 
@@ -94,6 +95,7 @@ template <auto ComputeTile> INLINE inline void consume(const Params& params, Sha
         } else {
             let_tile_pass(params.work, shared, *tile);
         }
+        combine_if_last<consumer_warps>(params.work.stream_k, params.results, *tile, warp, [] { named_barrier_sync<128 * consumers>(clearing_barrier); });
         shared.release_tile();
     }
     if (consumer == 0) all_turns.wait();

@@ -1,22 +1,30 @@
 //! A model of what a tiling costs, in an SM's cycles. It ranks configurations, and is no prediction of a time.
+//!
+//! Its constants are fitted to times that others have published for an H100 SXM, counted at 1.755 GHz. `sm90/cost.rs` has
+//! the fit of a step, and a test of both against FlashAttention-3's table.
 
 use flashcore_runtime::cuda::Specs;
 
 use crate::problem::{Problem, Sizes};
-use crate::schedule::{Strategy, Streamed, Tiling};
+use crate::schedule::{SplitKv, Strategy, Tiling};
 
-/// What one SM can draw from L2 and memory, in bytes a cycle, when all do.
-const BYTES_PER_CYCLE: f64 = 24.0;
-/// Keys that another tile has read come from L2, which is this many times faster.
-const L2_SPEEDUP: f64 = 2.0;
-/// Loads never hide all of the arithmetic, so a tile of idle rows is not free.
-const EXPOSED_ARITHMETIC: f64 = 0.25;
-/// A tile's first loads and its epilogue, when nothing hides them.
-const TILE_OVERHEAD: f64 = 2000.0;
-/// The launch that merges parts, which starts while attention ends.
-const MERGE_OVERHEAD: f64 = 3000.0;
-/// Dealing unequal tiles longest first leaves the SMs about this share of a mean tile apart.
+/// What one of 132 SMs draws from memory when all do, in bytes a cycle: the 3.0 TB/s of FlashMLA's decoding.
+const MEMORY_BYTES_PER_CYCLE: f64 = 13.0;
+/// The same for keys that another tile has brought into L2. FlashAttention-3 draws 26.5 at D=256 and is not bound by it.
+const L2_BYTES_PER_CYCLE: f64 = 32.0;
+/// Where loads bound a step they still do not hide all of its arithmetic, so idle rows are not free. This is an estimate.
+const EXPOSED_ARITHMETIC: f64 = 0.15;
+/// A tile's prologue and epilogue take a latency, which other blocks or a persistent block's next loads help to hide, and
+/// move its Q and its output. FlashAttention-3's times at 512 and 16k tokens give about 2,600 cycles for a tile of 192 rows
+/// at D=64, and for 128 rows 4,400 at D=128 and 9,800 at D=256.
+const TILE_LATENCY: f64 = 1000.0;
+const TILE_BYTES_PER_CYCLE: f64 = 17.0;
+/// Combining the splits, in the kernel or by a launch that starts while attention ends. This is an estimate.
+const COMBINE_CYCLES: f64 = 3000.0;
+/// LPT order leaves the SMs about this much of a mean tile apart.
 const RAGGED_END: f64 = 0.25;
+/// The time of a halved tile's longer half, as a fraction of the tile's. A lone warpgroup hides less of its softmax.
+const HALVED_TILE: f64 = 0.68;
 
 /// What masking adds where a tile meets a side of its window, in steps.
 const EDGE_STEPS: f64 = 0.4;
@@ -39,50 +47,63 @@ pub(super) fn cycles(problem: &Problem, tiling: &Tiling, specs: &Specs, step: &S
     // A batch-invariant kernel must not depend on the sizes.
     let problem = &Problem { sizes: if problem.batch_invariant { LARGE_SIZES } else { problem.sizes }, ..*problem };
     let row_tiles = problem.typical_queries().div_ceil(tiling.positions());
-    let tiles = row_tiles as f64 * problem.sizes.sequences as f64 * tiling.members(problem) as f64;
-    let tiles_per_sm = tiles * tiling.blocks_per_tile as f64 / specs.multiprocessors as f64;
+    let tiles = row_tiles as f64 * problem.sizes.sequences as f64 * tiling.head_tiles(problem) as f64;
+    let waves = tiles * tiling.blocks_per_tile as f64 / specs.multiprocessors as f64;
     let [steps, longest_steps] = mean_and_longest_steps(problem, tiling, row_tiles);
-
-    let storage = &problem.storage;
-    // Only a team takes the values of a latent cache from its keys.
-    let value_columns = if storage.latent && tiling.column_slices > 1 { 0 } else { tiling.value_columns };
-    let step_bytes = tiling.keys * (storage.head_dim + value_columns) * storage.cache.size();
-    let keys_are_reused = problem.typical_queries() * problem.group() > tiling.rows / tiling.blocks_per_tile;
-    let loading = step_bytes as f64 / BYTES_PER_CYCLE / if keys_are_reused { L2_SPEEDUP } else { 1.0 };
-    let with_loads = |computing: f64| computing.max(loading) + EXPOSED_ARITHMETIC * computing;
-    let hiders = tiling.blocks_per_sm.max(if tiling.persistent { 2 } else { 1 });
-    let overhead = TILE_OVERHEAD / hiders as f64;
+    let loading = loading_cycles(problem, tiling);
+    let with_loads = |computing: f64| computing.max(loading + EXPOSED_ARITHMETIC * computing);
+    let overhead = tile_overhead(problem, tiling);
 
     let strategy = Strategy::new(problem, tiling, specs);
-    if strategy.streamed == Streamed::All {
-        let steps_per_sm = (tiles_per_sm * steps).ceil() + strategy.cut_steps as f64;
-        return steps_per_sm * with_loads(step.among_others) + tiles_per_sm.ceil() * overhead + MERGE_OVERHEAD;
+    if strategy.split_kv == SplitKv::All {
+        let steps_per_sm = (waves * steps).ceil() + strategy.split_cost as f64;
+        return steps_per_sm * with_loads(step.among_others) + waves.ceil() * overhead + COMBINE_CYCLES;
     }
     let edges = EDGE_STEPS * problem.scoring.window.iter().flatten().count() as f64;
-    let tile = (steps + edges) * with_loads(if tiles_per_sm > 1.0 { step.among_others } else { step.alone }) + overhead;
+    let tile = (steps + edges) * with_loads(if waves > 1.0 { step.among_others } else { step.alone }) + overhead;
+    let halved = f64::from(strategy.halving.count) / tiles.max(1.0);
     if longest_steps == steps {
-        return tiles_per_sm.ceil() * tile;
+        let whole_waves = if halved > 0.0 { waves.floor() + HALVED_TILE } else { waves.ceil() };
+        // With enough waves, each block gets its share of the short last row tiles.
+        let fill = if whole_waves >= row_tiles as f64 { busy_warpgroups(problem, tiling, row_tiles) } else { 1.0 };
+        return whole_waves * fill * tile;
     }
-    let longest = longest_steps * with_loads(step.alone) + overhead;
-    longest.max((tiles_per_sm + RAGGED_END) * tile)
+    let longest = (longest_steps * with_loads(step.alone) + overhead) * (1.0 - halved).max(HALVED_TILE);
+    longest.max((waves * (1.0 + halved * (2.0 * HALVED_TILE - 1.0)) + RAGGED_END) * tile)
+}
+
+/// The time that a step's K and V take to arrive.
+fn loading_cycles(problem: &Problem, tiling: &Tiling) -> f64 {
+    let storage = &problem.storage;
+    // Only warps that divide the columns take the values of a latent cache from its keys.
+    let value_columns = if storage.latent && tiling.column_slices > 1 { 0 } else { tiling.value_columns };
+    let bytes = (tiling.keys * (storage.head_dim + value_columns) * storage.cache.size()) as f64;
+    // Of the blocks that read a key, the first takes it from memory.
+    let readers = (problem.typical_queries() * problem.group()).div_ceil(tiling.rows / tiling.blocks_per_tile).max(1);
+    bytes / L2_BYTES_PER_CYCLE.min(MEMORY_BYTES_PER_CYCLE * readers as f64)
+}
+
+fn tile_overhead(problem: &Problem, tiling: &Tiling) -> f64 {
+    let storage = &problem.storage;
+    let rows = tiling.rows_of(problem.typical_queries()).div_ceil(tiling.blocks_per_tile);
+    let row_bytes = storage.head_dim * storage.query.size() + tiling.value_columns * storage.float.size();
+    let hiders = tiling.blocks_per_sm.max(if tiling.persistent { 2 } else { 1 });
+    TILE_LATENCY / hiders as f64 + (rows * row_bytes) as f64 / TILE_BYTES_PER_CYCLE
+}
+
+/// The fraction of warpgroups that have rows, over the row tiles of a typical sequence.
+fn busy_warpgroups(problem: &Problem, tiling: &Tiling, row_tiles: usize) -> f64 {
+    if !tiling.idles_warpgroups() || row_tiles < 2 {
+        return 1.0;
+    }
+    let in_last_tile = tiling.warpgroups_of(problem.typical_queries() - (row_tiles - 1) * tiling.positions());
+    let last_tile = (in_last_tile as f64 / tiling.warpgroups_of(tiling.positions()) as f64).max(HALVED_TILE);
+    ((row_tiles - 1) as f64 + last_tile) / row_tiles as f64
 }
 
 /// Of a typical sequence's tiles, from a sample of them.
 fn mean_and_longest_steps(problem: &Problem, tiling: &Tiling, row_tiles: usize) -> [f64; 2] {
-    let keys = problem.typical_keys();
-    if tiling.selects {
-        return [keys.div_ceil(tiling.keys) as f64; 2];
-    }
-    let queries = problem.typical_queries();
-    let [before, after] = problem.scoring.window.map(|side| side.unwrap_or(keys + queries) as i64);
-    let shift = if problem.scoring.bottom_right { keys as i64 - queries as i64 } else { 0 };
-    let steps_of = |row_tile: usize| {
-        let first_query = row_tile * tiling.positions();
-        let end_query = queries.min(first_query + tiling.positions());
-        let first_key = (first_query as i64 + shift - before).max(0) as usize;
-        let end_key = (end_query as i64 + shift + after).clamp(0, keys as i64) as usize;
-        end_key.div_ceil(tiling.keys).saturating_sub(first_key / tiling.keys) as f64
-    };
+    let steps_of = |row_tile: usize| tiling.typical_steps(problem, row_tile) as f64;
     let samples = row_tiles.clamp(1, SAMPLED_TILES);
     let sampled = (0..samples).map(|sample| steps_of((2 * sample + 1) * row_tiles / (2 * samples)));
     let mean = sampled.sum::<f64>() / samples as f64;

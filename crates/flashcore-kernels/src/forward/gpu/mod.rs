@@ -15,11 +15,13 @@ use flashcore_runtime::cuda::Specs;
 use flashcore_runtime::{Backend, Candidate, Device, Mistake, Operation, Result, Scope};
 
 use self::launcher::Launcher;
-use self::variant::Variant;
+pub(super) use self::launcher::Pass;
+pub(super) use self::params::DeviceResults;
+pub(super) use self::variant::Variant;
 use crate::problem::{Call, Problem};
-use crate::schedule::{Walk, walk};
+use crate::schedule::{Trace, trace};
 
-fn variants(problem: &Problem, specs: &Specs, scope: Scope) -> Vec<Variant> {
+pub(super) fn variants(problem: &Problem, specs: &Specs, scope: Scope) -> Vec<Variant> {
     let mut variants = sm90::variants(problem, specs, scope);
     variants.extend(sm80::variants(problem, specs, scope));
     variants.extend(decode::variants(problem, specs, scope));
@@ -35,13 +37,13 @@ pub(super) fn candidates(problem: &Problem, specs: Specs, scope: Scope) -> Vec<C
     variants(problem, &specs, scope).into_iter().map(candidate).collect()
 }
 
-/// How a GPU of `specs` would deal out `call`, with the kernel that the cost model gives its class of sizes. The call's
+/// How a GPU of `specs` would schedule `call`, with the kernel that the cost model gives its class of sizes. The call's
 /// tables are read on `device`, which may be any GPU; Q, K and V are not read.
-pub fn walk_default_schedule(device: &Device, specs: Specs, call: &Call) -> Result<Walk> {
+pub fn trace_default_schedule(device: &Device, specs: Specs, call: &Call) -> Result<Trace> {
     let Backend::Cuda(gpu) = Backend::of(device) else {
         return Err(invalid(Mistake::Device, "device", "a GPU", device));
     };
     let variants = variants(&call.problem.rounded_up(), &specs, Scope::Defaults);
     let chosen = variants.into_iter().min_by_key(|variant| variant.rank).expect("the portable kernel is there");
-    walk(device, gpu, specs, call, chosen.tiling, chosen.name)
+    trace(device, gpu, specs, call, chosen.tiling, chosen.name)
 }

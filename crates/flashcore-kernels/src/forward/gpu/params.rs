@@ -12,7 +12,7 @@ use crate::schedule::{Tiling, Work};
 /// `Results` in `results.cuh`.
 #[derive(Clone, Copy)]
 #[apply(device_struct)]
-pub(super) struct DeviceResults {
+pub(crate) struct DeviceResults {
     out: Operand,
     lse: Operand,
     out_is_aligned: u32,
@@ -37,7 +37,7 @@ impl DeviceResults {
 
 #[derive(Clone, Copy)]
 #[apply(device_struct)]
-pub(super) struct Params {
+pub(crate) struct Params {
     q: Operand,
     k: Operand,
     v: Operand,
@@ -54,7 +54,7 @@ impl Params {
 
     /// Adds the settings that the shared headers read. `polynomial_pairs` is how many of each eight pairs of
     /// exponentials a polynomial computes.
-    pub fn configure(
+    pub(super) fn configure(
         source: Source,
         problem: &Problem,
         tiling: &Tiling,

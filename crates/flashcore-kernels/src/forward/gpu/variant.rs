@@ -5,5 +5,5 @@ use crate::gpu;
 use crate::problem::Problem;
 use crate::schedule::Tiling;
 
-pub(super) type Variant = gpu::Variant<Problem, Params, Tiling>;
+pub(crate) type Variant = gpu::Variant<Problem, Params, Tiling>;
 pub(super) type Launch = gpu::Launch<Problem, Params, Tiling>;

@@ -53,7 +53,7 @@ pub(super) fn packed_queries<'a>(call: &Call<'a>) -> Option<View<'a>> {
     (access(&packed) >= call.problem.access).then_some(packed)
 }
 
-/// `PrefixTables` in `tables.cuh`, and the results that wait for the merge.
+/// `PrefixTables` in `find_prefixes.cu`, and the results that wait for the merge.
 pub(super) struct Between<'a> {
     pub links: View<'a>,
     pub query_starts: View<'a>,
@@ -107,15 +107,49 @@ impl<'a> Between<'a> {
             spare_lse: spare_lse?,
         })
     }
+
+    /// The pass over the prefixes. `q` is the call's [`packed_queries`].
+    pub fn prefix_call(&self, call: &Call<'a>, q: View<'a>) -> Call<'a> {
+        let mut prefix = *call;
+        prefix.problem = prefix_problem(&call.problem);
+        prefix.q = q;
+        prefix.batch.storage = prefix.problem.storage;
+        prefix.batch.sizes = prefix.problem.sizes;
+        prefix.batch.tables = Tables {
+            cu_seqlens_q: Some(self.query_starts),
+            q_lens: Some(self.query_counts),
+            kv_lens: Some(self.prefix_keys),
+            ..call.batch.tables
+        };
+        prefix.fills_padding = false;
+        prefix.sinks = None;
+        prefix.serving.draft_mask = None;
+        prefix
+    }
+
+    /// The pass over the sequences' own keys.
+    pub fn own_call(&self, call: &Call<'a>) -> Call<'a> {
+        let mut own = *call;
+        own.problem = own_problem(&call.problem);
+        own.batch.storage = own.problem.storage;
+        own.batch.tables.kv_starts = Some(self.prefix_keys);
+        own
+    }
+
+    /// Where that pass leaves its results for the merge, which needs an `lse`.
+    pub fn own_results(&self, results: &Results<'a>) -> Results<'a> {
+        Results { out: results.out, lse: results.lse.or(Some(self.spare_lse)) }
+    }
 }
 
+/// The two passes on the CPU, where each is a whole kernel.
 pub(super) struct Passes {
     pub prefix: Box<dyn Kernel<Problem>>,
     pub own: Box<dyn Kernel<Problem>>,
 }
 
 impl Passes {
-    /// Runs both, and returns where the sequences' own pass has left its results, which always have an `lse`.
+    /// Runs both, and returns where the sequences' own pass has left its results.
     ///
     /// # Safety
     /// As for [`Kernel::run`], of the problem that the passes were made for. `q` is the call's [`packed_queries`], and the
@@ -128,24 +162,10 @@ impl Passes {
         between: &Between<'a>,
         results: &Results<'a>,
     ) -> Result<Results<'a>> {
-        let mut prefix = *call;
-        prefix.problem = prefix_problem(&call.problem);
-        prefix.q = q;
-        prefix.batch.storage = prefix.problem.storage;
-        prefix.batch.sizes = prefix.problem.sizes;
-        prefix.batch.tables = Tables {
-            cu_seqlens_q: Some(between.query_starts),
-            q_lens: Some(between.query_counts),
-            kv_lens: Some(between.prefix_keys),
-            ..call.batch.tables
-        };
-        prefix.fills_padding = false;
-        prefix.sinks = None;
-        prefix.serving.draft_mask = None;
-        let own_results = Results { out: results.out, lse: results.lse.or(Some(between.spare_lse)) };
+        let own_results = between.own_results(results);
         // SAFETY: the caller's promise. Each call is its pass's problem, at the sizes of the caller's.
         unsafe {
-            self.prefix.run(run, &prefix, &between.prefix)?;
+            self.prefix.run(run, &between.prefix_call(call, q), &between.prefix)?;
             self.run_own(run, call, between, &own_results)?;
         }
         Ok(own_results)
@@ -154,11 +174,7 @@ impl Passes {
     /// # Safety
     /// As for [`Self::run`], but only `prefix_keys` must have been filled.
     pub unsafe fn run_own(&self, run: &Run, call: &Call, between: &Between, results: &Results) -> Result<()> {
-        let mut own = *call;
-        own.problem = own_problem(&call.problem);
-        own.batch.storage = own.problem.storage;
-        own.batch.tables.kv_starts = Some(between.prefix_keys);
         // SAFETY: the caller's promise.
-        unsafe { self.own.run(run, &own, results) }
+        unsafe { self.own.run(run, &between.own_call(call), results) }
     }
 }
