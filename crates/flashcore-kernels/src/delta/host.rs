@@ -15,7 +15,7 @@ const NO_SLOT: i32 = -1;
 
 /// The row of a view at `[batch, head, row]`.
 #[inline(always)]
-fn row_start(view: &View, [batch, head, row]: [usize; 3]) -> usize {
+pub(super) fn row_start(view: &View, [batch, head, row]: [usize; 3]) -> usize {
     let strides = view.strides();
     batch * strides[0] + head * strides[1] + row * strides[2]
 }

@@ -26,7 +26,7 @@ impl Operation for Problem {
 
     fn candidates(&self, hardware: Hardware, scope: Scope) -> Result<Vec<Candidate<'_, Self>>> {
         match hardware {
-            Hardware::Cpu(cpu) => Ok(cpu::candidates(self, cpu, scope)),
+            Hardware::Cpu(cpu) => Ok(cpu::candidates(self, cpu)),
             Hardware::Gpu(specs) => gpu::candidates(self, specs, scope),
         }
     }
@@ -64,7 +64,7 @@ impl Operation for Backward {
 
     fn candidates(&self, hardware: Hardware, scope: Scope) -> Result<Vec<Candidate<'_, Self>>> {
         match hardware {
-            Hardware::Cpu(cpu) => Ok(cpu::backward_candidates(self, cpu, scope)),
+            Hardware::Cpu(cpu) => Ok(cpu::backward_candidates(cpu)),
             Hardware::Gpu(specs) => gpu::backward_candidates(self, specs, scope),
         }
     }
