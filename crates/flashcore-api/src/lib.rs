@@ -1,4 +1,4 @@
-//! Fused attention and block-sparse matrix products, on NVIDIA GPUs and on CPUs.
+//! Fused attention, the gated delta rule and block-sparse matrix products, on NVIDIA GPUs and on CPUs.
 //!
 //! ```
 //! use flashcore_api::{Attention, DType, Device, Tensor};
@@ -10,8 +10,9 @@
 //! # Ok::<(), flashcore_api::Error>(())
 //! ```
 //!
-//! [`Attention`], [`Matmul`] and [`GroupedMatmul`] each have two forms. `run` allocates the output and keeps recent
-//! plans. `plan` chooses and compiles a kernel once; the plan's runs then take your stream and output, allocate
+//! [`Attention`], [`DeltaRule`], [`Matmul`] and [`GroupedMatmul`] each have two forms. `run` allocates the output and
+//! keeps recent plans.
+//! `plan` chooses and compiles a kernel once; the plan's runs then take your stream and output, allocate
 //! nothing, and can be captured in a [`Graph`]. A [`PlanCache`] makes and keeps such plans for shapes that are not
 //! known ahead.
 //! [`Attention::backward`] and [`Attention::plan_backward`] are the same two forms for training, and [`rules`] has
@@ -24,6 +25,7 @@ struct Readme;
 mod attention;
 mod attention_plan;
 mod backward;
+mod delta_rule;
 mod grouped;
 mod matmul;
 mod plan;
@@ -38,6 +40,8 @@ mod tuning;
 pub use attention::Attention;
 pub use attention_plan::{AttentionOutput, AttentionPlan, merge};
 pub use backward::{BackwardPlan, Gradients};
+pub use delta_rule::{DeltaBackwardPlan, DeltaGradients, DeltaOutput, DeltaPlan, DeltaRule};
+pub use flashcore_kernels::delta::{DeltaBackwardInputs, DeltaGradientsMut, DeltaInputs, StateLayout};
 pub use flashcore_kernels::{
     Alignment, AttentionInputs, BackwardInputs, CacheUpdate, GradientsMut, Input, InputKind, Layout, Rotary,
 };

@@ -1,6 +1,6 @@
 //! The recent plans of every operation.
 
-use flashcore_kernels::{Append, AppendCall, Backward, Classify, CopyPages, CopyPagesCall, Merge, ReadLists};
+use flashcore_kernels::{Append, AppendCall, Backward, Classify, CopyPages, CopyPagesCall, Merge, ReadLists, delta};
 use flashcore_runtime::Reporting;
 use flashcore_sparse::{Permute, Unpermute};
 
@@ -34,6 +34,8 @@ pub struct PlanCache {
     pub(crate) read_lists: PlanLru<ReadLists>,
     pub(crate) copy_pages: PlanLru<CopyPages>,
     pub(crate) merge: PlanLru<Merge>,
+    pub(crate) delta: PlanLru<delta::Problem>,
+    pub(crate) delta_backward: PlanLru<delta::Backward>,
     pub(crate) matmul: PlanLru<flashcore_sparse::Problem>,
     pub(crate) permute: PlanLru<Permute>,
     pub(crate) unpermute: PlanLru<Unpermute>,
@@ -59,6 +61,8 @@ impl PlanCache {
             read_lists: PlanLru::new(reporting),
             copy_pages: PlanLru::new(reporting),
             merge: PlanLru::new(reporting),
+            delta: PlanLru::new(reporting),
+            delta_backward: PlanLru::new(reporting),
             matmul: PlanLru::new(reporting),
             permute: PlanLru::new(reporting),
             unpermute: PlanLru::new(reporting),
@@ -103,6 +107,8 @@ impl PlanCache {
         self.append.check()?;
         self.attention.check()?;
         self.backward.check()?;
+        self.delta.check()?;
+        self.delta_backward.check()?;
         self.matmul.check()
     }
 
@@ -120,6 +126,8 @@ impl PlanCache {
         of_attention
             + self.append.len()
             + self.copy_pages.len()
+            + self.delta.len()
+            + self.delta_backward.len()
             + self.matmul.len()
             + self.permute.len()
             + self.unpermute.len()
