@@ -5,6 +5,7 @@ mod attention;
 mod backward;
 mod cache;
 mod call;
+mod delta_rule;
 mod dlpack;
 mod error;
 mod fields;
@@ -24,6 +25,8 @@ mod native {
     use crate::cache::{append, copy_pages};
     #[pymodule_export]
     use crate::call::attention_inputs;
+    #[pymodule_export]
+    use crate::delta_rule::{delta_rule, delta_rule_backward, explain_delta_rule};
     #[pymodule_export]
     use crate::grouped::{grouped, permute, unpermute};
     #[pymodule_export]

@@ -1,6 +1,17 @@
-"""Fused attention and block-sparse matrix products for PyTorch, on NVIDIA GPUs and CPUs."""
+"""Fused attention, the gated delta rule and block-sparse matrix products for PyTorch, on NVIDIA GPUs and CPUs."""
 
-from . import _flops, _native, _nvrtc, _switch, _threads, bert_padding, flash_attn_3, flash_attn_interface, varlen
+from . import (
+    _flops,
+    _native,
+    _nvrtc,
+    _switch,
+    _threads,
+    bert_padding,
+    delta_rule,
+    flash_attn_3,
+    flash_attn_interface,
+    varlen,
+)
 from ._flex import flex_attention
 from ._general import attention
 from ._grouped import grouped_mm
@@ -36,6 +47,7 @@ __all__ = [
     "check_lengths",
     "copy_pages",
     "create_block_mask",
+    "delta_rule",
     "explain",
     "flash_attn_3",
     "flash_attn_func",

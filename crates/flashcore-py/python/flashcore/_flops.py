@@ -69,6 +69,16 @@ def _sampled_product(a: Any, *rest: Any, out_shape: Any) -> int:
     return 2 * math.prod(out_shape) * a[-1]
 
 
+def _delta_rule(q: Any, k: Any, v: Any, *rest: Any, **named: Any) -> int:
+    """Each token reads its state twice and updates it once."""
+    return 6 * math.prod(v) * q[-1]
+
+
+def _delta_rule_backward(*arguments: Any, **named: Any) -> int:
+    """Each of those three products has two gradients."""
+    return 2 * _delta_rule(*arguments)
+
+
 def _no_product(*arguments: Any, **named: Any) -> int:
     return 0
 
@@ -76,6 +86,9 @@ def _no_product(*arguments: Any, **named: Any) -> int:
 FORMULAS: dict[str, Callable[..., int]] = {
     "attention": _attention,
     "attention_backward": _attention_backward,
+    "delta_rule": _delta_rule,
+    "delta_rule_in_pool": _delta_rule,
+    "delta_rule_backward": _delta_rule_backward,
     "grouped_mm": _grouped,
     "bsr_matmul": _sparse_product,
     "sampled_matmul": _sampled_product,

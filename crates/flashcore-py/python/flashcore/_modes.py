@@ -1,14 +1,25 @@
-"""Blocks that watch or change the choice of kernels, for every attention call that the process makes inside them."""
+"""Blocks that watch or change the choice of kernels, for every call that the process makes inside them."""
 
 import math
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
+from typing import NamedTuple
 
 from torch import Tensor, get_num_threads
 
 from . import _native
 from ._call import Call, hooks
 
+
+class Preparation(NamedTuple):
+    """What a block does for each call before it explains it."""
+
+    warms_up: bool = False
+    tuning_seconds: float | None = None
+
+
+# One for each open block.
+preparations: list[Preparation] = []
 # Each takes the lines of an open block.
 listeners: list[Callable[[str, str], None]] = []
 
@@ -31,7 +42,7 @@ def batch_invariant() -> Iterator[None]:
 def explain() -> AbstractContextManager[list[str]]:
     """Gives a list, with a line for each choice of kernel: the first call that got it, and why.
 
-    A product of a sparse and a dense factor gets a line too, and so does a call that `install` leaves to PyTorch.
+    The delta rule and sparse products get lines too, and so does a call that `install` leaves to PyTorch.
 
     >>> x = torch.ones(1, 8, 128, 64)
     >>> with flashcore.explain() as lines:
@@ -39,23 +50,23 @@ def explain() -> AbstractContextManager[list[str]]:
     >>> len(lines)
     1
     """
-    return _explaining_after(lambda call: None)
+    return _explaining_after(Preparation())
 
 
 def warm_up() -> AbstractContextManager[list[str]]:
     """As `explain`. Each call first compiles the kernels for its sizes and for smaller ones, on all cores."""
-    return _explaining_after(lambda call: _native.warm_up(get_num_threads(), call))
+    return _explaining_after(Preparation(warms_up=True))
 
 
 def tune(seconds: float = 1.0) -> AbstractContextManager[list[str]]:
     """As `explain`. A call whose class of shapes has no tuning first searches for about `seconds`, and saves it."""
     if not 0 <= seconds < math.inf:
         raise ValueError(f"seconds: expected a finite time that is not negative, got {seconds}")
-    return _explaining_after(lambda call: _native.tune(get_num_threads(), call, seconds))
+    return _explaining_after(Preparation(tuning_seconds=seconds))
 
 
 @contextmanager
-def _explaining_after(prepare: Callable[[Call], None]) -> Iterator[list[str]]:
+def _explaining_after(preparation: Preparation) -> Iterator[list[str]]:
     lines: list[str] = []
     explanations = set()
 
@@ -65,17 +76,22 @@ def _explaining_after(prepare: Callable[[Call], None]) -> Iterator[list[str]]:
             lines.append(f"{operands}: {explanation}")
 
     def watch(call: Call) -> Call:
-        prepare(call)
+        if preparation.warms_up:
+            _native.warm_up(get_num_threads(), call)
+        if preparation.tuning_seconds is not None:
+            _native.tune(get_num_threads(), call, preparation.tuning_seconds)
         listen(_operands(call.q, call.k), _native.explain(get_num_threads(), call))
         return call
 
     hooks.append(watch)
     listeners.append(listen)
+    preparations.append(preparation)
     try:
         yield lines
     finally:
         hooks.remove(watch)
         listeners.remove(listen)
+        preparations.remove(preparation)
 
 
 def tell(operands: str, explanation: str) -> None:

@@ -13,6 +13,7 @@ import torch
 from transformers import AttentionInterface, PreTrainedModel, masking_utils
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
+from .delta import use_delta_rule
 from .documents import watch_positions
 from .name import NAME
 from .selection import keep_selections_as_indices
@@ -85,6 +86,7 @@ def _keep_own_attention_eager(source: ModuleType) -> None:
 def _adapt_layers(model: torch.nn.Module) -> None:
     _tell_indexers_eager(model)
     watch_positions(model)
+    use_delta_rule(model)
 
 
 def _tell_indexers_eager(model: torch.nn.Module) -> None:

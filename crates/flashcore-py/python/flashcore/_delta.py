@@ -1,0 +1,198 @@
+"""The operators of the gated delta rule: both passes, and the forward pass on a pool of states."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple, cast
+
+import torch
+from torch import Tensor, get_num_threads
+from torch.autograd.graph import increment_version
+
+from . import _native
+from ._modes import preparations, tell
+from ._operators import define, differentiable, refuse_gradients
+from ._private import is_batched
+from ._routing import DIRECT, route_of
+
+_INT32_MAX = 2**31 - 1
+_TENSOR_COUNT = 7
+
+
+class Arguments(NamedTuple):
+    """What every operator starts with, which `delta_rule.rs` reads in this order."""
+
+    q: Tensor
+    k: Tensor
+    v: Tensor
+    g: Tensor
+    beta: Tensor
+    initial_state: Tensor | None
+    cu_seqlens: Tensor | None
+    scale: float | None
+    l2_norm: bool
+    value_first: bool
+
+
+def _for_kernels(arguments: Arguments) -> Arguments:
+    """A GPU's tuned kernels need contiguous rows, and every kernel needs dense states."""
+    q, k, v, g, beta, state, *rest = arguments
+    if q.is_cuda:
+        q, k, v = _with_contiguous_rows(q), _with_contiguous_rows(k), _with_contiguous_rows(v)
+        g = _with_contiguous_rows(g) if g.dim() == 4 else g
+    return Arguments(q, k, v, g, beta, None if state is None else state.contiguous(), *rest)  # type: ignore[arg-type]
+
+
+def _with_contiguous_rows(tensor: Tensor) -> Tensor:
+    return tensor if tensor.stride(-1) == 1 else tensor.contiguous()
+
+
+def _explain(arguments: Arguments, pool: tuple[Tensor, Tensor | None] | None) -> None:
+    operands = f"q {list(arguments.q.shape)}, v {list(arguments.v.shape)}"
+    for preparation in preparations:
+        explanation = _native.explain_delta_rule(get_num_threads(), arguments, pool, *preparation)
+        tell(f"gated delta rule of {operands}", explanation)
+
+
+def _new_state(arguments: Arguments) -> Tensor:
+    q, offsets = arguments.q, arguments.cu_seqlens
+    batch, _, heads, value_size = arguments.v.shape
+    sequences = batch if offsets is None else max(offsets.numel() - 1, 0)
+    sizes = (value_size, q.shape[-1]) if arguments.value_first else (q.shape[-1], value_size)
+    return q.new_empty((sequences, heads, *sizes), dtype=torch.float32)
+
+
+def _new_results(*fields: Any) -> tuple[Tensor, Tensor]:
+    """An operator cannot return None, so a final state that is not wanted is empty."""
+    arguments = Arguments(*fields[:-1])
+    v = arguments.v
+    return v.new_empty(v.shape), _new_state(arguments) if fields[-1] else v.new_empty((0,), dtype=torch.float32)
+
+
+def _forward(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    g: Tensor,
+    beta: Tensor,
+    initial_state: Tensor | None,
+    cu_seqlens: Tensor | None,
+    scale: float | None,
+    l2_norm: bool,
+    value_first: bool,
+    output_final_state: bool,
+) -> tuple[Tensor, Tensor]:
+    arguments = _for_kernels(Arguments(q, k, v, g, beta, initial_state, cu_seqlens, scale, l2_norm, value_first))
+    if preparations:
+        _explain(arguments, None)
+    out, state = _new_results(*arguments, output_final_state)
+    _native.delta_rule(get_num_threads(), arguments, None, out, state if output_final_state else None)
+    return out, state
+
+
+def _new_gradients(*fields: Any) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor]:
+    """That of a missing initial state is empty."""
+    q, k, v, g, beta = (tensor.new_empty(tensor.shape) for tensor in fields[:5])
+    state = fields[5]
+    return q, k, v, g, beta, q.new_empty((0,) if state is None else state.shape, dtype=torch.float32)
+
+
+def _backward(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    g: Tensor,
+    beta: Tensor,
+    initial_state: Tensor | None,
+    cu_seqlens: Tensor | None,
+    scale: float | None,
+    l2_norm: bool,
+    value_first: bool,
+    d_out: Tensor,
+    d_final_state: Tensor | None,
+) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor]:
+    arguments = _for_kernels(Arguments(q, k, v, g, beta, initial_state, cu_seqlens, scale, l2_norm, value_first))
+    gradients = _new_gradients(*arguments)
+    # The gradient of a sum is one expanded value.
+    d_out = _with_contiguous_rows(d_out)
+    d_final_state = None if d_final_state is None else d_final_state.contiguous()
+    d_initial_state = None if initial_state is None else gradients[5]
+    _native.delta_rule_backward(get_num_threads(), arguments, d_out, d_final_state, gradients[:5], d_initial_state)
+    return gradients
+
+
+_backward_operator = define("delta_rule_backward", _backward, _new_gradients)
+refuse_gradients(_backward_operator, "FlashCore does not serve second derivatives of the gated delta rule")
+
+
+def _keep(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
+    """The backward pass computes all else again."""
+    ctx.set_materialize_grads(False)
+    ctx.save_for_backward(*inputs[:_TENSOR_COUNT])
+    *ctx.settings, ctx.has_final_state = inputs[_TENSOR_COUNT:]
+
+
+def _gradients(ctx: Any, d_out: Tensor | None, d_final_state: Tensor | None) -> tuple[Tensor | None, ...]:
+    arguments = Arguments(*ctx.saved_tensors, *ctx.settings)
+    upstream = (
+        torch.zeros_like(arguments.v) if d_out is None else d_out,
+        d_final_state if ctx.has_final_state else None,
+    )
+    is_plain = route_of(*arguments[:_TENSOR_COUNT], *upstream) == DIRECT
+    if is_plain and not any(tensor is not None and is_batched(tensor) for tensor in upstream):
+        gradients = _backward(*arguments, *upstream)
+    else:
+        gradients = _backward_operator(*arguments, *upstream)
+    return tuple(gradients[at] if is_needed else None for at, is_needed in enumerate(ctx.needs_input_grad))
+
+
+# Takes the fields of `Arguments` and whether the final state is wanted, and returns the output and that state.
+run: Callable[..., tuple[Tensor, Tensor]] = differentiable(
+    define("delta_rule", _forward, _new_results), cast(Any, _forward), _TENSOR_COUNT, _keep, _gradients
+)  # type: ignore[assignment]
+
+
+def _forward_in_pool(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    g: Tensor,
+    beta: Tensor,
+    pool: Tensor,
+    cu_seqlens: Tensor | None,
+    scale: float | None,
+    l2_norm: bool,
+    value_first: bool,
+    state_indices: Tensor,
+    accepted_tokens: Tensor | None,
+) -> Tensor:
+    arguments = _for_kernels(Arguments(q, k, v, g, beta, None, cu_seqlens, scale, l2_norm, value_first))
+    tables = (state_indices, accepted_tokens)
+    if preparations:
+        _explain(arguments, tables)
+    out = v.new_empty(v.shape)
+    _native.delta_rule(get_num_threads(), arguments, tables, out, pool)
+    return out
+
+
+_pool_operator = torch.library.custom_op("flashcore::delta_rule_in_pool", _forward_in_pool, mutates_args=("pool",))
+_pool_operator.register_fake(lambda q, k, v, *rest: v.new_empty(v.shape))
+
+
+def run_in_pool(arguments: Arguments, state_indices: Tensor, accepted_tokens: Tensor | None) -> Tensor:
+    """The output of a call whose `initial_state` is a pool, which it updates in place."""
+    fields: Any = (*arguments, state_indices, accepted_tokens)
+    if route_of(*arguments[:_TENSOR_COUNT], state_indices, accepted_tokens) != DIRECT:
+        return cast(Tensor, _pool_operator(*fields))
+    out = _forward_in_pool(*fields)
+    increment_version(cast(Tensor, arguments.initial_state))
+    return out
+
+
+def in_one_type(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Norms and autocast may leave them in different types. The widest loses nothing."""
+    dtype = torch.promote_types(torch.promote_types(q.dtype, k.dtype), v.dtype)
+    return q.to(dtype), k.to(dtype), v.to(dtype)
+
+
+def as_int32(table: Tensor) -> Tensor:
+    """An int64 that is out of range stays out of range. Any other type is left for the kernel to refuse."""
+    return table.clamp(-_INT32_MAX, _INT32_MAX).int() if table.dtype == torch.int64 else table
