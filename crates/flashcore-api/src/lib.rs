@@ -26,7 +26,6 @@ mod attention;
 mod attention_plan;
 mod backward;
 mod delta_rule;
-mod grouped;
 mod matmul;
 mod plan;
 mod plan_cache;
@@ -51,7 +50,6 @@ pub use flashcore_runtime::{
 pub use flashcore_sparse::{
     Activation, BsrMatrix, BsrTensor, BsrView, Factor, GroupedInputs, Index, Keep, MatmulInputs, Pattern, QuantizedView,
 };
-pub use grouped::{GroupedMatmul, GroupedMatmulPlan};
-pub use matmul::{Matmul, MatmulPlan};
+pub use matmul::{GroupedMatmul, GroupedMatmulPlan, Matmul, MatmulPlan};
 pub use plan_cache::PlanCache;
 pub use tuning::{Trial, Tuner, TuningReport};

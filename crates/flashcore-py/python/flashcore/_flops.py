@@ -49,6 +49,11 @@ def _grouped(a: Any, b: Any, offs: Any, bias: Any, gather: Any, *rest: Any, **na
     return 2 * rows * a[1] * b[-1]
 
 
+def _quantized_grouped(a: Any, *rest: Any, out_shape: Any) -> int:
+    gated = rest[9]
+    return 2 * math.prod(out_shape) * (2 if gated else 1) * a[1]
+
+
 def _sparse_product(
     values: Any,
     dense: Any,
@@ -90,6 +95,7 @@ FORMULAS: dict[str, Callable[..., int]] = {
     "delta_rule_in_pool": _delta_rule,
     "delta_rule_backward": _delta_rule_backward,
     "grouped_mm": _grouped,
+    "quantized_grouped_mm": _quantized_grouped,
     "bsr_matmul": _sparse_product,
     "sampled_matmul": _sampled_product,
     **dict.fromkeys(("merge", "append", "append_and_rotate", "copy_pages", "permute", "refuse_gradient"), _no_product),

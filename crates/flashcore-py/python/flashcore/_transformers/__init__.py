@@ -38,6 +38,8 @@ def _wrap_transformers() -> None:
     """Transformers has no registry for these steps. The wrappers leave other implementations alone."""
     from .batching import allow_continuous_batching
     from .loading import check_models_at_load
+    from .quantizers import keep_experts_packed
 
     check_models_at_load()
+    keep_experts_packed()
     allow_continuous_batching()

@@ -1,3 +1,0 @@
-//! Re-exports the grouped product.
-
-pub use crate::matmul::{GroupedMatmul, GroupedMatmulPlan};
