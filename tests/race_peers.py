@@ -15,6 +15,7 @@ FOLDED = SDPA | {"PyTorch SDPA flash, heads folded"}
 DENSE = {"FlashCore", "PyTorch dense"}
 SPMM = DENSE | {"FlashCore from Python", "PyTorch BSR", "SciPy", "OpenVINO dense"}
 GROUPED = {"FlashCore", "FlashCore from Python", "PyTorch grouped_mm", "PyTorch loop"}
+DELTA = OURS | {"Transformers fallback"}
 # Each case, and the contenders that must be timed in it.
 CASES = {
     "attention:h=2,q=64,d=64": SDPA,
@@ -37,6 +38,9 @@ CASES = {
     "spgemm:m=200,block=32x48,per_row=1": DENSE,
     "grouped:e=3,t=50,n=64,k=32,f32,fused": GROUPED,
     "grouped:e=3,t=48,n=64,k=32,bf16,gradient": GROUPED,
+    "delta:b=2,t=70,h=2,hv=4,d=32,f32": DELTA,
+    "delta:b=2,t=1,h=2,d=32,bf16,kda": DELTA,
+    "delta:t=70,h=2,d=32,dv=48,f32,training": DELTA,
 }
 # In place of FlashCore's own package: right at first, and fatal once it is being timed.
 DYING_PACKAGE = """

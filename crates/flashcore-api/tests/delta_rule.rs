@@ -15,7 +15,8 @@ const SIZE: usize = 64;
 /// `q`, `k`, `v`, `g` and `beta`.
 fn tokens(device: &Device, batch: usize, count: usize) -> [Tensor; 5] {
     let rows = |seed| normal(device, seed, &[batch, count, HEADS, SIZE]);
-    let gate = |value: f32| Tensor::from_slice(device, &vec![value; batch * count * HEADS], &[batch, count, HEADS]).unwrap();
+    let gate =
+        |value: f32| Tensor::from_slice(device, &vec![value; batch * count * HEADS], &[batch, count, HEADS]).unwrap();
     [rows(1), rows(2), rows(3), gate(-0.1), gate(0.5)]
 }
 
@@ -84,7 +85,10 @@ fn a_pool_is_never_made_up() {
     let mut out = Tensor::zeros(&device, DType::F16, step[2].shape()).unwrap();
     assert_eq!(mistake(rule.run(&device, inputs)).1, "state_indices");
     assert_eq!(mistake(rule.backward(&device, DeltaBackwardInputs::new(inputs, &step[2]))).1, "state_indices");
-    assert_eq!(mistake(PlanCache::new().delta_rule(&rule, &device.default_stream(), inputs, &mut out, None)).1, "state");
+    assert_eq!(
+        mistake(PlanCache::new().delta_rule(&rule, &device.default_stream(), inputs, &mut out, None)).1,
+        "state"
+    );
 }
 
 #[test]
@@ -97,7 +101,10 @@ fn the_tuner_accepts_the_tuned_kernels_of_both_passes() -> Result<()> {
     let forward = rule.tune(&device, inputs_of(&prompt).state_indices(&slots), tuner())?;
     let backward = rule.tune_backward(&device, DeltaBackwardInputs::new(inputs_of(&prompt), &prompt[0]), tuner())?;
     for report in [forward, backward] {
-        assert!(report.kernel.contains("delta") && report.trials.iter().all(|trial| trial.outcome.is_ok()), "{report:?}");
+        assert!(
+            report.kernel.contains("delta") && report.trials.iter().all(|trial| trial.outcome.is_ok()),
+            "{report:?}"
+        );
     }
     Ok(())
 }

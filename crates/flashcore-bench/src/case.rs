@@ -7,6 +7,7 @@ use anyhow::{Context, Result, bail};
 
 use crate::operation::Operation;
 use crate::operations::attention::Attention;
+use crate::operations::delta::Delta;
 use crate::operations::grouped::Grouped;
 use crate::operations::product::{Form, Product};
 use crate::operations::training::Training;
@@ -28,6 +29,7 @@ fn parse_operation(kind: &str, settings: &str) -> Result<Arc<dyn Operation>> {
         "attention" if settings.flag("backward") => Arc::new(Training::new(Attention::parse(&mut settings)?, false)?),
         "attention" if settings.flag("training") => Arc::new(Training::new(Attention::parse(&mut settings)?, true)?),
         "attention" => Arc::new(Attention::parse(&mut settings)?),
+        "delta" => Arc::new(Delta::parse(&mut settings)?),
         "spmm" => Arc::new(Product::parse(Form::Spmm, &mut settings)?),
         "linear" => Arc::new(Product::parse(Form::Linear, &mut settings)?),
         "sampled" => Arc::new(Product::parse(Form::Sampled, &mut settings)?),
@@ -67,6 +69,7 @@ mod tests {
             ("attention:b=16777216,q=16777216,d=1", "tokens"),
             ("attention:q=1,d=8,page=16,backward", "no pages"),
             ("attention:q=1,k=2,d=8,rule=causal", "as many queries"),
+            ("delta:t=1,h=2,hv=3,d=8", "hv: expected"),
             ("spmm:m=8,block=2,per_row=1,odd", "odd"),
         ] {
             let message = format!("{:#}", name.parse::<Case>().unwrap_err());

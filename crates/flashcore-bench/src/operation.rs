@@ -109,11 +109,13 @@ pub struct Planned {
 /// Runs a plan of the same case.
 pub type Runner<'a> = Box<dyn Fn(&mut Planned, &Stream) -> Result<()> + 'a>;
 
-/// A validated call.
+/// A validated call, or of the delta rule the problem that it poses on a GPU.
 #[allow(missing_docs, clippy::large_enum_variant)]
 pub enum Call<'a> {
     Attention(flashcore_kernels::Call<'a>),
     Backward(flashcore_kernels::BackwardCall<'a>),
+    Delta(flashcore_kernels::delta::Problem),
+    DeltaBackward(flashcore_kernels::delta::Backward),
     Product(flashcore_sparse::Call<'a>),
 }
 

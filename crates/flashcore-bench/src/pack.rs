@@ -42,6 +42,8 @@ pub fn configurations(call: &Call, specs: Specs, scope: Scope) -> Result<Vec<Con
     match call {
         Call::Attention(call) => ranked(&call.problem, specs, scope),
         Call::Backward(call) => ranked(&call.problem, specs, scope),
+        Call::Delta(problem) => ranked(problem, specs, scope),
+        Call::DeltaBackward(problem) => ranked(problem, specs, scope),
         Call::Product(call) => ranked(&call.problem, specs, scope),
     }
 }
@@ -66,6 +68,8 @@ fn sources_of_case(name: &str, specs: Specs) -> Result<Vec<Source>> {
             Ok(sources)
         }
         Call::Backward(call) => default_sources(&call.problem, specs),
+        Call::Delta(problem) => default_sources(&problem, specs),
+        Call::DeltaBackward(problem) => default_sources(&problem, specs),
         Call::Product(call) => default_sources(&call.problem, specs),
     }
 }

@@ -40,7 +40,7 @@ struct Suite {
 const LATENCY_GRID: &[&str] = &["attention:h=8,d=64,b={8|16|32|1|2|4},q={128|256|512}"];
 
 /// The suites that are timed, in order of value. The first two are the headline.
-const TIMED: [Suite; 20] = [
+const TIMED: [Suite; 22] = [
     Suite { name: "latency", gpu: LATENCY_GRID, cpu: LATENCY_GRID, emulator: &["attention:h=2,q=128,d=64"] },
     Suite {
         name: "flagship",
@@ -227,6 +227,36 @@ const TIMED: [Suite; 20] = [
         ],
         emulator: &["grouped:e=3,t=100,n=128,k=64,fused"],
     },
+    // The experts of GPT-OSS and of DeepSeek V3, packed and wide, from decoding to a prompt; and sparse layers in FP8.
+    Suite {
+        name: "quantized",
+        gpu: &[
+            "grouped:{e=32,n=5760,k=2880|e=64,n=4096,k=7168},t={4|256|16384},{bf16|bf16,fp8|bf16,mxfp4|bf16,nvfp4}",
+            "grouped:e=32,n=5760,k=2880,t={4|16384},bf16,{fp8|mxfp4},{fused|across}",
+            "linear:m=8192,n={1|8|2048},block={32|128},percent=30,narrow,bf16,fp8",
+        ],
+        cpu: &[
+            "grouped:e=8,n=2880,k=2880,t={4|32|1024},{bf16|bf16,fp8|bf16,mxfp4|bf16,nvfp4}",
+            "grouped:e=8,n=2880,k=2880,t={4|1024},{fp8|mxfp4},{f32|bf16,fused|bf16,across}",
+            "linear:m=4096,n={1|8|256},block={32|128},percent=30,narrow,bf16,fp8",
+        ],
+        emulator: &["grouped:e=3,t=20,n=128,k=128,bf16,mxfp4,fused"],
+    },
+    // The linear attention of Qwen3.5-0.8B, Qwen3-Next and Kimi Linear: prompts, decoding, drafts and training.
+    Suite {
+        name: "delta",
+        gpu: &[
+            "delta:{h=16|h=16,hv=32|h=32,kda},d=128,bf16,{t=1024|t=16384|b=8,t=2048|t=16x100..2000}",
+            "delta:{h=16,hv=32|h=32,kda},d=128,bf16,{b=1,t=1|b=32,t=1|b=256,t=1|b=32,t=4}",
+            "delta:{h=16,hv=32|h=32,kda},d=128,bf16,{t=16384|b=8,t=2048},{backward|training}",
+        ],
+        cpu: &[
+            "delta:{f32|bf16},d=128,{h=16,t=1024|h=16,hv=32,t=577|h=32,t=128,kda}",
+            "delta:{f32|bf16},d=128,b={1|8},t=1,{h=16|h=16,hv=32|h=32,kda}",
+            "delta:{f32|bf16},d=128,{h=16,t=1024|h=16,hv=32,t=577|h=8,t=128,kda},training",
+        ],
+        emulator: &["delta:h=1,t=70,d=64,bf16"],
+    },
     // Each cell should take about as long for each stored value as its neighbours.
     Suite {
         name: "cliffs",
@@ -300,6 +330,9 @@ const SMALL_CASES: &[&str] = &[
     "spgemm:m=1024,block=512x112,per_row=4",
     "linear:m=1024,n={1|8},block={16|64},percent=50,narrow",
     "grouped:e=8,t={5|1500},n=512,k=328,{bf16|fused|across|gradient|f32,fused}",
+    "grouped:e=4,t={5|600},n=512,k=384,bf16,{fp8|mxfp4|nvfp4,fused|mxfp4,across}",
+    "linear:m=1024,n={1|200},block=64,percent=50,narrow,fp8",
+    "delta:h=2,hv=4,d=128,bf16,{b=3,t=1|t=3x1..300|t=300,training}{|,kda}",
 ];
 
 const PROFILED_CASES: &[&str] = &[
@@ -307,6 +340,7 @@ const PROFILED_CASES: &[&str] = &[
     "attention:h=8,d=64,{b=8,q=128|b=32,q=512}",
     "attention:b=2,h=16,q=8192,d=128,{f16|causal,bf16|bf16,backward}",
     "attention:h=32,kv=8,q=1,k=32768+31x1024,d=128,page=16",
+    "delta:h=16,hv=32,d=128,bf16,{t=8192|b=64,t=1}",
 ];
 
 /// The suites that the bundle checks or profiles.
@@ -340,6 +374,7 @@ const UNTIMED: [Suite; 3] = [
             "{linear|sampled}:m=4096,block=128,percent=20,narrow",
             "linear:m=4096,n={1|2048},block={16|32},percent=30,narrow",
             "grouped:e=64,t={16|8192},n=2048,k=1024,skewed,{bf16|fused|gradient}",
+            "delta:{h=16,hv=32|h=32,kda},d=128,bf16,{b=64,t=1|t=8x100..2000|b=2,t=2100,backward}",
         ],
         cpu: &["attention:h=8,q=1100,d=64,causal", "spmm:m=1024,skewed,block=32,percent=10"],
         emulator: &["attention:h=9,q=130,d=64,causal"],

@@ -13,6 +13,7 @@ from session import BENCH, HERE, Session, Step
 
 HEADLINE = ["flagship", "latency"]
 OTHER_SUITES = ["serving", "decode", "inference", "throughput", "training", "rules", "sparse", "layers", "experts"]
+OTHER_SUITES += ["delta", "quantized"]
 OTHER_SUITES += ["short-decode", "masks", "sharp", "dropout", "csr", "cliffs", "products", "features", "scaling"]
 TUNING_SECONDS = 6
 # Folders of cases for the command. The first has the `run.py` that takes them.

@@ -33,10 +33,13 @@ from peer import Tensors, Unavailable, Way, require  # noqa: E402
 
 DTYPES = {"f16": torch.float16, "bf16": torch.bfloat16, "f32": torch.float32, "i32": torch.int32, "bool": torch.bool}
 DTYPES |= {"e4m3": torch.float8_e4m3fn, "e5m2": torch.float8_e5m2}
+DTYPES |= {"e2m1x2": torch.uint8, "e8m0": torch.uint8}
 FLOAT_TYPES = (torch.float32, torch.bfloat16, torch.float16)
 PACKAGES = {
     "SciPy": "scipy",
     "FlashAttention-4": "flash-attn-4",
+    "Flash Linear Attention": "fla-core",
+    "Transformers": "transformers",
     "xFormers": "xformers",
     "OpenVINO": "openvino",
     "ONNX Runtime": "onnxruntime",

@@ -2,6 +2,7 @@
 
 pub mod attention;
 mod batch;
+pub mod delta;
 pub mod grouped;
 mod mask;
 pub mod product;

@@ -21,6 +21,7 @@ const SCRIPTS: &[(&str, &str)] = embedded!(
     "entrant.py",
     "attention.py",
     "cpu_engines.py",
+    "delta.py",
     "ggml.py",
     "grouped.py",
     "openvino_product.py",

@@ -17,8 +17,11 @@ __all__ = [
     "check_lengths",
     "classify",
     "copy_pages",
+    "delta_rule",
+    "delta_rule_backward",
     "download",
     "explain",
+    "explain_delta_rule",
     "forget_threads",
     "grouped",
     "keep_in_graph",
@@ -88,6 +91,7 @@ def grouped(
     gather: Tensor | None,
     activation: str,
     gated: bool,
+    scaling: tuple[Tensor, Tensor | None, list[int], bool] | None = None,
     /,
 ) -> None: ...
 def permute(threads: int, choices: Tensor, offsets: Tensor, gather: Tensor, places: Tensor, /) -> None: ...
@@ -114,6 +118,7 @@ class Pattern:
         transposed: bool,
         activation: str = "",
         explain: bool = False,
+        scales: Tensor | None = None,
         /,
     ) -> str | None: ...
     def multiply_sparse(
@@ -130,3 +135,28 @@ class Pattern:
         self, threads: int, crow_indices: tuple[int, int, int], col_indices: tuple[int, int, int], /
     ) -> bool: ...
     def sample(self, threads: int, out: Tensor, a: Tensor, b: Tensor, /) -> None: ...
+def delta_rule(
+    threads: int,
+    arguments: tuple[object, ...],
+    pool: tuple[Tensor, Tensor | None] | None,
+    out: Tensor,
+    state: Tensor | None,
+    /,
+) -> None: ...
+def delta_rule_backward(
+    threads: int,
+    arguments: tuple[object, ...],
+    d_out: Tensor,
+    d_final_state: Tensor | None,
+    gradients: tuple[Tensor, ...],
+    d_initial_state: Tensor | None,
+    /,
+) -> None: ...
+def explain_delta_rule(
+    threads: int,
+    arguments: tuple[object, ...],
+    pool: tuple[Tensor, Tensor | None] | None,
+    warms_up: bool,
+    tuning_seconds: float | None,
+    /,
+) -> str: ...
