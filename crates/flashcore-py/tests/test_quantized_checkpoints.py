@@ -3,6 +3,7 @@
 import copy
 import json
 import re
+from datetime import timedelta
 
 import flashcore
 import peft
@@ -15,7 +16,7 @@ from torch.testing import assert_close
 
 MODELS = transformers.AutoModelForCausalLM
 BLOCK = (32, 32)
-SIZES = {"vocab_size": 64, "hidden_size": 64, "intermediate_size": 96, "moe_intermediate_size": 64, "head_dim": 16}
+SIZES = {"vocab_size": 64, "hidden_size": 64, "intermediate_size": 128, "moe_intermediate_size": 64, "head_dim": 16}
 SIZES |= {"num_hidden_layers": 2, "num_attention_heads": 4, "num_key_value_heads": 4, "initializer_range": 0.1}
 SIZES |= {"num_experts_per_tok": 2, "pad_token_id": 0, "eos_token_id": 1}
 SHARED = {"n_routed_experts": 4, "n_group": 1, "topk_group": 1, "first_k_dense_replace": 1}
@@ -42,6 +43,15 @@ def as_fp8_with_fp4_experts(name, shape):
     return {name: pairs.view(torch.int8), name.replace(".weight", ".scale"): scales.view(E8M0)}, exact
 
 
+def as_mxfp8_with_static_activations(name, shape):
+    """Its E8M0 scales are plain bytes, and the experts of the first layer stay wide."""
+    if ".0.mlp.experts." in name or (result := as_fp8(name, shape, E8M0, (1, 32))) is None:
+        return None
+    tensors, exact = result
+    tensors[f"{name}_scale_inv"] = tensors[f"{name}_scale_inv"].view(torch.uint8)
+    return tensors | {name.replace(".weight", ".activation_scale"): torch.tensor(0.1)}, exact
+
+
 def as_mxfp4(name, shape):
     if not name.endswith(("experts.gate_up_proj", "experts.down_proj")):
         return None
@@ -50,9 +60,12 @@ def as_mxfp4(name, shape):
 
 
 QWEN = {"num_experts": 4}
+MXFP8 = FP8 | {"scale_fmt": "ue8m0", "weight_block_size": (1, 32), "activation_scheme": "static"}
+MXFP8["modules_to_not_convert"] = [f"model.layers.0.mlp.experts.{number}" for number in range(4)]
 CHECKPOINTS = {
     "DeepSeek": ("deepseek_v3", SHARED | LATENT, as_fp8, FP8 | {"scale_fmt": "ue8m0"}),
     "GLM": ("glm4_moe", SHARED, as_fp8, FP8),
+    "three blocks": ("glm4_moe", SHARED | {"intermediate_size": 96}, as_fp8, FP8),
     "Qwen3 with bfloat16 scales": ("qwen3_moe", QWEN, lambda *x: as_fp8(*x, torch.bfloat16), FP8),
     "gates of no whole blocks": ("qwen3_moe", QWEN | {"moe_intermediate_size": 56}, as_fp8, FP8),
     "a scale for each matrix": (
@@ -62,6 +75,8 @@ CHECKPOINTS = {
         FP8 | {"weight_block_size": None},
     ),
     "FP4 experts": ("qwen3_moe", QWEN, as_fp8_with_fp4_experts, FP8 | {"scale_fmt": "ue8m0", "expert_dtype": "fp4"}),
+    "MXFP8": ("qwen3_moe", QWEN, as_mxfp8_with_static_activations, MXFP8),
+    "no experts": ("llama", {}, as_fp8, FP8),
     "GPT-OSS": ("gpt_oss", {"num_local_experts": 4}, as_mxfp4, {"quant_method": "mxfp4"}),
 }
 
@@ -102,13 +117,13 @@ def assert_same_logits(model, exact, tolerance=1e-4):
     assert_close(got, exact(TOKENS).logits.float(), rtol=0, atol=tolerance)
 
 
-@pytest.mark.parametrize("layout", CHECKPOINTS)
+@pytest.mark.parametrize("layout", [layout for layout in CHECKPOINTS if layout not in ("three blocks", "no experts")])
 def test_a_checkpoint_loads_packed_generates_saves_and_widens(layout, device, tmp_path):
     exact = write(tmp_path, layout)
     model, report = load(tmp_path, device_map=device, output_loading_info=True)
     assert not any(report.values())
     wide_count = sum(x.numel() for name, x in exact.named_parameters() if re.search(r"\.experts\..*proj$", name))
-    assert wide_count / 2 <= sum(x.numel() for x in packed_tensors(model).values()) < 1.01 * wide_count
+    assert wide_count / 2 <= sum(x.numel() for x in packed_tensors(model).values()) <= wide_count
     assert_same_logits(model, exact)
     options = {"max_new_tokens": 4, "do_sample": False}
     assert model.generate(TOKENS.to(device), **options).cpu().equal(exact.generate(TOKENS, **options))
@@ -116,8 +131,12 @@ def test_a_checkpoint_loads_packed_generates_saves_and_widens(layout, device, tm
     model.save_pretrained(tmp_path / "again")
     original = json.loads((tmp_path / "model.safetensors.index.json").read_text())["weight_map"]
     saved = load_file(tmp_path / "again/model.safetensors")
-    assert {name for name in saved if ".experts." in name} == {name for name in original if ".experts." in name}
-    assert_same_logits(load(tmp_path / "again", device_map=device), exact)
+    assert {name for name in saved if ".experts." in name} == {
+        name for name in original if ".experts." in name and "activation" not in name
+    }
+    model.save_pretrained(tmp_path / "in stacks", save_original_format=False)
+    for folder in ("again", "in stacks"):
+        assert_same_logits(load(tmp_path / folder, device_map=device), exact)
     assert not packed_tensors(model.dequantize())
     assert_same_logits(model, exact)
 
@@ -133,7 +152,7 @@ def test_other_loads_are_left_to_transformers(layout, tmp_path):
         assert_same_logits(model, exact)
 
 
-@pytest.mark.parametrize("layout", ["GLM", "GPT-OSS"])
+@pytest.mark.parametrize("layout", ["MXFP8", "GPT-OSS"])
 def test_a_packed_model_is_copied_compiled_offloaded_and_cast(layout, tmp_path):
     exact, model = write(tmp_path, layout), load(tmp_path)
     experts = model.model.layers[1].mlp.experts
@@ -155,6 +174,13 @@ def test_a_packed_model_is_copied_compiled_offloaded_and_cast(layout, tmp_path):
     assert_close(
         experts(inputs[0].bfloat16(), *inputs[1:]).float(), wanted, rtol=0, atol=0.02 * wanted.abs().max().item()
     )
+
+
+def test_a_model_without_experts_gets_transformers_own_quantizer(tmp_path):
+    write(tmp_path, "no experts")
+    ours, stock = load(tmp_path), MODELS.from_pretrained(tmp_path)
+    assert type(getattr(ours, "hf_quantizer", None)) is type(getattr(stock, "hf_quantizer", None))
+    assert_close(ours.state_dict(), stock.state_dict(), rtol=0, atol=0)
 
 
 @pytest.mark.parametrize("layout", ["GLM", "GPT-OSS"])
@@ -206,3 +232,28 @@ def test_a_sparse_and_quantized_model_comes_back_as_it_was_saved(kind, tmp_path)
     layers = [layer for layer in loaded.modules() if isinstance(layer, flashcore.BlockSparseLinear)]
     assert len(layers) >= 8 and all(layer.values.dtype == E4M3 for layer in layers)
     assert_same_logits(loaded, model, tolerance=0)
+
+
+def load_in_parallel(rank, folder, layouts):
+    torch.set_num_threads(1)
+    torch.distributed.init_process_group("gloo", f"file://{folder}/rendezvous", timedelta(seconds=120), 2, rank)
+    for layout in layouts:
+        exact = MODELS.from_pretrained(folder / layout / "wide", experts_implementation="eager")
+        for exchange in ("all_to_all", "all_reduce"):
+            config = transformers.DistributedConfig(tp_size=2, ep_size=2, ep_implementation=exchange)
+            model = load(folder / layout, distributed_config=config)
+            assert {len(x.to_local()) for x in packed_tensors(model).values()} == {2}
+            assert_same_logits(model, exact)
+    with pytest.raises(ValueError, match="would cut through blocks"):
+        load(folder / "three blocks", distributed_config=config)
+    torch.distributed.destroy_process_group()
+
+
+@pytest.mark.full
+def test_each_process_holds_only_its_own_packed_experts(tmp_path, monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    layouts = ["GLM", "GPT-OSS"]
+    for layout in (*layouts, "three blocks"):
+        write(tmp_path / layout, layout)
+    torch.multiprocessing.spawn(load_in_parallel, (tmp_path, layouts), 2)

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from .._quantized import BYTES, E4M3, E8M0, Quantized, without_casting
+from .._sharded import is_dtensor
 
 MX_BLOCK = 32
 
@@ -127,10 +128,10 @@ def check_loaded(name: str, experts: PackedExperts) -> None:
             scales.data = scales.data.float()
         values.requires_grad_(False)
         scales.requires_grad_(False)
-        if type(values) is nn.Parameter:
-            _check_grid(f"{name}.{projection}{layout.scales_suffix}", experts.matrices(projection))
+        if is_dtensor(values):
+            expect_whole_blocks(f"{name}.{projection}", values, layout.block)
         else:
-            _check_shards(f"{name}.{projection}", values, layout)
+            _check_grid(f"{name}.{projection}{layout.scales_suffix}", experts.matrices(projection))
 
 
 def _check_grid(name: str, matrices: list[Quantized]) -> None:
@@ -142,16 +143,22 @@ def _check_grid(name: str, matrices: list[Quantized]) -> None:
             raise ValueError(f"{name}: expected {expected} in the checkpoint, got {list(stack.scales.shape)}")
 
 
-def _check_shards(name: str, values: Any, layout: Layout) -> None:
-    """Whole experts can be sharded freely. Tensor parallelism must cut both halves of a matrix between blocks."""
-    for mesh_axis, placement in enumerate(values.placements):
-        axis = getattr(placement, "dim", 0) % values.dim()
-        if axis == 0:
+def expect_whole_blocks(name: str, weight: Any, block: tuple[int, int] | None) -> None:
+    """Transformers shards a DTensor's values and scales separately, so they match only if it cuts between blocks.
+
+    With no `block`, only a stack's first axis may be sharded.
+    """
+    stacks = int(weight.dim() > 2)
+    for mesh_axis, placement in enumerate(weight.placements):
+        axis = getattr(placement, "dim", None)
+        if axis is None or axis % weight.dim() < stacks:
             continue
-        parts = values.device_mesh.size(mesh_axis) * (2 if axis == 1 and name.endswith("gate_up_proj") else 1)
-        if layout.block is None or values.dim() == 4 or values.shape[axis] % (parts * layout.block[axis - 1]):
-            cause = f"{parts} parts of its {values.shape[axis]} along axis {axis} are not whole blocks of scales"
-            raise NotImplementedError(f"{name}: {cause}; shard whole experts instead")
+        axis %= weight.dim()
+        # A packed placement cuts the gates and their partners alike.
+        parts = weight.device_mesh.size(mesh_axis) * getattr(placement, "split_factor", 1)
+        if block is None or weight.dim() > 3 or weight.shape[axis] % (parts * block[axis - stacks]):
+            cause = f"{parts} shards of its length {weight.shape[axis]} would cut through blocks that share a scale"
+            raise NotImplementedError(f"{name}: {cause}; use fewer processes, or shard only whole experts")
 
 
 def unpack(experts: Any, dtype: torch.dtype) -> None:

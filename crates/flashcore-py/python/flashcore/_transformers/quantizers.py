@@ -14,17 +14,34 @@ from torch import Tensor, nn
 from transformers import modeling_utils
 from transformers.core_model_loading import Concatenate, WeightConverter
 from transformers.integrations.finegrained_fp8 import Fp8Dequantize, replace_with_fp8_embedding
+from transformers.quantizers import HfQuantizer
 from transformers.quantizers.auto import AutoHfQuantizer
 from transformers.quantizers.quantizer_finegrained_fp8 import FineGrainedFP8HfQuantizer
 from transformers.quantizers.quantizer_mxfp4 import Mxfp4HfQuantizer
 from transformers.quantizers.quantizers_utils import should_convert_module
 
 from .._quantized import E4M3, E8M0, Quantized
+from .._sharded import is_dtensor
 from .experts import run_experts
 from .name import NAME
-from .packed import GPT_OSS_MXFP4, MX_BLOCK, Layout, PackedExperts, check_loaded, pack, projections_of, unpack
+from .packed import (
+    GPT_OSS_MXFP4,
+    MX_BLOCK,
+    Layout,
+    PackedExperts,
+    check_loaded,
+    expect_whole_blocks,
+    pack,
+    projections_of,
+    unpack,
+)
 
 _FP8_SCALES = "_scale_inv"
+# The ends of the names of a checkpoint's block scales.
+_STORED_SCALES = (_FP8_SCALES, ".scale", ".qscale_weight")
+# A key of a saved `quantization_config`. Once gates and partners are saved as one stack, nothing else shows that the
+# scales' blocks start anew in its middle.
+_SPLIT_SCALES = "has_split_gate_scales"
 _STACKS = ("gate_up_proj", "up_proj", "down_proj")
 
 
@@ -41,16 +58,16 @@ def _forward(experts: Any, hidden_states: Tensor, *routing: Tensor, **named_rout
     if "parametrizations" in experts._modules:
         # PEFT's `target_parameters` would add its update to the codes, before their scales.
         raise NotImplementedError(
-            "an adapter cannot change the weights of packed experts: adapt other layers, or call `model.dequantize()`"
+            "an adapter cannot change the weights of packed experts: name other layers in `target_modules`, such as "
+            "attention's projections, or call `model.dequantize()` first"
         )
     return run_experts(experts, hidden_states, *routing, *named_routing.values())
 
 
-class _PackingQuantizer:
+class _PackingQuantizer(HfQuantizer):  # type: ignore[misc]
     """What both formats share. It comes before Transformers' quantizer of the format among a class's bases."""
 
     stock: type
-    quantization_config: Any
     is_trainable = True
     is_compileable = True
     quantized_element_size = None
@@ -68,17 +85,21 @@ class _PackingQuantizer:
         stacks = {name: module for name, module in model.named_modules() if projections_of(module)}
         if not any(_asks_for_flashcore(module.config) for module in stacks.values()):
             # With no such experts the model is Transformers' to load.
-            own: Any = self
-            own.__class__ = self.stock
-            own.validate_environment(device_map=options.get("device_map"))
-            own._process_model_before_weight_loading(model, **options)
+            self.__class__ = self.stock
+            self.validate_environment(device_map=options.get("device_map"))
+            self._process_model_before_weight_loading(model, **options)
             return
-        skipped = self.skipped_modules(model)
+        skipped = self.skipped_modules(model) or []
         for name, module in stacks.items():
-            if should_convert_module(name, skipped):
+            # The list may also name each expert's own layers.
+            if should_convert_module(name, skipped) and not any(entry.startswith(f"{name}.") for entry in skipped):
                 pack(module, self.layout(), _forward)
                 # Nothing can initialise it, and tensor parallelism must give it its local shards.
                 vars(module).update(_is_hf_initialized=True, _hf_quantized_needs_local_tp=True)
+
+    def prepare(self, model: Any, state: dict[str, Any]) -> dict[str, Any]:
+        """Sees the checkpoint's tensors before they are read, and returns those to load."""
+        return state
 
     def param_needs_quantization(self, model: Any, param_name: str, **options: Any) -> bool:
         """Transformers skips its check of such a parameter's shape, which for scales `check_loaded` makes."""
@@ -89,7 +110,7 @@ class _PackingQuantizer:
         """Codes and E8M0 scales keep the checkpoint's type, since a cast would hide that it is another."""
         if dtype is not None and dtype.itemsize == 1:
             return None
-        return super().get_new_dtype(converter, param, dtype)  # type: ignore[misc]
+        return super().get_new_dtype(converter, param, dtype)
 
     def _process_model_after_weight_loading(self, model: Any, **options: Any) -> Any:
         for name, experts in _packed_modules(model).items():
@@ -118,6 +139,14 @@ class _Mxfp4Quantizer(_PackingQuantizer, Mxfp4HfQuantizer):  # type: ignore[misc
 
 class _Widen(Fp8Dequantize):  # type: ignore[misc]
     """Transformers takes the block from the number of scales, which is wrong where blocks do not divide the matrix."""
+
+    def convert(self, input_dict: dict[str, Any], full_layer_name: str, model: Any, **options: Any) -> Any:
+        block = self.hf_quantizer.quantization_config.weight_block_size
+        path, _, name = full_layer_name.rpartition(".")
+        target = getattr(model.get_submodule(path), name, None)
+        if is_dtensor(target) and block is not None and any(key.endswith(_FP8_SCALES) for key in input_dict):
+            expect_whole_blocks(full_layer_name, target, block)
+        return super().convert(input_dict, full_layer_name=full_layer_name, model=model, **options)
 
     def _dequantize_one(self, quantized: Tensor, scales: Tensor, output_dtype: torch.dtype | None = None) -> Tensor:
         block = self.hf_quantizer.quantization_config.weight_block_size
@@ -150,6 +179,20 @@ class _Fp8Quantizer(_PackingQuantizer, FineGrainedFP8HfQuantizer):  # type: igno
             replace_with_fp8_embedding(model, config.modules_to_convert, config.modules_to_not_convert)
         return config.modules_to_not_convert
 
+    def prepare(self, model: Any, state: dict[str, Any]) -> dict[str, Any]:
+        """Offloading casts a tensor to its parameter's type, so that must be the type that the scales are stored in."""
+        stored = (tensor for name, tensor in state.items() if "experts" in name and name.endswith(_STORED_SCALES))
+        if (first := next(stored, None)) is not None:
+            dtype = first[...].dtype
+            for experts in _packed_modules(model).values():
+                for projection in experts.wide_shapes:
+                    _, scales = experts.stored(projection)
+                    if not is_dtensor(scales):
+                        scales.data = scales.data.to(dtype if dtype.itemsize == 1 else torch.float32)
+        # Activations are never quantized here.
+        self.quantization_config.activation_scheme = "dynamic"
+        return {name: tensor for name, tensor in state.items() if not name.endswith("activation_scale")}
+
     def get_load_operations(self) -> dict[str, type]:
         return {"dequantize": _Widen}
 
@@ -163,11 +206,12 @@ class _Fp8Quantizer(_PackingQuantizer, FineGrainedFP8HfQuantizer):  # type: igno
 
     def _process_model_after_weight_loading(self, model: Any, **options: Any) -> Any:
         used = getattr(model, "_weight_conversions", None) or []
-        joins_gates = any(_joins_gates(rule) for rule in used)
+        joins_gates = getattr(self.quantization_config, _SPLIT_SCALES, False) or any(map(_joins_gates, used))
         for experts in _packed_modules(model).values():
             block = experts.layout.block
-            if joins_gates and block is not None:
-                experts.has_split_scales = experts.wide_shapes["gate_up_proj"][1] // 2 % block[0] != 0
+            if joins_gates and block is not None and experts.wide_shapes["gate_up_proj"][1] // 2 % block[0]:
+                experts.has_split_scales = True
+                setattr(self.quantization_config, _SPLIT_SCALES, True)
         self._save_other_layers_wide(model, used)
         return super()._process_model_after_weight_loading(model, **options)
 
@@ -186,8 +230,6 @@ class _Fp8Quantizer(_PackingQuantizer, FineGrainedFP8HfQuantizer):  # type: igno
         skipped = config.modules_to_not_convert or []
         linear = [name for name, module in model.named_modules() if isinstance(module, nn.Linear)]
         config.modules_to_not_convert = skipped + [name for name in linear if name not in skipped]
-        # Activations are never quantized here, so their scales were not loaded.
-        config.activation_scheme = "dynamic"
 
 
 def _joins_gates(rule: Any) -> bool:
@@ -210,15 +252,20 @@ def _own_quantizer(config: Any, given: Any) -> Any:
     merged = AutoHfQuantizer.merge_quantization_configs(settings, given)
     if merged.dequantize:
         return None
+    if isinstance(settings, dict) and settings.get(_SPLIT_SCALES):
+        setattr(merged, _SPLIT_SCALES, True)
     config.quantization_config = merged
     return quantizer(merged, pre_quantized=True)
 
 
-def _expect_packed_weights(model: nn.Module, missing: set[str]) -> None:
-    """Transformers would only warn, and leave them uninitialised."""
+def _expect_complete(model: nn.Module, report: Any) -> None:
+    """Transformers would only log a conversion's error, and would leave missing experts uninitialised."""
+    if report.conversion_errors:
+        key, error = next(iter(report.conversion_errors.items()))
+        raise ValueError(f"the checkpoint's {key} cannot be loaded: {error}")
     for name, experts in _packed_modules(model).items():
         for key, _ in experts.named_parameters(name):
-            if key in missing:
+            if key in report.missing_keys:
                 hint = (
                     "if these experts are not quantized, list them in the `modules_to_not_convert` of its config.json"
                 )
@@ -240,10 +287,12 @@ def keep_experts_packed() -> None:
 
     @functools.wraps(load)
     def load_and_check(model: Any, state_dict: Any, load_config: Any, disk_offload_index: Any = None) -> Any:
-        report, offloaded = load(model, state_dict, load_config, disk_offload_index)
+        quantizer = load_config.hf_quantizer
         # An adapter comes later, through the same step, into a model that has its quantizer by then.
-        if isinstance(load_config.hf_quantizer, _PackingQuantizer) and getattr(model, "hf_quantizer", None) is None:
-            _expect_packed_weights(model, report.missing_keys)
+        if not isinstance(quantizer, _PackingQuantizer) or getattr(model, "hf_quantizer", None) is not None:
+            return load(model, state_dict, load_config, disk_offload_index)
+        report, offloaded = load(model, quantizer.prepare(model, state_dict), load_config, disk_offload_index)
+        _expect_complete(model, report)
         return report, offloaded
 
     modeling_utils.get_hf_quantizer = choose_quantizer
