@@ -1,7 +1,7 @@
-//! The grouped product, as in a mixture of experts.
+//! The grouped GEMM of a mixture of experts (MoE).
 
-use candle_core::{Result, Tensor, bail};
-use flashcore_api::{Activation, GroupedInputs, ViewMut};
+use candle_core::{DType, Result, Tensor, bail};
+use flashcore_api::{Activation, Factor, GroupedInputs, QuantizedView, View, ViewMut};
 
 use crate::memory::{dtype_of, read};
 use crate::output::{Coverage, Output};
@@ -28,6 +28,8 @@ use crate::place::{ATTENTION_PLANS, Place};
 pub struct GroupedMatmul {
     bias: Option<Tensor>,
     gather: Option<Tensor>,
+    scales: Option<(Tensor, [usize; 2])>,
+    global_scale: Option<Tensor>,
     activation: Activation,
     gated: bool,
 }
@@ -48,6 +50,23 @@ impl GroupedMatmul {
         Self { gather: Some(rows.clone()), ..self }
     }
 
+    /// Says that the experts are quantized, with one of `scales` for each `block` of `[outputs, inputs]`. `scales` is
+    /// `[experts, ⌈out / block[0]⌉, ⌈in / block[1]⌉]`.
+    ///
+    /// | format | experts | scales | block |
+    /// | --- | --- | --- | --- |
+    /// | block FP8 | `F8E4M3` | `F32`, or `U8` that holds E8M0 | such as `[128, 128]` |
+    /// | MXFP4 | `U8` of `[experts, out, in / 2]`, with the first value in a byte's low half | `U8` that holds E8M0 | `[1, 32]` |
+    /// | NVFP4 | the same | `F8E4M3`, and a [`Self::global_scale`] | `[1, 16]` |
+    pub fn scales(self, scales: &Tensor, block: [usize; 2]) -> Self {
+        Self { scales: Some((scales.clone(), block)), ..self }
+    }
+
+    /// NVFP4's second scale: `[experts]` of f32, or one for all.
+    pub fn global_scale(self, scale: &Tensor) -> Self {
+        Self { global_scale: Some(scale.clone()), ..self }
+    }
+
     /// The function that is applied last.
     pub fn activation(self, activation: Activation) -> Self {
         Self { activation, ..self }
@@ -60,11 +79,17 @@ impl GroupedMatmul {
 
     /// `x` is `[tokens, in]`, and `experts` is `[experts, out, in]` with any strides. Group `g` ends at row `ends[g]`, a
     /// u32 or i32. Rows after the last group give zeros.
+    ///
+    /// # Errors
+    /// If a tensor has a wrong shape, type or device. The message calls the experts `b`, and their scales `scale_b`.
     pub fn forward(&self, x: &Tensor, experts: &Tensor, ends: &Tensor) -> Result<Tensor> {
         let (&[tokens, _], &[_, outputs, _]) = (x.dims(), experts.dims()) else {
             let got = format!("{:?} and {:?}", x.dims(), experts.dims());
             bail!("flashcore: x and experts: expected [tokens, in] and [experts, out, in], got {got}");
         };
+        if self.scales.is_none() && (self.global_scale.is_some() || experts.dtype() == DType::U8) {
+            bail!("flashcore: scales: expected block scales to go with 4-bit experts or a global scale, got none");
+        }
         let mut product =
             flashcore_api::GroupedMatmul::new().activation(self.activation).out_dtype(dtype_of("x", x.dtype())?);
         let mut shape = (self.gather.as_ref().map_or(tokens, Tensor::elem_count), outputs);
@@ -74,10 +99,19 @@ impl GroupedMatmul {
         }
         let place = Place::of(x.device())?;
         let required = [("x", x), ("experts", experts), ("ends", ends)];
-        let optional = [("bias", self.bias.as_ref()), ("gather", self.gather.as_ref())];
-        let output = read(&place, required, optional, |[a, b, ends], [bias, gather]| {
+        let optional = [
+            ("bias", self.bias.as_ref()),
+            ("gather", self.gather.as_ref()),
+            ("scales", self.scales.as_ref().map(|(scales, _)| scales)),
+            ("global_scale", self.global_scale.as_ref()),
+        ];
+        let output = read(&place, required, optional, |[a, b, ends], [bias, gather, scales, global_scale]| {
             let multiply = |out: ViewMut| {
-                let mut inputs = GroupedInputs::new(a, b.transpose(1, 2)?, ends);
+                let b = match scales.zip(self.scales.as_ref()) {
+                    Some((scales, &(_, block))) => quantized(&place, b, scales, global_scale, block)?.into(),
+                    None => Factor::from(b.transpose(1, 2)?),
+                };
+                let mut inputs = GroupedInputs::new(a, b, ends);
                 if let Some(bias) = bias {
                     inputs = inputs.bias(bias);
                 }
@@ -90,4 +124,25 @@ impl GroupedMatmul {
         })?;
         output.into_tensor([x, experts].into_iter().chain(&self.bias))
     }
+}
+
+/// The transposes of quantized experts.
+fn quantized<'a>(
+    place: &Place,
+    values: View<'a>,
+    scales: View<'a>,
+    global_scale: Option<View<'a>>,
+    block: [usize; 2],
+) -> flashcore_api::Result<QuantizedView<'a>> {
+    // candle computes nothing on 4-bit values or E8M0, so programs hold them in `U8`, which is read as a mask.
+    let bytes_as = |view: View<'a>, dtype| {
+        if view.dtype() != flashcore_api::DType::Bool {
+            return Ok(view);
+        }
+        // SAFETY: these are the view's own bytes, on its device and for its lifetime.
+        unsafe { View::from_raw_parts(place.stream.device(), view.as_ptr(), dtype, view.shape(), view.strides()) }
+    };
+    let values = bytes_as(values, flashcore_api::DType::E2M1x2)?;
+    let experts = QuantizedView::new(values, bytes_as(scales, flashcore_api::DType::E8M0)?, block).transpose();
+    Ok(global_scale.map_or(experts, |scale| experts.with_global_scale(scale)))
 }

@@ -34,12 +34,30 @@ impl BlockSparseLinear {
     /// Rounds `weight` to `dtype` on `device`. `bias` is `[out]`, of that type or f32. [`BsrMatrix::prune`] drops a
     /// matrix's smallest blocks.
     pub fn new(weight: &BsrMatrix, bias: Option<Tensor>, dtype: DType, device: &Device) -> Result<Self> {
+        Self::stored_as(dtype, weight, bias, dtype, device)
+    }
+
+    /// As [`Self::new`], but `weight` is kept in E4M3 with a scale for each block. `dtype` is that of the input.
+    pub fn quantized(weight: &BsrMatrix, bias: Option<Tensor>, dtype: DType, device: &Device) -> Result<Self> {
+        Self::stored_as(DType::F8E4M3, weight, bias, dtype, device)
+    }
+
+    fn stored_as(
+        stored: DType,
+        weight: &BsrMatrix,
+        bias: Option<Tensor>,
+        dtype: DType,
+        device: &Device,
+    ) -> Result<Self> {
+        if !matches!(dtype, DType::F16 | DType::BF16 | DType::F32) {
+            bail!("flashcore: dtype: expected type f16, bf16 or f32, got {}", dtype.as_str());
+        }
         let [outputs, _] = weight.pattern().shape();
         if let Some(bias) = bias.as_ref().filter(|bias| bias.dims() != [outputs]) {
             bail!("flashcore: bias: expected shape [{outputs}], got {:?}", bias.dims());
         }
         let place = Place::of(device)?;
-        let weight = weight.to_device(place.stream.device(), dtype_of("dtype", dtype)?).map_err(to_candle)?;
+        let weight = weight.to_device(place.stream.device(), dtype_of("dtype", stored)?).map_err(to_candle)?;
         Ok(Self { weight: Arc::new(weight), bias, dtype, device: device.clone(), plans: Arc::default() })
     }
 

@@ -27,6 +27,25 @@ fn it_matches_a_loop_over_gated_experts() -> Result<()> {
 }
 
 #[test]
+fn it_reads_mxfp4_experts_from_bytes() -> Result<()> {
+    let device = &device();
+    let x = values((3, 64), 1, device);
+    // Even inputs have the weight 1 and odd ones -3, times 2 for the first expert and 1/4 for the second.
+    let experts = Tensor::from_vec(vec![0xd2_u8; 2 * 8 * 32], (2, 8, 32), device)?;
+    let scales = Tensor::from_vec([[128_u8; 16], [125; 16]].concat(), (2, 8, 2), device)?;
+    let ends = Tensor::new(&[1_u32, 3], device)?;
+    let got = GroupedMatmul::new().scales(&scales, [1, 32]).forward(&x, &experts, &ends)?;
+
+    let x_exact = exact(&x)?;
+    let weights = Tensor::from_vec([1.0_f64, -3.0].repeat(32), (64, 1), x_exact.device())?.repeat((1, 8))?;
+    let by_token = Tensor::new(&[[2.0_f64], [0.25], [0.25]], x_exact.device())?;
+    assert_close(&got, &x_exact.matmul(&weights)?.broadcast_mul(&by_token)?);
+    assert_refused(GroupedMatmul::new().scales(&scales, [1, 16]).forward(&x, &experts, &ends), "scale_b: expected");
+    assert_refused(GroupedMatmul::new().forward(&x, &experts, &ends), "scales: expected");
+    Ok(())
+}
+
+#[test]
 fn mistakes_are_errors_that_name_the_argument() -> Result<()> {
     let device = &device();
     let x = values((5, 8), 1, device);

@@ -1,5 +1,5 @@
 use candle_core::{DType, Module, Result, Tensor};
-use flashcore_candle::BlockSparseLinear;
+use flashcore_candle::{BlockSparseLinear, BsrMatrix};
 
 use crate::reference::{assert_close, assert_refused, device, exact, values};
 
@@ -32,5 +32,18 @@ fn mistakes_are_errors_that_name_the_argument() -> Result<()> {
     assert_refused(BlockSparseLinear::from_dense(weight, [0, 2], None), "block: expected");
     assert_refused(BlockSparseLinear::from_dense(weight, [2, 2], Some(weight.get(0)?)), "bias: expected shape [4]");
     assert_refused(BlockSparseLinear::from_dense(&weight.get(0)?, [2, 2], None), "weight: expected 2 axes");
+    Ok(())
+}
+
+#[test]
+fn a_quantized_layer_scales_each_block() -> Result<()> {
+    let device = &device();
+    // Each value is its block's largest over a power of two, which E4M3 holds exactly.
+    let weights = [1e3_f32, -500.0, 1e-3, 2.5e-4];
+    let matrix = BsrMatrix::from_dense([2, 2], [1, 2], &weights).unwrap();
+    let layer = BlockSparseLinear::quantized(&matrix, None, DType::F32, device)?;
+    let y = layer.forward(&Tensor::new(&[1_f32, 1.0], device)?)?.to_vec1::<f32>()?;
+    assert!((y[0] / 500.0 - 1.0).abs() < 1e-6 && (y[1] / 1.25e-3 - 1.0).abs() < 1e-6, "{y:?}");
+    assert_refused(BlockSparseLinear::quantized(&matrix, None, DType::F8E4M3, device), "dtype: expected");
     Ok(())
 }
