@@ -1,6 +1,7 @@
 """`grouped_mm`, the grouped GEMM of a mixture of experts (MoE)."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -117,13 +118,13 @@ def _indices(name: str, indices: Tensor) -> Tensor:
 
 def _as_stored(mat_b: Tensor, scale_b: Tensor | Sequence[Tensor] | None, block: tuple[int, int] | None) -> Quantized:
     """The transposes of a quantized `mat_b`, whose rows are what 4-bit values are packed along."""
-    given = list(scale_b) if isinstance(scale_b, list | tuple) else [scale_b]
+    given: list[Any] = list(scale_b) if isinstance(scale_b, list | tuple) else [scale_b]
     if len(given) not in (1, 2):
         raise ValueError(f"scale_b: expected block scales, or those and a global scale, got {len(given)} tensors")
     for scale in given:
         expect_tensors(scale_b=scale)
-    scales, global_scale, *_ = *given, None
-    assert isinstance(scales, Tensor)
+    scales = given[0]
+    global_scale = given[1] if len(given) == 2 else None
     if mat_b.dtype not in (E4M3, E2M1X2):
         expected = "float8_e4m3fn, or bytes viewed as float4_e2m1fn_x2, to go with scale_b"
         raise TypeError(f"mat_b: expected {expected}, got {mat_b.dtype}")

@@ -112,7 +112,7 @@ def pack(experts: Any, layout: Layout, forward: Callable[..., Tensor]) -> None:
         scales = torch.empty((count, *grid), dtype=layout.scales_dtype, device="meta")
         experts.register_parameter(name + layout.values_suffix, nn.Parameter(values, requires_grad=False))
         experts.register_parameter(name + layout.scales_suffix, nn.Parameter(scales, requires_grad=False))
-    experts.__class__ = _packed_class(type(experts), forward)
+    experts.__class__ = _packed_class(experts.__class__, forward)
 
 
 def check_loaded(name: str, experts: PackedExperts) -> None:
