@@ -65,10 +65,13 @@ INLINE inline void combine_if_last(const StreamK& stream_k, const Results& resul
         static_assert(Warps <= semaphores_per_range);
         if (!uniform(tile.is_split()) || !stream_k.semaphores) return;
         sync();
-        const PiecesOfWarp pieces(tile.rows(), warp, Warps);
+        // If ptxas cannot see that a warp stays together here, it keeps the main loop out of the uniform registers.
+        SplitInfo info = split_info_of(tile);
+        info.count = uniform(info.count);
+        const PiecesOfWarp pieces(uniform(info.rows), warp, Warps);
         if (pieces.is_empty()) return;
         const u32 first_range = tile.split / 2 - tile.split_rank;
-        if (!is_last_to_arrive(stream_k.semaphores + first_range * semaphores_per_range + warp, stream_k.semaphore_tag, tile.splits)) return;
-        pieces.combine(stream_k, results, split_info_of(tile), 2 * first_range + 1);
+        if (!is_last_to_arrive(stream_k.semaphores + first_range * semaphores_per_range + warp, stream_k.semaphore_tag, info.count)) return;
+        pieces.combine(stream_k, results, info, 2 * first_range + 1);
     }
 }

@@ -23,6 +23,8 @@ constexpr u32 most_steps = (1 << 21) - 1;
 constexpr float least_group_depth = 3.0f;
 // Lengths count as even if their mean is at least this much of the longest.
 constexpr float even_mean = 0.75f;
+// `HALVED_TILE` in `cost.rs`.
+constexpr float halved_tile = 0.68f;
 
 // The steps that a tile takes, and one more for its start and its end.
 INLINE inline u32 length_of(const Work& work, const Tile& tile) {
@@ -64,14 +66,10 @@ INLINE inline u32 sort_across_block(u32 key, u32 count) {
     return key;
 }
 
-// As `Halving::new` in `strategy.rs`.
-INLINE inline Halving choose_halving(u32 tiles, u32 blocks, bool lengths_are_even) {
-    if (lengths_are_even) {
-        const u32 last_wave = tiles % blocks;
-        return {tiles - last_wave, 2 * last_wave <= blocks ? last_wave : 0};
-    }
-    const u32 idle_blocks = blocks - min(tiles, blocks);
-    return {0, min(tiles, max(idle_blocks, (2 * blocks - min(tiles, 2 * blocks)) / 4))};
+// As `Halving::of_last_wave` in `strategy.rs`.
+INLINE inline Halving halve_last_wave(u32 tiles, u32 blocks) {
+    const u32 last_wave = tiles % blocks;
+    return {tiles - last_wave, 2 * last_wave <= blocks ? last_wave : 0};
 }
 
 extern "C" __global__ void __launch_bounds__(Config::threads) order_tiles(const __grid_constant__ OrderParams params) {
@@ -91,13 +89,22 @@ extern "C" __global__ void __launch_bounds__(Config::threads) order_tiles(const 
         if (length > 0 && starts_sequence) new_steps = min(ceil_div(tile.sequence.keys, Config::tile_keys), most_steps);
     }
 
-    // For each warp: its tiles, their lengths, and the steps of their sequences' keys.
-    __shared__ u32 sums[3][32];
-    const u32 own_sums[3] = {warp_sum(length > 0), warp_sum(length), warp_sum(new_steps)};
+    // For each warp: its row tiles, their lengths, the steps of their sequences' keys, and the longest length.
+    __shared__ u32 of_warps[4][32];
+    const u32 of_warp[4] = {warp_sum(length > 0), warp_sum(length), warp_sum(new_steps), warp_max(length)};
     UNROLL
-    for (int kind = 0; kind < 3; ++kind) {
-        if (lane_index() == 0) sums[kind][threadIdx.x / 32] = own_sums[kind];
+    for (int kind = 0; kind < 4; ++kind) {
+        if (lane_index() == 0) of_warps[kind][threadIdx.x / 32] = of_warp[kind];
     }
+    __syncthreads();
+    const u32 head_tiles = work.tiles_in_class_row();
+    const float total_length = max(1u, warp_sum(of_warps[1][lane_index()]));
+    const float longest = warp_max(of_warps[3][lane_index()]);
+
+    // A tile ends late if it is longer than a block's mean load, and than the longest tile will be once halved.
+    __shared__ u32 late_of_warps[32];
+    const u32 late_of_warp = warp_sum(length > fmaxf(__fdividef(total_length * head_tiles, params.blocks), halved_tile * longest));
+    if (lane_index() == 0) late_of_warps[threadIdx.x / 32] = late_of_warp;
     __syncthreads();
 
     const u32 key = sort_across_block(length ? length << place_bits | (last_place - threadIdx.x) : 0, count);
@@ -107,17 +114,16 @@ extern "C" __global__ void __launch_bounds__(Config::threads) order_tiles(const 
             tile.sequence.index, tile.first_position / tile_positions, tile.first_head / Config::packed_heads, offsets_fit};
     }
     if (threadIdx.x >= 32) return;
-    const u32 row_tiles = warp_sum(sums[0][threadIdx.x]);
-    const float total_length = max(1u, warp_sum(sums[1][threadIdx.x]));
-    const u32 key_steps = max(1u, warp_sum(sums[2][threadIdx.x]));
+    const u32 row_tiles = warp_sum(of_warps[0][threadIdx.x]);
+    const u32 key_steps = max(1u, warp_sum(of_warps[2][threadIdx.x]));
+    const u32 late_row_tiles = warp_sum(late_of_warps[threadIdx.x]);
     if (threadIdx.x > 0) return;
-    const u32 head_tiles = work.tiles_in_class_row();
-    const float longest = key >> place_bits;
     const float fit_l2 = float(params.l2_keys / Config::tile_keys / key_steps) * params.head_tiles_per_kv_head;
     const float deep_enough = 1.0f + __fdividef(least_group_depth * params.blocks * longest, total_length);
     Halving halving = {};
     if (params.may_halve && order.chunk_count == 1) {
-        halving = choose_halving(row_tiles * head_tiles, params.blocks, total_length >= even_mean * longest * row_tiles);
+        const bool lengths_are_even = total_length >= even_mean * longest * row_tiles;
+        halving = lengths_are_even ? halve_last_wave(row_tiles * head_tiles, params.blocks) : Halving{0, late_row_tiles * head_tiles};
     }
     order.chunks[blockIdx.x] = {row_tiles, u32(fminf(fmaxf(fit_l2, deep_enough), head_tiles)), halving};
     if (blockIdx.x == 0) *order.tile_counter = 0;

@@ -64,12 +64,12 @@ class SplitSum {
     // Adds every `stride`th split from `first_rank` on, at the four columns from `column`.
     INLINE void add_splits(const Partials& partials, RowSplits splits, u32 column, u32 first_rank = 0, u32 stride = 1) {
         NO_UNROLL
-        for (u32 first = first_rank; first < splits.count; first += batch * stride) {
+        for (u32 first = 0; first < splits.count; first += batch * stride) {
             float lses[batch];
             float4 pieces[batch];
             UNROLL
             for (int at = 0; at < batch; ++at) {
-                const u32 rank = first + at * stride;
+                const u32 rank = first + first_rank + at * stride;
                 const u32 row = splits.first_row + partial_of_split(0, rank) * partials.rows;
                 lses[at] = -infinity();
                 pieces[at] = {};

@@ -36,9 +36,8 @@ class TileScheduler {
         const u32 blocks = gridDim.x / Config::blocks_per_tile;
         if (taken == 0) return block;
         if (is_sorted(work)) return blocks + uniform(lane_index() == 0 ? atomicAdd(work.order.tile_counter, 1) : 0);
-        const u32 last_in_wave = item - (taken - 1) * blocks;
-        const u32 rotated = last_in_wave + work.rotation;
-        return taken * blocks + (work.zigzags ? blocks - 1 - last_in_wave : rotated < blocks ? rotated : rotated - blocks);
+        if (work.zigzags) return taken * blocks + (taken % 2 == 1 ? blocks - 1 - block : block);
+        return taken * blocks + (work.rotation > 0 ? (block + taken * work.rotation) % blocks : block);
     }
 
     INLINE static Rows locate_rows(const Halving& halving, u32& index) { return Config::half_positions > 0 ? halving.locate(index) : Rows::all; }
@@ -94,7 +93,7 @@ class TileScheduler {
 
   public:
     // The work item that the last tile came from.
-    u32 item = 0;
+    u32 item;
 
     INLINE bool next(const Work& work, Tile& tile) {
         NO_UNROLL

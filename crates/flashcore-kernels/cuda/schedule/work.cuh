@@ -34,7 +34,7 @@ template <class Divisor> struct L2Swizzle {
 enum class Rows { all, first_half, second_half };
 
 // The run of tiles that are each divided between two work items by their rows. That evens out a call of few waves, and
-// unlike a split of the keys it leaves nothing to combine. `Halving::new` in `strategy.rs` explains the choice.
+// unlike a split of the keys it leaves nothing to combine. `strategy.rs` or `order_tiles.cu` chooses them.
 struct Halving {
     u32 first, count;
 

@@ -28,30 +28,21 @@ constexpr int tagged_count_bits = 10;
 // The same for a semaphore that nothing has zeroed, which spares a launch or a memset. It needs no waiting.
 //
 // Each run draws a random tag of 54 bits, and a word without that tag counts as zero. Whoever finds such a word replaces it
-// by the tag and arrives again. The last to arrive clears the word, so a graph can replay the launch with the same tag, and
+// by the tag before it arrives. The last to arrive clears the word, so a graph can replay the launch with the same tag, and
 // no workspace is left holding one. Other contents equal the tag by a chance of 2^-54.
 inline bool is_last_to_arrive(u64* semaphore, u64 tag, u32 warps) {
-    const auto has_tag = [&](u64 word) { return (word ^ tag) >> tagged_count_bits == 0; };
-    bool is_last = false;
+    u64 word = 0;
     __syncwarp();
     if (lane_index() == 0) {
-        u64 word;
-        NO_UNROLL
-        while (true) {
-            asm volatile("atom.acq_rel.gpu.global.add.u64 %0, [%1], 1;" : "=l"(word) : "l"(semaphore) : "memory");
-            if (has_tag(word)) break;
-            // Each other warp changes an untagged word at most once, so this fails fewer than `warps` times.
-            NO_UNROLL
-            for (++word; !has_tag(word);) {
-                const u64 found = atomicCAS(semaphore, word, tag);
-                word = found == word ? tag : found;
-            }
-        }
-        is_last = word + 1 == tag + warps;
-        if (is_last) *semaphore = 0;
+        // This trip to L2 overlaps the stores that the arrival has to wait for anyway.
+        asm volatile("ld.relaxed.gpu.global.u64 %0, [%1];" : "=l"(word) : "l"(semaphore) : "memory");
+        // The exchange can only fail because another warp has just made it.
+        if ((word ^ tag) >> tagged_count_bits != 0) atomicCAS(semaphore, word, tag);
+        asm volatile("atom.acq_rel.gpu.global.add.u64 %0, [%1], 1;" : "=l"(word) : "l"(semaphore) : "memory");
+        if (word + 1 == tag + warps) *semaphore = 0;
     }
     __syncwarp();
-    return uniform(is_last);
+    return uniform(word + 1 == tag + warps);
 }
 
 // For what another block wrote during this launch, and no other thread of this block will read.
