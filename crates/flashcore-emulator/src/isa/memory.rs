@@ -109,6 +109,37 @@ pub(super) fn store(d: &mut Decoder) -> Result<Action> {
     })
 }
 
+/// `st.async`. As with a bulk copy, only those who wait at its mbarrier are ordered after it.
+pub(super) fn store_async(d: &mut Decoder) -> Result<Action> {
+    d.require(&["mbarrier::complete_tx::bytes"])?;
+    let (transfer, _) = Transfer::decode(d)?;
+    ensure!(transfer.space == Space::Shared, InvalidPtx, "st.async writes shared memory");
+    let address = d.address()?;
+    let registers = d.sources(transfer.elements)?;
+    let barrier = d.address()?;
+    action(move |step| {
+        let [addresses, barriers] = [&address, &barrier].map(|operand| operand.in_lanes(step));
+        let vectors = transfer.pack(step, &registers);
+        let bytes = transfer.bytes();
+        for lane in lanes_of(step.lanes) {
+            let [address, barrier] = [addresses[lane] as u32, barriers[lane] as u32];
+            let (rank, offset) = step.locate(barrier)?;
+            ensure!(
+                step.locate(address)?.0 == rank,
+                Undefined,
+                "st.async's mbarrier is in another block than its data"
+            );
+            ensure!((address as usize).is_multiple_of(bytes), Misaligned, "{bytes} bytes at {address:#x}");
+            let writer = step.signal_mbarrier(barrier, lane)?;
+            let written = step.shared(address, bytes, Access::Write, writer, 1 << lane)?;
+            written.copy_from_slice(&vectors[lane].to_le_bytes()[..bytes]);
+            step.cluster.blocks[rank].mbarrier(offset)?.update(-(bytes as i64), 0)?;
+        }
+        step.grid.patience.note_barrier_change();
+        Ok(())
+    })
+}
+
 pub(super) fn cvta(d: &mut Decoder) -> Result<Action> {
     d.require(&["u64"])?;
     let window = d.space().window();

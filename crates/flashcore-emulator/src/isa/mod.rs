@@ -102,6 +102,7 @@ fn decode(d: &mut Decoder) -> Result<Action> {
         "mapa" => memory::mapa(d),
         "ld" => memory::load(d),
         "st" if d.take("param") => call::pass_argument(d),
+        "st" if d.take("async") => memory::store_async(d),
         "call" => call::call(d),
         "st" => memory::store(d),
         "atom" | "red" => atomic::decode(d),
