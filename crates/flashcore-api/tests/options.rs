@@ -18,7 +18,7 @@ fn each_of_the_tuners_options_gives_the_same_result() {
         attention.run(&devices[at], (q, k, v)).unwrap().out.to_f32().unwrap()
     };
     let wanted = run(Attention::new(), 0);
-    let options = ["stages3", "free", "serial", "plain", "poly2", "late", "hints", "pair"];
+    let options = ["stages3", "free", "serial", "apart", "plain", "poly2", "late", "hints", "pair"];
     let names = options
         .map(|option| format!("128x64_{option}"))
         .into_iter()

@@ -34,8 +34,12 @@ inline float log_of_weights(float sum) {
 inline float polynomial_tanh(float x) {
     // From here on the result rounds to 1. A NaN passes.
     constexpr float limit = 10.0f;
-    asm("min.NaN.f32 %0, %0, %1;" : "+f"(x) : "f"(limit));
-    asm("max.NaN.f32 %0, %0, %1;" : "+f"(x) : "f"(-limit));
+    if constexpr (__CUDA_ARCH__ >= 860) {
+        asm("min.NaN.xorsign.abs.f32 %0, %0, %1;" : "+f"(x) : "f"(limit));
+    } else {
+        asm("min.NaN.f32 %0, %0, %1;" : "+f"(x) : "f"(limit));
+        asm("max.NaN.f32 %0, %0, %1;" : "+f"(x) : "f"(-limit));
+    }
     const float square = x * x;
     const float sinh = x * (1.0f + square * (0.1666588672f + square * (8.347794258e-3f + square * (1.922098261e-4f + square * 3.548684346e-6f))));
     float inverse_cosh;

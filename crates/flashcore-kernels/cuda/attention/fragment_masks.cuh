@@ -4,16 +4,36 @@
 #include "attention/rules.cuh"
 #include "flashcore/fragment.cuh"
 
+// Returns the mask's entry, or if that does not exist, one that changes no score. `entry` then moves on by `distance`.
+// In C++ each load would get a branch and an address of its own, which is slow to compile and makes ptxas spill.
+inline MaskElement take_mask_entry(const MaskElement*& entry, i64 distance, bool exists) {
+    u32 bits = Config::boolean_mask;
+#define FLASHCORE_TAKE_ENTRY(type)                                                                                \
+    asm volatile("{ .reg .pred exists; setp.ne.u32 exists, %3, 0; @exists ld.global." type " %0, [%1];\n"          \
+                 "add.s64 %1, %1, %2; }" : "+r"(bits), "+l"(entry) : "l"(distance * i64(sizeof(MaskElement))), "r"(u32(exists)))
+    if constexpr (sizeof(MaskElement) == 1) {
+        FLASHCORE_TAKE_ENTRY("u8");
+    } else if constexpr (sizeof(MaskElement) == 2) {
+        FLASHCORE_TAKE_ENTRY("u16");
+    } else {
+        FLASHCORE_TAKE_ENTRY("u32");
+    }
+#undef FLASHCORE_TAKE_ENTRY
+    MaskElement taken;
+    memcpy(&taken, &bits, sizeof(taken));
+    return taken;
+}
+
 // `entry` is that of the thread's first column. Columns from `valid_columns` on are left as they are.
-// One pointer walks the row. With an address for each entry, ptxas works them all out first, and spills.
 template <int Columns>
 INLINE inline void apply_mask_entries(Fragment<Columns>& scores, int half, int first, int end, const MaskElement* entry,
                                       i64 stride, int valid_columns) {
     entry += stride * scores.offset(first);
     UNROLL
     for (int at = first; at < end; ++at) {
-        if (scores.offset(at) < valid_columns) scores.in_row(half, at) = with_mask_entry(scores.in_row(half, at), *entry);
-        entry += stride * (scores.offset(at + 1) - scores.offset(at));
+        const i64 distance = stride * (scores.offset(at + 1) - scores.offset(at));
+        const MaskElement taken = take_mask_entry(entry, distance, scores.offset(at) < valid_columns);
+        scores.in_row(half, at) = with_mask_entry(scores.in_row(half, at), taken);
     }
 }
 

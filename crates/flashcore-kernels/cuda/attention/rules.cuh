@@ -12,6 +12,9 @@
 constexpr bool has_bias = Config::additive_mask || Config::score_rule;
 // Without a cap or a bias the scale is left to the softmax, where it shares a multiply-add with the subtraction.
 constexpr bool scores_are_scaled = Config::softcap || Config::alibi || has_bias;
+// A cap that nothing follows leaves its last factor to the softmax in the same way. A score is then its share of the cap.
+template <Precision Wanted>
+constexpr bool softmax_applies_cap = Config::softcap && !Config::alibi && !has_bias && Wanted == Precision::approximate;
 
 struct Scoring {
     Masks masks;
@@ -57,11 +60,19 @@ struct Score {
     float value, derivative;
 };
 
-// Selects rather than adds where a key is hidden, because its score may be NaN.
-inline float with_mask_entry(float score, MaskElement entry) {
-    const float bias = bias_of(entry);
-    return bias == -infinity() ? -infinity() : Config::additive_mask ? __fadd_rn(score, bias) : score;
+// A hidden key's score may be NaN, which adding -inf would not hide. If the sum were selected instead, ptxas would build it in
+// a second set of registers.
+inline float zero_if_hidden(float score, float bias) { return select(bias == -infinity(), 0.0f, score); }
+
+inline float with_bias(float score, float bias) {
+    if constexpr (!Config::additive_mask) return bias == -infinity() ? -infinity() : score;
+    return __fadd_rn(zero_if_hidden(score, bias), bias);
 }
+
+inline float with_mask_entry(float score, MaskElement entry) { return with_bias(score, bias_of(entry)); }
+
+// The same for a dot product that is still to be scaled.
+inline float scaled_with_bias(float dot, float scale, float bias) { return fmaf(zero_if_hidden(dot, bias), scale, bias); }
 
 // The rules for one head of one sequence. A key past the sequence's end reads what the last one does, and whoever asks
 // for it hides its score.
@@ -69,15 +80,21 @@ struct HeadRules {
     const Scoring& scoring;
     const Sequence& sequence;
     int head;
+    // It is read once here, since the compiler would not merge the loads of 8-bit values' scales from score to score.
+    float scale = scoring.scale_of(sequence, head);
+
+    // tanh(scale * dot / cap).
+    template <Precision Wanted> INLINE float share_of_cap(float dot) const {
+        if constexpr (Wanted == Precision::exact) return exact_tanh(__fmul_rn(dot, scale) * reciprocal(scoring.softcap));
+        return polynomial_tanh(dot * (scale * fast_reciprocal(scoring.softcap)));
+    }
 
     // The scale, the soft cap and ALiBi.
     template <Precision Wanted> INLINE Score before_rule(float dot, Query query, Key key) const {
         constexpr bool is_exact = Wanted == Precision::exact;
-        const float scale = scoring.scale_of(sequence, head);
         Score score{is_exact ? __fmul_rn(dot, scale) : dot * scale, 1.0f};
         if constexpr (Config::softcap) {
-            const float share = is_exact ? exact_tanh(score.value * reciprocal(scoring.softcap))
-                                         : polynomial_tanh(dot * (scale * fast_reciprocal(scoring.softcap)));
+            const float share = share_of_cap<Wanted>(dot);
             score = {is_exact ? __fmul_rn(scoring.softcap, share) : scoring.softcap * share, fmaf(-share, share, 1.0f)};
         }
         if constexpr (Config::alibi) {
@@ -124,7 +141,9 @@ struct QueryRules : HeadRules {
         : HeadRules{scoring, sequence, head}, position(position), first_key(window.first_key(sequence, position)),
           end_key(window.end_key(sequence, position)) {}
 
+    // The score as the forward pass's softmax takes it.
     template <Precision Wanted> INLINE float score(float dot, Key key) const {
+        if constexpr (softmax_applies_cap<Wanted>) return share_of_cap<Wanted>(dot);
         return HeadRules::score<Wanted>(dot, {position, 0}, key).value;
     }
 

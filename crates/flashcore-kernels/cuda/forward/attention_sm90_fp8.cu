@@ -1,19 +1,49 @@
-// Hopper attention with both products in 8 bits. One warp loads by TMA, and three transpose V.
+// Hopper attention with both products in E4M3. It follows FlashAttention-3's FP8 kernel (Shah et al., 2024, arXiv 2407.08608,
+// section 3.3), with two-level accumulation added. For each step j over a tile of keys:
 //
-// Tensor cores add such products with 14 bits, so over a long context a running sum would lose its later keys. Here each
-// step's PV starts from nothing, and joins the output in real f32 arithmetic: in the multiply-add that rescales the
-// output anyway.
+//     S = Q K_j^T                         P = round_to_e4m3(2^8 exp(S - m')), where m' is the step's own row maximum
+//     B = P V_j, on the tensor cores      O = exp(m - m') O + B, in f32 registers
+//
+// The tensor cores keep only 14 bits of an 8-bit product's running sum, so over a long context that sum would lose its later
+// keys. Each step's B therefore starts from zero, and joins O in the multiply-add that rescales O anyway.
+//
+// Warp roles. Two consumer warpgroups each compute 64 query rows. The producer's first warp runs the tile scheduler and loads
+// Q, K and V by TMA, and its other three warps transpose V (`transpose.cuh`).
+//
+// Pipeline. K, the loaded V and the transposed V each have two or three stages. The consumers ping-pong, and each overlaps its
+// softmax with PV, as in `attention_sm90.cu`. To save registers for a longer step, B may take the columns in two bands:
+//
+//     tensor cores   | B(j), band 0 | QK(j+1)      | B(j), band 1 |
+//     consumer       |              | O += band 0  | softmax(j+1) | O += band 1
+#include "forward/sm90/pingpong.cuh"
 #include "forward/sm90/producer.cuh"
 #include "forward/sm90/roles.cuh"
-#include "forward/sm90/transposer.cuh"
-#include "forward/sm90/pingpong.cuh"
+#include "forward/sm90/transpose.cuh"
 
-// Where registers are short, PV takes the columns a band at a time.
 constexpr int band_columns = Config::band_columns;
 constexpr int bands = Config::value_columns / band_columns;
-static_assert(bands == 1 || !Config::overlap_softmax);
+static_assert(bands <= 2 || !Config::overlap_softmax);
 
-// The A operand of PV, with the keys in the order of `transposer.cuh`.
+struct Shared : Pipelines {
+    // V as TMA loads it. The pipeline of values holds it transposed.
+    StagedPipeline<Config::loaded_stages> loaded{Config::loaded_at, Config::loaded_bytes, Config::loaded_barriers_at,
+                                                 "pipeline of loaded values"};
+
+    void init_barriers() const {
+        tiles.barriers.init(consumer_warps + transposing_warps);
+        queries.barriers.init(consumer_warps);
+        keys.barriers.init(consumer_warps);
+        loaded.barriers.init(transposing_warps);
+        values.barriers.init(consumer_warps, transposing_warps);
+    }
+
+    // The transposing warps have cleared the unseen keys already.
+    auto value_clearer() const {
+        return [](int, int) {};
+    }
+};
+
+// The A operand of PV, with the keys in the order of `transpose.cuh`.
 INLINE inline void round_weights(const Scores& scores, u32 (&weights)[tile_keys / 32][4]) {
     UNROLL
     for (int word = 0; word < tile_keys / 8; ++word) {
@@ -23,32 +53,28 @@ INLINE inline void round_weights(const Scores& scores, u32 (&weights)[tile_keys 
     pin(weights);
 }
 
-INLINE inline void compute_tile(const Params& params, Shared& shared, const Tile& tile, int warp, const PingPong& turns) {
-    const int first_row = 16 * warp;
+INLINE inline void compute_tile(const Params& params, Shared& shared, const Tile& tile, int warp) {
+    const PingPong ping_pong = PingPong::in(tile, warp / 4);
+    QueryRows rows(params, tile, 16 * warp);
     Scores scores;
     Output out = {};
     Fragment<band_columns> band;
     u32 weights[tile_keys / 32][4];
     // What the output is multiplied by before the step that `weights` belong to joins it.
     float corrections[2];
-    float lse[2];
-    Softmax softmax(params.scoring, tile, first_row);
-    KeyTiles keys(params.work, tile);
 
     const auto scores_to_weights = [&]() INLINE {
         pin(scores.values);
-        shared.keys.release(shared.key_at);
-        softmax.orient(scores);
-        apply_rules(scores, params, tile, keys, first_row);
-        softmax.update(scores);
+        shared.keys.release();
+        rows.update(scores, params);
     };
     const auto keep_weights = [&]() INLINE {
         round_weights(scores, weights);
-        softmax.copy_corrections(corrections);
+        rows.softmax.copy_corrections(corrections);
     };
     const auto start_band = [&](int number) INLINE {
-        const auto v = describe<Major::K>(shared.value(shared.value_at.stage) + number * band_columns * 128);
-        if (number == 0) shared.values.wait_full(shared.value_at);
+        const auto v = describe<Major::K>(shared.values.stage() + number * band_columns * 128);
+        if (number == 0) shared.values.wait_full();
         wgmma_fence();
         UNROLL
         for (int step = 0; step < tile_keys / 32; ++step) {
@@ -57,74 +83,79 @@ INLINE inline void compute_tile(const Params& params, Shared& shared, const Tile
         }
         wgmma_commit();
     };
-    const auto finish_band = [&](int number) INLINE {
-        wgmma_wait<0>();
+    // The band's product must have been waited for.
+    const auto add_band = [&](int number) INLINE {
         pin(band.values);
-        if (number == bands - 1) shared.values.release(shared.value_at);
+        if (number == bands - 1) shared.values.release();
         UNROLL
         for (int at = 0; at < band.count; ++at) {
             float& sum = out.values[number * band.count + at];
             sum = fmaf(sum, corrections[at / 2 % 2], band.values[at]);
         }
+        pin(out.values);
     };
     const auto add_all_bands = [&]() INLINE {
         UNROLL
         for (int number = 0; number < bands; ++number) {
             start_band(number);
-            finish_band(number);
+            wgmma_wait<0>();
+            add_band(number);
         }
     };
-    const auto await_next_keys = [&]() INLINE {
-        const bool more = keys.advance(params.work, tile);
-        if (more) shared.keys.wait_full(shared.key_at);
-        return more;
-    };
 
-    if (await_next_keys()) {
-        shared.queries.wait_full(shared.query_at);
-        start_scores(scores, shared, turns.consumer);
+    shared.queries.wait_full();
+    const bool has_steps = rows.await_next_keys(params, shared);
+    if (has_steps) {
+        start_scores(scores, shared, ping_pong.consumer);
         wgmma_wait<0>();
         scores_to_weights();
         keep_weights();
         NO_UNROLL
-        for (bool more = await_next_keys(); more;) {
-            turns.wait();
+        for (bool more = rows.await_next_keys(params, shared); more;) {
+            ping_pong.wait();
             if constexpr (Config::overlap_softmax) {
-                start_scores(scores, shared, turns.consumer);
-                start_band(0);  // Already fenced.
-                turns.pass();
+                if (bands == 2) start_band(0);
+                start_scores(scores, shared, ping_pong.consumer);  // Already fenced.
+                if constexpr (bands == 2) {
+                    wgmma_wait<1>();
+                    add_band(0);
+                }
+                start_band(bands - 1);  // Already fenced.
+                ping_pong.pass();
                 wgmma_wait<1>();
                 scores_to_weights();
                 pin(scores.values);
-                more = await_next_keys();
-                finish_band(0);
+                more = rows.await_next_keys(params, shared);
+                wgmma_wait<0>();
+                add_band(bands - 1);
             } else {
                 add_all_bands();
-                start_scores(scores, shared, turns.consumer);  // Already fenced.
-                turns.pass();
+                start_scores(scores, shared, ping_pong.consumer);  // Already fenced.
+                ping_pong.pass();
                 wgmma_wait<0>();
                 scores_to_weights();
-                more = await_next_keys();
+                more = rows.await_next_keys(params, shared);
             }
             keep_weights();
         }
-        shared.queries.release(shared.query_at);
-        add_all_bands();
     }
-    softmax.finish(params.scoring, tile, first_row, lse);
-    softmax.rescale(out);
+    shared.queries.release();
+    if (has_steps) add_all_bands();
+    float lse[2];
+    rows.finish(params, lse);
+    rows.softmax.rescale(out);
     if (shared.tile_is_spoiled()) spoil_rows(out, lse);
-    store_rows(params, tile, first_row, out, lse, shared.staging(warp));
+    store_rows(params, tile, rows.first_row, out, lse, shared_base() + Config::staging_at + warp * staging_bytes);
 }
 
 extern "C" __global__ void __launch_bounds__(Config::threads, Config::blocks_per_sm)
     attention_sm90_fp8(const __grid_constant__ Sm90Params all) {
-    const auto producer = [&](Shared& shared, int warp) INLINE {
-        if (warp == 0) {
-            produce(all, shared);
-        } else {
-            transpose_values(all.common.work, shared, warp - 1);
-        }
+    const auto produce = [&](Shared& shared, int warp) INLINE {
+        if (warp > 0) return transpose_tiles(all.common.work, shared, shared.loaded, warp - 1);
+        load_whole_steps<Config::head_dim, 0, Config::value_columns>(all, shared, warp, shared.keys, shared.loaded);
     };
-    take_roles(all, producer, [&](Shared& shared, int warp) INLINE { consume<compute_tile>(all.common, shared, warp); });
+    const auto consume = [&](Shared& shared, int warp) INLINE {
+        consume_in_turn(all.common, shared, warp, [&](const Tile& tile) INLINE { compute_tile(all.common, shared, tile, warp); });
+    };
+    specialise_warps<Shared>(all, produce, consume);
 }

@@ -1,178 +1,146 @@
-// Hopper attention on a latent cache, whose values are the first columns of its keys. Each key is loaded once.
+// Hopper attention on a latent cache (MLA), in which a key's value is its first columns, so each key is loaded once. It follows
+// the "seesaw" schedule of DeepSeek's FlashMLA. For each step j over 64 keys, with the online softmax of `attention_sm90.cu`:
 //
-// The output of 64 rows fills two warpgroups, so each accumulates half of its columns. They take turns to **lead** a
-// step: to compute its scores and its weights, which the other then finds in shared memory. A softmax so runs beside the
-// other warpgroup's products.
+//     P = softmax(Q K_j^T)      O_left += P K_j[:, 0 : Dv/2]      O_right += P K_j[:, Dv/2 : Dv]
 //
-// Two stages are all that fit, so each is freed in two parts. The pipeline of keys holds the first warpgroup's columns, and
-// the pipeline of values all later ones. Their last chunk is no part of a value, and takes the weights.
-#include "flashcore/wgmma.cuh"
-#include "forward/combine.cuh"
+// Warp roles. Two consumer warpgroups hold the same 64 rows: the first has O_left and leads the even steps, and the second has
+// O_right and leads the odd steps (`column_split.cuh`). The producer loads by TMA with two warps, or gathers with four. With
+// 128 rows, the two blocks of a cluster take 64 each and share their loads.
+//
+// Pipeline. Only two stages fit, so each is freed in two parts. The pipeline of keys holds the left columns, and the pipeline of
+// values holds all later ones. Their last chunk is no part of a value, so it takes P once QK^T is done. Each consumer's
+// softmax runs beside the other's products:
+//
+//     consumer 0   | QK(j) | softmax(j) | PV(j)                | PV(j+1) | QK(j+2)
+//     consumer 1   |       | QK(j+1)    | PV(j), softmax(j+1)  | PV(j+1) |
 #include "forward/selected_scores.cuh"
-#include "forward/sm90/gatherer.cuh"
+#include "forward/sm90/column_split.cuh"
+#include "forward/sm90/gather.cuh"
 #include "forward/sm90/roles.cuh"
-#include "forward/team.cuh"
+#include "forward/sm90/unseen_keys.cuh"
 
-static_assert(tile_keys == 64 && Config::stages == 2 && team_size == 2);
+static_assert(Config::key_stages == 2 && Config::value_stages == 2);
 
-// Named barriers: 0 is the block's, then one for each leader's weights, one for both, and one for each alone.
-constexpr int first_weights_barrier = 1;
-constexpr int team_barrier = 3;
-constexpr int first_clearing_barrier = 4;
+constexpr int left_columns = Config::value_columns / 2;
+constexpr int left_chunks = chunks_of<KeyFactor>(left_columns);
+constexpr int later_columns = (Config::head_dim > Config::value_columns ? Config::head_dim : Config::value_columns) - left_columns;
 
-using Stage = PipelineState<Config::stages>;
+// Each leader tells the other consumer of its weights at a named barrier of its own.
+constexpr int first_weights_barrier = first_free_barrier;
 
-// One warp's work on a tile.
-class Member {
+using Stage = PipelineState<2>;
+
+struct Shared : Pipelines {
+    void init_barriers() const {
+        constexpr u32 filling_warps = Config::gathers ? gathering_warps : 1;
+        tiles.barriers.init(consumer_warps + (Config::gathers ? 2 * gathering_warps : Config::loading_warps - 1));
+        queries.barriers.init(consumer_warps, filling_warps);
+        // The second consumer is done with the left columns before the first is, so only the first releases them.
+        keys.barriers.init(4, filling_warps);
+        values.barriers.init(consumer_warps, filling_warps);
+    }
+
+    u32 weights(Stage at) const { return values.stage(at) + Config::value_bytes - key_chunk_bytes; }
+
+    // The key that each of a stage's slots holds, where keys are selected.
+    int* selected_keys(u32 stage) const { return shared_array<int>(Config::selected_keys_at) + stage * tile_keys; }
+};
+
+// One warp's work on a tile. Both pipelines are always at the same stage, so it keeps only its position in that of the keys.
+class Consumer {
     const Params& params;
     Shared& shared;
-    const Tile& tile;
-    // Its warpgroup, and its first row in the block and in the tile.
-    const int member, block_row, first_row;
+    const int warp, consumer;
+    QueryRows rows;
     Scores scores;
     Output out = {};
-    u32 weights[tile_keys / 16][4];
-    Softmax softmax;
-    KeyTiles keys;
+    Weights weights;
 
-    u32 chunk_address(u32 stage, int chunk) const {
-        if (chunk < key_chunks) return shared.key(stage) + chunk * key_chunk_bytes;
-        return shared.value(stage) + (chunk - key_chunks) * key_chunk_bytes;
+    // A step's leader clears the values of its unseen keys for both consumers.
+    INLINE auto clearer(Stage at) const {
+        return [this, at](int first, int end) INLINE {
+            shared.keys.barriers.wait_full(at);
+            shared.values.barriers.wait_full(at);
+            clear_rows<2 * left_chunks, 128>(first, end, first_clearing_barrier + consumer, [&](int chunk) INLINE {
+                return (chunk < left_chunks ? shared.keys.stage(at) : shared.values.stage(at)) + chunk % left_chunks * key_chunk_bytes;
+            });
+        };
     }
 
-    u32 weights_address(u32 stage) const { return shared.value(stage) + value_bytes - key_chunk_bytes; }
-
-    float2& row_maxes_of(int leader) const { return shared.row_maxes()[32 * leader + block_row / 2 + lane_index() / 4]; }
-
-    // By a step's leader: zeroes the values of its keys from `first` to `end`, as a weight of zero does not stop a NaN.
-    INLINE void clear_keys(Stage at, int first, int end) const {
-        shared.keys.wait_full(at);
-        shared.values.wait_full(at);
-        NO_UNROLL
-        for (u32 offset = 128 * first + 16 * (threadIdx.x % 128); offset < 128 * end; offset += 16 * 128) {
-            UNROLL
-            for (int chunk = 0; chunk < 2 * key_chunks; ++chunk) store_shared_piece(chunk_address(at.stage, chunk) + offset, {});
-        }
-        fence_async_proxy();
-        named_barrier_sync<128>(first_clearing_barrier + member);
-    }
-
-    KeyRange seen_in_step() const { return params.work.window.keys_seen(tile.sequence).from(keys.first_key()); }
-
-    // Only the tile's first step can reach past the keys that its sequence sees, and only its last can start before them.
-    INLINE void clear_keys_past_end() const {
-        if (loads_keys_past_end && seen_in_step().end < tile_keys) clear_keys(shared.key_at, seen_in_step().end, tile_keys);
-    }
-
-    INLINE void clear_keys_before_first(Stage at) const {
-        if (loads_keys_before_first && seen_in_step().first > 0) clear_keys(at, 0, seen_in_step().first);
-    }
-
-    // It starts on the first part of the keys while the second is still arriving.
+    // It starts on the left columns while the later ones are still arriving.
     INLINE void start_scores(Stage at) {
-        const auto q = describe<Major::K>(shared.query(0));
-        const auto first_part = describe<Major::K>(shared.key(at.stage));
-        const auto second_part = describe<Major::K>(shared.value(at.stage));
-        shared.keys.wait_full(at);
-        wgmma_fence();
-        UNROLL
-        for (int step = 0; 16 * step < Config::head_dim; ++step) {
-            const int chunk = step / 4;
-            const u32 within = step % 4 * 32;
-            if (step == 4 * key_chunks) {
-                shared.values.wait_full(at);
-                // The wait is a branch, after which ptxas wants this.
-                wgmma_fence();  // Already fenced.
-            }
-            const auto k = chunk < key_chunks ? first_part + chunk * key_chunk_bytes : second_part + (chunk - key_chunks) * key_chunk_bytes;
-            Wgmma<KeyFactor, tile_keys>::issue<Config::negative_scale ? -1 : 1>(
-                scores.values, q + (chunk * query_chunk_bytes + within), k + within, step > 0);
-        }
+        clear_before_first(params.work, *rows.tile, rows.keys.first_key(), clearer(at));
+        const u32 queries = shared.queries.stage();
+        shared.keys.barriers.wait_full(at);
+        issue_scores(scores, queries, shared.keys.stage(at), 0, left_chunks);
+        shared.values.barriers.wait_full(at);
+        issue_scores(scores, queries, shared.values.stage(at), left_chunks, chunks_of<KeyFactor>(Config::head_dim));  // Already fenced.
         wgmma_commit();
     }
 
-    // PingPong finished scores into weights, and hands those over with the rows' new row maxima.
+    // Turns finished scores into weights, and hands those to the other consumer.
     INLINE void lead(Stage at) {
         pin(scores.values);
-        softmax.orient(scores);
         if constexpr (Config::selects) {
-            apply_rules_to_selected(scores, params, tile, shared.slots(at.stage), first_row);
+            const int* keys = shared.selected_keys(at.stage);
+            rows.update(scores, params, [&]() INLINE { apply_rules_to_selected(scores, params, *rows.tile, keys, rows.first_row); });
         } else {
-            apply_rules(scores, params, tile, keys, first_row);
+            rows.update(scores, params);
         }
-        softmax.update(scores);
         scores.round_into<ValueFactor>(weights);
-        UNROLL
-        for (int step = 0; step < tile_keys / 16; ++step) store_square(weights_address(at.stage) + block_row * 128, step, weights[step]);
-        if (Scores::first_column() == 0) row_maxes_of(member) = softmax.row_maxes();
-        fence_async_proxy();
-        named_barrier_arrive<256>(first_weights_barrier + member);
+        share_weights(weights, rows.softmax, shared.weights(at), warp);
+        named_barrier_arrive<256>(first_weights_barrier + consumer);
     }
 
     INLINE void await_other_weights() {
-        named_barrier_sync<256>(first_weights_barrier + 1 - member);
-        softmax.follow(row_maxes_of(1 - member));
+        named_barrier_sync<256>(first_weights_barrier + 1 - consumer);
+        rows.softmax.follow(shared_row_maxes(1 - consumer, warp));
     }
 
-    // `operand(step)` gives the weights of 16 keys.
-    template <class Weights> INLINE void start_output(Weights operand) {
-        const u32 stage = shared.key_at.stage;
-        const auto v = describe<Major::MN>(member == 0 ? shared.key(stage) : shared.value(stage), key_chunk_bytes);
-        softmax.rescale(out);
+    template <class WeightsOf> INLINE void rescale_and_start_output(WeightsOf weights_of) {
+        rows.softmax.rescale(out);
         pin(out.values);
-        wgmma_fence();
-        UNROLL
-        for (int step = 0; step < tile_keys / 16; ++step) {
-            Wgmma<ValueFactor, slice_columns>::issue(out.values, operand(step), v + step * 16 * 128, true);
-        }
-        wgmma_commit();
+        start_output(out, consumer == 0 ? shared.keys.stage() : shared.values.stage(shared.keys.at), weights_of);
     }
 
     INLINE void start_output_with_own_weights() {
         pin(weights);
-        start_output([&](int step) INLINE -> const u32(&)[4] { return weights[step]; });
+        rescale_and_start_output(in_registers(weights));
     }
 
-    INLINE void start_output_with_other_weights() {
-        const auto other = describe<Major::K>(weights_address(shared.key_at.stage));
-        start_output([&](int step) INLINE { return other + 32 * step; });
-    }
+    INLINE void start_output_with_other_weights() { rescale_and_start_output(in_shared_memory(shared.weights(shared.keys.at))); }
 
-    // Both pipelines are always at the same place. The second warpgroup is done with the first part before the first is.
     INLINE void finish_output() {
         wgmma_wait<0>();
         pin(out.values);
-        Stage in_keys = shared.key_at;
-        if (member == 0) shared.keys.release(in_keys);
-        shared.values.release(shared.key_at);
+        Stage in_keys = shared.keys.at;
+        if (consumer == 0) shared.keys.barriers.release(in_keys);
+        shared.values.barriers.release(shared.keys.at);
     }
 
     INLINE void lead_even_steps() {
-        clear_keys_past_end();
+        clear_past_end(params.work, *rows.tile, rows.keys.first_key(), clearer(shared.keys.at));
         NO_UNROLL
         do {
-            clear_keys_before_first(shared.key_at);
-            start_scores(shared.key_at);
+            start_scores(shared.keys.at);
             wgmma_wait<0>();
-            lead(shared.key_at);
-            // One lane will free the slots that all have read.
+            lead(shared.keys.at);
+            // One lane will free the selected keys that all lanes have read.
             if (Config::selects) __syncwarp();
             start_output_with_own_weights();
             finish_output();
-            if (!keys.advance(params.work, tile)) return;
+            if (!rows.advance(params)) return;
             await_other_weights();
             start_output_with_other_weights();
             finish_output();
-        } while (keys.advance(params.work, tile));
+        } while (rows.advance(params));
     }
 
-    // Its scores start while the first warpgroup is at its softmax, and its softmax runs beside both PVs of that step.
+    // Its scores start while the first consumer is at its softmax, and its own softmax runs beside both PVs of that step.
     INLINE void lead_odd_steps() {
         NO_UNROLL
-        while (keys.advance(params.work, tile)) {
-            Stage own = shared.key_at;
-            own.advance();
-            clear_keys_before_first(own);
+        while (rows.advance(params)) {
+            const Stage own = shared.keys.next();
             start_scores(own);
             await_other_weights();
             wgmma_wait<1>();  // Spare wait: without it ptxas takes the output to be in flight, and waits for the scores too.
@@ -183,7 +151,7 @@ class Member {
             finish_output();
             start_output_with_own_weights();
             finish_output();
-            if (!keys.advance(params.work, tile)) return;
+            if (!rows.advance(params)) return;
         }
         await_other_weights();
         start_output_with_other_weights();
@@ -191,38 +159,35 @@ class Member {
     }
 
   public:
-    INLINE Member(const Params& params, Shared& shared, const Tile& tile, int warp)
-        : params(params), shared(shared), tile(tile), member(warp / 4), block_row(warp % 4 * 16),
-          first_row(first_row_of_block() + block_row), softmax(params.scoring, tile, first_row), keys(params.work, tile) {}
+    INLINE Consumer(const Params& params, Shared& shared, const Tile& tile, int warp)
+        : params(params), shared(shared), warp(warp), consumer(warp / 4), rows(params, tile, first_row_of_block() + block_row_of(warp)) {}
 
-    INLINE void compute() {
-        if (keys.advance(params.work, tile)) {
-            shared.queries.wait_full(shared.query_at);
-            if (member == 0) {
-                lead_even_steps();
-            } else {
-                lead_odd_steps();
-            }
-            shared.queries.release(shared.query_at);
-            add_up_team(softmax, shared.sums() + block_row * team_size, member, [] { named_barrier_sync<256>(team_barrier); });
-        }
-        float lse[2];
-        softmax.finish(params.scoring, tile, first_row, lse);
-        softmax.rescale(out);
-        if (shared.tile_is_spoiled()) spoil_rows(out, lse);
-        store_slice<ColumnOrder::pairs>(params, tile, first_row, member, out, lse);
+    INLINE void run() {
+        shared.queries.wait_full();
+        const bool has_steps = rows.advance(params);
+        if (has_steps && consumer == 0) lead_even_steps();
+        if (has_steps && consumer == 1) lead_odd_steps();
+        shared.queries.release();
+        if (has_steps) add_up_row_sums(rows.softmax, shared, warp);
+        store_own_columns(params, shared, rows, out, warp);
     }
 };
 
+INLINE inline void produce(const Sm90Params& all, Shared& shared, int warp) {
+    if constexpr (Config::gathers) {
+        const auto note_keys = [&](const GatheredRows& rows, u32 stage) INLINE {
+            if (Config::selects) rows.write_keys(shared.selected_keys(stage));
+        };
+        gather_tiles<left_columns, left_columns, later_columns>(all.common, shared, warp, all.common.k, Config::head_dim, note_keys);
+    } else if (warp < Config::loading_warps) {
+        load_whole_steps<left_columns, left_columns, later_columns>(all, shared, warp, shared.keys, shared.values);
+    }
+}
+
 extern "C" __global__ void __launch_bounds__(Config::threads, Config::blocks_per_sm)
     CLUSTER_DIMS attention_sm90_latent(const __grid_constant__ Sm90Params all) {
-    const auto consumer = [&](Shared& shared, int warp) INLINE {
-        NO_UNROLL
-        while (const Tile* tile = shared.await_tile()) {
-            Member(all.common, shared, *tile, warp).compute();
-            combine_if_last<consumer_warps>(all.common.work.stream_k, all.common.results, *tile, warp, [] { named_barrier_sync<256>(team_barrier); });
-            shared.release_tile();
-        }
+    const auto consume = [&](Shared& shared, int warp) INLINE {
+        shared.follow_tiles([&](const Tile& tile) INLINE { Consumer(all.common, shared, tile, warp).run(); });
     };
-    take_roles(all, [&](Shared& shared, int warp) INLINE { gather_or_load(all, shared, warp); }, consumer);
+    specialise_warps<Shared>(all, [&](Shared& shared, int warp) INLINE { produce(all, shared, warp); }, consume);
 }

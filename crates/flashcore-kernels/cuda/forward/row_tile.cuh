@@ -3,11 +3,15 @@
 #include "flashcore/float8.cuh"
 #include "flashcore/mma.cuh"
 
-// Writes eight 8-bit values as a piece of 16-bit ones.
-template <class Held, class Stored> inline void store_widened(u32 address, u32 first_four, u32 second_four) {
+// Eight 8-bit values as a piece of 16-bit ones.
+template <class Held, class Stored> inline uint4 widen_eight(u32 first_four, u32 second_four) {
     const uint2 first = widen_four<Held, Stored>(first_four);
     const uint2 second = widen_four<Held, Stored>(second_four);
-    store_shared_piece(address, {first.x, first.y, second.x, second.y});
+    return {first.x, first.y, second.x, second.y};
+}
+
+template <class Held, class Stored> inline void store_widened(u32 address, u32 first_four, u32 second_four) {
+    store_shared_piece(address, widen_eight<Held, Stored>(first_four, second_four));
 }
 
 // Each of `Warps` warps copies a run of the rows. They are `Stored` in global memory, and end up as `Held`.
@@ -49,6 +53,11 @@ template <class Stored, class Held, int Rows, int Columns, int Warps> struct Row
 
     // Once this thread's copies have landed, each of its pieces becomes two. No other thread is involved.
     INLINE static void widen_own_pieces(u32 tile, int warp) {
+        widen_own_pieces(tile, warp, [](u32 address, uint4 piece) INLINE { store_shared_piece(address, piece); });
+    }
+
+    // The same, with `store(address, piece)` to write each widened piece.
+    template <class Store> INLINE static void widen_own_pieces(u32 tile, int warp, Store store) {
         if constexpr (widens) {
             // Loads that go together share their latency.
             constexpr int batch = 4;
@@ -60,8 +69,8 @@ template <class Stored, class Held, int Rows, int Columns, int Warps> struct Row
                 for (int at = 0; at < batch && first + at < passes * chunks; ++at) pieces[at] = load_shared_piece(address(at));
                 UNROLL
                 for (int at = 0; at < batch && first + at < passes * chunks; ++at) {
-                    store_widened<Held, Stored>(address(at), pieces[at].x, pieces[at].y);
-                    store_widened<Held, Stored>(address(at) ^ 16, pieces[at].z, pieces[at].w);
+                    store(address(at), widen_eight<Held, Stored>(pieces[at].x, pieces[at].y));
+                    store(address(at) ^ 16, widen_eight<Held, Stored>(pieces[at].z, pieces[at].w));
                 }
             }
         }

@@ -14,8 +14,11 @@ inline float polynomial_exp2(float x) {
     return series * __uint_as_float(__float_as_uint(rounded) << 23);
 }
 
+// Up to an eighth more than 1 / x, with no use of the special function unit, which the exponentials keep busy.
+inline float rough_reciprocal(float x) { return __uint_as_float(0x7f000000 - __float_as_uint(x)); }
+
 // Weights of 8 bits have little range, so the largest of each step is lifted to 2^8, near the top of it. For that the row maximum
-// is the step's own, as long as that is within 2^-32 of the highest so far. The output is f32, and has room for this.
+// is the step's own, as long as that is within about 2^-32 of the highest so far. The output is f32, and has room for this.
 constexpr bool weights_are_8_bit = sizeof(ValueFactor) == 1;
 constexpr float weight_lift = 8.0f;
 constexpr float lowest_max = 32.0f;
@@ -36,6 +39,15 @@ class Softmax {
     struct Exponent {
         float rate, offset;
     };
+
+    // What the rules have left for the softmax to multiply a head's scores by.
+    static float scale_of(const Scoring& scoring, const Sequence& sequence, int head) {
+        if constexpr (softmax_applies_cap<precision>) return fminf(fmaxf(scoring.softcap, least_scale), 1.0f / least_scale);
+        if constexpr (scores_are_scaled) return 1.0f;
+        const float own = scoring.scale_of(sequence, head);
+        if constexpr (!Config::has_scales) return fmaxf(own, least_scale);
+        return fabsf(own) < least_scale ? least_scale : own;
+    }
 
     float magnitude(int half) const { return Config::has_scales ? fabsf(scale[half]) : scale[half]; }
 
@@ -66,8 +78,7 @@ class Softmax {
     INLINE Softmax(const Scoring& scoring, const Tile& tile, int first_row) {
         UNROLL
         for (int half = 0; half < 2; ++half) {
-            const float own = scoring.scale_of(tile.sequence, tile.head(first_row + Scores::row(half)));
-            scale[half] = scores_are_scaled ? 1.0f : !Config::has_scales ? fmaxf(own, least_scale) : fabsf(own) < least_scale ? least_scale : own;
+            scale[half] = scale_of(scoring, tile.sequence, tile.head(first_row + Scores::row(half)));
         }
     }
 
@@ -92,10 +103,10 @@ class Softmax {
         if constexpr (!weights_are_8_bit) return top;
         highest_max[half] = fmaxf(highest_max[half], top);
         // The limit keeps the depth finite.
-        return fmaxf(top, highest_max[half] - lowest_max * ln_2 * fast_reciprocal(fmaxf(magnitude(half), 0x1p-100f)));
+        return fmaxf(top, highest_max[half] - lowest_max * ln_2 * rough_reciprocal(fmaxf(magnitude(half), 0x1p-100f)));
     }
 
-    // PingPong a row of scores into weights under the row maximum `top`.
+    // Turns a row of scores into weights under the row maximum `top`.
     INLINE void weigh(Scores& scores, int half, float top) {
         const auto [rate, offset] = move_row_max(half, top);
         UNROLL
@@ -107,7 +118,7 @@ class Softmax {
         }
     }
 
-    // PingPong a tile of scores into weights. Weighted sums of earlier tiles then need `rescale`.
+    // Turns a tile of scores into weights. Weighted sums of earlier tiles then need `rescale`.
     INLINE void update(Scores& scores) {
         UNROLL
         for (int half = 0; half < 2; ++half) weigh(scores, half, new_max(scores, half));

@@ -23,6 +23,18 @@ inline u32 cluster_rank() {
     return rank;
 }
 
+// The address of the same place in another block of the cluster.
+inline u32 address_in_block(u32 address, u32 rank) {
+    asm("mapa.shared::cluster.u32 %0, %0, %1;" : "+r"(address) : "r"(rank));
+    return address;
+}
+
+// Writes 16 bytes to another block of the cluster, and completes them on the barrier at `done` in that block.
+inline void send_piece(u32 to, uint4 piece, u32 done) {
+    asm volatile("st.async.shared::cluster.mbarrier::complete_tx::bytes.v4.b32 [%0], {%1, %2, %3, %4}, [%5];"
+                 :: "r"(to), "r"(piece.x), "r"(piece.y), "r"(piece.z), "r"(piece.w), "r"(done) : "memory");
+}
+
 template <int Blocks> inline void sync_cluster() {
     if constexpr (Blocks == 1) {
         __syncthreads();
@@ -87,7 +99,7 @@ struct MBarrier {
 #endif
 };
 
-// A place in a pipeline of stages. The parity flips on each lap.
+// A warp's position in a pipeline of stages. The parity flips each time that it wraps around.
 template <int Stages> struct PipelineState {
     u32 stage = 0;
     u32 parity = 0;
@@ -120,7 +132,7 @@ template <int Stages, int Blocks = 1> struct Pipeline {
     }
 
     // Called by a whole warp. Once the stage is free, one lane calls `copy` with the stage and the barrier that
-    // `bytes` of copies must complete. The cursor moves on.
+    // `bytes` of copies must complete. `at` moves on.
     template <class Copy> INLINE void fill(PipelineState<Stages>& at, u32 bytes, Copy copy) const {
         wait_empty(at);
         if (elect_one()) {
@@ -134,7 +146,7 @@ template <int Stages, int Blocks = 1> struct Pipeline {
 
     void wait_full(PipelineState<Stages> at) const { full(at).wait(at.parity, name, "the stage is filled"); }
 
-    // Called by a whole warp, once its wgmma reads of the stage have been waited for. The cursor moves on.
+    // Called by a whole warp, once its wgmma reads of the stage have been waited for. `at` moves on.
     void release(PipelineState<Stages>& at) const {
         if (lane_index() < Blocks) {
             Blocks == 1 ? empty(at).arrive() : empty(at).arrive_in_block(lane_index());

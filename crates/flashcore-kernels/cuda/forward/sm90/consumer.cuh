@@ -1,97 +1,79 @@
-// A warpgroup that computes 64 query rows of each tile.
-//
-// It starts the next step's QK^T and the last step's PV together, and computes the new softmax while PV runs. With
-// several consumers, each waits its turn to start those products, so one's softmax hides behind another's.
+// What the consumers of all of Hopper's kernels share: the state of a warp's rows, and the two products of a step.
 #pragma once
+#include "flashcore/wgmma.cuh"
 #include "forward/dropper.cuh"
-#include "forward/sm90/pingpong.cuh"
+#include "forward/sm90/pipelines.cuh"
+#include "forward/softmax.cuh"
 
-INLINE inline void compute_tile(const Params& params, Shared& shared, const Tile& tile, int warp, const PingPong& turns) {
-    const int first_row = 16 * warp;
-    Scores scores;
-    Output out = {};
-    u32 weights[tile_keys / 16][4];
-    float lse[2];
-    Softmax softmax(params.scoring, tile, first_row);
-    const Dropper dropper(params.scoring, tile, first_row);
-    KeyTiles keys(params.work, tile);
+// A step's weights P, rounded to 16 bits, as the A operand of PV.
+using Weights = u32[tile_keys / 16][4];
 
-    const auto scores_to_weights = [&]() INLINE {
-        pin(scores.values);
-        shared.keys.release(shared.key_at);
-        softmax.orient(scores);
-        apply_rules(scores, params, tile, keys, first_row);
-        softmax.update(scores);
-        dropper.drop(scores, params.scoring, tile, keys.first_key());
-    };
-    const auto round_weights = [&]() INLINE {
-        scores.round_into<ValueFactor>(weights);
-        pin(weights);
-        pin(out.values);
-    };
-    const auto start_output = [&]() INLINE {
-        const auto v = describe<Major::MN>(shared.value(shared.value_at.stage), key_chunk_bytes);
-        shared.values.wait_full(shared.value_at);
-        wgmma_fence();
-        UNROLL
-        for (int step = 0; step < tile_keys / 16; ++step) {
-            Wgmma<ValueFactor, Config::value_columns>::issue(out.values, weights[step], v + step * 16 * 128, true);
-        }
-        wgmma_commit();
-    };
-    const auto finish_output = [&]() INLINE {
-        wgmma_wait<0>();
-        pin(out.values);
-        shared.values.release(shared.value_at);
-    };
-    const auto await_next_keys = [&]() INLINE {
-        const bool more = keys.advance(params.work, tile);
-        if (more) shared.keys.wait_full(shared.key_at);
+// A warp's 16 query rows of one work tile, and how far they have come through its keys.
+struct QueryRows {
+    const Tile* tile;
+    int first_row;
+    Softmax softmax;
+    Dropper dropper;
+    KeyTiles keys;
+
+    INLINE QueryRows(const Params& params, const Tile& tile, int first_row)
+        : tile(&tile), first_row(first_row), softmax(params.scoring, tile, first_row), dropper(params.scoring, tile, first_row),
+          keys(params.work, tile) {}
+
+    INLINE bool advance(const Params& params) { return keys.advance(params.work, *tile); }
+
+    // Moves to the next step, if there is one, and waits for its stage of K.
+    INLINE bool await_next_keys(const Params& params, const Pipelines& pipelines) {
+        const bool more = advance(params);
+        if (more) pipelines.keys.wait_full();
         return more;
-    };
-
-    if (await_next_keys()) {
-        shared.queries.wait_full(shared.query_at);
-        start_scores(scores, shared, turns.consumer);
-        wgmma_wait<0>();
-        scores_to_weights();
-        clear_values_past_end(params.work, shared, tile, keys.first_key());
-        round_weights();
-        NO_UNROLL
-        for (bool more = !Config::single_pass && await_next_keys(); more;) {
-            turns.wait();
-            if constexpr (Config::overlap_softmax) {
-                start_scores(scores, shared, turns.consumer);
-                start_output();  // Already fenced.
-                turns.pass();
-                wgmma_wait<1>();
-                scores_to_weights();
-                pin(scores.values);
-                // The branch in here also keeps ptxas from hoisting the wait for PV above the softmax.
-                more = await_next_keys();
-                finish_output();
-            } else {
-                // The weights are dead before the scores are born, which leaves registers for a wider tile.
-                start_output();
-                finish_output();
-                start_scores(scores, shared, turns.consumer);  // Already fenced.
-                turns.pass();
-                wgmma_wait<0>();
-                scores_to_weights();
-                more = await_next_keys();
-            }
-            softmax.rescale(out);
-            round_weights();
-        }
-        shared.queries.release(shared.query_at);
-        clear_values_before_first(params.work, shared, tile, keys.last_first_key());
-        start_output();
-        softmax.finish(params.scoring, tile, first_row, lse);
-        finish_output();
-        softmax.rescale(out);
-    } else {
-        softmax.finish(params.scoring, tile, first_row, lse);
     }
-    if (shared.tile_is_spoiled()) spoil_rows(out, lse);
-    store_rows(params, tile, first_row, out, lse, shared.staging(warp));
+
+    // Turns a step's finished dot products into weights. `apply()` applies the rules to them.
+    template <class ApplyRules> INLINE void update(Scores& scores, const Params& params, ApplyRules apply) {
+        softmax.orient(scores);
+        apply();
+        softmax.update(scores);
+        dropper.drop(scores, params.scoring, *tile, keys.first_key());
+    }
+
+    INLINE void update(Scores& scores, const Params& params) {
+        update(scores, params, [&]() INLINE { apply_rules(scores, params, *tile, keys, first_row); });
+    }
+
+    INLINE void finish(const Params& params, float (&lse)[2]) { softmax.finish(params.scoring, *tile, first_row, lse); }
+};
+
+// Issues the part of QK^T that covers the chunks from `first_chunk` to `end_chunk` of the head. `queries` is the address of
+// the consumer's rows in Q's chunk 0, and `keys` is the address of K's chunk `first_chunk`.
+INLINE inline void issue_scores(Scores& scores, u32 queries, u32 keys, int first_chunk, int end_chunk) {
+    // Each `wgmma` takes 32 bytes of every row.
+    constexpr int head_steps = ceil_div(Config::head_dim * sizeof(KeyFactor), 32);
+    const auto q = describe<Major::K>(queries);
+    const auto k = describe<Major::K>(keys);
+    // A wait for a stage is a branch, after which ptxas wants a fence even if no register has changed.
+    wgmma_fence();
+    UNROLL
+    for (int step = 4 * first_chunk; step < 4 * end_chunk && step < head_steps; ++step) {
+        const u32 chunk = step / 4;
+        const u32 within = step % 4 * 32;
+        Wgmma<KeyFactor, tile_keys>::issue<Config::negative_scale ? -1 : 1>(
+            scores.values, q + (chunk * query_chunk_bytes + within), k + ((chunk - first_chunk) * key_chunk_bytes + within), step > 0);
+    }
+}
+
+// Starts O += PV in 16 bits, on the columns of V at `values`. `weights_of(step)` gives the weights of 16 keys, as registers
+// or as a descriptor.
+template <class WeightsOf> INLINE inline void start_output(Output& out, u32 values, WeightsOf weights_of) {
+    const auto v = describe<Major::MN>(values, key_chunk_bytes);
+    wgmma_fence();
+    UNROLL
+    for (int step = 0; step < tile_keys / 16; ++step) {
+        Wgmma<ValueFactor, 2 * Output::count>::issue(out.values, weights_of(step), v + step * 16 * 128, true);
+    }
+    wgmma_commit();
+}
+
+INLINE inline auto in_registers(const Weights& weights) {
+    return [&](int step) INLINE -> const u32(&)[4] { return weights[step]; };
 }

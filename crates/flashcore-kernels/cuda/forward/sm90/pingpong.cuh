@@ -1,102 +1,69 @@
-// What consumers of 64 rows each do alike, whatever their products' type: they take tiles, and turns on the tensor cores.
+// Ping-pong scheduling, for consumers that each have their own 64 rows. They issue their products in turn, so that one
+// consumer's softmax runs while another has the tensor cores (FlashAttention-3, section 3.1).
 #pragma once
-#include "flashcore/wgmma.cuh"
 #include "forward/combine.cuh"
-#include "forward/sm90/shared.cuh"
-#include "forward/softmax.cuh"
+#include "forward/sm90/consumer.cuh"
+#include "forward/sm90/unseen_keys.cuh"
 
-// Named barriers: 0 is the block's, then one for the consumers together and one for each consumer's turn.
-constexpr int clearing_barrier = 1;
-constexpr int first_turn_barrier = 2;
+// Named barriers: 0 is the block's, 1 is for all consumers, and then each consumer has one at which it waits for its turn.
+constexpr int all_consumers_barrier = 1;
+constexpr int first_ping_pong_barrier = 2;
 
-// Passes the tensor cores round the consumers.
 struct PingPong {
     int consumer;
-    // In a tile that leaves a consumer idle, the others do not wait for it.
-    bool are_taken;
+    // In a tile that leaves a consumer without rows, the others do not wait for their turns.
+    bool is_active;
+
+    INLINE static int rows_of(const Tile& tile) { return consumers > 1 ? uniform(tile.rows()) : Config::tile_rows; }
+
+    INLINE static PingPong in(const Tile& tile, int consumer) { return {consumer, rows_of(tile) > consumer_rows * (consumers - 1)}; }
 
     void wait() const {
-        if (Config::take_turns && are_taken) named_barrier_sync<256>(first_turn_barrier + consumer);
+        if (Config::ping_pong && is_active) named_barrier_sync<256>(first_ping_pong_barrier + consumer);
     }
 
     void pass() const {
         const int next = consumer + 1 == consumers ? 0 : consumer + 1;
-        if (Config::take_turns && are_taken) named_barrier_arrive<256>(first_turn_barrier + next);
+        if (Config::ping_pong && is_active) named_barrier_arrive<256>(first_ping_pong_barrier + next);
     }
 };
 
-// By all consumers: zeroes the rows from `first` to `end` of the next stage of V, as a weight of zero does not stop a NaN.
-INLINE inline void clear_values(Shared& shared, int first, int end) {
-    shared.values.wait_full(shared.value_at);
-    NO_UNROLL
-    for (u32 at = 128 * first + 16 * threadIdx.x; at < 128 * end; at += 16 * 128 * consumers) {
-        UNROLL
-        for (int chunk = 0; chunk < value_chunks; ++chunk) {
-            store_shared_piece(shared.value(shared.value_at.stage) + chunk * key_chunk_bytes + at, {0, 0, 0, 0});
-        }
-    }
-    fence_async_proxy();
-    named_barrier_sync<128 * consumers>(clearing_barrier);
-}
+INLINE inline bool has_rows(const Tile& tile, int consumer) { return PingPong::rows_of(tile) > consumer_rows * consumer; }
 
-// Only a tile's first step can reach past the keys that its sequence sees, and only its last can start before them. Warps
-// that transpose V see to both themselves.
-INLINE inline void clear_values_past_end(const Work& work, Shared& shared, const Tile& tile, int first_key) {
-    const int end = work.window.keys_seen(tile.sequence).end - first_key;
-    if (loads_keys_past_end && !transposes_values && end < tile_keys) clear_values(shared, end, tile_keys);
-}
-
-INLINE inline void clear_values_before_first(const Work& work, Shared& shared, const Tile& tile, int first_key) {
-    const int first = work.window.keys_seen(tile.sequence).first - first_key;
-    if (loads_keys_before_first && !transposes_values && first > 0) clear_values(shared, 0, first);
-}
-
-// A consumer with no rows, as in a decoding sequence among long ones, leaves the tensor cores to the others.
-INLINE inline void let_tile_pass(const Work& work, Shared& shared, const Tile& tile) {
-    KeyTiles keys(work, tile);
-    if (!keys.advance(work, tile)) return;
-    shared.queries.wait_full(shared.query_at);
-    shared.queries.release(shared.query_at);
-    NO_UNROLL
-    do {
-        shared.keys.wait_full(shared.key_at);
-        shared.keys.release(shared.key_at);
-        clear_values_past_end(work, shared, tile, keys.first_key());
-        clear_values_before_first(work, shared, tile, keys.first_key());
-        shared.values.wait_full(shared.value_at);
-        shared.values.release(shared.value_at);
-    } while (keys.advance(work, tile));
-}
-
-// Starts QK^T for a consumer's rows, on the stages that its cursors are at.
-INLINE inline void start_scores(Scores& scores, const Shared& shared, int consumer) {
-    const auto q = describe<Major::K>(shared.query(shared.query_at.stage) + consumer * 64 * 128);
-    const auto k = describe<Major::K>(shared.key(shared.key_at.stage));
-    wgmma_fence();
-    UNROLL
-    for (int step = 0; 32 * step < Config::head_dim * sizeof(KeyFactor); ++step) {
-        const u32 chunk = step / 4;
-        const u32 within = step % 4 * 32;
-        Wgmma<KeyFactor, tile_keys>::issue<Config::negative_scale ? -1 : 1>(
-            scores.values, q + (chunk * query_chunk_bytes + within), k + (chunk * key_chunk_bytes + within), step > 0);
-    }
+// Starts S = QK^T for a consumer's rows, on the stages that it is at.
+INLINE inline void start_scores(Scores& scores, const Pipelines& pipelines, int consumer) {
+    const u32 queries = pipelines.queries.stage() + consumer * consumer_rows * 128;
+    issue_scores(scores, queries, pipelines.keys.stage(), 0, chunks_of<KeyFactor>(Config::head_dim));
     wgmma_commit();
 }
 
-template <auto ComputeTile> INLINE inline void consume(const Params& params, Shared& shared, int warp) {
-    const int consumer = warp / 4;
-    const PingPong all_turns{consumer, true};
-    if (consumer == consumers - 1) all_turns.pass();
+// A consumer with no rows, as in a decoding sequence among long prompts, only keeps the pipelines moving.
+template <class Shared> INLINE inline void let_tile_pass(const Work& work, Shared& shared, const Tile& tile) {
+    shared.queries.wait_full();
+    shared.queries.release();
     NO_UNROLL
-    while (const Tile* tile = shared.await_tile()) {
-        const int rows = consumers > 1 ? uniform(tile->rows()) : Config::tile_rows;
-        if (rows > 64 * consumer) {
-            ComputeTile(params, shared, *tile, warp, {consumer, rows > 64 * (consumers - 1)});
-        } else {
-            let_tile_pass(params.work, shared, *tile);
-        }
-        combine_if_last<consumer_warps>(params.work.stream_k, params.results, *tile, warp, [] { named_barrier_sync<128 * consumers>(clearing_barrier); });
-        shared.release_tile();
+    for (KeyTiles keys(work, tile); keys.advance(work, tile);) {
+        shared.keys.wait_full();
+        shared.keys.release();
+        clear_past_end(work, tile, keys.first_key(), shared.value_clearer());
+        clear_before_first(work, tile, keys.first_key(), shared.value_clearer());
+        shared.values.wait_full();
+        shared.values.release();
     }
-    if (consumer == 0) all_turns.wait();
+}
+
+// Calls `compute` with each tile in which this warp's consumer has rows.
+template <class Shared, class Compute> INLINE inline void consume_in_turn(const Params& params, Shared& shared, int warp, Compute compute) {
+    const PingPong ping_pong{warp / 4, true};
+    if (ping_pong.consumer == consumers - 1) ping_pong.pass();
+    shared.follow_tiles([&](const Tile& tile) INLINE {
+        if (has_rows(tile, ping_pong.consumer)) {
+            compute(tile);
+        } else {
+            let_tile_pass(params.work, shared, tile);
+        }
+        const auto sync = [] { named_barrier_sync<128 * consumers>(all_consumers_barrier); };
+        combine_if_last<consumer_warps>(params.work.stream_k, params.results, tile, warp, sync);
+    });
+    if (ping_pong.consumer == 0) ping_pong.wait();
 }

@@ -1,118 +1,150 @@
-// The one warp that finds a block's tiles and feeds their Q, K and V by TMA.
+// The producer's TMA warps. The first runs the tile scheduler, and loads Q and K. V is loaded by the same warp, or by a
+// second one where a step takes many copies (`Config::loading_warps`).
 #pragma once
-#include "forward/sm90/shared.cuh"
+#include "forward/sm90/pipelines.cuh"
 #include "schedule/key_tiles.cuh"
 #include "schedule/tile_scheduler.cuh"
 
-// Q is read once. K and V are read by each tile of their head, or once if there is only one.
+// Q is read once. K and V are read by each row tile of their head, or once if there is only one.
 constexpr Eviction query_eviction = Config::cache_hints ? Eviction::first : Eviction::normal;
 constexpr Eviction key_eviction = Config::cache_hints && Config::keys_are_reused ? Eviction::last : query_eviction;
 
-// The two blocks of a cluster have neighbouring rows of one KV head, and each loads half of K and V for both.
+// A TMA box never crosses the end of a page. The two blocks of a cluster each load half of the boxes, and multicast them.
 constexpr int boxes = tile_keys / Config::box_keys;
 constexpr int own_boxes = boxes / Config::cluster_blocks;
 static_assert(boxes <= 32);
 
 // Where one step's keys lie.
-struct KeyPlaces {
-    int first_key;
-    // In a paged cache, each lane has the page of one box. They are read together, and before any wait for a stage.
-    int page;
+struct KeyBoxes {
+    int first_key = 0;
+    // In a paged cache, lane i holds the page of box i. The pages are read together, before any wait for a stage.
+    int page = 0;
 
-    INLINE KeyPlaces(const Work& work, const Sequence& sequence, int first_key) : first_key(first_key), page(0) {
+    KeyBoxes() = default;
+
+    INLINE KeyBoxes(const Work& work, const Sequence& sequence, int first_key) : first_key(first_key) {
         const KeyRange seen = work.window.keys_seen(sequence);
         const int key = min(first_key + min(lane_index(), boxes - 1) * Config::box_keys, seen.end - 1);
-        // A box that no query sees may have no page, and takes that of the nearest which does.
+        // A box that no query sees may have no page, so it takes the page of the nearest key that is seen.
         if (is_paged) page = work.batch.page(sequence, Config::window_left ? max(key, seen.first) : key);
     }
 };
 
-// Fills the stage of `pipeline` that lies at `stage` with `Chunks` chunks from `first_column` on.
-template <int Chunks>
-INLINE inline void load_step(const TensorMap& map, const Shared::CachePipeline& pipeline, PipelineState<Config::stages>& at, u32 stage,
-                             int first_column, const Tile& tile, const KeyPlaces& places) {
+// Fills the next stage of `pipeline` with `Chunks` chunks of a step's rows, from `first_column` on.
+template <int Chunks, class Stages>
+INLINE inline void load_step(const TensorMap& map, Stages& pipeline, int first_column, const Tile& tile, const KeyBoxes& step) {
     constexpr u32 box_bytes = Chunks * Config::box_keys * 128;
     const Sequence& sequence = tile.sequence;
-    // Pages past the sequence's end are not loaded. Consumers mask what is left of K there, and clear V.
-    const int used_boxes = is_paged ? min(boxes, int(ceil_div(sequence.keys - places.first_key, Config::box_keys))) : boxes;
+    // Pages past the sequence's end are not loaded. The consumers mask what is left of K there, and clear V.
+    const int used_boxes = is_paged ? min(boxes, int(ceil_div(sequence.keys - step.first_key, Config::box_keys))) : boxes;
     const int first_box = Config::cluster_blocks > 1 ? cluster_rank() * own_boxes : 0;
-    const int own_used_boxes = is_paged ? min(own_boxes, used_boxes - first_box) : own_boxes;
-    const MBarrier done = pipeline.full(at);
-    pipeline.fill(at, used_boxes * box_bytes, [](u32, MBarrier) {});
-#pragma unroll(is_paged ? 1 : own_boxes)
-    for (int box = 0; box < own_used_boxes; ++box) {
-        const int offset = (first_box + box) * Config::box_keys;
-        const int key = places.first_key + offset;
-        // A page outside the cache reads as zeros. Only whole pages are ever skipped here.
-        const int outer = is_paged ? __shfl_sync(all_lanes, places.page, first_box + box) : sequence.key_batch();
-        const int row = is_paged ? key % page_keys : sequence.key_start + key;
-        if (!elect_one()) continue;
+    const u32 stage = pipeline.stage();
+    const MBarrier done = pipeline.barriers.full(pipeline.at);
+    const auto load_box = [&](int box, int row, int outer) INLINE {
         UNROLL
         for (int chunk = 0; chunk < Chunks; ++chunk) {
-            const u32 to = stage + chunk * key_chunk_bytes + offset * 128;
-            map.load<Config::cluster_blocks>(to, done, first_column + chunk_columns * chunk, row, tile.kv_head, outer, key_eviction);
+            const u32 to = stage + chunk * key_chunk_bytes + box * Config::box_keys * 128;
+            const int column = first_column + chunk_columns<CacheElement> * chunk;
+            map.load<Config::cluster_blocks>(to, done, column, row, tile.kv_head, outer, key_eviction);
         }
+    };
+    pipeline.barriers.fill(pipeline.at, used_boxes * box_bytes, [&](u32, MBarrier) INLINE {
+        if (!is_paged) load_box(first_box, sequence.key_start + step.first_key + first_box * Config::box_keys, sequence.key_batch());
+    });
+    // Each lane copies the box whose page it holds. A page outside the cache reads as zeros.
+    const int box = lane_index();
+    if (is_paged && first_box <= box && box < min(first_box + own_boxes, used_boxes)) {
+        load_box(box, u32(step.first_key + box * Config::box_keys) % page_keys, step.page);
     }
 }
 
-INLINE inline void load_queries(const Sm90Params& all, Shared& shared, const Tile& tile) {
+INLINE inline void load_queries(const Sm90Params& all, Pipelines& pipelines, const Tile& tile) {
+    constexpr int chunks = chunks_of<QueryElement>(Config::head_dim);
     const int first_row = first_row_of_block();
-    shared.queries.fill(shared.query_at, head_chunks * all.query_box_rows * 128, [&](u32 stage, MBarrier done) INLINE {
+    const u32 stage = pipelines.queries.stage();
+    pipelines.queries.barriers.fill(pipelines.queries.at, chunks * all.query_box_rows * 128, [&](u32, MBarrier done) INLINE {
         UNROLL
-        for (int chunk = 0; chunk < head_chunks; ++chunk) {
-            all.q.load(shared.query(stage) + chunk * query_chunk_bytes, done, chunk_columns * chunk, tile.head(first_row),
+        for (int chunk = 0; chunk < chunks; ++chunk) {
+            all.q.load(stage + chunk * query_chunk_bytes, done, chunk_columns<QueryElement> * chunk, tile.head(first_row),
                        tile.sequence.query_start + tile.position(first_row), tile.sequence.query_batch(), query_eviction);
         }
     });
 }
 
-INLINE inline void load_tile(const Sm90Params& all, Shared& shared, const Tile& tile) {
-    const Work& work = all.common.work;
+// Visits a tile's operands in the order in which the consumers free their stages: K runs one step ahead of V, and Q follows
+// the first K. A tile with no steps still has its Q.
+template <class OnQueries, class OnKeys, class OnValues>
+INLINE inline void in_load_order(const Work& work, const Tile& tile, OnQueries on_queries, OnKeys on_keys, OnValues on_values) {
     KeyTiles keys(work, tile);
-    if (!keys.advance(work, tile)) return;
-    KeyPlaces next(work, tile.sequence, keys.first_key());
-    const auto load_next_keys = [&]() INLINE {
-        load_step<key_chunks>(all.k, shared.keys, shared.key_at, shared.key(shared.key_at.stage), 0, tile, next);
-    };
-    load_queries(all, shared, tile);
-    load_next_keys();
-    // K runs one step ahead of V, as the consumers do. The two parts of a latent key go together.
+    KeyBoxes last;
     NO_UNROLL
-    for (bool more = true; more;) {
-        const KeyPlaces current = next;
-        more = !Config::single_pass && keys.advance(work, tile);
+    for (bool is_first = true, more = true; more; is_first = false) {
+        more = (is_first || !Config::single_pass) && keys.advance(work, tile);
+        KeyBoxes next;
         if (more) {
-            next = KeyPlaces(work, tile.sequence, keys.first_key());
-            if (!Config::latent) load_next_keys();
+            next = KeyBoxes(work, tile.sequence, keys.first_key());
+            on_keys(tile, next);
         }
-        if (is_paged && !__all_sync(all_lanes, work.batch.has_page(current.page)) && elect_one()) {
-            work.batch.report(tile.sequence.index, Culprit::page_table);
-            shared.handover().is_spoiled = true;
+        if (is_first) {
+            on_queries();
+        } else {
+            on_values(tile, last);
         }
-        const u32 stage = shared.loaded_value(shared.value_at.stage);
-        load_step<value_chunks>(all.v, shared.loaded_values(), shared.value_at, stage, first_value_column, tile, current);
-        if (Config::latent && more) load_next_keys();
+        last = next;
     }
 }
 
-INLINE inline void hand_over(Shared& shared, const Tile& tile) {
-    shared.tiles.wait_empty(shared.tile_at);
+INLINE inline void hand_over(Pipelines& pipelines, const Tile& tile) {
+    pipelines.tiles.wait_empty();
     if (elect_one()) {
-        shared.handover() = {tile, tile.sequence.is_bad()};
-        shared.tiles.full(shared.tile_at).arrive();
+        pipelines.handover() = {tile, tile.sequence.is_bad()};
+        pipelines.tiles.barriers.full(pipelines.tiles.at).arrive();
     }
 }
 
-INLINE inline void produce(const Sm90Params& all, Shared& shared) {
+// The work of the producer's first `Config::loading_warps` warps. `load_keys` and `load_values` take a tile and the
+// `KeyBoxes` of one of its steps.
+template <class LoadKeys, class LoadValues>
+INLINE inline void load_tiles(const Sm90Params& all, Pipelines& pipelines, int warp, LoadKeys load_keys, LoadValues load_values) {
+    const Work& work = all.common.work;
+    const auto check_and_load_values = [&](const Tile& tile, const KeyBoxes& step) INLINE {
+        if (is_paged && !__all_sync(all_lanes, work.batch.has_page(step.page)) && elect_one()) {
+            work.batch.report(tile.sequence.index, Culprit::page_table);
+            pipelines.handover().is_spoiled = true;
+        }
+        load_values(tile, step);
+    };
+    const auto skip = [](const auto&...) {};
+    if (Config::loading_warps == 2 && warp == 1) {
+        return pipelines.follow_tiles([&](const Tile& tile) INLINE { in_load_order(work, tile, skip, skip, check_and_load_values); });
+    }
     TileScheduler scheduler;
     Tile tile;
+    const auto load_own_queries = [&]() INLINE { load_queries(all, pipelines, tile); };
     NO_UNROLL
-    while (scheduler.next(all.common.work, tile)) {
-        hand_over(shared, tile);
-        load_tile(all, shared, tile);
-        shared.tile_at.advance();
+    while (scheduler.next(work, tile)) {
+        hand_over(pipelines, tile);
+        if constexpr (Config::loading_warps == 2) {
+            in_load_order(work, tile, load_own_queries, load_keys, skip);
+        } else {
+            in_load_order(work, tile, load_own_queries, load_keys, check_and_load_values);
+        }
+        pipelines.tiles.at.advance();
     }
     Tile end = {};
     end.sequence.index = -1;
-    hand_over(shared, end);
+    hand_over(pipelines, end);
+}
+
+// The same, where a stage of `keys` takes the first `KeyColumns` of a step's keys, and a stage of `values` takes
+// `ValueColumns` of the other map from `FirstValueColumn` on.
+template <int KeyColumns, int FirstValueColumn, int ValueColumns, class KeyStages, class ValueStages>
+INLINE inline void load_whole_steps(const Sm90Params& all, Pipelines& pipelines, int warp, KeyStages& keys, ValueStages& values) {
+    const auto load_keys = [&](const Tile& tile, const KeyBoxes& step) INLINE {
+        load_step<chunks_of<CacheElement>(KeyColumns)>(all.k, keys, 0, tile, step);
+    };
+    const auto load_values = [&](const Tile& tile, const KeyBoxes& step) INLINE {
+        load_step<chunks_of<CacheElement>(ValueColumns)>(all.v, values, FirstValueColumn, tile, step);
+    };
+    load_tiles(all, pipelines, warp, load_keys, load_values);
 }

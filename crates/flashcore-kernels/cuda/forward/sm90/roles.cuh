@@ -1,12 +1,13 @@
-// How each of Hopper's kernels starts: its last warps produce, and the others consume.
+// Warp specialisation, as each of Hopper's kernels starts with it: the first warpgroups consume, and the last warps produce.
 #pragma once
 #include "flashcore/pdl.cuh"
 #include "forward/padding.cuh"
-#include "forward/sm90/shared.cuh"
+#include "forward/sm90/pipelines.cuh"
 
-// Both take the shared memory, and the warp's number among their own.
-template <class Produce, class Consume> INLINE inline void take_roles(const Sm90Params& all, Produce produce, Consume consume) {
-    // A lone consumer has registers enough, and mostly a single warp for its producer.
+// `produce` and `consume` take the kernel's `Shared`, and the warp's index among the warps of its role.
+template <class Shared, class Produce, class Consume>
+INLINE inline void specialise_warps(const Sm90Params& all, Produce produce, Consume consume) {
+    // A block with one consumer has enough registers without `setmaxnreg`.
     constexpr bool moves_registers = Config::producer_registers != Config::consumer_registers;
     const int warp = warp_index();
     Shared shared;
@@ -17,6 +18,7 @@ template <class Produce, class Consume> INLINE inline void take_roles(const Sm90
             all.v.prefetch();
         }
         shared.init_barriers();
+        publish_barriers();
     }
     sync_cluster<Config::cluster_blocks>();
     pdl_wait();
@@ -26,7 +28,7 @@ template <class Produce, class Consume> INLINE inline void take_roles(const Sm90
         produce(shared, warp - consumer_warps);
     } else {
         if constexpr (moves_registers) claim_registers<Config::consumer_registers>();
-        // They would otherwise wait for the first tile.
+        // The consumers have nothing else to do until the first tile arrives.
         fill_padding(all.common, warp, consumer_warps);
         consume(shared, warp);
     }

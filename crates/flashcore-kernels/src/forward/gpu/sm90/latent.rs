@@ -1,90 +1,58 @@
 //! The configurations of `attention_sm90_latent.cu`.
 
-use flashcore_runtime::Rank;
-use flashcore_runtime::compile::Source;
 use flashcore_runtime::cuda::Specs;
 
+use super::column_split::{self, BLOCKS_PER_TILE, Configuration, KEYS, with_row_tables};
+use super::cost::UNMODELLED;
 use super::feed::Feed;
-use super::launch::Sm90Params;
-use super::resources::{BARRIER_BYTES, HANDOVER_BYTES, HANDOVER_STAGES, ROW_BYTES};
-use super::{MULTIPLY_ADDS_PER_CYCLE, STEP_LATENCY, UNMODELLED};
-use crate::forward::gpu::cost::{StepCycles, cycles};
+use super::layout::{ROW_BYTES, SharedLayout, tile_bytes};
+use super::resources::{CONSUMER_ROWS, GATHERING_REGISTERS};
 use crate::forward::gpu::factors::Factors;
-use crate::forward::gpu::params::Params;
 use crate::forward::gpu::variant::Variant;
-use crate::gpu::FILES;
 use crate::problem::Problem;
 use crate::schedule::Tiling;
 
-const BLOCK_ROWS: usize = 64;
-const KEYS: usize = 64;
 const STAGES: usize = 2;
-/// Two consumers and the producer.
-const THREADS: usize = 3 * 128;
-/// Each consumer accumulates half of them.
-const MOST_VALUE_COLUMNS: usize = 512;
-/// The size of an `Exchange`.
-const EXCHANGE_BYTES: usize = 2560;
-/// For the producer's threads and the consumers'.
-const REGISTERS: [usize; 2] = [72, 216];
 
 pub(super) fn variants(problem: &Problem, specs: &Specs) -> Vec<Variant> {
-    [1, 2].into_iter().filter_map(|blocks_per_tile| variant(problem, specs, blocks_per_tile)).collect()
+    if !problem.storage.latent {
+        return Vec::new();
+    }
+    BLOCKS_PER_TILE.into_iter().filter_map(|blocks_per_tile| variant(problem, specs, blocks_per_tile)).collect()
 }
 
-/// As `Shared` in `shared.cuh` lays it out.
-fn shared_bytes(head_chunks: usize, value_chunks: usize) -> usize {
-    let rows = head_chunks * BLOCK_ROWS + STAGES * KEYS * head_chunks.max(value_chunks + 1);
-    let stages = HANDOVER_STAGES + 1 + 2 * STAGES;
-    ROW_BYTES * rows + EXCHANGE_BYTES + HANDOVER_STAGES * HANDOVER_BYTES + BARRIER_BYTES * stages
+fn layout(problem: &Problem, tiling: &Tiling, factors: Factors) -> SharedLayout {
+    let head_dim = problem.storage.head_dim;
+    let left_bytes = tile_bytes(KEYS, tiling.value_columns / 2, factors.key);
+    // The weights take the last chunk, so there must be one that is no part of a value.
+    let later_bytes = (tile_bytes(KEYS, head_dim, factors.key) - left_bytes).max(left_bytes + KEYS * ROW_BYTES);
+    let layout = SharedLayout::default()
+        .pipeline("query", 1, tile_bytes(CONSUMER_ROWS, head_dim, factors.key))
+        .pipeline("key", STAGES, left_bytes)
+        .pipeline("value", STAGES, later_bytes);
+    with_row_tables(layout).buffer("selected_keys", STAGES * KEYS * size_of::<i32>())
 }
 
 fn variant(problem: &Problem, specs: &Specs, blocks_per_tile: usize) -> Option<Variant> {
-    let storage = &problem.storage;
-    let value_columns = storage.value_dim.next_multiple_of(128);
-    let shared_bytes = shared_bytes(storage.head_dim.div_ceil(64), value_columns / 64);
+    let tiling = column_split::tiling(problem, specs, blocks_per_tile)?;
     // A narrow key would leave the second pipeline nothing to wait for.
-    let is_wide = storage.head_dim > value_columns / 2;
-    if !storage.latent || !is_wide || value_columns > MOST_VALUE_COLUMNS || shared_bytes > specs.shared_bytes {
+    if problem.storage.head_dim <= tiling.value_columns / 2 {
         return None;
     }
-    let mut tiling = Tiling::new(problem, specs, [blocks_per_tile * BLOCK_ROWS, KEYS], value_columns);
-    tiling.persistent = true;
-    tiling.column_slices = 2;
-    tiling.blocks_per_tile = blocks_per_tile;
-    let feed = Feed::for_16_bits(problem, &tiling)?;
+    // There is no room for a pipeline of 8-bit values, so those are gathered and widened in place.
+    let feed = Feed::for_16_bits(problem, &tiling).into_iter().find(|feed| !matches!(feed, Feed::Widened(_)))?;
+    let mut preference = 1.0;
     if blocks_per_tile > 1 {
-        // Both blocks must find the same tiles, which tickets would not give them, and each needs one box of Q.
-        let boxes_fit = BLOCK_ROWS.is_multiple_of(tiling.packed_heads) || tiling.packed_heads == tiling.rows;
-        let has_rows = problem.sizes.query_rows * problem.group() > BLOCK_ROWS;
-        if feed == Feed::Gathered || !boxes_fit || !has_rows || problem.scoring.has_masks() || problem.batch_invariant {
+        // Blocks that gather share only what they widen.
+        if feed == Feed::Gathered && !problem.storage.cache.is_8_bit() {
             return None;
         }
-        tiling.sorts = false;
+        // Unsorted tiles balance only under stream-K. There a pair saves half of the reads, which the model does not see.
+        preference = if problem.is_ragged() && !tiling.split_kv { UNMODELLED } else { 1.0 / UNMODELLED };
     }
-
-    let factors = Factors::of(storage).shared();
-    let columns = storage.head_dim.next_multiple_of(16) + value_columns;
-    let step = (BLOCK_ROWS * KEYS * columns) as f64 / MULTIPLY_ADDS_PER_CYCLE + STEP_LATENCY;
-    let step = feed.cycles(problem, &tiling, factors, STAGES, step);
-    let mut cost = cycles(problem, &tiling, specs, &StepCycles { alone: step, among_others: step });
-    // Unsorted tiles balance only as a stream. There a pair saves half of the reads, which the model does not see.
-    if blocks_per_tile > 1 {
-        cost *= if problem.is_ragged() && !tiling.split_kv { UNMODELLED } else { 1.0 / UNMODELLED };
-    }
-
-    let source = Source::new::<Sm90Params>("attention_sm90_latent", FILES, THREADS, shared_bytes);
-    let source = feed
-        .configure(Params::configure(source, problem, &tiling, factors, 0), &tiling)
-        .set("latent", true)
-        .set("stages", STAGES)
-        .set("query_stages", 1)
-        .set("single_pass", false)
-        .set("cache_hints", false)
-        .set("keys_are_reused", false)
-        .with_register_split(REGISTERS[0], REGISTERS[1])
-        .with_wgmma(factors.key, KEYS)
-        .with_wgmma(factors.value, value_columns / 2);
-    let name = format!("sm90_attention_latent_{}x{KEYS}{}", tiling.rows, feed.suffix());
-    Some(Variant { name, rank: Rank::preferred(cost), tiling, source, launch: feed.launch() })
+    let factors = Factors::of(&problem.storage).shared();
+    let layout = layout(problem, &tiling, factors);
+    let names = ["latent", "attention_sm90_latent"];
+    Configuration { names, tiling, feed, factors, layout, registers: GATHERING_REGISTERS, preference }
+        .variant(problem, specs)
 }

@@ -40,18 +40,19 @@ pub(super) unsafe fn launch(
     common: Params,
 ) -> Result<()> {
     let gpu = function.gpu();
-    let columns = BOX_BYTES / call.q.dtype().size();
+    let box_columns = |view: &View| BOX_BYTES / view.dtype().size();
     let heads = tiling.packed_heads.min(tiling.rows / tiling.blocks_per_tile);
     let positions = (tiling.positions() / tiling.blocks_per_tile).clamp(1, call.problem.sizes.query_rows);
     // With the heads inside the positions, one box holds a block's interleaved rows.
-    let q = TensorMap::new(gpu, &call.q.transpose(1, 2)?, &[columns, heads, positions])?;
-    let key_box = [columns, box_keys(&call.problem, tiling).expect("the kernel was compiled with a box")];
+    let q = TensorMap::new(gpu, &call.q.transpose(1, 2)?, &[box_columns(&call.q), heads, positions])?;
+    let key_box =
+        [box_columns(&call.batch.k), box_keys(&call.problem, tiling).expect("the kernel was compiled with a box")];
     // An empty cache has no map of its own. None is read through, but each is prefetched.
     let map = |cache: &View| if cache.is_empty() { Ok(q) } else { TensorMap::new(gpu, cache, &key_box) };
     // The latent kernel's second pipeline takes the later columns of a key.
-    let second = if tiling.column_slices > 1 { &call.batch.k } else { &call.batch.v };
-    let maps = [q, map(&call.batch.k)?, map(second)?];
-    let [q, k, v] = maps;
+    let is_latent_kernel = call.problem.storage.latent && tiling.column_slices > 1;
+    let second = if is_latent_kernel { &call.batch.k } else { &call.batch.v };
+    let [k, v] = [map(&call.batch.k)?, map(second)?];
     let params = Sm90Params { q, k, v, common, query_box_rows: (positions * heads) as u32 };
     // SAFETY: the caller's promise; the maps describe the call's own tensors.
     unsafe { function.launch(stream, blocks, &params) }
@@ -67,12 +68,7 @@ pub(super) unsafe fn launch_without_maps(
     _: &Tiling,
     common: Params,
 ) -> Result<()> {
+    let [q, k, v] = [TensorMap::UNUSED; 3];
     // SAFETY: the caller's promise; such a kernel uses no map.
-    unsafe {
-        function.launch(
-            stream,
-            blocks,
-            &Sm90Params { q: TensorMap::UNUSED, k: TensorMap::UNUSED, v: TensorMap::UNUSED, common, query_box_rows: 0 },
-        )
-    }
+    unsafe { function.launch(stream, blocks, &Sm90Params { q, k, v, common, query_box_rows: 0 }) }
 }

@@ -37,8 +37,12 @@ pub(super) struct Tuning {
     /// Whether the cost model may choose it. Only a measurement can tell the others from the default.
     pub is_modelled: bool,
     pub stages: usize,
-    pub take_turns: bool,
+    /// Whether the consumers issue their products in turn.
+    pub ping_pong: bool,
+    /// Whether a consumer computes each step's softmax while the last step's PV runs.
     pub overlap_softmax: bool,
+    /// Whether the next tile's first QK^T may go with a tile's last PV.
+    pub overlap_tiles: bool,
     pub persistent: bool,
     /// Of each eight pairs of exponentials, those that a polynomial computes.
     pub polynomial_pairs: usize,
@@ -62,8 +66,9 @@ pub(super) const DEFAULT: Tuning = Tuning {
     suffix: "",
     is_modelled: true,
     stages: 2,
-    take_turns: true,
+    ping_pong: true,
     overlap_softmax: true,
+    overlap_tiles: true,
     persistent: true,
     polynomial_pairs: 0,
     pdl: true,
@@ -77,7 +82,7 @@ pub(super) const DEFAULT: Tuning = Tuning {
 const SINGLE_PASS: Tuning = Tuning {
     suffix: "_single",
     stages: 1,
-    take_turns: false,
+    ping_pong: false,
     overlap_softmax: false,
     persistent: false,
     single_pass: true,
@@ -93,8 +98,9 @@ pub(super) const TUNINGS: &[Tuning] = &[
     DEFAULT,
     SINGLE_PASS,
     THREE_STAGES,
-    Tuning { suffix: "_free", take_turns: false, ..MEASURED },
+    Tuning { suffix: "_free", ping_pong: false, ..MEASURED },
     Tuning { suffix: "_serial", overlap_softmax: false, ..MEASURED },
+    Tuning { suffix: "_apart", overlap_tiles: false, ..MEASURED },
     Tuning { suffix: "_plain", persistent: false, ..MEASURED },
     Tuning { suffix: "_poly1", polynomial_pairs: 1, ..MEASURED },
     Tuning { suffix: "_poly2", polynomial_pairs: 2, ..MEASURED },

@@ -1,12 +1,14 @@
-// Three warps that transpose V, since 8-bit products take only operands whose steps of k are neighbours.
+// Three warps that transpose V, because an 8-bit `wgmma` takes only K-major operands.
 //
-// They also put the keys in the order in which a thread holds its weights: of each 16, keys 2t, 2t + 1, 2t + 8 and
-// 2t + 9 become steps 4t to 4t + 3. So the weights need no shuffle.
+// They also put the keys in the order in which a thread holds its weights: of each 16 keys, 2t, 2t + 1, 2t + 8 and 2t + 9
+// become positions 4t to 4t + 3. The weights therefore need no shuffle.
 #pragma once
 #include "flashcore/float8.cuh"
 #include "flashcore/mma.cuh"
-#include "forward/sm90/shared.cuh"
+#include "forward/sm90/unseen_keys.cuh"
 #include "schedule/key_tiles.cuh"
+
+constexpr int transposing_warps = 3;
 
 // Transposes the 16 columns of one piece of all keys. Those outside `seen` become zeros, as they may be NaN.
 INLINE inline void transpose_piece(u32 from, u32 to, u32 piece, KeyRange seen) {
@@ -18,9 +20,11 @@ INLINE inline void transpose_piece(u32 from, u32 to, u32 piece, KeyRange seen) {
     UNROLL
     for (int group = 0; group < groups; ++group) load_matrices_transposed(words[group], source + 32 * group * 128);
     if ((loads_keys_before_first && seen.first > 0) || (loads_keys_past_end && seen.end < tile_keys)) {
+        KeyRange own = seen.from(2 * (lane % 4));
+        // The compiler would otherwise keep every word's mask in a register for the whole step.
+        asm volatile("" : "+r"(own.first), "+r"(own.end));
         UNROLL
         for (int word = 0; word < 4 * groups; ++word) {
-            const KeyRange own = seen.from(2 * (lane % 4));
             words[word / 4][word % 4] &= (own.has(8 * word) ? 0xffff : 0) | (own.has(8 * word + 1) ? 0xffff0000 : 0);
         }
     }
@@ -38,25 +42,21 @@ INLINE inline void transpose_piece(u32 from, u32 to, u32 piece, KeyRange seen) {
     }
 }
 
-INLINE inline void transpose_values(const Work& work, Shared& shared, int member) {
-    NO_UNROLL
-    while (const Tile* tile = shared.await_tile()) {
+// Transposes each stage of `loaded` into a stage of the pipeline of values.
+template <class Loaded> INLINE inline void transpose_tiles(const Work& work, Pipelines& pipelines, Loaded& loaded, int warp) {
+    pipelines.follow_tiles([&](const Tile& tile) INLINE {
         NO_UNROLL
-        for (KeyTiles keys(work, *tile); keys.advance(work, *tile);) {
-            PipelineState<Config::stages> loaded_at = shared.value_at;
-            shared.loaded_values().wait_full(loaded_at);
-            shared.values.wait_empty(shared.value_at);
+        for (KeyTiles keys(work, tile); keys.advance(work, tile);) {
+            loaded.wait_full();
+            pipelines.values.wait_empty();
+            const KeyRange seen = work.window.keys_seen(tile.sequence).from(keys.first_key());
             NO_UNROLL
-            for (u32 piece = member; piece < Config::value_columns / 16; piece += transposing_warps) {
-                transpose_piece(shared.loaded_value(loaded_at.stage), shared.value(shared.value_at.stage), piece,
-                                work.window.keys_seen(tile->sequence).from(keys.first_key()));
+            for (u32 piece = warp; piece < Config::value_columns / 16; piece += transposing_warps) {
+                transpose_piece(loaded.stage(), pipelines.values.stage(), piece, seen);
             }
             fence_async_proxy();
-            __syncwarp();
-            if (lane_index() == 0) shared.values.full(shared.value_at).arrive();
-            shared.loaded_values().release(loaded_at);
-            shared.value_at.advance();
+            pipelines.values.publish();
+            loaded.release();
         }
-        shared.release_tile();
-    }
+    });
 }
