@@ -86,7 +86,7 @@ fn read_bandwidth(cpu: &Cpu, stream: &Stream) -> Result<f64> {
     let shares: Vec<_> = words.chunks(1 << 20).collect();
     best_rate(stream, STREAMED_BYTES, |_| {
         cpu.for_each(shares.len(), |share| {
-            black_box(shares[share].iter().fold(0, |all, packing| all | packing));
+            black_box(shares[share].iter().fold(0, |all, word| all | word));
         });
         Ok(())
     })

@@ -8,6 +8,7 @@ use std::ops::Range;
 use flashcore_runtime::cpu::{MAX_LANES, Simd, Stored, WithSimd, load_first, mul_add, outlined, prefetch, shuffle};
 use flashcore_runtime::{View, with_stored};
 
+use super::codes::lane_table;
 use super::rhs::Band;
 use super::work::{Work, runs};
 use crate::definition::offset;
@@ -81,10 +82,7 @@ struct Lanes<S: Simd> {
 impl<S: Simd> Lanes<S> {
     #[inline(always)]
     fn new(simd: S, depth: usize) -> Self {
-        let table = |of_lane: &dyn Fn(usize) -> usize| {
-            let numbers: [u32; MAX_LANES] = std::array::from_fn(|lane| (of_lane(lane) % S::F32_LANES) as u32);
-            bytemuck::pod_read_unaligned::<S::u32s>(bytemuck::cast_slice(&numbers[..S::F32_LANES]))
-        };
+        let table = |of_lane: &dyn Fn(usize) -> usize| lane_table::<S>(|lane| of_lane(lane) % S::F32_LANES);
         let row_lanes = depth.min(S::F32_LANES);
         let terms = table(&|lane| lane % row_lanes);
         let mut folds = [(terms, simd.equal_u32s(terms, terms)); MOST_FOLDS];

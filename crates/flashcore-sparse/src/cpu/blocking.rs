@@ -1,12 +1,14 @@
 //! How a product is cut so that its parts stay in the caches.
 //!
 //! A task has a few panels and a run of **pieces**, which are the rows of jobs. It takes the pieces a **stack** at a
-//! time, and k a **chunk** at a time. A chunk of the panels then stays in L2 while the stack's LHS panels go by, and an LHS panel
-//! stays in L1 while it meets each panel.
+//! time, and k a **chunk** at a time. A chunk of the RHS panels then stays in L2 while the stack goes by, and an
+//! LHS panel stays in L1 while it meets each of them.
 
-use flashcore_runtime::cpu::PANEL_VECTORS;
+use flashcore_runtime::cpu::{MAX_LANES, PANEL_VECTORS};
 
-use super::method::{MOST_GEMV_COLUMNS, Method, Settings};
+use super::codes::{Code, with_code};
+use super::dequantize::Scaling;
+use super::method::{LEAST_SCALED_TERMS, MOST_GEMV_COLUMNS, MOST_SCALED_GEMV_COLUMNS, Method, Settings};
 use super::rhs::Panels;
 use super::work::Work;
 
@@ -17,8 +19,12 @@ const GEMM_LHS: [usize; 2] = [64, 128];
 const COLUMN_MAJOR_LHS: [[usize; 2]; 2] = [[256, 32], [128, 64]];
 /// For dot products, whose sums cross the lanes once for each LHS panel.
 const DOT_LHS: [usize; 2] = [16, 512];
-/// The values in an LHS panel whose rows lie along the lanes, and its most rows. A line of them should be a long run of
-/// memory.
+/// A dense panel is longer, as far as its columns of the right factor fit in this much of L1.
+const L1_FLOATS: usize = 6144;
+/// The longest, which quantized weights get. A row then usually fits whole, and a panel is one run.
+const SCALED_DOT_LHS: [usize; 2] = [16, 2048];
+/// The values in an LHS panel whose rows lie along the lanes, and its most rows. A line of them should be a long run
+/// of memory.
 const AXPY_LHS_VALUES: usize = 8192;
 const MOST_AXPY_ROWS: usize = 1024;
 /// The packed values that a row should have in a chunk, to make up for loading and storing its sums.
@@ -61,25 +67,45 @@ impl Blocking {
         let is_gemv = settings.method.is_gemv();
         let is_block_gemv = settings.method == Method::BlockGemv;
         let width = if is_gemv { 1 } else { lanes * panel_vectors(columns.div_ceil(lanes)) };
-        let panels = Panels::new(work, packing, width);
+        let format = product.sides[0].quantization;
+        let is_scaled_gemv = matches!(settings.method, Method::ScaledGemv(_));
+        let interleave =
+            format.filter(|_| is_scaled_gemv).map_or(1, |format| with_code!(format.codes, C => C::INTERLEAVE));
+        let panels = Panels::new(work, packing, width).interleaved(interleave, lanes);
 
         let reads_across = !product.sides[0].k_major && !product.has_steps() && !product.sampled;
         let [most_rows, lhs_len] = if !is_gemv && reads_across {
             COLUMN_MAJOR_LHS[usize::from(columns > width)]
         } else if !is_gemv {
             GEMM_LHS
+        } else if is_scaled_gemv {
+            SCALED_DOT_LHS
+        } else if product.sides[0].k_major && !product.has_steps() && !product.sampled {
+            [DOT_LHS[0], (L1_FLOATS / columns.max(1)).clamp(DOT_LHS[1], SCALED_DOT_LHS[1])]
         } else if product.sides[0].k_major {
             DOT_LHS
         } else {
             [MOST_AXPY_ROWS, AXPY_LHS_VALUES / rows.clamp(DOT_LHS[0], MOST_AXPY_ROWS)]
         };
         let piece_rows = if is_block_gemv { rows } else { even(rows, most_rows, 16).min(rows) };
-        let lhs_terms = even(product.depth, lhs_len * packing.k_per_lane(), 32).min(product.depth).max(1);
-        let lhs_steps = (lhs_len * packing.k_per_lane() / product.depth.max(1)).max(1);
+        let most_terms = lhs_len * packing.k_per_lane();
+        let mut lhs_terms = even(product.depth, most_terms, MAX_LANES * interleave.max(2)).min(product.depth).max(1);
+        let mut lhs_steps = (most_terms / product.depth.max(1)).max(1);
+        if let Some(format) =
+            format.filter(|&format| !is_gemv && settings.method.scaling(format.codes, format.scale) == Scaling::Sums)
+        {
+            // Each row of an LHS panel must have one scale.
+            lhs_steps = 1;
+            if format.block[1] < product.depth {
+                lhs_terms = (1 << format.block[1].trailing_zeros()).min(most_terms);
+                debug_assert!(lhs_terms >= LEAST_SCALED_TERMS);
+            }
+        }
 
         let panel_count = columns.div_ceil(width);
         let most_panels = match settings.method {
-            Method::Gemv => MOST_GEMV_COLUMNS,
+            Method::Gemv(_) => MOST_GEMV_COLUMNS * packing.k_per_lane(),
+            Method::ScaledGemv(_) => MOST_SCALED_GEMV_COLUMNS,
             // A stack of blocks stays in L2 beside them.
             Method::BlockGemv => (settings.cache_floats / panels.lines().max(1)).clamp(MOST_GEMV_COLUMNS, MOST_COLUMNS),
             Method::Gemm(_) | Method::Csr => MOST_COLUMNS / width,

@@ -1,9 +1,11 @@
 //! Lists the CPU's kernels.
 
-use flashcore_runtime::cpu::Cpu;
+use flashcore_runtime::cpu::{Cpu, Packing};
 use flashcore_runtime::{Candidate, Kernel, PORTABLE, Rank, Result, Run, Scope, Tier};
 
+use super::dequantize::Scaling;
 use super::method::{Method, Settings};
+use super::scales::BlockScales;
 use super::weights::Weights;
 use super::work::{Threads, Work};
 use super::{blocked, csr, grouped, portable};
@@ -31,7 +33,7 @@ pub(crate) fn candidates<'a>(problem: &Problem, cpu: &Cpu, scope: Scope) -> Resu
         let cache_sizes = if scope == Scope::All && index == 0 { &CACHE_SIZES[..] } else { &CACHE_SIZES[..1] };
         for method in Method::all(&product, isa) {
             // A grouped product turns to the GEMV by itself, for each group that is small enough.
-            if product.groups.is_some() && method == Method::Gemv {
+            if product.groups.is_some() && method.is_gemv() {
                 continue;
             }
             for &(cache, cache_floats) in cache_sizes {
@@ -90,8 +92,46 @@ impl Kernel<Problem> for CpuKernel {
 
 fn cheapest_for(settings: Settings, part: &Work) -> Settings {
     let cost = |method: Method| method.cost(&part.operands.product, settings.isa);
-    let method = if cost(Method::Gemv) < cost(settings.method) { Method::Gemv } else { settings.method };
+    let gemv = Method::gemv(&part.operands.product, settings.isa);
+    let method = if cost(gemv) < cost(settings.method) { gemv } else { settings.method };
     Settings { method, ..settings }
+}
+
+/// The settings for what only a run shows of the left factor. There are none if a quantized weight may be too large for
+/// f32, and the tuned kernel would form it. The portable kernel then gives the exact product, which may well be finite.
+///
+/// # Safety
+/// The operands are host memory.
+unsafe fn suited_to_operands(mut settings: Settings, work: &Work) -> Option<Settings> {
+    let Some(first) = &work.weights[0] else {
+        if matches!(settings.method, Method::Gemv(_)) && work.operands.factors[0].strides()[3] != 1 {
+            settings.method = Method::Gemv(Packing::F32);
+        }
+        return Some(settings);
+    };
+    let product = &work.operands.product;
+    if matches!(settings.method, Method::ScaledGemv(_)) && !first.has_adjacent_terms() {
+        settings.method = Method::Gemv(Packing::F32);
+    }
+    if settings.method.scaling(first.format.codes, first.format.scale) == Scaling::Sums
+        || first.scales.blocks.is_empty()
+    {
+        return Some(settings);
+    }
+    let &[batches, planes, _, columns] = first.scales.blocks.shape() else { unreachable!("scales have four axes") };
+    let products = if work.gated.is_some() { 2 } else { 1 };
+    for weights in work.weights[..products].iter().flatten() {
+        for batch in 0..batches {
+            let scales = BlockScales::new(weights, batch);
+            let last_row = weights.first_row + product.sides[0].extent - 1;
+            let rows = scales.index_of(0, weights.first_row)..scales.index_of(0, last_row) + 1;
+            // SAFETY: the caller's promise, and these are the scales of the work's rows.
+            if (0..planes).any(|plane| unsafe { scales.may_overflow(plane, rows.clone(), columns) }) {
+                return None;
+            }
+        }
+    }
+    Some(settings)
 }
 
 /// # Safety
@@ -102,7 +142,7 @@ unsafe fn multiply(settings: Option<Settings>, work: &Work, threads: Threads) ->
     }
     // SAFETY: the caller's promise.
     unsafe {
-        match settings {
+        match settings.and_then(|settings| suited_to_operands(settings, work)) {
             Some(settings) if settings.method == Method::Csr => csr::multiply(settings, work, threads),
             Some(settings) => blocked::multiply(settings, work, threads),
             None => {

@@ -1,8 +1,9 @@
-//! The macro-kernel, for a right factor of many columns. A tile of sums stays in registers through all of an LHS panel's steps.
+//! The macro-kernel, for a right factor of many columns. A tile of sums stays in registers through all of an LHS
+//! panel's steps.
 
 use bytemuck::{Pod, Zeroable};
 use flashcore_runtime::cpu::{
-    CACHE_LINE, MicroPanels, Microkernel, PANEL_VECTORS, Packing, Simd, WithSimd, outlined, prefetch_near,
+    CACHE_LINE, MicroPanels, Microkernel, PANEL_VECTORS, Packing, Simd, WithSimd, mul_add, outlined, prefetch_near,
 };
 use flashcore_runtime::with_microkernel;
 
@@ -45,6 +46,8 @@ pub(super) struct Gemm<'a> {
     pub pitch: usize,
     pub prefetch: Prefetch<'a>,
     pub segments: &'a mut [Segment],
+    /// What each row's products are multiplied by.
+    pub row_scales: &'a [f32],
 }
 
 impl WithSimd for Gemm<'_> {
@@ -52,7 +55,9 @@ impl WithSimd for Gemm<'_> {
 
     #[inline(always)]
     fn with_simd<S: Simd>(self, simd: S) {
-        with_microkernel!(S, self.packing, least_magnitude(self.lhs) * self.band.least_magnitude, M => self.all::<S, M>(simd));
+        with_microkernel!(S, self.packing, least_magnitude(self.lhs) * self.band.least_magnitude, M => {
+            self.all::<S, M>(simd)
+        });
     }
 }
 
@@ -140,6 +145,7 @@ impl Gemm<'_> {
         let panels = self.columns.div_ceil(width);
         let padded_columns = self.columns.next_multiple_of(S::F32_LANES);
         assert!((self.lhs.rows - 1) * self.pitch + padded_columns <= self.sums.len());
+        assert!(self.lhs.rows <= self.row_scales.len());
         self.list_segments();
         let tiles = self.lhs.rows.div_ceil(Self::tallest::<S, M>(width / S::F32_LANES));
         let lines = self.prefetch.lines_for_each_of(panels * tiles * (self.segments.len() - 1));
@@ -242,8 +248,9 @@ impl Gemm<'_> {
             }
             for (row, sums) in sums.into_iter().enumerate() {
                 let totals = &mut *corner.sums.add((corner.row + row) * self.pitch).cast::<[S::f32s; VECTORS]>();
+                let scale = simd.splat_f32s(*self.row_scales.get_unchecked(corner.row + row));
                 for vector in 0..VECTORS {
-                    totals[vector] = simd.add_f32s(totals[vector], sums[vector]);
+                    totals[vector] = mul_add(simd, sums[vector], scale, totals[vector]);
                 }
             }
         }

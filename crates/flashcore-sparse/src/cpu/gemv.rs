@@ -1,17 +1,21 @@
-//! GEMV: the inner loops for a right factor of a few columns. Memory bounds them, so they widen the left factor in registers,
-//! a vector of neighbouring values at a time.
+//! GEMV: the inner loops for a right factor of a few columns. Memory bounds them, so they read the left factor where it
+//! lies, a vector of neighbouring values at a time, and widen it in registers unless it is multiplied in pairs.
 
-use flashcore_runtime::cpu::{CACHE_LINE, Simd, Stored, WithSimd, load_first, mul_add};
+use flashcore_runtime::cpu::{
+    Bf16Dot, Bf16Fma, CACHE_LINE, F32Fma, Microkernel, Packing, Simd, Stored, WithSimd, load_first, mul_add, outlined,
+};
 use flashcore_runtime::with_stored;
 
-use super::lhs::{LhsPanel, Prefetch};
+use super::lhs::{LhsPanel, Prefetch, Storage};
 use super::rhs::Band;
 
 /// Adds the product of an LHS panel and some panels of one column each to columns of `sums`, which are `pitch` apart.
 ///
-/// The LHS panel is live memory with adjacent terms or adjacent rows, and the panels have its lines.
+/// The LHS panel is live memory with adjacent terms or adjacent rows, and the panels have its lines. Pairs
+/// are packed already, and have adjacent terms.
 pub(super) struct Gemv<'a> {
     pub lhs: &'a LhsPanel<'a>,
+    pub packing: Packing,
     pub band: &'a Band<'a>,
     pub columns: usize,
     pub sums: &'a mut [f32],
@@ -24,13 +28,19 @@ impl WithSimd for Gemv<'_> {
 
     #[inline(always)]
     fn with_simd<S: Simd>(self, simd: S) {
-        with_stored!(self.lhs.float, T => self.all::<S, T>(simd));
+        let Storage::Float(float) = self.lhs.storage else { unreachable!("quantized panels have their own GEMV") };
+        if const { <Bf16Fma as Microkernel<S>>::IS_COMPILED } && self.packing == Packing::Bf16Pairs {
+            // The left factor's magnitudes are not known, so `dots` checks afterwards that it lost nothing.
+            self.all::<S, f32, Bf16Dot>(simd);
+        } else {
+            with_stored!(float, T => self.all::<S, T, F32Fma>(simd));
+        }
     }
 }
 
 impl Gemv<'_> {
     #[inline(always)]
-    fn all<S: Simd, T: Stored>(mut self, simd: S) {
+    fn all<S: Simd, T: Stored, M: Microkernel<S>>(mut self, simd: S) {
         let along_k = self.lhs.has_adjacent_terms() && (self.lhs.terms > 1 || !self.lhs.has_adjacent_rows());
         let mut row = 0;
         while row < self.lhs.rows {
@@ -42,9 +52,9 @@ impl Gemv<'_> {
                 // SAFETY: the type's invariant, and these rows and columns exist.
                 rows = unsafe {
                     match columns {
-                        4 => self.tile::<S, T, 4>(simd, along_k, row, column),
-                        2 => self.tile::<S, T, 2>(simd, along_k, row, column),
-                        _ => self.tile::<S, T, 1>(simd, along_k, row, column),
+                        4 => self.tile::<S, T, M, 4>(simd, along_k, row, column),
+                        2 => self.tile::<S, T, M, 2>(simd, along_k, row, column),
+                        _ => self.tile::<S, T, M, 1>(simd, along_k, row, column),
                     }
                 };
                 column += columns;
@@ -58,7 +68,7 @@ impl Gemv<'_> {
     /// # Safety
     /// The row and `COLUMNS` columns exist, and the LHS panel's values are adjacent along the axis that is named.
     #[inline(always)]
-    unsafe fn tile<S: Simd, T: Stored, const COLUMNS: usize>(
+    unsafe fn tile<S: Simd, T: Stored, M: Microkernel<S>, const COLUMNS: usize>(
         &mut self,
         simd: S,
         along_k: bool,
@@ -70,21 +80,22 @@ impl Gemv<'_> {
         let left = self.lhs.rows - row;
         // SAFETY: the caller's promise, and each loop gets no more rows than are left.
         unsafe {
-            match (along_k, has_room) {
-                (true, true) if left >= 4 => self.dots::<S, T, 4, COLUMNS>(simd, row, column),
-                (true, _) if left >= 2 => self.dots::<S, T, 2, COLUMNS>(simd, row, column),
-                (true, _) => self.dots::<S, T, 1, COLUMNS>(simd, row, column),
-                (false, true) if left >= 4 * S::F32_LANES => self.scaled::<S, T, 4, COLUMNS>(simd, row, column),
-                (false, _) if left >= 2 * S::F32_LANES => self.scaled::<S, T, 2, COLUMNS>(simd, row, column),
-                (false, _) => self.scaled::<S, T, 1, COLUMNS>(simd, row, column),
+            match (along_k || M::PACKING != Packing::F32, has_room) {
+                (true, true) if left >= 4 => self.dots::<S, T, M, 4, COLUMNS>(simd, row, column),
+                (true, _) if left >= 2 => self.dots::<S, T, M, 2, COLUMNS>(simd, row, column),
+                (true, _) => self.dots::<S, T, M, 1, COLUMNS>(simd, row, column),
+                (false, true) if left >= 4 * S::F32_LANES => self.axpy::<S, T, 4, COLUMNS>(simd, row, column),
+                (false, _) if left >= 2 * S::F32_LANES => self.axpy::<S, T, 2, COLUMNS>(simd, row, column),
+                (false, _) => self.axpy::<S, T, 1, COLUMNS>(simd, row, column),
             }
         }
     }
 
-    /// The lines to fetch for each turn that reads this many values, the first time that they are read.
+    /// The lines to prefetch for each turn that reads this many values. Each pass of columns takes its share.
     #[inline(always)]
-    fn lines_for<T>(values: usize, column: usize) -> usize {
-        if column == 0 { (values * size_of::<T>()).div_ceil(CACHE_LINE) } else { 0 }
+    fn lines_for<T>(&self, values: usize) -> usize {
+        let passes = self.columns / 4 + (self.columns % 4).count_ones() as usize;
+        (values * size_of::<T>()).div_ceil(CACHE_LINE << passes.ilog2())
     }
 
     /// Terms lie along the lanes.
@@ -92,16 +103,47 @@ impl Gemv<'_> {
     /// # Safety
     /// As for [`Self::tile`], of `ROWS` rows with adjacent terms.
     #[inline(always)]
-    unsafe fn dots<S: Simd, T: Stored, const ROWS: usize, const COLUMNS: usize>(
+    unsafe fn dots<S: Simd, T: Stored, M: Microkernel<S>, const ROWS: usize, const COLUMNS: usize>(
         &mut self,
         simd: S,
         first_row: usize,
         first_column: usize,
     ) -> usize {
+        // SAFETY: the caller's promise.
+        let mut sums = unsafe { self.dot_products::<S, T, M, ROWS, COLUMNS>(simd, first_row, first_column) };
+        if const { matches!(M::PACKING, Packing::Bf16Pairs) } {
+            // A flushed weight or sum is below 2⁻¹²⁶, and so below the rounding of a sum that is not itself tiny.
+            let least_sum = sums.as_flattened().iter().fold(f32::MAX, |least, sum| sum.abs().min(least));
+            if self.band.least_magnitude == 0.0 || !Bf16Dot::suits(least_sum / self.band.largest_magnitude.max(1.0)) {
+                sums = outlined(
+                    simd,
+                    #[inline(always)]
+                    // SAFETY: the caller's promise.
+                    || unsafe { self.dot_products::<S, T, Bf16Fma, ROWS, COLUMNS>(simd, first_row, first_column) },
+                );
+            }
+        }
+        for (row, sums) in sums.into_iter().enumerate() {
+            for (column, sum) in sums.into_iter().enumerate() {
+                self.sums[(first_column + column) * self.pitch + first_row + row] += sum;
+            }
+        }
+        ROWS
+    }
+
+    /// # Safety
+    /// As for [`Self::dots`].
+    #[inline(always)]
+    unsafe fn dot_products<S: Simd, T: Stored, M: Microkernel<S>, const ROWS: usize, const COLUMNS: usize>(
+        &mut self,
+        simd: S,
+        first_row: usize,
+        first_column: usize,
+    ) -> [[f32; COLUMNS]; ROWS] {
         let LhsPanel { row_bytes, terms, steps, .. } = *self.lhs;
         let panels: [_; COLUMNS] = std::array::from_fn(|column| self.band.panel(first_column + column).as_ptr());
         let whole = terms / S::F32_LANES * S::F32_LANES;
-        let lines = Self::lines_for::<T>(ROWS * S::F32_LANES.min(terms), first_column);
+        let lines = self.lines_for::<T>(ROWS * S::F32_LANES.min(terms));
         let mut sums = [[simd.splat_f32s(0.0); COLUMNS]; ROWS];
         // SAFETY: the caller's promise, and no load passes the end of a step.
         unsafe {
@@ -118,7 +160,7 @@ impl Gemv<'_> {
                         for row in 0..ROWS {
                             let left = $load::<S, T>(corner.add(row * row_bytes).cast::<T>().add($term), $($count)?);
                             for column in 0..COLUMNS {
-                                sums[row][column] = mul_add(simd, left, right[column], sums[row][column]);
+                                sums[row][column] = M::mul_add(simd, left, right[column], sums[row][column]);
                             }
                         }
                     };
@@ -131,12 +173,11 @@ impl Gemv<'_> {
                 }
             }
         }
-        for (row, sums) in sums.into_iter().enumerate() {
-            for (column, sum) in sums.into_iter().enumerate() {
-                self.sums[(first_column + column) * self.pitch + first_row + row] += simd.reduce_sum_f32s(sum);
-            }
+        let mut products = [[0.0; COLUMNS]; ROWS];
+        for (product, &sum) in products.as_flattened_mut().iter_mut().zip(sums.as_flattened()) {
+            *product = simd.reduce_sum_f32s(sum);
         }
-        ROWS
+        products
     }
 
     /// Rows lie along the lanes, and each term scales a line of them.
@@ -144,7 +185,7 @@ impl Gemv<'_> {
     /// # Safety
     /// As for [`Self::tile`], of adjacent rows. Only a tile of one vector may have fewer rows than lanes.
     #[inline(always)]
-    unsafe fn scaled<S: Simd, T: Stored, const VECTORS: usize, const COLUMNS: usize>(
+    unsafe fn axpy<S: Simd, T: Stored, const VECTORS: usize, const COLUMNS: usize>(
         &mut self,
         simd: S,
         first_row: usize,
@@ -153,7 +194,7 @@ impl Gemv<'_> {
         let LhsPanel { term_bytes, terms, steps, .. } = *self.lhs;
         let panels: [_; COLUMNS] = std::array::from_fn(|column| self.band.panel(first_column + column).as_ptr());
         let rows = (VECTORS * S::F32_LANES).min(self.lhs.rows - first_row);
-        let lines = Self::lines_for::<T>(rows, first_column);
+        let lines = self.lines_for::<T>(rows);
         let mut sums = [[simd.splat_f32s(0.0); VECTORS]; COLUMNS];
         // SAFETY: the caller's promise, and no load passes the last row.
         unsafe {

@@ -3,19 +3,61 @@
 use flashcore_runtime::cpu::{CACHE_LINE, HostArray, Packing, Simd, Stored, WithSimd, prefetch};
 use flashcore_runtime::{Float, f16};
 
+use super::scales::BlockScales;
+use crate::quantization::{Axis, Codes};
 use crate::schedule::Indices;
 
 /// Terms further apart than this would crowd into a few sets of L1.
 const FURTHEST_TERMS: usize = 512;
 
+/// How the values of an LHS panel are stored.
+#[derive(Clone, Copy)]
+pub(super) enum Storage<'a> {
+    Float(Float),
+    Quantized(Codes, &'a BlockScales),
+}
+
+impl Storage<'_> {
+    /// The bytes of an element, which is one value, or a byte of codes.
+    #[inline(always)]
+    pub fn size(self) -> usize {
+        match self {
+            Self::Float(float) => float.size(),
+            Self::Quantized(..) => 1,
+        }
+    }
+
+    /// The axis along which two values share an element, if they do.
+    #[inline(always)]
+    fn paired_axis(self) -> Option<Axis> {
+        match self {
+            Self::Quantized(Codes::E2M1(axis), _) => Some(axis),
+            Self::Float(_) | Self::Quantized(Codes::E4M3, _) => None,
+        }
+    }
+
+    /// The element that holds the value at `[row, term]`.
+    #[inline(always)]
+    pub fn element_of(self, [row, term]: [usize; 2]) -> [usize; 2] {
+        match self.paired_axis() {
+            None => [row, term],
+            Some(Axis::Outer) => [row / 2, term],
+            Some(Axis::K) => [row, term / 2],
+        }
+    }
+}
+
 /// The same rows and terms of each of some steps.
 #[derive(Clone, Copy)]
 pub(super) struct LhsPanel<'a> {
-    pub float: Float,
+    pub storage: Storage<'a>,
+    /// Its first row and term in the whole factor, or in a stored block.
+    pub origin: [usize; 2],
     /// Where the first row and term would lie in block 0.
     pub first: *const u8,
     pub blocks: Indices<'a>,
     pub block_bytes: usize,
+    /// The distances between elements.
     pub row_bytes: usize,
     pub term_bytes: usize,
     pub steps: usize,
@@ -41,23 +83,33 @@ impl<'a> LhsPanel<'a> {
 
     #[inline(always)]
     pub fn has_adjacent_terms(&self) -> bool {
-        self.term_bytes == self.float.size() || self.terms == 1
+        self.term_bytes == self.storage.size() || self.terms == 1
     }
 
     #[inline(always)]
     pub fn has_adjacent_rows(&self) -> bool {
-        self.row_bytes == self.float.size() || self.rows == 1
+        self.row_bytes == self.storage.size() || self.rows == 1
+    }
+
+    /// Whether its values are read a term at a time, and not a row at a time.
+    #[inline(always)]
+    pub fn is_column_major(&self) -> bool {
+        match self.storage.paired_axis() {
+            Some(axis) => axis == Axis::Outer,
+            None => !self.has_adjacent_terms() && self.has_adjacent_rows(),
+        }
     }
 
     /// Whether each step is one run of memory, row by row.
     #[inline(always)]
     fn has_dense_steps(&self) -> bool {
-        self.has_adjacent_terms() && (self.row_bytes == self.terms * self.float.size() || self.rows == 1)
+        self.has_adjacent_terms() && (self.row_bytes == self.terms * self.storage.size() || self.rows == 1)
     }
 
-    /// Itself as an LHS panel of packed values, if its values already are so packed.
+    /// Itself as packed values, if it already is so packed.
     pub fn as_packed(&self, packing: Packing) -> Option<Self> {
-        let fits = match (packing, self.float) {
+        let Storage::Float(float) = self.storage else { return None };
+        let fits = match (packing, float) {
             (Packing::F32, Float::F32) => self.term_bytes <= FURTHEST_TERMS,
             (Packing::F32, Float::F16 | Float::BF16) | (Packing::Bf16Pairs, Float::F16 | Float::F32) => false,
             (Packing::Bf16Pairs, Float::BF16) => {
@@ -67,17 +119,21 @@ impl<'a> LhsPanel<'a> {
             }
         };
         let terms = packing.packed_len(self.terms);
-        fits.then_some(Self { float: Float::F32, terms, term_bytes: self.term_bytes * packing.k_per_lane(), ..*self })
+        fits.then_some(Self {
+            storage: Storage::Float(Float::F32),
+            terms,
+            term_bytes: self.term_bytes * packing.k_per_lane(),
+            ..*self
+        })
     }
 
-    /// The LHS panel of packed values that [`PackLhs`] makes of it in `buffer`. The order of rows and terms in memory is kept.
+    /// What packing it makes of it in `buffer`. The order of rows and terms in memory is kept.
     pub fn packed(&self, packing: Packing, buffer: &[f32]) -> Self {
         let terms = packing.packed_len(self.terms);
-        let by_term = !self.has_adjacent_terms() && self.has_adjacent_rows();
-        let [row_len, term_stride] = if by_term { [1, self.rows] } else { [terms, 1] };
+        let [row_len, term_stride] = if self.is_column_major() { [1, self.rows] } else { [terms, 1] };
         assert!(self.steps * self.rows * terms <= buffer.len());
         Self {
-            float: Float::F32,
+            storage: Storage::Float(Float::F32),
             first: buffer.as_ptr().cast(),
             blocks: Indices::counting_from(0),
             block_bytes: 4 * self.rows * terms,
@@ -88,12 +144,19 @@ impl<'a> LhsPanel<'a> {
         }
     }
 
+    /// The elements along its rows and its terms.
+    #[inline(always)]
+    fn elements(&self) -> [usize; 2] {
+        self.storage.element_of([self.rows - 1, self.terms - 1]).map(|last| last + 1)
+    }
+
     /// Its memory. Where a step of several has gaps, they are included.
     #[inline(always)]
     pub fn spans(&self) -> Spans<'a> {
-        let size = self.float.size();
-        let step_bytes = (self.rows - 1) * self.row_bytes + (self.terms - 1) * self.term_bytes + size;
-        let has_gaps = step_bytes > self.rows * self.terms * size;
+        let size = self.storage.size();
+        let [rows, terms] = self.elements();
+        let step_bytes = (rows - 1) * self.row_bytes + (terms - 1) * self.term_bytes + size;
+        let has_gaps = step_bytes > rows * terms * size;
         let counting = Indices::counting_from(0);
         let mut spans = Spans { first: self.corner(0), places: counting, pitch: 0, bytes: step_bytes, count: 1 };
         if self.steps > 1 && self.blocks.listed.is_none() && step_bytes == self.block_bytes {
@@ -102,9 +165,9 @@ impl<'a> LhsPanel<'a> {
             spans =
                 Spans { first: self.first, places: self.blocks, pitch: self.block_bytes, count: self.steps, ..spans };
         } else if has_gaps && self.term_bytes == size {
-            spans = Spans { pitch: self.row_bytes, bytes: self.terms * size, count: self.rows, ..spans };
+            spans = Spans { pitch: self.row_bytes, bytes: terms * size, count: rows, ..spans };
         } else if has_gaps && self.row_bytes == size {
-            spans = Spans { pitch: self.term_bytes, bytes: self.rows * size, count: self.terms, ..spans };
+            spans = Spans { pitch: self.term_bytes, bytes: rows * size, count: terms, ..spans };
         }
         spans
     }
@@ -144,7 +207,7 @@ impl<'a> Prefetch<'a> {
         let mut spans = Spans { first: null, places: Indices::counting_from(0), pitch: 0, bytes: 0, count: 0 };
         if let Some(lhs) = lhs {
             let all = lhs.spans();
-            if all.count * all.bytes <= MOST_GAPS * lhs.steps * lhs.rows * lhs.terms * lhs.float.size() {
+            if all.count * all.bytes <= MOST_GAPS * lhs.steps * lhs.rows * lhs.terms * lhs.storage.size() {
                 spans = all;
             }
         }
@@ -176,8 +239,9 @@ impl<'a> Prefetch<'a> {
 
 /// Copies an LHS panel into a buffer in a packing, in the layout of [`LhsPanel::packed`].
 ///
-/// The LHS panel is live host memory, and the packing suits its type.
+/// The LHS panel is live host memory of this type, which the packing suits.
 pub(super) struct PackLhs<'a> {
+    pub float: Float,
     pub lhs: &'a LhsPanel<'a>,
     pub packing: Packing,
     pub buffer: &'a mut [f32],
@@ -188,26 +252,26 @@ impl WithSimd for PackLhs<'_> {
 
     #[inline(always)]
     fn with_simd<S: Simd>(self, _: S) {
-        let Self { lhs, packing, buffer } = self;
-        let size = lhs.float.size();
+        let Self { float, lhs, packing, buffer } = self;
+        let size = float.size();
         let packed = packing.packed_len(lhs.terms);
         let steps = buffer.chunks_exact_mut(lhs.rows * packed).take(lhs.steps);
         for (step, into) in steps.enumerate() {
             let corner = lhs.corner(step);
-            let array = |bytes: usize| HostArray::new(corner.wrapping_add(bytes), lhs.float.dtype());
+            let array = |bytes: usize| HostArray::new(corner.wrapping_add(bytes), float.dtype());
             // SAFETY: the type's invariant, and each run lies within the LHS panel.
             unsafe {
                 if lhs.has_dense_steps() && lhs.terms.is_multiple_of(packing.k_per_lane()) {
-                    read_run::<S>(packing, lhs.float, corner, lhs.rows * lhs.terms, into);
+                    read_run::<S>(packing, float, corner, lhs.rows * lhs.terms, into);
                 } else if lhs.has_adjacent_terms() {
                     for (row, into) in into.chunks_exact_mut(packed).enumerate() {
-                        read_run::<S>(packing, lhs.float, corner.add(row * lhs.row_bytes), lhs.terms, into);
+                        read_run::<S>(packing, float, corner.add(row * lhs.row_bytes), lhs.terms, into);
                     }
                 } else if lhs.has_adjacent_rows() {
                     for (at, into) in into.chunks_exact_mut(lhs.rows).enumerate() {
                         let term = at * packing.k_per_lane();
                         if packing == Packing::F32 {
-                            read_run::<S>(packing, lhs.float, corner.add(term * lhs.term_bytes), lhs.rows, into);
+                            read_run::<S>(packing, float, corner.add(term * lhs.term_bytes), lhs.rows, into);
                         } else {
                             let second = (term + 1 < lhs.terms).then(|| array((term + 1) * lhs.term_bytes));
                             packing.read_across(array(term * lhs.term_bytes), second, 1, into);

@@ -4,10 +4,19 @@ use flashcore_runtime::Float;
 use flashcore_runtime::cpu::{Isa, Packing};
 
 use super::block_gemv::TILE_COLUMNS;
+use super::codes::{Code, with_code};
+use super::dequantize::Scaling;
 use crate::product::Product;
+use crate::quantization::{Codes, ScaleType};
 
-/// The most columns of a GEMV task. Each task reads the whole left factor.
+/// The most columns of a GEMV task, or half of them with pairs. Each task reads the whole left factor.
 pub(super) const MOST_GEMV_COLUMNS: usize = 8;
+/// Quantized weights have few bytes, so more columns share them before tiles are faster.
+pub(super) const MOST_SCALED_GEMV_COLUMNS: usize = 16;
+/// The fewest terms of a row that a GEMV multiplies in pairs.
+const LEAST_PAIRED_TERMS: usize = 128;
+/// The fewest terms whose partial sums are worth scaling in a tile.
+pub(super) const LEAST_SCALED_TERMS: usize = 32;
 /// The other loops are as fast for larger blocks.
 const MOST_BLOCK_GEMV_VALUES: usize = 128;
 
@@ -16,7 +25,9 @@ pub(super) enum Method {
     /// The right factor's columns lie along the lanes, and a tile of rows shares each of its lines.
     Gemm(Packing),
     /// The left factor's values lie along the lanes, for a right factor of a few columns.
-    Gemv,
+    Gemv(Packing),
+    /// As `Gemv`, for quantized weights. Those whose terms are not adjacent are packed, and go as for `Gemv`.
+    ScaledGemv(Packing),
     /// Several rows of a small block share a vector. Blocks that lie otherwise in memory go as for `Gemv`.
     BlockGemv,
     /// A row at a time, for blocks of 1×1.
@@ -35,16 +46,11 @@ pub(super) struct Settings {
 impl Method {
     /// Those that can compute `product`, whose sparse factor is on side 0.
     pub fn all(product: &Product, isa: Isa) -> Vec<Self> {
-        if product.quantized().is_some() {
-            return Vec::new();
-        }
-        // A pair cannot span two steps.
-        let fits = |packing: &&Packing| product.depth.is_multiple_of(packing.k_per_lane()) || !product.has_steps();
-        let mut methods: Vec<_> =
-            isa.packings(product.float).iter().filter(fits).map(|&packing| Self::Gemm(packing)).collect();
-        methods.push(Self::Gemv);
+        let offered = isa.packings(product.float).iter().copied();
+        let mut methods = Vec::from_iter(offered.filter(|&packing| Self::tiles_take(product, packing)).map(Self::Gemm));
+        methods.push(Self::gemv(product, isa));
         let [left, right] = product.sides;
-        if left.blocked && !right.blocked {
+        if left.blocked && !right.blocked && left.quantization.is_none() {
             let lies_by_row = left.k_major || left.extent == 1 || product.depth == 1;
             let fills_vectors = product.depth <= isa.lanes() || product.depth.is_multiple_of(isa.lanes());
             if left.extent == 1 && product.depth == 1 {
@@ -56,15 +62,55 @@ impl Method {
         methods
     }
 
+    fn tiles_take(product: &Product, packing: Packing) -> bool {
+        let scales_suit = product.sides[0].quantization.is_none_or(|format| {
+            let is_deep = format.block[1].is_multiple_of(LEAST_SCALED_TERMS)
+                || format.block[1] >= product.depth.max(LEAST_SCALED_TERMS);
+            is_deep || Self::Gemm(packing).scaling(format.codes, format.scale) == Scaling::Weights
+        });
+        scales_suit && lanes_fit_steps(product, packing)
+    }
+
+    /// The method for a right factor of a few columns.
+    pub fn gemv(product: &Product, isa: Isa) -> Self {
+        let [left, right] = product.sides;
+        let best = isa.packings(product.float)[0];
+        let Some(format) = left.quantization.filter(|_| left.k_major) else {
+            // Memory alone bounds a column or two, and short rows would leave half of the lanes empty.
+            let has_long_rows =
+                left.k_major && !product.has_steps() && !product.sampled && product.depth >= LEAST_PAIRED_TERMS;
+            return Self::Gemv(if has_long_rows && right.extent > 2 { best } else { Packing::F32 });
+        };
+        let depth = format.block[1];
+        let has_one_block = depth >= product.depth;
+        let interleave = with_code!(format.codes, C => C::INTERLEAVE);
+        if interleave > 1 && !has_one_block && !(depth.is_power_of_two() && depth >= interleave) {
+            return Self::Gemv(Packing::F32);
+        }
+        let fits = lanes_fit_steps(product, best) && (has_one_block || depth.is_multiple_of(best.k_per_lane()));
+        Self::ScaledGemv(if fits { best } else { Packing::F32 })
+    }
+
+    /// When it applies such scales to such codes.
+    pub fn scaling(self, codes: Codes, scale: ScaleType) -> Scaling {
+        // An E2M1 value has two significant bits and an E4M3 scale four, so bf16's eight hold their product.
+        let fits_bf16 = matches!(codes, Codes::E2M1(_)) && scale != ScaleType::F32;
+        match self {
+            Self::ScaledGemv(_) => Scaling::Sums,
+            Self::Gemm(Packing::Bf16Pairs) if !fits_bf16 => Scaling::Sums,
+            _ => Scaling::Weights,
+        }
+    }
+
     /// Whether each of its panels is one column.
     pub fn is_gemv(self) -> bool {
-        matches!(self, Self::Gemv | Self::BlockGemv)
+        matches!(self, Self::Gemv(_) | Self::ScaledGemv(_) | Self::BlockGemv)
     }
 
     pub fn suffix(self) -> &'static str {
         match self {
             Self::Gemm(packing) => packing.suffix(),
-            Self::Gemv => "_thin",
+            Self::Gemv(_) | Self::ScaledGemv(_) => "_thin",
             Self::BlockGemv => "_flat",
             Self::Csr => "_csr",
         }
@@ -72,8 +118,8 @@ impl Method {
 
     pub fn packing(self) -> Packing {
         match self {
-            Self::Gemm(packing) => packing,
-            Self::Gemv | Self::BlockGemv | Self::Csr => Packing::F32,
+            Self::Gemm(packing) | Self::Gemv(packing) | Self::ScaledGemv(packing) => packing,
+            Self::BlockGemv | Self::Csr => Packing::F32,
         }
     }
 
@@ -90,7 +136,12 @@ impl Method {
         const WIDENING_CYCLES: f64 = 16.0;
         // Each column of each vector is a load, a shuffle and a multiply-add.
         const BLOCK_GEMV_CYCLES: f64 = 0.85;
+        // Widening a vector of codes into an LHS panel.
+        const DEQUANTIZING_CYCLES: f64 = 2.0;
+        // Each column of each vector is a multiply-add, and a share of the scaling.
+        const SCALED_GEMV_CYCLES: f64 = 0.7;
         let lanes = isa.lanes() as f64;
+        let dequantizing = if product.sides[0].quantization.is_some() { DEQUANTIZING_CYCLES / lanes } else { 0.0 };
         let [rows, columns] = product.sides.map(|side| side.extent.max(1) as f64);
         let depth = product.depth.max(1) as f64;
         let per_step = STEP_CYCLES / (depth * rows.min(CHAINS));
@@ -103,14 +154,23 @@ impl Method {
                 let speed = if is_preferred { packing.k_per_lane() as f64 } else { 0.9 };
                 let vectors = (columns / lanes).ceil();
                 let products = vectors.max(CHAINS / rows) * (0.5 + 0.5 / rows.min(CHAINS)) / speed;
-                products + per_step * (vectors / 3.0).ceil() + listing
+                products + per_step * (vectors / 3.0).ceil() + listing + dequantizing
             }
-            Self::Gemv => {
+            Self::Gemv(packing) => {
                 let line = if product.sides[0].k_major && depth > 1.0 { depth } else { rows };
                 // With several tasks they count twice, for the further passes through memory.
-                let counted = if columns > MOST_GEMV_COLUMNS as f64 { 2.0 * columns } else { columns };
-                let products = counted * GEMV_CYCLES * (line / lanes).ceil() / line;
-                products + per_step * (columns / 4.0).ceil() + steps_per_value * LISTING_CYCLES
+                let counted =
+                    if columns > (MOST_GEMV_COLUMNS * packing.k_per_lane()) as f64 { 2.0 * columns } else { columns };
+                let products = counted * GEMV_CYCLES * (line / (lanes * packing.k_per_lane() as f64)).ceil() / line;
+                products + per_step * (columns / 4.0).ceil() + steps_per_value * LISTING_CYCLES + dequantizing
+            }
+            Self::ScaledGemv(packing) => {
+                let vectors = (depth / (lanes * packing.k_per_lane() as f64)).ceil() / depth;
+                let passes = (columns / 4.0).ceil();
+                let widening =
+                    product.sides[0].quantization.map_or(0.0, |format| with_code!(format.codes, C => C::CYCLES));
+                vectors * (columns * SCALED_GEMV_CYCLES + passes * widening)
+                    + passes * (per_step + columns.min(4.0) * 0.5 / depth)
             }
             Self::BlockGemv => {
                 let parts = (depth / lanes).ceil();
@@ -121,4 +181,9 @@ impl Method {
             Self::Csr => 0.0,
         }
     }
+}
+
+/// A pair of terms cannot span two steps.
+fn lanes_fit_steps(product: &Product, packing: Packing) -> bool {
+    product.depth.is_multiple_of(packing.k_per_lane()) || !product.has_steps()
 }

@@ -3,13 +3,18 @@
 //! `blocked` and `csr` cut a product into tasks, and `grouped` cuts a grouped product into products. The inner loops
 //! are in `gemm`, `gemv`, `block_gemv` and `csr_rows`. They take the left factor from `lhs`, mostly where it lies, and
 //! the right one packed by `rhs`. SpMM, SDDMM, SpGEMM and dense products all go through them.
+//!
+//! Quantized weights are always the left factor. `codes` widens them: in registers for `scaled_gemv`, and into an LHS
+//! panel in L1 for the other loops, by way of `dequantize`.
 
 mod block_gemv;
 mod blocked;
 mod blocking;
 mod candidates;
+mod codes;
 mod csr;
 mod csr_rows;
+mod dequantize;
 mod epilogue;
 mod gemm;
 mod gemv;
@@ -18,6 +23,8 @@ mod lhs;
 mod method;
 mod portable;
 mod rhs;
+mod scaled_gemv;
+mod scales;
 mod task;
 mod weights;
 mod work;

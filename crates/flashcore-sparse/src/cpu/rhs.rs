@@ -1,11 +1,12 @@
-//! The copy of the right factor that the inner loops read: panels a few vectors wide, with a line for each packed value along
-//! k.
+//! Packs the right factor into the RHS panels that the inner loops read. Each is a few vectors wide, and has a line for
+//! each k step.
 
 use std::ops::Range;
 use std::sync::atomic::{AtomicU32, Ordering};
 
+use bytemuck::cast_slice_mut;
 use flashcore_runtime::Result;
-use flashcore_runtime::cpu::{HostArray, Isa, Packing, Scratch, Simd, WithSimd, transpose};
+use flashcore_runtime::cpu::{HostArray, Isa, MAX_LANES, Packing, Scratch, Simd, WithSimd, transpose};
 
 use super::lhs::read_run;
 use super::work::{Threads, Work, runs};
@@ -51,6 +52,8 @@ pub(super) struct Panels {
     strip_lines: usize,
     /// The lines of a step.
     pub place_lines: usize,
+    /// The neighbouring terms that are put in one lane of successive vectors, and the lanes of those.
+    interleave: [usize; 2],
 }
 
 impl Panels {
@@ -69,7 +72,17 @@ impl Panels {
             (Strips::Whole, 1)
         };
         let strip_lines = if strips == Strips::Whole { places * place_lines } else { place_lines };
-        Self { packing, width, strips, strip_count, strip_lines, place_lines }
+        Self { packing, width, strips, strip_count, strip_lines, place_lines, interleave: [1, 1] }
+    }
+
+    /// For single columns that meet codes with this [interleave](super::codes::Code::INTERLEAVE). They are padded with
+    /// zeros to whole chunks.
+    pub fn interleaved(self, terms: usize, lanes: usize) -> Self {
+        if terms == 1 {
+            return self;
+        }
+        let strip_lines = self.strip_lines.next_multiple_of(self.packing.packed_len(terms * lanes));
+        Self { strip_lines, interleave: [terms, lanes], ..self }
     }
 
     pub fn lines(&self) -> usize {
@@ -140,10 +153,43 @@ impl Panels {
                 let least = isa.run(PackRhs { layout: self, work, batch, panels: panels.clone(), lines, address });
                 least_bits.fetch_min(least.to_bits(), Ordering::Relaxed);
             });
+            if self.interleave[0] > 1 {
+                for column in memory.chunks_exact_mut(pitch).take(panels.len()) {
+                    match self.packing {
+                        Packing::F32 => {
+                            interleave::<u32, 1>(cast_slice_mut(&mut column[..self.lines()]), self.interleave)
+                        }
+                        Packing::Bf16Pairs => {
+                            interleave::<u16, 2>(cast_slice_mut(&mut column[..self.lines()]), self.interleave)
+                        }
+                    }
+                }
+            }
             let least_magnitude = f32::from_bits(least_bits.into_inner());
-            multiply(&Band { values: memory, pitch, width: self.width, panels, least_magnitude });
+            let mut largest_magnitude = f32::INFINITY;
+            if self.width == 1 && self.packing == Packing::Bf16Pairs {
+                let columns = memory.chunks_exact(pitch).take(panels.len());
+                largest_magnitude =
+                    columns.map(|column| self.packing.largest_magnitude(&column[..self.lines()])).fold(0.0, f32::max);
+            }
+            multiply(&Band { largest_magnitude, values: memory, pitch, width: self.width, panels, least_magnitude });
         }
         Ok(())
+    }
+}
+
+/// Puts each chunk of a column in the order of [`Code::load_part`](super::codes::Code::load_part).
+fn interleave<T: Copy + Default, const PER_LANE: usize>(column: &mut [T], [terms, lanes]: [usize; 2]) {
+    const MOST_TERMS: usize = 8 * MAX_LANES;
+    let parts = terms / PER_LANE;
+    let mut in_order = [T::default(); MOST_TERMS];
+    for chunk in column.chunks_exact_mut(terms * lanes) {
+        in_order[..chunk.len()].copy_from_slice(chunk);
+        for (part, vector) in chunk.as_chunks_mut::<PER_LANE>().0.chunks_exact_mut(lanes).enumerate() {
+            for (lane, own) in vector.iter_mut().zip(in_order.chunks_exact(terms)) {
+                *lane = std::array::from_fn(|term| own[part + term * parts]);
+            }
+        }
     }
 }
 
@@ -158,6 +204,8 @@ pub(super) struct Band<'a> {
     pub panels: Range<usize>,
     /// As [`Packing::least_magnitude`].
     pub least_magnitude: f32,
+    /// No magnitude is larger. It is found only for single columns of pairs.
+    pub largest_magnitude: f32,
 }
 
 impl Band<'_> {

@@ -3,8 +3,8 @@
 use flashcore_runtime::View;
 
 use crate::call::Operands;
-use crate::definition::{code_at, scale_at};
-use crate::quantization::{Quantization, Scales};
+use crate::definition::{code_at, get, scale_at};
+use crate::quantization::{Axis, Codes, Quantization, Scales};
 
 /// The rows of a quantized factor from `first_row` on. A view cannot say that, since such a row may lie inside a block
 /// of scales, or inside a byte.
@@ -21,6 +21,19 @@ impl<'a> Weights<'a> {
     pub fn of(operands: &Operands<'a>) -> Option<Self> {
         let format = operands.product.sides[0].quantization?;
         Some(Self { format, codes: operands.factors[0], scales: operands.scales?, first_row: 0 })
+    }
+
+    pub fn has_adjacent_terms(&self) -> bool {
+        self.format.codes != Codes::E2M1(Axis::Outer) && (self.codes.strides()[3] == 1 || self.codes.shape()[3] == 1)
+    }
+
+    /// The scale of a whole matrix, if it has one.
+    ///
+    /// # Safety
+    /// The scales are host memory.
+    pub unsafe fn global_scale(&self, batch: usize) -> Option<f32> {
+        // SAFETY: the caller's promise.
+        self.scales.global.map(|scales| unsafe { get(&scales, [batch, 0, 0, 0]) } as f32)
     }
 
     /// The exact weight at `[batch, plane, row, k]`.
