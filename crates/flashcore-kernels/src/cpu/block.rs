@@ -135,7 +135,8 @@ impl<'a> Block<'a> {
     }
 
     /// # Safety
-    /// From the offset `first` on, `view` has these columns for each of the problem's heads and the sequence's positions.
+    /// From the offset `first` on, `view` has these columns for each of the problem's heads and the sequence's
+    /// positions.
     #[inline(always)]
     unsafe fn locate(&self, view: &View, first: usize, columns: Range<usize>) -> Rows {
         let head_stride = view.strides()[1];

@@ -39,7 +39,8 @@ impl SoftmaxStats {
         )
     }
 
-    /// A whole row's statistics with its sink, and the factor that normalises its weighted values, which is 0 if it has no key.
+    /// A whole row's statistics with its sink, and the factor that normalises its weighted values, which is 0 if it has
+    /// no key.
     #[inline(always)]
     pub fn finish(self, sink: Option<f32>) -> (Self, f64) {
         let (all, [factor, _]) = match sink {

@@ -11,7 +11,8 @@ pub(crate) const TILE_KEYS: usize = 64;
 /// The most rows that are located at once: a tile's keys, or a block's queries.
 pub(crate) const MAX_ROWS: usize = TILE_KEYS;
 
-/// Up to [`MAX_ROWS`] rows of live host memory. The last stands for all later ones, so a kernel may take them in groups.
+/// Up to [`MAX_ROWS`] rows of live host memory. The last stands for all later ones, so a kernel may take them in
+/// groups.
 #[derive(Clone)]
 pub(crate) struct Rows {
     starts: [*const u8; MAX_ROWS],

@@ -1,4 +1,5 @@
-//! How dot products become logits on the CPU: the scale, the soft cap, ALiBi, the score rule and the masks, in that order.
+//! How dot products become logits on the CPU: the scale, the soft cap, ALiBi, the score rule and the masks, in that
+//! order.
 
 use std::f32::consts::LOG2_E;
 
@@ -74,10 +75,11 @@ impl<'a> Rules<'a> {
         Some(block.map(|query| self.inputs.scales(&query)[..2].iter().product()))
     }
 
-    /// Whether a logit surely has no weight beside `row maximum`, if its dot product and its bias are at most these.
+    /// Whether a logit surely has no weight beside `row_max`, if its dot product and its bias are at most these.
     #[inline(always)]
     pub fn is_weightless(&self, dot_product: f32, bias: f32, row_max: f32) -> bool {
-        // A slope may be negative, and a scale large. Twice the product covers its rounding, and a natural logit counts more than a bit.
+        // A slope may be negative, and a scale large. Twice the product covers its rounding, and a natural logit counts
+        // more than a bit.
         !(self.inputs.problem.scoring.alibi || self.inputs.problem.scoring.has_scales || self.score_rule.is_some())
             && 2.0 * dot_product * self.early_scale.unwrap_or(1.0) + bias + (CUTOFF as f32) < row_max
     }

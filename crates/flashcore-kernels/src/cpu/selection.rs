@@ -1,5 +1,5 @@
-//! Turns a call with selected keys into one that any kernel can run: each query becomes a sequence of its own, whose keys
-//! are those that it has selected within its window. What else depends on a key's place becomes a bias.
+//! Turns a call with selected keys into one that any kernel can run: each query becomes a sequence of its own, whose
+//! keys are those that it has selected within its window. What else depends on a key's place becomes a bias.
 
 use std::ops::Range;
 

@@ -36,7 +36,8 @@ pub type E4M3 = Byte<{ Float8::E4M3 as u8 }>;
 /// A value of [`Float8::E5M2`].
 pub type E5M2 = Byte<{ Float8::E5M2 as u8 }>;
 
-/// An 8-bit value, whose `TYPE` is a [`Float8`] as a number. Both types are widened by way of f16, which processors convert.
+/// An 8-bit value, whose `TYPE` is a [`Float8`] as a number. Both types are widened by way of f16, which processors
+/// convert.
 #[derive(Clone, Copy)]
 #[repr(transparent)]
 pub struct Byte<const TYPE: u8>(u8);

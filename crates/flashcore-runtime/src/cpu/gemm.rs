@@ -161,7 +161,9 @@ pub unsafe fn gemm<S: Simd, L: Layout>(
         simd,
         #[inline(always)]
         // SAFETY: the caller's promise, and the assertions.
-        move || unsafe { panel::<S, M>(simd, (c.as_mut_ptr().cast(), PANEL_VECTORS), [c.len(), vectors], panels, accum) },
+        move || unsafe {
+            panel::<S, M>(simd, (c.as_mut_ptr().cast(), PANEL_VECTORS), [c.len(), vectors], panels, accum)
+        },
     ))
 }
 

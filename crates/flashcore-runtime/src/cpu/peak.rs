@@ -47,8 +47,8 @@ fn run_chains<S: Simd, M: Microkernel<S>, const CHAINS: usize>(simd: S) {
     black_box(sums);
 }
 
-/// The FLOP/s of all threads doing nothing but multiply-adds in this packing, in registers, if the CPU offers it: the best
-/// of some short runs.
+/// The FLOP/s of all threads doing nothing but multiply-adds in this packing, in registers, if the CPU offers it: the
+/// best of some short runs.
 pub fn fma_peak(cpu: &Cpu, packing: Packing) -> Option<f64> {
     let isa = cpu.isas()[0];
     if !isa.packings(Float::BF16).contains(&packing) {

@@ -1,4 +1,4 @@
-//! The GEMV for small blocks, and a right factor of a few columns.
+//! The GEMV for small blocks and a right factor of a few columns.
 //!
 //! A vector holds several whole rows of a block, just as they lie in memory, and meets a column's terms repeated for
 //! each of those rows. The lanes of a row are added up only at the end of the block row.

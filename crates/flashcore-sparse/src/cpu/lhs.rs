@@ -127,7 +127,7 @@ impl<'a> LhsPanel<'a> {
         })
     }
 
-    /// What packing it makes of it in `buffer`. The order of rows and terms in memory is kept.
+    /// The panel once it has been packed into `buffer`. The order of rows and terms in memory is kept.
     pub fn packed(&self, packing: Packing, buffer: &[f32]) -> Self {
         let terms = packing.packed_len(self.terms);
         let [row_len, term_stride] = if self.is_column_major() { [1, self.rows] } else { [terms, 1] };
@@ -237,7 +237,7 @@ impl<'a> Prefetch<'a> {
     }
 }
 
-/// Copies an LHS panel into a buffer in a packing, in the layout of [`LhsPanel::packed`].
+/// Packs an LHS panel into a buffer, in the layout of [`LhsPanel::packed`].
 ///
 /// The LHS panel is live host memory of this type, which the packing suits.
 pub(super) struct PackLhs<'a> {
@@ -287,7 +287,7 @@ impl WithSimd for PackLhs<'_> {
     }
 }
 
-/// Fills the start of `into` with the packed values of `terms` adjacent values.
+/// Fills the start of `into` with `terms` adjacent values, packed.
 ///
 /// # Safety
 /// They are live host memory of this type, which the packing suits, and `S` comes from `Isa::run`.

@@ -9,7 +9,7 @@ use super::dequantize::Scaling;
 use crate::product::Product;
 use crate::quantization::{Codes, ScaleType};
 
-/// The most columns of a GEMV task, or half of them with pairs. Each task reads the whole left factor.
+/// The most columns of a GEMV task; twice as many with pairs. Each task reads the whole left factor.
 pub(super) const MOST_GEMV_COLUMNS: usize = 8;
 /// Quantized weights have few bytes, so more columns share them before tiles are faster.
 pub(super) const MOST_SCALED_GEMV_COLUMNS: usize = 16;
@@ -131,7 +131,7 @@ impl Method {
         const CHAINS: f64 = 8.0;
         // Each column loads the left factor's values again for every few.
         const GEMV_CYCLES: f64 = 0.6;
-        // Putting a step into an LHS panel and fetching it, and for tiles widening it by itself.
+        // Putting a step into an LHS panel and prefetching it, and for tiles widening it by itself.
         const LISTING_CYCLES: f64 = 9.0;
         const WIDENING_CYCLES: f64 = 16.0;
         // Each column of each vector is a load, a shuffle and a multiply-add.

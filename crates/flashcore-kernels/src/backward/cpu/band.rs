@@ -37,8 +37,8 @@ pub(super) struct Context<'a> {
 /// Writes the block's rows of `d_q`, and adds to `sums`, which has [`Sizes::tile_lines`] for each tile of its sequence.
 ///
 /// # Safety
-/// `S` comes from an instruction set that has the packing of `sizes`. No other thread is using the block's rows of `d_q`
-/// and `d_mask`.
+/// `S` comes from an instruction set that has the packing of `sizes`. No other thread is using the block's rows of
+/// `d_q` and `d_mask`.
 #[inline(always)]
 pub(super) unsafe fn compute<S: Simd>(simd: S, context: &Context, sizes: Sizes, block: &Block, sums: &mut [Panel<S>]) {
     let Sizes { packing, key, value, .. } = sizes;
@@ -230,7 +230,8 @@ impl<S: Simd> Band<'_, S> {
         }
     }
 
-    /// Turns the dot products into weights, unless the pass is for their row maxima. Returns whether any weight is not zero.
+    /// Turns the dot products into weights, unless the pass is for their row maxima. Returns whether any weight is not
+    /// zero.
     #[inline(always)]
     fn weigh(&mut self, pass: Pass, (facts, vectors): (&mut Facts<S>, usize), tile: &Tile, ranges: KeyRanges) -> bool {
         let simd = self.simd;

@@ -1,7 +1,8 @@
 //! The tuned CPU kernel: its configurations, and a run.
 //!
 //! A unit is one KV head of one sequence. Its queries are cut into bands, and a task adds up the keys' gradients over
-//! all of those, or with few units over a split of them. Splits are added in order, so the bits do not depend on timing.
+//! all of those, or with few units over a split of them. Splits are added in order, so the bits do not depend on
+//! timing.
 
 use std::ops::Range;
 use std::sync::OnceLock;
@@ -178,7 +179,8 @@ impl Pass<'_> {
     }
 }
 
-/// Sets `sums` from every `splits`th band of a unit, so that causal splits have equal work, and writes those rows of `d_q`.
+/// Sets `sums` from every `splits`th band of a unit, so that causal splits have equal work, and writes those rows of
+/// `d_q`.
 struct Sum<'a> {
     pass: &'a Pass<'a>,
     unit: &'a Unit,

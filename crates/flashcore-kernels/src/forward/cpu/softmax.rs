@@ -73,7 +73,7 @@ fn weigh<S: Simd, const N: usize>(
     sum
 }
 
-/// The largest of each row's logits and its `row maximum`.
+/// The largest of each row's logits and its `row_max`.
 #[inline(always)]
 fn largest<S: Simd>(simd: S, row_max: S::f32s, scores: &mut impl Fragment<S>) -> S::f32s {
     let mut row_maxes = [row_max; VECTORS_AT_ONCE];

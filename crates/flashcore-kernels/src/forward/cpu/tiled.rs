@@ -12,7 +12,8 @@ use crate::cpu::{
 };
 use crate::problem::{Call, MAX_HEAD_DIM, Problem, Results};
 
-/// The rows of a block, whose queries and outputs take at most half of L2: 1 MiB beside AVX-512, and often less otherwise.
+/// The rows of a block, whose queries and outputs take at most half of L2: 1 MiB beside AVX-512, and often less
+/// otherwise.
 const AVX512_HEIGHT: usize = 384;
 const OTHER_HEIGHT: usize = 192;
 /// The most keys that are summed in f32. The error of that grows with their number, so a longer row goes on in f64.
