@@ -122,11 +122,10 @@ class Consumer {
     }
 
     // Takes all further steps, but for the last one's PV.
-    INLINE void run_main_loop(Output& out) {
+    INLINE void run_main_loop(Scores& scores, Output& out) {
         pin(out.values);
         NO_UNROLL
         while (has_next_step) {
-            Scores scores;
             ping_pong.wait();
             if constexpr (Config::overlap_softmax) {
                 start_scores(scores, shared, ping_pong.consumer);
@@ -164,8 +163,8 @@ class Consumer {
     }
 
     // Finishes the tile's last PV. Meanwhile it calls `finish_softmax`, and computes the first weights of `next`.
-    template <class FinishSoftmax> INLINE void overlap_with(const Tile& next, Output& out, FinishSoftmax finish_softmax) {
-        Scores scores;
+    template <class FinishSoftmax>
+    INLINE void overlap_with(const Tile& next, Scores& scores, Output& out, FinishSoftmax finish_softmax) {
         start_scores(scores, shared, ping_pong.consumer);
         start_own_output(out);  // Already fenced.
         ping_pong.pass();
@@ -186,6 +185,7 @@ class Consumer {
     // Finishes the tile whose first step `start_tile` or `overlap_with` has taken. Returns whether it has started another.
     INLINE bool finish_tile(bool has_steps) {
         const Tile& tile = *rows.tile;
+        Scores scores;
         Output out = {};
         float lse[2], normalisers[2];
         const auto finish_softmax = [&]() INLINE {
@@ -193,7 +193,7 @@ class Consumer {
             rows.softmax.copy_corrections(normalisers);
         };
         const Tile* next = nullptr;
-        if (has_steps) run_main_loop(out);
+        if (has_steps) run_main_loop(scores, out);
         if (!Config::output_in_queries) shared.queries.release();
         if (has_steps) {
             clear_before_first(params.work, tile, rows.keys.last_first_key(), shared.value_clearer());
@@ -203,7 +203,7 @@ class Consumer {
                 ping_pong.wait();
             }
             if (next) {
-                overlap_with(*next, out, finish_softmax);
+                overlap_with(*next, scores, out, finish_softmax);
             } else {
                 start_own_output(out);
                 if (Config::overlap_tiles) ping_pong.pass();

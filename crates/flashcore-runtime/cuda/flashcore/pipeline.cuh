@@ -105,6 +105,11 @@ template <int Stages> struct PipelineState {
     u32 parity = 0;
 
     void advance() {
+        if constexpr (Stages == 2) {
+            parity ^= stage;
+            stage ^= 1;
+            return;
+        }
         const bool wraps = stage + 1 == Stages;
         stage = wraps ? 0 : stage + 1;
         parity ^= wraps;

@@ -18,6 +18,8 @@ template <Major> struct Descriptor {
         asm("add.s64 %0, %1, %2;" : "=l"(moved) : "l"(bits), "l"(u64(bytes / 16)));
         return {moved};
     }
+
+    Descriptor operator-(u32 bytes) const { return {bits - bytes / 16}; }
 };
 
 // A tile as TMA writes it, in swizzled rows of `RowBytes`. An MN-major operand wider than a row continues in further

@@ -49,8 +49,10 @@ struct QueryRows {
 INLINE inline void issue_scores(Scores& scores, u32 queries, u32 keys, int first_chunk, int end_chunk) {
     // Each `wgmma` takes 32 bytes of every row.
     constexpr int head_steps = ceil_div(Config::head_dim * sizeof(KeyFactor), 32);
-    const auto q = describe<Major::K>(queries);
     const auto k = describe<Major::K>(keys);
+    // If Q's descriptor never changes, ptxas rebuilds it word by word for each `wgmma`. Derived from K's, it takes one addition.
+    static_assert(Config::query_at < Config::key_at && Config::query_at < Config::value_at);
+    const auto q = Config::query_stages == 1 ? k - (keys - queries) : describe<Major::K>(queries);
     // A wait for a stage is a branch, after which ptxas wants a fence even if no register has changed.
     wgmma_fence();
     UNROLL
