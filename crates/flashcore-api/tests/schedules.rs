@@ -5,7 +5,9 @@ mod common;
 use std::collections::BTreeMap;
 
 use common::{assert_close, normal, table};
-use flashcore_api::{Alignment, Attention, AttentionInputs, CacheUpdate, DType, Device, Layout, PlanCache, Tensor};
+use flashcore_api::{
+    Alignment, Attention, AttentionInputs, CacheUpdate, DType, Device, Graph, Layout, PlanCache, Tensor,
+};
 use flashcore_emulator::{Conditions, Profile, set_conditions, take_outcome};
 
 /// SmolLM2's.
@@ -80,7 +82,65 @@ fn a_models_serving_steps_are_right_on_the_default_kernels() {
 }
 
 #[test]
-fn more_slots_than_one_block_sorts_are_all_computed() {
+fn the_last_block_combines_splits_whatever_the_workspace_held() {
+    let decode = |device: &Device| {
+        let lengths = table(device, &[1500, 70, 0, 900], &[4]);
+        (normal(device, 1, &[4, 4, 1, HEAD_DIM]), normal(device, 2, &[4, 1, 1500, HEAD_DIM]), lengths)
+    };
+    let (q, cache, lengths) = decode(&Device::cpu());
+    let wanted = causal().run(&Device::cpu(), AttentionInputs::new(&q, &cache, &cache).kv_lens(&lengths)).unwrap();
+    for gpu in devices().into_iter().skip(1).take(3) {
+        let (q, cache, lengths) = decode(&gpu);
+        let inputs = AttentionInputs::new(&q, &cache, &cache).kv_lens(&lengths);
+        let plan = causal().plan(&gpu, inputs).unwrap();
+        let stream = gpu.new_stream().unwrap();
+        let words = plan.workspace_bytes().div_ceil(size_of::<i32>());
+        let mut results = Vec::new();
+        // As a count, 1 is that of a tile whose first split has ended, and -1 carries into the tag.
+        for garbage in [[0, 0], [1, 0], [-1, -1]] {
+            let mut workspace = table(&gpu, &Vec::from_iter(garbage.into_iter().cycle().take(words)), &[words]);
+            let mut out = Tensor::zeros(&gpu, DType::F16, q.shape()).unwrap();
+            let zeros = vec![0.0; q.shape().iter().product()];
+            gpu.synchronize().unwrap();
+            let graph =
+                Graph::capture(&stream, || plan.run_in(&stream, &mut workspace, inputs, &mut out, None)).unwrap();
+            // A replay has the same tag, and finds the semaphores as the last one left them.
+            for _ in 0..2 {
+                out.write_f32(&stream, &zeros).unwrap();
+                graph.launch(&stream).unwrap();
+                results.push(out.to_f32().unwrap());
+            }
+        }
+        assert_close(&results[0], &wanted.out.to_f32().unwrap());
+        assert!(results.iter().all(|result| *result == results[0]), "the bits differ on {gpu}");
+    }
+}
+
+#[test]
+fn halved_tiles_are_right() {
+    // On four SMs: a causal prompt of under two waves, a last wave of one tile, and the same two after sorting.
+    let cases = [(&[600][..], true), (&[640], false), (&[500, 20, 20, 20], true), (&[256, 256, 128], false)];
+    for (lengths, is_causal) in cases {
+        let run = |device: &Device| {
+            let attention = if is_causal { causal() } else { Attention::new() };
+            let tokens = lengths.iter().sum();
+            let starts = table(device, &starts(lengths), &[lengths.len() + 1]);
+            let shape = if lengths.len() > 1 { vec![tokens, 1, HEAD_DIM] } else { vec![1, 1, tokens, HEAD_DIM] };
+            let x = normal(device, 1, &shape);
+            let mut inputs = AttentionInputs::new(&x, &x, &x);
+            if lengths.len() > 1 {
+                inputs = inputs.cu_seqlens_q(&starts).cu_seqlens_k(&starts);
+            }
+            let attention =
+                if device.cuda_ordinal().is_some() { attention.kernel("sm90_attention_128x64") } else { attention };
+            attention.run(device, inputs).unwrap().out.to_f32().unwrap()
+        };
+        assert_close(&run(&devices()[1]), &run(&Device::cpu()));
+    }
+}
+
+#[test]
+fn more_row_tiles_than_one_block_sorts_are_all_computed() {
     let lengths: Vec<usize> =
         (0..1100).map(|sequence| if sequence % 40 == 7 { 5 + sequence % 140 } else { 0 }).collect();
     let run = |device: &Device| {

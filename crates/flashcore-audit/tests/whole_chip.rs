@@ -41,4 +41,7 @@ fn split_keys_and_the_backward_pass_fill_an_h100() {
         panic!("more than one launch")
     };
     assert!(decoding.blocks >= MULTIPROCESSORS);
+    let cascade = replay(&device, "attention:b=6,h=4,kv=1,q=1,k=1500,prefix=1024,d=64,page=16,shared");
+    let launches: Vec<&str> = cascade.iter().map(|launch| launch.kernel.as_str()).collect();
+    assert_eq!(launches, ["find_prefixes", "attention_sm90", "attention_sm90", "combine_cascade"]);
 }

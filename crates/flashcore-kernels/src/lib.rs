@@ -20,8 +20,8 @@ mod schedule;
 
 pub use append::{Append, AppendCall, CacheUpdate, Rotary};
 pub use backward::{
-    Backward, BackwardCall, BackwardInputs, BackwardWalk, GradientViews, GradientsMut, WalkedUnit,
-    reference as backward_reference, walk_backward_schedule,
+    Backward, BackwardCall, BackwardInputs, BackwardTrace, GradientViews, GradientsMut, TracedWorkTile,
+    reference as backward_reference, trace_backward_schedule,
 };
 pub use classes::{Classify, ClassifyCall, ReadLists, ReadListsCall};
 pub use forward::{reference, trace_default_schedule};

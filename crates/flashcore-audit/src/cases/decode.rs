@@ -26,6 +26,13 @@ pub const CASES: &[AuditCase] = &[
 ];
 
 pub const MUTANTS: &[MutantCase] = &[
+    // The last block to arrive combines the splits.
+    ("attention:h=4,kv=1,q=1,k=1000,d=64", "sm90_attention_64x64"),
+    ("attention:h=4,kv=1,q=1,k=1000,d=64", "sm80_attention_64x64"),
+    ("attention:h=16,kv=1,q=1,k=1000,d=192,latent=128", "sm90_attention_latent_64x64"),
+    // The longest tiles are halved, by the host and after sorting.
+    ("attention:h=1,q=600,d=64,causal", "sm90_attention_128x128"),
+    ("attention:h=1,q=500+3x20,d=64,causal", "sm90_attention_128x64"),
     ("attention:h=2,kv=1,q=5x1+300,k=5x200+300,d=64,causal,page=16", "sm90_attention_128x64"),
     ("attention:b=2,h=4,kv=1,q=1,k=400,prefix=256,d=64,page=16,shared", "sm80_attention_thin_16x128_shared"),
 ];

@@ -93,7 +93,7 @@ impl Tensors {
         Ok((q, inputs))
     }
 
-    fn call(&self, device: &Device, shape: &Shape) -> Result<Call<'_>> {
+    pub fn call(&self, device: &Device, shape: &Shape) -> Result<Call<'_>> {
         Ok(Call::new(device, &options(shape), &self.inputs(shape)?.1)?)
     }
 

@@ -5,6 +5,7 @@
 mod attention;
 mod backward;
 mod balance;
+mod published;
 mod shapes;
 mod sparse;
 
@@ -119,6 +120,7 @@ pub fn audit(device: &Device, filter: &str) -> Result<()> {
 
     let count: usize = sweeps.iter().map(|sweep| sweep.shapes.len()).sum();
     let mut faults: Vec<String> = sweeps.iter().flat_map(Sweep::faults).collect();
+    faults.extend(published::cost_model_faults(device, specs)?);
     if filter.is_empty() {
         ensure!(count >= FEWEST_SHAPES, "only {count} shapes were swept");
         faults.extend(attention::models_with_too_many_kernels(device, specs)?);

@@ -1,4 +1,5 @@
-// Walks a work tile's steps, skips those that the masks hide, and knows each one's turn. Every lane of a warp must take part.
+// Walks a work tile's steps, skips those that the masks hide, and knows each one's place in the order of dQ's
+// additions. Every lane of a warp must take part.
 //
 // All heads of a tile of queries go together, and the walk starts at the end that the earlier key tiles reach first.
 #pragma once
@@ -20,7 +21,7 @@ struct alignas(16) Step {
     }
 };
 
-// Counts the steps from `first` to `end` of a slot's classes that the masks do not hide.
+// Counts the steps from `first` to `end` of a row tile's classes that the masks do not hide.
 inline u32 count_visible(const u8* classes, int first, int end) {
     u32 count = 0;
     NO_UNROLL
@@ -42,10 +43,10 @@ class StepWalk {
     INLINE static Step describe(const Params& params, const WorkTile& work_tile, u32 index) {
         const Work& work = params.work;
         const u32 row_tiles_before = index / work_tile.heads;
-        const int row_tile = Config::last_keys_first ? work_tile.row_tiles.first + row_tiles_before : work_tile.row_tiles.end - 1 - row_tiles_before;
+        const int row_tile = work_tile.descends ? work_tile.row_tiles.first + row_tiles_before : work_tile.row_tiles.end - 1 - row_tiles_before;
         const int head = work_tile.first_head + index - row_tiles_before * work_tile.heads;
         const Tile tile = work.tile(work_tile.sequence, row_tile, head);
-        const Steps earlier = Config::last_keys_first ? Steps{work_tile.key_tile + 1, tile.steps.end} : Steps{tile.steps.first, work_tile.key_tile};
+        const Steps earlier = work_tile.descends ? Steps{work_tile.key_tile + 1, tile.steps.end} : Steps{tile.steps.first, work_tile.key_tile};
         Step step{tile.first_position, head, visible | needs_all_masks, u32(earlier.count())};
 
         const bool sees_start = work.window.first_key(work_tile.sequence, tile.last_position()) <= work_tile.first_key();

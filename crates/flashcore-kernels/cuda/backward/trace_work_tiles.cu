@@ -1,15 +1,15 @@
 // Walks each work tile's steps with no products behind them, and notes what the schedule audit needs. A block is one warp.
 #include "backward/steps.cuh"
 
-struct WalkParams {
+struct TraceParams {
     Params common;
-    // For each work tile: where its steps start, how many there are, and its tile's parts.
-    uint4* work_list;
-    // Each is a record and a turn. The first counts those that follow.
+    // For each work tile: where its steps start, how many there are, and its key tile's splits.
+    uint4* work_tiles;
+    // Each is a record and a place in its order of additions. The first counts those that follow.
     uint2* steps;
 };
 
-extern "C" __global__ void __launch_bounds__(32) walk_units(const __grid_constant__ WalkParams all) {
+extern "C" __global__ void __launch_bounds__(32) trace_work_tiles(const __grid_constant__ TraceParams all) {
     const Params& params = all.common;
     if (blockIdx.x >= *params.work_list.count) return;
     const WorkTile& work_tile = params.work_list.list[blockIdx.x];
@@ -19,5 +19,5 @@ extern "C" __global__ void __launch_bounds__(32) walk_units(const __grid_constan
         const Step step = walk.take();
         if (lane_index() == 0) all.steps[first + count] = {step.record(params, work_tile), step.dq_order};
     }
-    if (lane_index() == 0) all.work_list[blockIdx.x] = {first, count, u32(work_tile.splits), 0};
+    if (lane_index() == 0) all.work_tiles[blockIdx.x] = {first, count, u32(work_tile.splits), 0};
 }

@@ -1,8 +1,8 @@
-// A **work tile** of the backward pass: one tile of keys, whose dK and dV a block sums over the tiles of queries that see it.
-// Each of those, of one head, is a **step**. `planner.cuh` lists the work tiles, and blocks take them by ticket.
+// A work tile of the backward pass is one tile of keys, whose dK and dV a block sums over the tiles of queries that see it.
+// Each of those, of one head, is a step. `planner.cuh` lists the work tiles, and blocks take them from an atomic counter.
 //
-// The key tiles of a head add to a record's dQ in turn, which makes the sum deterministic. They come in that order in the
-// list, so a block only ever waits for one that is already running.
+// A semaphore for each tile of dQ makes the key tiles of a head add to it in a fixed order, so the sum is deterministic. The
+// list has them in that order, so a block only ever waits for one that is already running.
 #pragma once
 #include "schedule/work.cuh"
 
@@ -12,9 +12,11 @@ struct alignas(16) WorkTile {
     int first_head, heads;
     Steps row_tiles;
     u32 row_tile_offset;
-    // A long tile is cut into parts. Each leaves its dK and dV in a place, and the last to end adds them up.
+    // A long tile is split by heads or rows. Each split writes a partial dK and dV, and the last to end adds them up.
     u32 first_partial;
-    int split, splits;
+    u16 split, splits;
+    // Whether its head's key tiles go from the last to the first. Each then takes its rows from the first to the last.
+    u32 descends;
 
     int first_key() const { return key_tile * Config::tile_keys; }
 
@@ -28,13 +30,13 @@ constexpr int summing_warps = 8;
 
 struct WorkList {
     WorkTile* list;
-    // The length of the list, and the tickets that have been taken.
+    // The length of the list, and how many of its entries blocks have taken.
     u32* count;
     u32* tile_counter;
     float* partials;
-    // For each place and each warp: the parts that have ended, if it is a tile's first place.
+    // For each partial result and each warp: the splits that have ended, if it is a tile's first.
     u32* split_semaphores;
-    u32 capacity, place_capacity;
+    u32 capacity, partial_capacity;
     // The blocks that run at once, and the steps whose Q, d_out and sums fit L2.
     u32 resident_blocks, steps_in_l2;
 };

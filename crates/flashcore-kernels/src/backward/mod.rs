@@ -13,7 +13,7 @@ use flashcore_runtime::compile::Folder;
 use flashcore_runtime::{Candidate, Device, Error, Hardware, Operation, Result, Scope, Tensor, Tunable};
 
 pub use self::call::{BackwardCall, GradientViews};
-pub use self::gpu::{BackwardWalk, WalkedUnit, walk_backward_schedule};
+pub use self::gpu::{BackwardTrace, TracedWorkTile, trace_backward_schedule};
 pub use self::inputs::{BackwardInputs, GradientsMut};
 pub use self::problem::Backward;
 use crate::problem::Culprit;

@@ -38,7 +38,8 @@ pub(crate) enum SplitKv {
     All,
 }
 
-/// The run of tiles that are each divided between two blocks by their rows.
+/// The run of tiles that are each divided between two blocks by their rows. A half takes about two thirds of a
+/// tile's time, so that pays only where blocks would otherwise idle.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 #[apply(device_struct)]
 pub(crate) struct Halving {
@@ -47,19 +48,33 @@ pub(crate) struct Halving {
 }
 
 impl Halving {
-    /// For `tiles` in LPT order. A half takes about two thirds of a tile's time, so halving pays only where blocks would idle.
-    ///
-    /// With even lengths, that is a last wave that is at most half full. With causal lengths it is a call of under two
-    /// waves, whose longest tiles would end last. Halving a quarter of the tiles that are missing from two waves shortens
-    /// those about as far as the zigzag can use. `order_tiles.cu` has the same rule.
-    fn new(tiles: usize, blocks: usize, lengths_are_even: bool) -> Self {
+    fn new(problem: &Problem, tiling: &Tiling, blocks: usize) -> Self {
+        let half_positions = tiling.half_positions(problem);
+        if half_positions == 0 || problem.storage.packed_queries {
+            return Self::default();
+        }
+        let tiles = tiling.tiles(problem);
+        let last = tiling.row_tiles(problem) - 1;
+        let [middle, longest] = [last / 2, last].map(|row_tile| tiling.typical_steps(problem, row_tile) as f64);
+        if middle >= EVEN_LENGTHS * longest {
+            return Self::of_last_wave(tiles, blocks);
+        }
+        let last_is_short = problem.sizes.query_rows - last * tiling.positions() <= half_positions;
+        Self::of_longest(tiles, blocks, if last_is_short { tiles / (last + 1) } else { 0 })
+    }
+
+    /// For tiles of even lengths: a last wave that is at most half full. `order_tiles.cu` has the same rule.
+    fn of_last_wave(tiles: usize, blocks: usize) -> Self {
         let last_wave = tiles % blocks;
-        let (first, count) = if lengths_are_even {
-            (tiles - last_wave, if 2 * last_wave <= blocks { last_wave } else { 0 })
-        } else {
-            (0, tiles.min(blocks.saturating_sub(tiles).max((2 * blocks).saturating_sub(tiles) / 4)))
-        };
-        Self { first: first as u32, count: count as u32 }
+        Self { first: (tiles - last_wave) as u32, count: if 2 * last_wave <= blocks { last_wave as u32 } else { 0 } }
+    }
+
+    /// For causal tiles: under two waves, the longest would end last. Halving a quarter as many as are missing from two waves
+    /// shortens them about as far as the zigzag can use. The first `short` tiles have only half their rows anyway.
+    fn of_longest(tiles: usize, blocks: usize, short: usize) -> Self {
+        let for_zigzag = ((2 * blocks).saturating_sub(tiles) / 4).saturating_sub(short / 2);
+        let count = blocks.saturating_sub(tiles).max(for_zigzag).min(tiles - short);
+        Self { first: short as u32, count: count as u32 }
     }
 }
 
@@ -99,10 +114,8 @@ impl Strategy {
         let whole_tiles = if split_kv == SplitKv::All { 0 } else { tiles };
         // Within one wave every tile starts at once, whatever the order.
         let is_sorted = split_kv == SplitKv::Decoding || (tiling.sorts && whole_tiles > resident);
-        let mut halving = Halving::default();
-        if whole_tiles > 0 && !is_sorted && !problem.storage.packed_queries && tiling.half_positions(problem) > 0 {
-            halving = Halving::new(whole_tiles, resident, lengths_are_even(problem, tiling));
-        }
+        let is_static = whole_tiles > 0 && !is_sorted;
+        let halving = if is_static { Halving::new(problem, tiling, resident) } else { Halving::default() };
         let items = whole_tiles.saturating_add(halving.count as usize + ranges).max(1);
         let blocks = if tiling.persistent { items.min(resident) } else { items }.saturating_mul(tiling.blocks_per_tile);
         Self { split_kv, ranges, split_queries, split_cost, is_sorted, whole_tiles, halving, blocks }
@@ -154,12 +167,6 @@ fn longest_prompt(problem: &Problem) -> usize {
     sizes.query_rows.saturating_sub(others).max(1)
 }
 
-fn lengths_are_even(problem: &Problem, tiling: &Tiling) -> bool {
-    let last = tiling.row_tiles(problem) - 1;
-    let [middle, longest] = [last / 2, last].map(|row_tile| tiling.typical_steps(problem, row_tile) as f64);
-    middle >= EVEN_LENGTHS * longest
-}
-
 fn split_kv(problem: &Problem, tiling: &Tiling, specs: &Specs, split_cost: usize) -> SplitKv {
     let tiles = tiling.tiles(problem);
     if !tiling.split_kv || tiles.saturating_mul(most_steps(problem, tiling)) > MOST_STREAM_K_STEPS {
@@ -190,13 +197,12 @@ mod tests {
 
     #[test]
     fn only_tiles_that_would_leave_blocks_idle_are_halved() {
-        let halved = |tiles, lengths_are_even| {
-            let Halving { first, count } = Halving::new(tiles, 132, lengths_are_even);
-            first..first + count
-        };
-        assert_eq!(halved(192, true), 132..192);
-        assert!(halved(200, true).is_empty() && halved(264, true).is_empty());
-        assert_eq!([halved(40, false), halved(144, false)], [0..40, 0..30]);
-        assert!(halved(264, false).is_empty());
+        let tiles_of = |Halving { first, count }| first..first + count;
+        let of_last_wave = |tiles| tiles_of(Halving::of_last_wave(tiles, 132));
+        let of_longest = |tiles, short| tiles_of(Halving::of_longest(tiles, 132, short));
+        assert_eq!(of_last_wave(192), 132..192);
+        assert!(of_last_wave(200).is_empty() && of_last_wave(264).is_empty());
+        assert_eq!([of_longest(40, 0), of_longest(40, 8), of_longest(144, 0)], [0..40, 8..40, 0..30]);
+        assert!(of_longest(264, 0).is_empty());
     }
 }

@@ -31,13 +31,13 @@ struct Consumer {
     const Params& params;
     const Shared& shared;
     const int warp;
-    u32 units_done = 0;
+    u32 tiles_done = 0;
     u32 steps_done = 0;
     PipelineState<1> key_at;
     StepScores<tile_rows>::KeyWords key_words;
     u32 step_flags;
 
-    const UnitHandover& handover() const { return shared.handover(units_done % unit_stages); }
+    const Handover& handover() const { return shared.handover(tiles_done % work_tile_stages); }
 
     const WorkTile& work_tile() const { return handover().work_tile; }
 
@@ -121,17 +121,17 @@ struct Consumer {
         }
     }
 
-    // Calls `compute_unit()` for each of the block's work tiles.
-    template <class ComputeUnit> INLINE void for_each_unit(ComputeUnit compute_unit) {
+    // Calls `compute_work_tile()` for each of the block's work tiles.
+    template <class ComputeWorkTile> INLINE void for_each_work_tile(ComputeWorkTile compute_work_tile) {
         NO_UNROLL
-        for (;; ++units_done) {
-            PipelineState<unit_stages> at = after<unit_stages>(units_done);
-            shared.work_list.wait_full(at);
+        for (;; ++tiles_done) {
+            PipelineState<work_tile_stages> at = after<work_tile_stages>(tiles_done);
+            shared.work_tiles.wait_full(at);
             if (uniform(work_tile().sequence.index) < 0) return;
-            compute_unit();
+            compute_work_tile();
             // The staging memory is about to be written by other warps.
             sync_consumers();
-            shared.work_list.release(at);
+            shared.work_tiles.release(at);
         }
     }
 };

@@ -50,7 +50,7 @@ INLINE inline void take_step(const Consumer& consumer, KeySums& d_k, ValueSums& 
 
 INLINE inline void consume_divided_keys(Consumer consumer) {
     const Params& params = consumer.params;
-    consumer.for_each_unit([&]() INLINE {
+    consumer.for_each_work_tile([&]() INLINE {
         KeySums d_k = {};
         ValueSums d_v = {};
         consumer.for_each_step([&]() INLINE { take_step(consumer, d_k, d_v); });

@@ -69,7 +69,7 @@ INLINE inline void take_keys_step(const Consumer& consumer, KeySums& d_k) {
 
 template <int Columns, class TakeStep>
 INLINE inline void consume_in_role(Consumer& consumer, const Operand<Element>& gradient, float factor, TakeStep take_step) {
-    consumer.for_each_unit([&]() INLINE {
+    consumer.for_each_work_tile([&]() INLINE {
         SumsOf<Columns> sums = {};
         consumer.for_each_step([&]() INLINE { take_step(consumer, sums); });
         const PartsOfWarp parts(consumer.params.work_list, consumer.work_tile(), consumer.warp);

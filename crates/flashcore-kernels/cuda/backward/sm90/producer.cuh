@@ -10,7 +10,7 @@ template <int Chunks> INLINE inline void load_chunks(const TensorMap& map, u32 t
 class Producer {
     const Sm90Params& all;
     const Shared& shared;
-    u32 units_handed = 0;
+    u32 tiles_handed = 0;
     u32 steps_fed = 0;
     PipelineState<1> key_at;
 
@@ -52,7 +52,7 @@ class Producer {
     }
 
     // The work tile stays where it is put until this warp comes round to its stage again, so it is read from there.
-    INLINE void feed_unit(UnitHandover& handover, MBarrier is_handed) {
+    INLINE void feed_work_tile(Handover& handover, MBarrier is_handed) {
         const WorkTile& work_tile = handover.work_tile;
         StepWalk walk;
         bool more = walk.has_next(all.common, work_tile);
@@ -78,20 +78,20 @@ class Producer {
         const WorkList& work_list = all.common.work_list;
         NO_UNROLL
         while (true) {
-            const PipelineState<unit_stages> at = after<unit_stages>(units_handed++);
-            shared.work_list.wait_empty(at);
-            UnitHandover& handover = shared.handover(at.stage);
-            const u32 ticket = uniform(lane_index() == 0 ? atomicAdd(work_list.tile_counter, 1) : 0);
-            const bool has_unit = ticket < *work_list.count;
+            const PipelineState<work_tile_stages> at = after<work_tile_stages>(tiles_handed++);
+            shared.work_tiles.wait_empty(at);
+            Handover& handover = shared.handover(at.stage);
+            const u32 index = uniform(lane_index() == 0 ? atomicAdd(work_list.tile_counter, 1) : 0);
+            const bool has_tile = index < *work_list.count;
             if (lane_index() < sizeof(WorkTile) / 4) {
-                reinterpret_cast<int*>(&handover.work_tile)[lane_index()] = has_unit ? reinterpret_cast<const int*>(work_list.list + ticket)[lane_index()] : -1;
+                reinterpret_cast<int*>(&handover.work_tile)[lane_index()] = has_tile ? reinterpret_cast<const int*>(work_list.list + index)[lane_index()] : -1;
             }
             __syncwarp();
-            if (!has_unit) {
-                if (elect_one()) shared.work_list.full(at).arrive();
+            if (!has_tile) {
+                if (elect_one()) shared.work_tiles.full(at).arrive();
                 break;
             }
-            feed_unit(handover, shared.work_list.full(at));
+            feed_work_tile(handover, shared.work_tiles.full(at));
         }
         for (u32 writer = 0; writer < writers; ++writer) give_job(steps_fed + writer, {Job::none, 0});
     }

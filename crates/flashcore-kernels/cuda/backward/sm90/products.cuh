@@ -64,8 +64,8 @@ template <int Round> struct QuerySums {
         pin(sums.values);
         const int column_group = has_two_chunks ? warp : warp % 4;
         const int first_row_group = has_two_chunks ? 0 : warp / 4 * rows / 8;
-        const u32 to = shared.sums() + 4 * Sums::place(column_group, first_row_group, lane_index());
-        shared.sums_are_empty().wait((step * rounds + Round + 1) % 2, "sums of dQ", "the writer has read them");
+        const u32 to = shared.sums(step) + 4 * Sums::place(column_group, first_row_group, lane_index());
+        shared.sums_are_empty(step).wait((step / sum_stages * rounds + Round + 1) % 2, "sums of dQ", "the writer has read them");
         UNROLL
         for (int group = 0; group < rows / 8; ++group) store_shared_four(to + 4 * Sums::place(0, group, 0), sums.values + 4 * group);
         fence_async_proxy();

@@ -18,16 +18,19 @@ constexpr u32 key_chunk_bytes = tile_keys * 128;
 constexpr u32 query_bytes = head_chunks * query_chunk_bytes;
 constexpr u32 d_out_bytes = value_chunks * query_chunk_bytes;
 
-// A step's dQ leaves in **rounds** of two chunks.
+// A step's dQ leaves in rounds of two chunks.
 constexpr u32 rounds = ceil_div(head_chunks, 2);
 constexpr u32 column_groups_in_round = 8;
-// The writers take the steps in turn, so each has two steps' time for its trips to L2.
+// The writers take alternate steps, so each has two steps' time for its trips to L2.
 constexpr int writers = 2;
+// Where there is room, each writer has its own buffer, and the consumers go on for a second step while one waits.
+constexpr int sum_stages = Config::sum_stages;
+static_assert(sum_stages == 1 || (sum_stages == writers && rounds == 1));
 constexpr int job_stages = 2 * writers;
-constexpr int unit_stages = 2;
+constexpr int work_tile_stages = 2;
 constexpr int query_stages = 2;
 
-struct UnitHandover {
+struct Handover {
     // A sequence of -1 ends the block's work.
     WorkTile work_tile;
     alignas(16) u32 has_steps;
@@ -36,7 +39,7 @@ struct UnitHandover {
 // A record for a writer to add to.
 struct alignas(8) Job {
     static constexpr u32 none = ~0u;
-    u32 record, turn;
+    u32 record, dq_order;
 };
 
 struct Sm90Params {
@@ -60,34 +63,35 @@ struct Shared {
     static constexpr u32 gradients_at = d_outs_at + Config::d_out_stages * d_out_bytes;
     static constexpr u32 factors_at = gradients_at + (divides_roles ? gradient_bytes : spare_bytes);
     static constexpr u32 sums_at = factors_at + spare_bytes;
-    static constexpr u32 stats_at = sums_at + (head_chunks > 1 ? 4 : 2) * query_chunk_bytes;
+    static constexpr u32 sum_bytes = (head_chunks > 1 ? 4 : 2) * query_chunk_bytes;
+    static constexpr u32 stats_at = sums_at + sum_stages * sum_bytes;
     static constexpr u32 steps_at = stats_at + query_stages * RowStats::bytes;
-    static constexpr u32 units_at = steps_at + query_stages * sizeof(Step);
-    static constexpr u32 jobs_at = units_at + unit_stages * sizeof(UnitHandover);
+    static constexpr u32 handovers_at = steps_at + query_stages * sizeof(Step);
+    static constexpr u32 jobs_at = handovers_at + work_tile_stages * sizeof(Handover);
     static constexpr u32 barriers_at = jobs_at + job_stages * sizeof(Job);
-    static_assert(barriers_at + 16 * (unit_stages + 1 + query_stages + Config::d_out_stages + job_stages + writers) == Config::shared_bytes);
+    static_assert(barriers_at + 16 * (work_tile_stages + 1 + query_stages + Config::d_out_stages + job_stages + writers) == Config::shared_bytes);
 
     u32 base = shared_base();
-    Pipeline<unit_stages> work_list{base + barriers_at, "pipeline of work_list"};
-    Pipeline<1> keys{work_list.barriers + work_list.barrier_bytes, "pipeline of keys and values"};
+    Pipeline<work_tile_stages> work_tiles{base + barriers_at, "pipeline of work tiles"};
+    Pipeline<1> keys{work_tiles.barriers + work_tiles.barrier_bytes, "pipeline of keys and values"};
     Pipeline<query_stages> queries{keys.barriers + keys.barrier_bytes, "pipeline of queries"};
     Pipeline<Config::d_out_stages> d_outs{queries.barriers + queries.barrier_bytes, "pipeline of d_out"};
     Pipeline<job_stages> jobs{d_outs.barriers + d_outs.barrier_bytes, "pipeline of jobs"};
 
-    // The sums have one buffer. The consumers tell the step's writer that it is full, and that tells them when it is empty.
+    // The consumers tell a step's writer that its buffer of sums is full, and the writer tells them when it is empty.
     MBarrier sums_are_full(u32 writer) const { return {jobs.barriers + jobs.barrier_bytes + 8 * writer}; }
 
-    MBarrier sums_are_empty() const { return sums_are_full(writers); }
+    MBarrier sums_are_empty(u32 step) const { return sums_are_full(writers + step % sum_stages); }
 
     // By one thread, before the block synchronises.
     void init_barriers() const {
-        work_list.init(summing_warps);
+        work_tiles.init(summing_warps);
         keys.init(summing_warps);
         queries.init(summing_warps);
         d_outs.init(summing_warps);
         jobs.init(1);
         for (u32 writer = 0; writer < writers; ++writer) sums_are_full(writer).init(summing_warps);
-        sums_are_empty().init(1);
+        for (u32 stage = 0; stage < sum_stages; ++stage) sums_are_empty(stage).init(1);
         publish_barriers();
     }
 
@@ -99,7 +103,7 @@ struct Shared {
 
     u32 d_out(u32 stage) const { return base + d_outs_at + stage * d_out_bytes; }
 
-    // dS, as a row of each 64 keys for each query. Unless roles are divided, steps use the two stages in turn.
+    // dS, as a row of each 64 keys for each query. Unless roles are divided, steps alternate between the two stages.
     u32 gradients(u32 step) const { return base + gradients_at + (divides_roles ? 0 : step % 2 * spare_bytes); }
 
     u32 factors() const { return base + factors_at; }
@@ -107,7 +111,7 @@ struct Shared {
     // For the end of a work tile, when the block has taken `steps` steps.
     u32 staging(u32 steps, int warp) const { return (divides_roles ? factors() : gradients(steps)) + warp * line_staging_bytes; }
 
-    u32 sums() const { return base + sums_at; }
+    u32 sums(u32 step) const { return base + sums_at + step % sum_stages * sum_bytes; }
 
     u32 stats_address(u32 stage) const { return base + stats_at + stage * RowStats::bytes; }
 
@@ -115,7 +119,7 @@ struct Shared {
 
     Step& step(u32 stage) const { return shared_array<Step>(steps_at)[stage]; }
 
-    UnitHandover& handover(u32 stage) const { return shared_array<UnitHandover>(units_at)[stage]; }
+    Handover& handover(u32 stage) const { return shared_array<Handover>(handovers_at)[stage]; }
 
     Job& job(u32 stage) const { return shared_array<Job>(jobs_at)[stage]; }
 };

@@ -1,4 +1,4 @@
-// A thread that adds every other step's dQ to its record, when that key tile's turn has come.
+// A thread that adds every other step's dQ to its record, once the record's semaphore says that the earlier key tiles have.
 #pragma once
 #include "backward/sm90/shared.cuh"
 #include "flashcore/global_sync.cuh"
@@ -13,8 +13,8 @@ INLINE inline void write_sums(const Params& params, const Shared& shared, u32 wr
         if (job.record == Job::none) return;
         shared.jobs.empty(at).arrive();
 
-        // The wait for the turn starts steps before the sums are there, so it mostly costs nothing.
-        if (job.turn > 0) semaphore_wait(params.dq_semaphores + job.record, job.turn);
+        // The wait for the semaphore starts steps before the sums are there, so it mostly costs nothing.
+        if (job.dq_order > 0) semaphore_wait(params.dq_semaphores + job.record, job.dq_order);
         fence_async_global();
         UNROLL
         for (u32 first_group = 0; first_group < Sums::column_groups; first_group += column_groups_in_round) {
@@ -22,13 +22,13 @@ INLINE inline void write_sums(const Params& params, const Shared& shared, u32 wr
             const u32 bytes = min(column_groups_in_round, Sums::column_groups - first_group) * Sums::group_count * 4;
             shared.sums_are_full(writer).wait(rounds_written++ % 2, "sums of dQ", "the consumers have staged them");
             // The first key tile stores, so that nothing has to zero the sums.
-            if (job.turn == 0) {
-                store_bytes(to, shared.sums(), bytes);
+            if (job.dq_order == 0) {
+                store_bytes(to, shared.sums(writer), bytes);
             } else {
-                add_floats(to, shared.sums(), bytes);
+                add_floats(to, shared.sums(writer), bytes);
             }
             wait_for_stores<0>();
-            shared.sums_are_empty().arrive();
+            shared.sums_are_empty(writer).arrive();
         }
         finish_stores();
         fence_async_global();

@@ -8,9 +8,9 @@ mod scheme;
 mod sm80;
 mod sm90;
 mod tables;
+mod trace;
 mod variant;
-mod walk;
 mod workspace;
 
 pub(super) use self::dispatch::candidates;
-pub use self::walk::{BackwardWalk, WalkedUnit, walk_backward_schedule};
+pub use self::trace::{BackwardTrace, TracedWorkTile, trace_backward_schedule};

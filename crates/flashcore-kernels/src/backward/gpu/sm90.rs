@@ -138,14 +138,14 @@ impl Shape {
     }
 
     /// As `Shared` in `shared.cuh` lays it out.
-    fn shared_bytes(&self, problem: &Problem, d_out_stages: usize) -> usize {
+    fn shared_bytes(&self, problem: &Problem, [d_out_stages, sum_stages]: [usize; 2]) -> usize {
         let [head_chunks, value_chunks] = self.widths(problem).map(|columns| columns.div_ceil(64));
         let chunk_bytes = self.rows * ROW_BYTES;
         let keys = (head_chunks + value_chunks) * self.keys * ROW_BYTES;
         let queries = (2 * head_chunks + d_out_stages * value_chunks) * chunk_bytes;
         let spare = STAGING_BYTES.max(2 * chunk_bytes);
         let gradients = if self.divides_roles() { chunk_bytes } else { spare };
-        let sums = 2 * head_chunks.min(2) * chunk_bytes;
+        let sums = sum_stages * 2 * head_chunks.min(2) * chunk_bytes;
         keys + queries
             + gradients
             + spare
@@ -169,7 +169,8 @@ impl Shape {
 
 struct Configuration {
     shape: Shape,
-    d_out_stages: usize,
+    /// Of `d_out`, and of the sums of dQ on their way out.
+    stages: [usize; 2],
 }
 
 impl Configuration {
@@ -177,20 +178,23 @@ impl Configuration {
         if shape.registers(problem) > CONSUMER_REGISTERS {
             return None;
         }
-        let d_out_stages =
-            [2, 1].into_iter().find(|&stages| shape.shared_bytes(problem, stages) <= specs.shared_bytes)?;
-        Some(Self { shape, d_out_stages })
+        // A wider dQ leaves in two rounds, which one buffer serves.
+        let most_sum_stages = if problem.storage.head_dim <= 2 * SWIZZLED_COLUMNS { 2 } else { 1 };
+        let choices = [[2, most_sum_stages], [2, 1], [1, 1]];
+        let stages = choices.into_iter().find(|&stages| shape.shared_bytes(problem, stages) <= specs.shared_bytes)?;
+        Some(Self { shape, stages })
     }
 
     fn source(&self, problem: &Problem, half: Half, scheme: &Scheme) -> Source {
         let [head, value] = self.shape.widths(problem);
-        let shared_bytes = self.shape.shared_bytes(problem, self.d_out_stages);
+        let shared_bytes = self.shape.shared_bytes(problem, self.stages);
         Params::configure_main(
             Source::new::<Sm90Params>("backward_sm90", FILES, THREADS, shared_bytes),
             problem,
             scheme,
         )
-        .set("d_out_stages", self.d_out_stages)
+        .set("d_out_stages", self.stages[0])
+        .set("sum_stages", self.stages[1])
         .set("column_multiple", self.shape.column_multiple)
         .with_register_split(PRODUCER_REGISTERS, CONSUMER_REGISTERS)
         .with_wgmma(half, self.shape.rows)

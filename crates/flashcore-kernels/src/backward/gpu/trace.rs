@@ -1,4 +1,4 @@
-//! Runs the real planner and the real walk with no products behind them, so that the audit can follow each block's turns.
+//! Runs the real planner and the real walk with no products behind them, so that the audit can follow each block's waits.
 
 use flashcore_runtime::check::invalid;
 use flashcore_runtime::compile::Source;
@@ -13,36 +13,38 @@ use crate::backward::call::{BackwardCall, GradientViews};
 use crate::gpu::FILES;
 use crate::schedule::Preparation;
 
-/// One key tile, or a part of one.
+/// One key tile, or a split of one.
 #[derive(Debug)]
-pub struct WalkedUnit {
+pub struct TracedWorkTile {
     /// For each step: the record of dQ that it adds to, and how many add to that before it.
     pub steps: Vec<[u32; 2]>,
-    /// The parts that its tile was cut into.
-    pub parts: u32,
+    /// The splits of its key tile.
+    pub splits: u32,
 }
 
-/// A backward call's work, as a GPU would deal it.
+/// A backward call's work, as a GPU would schedule it.
 #[derive(Debug)]
-pub struct BackwardWalk {
+pub struct BackwardTrace {
     /// The name of the kernel.
     pub kernel: String,
-    /// In the order of their tickets.
-    pub work_list: Vec<WalkedUnit>,
+    /// In the order in which blocks take them.
+    pub work_tiles: Vec<TracedWorkTile>,
     /// The blocks that the GPU holds at once.
     pub resident_blocks: usize,
+    /// The steps whose dQ a block can hold while they wait for their semaphores.
+    pub sum_buffers: usize,
 }
 
 #[apply(device_struct)]
-struct WalkParams {
+struct TraceParams {
     common: Params,
-    work_list: u64,
+    work_tiles: u64,
     steps: u64,
 }
 
-/// How a GPU of `specs` would deal out `call`, with the kernel that the cost model gives its class of sizes. The call's
+/// How a GPU of `specs` would schedule `call`, with the kernel that the cost model gives its class of sizes. The call's
 /// tables and masks are read on `device`, which may be any GPU; nothing else is.
-pub fn walk_backward_schedule(device: &Device, specs: Specs, call: &BackwardCall) -> Result<BackwardWalk> {
+pub fn trace_backward_schedule(device: &Device, specs: Specs, call: &BackwardCall) -> Result<BackwardTrace> {
     let Backend::Cuda(gpu) = Backend::of(device) else {
         return Err(invalid(Mistake::Device, "device", "a GPU", device));
     };
@@ -53,10 +55,13 @@ pub fn walk_backward_schedule(device: &Device, specs: Specs, call: &BackwardCall
     scheme.tiling.pdl = false;
     let preparation = Preparation::new(gpu, specs, problem, scheme.tiling)?;
     let planner = gpu.function(&prepare_source(problem, &scheme))?;
-    let walker =
-        gpu.function(&Params::configure_main(Source::new::<WalkParams>("walk_units", FILES, 32, 0), problem, &scheme))?;
+    let tracer = gpu.function(&Params::configure_main(
+        Source::new::<TraceParams>("trace_work_tiles", FILES, 32, 0),
+        problem,
+        &scheme,
+    ))?;
 
-    // The sums and the parts' places come first, and neither kernel touches them.
+    // The sums and the partial results come first, and neither kernel touches them.
     let (unplaced, end) = Arrays::lay_out(&call.problem, &scheme, &specs, 0);
     let address = |tensor: &Tensor| tensor.view().as_ptr() as u64;
     let used = Tensor::for_output(device, DType::Bool, &[(end - unplaced.work_list.list) as usize])?;
@@ -64,7 +69,7 @@ pub fn walk_backward_schedule(device: &Device, specs: Specs, call: &BackwardCall
     let classes = Tensor::for_output(device, DType::Bool, &[preparation.workspace_bytes()])?;
     let fault_word = Tensor::zeros(device, DType::I32, &[1])?;
     let most_steps = records(problem, &scheme) * problem.sizes.max_keys.div_ceil(scheme.tiling.keys);
-    let work_list = Tensor::zeros(device, DType::I32, &[arrays.work_list.capacity as usize, 4])?;
+    let work_tiles = Tensor::zeros(device, DType::I32, &[arrays.work_list.capacity as usize, 4])?;
     let steps = Tensor::zeros(device, DType::I32, &[1 + most_steps, 2])?;
 
     let stream = &device.default_stream();
@@ -84,19 +89,25 @@ pub fn walk_backward_schedule(device: &Device, specs: Specs, call: &BackwardCall
         let (_, work) = preparation.queue(&run, &call.forward)?;
         let common = Params::new(call, &unwritten, work, arrays);
         planner.launch(stream, 1, &common)?;
-        walker.launch(
+        tracer.launch(
             stream,
             arrays.work_list.capacity as usize,
-            &WalkParams { common, work_list: address(&work_list), steps: address(&steps) },
+            &TraceParams { common, work_tiles: address(&work_tiles), steps: address(&steps) },
         )?;
     }
     let steps = steps.to_vec::<i32>()?;
     let steps: &[[u32; 2]] = bytemuck::cast_slice(&steps);
-    let mut walked = Vec::new();
-    for &[first, count, parts, _] in bytemuck::cast_slice::<i32, [u32; 4]>(&work_list.to_vec()?) {
-        if parts > 0 {
-            walked.push(WalkedUnit { steps: steps[first as usize..][..count as usize].to_vec(), parts });
+    let mut traced = Vec::new();
+    for &[first, count, splits, _] in bytemuck::cast_slice::<i32, [u32; 4]>(&work_tiles.to_vec()?) {
+        if splits > 0 {
+            traced.push(TracedWorkTile { steps: steps[first as usize..][..count as usize].to_vec(), splits });
         }
     }
-    Ok(BackwardWalk { kernel: chosen.name, work_list: walked, resident_blocks: scheme.tiling.resident_blocks(&specs) })
+    let sum_buffers = chosen.source.setting("sum_stages").and_then(|stages| stages.parse().ok()).unwrap_or(1);
+    Ok(BackwardTrace {
+        kernel: chosen.name,
+        work_tiles: traced,
+        resident_blocks: scheme.tiling.resident_blocks(&specs),
+        sum_buffers,
+    })
 }

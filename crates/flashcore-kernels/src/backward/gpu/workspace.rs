@@ -9,14 +9,14 @@ use super::tables;
 use crate::backward::problem::{Backward, has_offsets};
 use crate::problem::Problem;
 
-/// `summing_warps` and the size of a `WorkTile`, in `work_tile.cuh`; and `fewest_steps_in_part` in `planner.cuh`.
+/// `summing_warps` and the size of a `WorkTile`, in `work_tile.cuh`; and `fewest_steps_in_split` in `planner.cuh`.
 const SUMMING_WARPS: usize = 8;
-const UNIT_BYTES: usize = 64;
-const FEWEST_STEPS_IN_PART: usize = 8;
-/// The parts that there is room for, for each resident block. More would seldom help the balance.
-const PLACES_PER_BLOCK: usize = 4;
-/// The share of L2 that a section's queries may take.
-const L2_SHARE: f64 = 0.5;
+const WORK_TILE_BYTES: usize = 64;
+const FEWEST_STEPS_IN_SPLIT: usize = 8;
+/// The partial results that there is room for, for each resident block. More would seldom help the balance.
+const PARTIALS_PER_BLOCK: usize = 4;
+/// How much of L2 a swizzle group's queries may take.
+const L2_FRACTION: f64 = 0.5;
 /// A line of L2.
 const ALIGNMENT: usize = 128;
 /// The device numbers rows, tiles and a work tile's steps in 31 bits.
@@ -32,7 +32,7 @@ pub(super) struct WorkList {
     partials: u64,
     split_semaphores: u64,
     pub capacity: u32,
-    place_capacity: u32,
+    partial_capacity: u32,
     resident_blocks: u32,
     steps_in_l2: u32,
 }
@@ -61,7 +61,7 @@ pub(super) fn record_stats_bytes(problem: &Problem, scheme: &Scheme) -> usize {
     stats_bytes(problem, rows) + if scheme.is_exact { rows * size_of::<f32>() } else { 0 }
 }
 
-/// The records of a call: one for each head of each slot.
+/// The records of a call: one for each head of each row tile.
 pub(super) fn records(problem: &Problem, scheme: &Scheme) -> usize {
     if problem.sizes.sequences == 0 { 0 } else { scheme.tiling.total_row_tiles(problem) * problem.query_heads }
 }
@@ -104,8 +104,8 @@ impl Arrays {
         let tiles = if scheme.is_exact { 0 } else { key_tiles(backward, tiling.keys) * storage.kv_heads };
         let resident_blocks = tiling.resident_blocks(specs);
         let most_steps = problem.group() * problem.sizes.query_rows.div_ceil(tiling.rows);
-        let may_cut = scheme.cuts && most_steps > FEWEST_STEPS_IN_PART;
-        let places = if may_cut { (PLACES_PER_BLOCK * resident_blocks).min(tiles * most_steps) } else { 0 };
+        let may_split = scheme.cuts && most_steps > FEWEST_STEPS_IN_SPLIT;
+        let partials = if may_split { (PARTIALS_PER_BLOCK * resident_blocks).min(tiles * most_steps) } else { 0 };
         let sums_bytes = tiling.rows * storage.head_dim.next_multiple_of(16) * size_of::<f32>();
         let step_bytes = sums_bytes + tiling.rows * (storage.head_dim + storage.value_dim) * storage.float.size();
 
@@ -117,15 +117,15 @@ impl Arrays {
         };
         let sums = place(summed_records, sums_bytes);
         let work_list = WorkList {
-            list: place(tiles + places, UNIT_BYTES),
+            list: place(tiles + partials, WORK_TILE_BYTES),
             count: place(1, size_of::<u32>()),
             tile_counter: place(1, size_of::<u32>()),
-            partials: place(places, SUMMING_WARPS * 32 * scheme.place_values * size_of::<f32>()),
-            split_semaphores: place(places * SUMMING_WARPS, size_of::<u32>()),
-            capacity: (tiles + places) as u32,
-            place_capacity: places as u32,
+            partials: place(partials, SUMMING_WARPS * 32 * scheme.place_values * size_of::<f32>()),
+            split_semaphores: place(partials * SUMMING_WARPS, size_of::<u32>()),
+            capacity: (tiles + partials) as u32,
+            partial_capacity: partials as u32,
             resident_blocks: resident_blocks as u32,
-            steps_in_l2: ((L2_SHARE * specs.l2_bytes as f64) as usize / step_bytes).max(1) as u32,
+            steps_in_l2: ((L2_FRACTION * specs.l2_bytes as f64) as usize / step_bytes).max(1) as u32,
         };
         let arrays = Self {
             work_list,

@@ -1,7 +1,7 @@
 //! A model of what a tiling costs, in an SM's cycles. It ranks configurations, and is no prediction of a time.
 //!
 //! Its constants are fitted to times that others have published for an H100 SXM, counted at 1.755 GHz. `sm90/cost.rs` has
-//! the fit of a step, and a test of both against FlashAttention-3's table.
+//! the fit of a step, and the schedule audit holds both to FlashAttention-3's table (arXiv 2407.08608).
 
 use flashcore_runtime::cuda::Specs;
 
