@@ -219,7 +219,7 @@ class Consumer {
         if constexpr (Config::output_in_queries) {
             // The next Q comes by TMA, which must not overtake these accesses.
             fence_async_proxy();
-            __syncwarp();
+            __syncwarp();  // Spare barrier: the accesses are ordered already, but this puts each lane's fence first too.
             shared.queries.release();
         }
         return next;
@@ -234,7 +234,9 @@ class Consumer {
     INLINE void run() {
         const bool has_steps = start_tile();
         NO_UNROLL
-        while (finish_tile(has_steps)) shared.release_tile();
+        while (finish_tile(has_steps)) {
+            shared.release_tile();  // Spare barrier: without `lse`, the stores have just synchronised the warp.
+        }
     }
 };
 

@@ -96,7 +96,7 @@ INLINE inline void lead_tile(const Params& params, Shared& shared, QueryRows& ro
     start_scores(scores, shared);
     wgmma_wait<0>();
     scores_to_weights();
-    clear_past_end(params.work, *rows.tile, rows.keys.first_key(), shared.value_clearer(0));
+    clear_past_end(params.work, *rows.tile, rows.keys.first_key(), shared.value_clearer(0));  // Spare fence: `share_weights` has one too.
     round_weights();
     NO_UNROLL
     for (bool more = rows.await_next_keys(params, shared); more;) {
@@ -112,7 +112,7 @@ INLINE inline void lead_tile(const Params& params, Shared& shared, QueryRows& ro
         round_weights();
     }
     shared.queries.release();
-    clear_before_first(params.work, *rows.tile, rows.keys.last_first_key(), shared.value_clearer(0));
+    clear_before_first(params.work, *rows.tile, rows.keys.last_first_key(), shared.value_clearer(0));  // Spare fence: `share_weights` has one too.
     start_both_outputs();
     shared.finish_output(out);
     add_up_row_sums(rows.softmax, shared, warp);

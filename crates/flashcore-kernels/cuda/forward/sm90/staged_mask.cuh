@@ -134,7 +134,7 @@ INLINE inline void stage_mask(const Params& params, MaskPipeline& pipeline, cons
             // The bytes have a buffer of their own, so they are copied while the consumer still holds the last step's bits.
             const u32 copied = shared_base() + Config::copied_mask_at + consumer * consumer_rows * Config::mask_row_bytes;
             copy_rows(copied);
-            __syncwarp();
+            __syncwarp();  // Spare barrier: only on the emulator, where a warp's lanes share their finished `cp.async` copies.
             pipeline.wait_empty();
             NO_UNROLL
             for (int row = lane_index(); row < rows.count(); row += 32) {
