@@ -96,15 +96,15 @@ pub trait Microkernel<S: Simd>: Sized {
         unsafe {
             if const { Self::UNROLLS && P::UNROLLS && VECTORS == PANEL_VECTORS && ROWS > 1 && FIRST == 0 } {
                 for _ in 0..steps.len() / UNROLLED_STEPS {
-                    rank_1_update::<S, Self, ROWS, VECTORS, FIRST>(simd, tile, panels, done);
-                    rank_1_update::<S, Self, ROWS, VECTORS, FIRST>(simd, tile, panels, done + 1);
-                    rank_1_update::<S, Self, ROWS, VECTORS, FIRST>(simd, tile, panels, done + 2);
-                    rank_1_update::<S, Self, ROWS, VECTORS, FIRST>(simd, tile, panels, done + 3);
+                    rank_1_update::<S, Self, ROWS, VECTORS, FIRST, P>(simd, tile, panels, done);
+                    rank_1_update::<S, Self, ROWS, VECTORS, FIRST, P>(simd, tile, panels, done + 1);
+                    rank_1_update::<S, Self, ROWS, VECTORS, FIRST, P>(simd, tile, panels, done + 2);
+                    rank_1_update::<S, Self, ROWS, VECTORS, FIRST, P>(simd, tile, panels, done + 3);
                     done += UNROLLED_STEPS;
                 }
             }
             for step in done..steps.end {
-                rank_1_update::<S, Self, ROWS, VECTORS, FIRST>(simd, tile, panels, step);
+                rank_1_update::<S, Self, ROWS, VECTORS, FIRST, P>(simd, tile, panels, step);
             }
         }
     }
@@ -113,10 +113,17 @@ pub trait Microkernel<S: Simd>: Sized {
 /// # Safety
 /// As for [`Microkernel::accumulate`], of this step.
 #[inline(always)]
-unsafe fn rank_1_update<S: Simd, M: Microkernel<S>, const ROWS: usize, const VECTORS: usize, const FIRST: usize>(
+unsafe fn rank_1_update<
+    S: Simd,
+    M: Microkernel<S>,
+    const ROWS: usize,
+    const VECTORS: usize,
+    const FIRST: usize,
+    P: MicroPanels<S>,
+>(
     simd: S,
     tile: &mut Tile<S, ROWS, VECTORS>,
-    panels: impl MicroPanels<S>,
+    panels: P,
     step: usize,
 ) {
     // SAFETY: the caller's promise.
@@ -128,13 +135,16 @@ unsafe fn rank_1_update<S: Simd, M: Microkernel<S>, const ROWS: usize, const VEC
             for vector in FIRST..VECTORS {
                 sums[vector] = M::mul_add(simd, a, b[vector], sums[vector]);
             }
-            settle::<S>(sums);
+            if S::REGISTER_COUNT <= 16 || (P::UNROLLS && M::PACKING == Packing::F32) {
+                settle::<S>(sums);
+            }
         }
     }
 }
 
 /// Keeps later loads behind the making of these sums. AVX2's tile takes every register, so a scalar that is loaded
-/// early spills a sum, and that halves the speed.
+/// early spills a sum, and that halves the speed. With AVX-512 the compiler spills when it hoists the broadcasts of a
+/// whole unrolled loop of FMAs.
 #[inline(always)]
 fn settle<S: Simd>(_sums: &[S::f32s]) {
     #[cfg(target_arch = "x86_64")]
@@ -147,6 +157,17 @@ fn settle<S: Simd>(_sums: &[S::f32s]) {
         }
         for &sum in _sums {
             // SAFETY: there is AVX.
+            unsafe { observe(bytemuck::cast(sum)) };
+        }
+    } else if super::vector::is_avx512::<S>() {
+        #[inline]
+        #[target_feature(enable = "avx512f")]
+        fn observe(sum: std::arch::x86_64::__m512) {
+            // SAFETY: it is only a comment.
+            unsafe { std::arch::asm!("/* {} */", in(zmm_reg) sum, options(nostack, preserves_flags)) }
+        }
+        for &sum in _sums {
+            // SAFETY: there is AVX-512.
             unsafe { observe(bytemuck::cast(sum)) };
         }
     }
