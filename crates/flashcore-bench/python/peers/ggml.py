@@ -18,6 +18,8 @@ F32, I32, MXFP4 = 0, 26, 39
 CONTEXT_BYTES = 1 << 20
 # The buffer in which ggml interleaves the rows of weights, as llama.cpp has it do when it loads a model.
 REPACKING_BUFFER = b"CPU_REPACK"
+# ggml otherwise prints a line for each tensor that it repacks.
+SILENT_LOG = ctypes.CFUNCTYPE(None, c_int, c_char_p, c_void_p)(lambda level, text, data: None)
 
 
 class InitParams(ctypes.Structure):
@@ -29,7 +31,9 @@ def library() -> ctypes.CDLL:
     """Symbols of `libggml-base`, which it links, are found through it too."""
     files = list(Path(os.environ.get("FLASHCORE_GGML", os.devnull)).glob("libggml-cpu.*"))
     require(files, "ggml has not been built")
-    return ctypes.CDLL(str(files[0]))
+    loaded = ctypes.CDLL(str(files[0]))
+    loaded.ggml_log_set(SILENT_LOG, None)
+    return loaded
 
 
 def call(name: str, *arguments: Any, returns: Any = c_void_p) -> Any:
