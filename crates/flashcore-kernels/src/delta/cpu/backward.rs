@@ -147,7 +147,7 @@ impl Pass<'_> {
             for segment in (1..self.schedule.segments_of(sequence)).rev() {
                 for start in self.schedule.tokens(sequence, segment).step_by(CHUNK).rev() {
                     reverse.solve(simd, self.call, track, start, &mut chunk);
-                    reverse.retreat(simd, self.call, track, start, &chunk);
+                    reverse.retreat(simd, self.call, None, (track, start), &chunk);
                 }
                 reverse.d_state.write(simd, &self.d_states, track.state(problem, self.checkpoint(sequence, segment)));
             }

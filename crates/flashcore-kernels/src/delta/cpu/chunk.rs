@@ -122,11 +122,11 @@ impl<'a, S: Simd> Tokens<'a, S> {
         for vector in 0..self.decays.vectors() {
             let mut sum = simd.splat_f32s(0.0);
             for row in 0..span.len {
-                let log = &mut self.decays.row_mut(row)[vector];
+                let log = self.decays.at_mut(row, vector);
                 sum = simd.add_f32s(sum, *log);
                 *log = decays_of(simd, *log);
             }
-            self.decays.row_mut(span.len)[vector] = decays_of(simd, sum);
+            *self.decays.at_mut(span.len, vector) = decays_of(simd, sum);
         }
     }
 }
@@ -314,7 +314,7 @@ impl<S: Simd> Matrix<'_, S> {
     #[inline(always)]
     fn extend_product(&mut self, simd: S, [from, to]: [usize; 2], decays: &[S::f32s]) {
         for (vector, &decay) in decays.iter().enumerate() {
-            self.row_mut(to)[vector] = compose(simd, self.row(from)[vector], decay);
+            *self.at_mut(to, vector) = compose(simd, self.at(from, vector), decay);
         }
     }
 }
@@ -324,6 +324,8 @@ pub(super) struct Upcoming<'a> {
     pub call: &'a Call<'a>,
     /// It may be empty.
     pub span: Span,
+    /// Tensors that are shaped as `q`, other than `q` and `k`.
+    pub keys: &'a [&'a View<'a>],
     /// Tensors that are shaped as `v`, and how many of their columns the task has.
     pub values: &'a [&'a View<'a>],
     pub columns: usize,
@@ -338,8 +340,9 @@ impl Upcoming<'_> {
         }
         let problem = &call.problem;
         let key_span = span.of_head(span.head / problem.group_size());
-        prefetch_part(&call.q, key_span, problem.key_dim, part);
-        prefetch_part(&call.k, key_span, problem.key_dim, part);
+        for view in [&call.q, &call.k].iter().chain(self.keys) {
+            prefetch_part(view, key_span, problem.key_dim, part);
+        }
         prefetch_part(&call.g, span.of_head(span.head), problem.decay_columns(), part);
         prefetch_part(&call.beta, span.of_head(span.head), 1, part);
         for view in self.values {

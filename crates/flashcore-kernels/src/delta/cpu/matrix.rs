@@ -3,7 +3,9 @@
 use std::ops::Range;
 
 use bytemuck::{cast_slice, cast_slice_mut};
-use flashcore_runtime::cpu::{Arena, Layout, Lhs, RowMajor, Simd, accum, gemm_f32, mul_add, sum_each, transpose};
+use flashcore_runtime::cpu::{
+    Arena, Layout, Lhs, RowMajor, Simd, accum, columns_of_square, gemm_f32, mul_add, sum_each, transpose,
+};
 
 /// The rows that [`dot_products`] takes at a time.
 pub(super) const DOT_ROWS: usize = 4;
@@ -88,6 +90,16 @@ impl<'a, S: Simd> Matrix<'a, S> {
         &mut self.data[row * self.pitch..][..self.vectors]
     }
 
+    #[inline(always)]
+    pub fn at(&self, row: usize, vector: usize) -> S::f32s {
+        self.data[row * self.pitch + vector]
+    }
+
+    #[inline(always)]
+    pub fn at_mut(&mut self, row: usize, vector: usize) -> &mut S::f32s {
+        &mut self.data[row * self.pitch + vector]
+    }
+
     /// A row without its padding.
     #[inline(always)]
     pub fn values(&self, row: usize) -> &[f32] {
@@ -150,11 +162,22 @@ impl<'a, S: Simd> Matrix<'a, S> {
     /// Makes it the transpose of `other`, which has a row for each of its columns.
     #[inline(always)]
     pub fn transpose_from(&mut self, simd: S, other: &Matrix<S>) {
-        for row in 0..other.columns {
-            self.new_values(simd, row);
+        let lanes = S::F32_LANES;
+        let (from, pitch) = (cast_slice(other.data), other.pitch * lanes);
+        if !self.columns.is_multiple_of(lanes) || !other.columns.is_multiple_of(lanes) {
+            for row in 0..other.columns {
+                self.new_values(simd, row);
+            }
+            return self.set_transposed(simd, [other.columns, self.columns], 0, (from, pitch));
         }
-        let from = (cast_slice(other.data), other.pitch * S::F32_LANES);
-        self.set_transposed(simd, [other.columns, self.columns], 0, from);
+        for (band, rows) in self.data[..other.columns * self.pitch].chunks_exact_mut(lanes * self.pitch).enumerate() {
+            for vector in 0..self.vectors {
+                let square = columns_of_square(simd, &from[(vector * pitch + band) * lanes..], pitch);
+                for row in 0..lanes {
+                    rows[row * self.pitch + vector] = square[row];
+                }
+            }
+        }
     }
 }
 

@@ -9,13 +9,13 @@
 //!
 //! None of this needs the state itself.
 
-use flashcore_runtime::cpu::{Arena, Simd, outlined};
+use flashcore_runtime::cpu::{Arena, Simd, outlined, transpose};
 
 use super::chunk::{Chunk, Triangle, Upcoming};
 use super::matrix::{Matrix, add_combination, scale, scale_into};
 use super::scan::Track;
 use super::transfer::CHUNK;
-use crate::delta::call::BackwardCall;
+use crate::delta::call::{BackwardCall, GradientViews};
 use crate::delta::problem::Problem;
 
 pub(super) struct ReverseScan<'a, S: Simd> {
@@ -74,11 +74,23 @@ impl<'a, S: Simd> ReverseScan<'a, S> {
         );
     }
 
-    /// Takes the state's gradient back over the chunk that it has just solved.
+    /// Takes the state's gradient back over the chunk that it has just solved. It prefetches the rows of the chunk before,
+    /// those of `gradients` among them.
     #[inline(always)]
-    pub fn retreat(&mut self, simd: S, call: &BackwardCall, track: &Track, start: usize, chunk: &Chunk<S>) {
+    pub fn retreat(
+        &mut self,
+        simd: S,
+        call: &BackwardCall,
+        gradients: Option<&GradientViews>,
+        (track, start): (&Track, usize),
+        chunk: &Chunk<S>,
+    ) {
+        let (keys, values) = match gradients {
+            Some(gradients) => (&[&gradients.d_q, &gradients.d_k][..], &[&call.d_out, &gradients.d_v][..]),
+            None => (&[][..], &[&call.d_out][..]),
+        };
         let span = track.chunk(start.wrapping_sub(CHUNK));
-        let next = Upcoming { call: &call.forward, span, values: &[&call.d_out], columns: track.columns.len() };
+        let next = Upcoming { call: &call.forward, span, keys, values, columns: track.columns.len() };
         chunk.advance(simd, &mut self.d_state, [&chunk.readers, &self.d_results], 2 * chunk.len, &next);
     }
 }
@@ -86,11 +98,6 @@ impl<'a, S: Simd> ReverseScan<'a, S> {
 #[inline(always)]
 fn transposed<S: Simd>(simd: S, triangle: &Triangle) -> Triangle {
     let mut result = Triangle::default();
-    flashcore_runtime::cpu::transpose(
-        simd,
-        [CHUNK; 2],
-        (triangle.as_flattened(), CHUNK),
-        (result.as_flattened_mut(), CHUNK),
-    );
+    transpose(simd, [CHUNK; 2], (triangle.as_flattened(), CHUNK), (result.as_flattened_mut(), CHUNK));
     result
 }

@@ -91,7 +91,13 @@ impl<'a, S: Simd> Scan<'a, S> {
                     Some(outputs) => &[&call.v, &outputs.out][..],
                     None => &[&call.v],
                 };
-                let next = Upcoming { call, span: track.chunk(start + CHUNK), values, columns: track.columns.len() };
+                let next = Upcoming {
+                    call,
+                    span: track.chunk(start + CHUNK),
+                    keys: &[],
+                    values,
+                    columns: track.columns.len(),
+                };
                 chunk.advance(simd, state, [&chunk.writers, updates], len, &next);
             },
         );

@@ -99,7 +99,7 @@ impl<'a, S: Simd> Workspace<'a, S> {
                     write_row(&gradients.d_beta, span.place(token), 0, &[d_beta]);
                 }
                 self.keys.compute(simd, chunk, &self.reverse, &self.transposed_states.part(state_rows(index)), updates);
-                self.reverse.retreat(simd, call, track, start, chunk);
+                self.reverse.retreat(simd, call, Some(gradients), (track, start), chunk);
                 self.write_decay_gradients(simd, problem, &gradients.d_g, span);
                 self.add_to_group(simd, problem, gradients, span, index * CHUNK);
             }
