@@ -7,6 +7,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from flashcore import delta_rule
+from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
 # The largest error, as a share of the largest expected value.
@@ -223,3 +224,17 @@ def test_it_is_explained_and_counted():
         call(CHUNKED[0], *inputs)[0].sum().backward()
     assert len(lines) == 1 and "delta_chunked" in lines[0]
     assert counter.get_total_flops() == 3 * 6 * inputs[2].numel() * 32
+
+
+def test_checkpointing_and_function_transforms():
+    q, *rest = draw(CHUNKED[0], tokens=5)
+
+    def loss(q):
+        return call(CHUNKED[0], q, *rest)[0].square().sum()
+
+    (expected,) = torch.autograd.grad(loss(q.requires_grad_()), q)
+    assert torch.autograd.grad(checkpoint(loss, q, use_reentrant=False), q)[0].equal(expected)
+    assert torch.func.grad(loss)(q.detach()).equal(expected)
+    torch.testing.assert_close(torch.vmap(loss)(torch.stack([q, -q])), loss(q).expand(2))
+    with pytest.raises(NotImplementedError, match="second derivatives"):
+        torch.autograd.grad(loss(q), q, create_graph=True)[0].sum().backward()
