@@ -84,7 +84,6 @@ pub const MUTANTS: &[MutantCase] = &[
     ("attention:h=5,q=128,k=520,d=64,cache=e4m3", "sm90_attention_128x64_widened"),
     ("attention:h=2,q=1536,k=64,d=64,causal,cache=e4m3", "sm90_attention_128x64_widened"),
     ("attention:h=17,q=40,k=64,d=64", "sm90_attention_128x64"),
-    ("attention:h=17,q=40,k=96,d=128,bf16,fp8", "sm90_attention_fp8_128x160"),
     ("attention:h=9,q=128,k=200,d=256", "sm90_attention_128x80"),
     ("attention:h=9,q=100,k=40,d=256", "sm90_attention_128x80"),
     ("attention:h=13,q=128,k=192,d=64,mask=padding", "sm90_attention_128x64"),

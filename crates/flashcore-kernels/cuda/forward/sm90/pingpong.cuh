@@ -39,11 +39,11 @@ INLINE inline void start_scores(Scores& scores, const Pipelines& pipelines, int 
 
 // A consumer with no rows, as in a decoding sequence among long prompts, only keeps the pipelines moving.
 template <class Shared> INLINE inline void let_tile_pass(const Work& work, Shared& shared, const Tile& tile) {
-    shared.queries.wait_full();
+    shared.queries.wait_full();  // Spare wait: in tiles that have steps, the waits below keep this warp from running ahead.
     shared.queries.release();
     NO_UNROLL
     for (KeyTiles keys(work, tile); keys.advance(work, tile);) {
-        shared.keys.wait_full();
+        shared.keys.wait_full();  // Spare wait: where one warp loads all three, the waits for Q and V imply this one.
         shared.keys.release();
         clear_past_end(work, tile, keys.first_key(), shared.value_clearer());
         clear_before_first(work, tile, keys.first_key(), shared.value_clearer());
