@@ -80,6 +80,7 @@ def packed(case: Case, tensors: Tensors) -> tuple[Tensor, dict[str, Any]]:
     codes, scales = tensors["b"].clone(), tensors["scales"].clone()
     block = SCALE_BLOCKS[case["quantized"]]
     if case["quantized"] != "fp8":
+        require(not case["across"], "from Python, 4-bit weights lie across k only in a backward pass")
         codes = codes.view(torch.float4_e2m1fn_x2)
     if case["quantized"] == "mxfp4":
         scales = scales.view(torch.float8_e8m0fnu)
@@ -92,8 +93,8 @@ def packed(case: Case, tensors: Tensors) -> tuple[Tensor, dict[str, Any]]:
 def ours(case: Case, tensors: Tensors) -> Call:
     options = {"gather": tensors["gather"], "activation": "silu", "gated": True} if case["fused"] else {}
     if case["quantized"]:
-        weights, scales = packed(case, tensors)
-        a, b = tensors["a"], weights
+        a = tensors["a"]
+        b, scales = packed(case, tensors)
         options |= scales
     else:
         a, b = factors(case, tensors)
