@@ -153,6 +153,11 @@ fn long_key_tiles_are_cut_by_heads_and_by_rows() {
 }
 
 #[test]
+fn causal_heads_beyond_l2_take_their_key_tiles_in_both_orders() {
+    check_everywhere(&Batch::plain(DType::F16, Side::even(1, 300, 24), Side::even(1, 300, 6), 32, causal()));
+}
+
+#[test]
 fn a_narrow_head_leaves_some_warps_without_a_square() {
     check_everywhere(&Batch::plain(DType::BF16, Side::even(1, 300, 1), Side::even(1, 40, 1), 16, Options::default()));
 }

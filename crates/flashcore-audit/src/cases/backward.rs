@@ -13,6 +13,8 @@ pub const CASES: &[AuditCase] = &[
         "attention:h=2,q=256,d=128,rule=documents,backward",
         &[],
     ),
+    case("attention:h=16,q=2048,d=128,causal,f32,backward", "attention:h=1,q=128,d=128,causal,f32,backward", &[]),
+    case("attention:h=4,q=2048,d=512,causal,bf16,backward", "attention:h=1,q=64,d=512,causal,bf16,backward", &[]),
 ];
 
 pub const MUTANTS: &[MutantCase] = &[
@@ -20,6 +22,8 @@ pub const MUTANTS: &[MutantCase] = &[
     ("attention:h=1,q=200,k=128,d=256,causal,backward", "sm90_backward"),
     ("attention:h=9,q=64,k=256,d=128,backward", "sm90_backward"),
     ("attention:h=1,q=200,k=64,d=256,dropout,backward", "sm90_backward"),
+    ("attention:h=3,q=400,k=256,d=128,dropout,backward", "sm90_backward"),
     ("attention:h=1,q=200,k=256,d=64,backward", "sm80_backward"),
     ("attention:h=1,q=40x2,k=20x3+20x5,d=64,backward", "sm80_backward"),
+    ("attention:h=1,q=100,k=64,d=256,f32,backward", "sm80_backward_64x32"),
 ];

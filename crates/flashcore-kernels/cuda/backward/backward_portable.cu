@@ -1,4 +1,5 @@
-// The plain backward pass in f32 arithmetic: a warp for each row of dQ, each row of dK and dV, and each entry of d_mask.
+// The plain backward pass, in f32 arithmetic with no tensor cores and no shared memory. Its equations are those of
+// `backward_sm80.cu`. A warp computes one row of dQ, one row of dK and dV, or one entry of d_mask, a score at a time.
 #include "backward/owners.cuh"
 #include "backward/pair.cuh"
 #include "backward/table_sums.cuh"

@@ -4,15 +4,28 @@
 
 constexpr int items = Sums::column_groups * Config::tile_rows;
 
-INLINE inline void store_columns(const Params& params, Element* row, int first_column, const float (&values)[8]) {
+// The column among 16 of a lane's value `at`. In each store of 16 bytes, two lanes together write a whole sector.
+inline int own_column(int half, int at) { return is_same<Element, float> ? 4 * half + at / 4 * 8 + at % 4 : 8 * half + at; }
+
+INLINE inline void store_columns(const Params& params, Element* row, int first_column, int half, const float (&values)[8]) {
     if (Config::head_dim % 8 == 0 && params.gradients_are_aligned) {
-        const auto pair = [&](int at) { return pack<Element>(values[at], values[at + 1]); };
-        if (first_column < Config::head_dim) store_global(row + first_column, uint4{pair(0), pair(2), pair(4), pair(6)});
+        UNROLL
+        for (int at = 0; at < 8; at += 16 / sizeof(Element)) {
+            const int column = first_column + own_column(half, at);
+            const auto pair = [&](int first) { return pack<Element>(values[first], values[first + 1]); };
+            if (column >= Config::head_dim) return;
+            if constexpr (is_same<Element, float>) {
+                store_global(row + column, values[at], values[at + 1], values[at + 2], values[at + 3]);
+            } else {
+                store_global(row + column, uint4{pair(0), pair(2), pair(4), pair(6)});
+            }
+        }
         return;
     }
     UNROLL
     for (int at = 0; at < 8; ++at) {
-        if (first_column + at < Config::head_dim) row[(first_column + at) * params.d_q.column_stride] = narrow<Element>(values[at]);
+        const int column = first_column + own_column(half, at);
+        if (column < Config::head_dim) row[column * params.d_q.column_stride] = narrow<Element>(values[at]);
     }
 }
 
@@ -39,17 +52,18 @@ extern "C" __global__ void __launch_bounds__(Config::threads) finish_queries(con
         if (!tile.has_row(row)) continue;
         float values[2][8];
         UNROLL
-        for (int column = 0; column < 8; ++column) {
-            const float* from = params.sums_of(record) + Sums::place(column_group, row_group, 4 * column + pair) + 2 * half;
+        for (int at = 0; at < 8; ++at) {
+            const u32 column = own_column(half, at);
+            const float* from = params.sums_of(record) + Sums::place(column_group, row_group, 4 * (column % 8) + pair) + 2 * (column / 8);
             const float2 two = has_sums ? *reinterpret_cast<const float2*>(from) : float2{};
-            values[0][column] = two.x * factor;
-            values[1][column] = two.y * factor;
+            values[0][at] = two.x * factor;
+            values[1][at] = two.y * factor;
         }
         UNROLL
         for (int which = 0; which < 2; ++which) {
             if (!tile.has_row(row + which)) continue;
             Element* to = query_row(params.d_q, tile.sequence, head, tile.position(row + which));
-            store_columns(params, to, 16 * column_group + 8 * half, values[which]);
+            store_columns(params, to, 16 * column_group, half, values[which]);
         }
     }
 }

@@ -31,11 +31,10 @@ INLINE inline void add_step(const Params& params, const Sequence& sequence, int 
     const Steps seen{window.first_key(sequence, step.first_position), window.end_key(sequence, last_position)};
     if (seen.within({first_key, first_key + tile_columns}).count() == 0) return;
 
-    Operands::copy_keys(params, sequence, params.work.heads_per_kv_head.divide(step.head), first_key);
-    Operands::copy_queries(params, sequence, step, stats_at);
-    wait_for_copies();
-    __syncthreads();
-    Operands::for_each_square(params, sequence, first_key, step, stats_at, [&](const ScoreSquare& square, int i, int j) INLINE {
+    const int kv_head = params.work.heads_per_kv_head.divide(step.head);
+    const Operands operands{params, sequence, kv_head, first_key, step, stats_at};
+    operands.load(0);
+    operands.for_each_square([&](const ScoreSquare& square, int i, int j) INLINE {
         UNROLL
         for (int at = 0; at < square.gradients.count; ++at) totals.squares[i][j].values[at] += square.gradients.values[at];
     });

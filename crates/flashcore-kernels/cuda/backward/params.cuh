@@ -1,7 +1,7 @@
 // What every kernel of the backward pass is told at run time. `backward/gpu/params.rs` has the same layout.
 //
-// Queries are cut into the slots of `work.cuh`. Each head of each slot has a **record** in the workspace: the statistics
-// of its rows, the f32 sums of its dQ, and a count of the key tiles that have added to those.
+// Queries are cut into row tiles. Each head of each row tile has a record in the workspace: the statistics of its rows,
+// the f32 sums of its dQ, and a semaphore that counts the key tiles which have added to those.
 #pragma once
 #include "attention/rules.cuh"
 #include "backward/fixed_point.cuh"

@@ -1,5 +1,5 @@
-// Adds up the parts of a key tile that was cut. Each warp goes its own way, with the same warp of the other parts' blocks.
-// The one that ends last adds them all in the order of their numbers, so nothing waits and the bits are always the same.
+// Combines the partial dK and dV of a key tile whose queries were split among blocks. Each warp works on its own, with the
+// same warp of the other blocks. The last to arrive adds all partial results in order, so nothing waits and the sum is deterministic.
 #pragma once
 #include "backward/params.cuh"
 #include "flashcore/fragment.cuh"
@@ -11,8 +11,8 @@ class PartsOfWarp {
     const int warp;
 
     // For four of this thread's values, from `first` on.
-    float* in_place(int part, int first) const {
-        const u64 values_before = (u64(work_tile.first_partial + part) * summing_warps + warp) * Config::place_values + first;
+    float* partial_result(int split, int first) const {
+        const u64 values_before = (u64(work_tile.first_partial + split) * summing_warps + warp) * Config::place_values + first;
         return work_list.partials + 32 * values_before + 4 * lane_index();
     }
 
@@ -31,12 +31,12 @@ class PartsOfWarp {
                 first += fragment.count;
             });
         };
-        for_each_four([&](float* four, int first) INLINE { store_global(in_place(work_tile.split, first), four[0], four[1], four[2], four[3]); });
+        for_each_four([&](float* four, int first) INLINE { store_global(partial_result(work_tile.split, first), four[0], four[1], four[2], four[3]); });
         if (!is_last_to_arrive(work_list.split_semaphores + work_tile.first_partial * summing_warps + warp, work_tile.splits)) return false;
         for_each_fragment([](auto& fragment) INLINE { fragment = {}; });
         NO_UNROLL
-        for (int part = 0; part < work_tile.splits; ++part) {
-            for_each_four([&](float* four, int first) INLINE { add_four(four, load_from_l2(in_place(part, first))); });
+        for (int split = 0; split < work_tile.splits; ++split) {
+            for_each_four([&](float* four, int first) INLINE { add_four(four, load_from_l2(partial_result(split, first))); });
         }
         return true;
     }

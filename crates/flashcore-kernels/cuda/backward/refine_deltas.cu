@@ -9,8 +9,8 @@ extern "C" __global__ void __launch_bounds__(Config::threads, 2) refine_deltas(c
     if (walk.tile.is_empty()) return;
     const Sequence& sequence = walk.tile.sequence;
     RowWalk::ThreadSums<GradientSums> sums;
-    walk.for_each_key_tile([&](int first_key) INLINE {
-        Operands::for_each_square(params, sequence, first_key, walk.step(), Operands::end, [&](const ScoreSquare& square, int, int j) INLINE {
+    walk.for_each_key_tile([&](const Operands& operands) INLINE {
+        operands.for_each_square([&](const ScoreSquare& square, int, int j) INLINE {
             UNROLL
             for (int at = 0; at < square.gradients.count; ++at) {
                 sums[j][at % 4].add({square.factors.in_row(at / 4, at % 4), square.gradients.in_row(at / 4, at % 4)});

@@ -8,9 +8,9 @@ INLINE inline void refine_record(const Params& params, u32 record) {
     const RowWalk walk = RowWalk::of_record(params, record);
     const Sequence& sequence = walk.tile.sequence;
     RowWalk::ThreadSums<SoftmaxSums> sums;
-    walk.for_each_key_tile([&](int first_key) INLINE {
-        Operands::dot_products().for_each([&](Fragment<16>& square, int i, int j) INLINE {
-            Operands::rules_of_square(params, sequence, first_key, walk.step(), Operands::end, i, j).apply_rules(square);
+    walk.for_each_key_tile([&](const Operands& operands) INLINE {
+        operands.dot_products().for_each([&](Fragment<16>& square, int i, int j) INLINE {
+            operands.rules_of_square(i, j).apply_rules(square);
             UNROLL
             for (int at = 0; at < square.count; ++at) sums[j][at % 4].add({square.in_row(at / 4, at % 4), 1.0f});
         });

@@ -5,6 +5,9 @@
 #pragma once
 #include "attention/fragment_masks.cuh"
 #include "backward/steps.cuh"
+#include "sm80/terms.cuh"
+
+constexpr Precision precision = is_same<Element, float> ? Precision::exact : Precision::approximate;
 
 // The rules' derivative takes the weights' registers, so those are then rounded at once, 16 columns at a time.
 constexpr bool has_derivative = (Config::softcap || Config::rule_has_slope) && !Config::for_logits;
@@ -12,6 +15,9 @@ constexpr bool has_derivative = (Config::softcap || Config::rule_has_slope) && !
 template <int Columns> class StepScores {
     using Scores = Fragment<Columns>;
     static constexpr int slabs = Columns / 16;
+    static constexpr int terms = OnTensorCores<Element>::terms;
+    // The A operands of dV: each term of each slab of 16 columns.
+    using Weights = u32[slabs * terms][4];
 
     const Params& params;
     const Sequence& sequence;
@@ -84,7 +90,7 @@ template <int Columns> class StepScores {
         UNROLL
         for (int at = 8 * first; scores_are_scaled && at < 8 * end; ++at) {
             const Query query{first_position, Scores::offset(at / 4 * 2 + at % 2)};
-            const Score score = rules.score<Precision::approximate>(scores.values[at], query, key(at / 2 % 2));
+            const Score score = rules.score<precision>(scores.values[at], query, key(at / 2 % 2));
             scores.values[at] = score.value;
             derivatives.values[at] = score.derivative;
         }
@@ -115,10 +121,12 @@ template <int Columns> class StepScores {
         }
     }
 
-    INLINE void round_slab(Scores weights, int slab, u32 (&rounded)[4]) const {
+    INLINE void round_slab(Scores weights, int slab, Weights& rounded) const {
         drop(weights, slab);
+        u32 pairs[terms][4];
+        split_values<OnTensorCores<Element>::Factor>(weights.values + 8 * slab, pairs);
         UNROLL
-        for (int at = 0; at < 4; ++at) rounded[at] = pack<Element>(weights.values[8 * slab + 2 * at], weights.values[8 * slab + 2 * at + 1]);
+        for (int at = 0; at < 4 * terms; ++at) rounded[slab * terms + at / 4][at % 4] = pairs[at / 4][at % 4];
     }
 
   public:
@@ -140,14 +148,14 @@ template <int Columns> class StepScores {
           first_key(first_key + Scores::row(0)), first_position(step.first_position + first_row + Scores::first_column()),
           key_words(key_words) {}
 
-    // PingPong dot products into the scores that the softmax takes.
+    // Turns dot products into the scores that the softmax takes.
     INLINE void apply_rules(Scores& scores) const {
         Scores derivatives;
         apply_rules(scores, derivatives, 0, slabs);
     }
 
-    // PingPong dot products into **factors**: the weights, times the rules' derivative. `round_weights` must follow.
-    INLINE void weigh(Scores& scores, u32 (&weights)[slabs][4]) const {
+    // Turns dot products into **factors**: the weights, times the rules' derivative. `round_weights` must follow.
+    INLINE void weigh(Scores& scores, Weights& weights) const {
         constexpr int slabs_at_once = has_derivative ? 1 : slabs;
         UNROLL
         for (int first = 0; first < slabs; first += slabs_at_once) {
@@ -157,7 +165,7 @@ template <int Columns> class StepScores {
             UNROLL
             for (int slab = first; slab < end; ++slab) exponentiate(scores, slab);
             if constexpr (has_derivative) {
-                round_slab(scores, first, weights[first]);
+                round_slab(scores, first, weights);
                 UNROLL
                 for (int at = 8 * first; at < 8 * end; ++at) {
                     const float weight = scores.values[at];
@@ -170,12 +178,12 @@ template <int Columns> class StepScores {
     }
 
     // Rounds the weights that dropout keeps, unless `weigh` had to.
-    INLINE void round_weights(const Scores& factors, u32 (&weights)[slabs][4]) const {
+    INLINE void round_weights(const Scores& factors, Weights& weights) const {
         UNROLL
-        for (int slab = 0; !has_derivative && slab < slabs; ++slab) round_slab(factors, slab, weights[slab]);
+        for (int slab = 0; !has_derivative && slab < slabs; ++slab) round_slab(factors, slab, weights);
     }
 
-    // PingPong the gradients of the weights into those of the scores.
+    // Turns the gradients of the weights into those of the scores.
     INLINE void differentiate(const Scores& factors, Scores& gradients) const {
         UNROLL
         for (int slab = 0; slab < slabs; ++slab) {

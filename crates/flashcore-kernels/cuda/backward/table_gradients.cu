@@ -11,15 +11,15 @@ extern "C" __global__ void __launch_bounds__(Config::threads) table_gradients(co
     if (tile.is_empty()) return;
     const HeadRules rules{params.scoring, tile.sequence, tile.first_head};
 
-    TableSums<Precision::approximate> sums;
-    walk.for_each_key_tile([&](int first_key) INLINE {
-        Operands::for_each_square(params, tile.sequence, first_key, walk.step(), Operands::end, [&](const ScoreSquare& square, int i, int j) INLINE {
+    TableSums<precision> sums;
+    walk.for_each_key_tile([&](const Operands& operands) INLINE {
+        operands.for_each_square([&](const ScoreSquare& square, int i, int j) INLINE {
             const Fragment<16>& gradients = square.gradients;
             UNROLL
             for (int at = 0; at < gradients.count; ++at) {
-                const Key key{first_key + Operands::Scores::first_row(i) + gradients.row(at / 4), 0};
+                const Key key{operands.first_key + Operands::Scores::first_row(i) + gradients.row(at / 4), 0};
                 const Query query{tile.first_position + Operands::Scores::first_column(j) + gradients.first_column(), gradients.offset(at % 4)};
-                const float score = rules.before_rule<Precision::approximate>(square.dots.in_row(at / 4, at % 4), query, key).value;
+                const float score = rules.before_rule<precision>(square.dots.in_row(at / 4, at % 4), query, key).value;
                 sums.add(params, rules.indices(query, key), score, gradients.in_row(at / 4, at % 4));
             }
         });

@@ -1,9 +1,15 @@
 // Attention for tiles of few rows, whose speed is that of reading the cache: decoding, and selected keys. It runs on
-// mma.sync on every GPU, and is also what keeps f32 queries at f32 accuracy.
+// `mma.sync` on every GPU. The equations are those of `attention_sm80.cu`; the query heads of one KV head share a tile (GQA),
+// and long caches are split among blocks as in Flash-Decoding (Dao, Haziza, Massa and Sizov, 2023).
 //
-// A team of warps shares 16 rows. For QK^T each member takes a slice of the step's keys, and for PV a slice of the
-// columns. So no warp idles, a team reads each value from shared memory once, and V may be as wide as a latent cache's.
-// Several steps' copies are always in flight.
+// Warps: a team of two or four shares 16 rows. For QK^T each takes a slice of the step's keys, and for PV a slice of V's
+// columns; the row maxima and P go through shared memory in between. So no warp idles, a team reads each value from shared
+// memory once, and V may be as wide as a latent cache's.
+//
+// Pipeline: all warps copy by `cp.async` into two to four stages of K and V, of which all but one are in flight.
+//
+// Operands: the cache lies in shared memory as it is stored. 8-bit values are widened in registers. With f32 queries, Q, P
+// and an f16 or f32 cache are split into bf16 terms (`terms.cuh`).
 #include "flashcore/pdl.cuh"
 #include "flashcore/pipeline.cuh"
 #include "forward/padding.cuh"
@@ -45,9 +51,9 @@ class Loader {
 };
 
 INLINE inline void compute_tile(const Params& params, const Tile& tile) {
-    const int member = warp_index() % team_size;
+    const int slice = warp_index() % team_size;
     const int first_row = warp_index() / team_size * 16;
-    const int first_key = member * slice_keys;
+    const int first_key = slice * slice_keys;
     float* table = shared_array<float>(table_at) + first_row * team_size;
     const auto sync = [] { __syncthreads(); };
 
@@ -74,22 +80,22 @@ INLINE inline void compute_tile(const Params& params, const Tile& tile) {
             apply_rules(scores, params, tile, keys, first_row, first_key);
         }
         float row_maxes[2] = {softmax.new_max(scores, 0), softmax.new_max(scores, 1)};
-        combine_across_team(row_maxes, table, member, sync, [](float a, float b) { return fmaxf(a, b); });
+        combine_across_team(row_maxes, table, slice, sync, [](float a, float b) { return fmaxf(a, b); });
         UNROLL
         for (int half = 0; half < 2; ++half) softmax.weigh(scores, half, row_maxes[half]);
         stage_weights(scores, first_row, first_key);
         softmax.rescale(out);
         __syncthreads();
-        add_weighted_values(out, first_row, stage + values_in_stage, member);
+        add_weighted_values(out, first_row, stage + values_in_stage, slice);
     }
 
     loader.publish_faults();
-    add_up_team(softmax, table, member, sync);
+    add_up_team(softmax, table, slice, sync);
     float lse[2];
     softmax.finish(params.scoring, tile, first_row, lse);
     softmax.rescale(out);
     if (Loader::any_is_spoiled() || tile.sequence.is_bad()) spoil_rows(out, lse);
-    store_slice<column_order>(params, tile, first_row, member, out, lse);
+    store_slice<column_order>(params, tile, first_row, slice, out, lse);
 }
 
 extern "C" __global__ void __launch_bounds__(Config::threads, Config::blocks_per_sm)

@@ -1,4 +1,5 @@
-// Plain attention in f32 arithmetic: a warp for each query row, a key at a time.
+// The plain forward pass, in f32 arithmetic with no tensor cores and no shared memory. A warp takes one query through its
+// keys, one at a time, with the online softmax of Milakov and Gimelshein (arXiv 1805.02867).
 #include "flashcore/float8.cuh"
 #include "forward/padding.cuh"
 #include "schedule/tile_scheduler.cuh"

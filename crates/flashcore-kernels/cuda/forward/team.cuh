@@ -1,36 +1,36 @@
-// For kernels in which a **team** of warps shares 16 rows, and each **member** accumulates a slice of their columns.
+// For kernels in which a team of warps shares 16 rows, and each warp accumulates one slice of the output's columns.
 #pragma once
 #include "forward/softmax.cuh"
 
 constexpr int team_size = Config::column_slices;
 constexpr int slice_columns = Config::value_columns / team_size;
 
-// Gives each member the combination of all members' values for its two rows. `table` has `team_size` entries for each of
+// Gives each warp the combination of all the team's values for its two rows. `table` has `team_size` entries for each of
 // the team's rows, and `sync` waits for the team.
 template <class Sync, class Combine>
-INLINE inline void combine_across_team(float (&values)[2], float* table, int member, Sync sync, Combine combine) {
+INLINE inline void combine_across_team(float (&values)[2], float* table, int slice, Sync sync, Combine combine) {
     struct alignas(team_size * sizeof(float)) Entries {
-        float of_members[team_size];
+        float of_slices[team_size];
     };
     Entries* rows = reinterpret_cast<Entries*>(table);
     UNROLL
     for (int half = 0; half < 2; ++half) {
-        if (Output::first_column() == 0) rows[Output::row(half)].of_members[member] = values[half];
+        if (Output::first_column() == 0) rows[Output::row(half)].of_slices[slice] = values[half];
     }
     sync();
     UNROLL
     for (int half = 0; half < 2; ++half) {
         const Entries entries = rows[Output::row(half)];
-        values[half] = entries.of_members[0];
+        values[half] = entries.of_slices[0];
         UNROLL
-        for (int other = 1; other < team_size; ++other) values[half] = combine(values[half], entries.of_members[other]);
+        for (int other = 1; other < team_size; ++other) values[half] = combine(values[half], entries.of_slices[other]);
     }
 }
 
-// Each member has summed the weights of its own keys. Afterwards each has the sum of all.
-template <class Sync> INLINE inline void add_up_team(Softmax& softmax, float* table, int member, Sync sync) {
+// Each warp has summed the weights of its own keys. Afterwards each has the sum of all.
+template <class Sync> INLINE inline void add_up_team(Softmax& softmax, float* table, int slice, Sync sync) {
     float sums[2] = {softmax.row_sum(0), softmax.row_sum(1)};
-    combine_across_team(sums, table, member, sync, [](float a, float b) { return a + b; });
+    combine_across_team(sums, table, slice, sync, [](float a, float b) { return a + b; });
     softmax.set_row_sums(sums);
 }
 
@@ -58,13 +58,15 @@ template <ColumnOrder Order> inline int first_of_four_neighbours() {
     return Order == ColumnOrder::crosswise ? 4 * lane : 8 * (lane % 2) + 4 * (lane / 2);
 }
 
-// Writes one member's slice of the finished rows from `first_row` of the tile. It needs no shared memory.
+// Writes one warp's slice of the finished rows from `first_row` of the tile. It needs no shared memory.
 template <ColumnOrder Order>
-INLINE inline void store_slice(const Params& params, const Tile& tile, int first_row, int member, const Output& out,
+INLINE inline void store_slice(const Params& params, const Tile& tile, int first_row, int slice, const Output& out,
                                const float (&lse)[2]) {
     const Results& results = params.results;
     const StreamK& stream_k = params.work.stream_k;
-    const int first_column = member * slice_columns + first_of_four_neighbours<Order>();
+    const int first_column = slice * slice_columns + first_of_four_neighbours<Order>();
+    // Values wider than a tile are divided among blocks.
+    const int columns_before = Config::value_slices > 1 ? tile.slice * Config::value_columns : 0;
     UNROLL
     for (int half = 0; half < 2; ++half) {
         const int row = first_row + Output::row(half);
@@ -73,7 +75,7 @@ INLINE inline void store_slice(const Params& params, const Tile& tile, int first
         const u32 place = tile.split * stream_k.split_rows + row;
         if (has_row && first_column == 0) {
             if (is_split) stream_k.lse[place] = lse[half];
-            if (!is_split && results.lse.data) *row_in(results.lse, tile, row) = lse[half];
+            if (!is_split && results.lse.data && columns_before == 0) *row_in(results.lse, tile, row) = lse[half];
         }
         Element* whole = row_in(results.out, tile, row);
         UNROLL
@@ -81,7 +83,7 @@ INLINE inline void store_slice(const Params& params, const Tile& tile, int first
             const float4 values = four_neighbours<Order>(out, half, step);
             const int column = first_column + 16 * step;
             if (has_row && is_split) store_global(stream_k.values + place * Config::value_columns + column, values);
-            if (has_row && !is_split) store_four(results, whole, column, values);
+            if (has_row && !is_split) store_four(results, whole, columns_before + column, values);
         }
     }
 }

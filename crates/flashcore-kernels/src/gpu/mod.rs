@@ -1,5 +1,6 @@
 //! How a GPU reads a call, in parts that every pass shares.
 
+pub(crate) mod mma_sync;
 mod params;
 mod variant;
 

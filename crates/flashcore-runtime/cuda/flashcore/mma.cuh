@@ -2,17 +2,20 @@
 #pragma once
 #include "flashcore/shared_memory.cuh"
 
-// d += a * b for a 16x8 tile and 16 steps of k. `d` has the layout of a warp's part of a wgmma accumulator.
+// d += a * b for a 16x8 tile and 32 bytes of k. `d` has the layout of a warp's part of a wgmma accumulator. E4M3 needs sm_89.
 template <class T> inline void mma(float* d, const u32 (&a)[4], u32 b0, u32 b1) {
-#define FLASHCORE_MMA(type)                                                                                   \
-    asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type ".f32"                                         \
+#define FLASHCORE_MMA(k, type)                                                                                \
+    asm("mma.sync.aligned.m16n8" k ".row.col.f32." type "." type ".f32"                                       \
         " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"                                    \
         : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])                                                      \
         : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1))
     if constexpr (is_same<T, f16>) {
-        FLASHCORE_MMA("f16");
+        FLASHCORE_MMA("k16", "f16");
+    } else if constexpr (is_same<T, bf16>) {
+        FLASHCORE_MMA("k16", "bf16");
     } else {
-        FLASHCORE_MMA("bf16");
+        static_assert(is_same<T, e4m3>);
+        FLASHCORE_MMA("k32", "e4m3");
     }
 #undef FLASHCORE_MMA
 }
@@ -58,6 +61,6 @@ template <bool Aligned, class T> inline void copy_elements(u32 to, const T* from
 
 // The address that this lane gives ldmatrix for 16 columns at `step`, in a tile of swizzled chunks of `Rows` rows.
 // Moving along a swizzled row is an exclusive or.
-template <int Rows> inline u32 fragment_address(u32 lane_address, int first_row, int step) {
+template <int Rows> inline u32 fragment_address(u32 lane_address, int first_row, u32 step) {
     return (lane_address ^ step % 4 * 32) + (step / 4 * Rows + first_row) * 128;
 }

@@ -13,6 +13,9 @@ template <class T> inline T* shared_array(u32 offset) { return reinterpret_cast<
 // The offset of a 16-byte piece in a tile of 128-byte rows, under the 128-byte swizzle.
 inline u32 swizzled(u32 row, u32 piece) { return row * 128 + (piece ^ row % 8) * 16; }
 
+// A thread's first piece of a swizzled tile that threads go through together. Its others follow at 16 bytes for each thread.
+inline u32 own_piece() { return swizzled(threadIdx.x / 8, threadIdx.x % 8); }
+
 // Four 8x8 matrices of 16-bit values. Lane 8j + y gives the address of row y of matrix j (sm_90).
 inline void store_matrices(u32 address, const u32 (&pairs)[4]) {
     asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};"
@@ -51,8 +54,18 @@ inline void load_shared_four(float* four, u32 address) {
                  : "=f"(four[0]), "=f"(four[1]), "=f"(four[2]), "=f"(four[3]) : "r"(address) : "memory");
 }
 
+inline float2 load_shared_two(u32 address) {
+    float2 two;
+    asm volatile("ld.shared.v2.f32 {%0, %1}, [%2];" : "=f"(two.x), "=f"(two.y) : "r"(address) : "memory");
+    return two;
+}
+
 inline void store_shared(u32 address, float first, float second) {
     asm volatile("st.shared.v2.f32 [%0], {%1, %2};" :: "r"(address), "f"(first), "f"(second) : "memory");
+}
+
+inline void store_shared_words(u32 address, u32 first, u32 second) {
+    asm volatile("st.shared.v2.b32 [%0], {%1, %2};" :: "r"(address), "r"(first), "r"(second) : "memory");
 }
 
 inline void store_shared_piece(u32 address, uint4 piece) {

@@ -16,23 +16,21 @@ struct RowWalk {
         return {params, params.work.tile_at(slot, record)};
     }
 
-    Step step() const { return {tile.first_position, tile.first_head, needs_all_masks | crosses_an_edge}; }
-
-    // Calls `visit(first_key)` with each tile of keys in shared memory.
+    // Calls `visit(operands)` for each tile of keys, with its first panel in shared memory.
     template <class Visit> INLINE void for_each_key_tile(Visit visit) const {
         const u8* classes = params.work.classes ? params.work.classes + u64(tile.class_row) * params.work.class_stride : nullptr;
-        Operands::copy_queries(params, tile.sequence, step(), Operands::end);
+        const Step step{tile.first_position, tile.first_head, needs_all_masks | crosses_an_edge};
         const int end_key = min(tile.steps.end * Config::tile_keys, tile.sequence.keys);
+        bool has_queries = false;
         NO_UNROLL
         for (int first_key = tile.steps.first * Config::tile_keys; first_key < end_key; first_key += tile_columns) {
             if (classes && !(classes[first_key / Config::tile_keys] & visible)) continue;
-            Operands::copy_keys(params, tile.sequence, tile.kv_head, first_key);
-            wait_for_copies();
-            __syncthreads();
-            visit(first_key);
+            const Operands operands{params, tile.sequence, tile.kv_head, first_key, step, Operands::end};
+            operands.load(0, has_queries ? Operands::Needed::keys_and_values : Operands::Needed::all);
+            has_queries = panels == 1;
+            visit(operands);
             __syncthreads();
         }
-        wait_for_copies();
     }
 
     // Two floats for each of the queries that a thread has of each of its squares.

@@ -2,13 +2,17 @@
 #pragma once
 #include "forward/row_tile.cuh"
 #include "forward/team.cuh"
-#include "forward/decode/terms.cuh"
 #include "forward/tile_loop.cuh"
+#include "sm80/terms.cuh"
 
 constexpr int tile_keys = Config::tile_keys;
 constexpr int warps = Config::threads / 32;
 constexpr int slice_keys = tile_keys / team_size;
 static_assert(warps == Config::tile_rows / 16 * team_size && Config::key_slices == team_size);
+
+constexpr int query_terms = OnTensorCores<QueryElement>::terms;
+// Beside f32 queries, an f16 takes two bf16 terms.
+constexpr int cache_terms = is_same<CacheElement, f16> && query_terms > 1 ? 2 : OnTensorCores<CacheElement>::terms;
 
 // K and V lie as they are stored. In a latent cache the keys' tile is the values' too.
 constexpr int key_columns = Config::latent && Config::value_columns > Config::head_dim ? Config::value_columns : Config::head_dim;
@@ -36,9 +40,9 @@ inline u32 pair_offset(int row, int column) {
 }
 
 // Writes a pair as the terms of `Factor`.
-template <class Factor> INLINE inline void store_terms(u32 offset, u32 term_bytes, float2 pair) {
+template <class Factor, Range Values> INLINE inline void store_terms(u32 offset, u32 term_bytes, float2 pair) {
     u32 terms[query_terms];
-    split<Factor>(pair, terms);
+    split_pair<Factor, Values>(pair, terms);
     UNROLL
     for (int term = 0; term < query_terms; ++term) *shared_array<u32>(offset + term * term_bytes) = terms[term];
 }

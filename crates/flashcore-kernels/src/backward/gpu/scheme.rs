@@ -22,6 +22,8 @@ pub(super) struct Scheme {
     pub cuts: bool,
     /// The values of dK and dV that a thread holds.
     pub place_values: usize,
+    /// The panels of columns in which the `mma.sync` kernels take heads that are too wide for shared memory.
+    pub panels: usize,
 }
 
 impl Scheme {
@@ -35,6 +37,7 @@ impl Scheme {
             // Where a tile is cut depends on the rest of the batch.
             cuts: !problem.batch_invariant,
             place_values: 0,
+            panels: 1,
         }
     }
 

@@ -4,14 +4,15 @@ use std::cmp::Reverse;
 
 use flashcore_runtime::compile::Source;
 use flashcore_runtime::cuda::Specs;
-use flashcore_runtime::{Float, Format, Rank, Scope, Tier};
+use flashcore_runtime::{Format, Rank, Scope};
 
 use super::cost::{StepCycles, cycles};
 use super::factors::Factors;
 use super::params::Params;
-use super::sm80::{MULTIPLY_ADDS_PER_CYCLE, SCHEDULER_BYTES, SCORES_PER_CYCLE};
+use super::sm80::{SCHEDULER_BYTES, tier_beside_wgmma};
 use super::variant::Variant;
 use crate::gpu::FILES;
+use crate::gpu::mma_sync::{MULTIPLY_ADDS_PER_CYCLE, SCORES_PER_CYCLE, SPLIT_PER_CYCLE, Terms};
 use crate::problem::{Access, Problem};
 use crate::schedule::Tiling;
 
@@ -20,6 +21,8 @@ const SHAPES: [[usize; 2]; 3] = [[16, 4], [32, 4], [64, 2]];
 const STEP_KEYS: [usize; 3] = [32, 64, 128];
 /// With f32 queries a warp's products take so many registers that its slice of a step must be narrow.
 const MOST_SLICE_KEYS_WITH_TERMS: usize = 16;
+/// The most columns of V that a warp accumulates.
+const MOST_SLICE_COLUMNS: usize = 192;
 /// A second block covers the gaps between the first one's tiles, and its barriers.
 const BLOCKS_PER_SM: [usize; 2] = [1, 2];
 /// All but one of a block's stages are in flight.
@@ -55,7 +58,7 @@ struct Configuration<'a> {
 
 pub(super) fn variants(problem: &Problem, specs: &Specs, scope: Scope) -> Vec<Variant> {
     let has_dropout = problem.scoring.dropout.is_some();
-    if problem.storage.cache == Float::F32.into() || problem.access < Access::Aligned || has_dropout {
+    if problem.access < Access::Aligned || has_dropout {
         return Vec::new();
     }
     let mut variants = Vec::new();
@@ -96,11 +99,15 @@ impl<'a> Configuration<'a> {
     }
 
     fn query_terms(&self) -> usize {
-        if self.problem.storage.query == Float::F32.into() { 3 } else { 1 }
+        Terms::of(self.problem.storage.query).count
     }
 
     fn fits(&self, specs: &Specs) -> bool {
         let Self { problem, tiling, .. } = self;
+        // Such a warp would spill. A latent cache has no tile of V to keep addresses for, and just fits.
+        if tiling.value_columns / tiling.column_slices > MOST_SLICE_COLUMNS && !problem.storage.latent {
+            return false;
+        }
         let mut registers = BASE_REGISTERS + (tiling.keys + tiling.value_columns) / tiling.column_slices / 2;
         if problem.scoring.is_elaborate() {
             registers += ELABORATE_REGISTERS;
@@ -147,20 +154,20 @@ impl<'a> Configuration<'a> {
         let columns = [storage.head_dim.next_multiple_of(16), tiling.value_columns];
         let all_columns = (columns[0] + columns[1]) as f64;
         let scores = (tiling.rows * tiling.keys) as f64;
-        let products = scores * all_columns * self.query_terms() as f64 / MULTIPLY_ADDS_PER_CYCLE;
+        let cache_terms = Terms::of(storage.cache);
+        let products =
+            scores * all_columns * self.query_terms().max(cache_terms.products) as f64 / MULTIPLY_ADDS_PER_CYCLE;
         let mut widening = factors.widening(storage.cache, columns);
         if widening > 0.0 && !specs.target.capabilities().has_fp8 {
             widening = WIDENING_BY_BITS * all_columns;
         }
-        // Each team widens for itself.
-        let conversions = widening * scores / 16.0 / CONVERSIONS_PER_CYCLE;
+        let splitting = if cache_terms.is_split() { all_columns / SPLIT_PER_CYCLE } else { 0.0 };
+        // Each team of 16 rows converts for itself.
+        let conversions = (widening / CONVERSIONS_PER_CYCLE + splitting) * scores / 16.0;
         let busy = (products * (1.0 + FRAGMENT_LOADS)).max(conversions) + scores / SCORES_PER_CYCLE;
         let step =
             StepCycles { alone: busy + STEP_LATENCY, among_others: busy + STEP_LATENCY / tiling.blocks_per_sm as f64 };
-        let is_plain = storage.query == storage.cache && !storage.cache.is_8_bit() && !tiling.selects;
-        // Until both are measured, Hopper prefers its own kernels on a cache that TMA reads as it is.
-        let tier = if specs.target.has_wgmma() && is_plain { Tier::Alternative } else { Tier::Preferred };
-        Rank { tier, cost: cycles(problem, tiling, specs, &step) }
+        Rank { tier: tier_beside_wgmma(problem, specs), cost: cycles(problem, tiling, specs, &step) }
     }
 
     fn variant(&self, specs: &Specs) -> Variant {
