@@ -70,7 +70,11 @@ impl<'a> Call<'a> {
             let inputs = inputs.fill_padding();
             let (dtype, shape) = inputs.output();
             // The kernel's checks refuse any type but these three.
-let dtype = match dtype { flashcore_api::DType::F16 => DType::F16, flashcore_api::DType::BF16 => DType::BF16, _ => DType::F32 };
+            let dtype = match dtype {
+                flashcore_api::DType::F16 => DType::F16,
+                flashcore_api::DType::BF16 => DType::BF16,
+                _ => DType::F32,
+            };
             let run = |out: ViewMut| {
                 let outcome =
                     ATTENTION_PLANS.with(|plans| plans.attention(&self.options(), &place.stream, inputs, out, lse));

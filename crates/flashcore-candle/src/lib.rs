@@ -13,15 +13,16 @@
 //! # Ok::<(), candle_core::Error>(())
 //! ```
 //!
-//! [`Attention`] adds masks, caches and dropout, [`CacheUpdate`] fills a cache, [`BlockSparseLinear`] is a pruned layer, and
-//! [`GroupedMatmul`] multiplies tokens by their experts.
+//! [`Attention`] adds masks, caches and dropout, [`CacheUpdate`] fills a cache, [`BlockSparseLinear`] is a pruned layer,
+//! [`GroupedMatmul`] multiplies tokens by their experts, and [`DeltaRule`] is linear attention.
 //! Tensors are read where they are, with their offsets and strides, and work is queued on candle's stream. Attention has
-//! gradients; `backward` through a product is an error.
+//! gradients; `backward` through anything else is an error.
 
 mod attention;
 mod backward;
 mod call;
 mod custom_op;
+mod delta_rule;
 mod flash_attn;
 mod grouped;
 mod kv_cache;
@@ -33,6 +34,7 @@ mod prefix_ranges;
 
 pub use attention::Attention;
 pub use custom_op::FlashAttn;
+pub use delta_rule::DeltaRule;
 pub use flash_attn::*;
 pub use flashcore_api::{Activation, BsrMatrix, Keep};
 pub use grouped::GroupedMatmul;

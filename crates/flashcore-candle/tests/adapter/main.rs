@@ -2,6 +2,7 @@
 
 mod attention;
 mod cache;
+mod delta_rule;
 mod grouped;
 mod linear;
 mod manual;
