@@ -34,13 +34,13 @@ template <int Count> struct alignas(Count < 4 ? 4 * Count : 16) Words {
 
 struct WeightPiece {
     Words<piece_terms * Side<0>::bits / 32> codes;
-    Scale scales[piece_terms / scale_terms];
+    LoadedScale scales[piece_terms / scale_terms];
 
     // The terms `2 * index` and the next.
     INLINE u32 pair(int index) const {
         constexpr int word_pairs = 16 / Side<0>::bits;
         const u32 widened = Codes<Code>::widen_pair<Element>(codes.words[index / word_pairs], index % word_pairs);
-        const Scale scale = scales[2 * index / scale_terms];
+        const LoadedScale scale = scales[2 * index / scale_terms];
         return folds_scales ? multiply_pairs<Element>(widened, pack_for_folding(scale, scale)) : widened;
     }
 };
@@ -48,17 +48,19 @@ struct WeightPiece {
 using TokenPiece = Words<piece_terms / 2>;
 
 // Weights are read once, so they would only push the tokens out of L1. But pieces of one word share their sectors with
-// the next round's.
-template <int Count> inline void load_weights(Words<Count>& to, const u8* from) {
+// the next round's. The condition is a predicate, since the compiler would branch around each load.
+template <int Count> inline void load_weights(Words<Count>& to, const u8* from, bool is_inside) {
     u32* words = to.words;
     if constexpr (Count == 4) {
-        asm volatile("ld.global.L1::no_allocate.L2::128B.v4.b32 {%0, %1, %2, %3}, [%4];"
-                     : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3]) : "l"(from) : "memory");
+        asm volatile("{ .reg .pred p; setp.ne.b32 p, %5, 0;\n"
+                     "@p ld.global.L1::no_allocate.L2::128B.v4.b32 {%0, %1, %2, %3}, [%4]; }"
+                     : "+r"(words[0]), "+r"(words[1]), "+r"(words[2]), "+r"(words[3]) : "l"(from), "r"(int(is_inside)) : "memory");
     } else if constexpr (Count == 2) {
-        asm volatile("ld.global.L1::no_allocate.L2::128B.v2.b32 {%0, %1}, [%2];"
-                     : "=r"(words[0]), "=r"(words[1]) : "l"(from) : "memory");
+        asm volatile("{ .reg .pred p; setp.ne.b32 p, %3, 0; @p ld.global.L1::no_allocate.L2::128B.v2.b32 {%0, %1}, [%2]; }"
+                     : "+r"(words[0]), "+r"(words[1]) : "l"(from), "r"(int(is_inside)) : "memory");
     } else {
-        asm volatile("ld.global.L2::128B.b32 %0, [%1];" : "=r"(words[0]) : "l"(from) : "memory");
+        asm volatile("{ .reg .pred p; setp.ne.b32 p, %2, 0; @p ld.global.L2::128B.b32 %0, [%1]; }"
+                     : "+r"(words[0]) : "l"(from), "r"(int(is_inside)) : "memory");
     }
 }
 
@@ -81,7 +83,7 @@ INLINE inline void multiply_round(float (&sums)[4], const WeightPiece& top, cons
         mma<Element>(scales_partial_sums ? partial : sums, {top.pair(at), bottom.pair(at), top.pair(at + 1), bottom.pair(at + 1)},
                      token.words[at], token.words[at + 1]);
     }
-    if (scales_partial_sums) add_scaled(sums, partial, {widen(top.scales[0]), widen(bottom.scales[0])});
+    if (scales_partial_sums) add_scaled(sums, partial, {top.scales[0].value(), bottom.scales[0].value()});
 }
 
 INLINE inline void mainloop(const Params& params, const Tile& tile, Sums& sums) {
@@ -95,6 +97,7 @@ INLINE inline void mainloop(const Params& params, const Tile& tile, Sums& sums) 
     const bool has_token = line < tile.size[1];
     const Element* token = tokens.row(tile.batch, 0, has_token ? row_of_line<1>(params, tile, line) : 0);
     // A thread has two rows of each fragment.
+    const auto has_row = [&](int at) { return line + at % 2 * 8 < tile.size[0]; };
     const u8* rows[2 * fragments];
     const Scale* scale_rows[2 * fragments];
     UNROLL
@@ -102,7 +105,7 @@ INLINE inline void mainloop(const Params& params, const Tile& tile, Sums& sums) 
         const int row = row_of_line<0>(params, tile, 8 * at + line);
         rows[at] = Config::quantized ? code_address(params, tile.batch, 0, row, 0)
                                      : reinterpret_cast<const u8*>(weights.row(tile.batch, 0, row));
-        scale_rows[at] = scales_of_row(params, tile, row);
+        scale_rows[at] = scales_of_row(params, tile, has_row(at) ? row : tile.factor_row<0>());
     }
 
     Step steps[rounds];
@@ -124,20 +127,19 @@ INLINE inline void mainloop(const Params& params, const Tile& tile, Sums& sums) 
         for (int round = 0; round < rounds; ++round) {
             const u32 term = first + round_terms * round + own_terms;
             // Blocks in the order of their rows need not wait for their steps.
-            const int block = Config::blocks_in_order ? tile.job.first_step + term / depth : steps[round].index[0];
+            const int block = Config::blocks_in_order ? tile.job.first_step + min(term, terms - 1) / depth : steps[round].index[0];
             const int plane = factor_plane<0>(block);
             const i64 offset = plane * weights.plane_stride * stride_bytes + term % depth / 2 * (Side<0>::bits / 4);
-            // A lane with no terms of its own still holds a part of the round's partial sum.
-            const u32 scaled_term = scales_partial_sums ? term - own_terms : term;
+            // Past the job's end the codes are zeros, and they take their row's last scales.
+            const u32 scaled_term = min(term, terms - piece_terms);
             UNROLL
             for (int at = 0; at < 2 * fragments; ++at) {
                 WeightPiece& piece = left[round][at];
-                const bool has_row = line + at % 2 * 8 < tile.size[0];
-                if (has_row && term < terms) load_weights(piece.codes, rows[at] + offset);
+                load_weights(piece.codes, rows[at] + offset, has_row(at) && term < terms);
                 UNROLL
                 for (int part = 0; Config::quantized && part < piece_terms / scale_terms; ++part) {
                     const i64 place = scale_offset(params, plane, scaled_term + part * scale_terms);
-                    if (has_row && scaled_term < terms) piece.scales[part] = scale_rows[at][place];
+                    piece.scales[part] = load_scale(scale_rows[at] + place);
                 }
             }
         }

@@ -23,36 +23,8 @@ constexpr int warp_columns = Config::tile_columns / warps_across;
 // A warp has the same share of a tile's gates as of their partners.
 constexpr int warp_outputs = Side<1>::outputs / warps_across;
 
+using Right = Copier<1, Config::threads>;
 using Sums = float[fragments][warp_columns / 2];
-
-// Whether a tile has pieces of 16 bytes that cross the edge of a matrix, which take slower copies.
-enum class Pieces { whole, ragged };
-
-// Copies one side's stages in turn. It fetches each step a stage ahead of its copies.
-template <int Which> struct StageCopier : Copier<Which, Config::threads> {
-    Step step;
-
-    INLINE StageCopier(const Params& params, const Tile& tile)
-        : Copier<Which, Config::threads>(params, tile, threadIdx.x), step(this->fetch(0)) {}
-
-    template <Pieces Kind> INLINE void copy_stage(int stage, int terms, u32 to) {
-        if constexpr (Kind == Pieces::whole) {
-            this->copy_whole(step, stage, terms, to);
-        } else {
-            this->copy_any(step, stage, to);
-        }
-        step = this->fetch(stage + 1);
-    }
-};
-
-// The same for codes, whose copies are alike for every piece.
-struct CodeStageCopier : CodeCopier<Config::threads> {
-    INLINE CodeStageCopier(const Params& params, const Tile& tile) : CodeCopier(params, tile, threadIdx.x) {}
-
-    bool has_whole_pieces(int) const { return true; }
-
-    template <Pieces> INLINE void copy_stage(int stage, int terms, u32 to) const { copy(stage, terms, to); }
-};
 
 // Reads a warp's part of one side of a stage.
 template <int Which> struct Reader {
@@ -86,14 +58,15 @@ struct PlainFragments {
 
     INLINE PlainFragments(const Params&, const Tile&, int first_row) : reader(0, first_row) {}
 
-    void start_stage() {}
+    void start_stage(u32) {}
 
     INLINE void load(u32 (&to)[1][4], u32 stage, int fragment, int step) const {
         reader.load(to[0], stage, 16 * fragment, step);
     }
 };
 
-template <class Lefts> INLINE inline void multiply_stage(Sums& sums, const Lefts& lefts, const Reader<1>& rights, u32 stage) {
+template <class Lefts>
+INLINE inline void multiply_stage(Sums& sums, const Lefts& lefts, const Reader<1>& rights, u32 stage, int columns_inside) {
     // The k-steps whose left operands are in registers together: those of a partial sum, or two that share a folded scale.
     constexpr int steps = !Config::quantized ? 1 : scales_partial_sums ? scale_steps : 2;
     UNROLL
@@ -107,6 +80,8 @@ template <class Lefts> INLINE inline void multiply_stage(Sums& sums, const Lefts
         }
         UNROLL
         for (int column = 0; column < warp_columns; column += 16) {
+            // Besides skipping padding, this branch keeps ptxas from holding all the partial sums at once, which spills.
+            if (scales_partial_sums && column > 0 && column >= columns_inside) break;
             float partial[fragments][8] = {};
             UNROLL
             for (int step = 0; step < steps; ++step) {
@@ -128,8 +103,8 @@ template <class Lefts> INLINE inline void multiply_stage(Sums& sums, const Lefts
 }
 
 template <Pieces Kind, class Left, class Lefts>
-INLINE inline void mainloop(Sums& sums, Left& left, StageCopier<1>& right, Lefts& lefts, int terms, int first_column) {
-    constexpr u32 stage_bytes = Left::bytes + StageCopier<1>::bytes;
+INLINE inline void mainloop(Sums& sums, Left& left, Right& right, Lefts& lefts, int terms, int first_column) {
+    constexpr u32 stage_bytes = Left::bytes + Right::bytes;
     static_assert(stages * stage_bytes == Config::shared_bytes);
     const int stage_count = ceil_div(terms, 64);
     const u32 base = shared_base();
@@ -153,8 +128,8 @@ INLINE inline void mainloop(Sums& sums, Left& left, StageCopier<1>& right, Lefts
         wait_for_groups<stages - 2>();
         __syncthreads();
         copy_stage(stage + stages - 1);
-        lefts.start_stage();
-        multiply_stage(sums, lefts, rights, reading);
+        lefts.start_stage(stage);
+        multiply_stage(sums, lefts, rights, reading, right.of.size[1] - first_column);
         reading = next(reading);
     }
 }
@@ -164,8 +139,8 @@ template <class Left, class Lefts>
 INLINE inline void multiply_tile(Sums& sums, const Params& params, const Tile& tile, int first_row, int first_column) {
     const int terms = job_terms(params, tile);
     if (terms == 0) return;
-    Left left(params, tile);
-    StageCopier<1> right(params, tile);
+    Left left(params, tile, threadIdx.x);
+    Right right(params, tile, threadIdx.x);
     Lefts lefts(params, tile, first_row);
     if (left.has_whole_pieces(terms) && right.has_whole_pieces(terms)) {
         mainloop<Pieces::whole>(sums, left, right, lefts, terms, first_column);
@@ -185,9 +160,9 @@ extern "C" __global__ void __launch_bounds__(Config::threads, Config::blocks_per
 
     Sums sums = {};
     if constexpr (Config::quantized) {
-        multiply_tile<CodeStageCopier, Widener<fragments>>(sums, params, tile, first_row, first_column);
+        multiply_tile<CodeCopier<Config::threads>, Widener<fragments>>(sums, params, tile, first_row, first_column);
     } else {
-        multiply_tile<StageCopier<0>, PlainFragments>(sums, params, tile, first_row, first_column);
+        multiply_tile<Copier<0, Config::threads>, PlainFragments>(sums, params, tile, first_row, first_column);
     }
     finish_fragments(params, tile, sums, first_row, fragment_spacing, first_column, [](auto& rows) INLINE { rows.store(); });
 }

@@ -13,6 +13,9 @@ inline const u8* advanced(const u8* base, u32 count, u32 bytes) {
     return base;
 }
 
+// Whether a tile has pieces of 16 bytes that cross the edge of a matrix, which take slower copies.
+enum class Pieces { whole, ragged };
+
 template <int Which, int Threads> struct Copier : Side<Which> {
     using Side<Which>::tile, Side<Which>::outputs, Side<Which>::k_major, Side<Which>::aligned, Side<Which>::blocked;
     using Side<Which>::gathered;
@@ -29,6 +32,8 @@ template <int Which, int Threads> struct Copier : Side<Which> {
     // This thread's first piece of each chunk, in block 0 and at k = 0.
     const u8* corners[chunks];
     u32 gathered_rows[gathered ? passes : 1];
+    // The step of the next stage, which is fetched a stage ahead of its copies.
+    Step step;
 
     INLINE Copier(const Params& params, const Tile& of, int thread) : params(params), of(of) {
         group = k_major ? thread % 8 : thread / group_threads;
@@ -43,6 +48,7 @@ template <int Which, int Threads> struct Copier : Side<Which> {
         for (int pass = 0; gathered && aligned && pass < passes; ++pass) {
             gathered_rows[pass] = row_to_read(member + pass * group_threads);
         }
+        step = fetch(0);
     }
 
     // Whether every piece is all inside the matrix or all outside.
@@ -50,13 +56,24 @@ template <int Which, int Threads> struct Copier : Side<Which> {
         return aligned && Config::depth % 8 == 0 && (k_major ? terms : min(of.size[Which], outputs)) % 8 == 0;
     }
 
+    // Stages must come in order.
+    template <Pieces Kind> INLINE void copy_stage(int stage, int terms, u32 to) {
+        if constexpr (Kind == Pieces::whole) {
+            copy_whole(stage, terms, to);
+        } else {
+            copy_any(stage, to);
+        }
+        step = fetch(stage + 1);
+    }
+
+  private:
     // The step that this thread needs for a stage.
     INLINE Step fetch(int stage) const {
         return load_step(params, min(of.job.first_step + position(stage) / padded_depth, of.job.end_step - 1));
     }
 
     // For a tile of whole pieces. It takes an addition and a comparison for each.
-    INLINE void copy_whole(const Step& step, int stage, int terms, u32 to) const {
+    INLINE void copy_whole(int stage, int terms, u32 to) const {
         const int index = step.index[Which];
         const int k = of.factor_k<Which>(index) + position(stage) % padded_depth;
         const int terms_left = terms - position(stage);
@@ -91,7 +108,7 @@ template <int Which, int Threads> struct Copier : Side<Which> {
     }
 
     // For any tile, and any strides.
-    INLINE void copy_any(const Step& step, int stage, u32 to) const {
+    INLINE void copy_any(int stage, u32 to) const {
         const int index = step.index[Which];
         const int k = position(stage) % padded_depth;
         const bool has_step = position(stage) / padded_depth < of.steps();
@@ -119,7 +136,6 @@ template <int Which, int Threads> struct Copier : Side<Which> {
         }
     }
 
-  private:
     const Operand<const Element>& factor() const { return params.factors[Which]; }
 
     u32 position(int stage) const { return 64 * stage + 8 * group; }

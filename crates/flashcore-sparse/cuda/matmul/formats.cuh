@@ -1,6 +1,6 @@
 // The formats of quantized weights and of their scales. Each decodes exactly, and a NaN stays NaN.
 //
-// A further format of weights is one more `Codes`, and a further format of scales is one more `widen`.
+// A further format of weights is one more `Codes`, and a further format of scales is one more `widen_scale`.
 #pragma once
 #include "flashcore/float8.cuh"
 
@@ -14,9 +14,16 @@ struct e8m0 {
     u8 bits;
 };
 
-inline float widen(e8m0 scale) {
+// The value of a scale whose bits fill the low end of a register.
+template <class Scale> float widen_scale(u32 bits);
+
+template <> inline float widen_scale<f32>(u32 bits) { return __uint_as_float(bits); }
+
+template <> inline float widen_scale<e4m3>(u32 bits) { return unpack<f16>(widen_four<f16, e4m3>(bits).x).x; }
+
+template <> inline float widen_scale<e8m0>(u32 bits) {
     constexpr u32 least_scale = 1 << 22;
-    const float power = __uint_as_float(max(u32(scale.bits) << 23, least_scale));
+    const float power = __uint_as_float(max(bits << 23, least_scale));
     // The byte 255 has become infinity, and this turns that alone into NaN.
     return fmaf(power, 0.0f, power);
 }

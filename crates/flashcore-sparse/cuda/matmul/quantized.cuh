@@ -44,6 +44,34 @@ inline i64 scale_offset(const Params& params, int plane, u32 k) {
     return Side<0>::blocked ? plane * params.scales.plane_stride : k / Config::scale_depth * params.scales.column_stride;
 }
 
+// A scale on its way from memory. Held as a byte, the compiler would wait for it at once, to pack it beside others.
+struct LoadedScale {
+    u32 bits;
+
+    float value() const { return widen_scale<Scale>(bits); }
+};
+
+// Neighbouring scales are wanted a little later, so their sector stays in L1.
+inline LoadedScale load_scale(const Scale* from) {
+    u32 bits;
+    if constexpr (sizeof(Scale) == 1) {
+        asm volatile("ld.global.L2::128B.u8 %0, [%1];" : "=r"(bits) : "l"(from) : "memory");
+    } else {
+        asm volatile("ld.global.L2::128B.b32 %0, [%1];" : "=r"(bits) : "l"(from) : "memory");
+    }
+    return {bits};
+}
+
+// Keeps a value in a register. The compiler would otherwise work it out again in each turn of a mainloop.
+template <class T> inline T kept(T value) {
+    if constexpr (sizeof(T) == 8) {
+        asm volatile("" : "+l"(value));
+    } else {
+        asm volatile("" : "+r"(value));
+    }
+    return value;
+}
+
 // An element of side 0, for the kernels that work in f32. It has the scale 1 unless it is quantized.
 struct ScaledValue {
     float value, scale;
@@ -54,15 +82,16 @@ inline ScaledValue load_left(const Params& params, const Tile& tile, int plane, 
         const u32 pair = Codes<Code>::widen_pair<f16>(*code_address(params, tile.batch, plane, row, k), 0);
         const bool is_second = (Side<0>::k_major ? k : row) % codes_per_byte;
         const float2 values = unpack<f16>(pair);
-        return {is_second ? values.y : values.x, widen(scales_of_row(params, tile, row)[scale_offset(params, plane, k)])};
+        const LoadedScale scale = load_scale(scales_of_row(params, tile, row) + scale_offset(params, plane, k));
+        return {is_second ? values.y : values.x, scale.value()};
     } else {
         return {widen(*params.factors[0].at(tile.batch, plane, row, k)), 1.0f};
     }
 }
 
 // Two scales as the pair by which widened codes are multiplied.
-inline u32 pack_for_folding(Scale first, Scale second) {
-    return pack<Element>(widen(first) * (1.0f / folding_headroom), widen(second) * (1.0f / folding_headroom));
+inline u32 pack_for_folding(LoadedScale first, LoadedScale second) {
+    return pack<Element>(first.value() * (1.0f / folding_headroom), second.value() * (1.0f / folding_headroom));
 }
 
 // Adds `Count` registers of a fragment of partial sums to the totals. Each of a thread's two rows has its own scale.

@@ -2,12 +2,16 @@
 // checkpoint has them, so each thread picks out the pairs of codes that its registers stand for.
 //
 // The scales do not pass through shared memory, since neither TMA nor cp.async can copy their short, unaligned rows. Each
-// lane loads two of them for each fragment, a stage ahead, and shuffles take them to the threads that need them.
+// lane loads two of them for each fragment, well ahead, and shuffles take them to the threads that need them.
 #pragma once
 #include "matmul/code_stage.cuh"
 
 // The k-steps of 16, within a stage, over which a line's scale stays the same.
 constexpr int scale_steps = Config::scale_span < 64 ? ceil_div(Config::scale_span, 16) : 4;
+
+// The stages that one load of scales serves. The four lanes of a quad have a line's next four scales, or where each k has
+// its own, the warp's lanes have a stage's 64.
+constexpr int scale_stages = scaling == Scaling::folded_by_k ? 1 : scale_steps;
 
 // Two neighbouring codes, in the low bits.
 inline u32 load_code_pair(u32 address) {
@@ -32,40 +36,43 @@ template <int Fragments> class Widener {
   public:
     static constexpr int fragment_spacing = Config::tile_rows / Fragments;
 
+    // The job must have terms.
     INLINE Widener(const Params& params, const Tile& tile, int first_line) : params(params), tile(tile) {
         constexpr int outputs = Side<0>::outputs;
         const u32 within_quad = lane_index() % 4;
-        terms = job_terms(params, tile);
-        next_term = scaling == Scaling::folded_by_k ? 2 * lane_index() : 16 * (within_quad * scale_steps % 4);
+        last_term = kept(job_terms(params, tile) - 1);
+        next_term = scaling == Scaling::folded_by_k ? 2 * lane_index() : 16 * scale_steps * within_quad;
         UNROLL
         for (int fragment = 0; fragment < Fragments; ++fragment) {
             const int first = first_line + fragment * fragment_spacing;
             const u32 line = first + row_in_fragment(0);
             if constexpr (Side<0>::k_major) {
-                lane_offsets[fragment] = swizzled_codes(line * code_row_bytes + (loads_words ? 0 : 2 * within_quad));
+                lane_offsets[fragment] = kept(swizzled_codes(line * code_row_bytes + (loads_words ? 0 : 2 * within_quad)));
             } else {
                 const u32 row = line / 64 * 64 + 2 * within_quad;
-                lane_offsets[fragment] = swizzled_codes(row * code_row_bytes + line % 64 / codes_per_byte);
+                lane_offsets[fragment] = kept(swizzled_codes(row * code_row_bytes + line % 64 / codes_per_byte));
             }
             UNROLL
             for (int half = 0; half < 2; ++half) {
                 const int own = first + (scaling == Scaling::folded_by_k ? 0 : row_in_fragment(half));
                 const int inside = min(own % outputs, tile.size[0] - 1) + own / outputs * params.outer[0];
-                scale_rows[fragment][half] = scales_of_row(params, tile, tile.factor_row<0>() + inside);
+                scale_rows[fragment][half] = kept(scales_of_row(params, tile, tile.factor_row<0>() + inside));
             }
         }
         prefetch_scales();
     }
 
     // Comes before the first use of each stage.
-    INLINE void start_stage() {
+    INLINE void start_stage(u32 stage) {
+        first_scale = stage % scale_stages * (4 / scale_steps);
+        if (first_scale != 0) return;
         UNROLL
         for (int fragment = 0; fragment < Fragments; ++fragment) {
             const auto& [first, second] = prefetched[fragment];
             if constexpr (folds_scales) {
                 folded[fragment] = pack_for_folding(first, second);
             } else {
-                unfolded[fragment] = {widen(first), widen(second)};
+                unfolded[fragment] = {first.value(), second.value()};
             }
         }
         prefetch_scales();
@@ -104,32 +111,31 @@ template <int Fragments> class Widener {
 
     const Params& params;
     const Tile& tile;
-    // The job's terms, and the one whose scales this lane loads next.
-    int terms, next_term;
+    // The job's last term, the one whose scales this lane loads next, and the lane of a quad that has this stage's first.
+    int last_term, next_term, first_scale;
     u32 lane_offsets[Fragments];
     const Scale* scale_rows[Fragments][2];
-    Scale prefetched[Fragments][2];
-    u32 folded[Fragments];
-    float2 unfolded[Fragments];
+    LoadedScale prefetched[Fragments][2];
+    u32 folded[Fragments] = {};
+    float2 unfolded[Fragments] = {};
 
-    // Each lane of a quad holds the scales of another part of the stage.
-    template <class T> INLINE static T from_quad(T own, int step) {
-        return scale_steps == 4 ? own : __shfl_sync(all_lanes, own, step / scale_steps, 4);
+    template <class T> INLINE T from_quad(T own, int step) const {
+        return __shfl_sync(all_lanes, own, first_scale + step / scale_steps, 4);
     }
 
-    // Past the job's end the codes are zeros, and the scale is any finite one.
+    // Past the job's end the codes are zeros, and they take their line's last scale.
     INLINE void prefetch_scales() {
         UNROLL
         for (int half = 0; half < 2; ++half) {
-            const int term = next_term + (scaling == Scaling::folded_by_k ? half : 0);
-            const auto [plane, k] = terms > 0 ? place_of_term(params, tile, term) : PlaceOfTerm{};
+            const int term = min(next_term + (scaling == Scaling::folded_by_k ? half : 0), last_term);
+            const auto [plane, k] = place_of_term(params, tile, term);
             const i64 offset = scale_offset(params, plane, k);
             UNROLL
             for (int fragment = 0; fragment < Fragments; ++fragment) {
-                prefetched[fragment][half] = term < terms ? scale_rows[fragment][half][offset] : Scale{};
+                prefetched[fragment][half] = load_scale(scale_rows[fragment][half] + offset);
             }
         }
-        next_term += 64;
+        next_term += 64 * scale_stages;
     }
 
     // Register `2 * k_half + half` holds a pair of k from that half of the step, for that one of the thread's two rows.

@@ -53,27 +53,12 @@ struct Gatherer {
     int unpublished = 0;
 
     INLINE void produce(const Tile& tile, int thread) {
-        const Copier<token_side, 32 * warps> tokens(all.common, tile, thread);
-        const int stages = stage_count(tile);
-        NO_UNROLL
-        for (int stage = 0; stage < stages; ++stage) {
-            const u32 base = shared_base() + at.stage * stage_bytes;
-            pipeline.wait_empty(at);
-            if (uniform(thread) == 0 && elect_one()) {
-                pipeline.full(at).arrive_expecting(Boxes<weight_side>::loaded_bytes(false));
-                Boxes<weight_side>::load(all, tile, base, pipeline.full(at), 0, 64 * stage, false);
-            }
-            if (tokens.has_whole_pieces(tile.inner)) {
-                tokens.copy_whole({}, stage, tile.inner, base + Boxes<token_side>::at);
-            } else {
-                tokens.copy_any({}, stage, base + Boxes<token_side>::at);
-            }
-            commit_copies();
-            at.advance();
-            if (++unpublished > lag) {
-                wait_for_groups<lag>();
-                publish();
-            }
+        Tokens tokens(all.common, tile, thread);
+        const bool loads_weights = uniform(thread) == 0;
+        if (tokens.has_whole_pieces(tile.inner)) {
+            fill_stages<Pieces::whole>(tile, tokens, loads_weights);
+        } else {
+            fill_stages<Pieces::ragged>(tile, tokens, loads_weights);
         }
     }
 
@@ -84,6 +69,28 @@ struct Gatherer {
     }
 
   private:
+    using Tokens = Copier<token_side, 32 * warps>;
+
+    template <Pieces Kind> INLINE void fill_stages(const Tile& tile, Tokens& tokens, bool loads_weights) {
+        const int stages = stage_count(tile);
+        NO_UNROLL
+        for (int stage = 0; stage < stages; ++stage) {
+            const u32 base = shared_base() + at.stage * stage_bytes;
+            pipeline.wait_empty(at);
+            if (loads_weights && elect_one()) {
+                pipeline.full(at).arrive_expecting(Boxes<weight_side>::loaded_bytes(false));
+                Boxes<weight_side>::load(all, tile, base, pipeline.full(at), 0, 64 * stage, false);
+            }
+            tokens.copy_stage<Kind>(stage, tile.inner, base + Boxes<token_side>::at);
+            commit_copies();
+            at.advance();
+            if (++unpublished > lag) {
+                wait_for_groups<lag>();
+                publish();
+            }
+        }
+    }
+
     INLINE void publish() {
         fence_async_proxy();
         __syncwarp();

@@ -15,6 +15,8 @@ INLINE inline void widening_mainloop(float (&sums)[Fragments][Count], const Para
     constexpr int fragment_groups = 4 / group_steps;
     constexpr int groups = Fragments * fragment_groups;
 
+    const int stages = kept(stage_count(tile));
+    if (stages == 0) return;
     Widener<Fragments> weights(params, tile, first_line);
     u32 widened[2][group_steps][4] = {};
     float partial[Count] = {};
@@ -33,13 +35,12 @@ INLINE inline void widening_mainloop(float (&sums)[Fragments][Count], const Para
         pipeline.release(in_use);
     };
 
-    const int stages = stage_count(tile);
     pin_all(sums);
     NO_UNROLL
     for (int stage = 0; stage < stages; ++stage) {
         const u32 base = shared_base() + at.stage * stage_bytes;
         const auto right = Boxes<1>::describe_stage(base, 0);
-        weights.start_stage();
+        weights.start_stage(stage);
         pipeline.wait_full(at);
         UNROLL
         for (int group = 0; group < groups; ++group) {
@@ -51,6 +52,8 @@ INLINE inline void widening_mainloop(float (&sums)[Fragments][Count], const Para
             const bool starts_partial = scales_partial_sums && first_step % scale_steps == 0;
             if (starts_partial) {
                 const float2 scales = weights.scales_of_sums(fragment, first_step);
+                // Its branch keeps ptxas from hoisting the wait for the last group above the widening.
+                pipeline.wait_full(at);  // Spare wait: the stage is already full.
                 finish_partial((group + groups - 1) % groups / fragment_groups);
                 partial_scales = scales;
             }
@@ -76,5 +79,5 @@ INLINE inline void widening_mainloop(float (&sums)[Fragments][Count], const Para
     }
     pin(widened[1]);
     pin_all(sums);
-    if (stages > 0) release();
+    release();
 }

@@ -18,7 +18,7 @@ const PIECE_BITS: usize = 128;
 const LEAST_PIECE_BITS: usize = 32;
 /// A lane has at most this many bits and pieces of a fragment's two rows on their way, and this many values of a token.
 const BITS_IN_FLIGHT: usize = 512;
-const MOST_ROUNDS: usize = 8;
+const MOST_ROUNDS: usize = 4;
 const MOST_TOKEN_TERMS: usize = 64;
 /// The lanes that share a row.
 const QUAD: usize = 4;

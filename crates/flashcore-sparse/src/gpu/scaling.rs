@@ -11,8 +11,10 @@ const MMA_SIDE: usize = 16;
 const LONGEST_SPAN: usize = 128;
 /// A partial sum ends with its stage.
 const LONGEST_PARTIAL_SUM: usize = 64;
-/// For the four registers of a fragment, with their loads and scales, as the machine code has them.
-const WIDENING_INSTRUCTIONS: usize = 32;
+/// For the four registers of a fragment, with their share of the loads, scales and copies, as the machine code has them.
+const WIDENING_INSTRUCTIONS: usize = 42;
+/// What those registers take more if each has its own scales: shuffles and a transposition.
+const SCALE_SHUFFLE_INSTRUCTIONS: usize = 10;
 
 /// `quantized.cuh` describes these, and numbers them alike.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -32,7 +34,8 @@ impl Scaling {
             Self::PartialSums => {
                 WIDENING_INSTRUCTIONS + columns / 2 * MMA_SIDE / scale_span(product).min(LONGEST_PARTIAL_SUM)
             }
-            Self::FoldedByLine | Self::FoldedByK => WIDENING_INSTRUCTIONS,
+            Self::FoldedByLine => WIDENING_INSTRUCTIONS,
+            Self::FoldedByK => WIDENING_INSTRUCTIONS + SCALE_SHUFFLE_INSTRUCTIONS,
         }
     }
 

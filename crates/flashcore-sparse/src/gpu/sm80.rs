@@ -27,9 +27,10 @@ const SHAPES: [Shape; 8] = [
     Shape { tile: [64, 64], warps: [2, 2] },
     Shape { tile: [64, 16], warps: [4, 1] },
 ];
-/// Those for quantized weights. Wide, flat warps widen each weight the fewest times.
+/// Those for quantized weights. Wide, flat warps widen each weight the fewest times, and 96 columns are the most
+/// that their registers hold.
 const QUANTIZED_SHAPES: [Shape; 9] = [
-    Shape { tile: [128, 128], warps: [4, 1] },
+    Shape { tile: [128, 96], warps: [4, 1] },
     Shape { tile: [128, 64], warps: [4, 1] },
     Shape { tile: [128, 32], warps: [4, 1] },
     Shape { tile: [128, 16], warps: [4, 1] },
@@ -54,8 +55,11 @@ pub(super) fn variants(request: &Request) -> Vec<Variant> {
     let (shapes, gate_side) = if product.quantized().is_some() { (&QUANTIZED_SHAPES[..], 0) } else { (&SHAPES[..], 1) };
     // A warp reads 16 gates at a time, and a tile of codes that lie across the lines starts at a whole piece of 16 bytes.
     let least_lines = product.quantized().map_or(0, |(_, format)| 128 / format.codes.bits());
+    // Activations that lie across k are copied in chunks of 64 lines.
+    let has_any_width = product.quantized().is_some_and(|(side, _)| product.sides[1 - side].k_major);
     let has_room = |shape: &Shape| {
-        shape.tile[0] >= least_lines && (!product.is_gated() || shape.tile[gate_side] / shape.warps[gate_side] >= 32)
+        let has_gates = !product.is_gated() || shape.tile[gate_side] / shape.warps[gate_side] >= 32;
+        has_gates && shape.tile[0] >= least_lines && (has_any_width || shape.tile[1].is_power_of_two())
     };
     let shapes: Vec<Shape> = shapes.iter().copied().filter(has_room).collect();
     let oriented = orientations(product, &shapes, |shape| shape.tile);
@@ -73,11 +77,11 @@ fn variant(request: &Request, product: Product, Shape { tile, warps }: Shape) ->
     // A second block hides the first one's barriers and its epilogue. Narrow tiles of codes are mostly widening, which
     // takes more warps to keep busy.
     let most_blocks = match threads {
-        ..=128 if is_quantized && tile[1] <= 32 => 4,
+        ..=128 if is_quantized && tile[1] <= 32 => 3,
         ..=128 => 2,
         _ => 1,
     };
-    let blocks_per_sm = [4, 2, 1].into_iter().find(|&blocks| blocks <= most_blocks && stages_for(blocks) >= 2)?;
+    let blocks_per_sm = (1..=most_blocks).rev().find(|&blocks| stages_for(blocks) >= 2)?;
     let stages = stages_for(blocks_per_sm);
     tiling.blocks_per_sm = blocks_per_sm;
 

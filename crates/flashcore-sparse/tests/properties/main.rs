@@ -128,5 +128,6 @@ fn hoppers_own_kernels_match_the_reference() {
         Choices { sizes: &[40, 136, 264], blocks: &[[16, 16], [32, 32], [16, 32], [32, 16]], ..Choices::ALL };
     check_plain_kernel(&hopper, "_row_window", 4, &short_blocks);
     check_plain_kernel(&hopper, "_pingpong", 3, &Choices { sizes: &[137, 264, 520], ..Choices::ALL });
+    check_kernel(&hopper, "_multicast_2x1", 3, |seed| Box::new(grouped::Scenario::draw(&mut Rng::with_seed(seed))));
     check_kernel(&hopper, "sm90_grouped_1", 4, |seed| Box::new(grouped::Scenario::draw(&mut Rng::with_seed(seed))));
 }
