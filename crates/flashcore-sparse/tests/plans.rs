@@ -9,10 +9,13 @@ use flashcore_runtime::sample::{normal, stride};
 use flashcore_runtime::testing::run;
 use flashcore_runtime::{DType, Device, Hardware, Operation, Scope, Tensor};
 use flashcore_sparse::reference::Accuracy;
-use flashcore_sparse::{BsrMatrix, Call, GroupedInputs, MatmulInputs, Options, sample};
+use flashcore_sparse::{BsrMatrix, Call, GroupedInputs, MatmulInputs, Options, QuantizedView, sample};
 
 const H100: Hardware =
     Hardware::Gpu(Specs { target: Target::HOPPER, multiprocessors: 132, shared_bytes: 227 << 10, l2_bytes: 50 << 20 });
+
+const A100: Hardware =
+    Hardware::Gpu(Specs { target: Target(80), multiprocessors: 108, shared_bytes: 163 << 10, l2_bytes: 40 << 20 });
 
 thread_local!(static HELD_BYTES: Cell<isize> = const { Cell::new(0) });
 
@@ -56,10 +59,10 @@ fn default_on_h100(inputs: MatmulInputs) -> String {
 fn default_for_blocks(
     size: usize,
     block: [usize; 2],
-    per_row: usize,
+    per_row: impl Fn(usize) -> usize,
     inputs: impl Fn(flashcore_sparse::BsrView) -> String,
 ) -> String {
-    let places = sample::matrix(1, block.map(|side| size.div_ceil(side)), [1, 1], DType::F16, |_| per_row).unwrap();
+    let places = sample::matrix(1, block.map(|side| size.div_ceil(side)), [1, 1], DType::F16, per_row).unwrap();
     let (starts, columns) = (places.pattern().row_starts(), places.pattern().columns());
     let pattern = flashcore_sparse::Pattern::new([size; 2], block, starts, columns).unwrap();
     inputs(flashcore_sparse::BsrView::new(&pattern, &zeros(&[columns.len(), block[0], block[1]])).unwrap())
@@ -68,7 +71,7 @@ fn default_for_blocks(
 #[test]
 fn the_flagship_gets_pingpong_consumers_and_they_are_right() {
     let b = zeros(&[8192, 8192]);
-    let kernel = default_for_blocks(8192, [512, 112], 16, |a| default_on_h100((a, &b).into()));
+    let kernel = default_for_blocks(8192, [512, 112], |_| 16, |a| default_on_h100((a, &b).into()));
     assert!(kernel.starts_with("sm90_matmul_") && kernel.ends_with("_pingpong"), "{kernel}");
 
     flashcore_emulator::install();
@@ -102,8 +105,62 @@ fn short_blocks_share_their_dense_tiles_and_few_tokens_get_gemv() {
         for (tokens, family) in [(4096, "sm90_matmul_row_window"), (8, "sm90_matmul_gemv"), (1, "sm90_matmul_gemv")] {
             let x = zeros(&[tokens, 4096]);
             let kernel =
-                default_for_blocks(4096, [side; 2], 800 / side, |w| default_on_h100((&x, w.transpose()).into()));
+                default_for_blocks(4096, [side; 2], |_| 800 / side, |w| default_on_h100((&x, w.transpose()).into()));
             assert!(kernel.starts_with(family), "{tokens} tokens and blocks of {side}: {kernel}");
+        }
+    }
+}
+
+/// Its 2,048 tiles are 15.5 waves, which leaves SMs idle at the end of a plain grid too.
+#[test]
+fn a_last_wave_that_is_not_full_does_not_rule_out_a_persistent_kernel() {
+    let b = zeros(&[8192, 8192]);
+    let kernel = default_for_blocks(
+        8192,
+        [128; 2],
+        |row| if row % 5 == 0 { 12 } else { 13 },
+        |a| default_on_h100((a, &b).into()),
+    );
+    assert!(kernel.ends_with("_persistent") || kernel.ends_with("_pingpong"), "{kernel}");
+}
+
+#[test]
+fn gathered_experts_with_many_tokens_multicast_their_weights() {
+    let cpu = Device::cpu();
+    let [x, experts] = [&[1024, 1024][..], &[8, 4096, 1024]].map(zeros);
+    let [offsets, rows] = [8, 32768].map(|length| Tensor::zeros(&cpu, DType::I32, &[length]).unwrap());
+    let inputs = GroupedInputs::new(&x, experts.view().transpose(1, 2).unwrap(), &offsets).gather(&rows);
+    let call = Call::grouped(&cpu, &Options::default(), &inputs).unwrap();
+    let kernel = call.problem.ranked(H100, Scope::Defaults).unwrap().remove(0).name;
+    assert!(kernel.contains("_multicast_2x1"), "{kernel}");
+}
+
+#[test]
+fn quantized_experts_reach_the_tensor_cores_in_both_directions() {
+    const SIZE: usize = 2880;
+    let cpu = Device::cpu();
+    let offsets = Tensor::zeros(&cpu, DType::I32, &[4]).unwrap();
+    let formats = [
+        (DType::E4M3, DType::F32, [128, 128]),
+        (DType::E2M1x2, DType::E8M0, [1, 32]),
+        (DType::E2M1x2, DType::E4M3, [1, 16]),
+    ];
+    for (code_type, scale_type, block) in formats {
+        let row_bytes = if code_type == DType::E4M3 { SIZE } else { SIZE / 2 };
+        let codes = Tensor::zeros(&cpu, code_type, &[4, SIZE, row_bytes]).unwrap();
+        let scales = Tensor::zeros(&cpu, scale_type, &[4, SIZE.div_ceil(block[0]), SIZE.div_ceil(block[1])]).unwrap();
+        let stored = QuantizedView::new(&codes, &scales, block);
+        for (tokens, weights, is_gemv) in
+            [(4, stored.transpose(), true), (512, stored.transpose(), false), (512, stored, false)]
+        {
+            let x = Tensor::zeros(&cpu, DType::BF16, &[tokens, SIZE]).unwrap();
+            let call = Call::grouped(&cpu, &Options::default(), &GroupedInputs::new(&x, weights, &offsets)).unwrap();
+            for (hardware, family) in [(H100, "sm90_grouped"), (A100, "sm80_grouped")] {
+                let kernel = call.problem.ranked(hardware, Scope::Defaults).unwrap().remove(0).name;
+                let is_expected =
+                    kernel.starts_with(family) && kernel.contains("_gemv") == is_gemv && !kernel.contains("_csr");
+                assert!(is_expected, "{kernel} for {tokens} tokens and {code_type} by {scale_type}");
+            }
         }
     }
 }

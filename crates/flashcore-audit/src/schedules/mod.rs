@@ -31,6 +31,8 @@ const LEAST: Least = Least { mean: 0.97, worst: 0.90, balance: 0.93, useful: 0.0
 /// The backward pass is held against one that never waits for a semaphore. Scattered blocks make it wait most.
 const LEAST_BACKWARD: Least = Least { mean: 0.92, worst: 0.75, ..LEAST };
 const LEAST_BACKWARD_MASKED: Least = Least { mean: 0.78, worst: 0.65, ..LEAST };
+/// Empty block rows still store their zeros, which takes an SM's time and counts as no work.
+const LEAST_SPARSE: Least = Least { balance: 0.91, useful: 0.88, ..LEAST };
 const FEWEST_SHAPES: usize = 1000;
 
 /// The shapes of one kind of work.
@@ -114,7 +116,7 @@ pub fn audit(device: &Device, filter: &str) -> Result<()> {
     }
     let name = "skewed sparse rows";
     if is_wanted(name) {
-        sweeps.push(Sweep { name, shapes: sparse::sweep(specs)?, least: LEAST });
+        sweeps.push(Sweep { name, shapes: sparse::sweep(specs)?, least: LEAST_SPARSE });
     }
     ensure!(!sweeps.is_empty(), "no sweep's name holds {filter:?}");
 

@@ -5,7 +5,7 @@ use flashcore_api::{BsrView, DType, Device, MatmulInputs, Pattern, Tensor, View}
 use flashcore_runtime::cuda::Specs;
 use flashcore_sparse::{Call, Options, TileAssignment, sample};
 
-use super::balance::{Balance, busiest_longest_first};
+use super::balance::{Balance, Perfect, busiest_longest_first};
 
 /// Rows and columns: square, a transformer's two MLP matrices, and odd.
 const SHAPES: [[usize; 2]; 4] = [[8192, 8192], [14336, 4096], [4096, 14336], [3000, 5000]];
@@ -15,6 +15,8 @@ const WIDTHS: [usize; 5] = [4, 72, 512, 2100, 8192];
 const DENSITIES: [f64; 3] = [0.02, 0.1, 0.3];
 /// No value is read, so lines overlap at the least distance that TMA can address.
 const LINE_STRIDE: usize = 8;
+/// A wave is one tile of 128 × 128 × 1,024 for each SM, whichever tiles the kernel has.
+const FULL_TILE_WORK: f64 = 128.0 * 128.0 * 1024.0;
 
 /// A way for rows to differ: each one's weight, from its rank among them as a share, and how many there are.
 type Skew = (&'static str, fn(f64, f64) -> f64);
@@ -37,13 +39,30 @@ fn pattern(shape: [usize; 2], block: [usize; 2], density: f64, (_, weight): Skew
     Ok(Pattern::new(shape, block, places.pattern().row_starts(), places.pattern().columns())?)
 }
 
+/// Those inside the matrix.
+fn stored_elements(pattern: &Pattern) -> usize {
+    let inside = |place: [usize; 2], axis: usize| {
+        let side = pattern.block()[axis];
+        side.min(pattern.shape()[axis] - place[axis] * side)
+    };
+    pattern.blocks().map(|place| inside(place, 0) * inside(place, 1)).sum()
+}
+
 fn overlapping<'a>(memory: &'a Tensor, shape: &[usize]) -> Result<View<'a>> {
     let mut strides = vec![LINE_STRIDE; shape.len()];
     strides[shape.len() - 1] = 1;
     Ok(memory.view().with_strides(shape, &strides)?)
 }
 
-fn weigh(name: String, assignment: TileAssignment) -> Balance {
+/// `useful_work` is the product's multiply-adds: its stored elements times the width of its dense factor.
+fn weigh(name: String, assignment: TileAssignment, useful_work: f64) -> Balance {
+    let sms = assignment.work_of_sms.len() as f64;
+    let busiest_sm = assignment.work_of_sms.iter().copied().fold(0.0, f64::max);
+    let perfect = Perfect {
+        waves: useful_work / sms / FULL_TILE_WORK,
+        balance: assignment.work_of_sms.iter().sum::<f64>() / sms / busiest_sm,
+        useful: useful_work / sms / busiest_sm,
+    };
     let cycles = Vec::from_iter(assignment.units.iter().map(|&(_, cycles)| cycles.round() as u64));
     let mut loads = vec![0; assignment.workers];
     for (&(worker, _), cycles) in assignment.units.iter().zip(&cycles) {
@@ -54,7 +73,7 @@ fn weigh(name: String, assignment: TileAssignment) -> Balance {
         kernel: assignment.kernel,
         busiest: loads.into_iter().max().unwrap_or(0),
         ideal: busiest_longest_first(cycles, assignment.workers),
-        perfect: None,
+        perfect: Some(perfect),
         broken_rule: None,
     }
 }
@@ -77,7 +96,8 @@ pub(super) fn sweep(specs: Specs) -> Result<Vec<Balance>> {
                 ("spmm", MatmulInputs::new(sparse, overlapping(&memory, &[shape[1], width])?))
             };
             let name = format!("{form} {shape:?} by {width}, {density} of {block:?}, {}", skew.0);
-            balances.push(weigh(name, TileAssignment::of(&Call::new(&host, &options, &inputs)?.problem, specs)?));
+            let assignment = TileAssignment::of(&Call::new(&host, &options, &inputs)?.problem, specs)?;
+            balances.push(weigh(name, assignment, (stored_elements(&pattern) * width) as f64));
         }
     }
     Ok(balances)

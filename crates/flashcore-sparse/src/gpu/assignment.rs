@@ -4,7 +4,7 @@ use flashcore_runtime::Result;
 use flashcore_runtime::cuda::Specs;
 
 use super::candidates::ranked;
-use super::grid::assign_in_order;
+use super::grid::assign_units;
 use crate::problem::Problem;
 use crate::schedule::Schedule;
 
@@ -30,20 +30,8 @@ impl TileAssignment {
         let grid = estimate.grid(&specs);
         let workers = tiling.workers(&specs);
 
-        let mut units = Vec::from_iter((0..grid.units()).map(|unit| (0, estimate.unit_cycles(&grid, unit))));
-        if tiling.persistent {
-            let launched = workers.min(grid.units());
-            for worker in 0..launched {
-                for unit in grid.persistent_units(worker, launched) {
-                    units[unit].0 = worker;
-                }
-            }
-        } else {
-            let cycles = (0..grid.units()).map(|unit| estimate.unit_cycles(&grid, unit));
-            for (unit, (worker, _)) in units.iter_mut().zip(assign_in_order(cycles, workers)) {
-                unit.0 = worker;
-            }
-        }
+        let cycles = Vec::from_iter((0..grid.units()).map(|unit| estimate.unit_cycles(&grid, unit)));
+        let units = Vec::from_iter(assign_units(&cycles, workers, tiling.persistent).into_iter().zip(cycles));
 
         // A step of a row window multiplies a varying number of stored blocks, so it counts their mean.
         let blocks_of_a_step = schedule.step_count() as f64 / estimate.lengths.steps.max(1) as f64;
@@ -54,8 +42,7 @@ impl TileAssignment {
         for (unit, &(worker, _)) in units.iter().enumerate() {
             let steps = estimate.lengths.length(grid.job_of(unit));
             for rank in 0..tiling.cluster_blocks() {
-                let block = worker / tiling.units_per_block * tiling.cluster_blocks() + rank;
-                work_of_sms[block % specs.multiprocessors] += steps as f64 * step_work;
+                work_of_sms[tiling.sm_of(worker, rank, &specs)] += steps as f64 * step_work;
             }
         }
         Ok(Self { kernel: variant.name, workers, units, work_of_sms })

@@ -2,7 +2,7 @@
 
 use flashcore_runtime::cuda::Specs;
 
-use super::grid::{Grid, assign_in_order};
+use super::grid::{Grid, assign_units, persistent_units};
 use super::job_lengths::JobLengths;
 use super::tiling::Tiling;
 
@@ -24,6 +24,8 @@ const MIN_PART_DEPTH: usize = 512;
 /// The tile schedulers are followed through about this many units. With more waves than this they are taken to be even.
 const SIMULATED_UNITS: usize = 4096;
 const MOST_SIMULATED_WAVES: usize = 512;
+/// A persistent launch is balanced if its busiest worker has at most this many times the work of a plain grid's.
+const MOST_IMBALANCE: f64 = 1.04;
 /// The last panel's longest jobs start last, so that panel must have this many times their work for each worker.
 const LAST_PANEL_MARGIN: usize = 2;
 
@@ -68,6 +70,8 @@ pub(super) struct Estimate {
     step_cycles: f64,
     tile_cycles: f64,
     pub cost: f64,
+    /// False if its tiles would be shared out better by a plain grid.
+    pub is_balanced: bool,
 }
 
 impl Estimate {
@@ -83,7 +87,7 @@ impl Estimate {
         }
         let mut split = Self::new(Tiling { split_k_steps: Some(limit), ..tiling }, lengths.split(limit), specs, step);
         split.cost += SPLIT_K_OVERHEAD;
-        if split.cost < whole.cost { split } else { whole }
+        if (!split.is_balanced, split.cost) < (!whole.is_balanced, whole.cost) { split } else { whole }
     }
 
     fn new(tiling: Tiling, lengths: JobLengths, specs: &Specs, step: StepCost) -> Self {
@@ -99,20 +103,28 @@ impl Estimate {
             if step.hides_stores { [(storing - summing).max(0.0), 2.0 * storing] } else { [storing, 0.0] };
         let tile_cycles = (each_store + starting) / at_once;
 
-        let mut estimate = Self { tiling, lengths, step_cycles, tile_cycles, cost: 0.0 };
+        let mut estimate = Self { tiling, lengths, step_cycles, tile_cycles, cost: 0.0, is_balanced: true };
         let longest_steps = estimate.lengths.longest();
         if !estimate.lengths.is_even() {
             estimate.tiling.most_panels =
                 (estimate.steps_of_a_worker(specs) / longest_steps / LAST_PANEL_MARGIN).max(1);
         }
         let tiles = estimate.grid(specs).units() as f64 * tiling.cluster_blocks() as f64;
-        let typical = (tiles / specs.multiprocessors as f64).ceil() * (summing + tile_cycles);
+        let waves = tiles / specs.multiprocessors as f64;
+        // Only the device knows how full the last wave of an MoE is, so that counts as half empty.
+        let waves = if product.has_row_groups() { (waves + 0.5).max(1.0) } else { waves.ceil() };
+        let mut busiest_sm = waves * (summing + tile_cycles);
+        if !estimate.lengths.is_even() {
+            let imbalance;
+            (busiest_sm, imbalance) = estimate.simulate(specs).unwrap_or_else(|| {
+                let imbalance = estimate.sampled_imbalance(specs);
+                (busiest_sm * imbalance, imbalance)
+            });
+            estimate.is_balanced = imbalance <= MOST_IMBALANCE;
+        }
         // A unit that has its SM to itself cannot keep all of it busy.
         let longest = longest_steps as f64 * step_cycles * at_once.sqrt() + tile_cycles;
-        let mut computing = typical.max(longest) + last_store;
-        if tiling.persistent && !estimate.lengths.is_even() {
-            computing *= estimate.persistent_imbalance(specs);
-        }
+        let computing = busiest_sm.max(longest) + last_store;
         let reading = estimate.least_memory_bytes() / (MEMORY_BYTES_PER_CYCLE * specs.multiprocessors as f64);
         estimate.cost = computing + (1.0 - EXPOSED_SHARE) * (reading - computing).max(0.0);
         estimate
@@ -148,25 +160,44 @@ impl Estimate {
         bytes(side, product.sides[side].extent) * self.lengths.steps as f64
     }
 
-    /// How much longer the persistent tile scheduler's fixed order takes than the hardware's, which gives each unit of a
-    /// plain grid to the first free SM. Both lose the same to a last wave that is not full.
-    fn persistent_imbalance(&self, specs: &Specs) -> f64 {
+    /// Follows the tile scheduler through every unit, unless there are too many. It gives the cycles of the busiest SM, and
+    /// the busiest worker's over those in a plain grid. Both of those lose the same to a last wave that is not full.
+    fn simulate(&self, specs: &Specs) -> Option<(f64, f64)> {
+        let grid = self.grid(specs);
+        if grid.units() > SIMULATED_UNITS {
+            return None;
+        }
+        let workers = self.tiling.workers(specs);
+        let cycles = Vec::from_iter((0..grid.units()).map(|unit| self.unit_cycles(&grid, unit)));
+        let loads = |persistent: bool| {
+            let mut loads = vec![0.0; workers];
+            for (worker, cycles) in assign_units(&cycles, workers, persistent).into_iter().zip(&cycles) {
+                loads[worker] += cycles;
+            }
+            loads
+        };
+        let most = |loads: &[f64]| loads.iter().copied().fold(0.0, f64::max);
+        let own = loads(self.tiling.persistent);
+        let mut sm_loads = vec![0.0; specs.multiprocessors];
+        for (worker, load) in own.iter().enumerate() {
+            sm_loads[self.tiling.sm_of(worker, 0, specs)] += load;
+        }
+        Some((most(&sm_loads), if self.tiling.persistent { most(&own) / most(&loads(false)) } else { 1.0 }))
+    }
+
+    /// The same ratio for a launch of many waves, from a sample of the workers. A plain grid is then all but even.
+    fn sampled_imbalance(&self, specs: &Specs) -> f64 {
         let grid = self.grid(specs);
         let units = grid.units();
         let workers = self.tiling.workers(specs);
-        if units <= workers || units / workers > MOST_SIMULATED_WAVES {
+        if !self.tiling.persistent || units / workers > MOST_SIMULATED_WAVES {
             return 1.0;
         }
         let cycles = |unit: usize| self.unit_cycles(&grid, unit);
         let sampled = (0..workers).step_by(units.div_ceil(SIMULATED_UNITS)).chain([workers - 1]);
-        let persistent =
-            sampled.map(|worker| grid.persistent_units(worker, workers).map(cycles).sum()).fold(0.0, f64::max);
-        let plain = if units <= SIMULATED_UNITS {
-            assign_in_order((0..units).map(cycles), workers).map(|(_, end)| end).fold(0.0, f64::max)
-        } else {
-            let mean = self.lengths.steps as f64 / self.lengths.jobs() as f64 * self.step_cycles + self.tile_cycles;
-            (mean * units as f64 / workers as f64).max(cycles(0))
-        };
-        (persistent / plain).max(1.0)
+        let busiest =
+            sampled.map(|worker| persistent_units(worker, workers, units).map(cycles).sum()).fold(0.0, f64::max);
+        let mean = self.lengths.steps as f64 / self.lengths.jobs() as f64 * self.step_cycles + self.tile_cycles;
+        busiest / (mean * units as f64 / workers as f64).max(cycles(0))
     }
 }

@@ -75,27 +75,35 @@ impl Grid {
         }
     }
 
-    /// The units of one of a persistent launch's `workers`, which take each wave in the opposite order to the last.
-    pub fn persistent_units(&self, worker: usize, workers: usize) -> impl Iterator<Item = usize> {
-        let units = self.units();
-        let unit =
-            move |wave: usize| wave * workers + if wave.is_multiple_of(2) { worker } else { workers - 1 - worker };
-        (0..).map(unit).take_while(move |&unit| unit < units)
-    }
-
     pub fn blocks(&self, tiling: &Tiling, specs: &Specs) -> usize {
         let units = if tiling.persistent { self.units().min(tiling.workers(specs)) } else { self.units() };
         units.div_ceil(tiling.units_per_block) * tiling.cluster_blocks()
     }
 }
 
-/// Follows the hardware's scheduler of a plain grid, which gives each unit in turn to the first worker that is free.
-/// From each unit's cycles, it gives the unit's worker and the cycle at which it ends.
-pub(super) fn assign_in_order(cycles: impl Iterator<Item = f64>, workers: usize) -> impl Iterator<Item = (usize, f64)> {
+/// The units of one of a persistent launch's `workers`, which take each wave in the opposite order to the last.
+pub(super) fn persistent_units(worker: usize, workers: usize, units: usize) -> impl Iterator<Item = usize> {
+    let unit = move |wave: usize| wave * workers + if wave.is_multiple_of(2) { worker } else { workers - 1 - worker };
+    (0..).map(unit).take_while(move |&unit| unit < units)
+}
+
+/// The worker that gets each unit, from the units' cycles. In a plain grid the hardware gives each in turn to the first
+/// worker that is free.
+pub(super) fn assign_units(cycles: &[f64], workers: usize, persistent: bool) -> Vec<usize> {
+    let mut assigned = vec![0; cycles.len()];
+    if persistent {
+        for worker in 0..workers {
+            for unit in persistent_units(worker, workers, cycles.len()) {
+                assigned[unit] = worker;
+            }
+        }
+        return assigned;
+    }
     let mut free_at: BinaryHeap<_> = (0..workers).map(|worker| Reverse((0_u64, worker))).collect();
-    cycles.map(move |cycles| {
+    for (assigned, cycles) in assigned.iter_mut().zip(cycles) {
         let Reverse((end, worker)) = &mut *free_at.peek_mut().expect("a GPU has a worker");
         *end = end.saturating_add(cycles.ceil() as u64);
-        (*worker, *end as f64)
-    })
+        *assigned = *worker;
+    }
+    assigned
 }

@@ -127,6 +127,11 @@ impl Tiling {
         (specs.multiprocessors * self.blocks_per_sm * self.units_per_block / self.cluster_blocks()).max(1)
     }
 
+    /// The SM of one of a worker's blocks, if the first wave goes round the SMs in order.
+    pub fn sm_of(&self, worker: usize, cluster_rank: usize, specs: &Specs) -> usize {
+        (worker / self.units_per_block * self.cluster_blocks() + cluster_rank) % specs.multiprocessors
+    }
+
     /// Whether another tiling is bound to do better: its stores fill only parts of sectors, or it takes large blocks a
     /// warp at a time, without tensor cores.
     pub fn is_wasteful(&self) -> bool {

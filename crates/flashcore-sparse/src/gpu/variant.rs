@@ -66,7 +66,8 @@ impl Variant {
     /// For a kernel that takes [`Params`] alone, and has the schedule's jobs.
     pub fn new(name: String, estimate: Estimate, source: Source) -> Self {
         let source = Params::configure(source, &estimate.tiling);
-        Self { name, tier: Tier::Preferred, estimate, source, queue: queue_plain, windows: None }
+        let tier = if estimate.is_balanced { Tier::Preferred } else { Tier::Alternative };
+        Self { name, tier, estimate, source, queue: queue_plain, windows: None }
     }
 
     pub fn rank(&self) -> Rank {
