@@ -183,7 +183,7 @@ class _Transformable(torch.autograd.Function):
     generate_vmap_rule = True
     forward = staticmethod(lambda *fields: _operator(*fields))
     setup_context = staticmethod(_keep)
-    backward = staticmethod(_gradients)  # type: ignore[assignment]
+    backward = staticmethod(_gradients)
 
 
 def run(*fields: Any) -> tuple[Tensor, Tensor]:
