@@ -108,6 +108,7 @@ pub fn audit(shell: &Shell, arguments: &[OsString]) -> Result<()> {
     if !WITHOUT_YARDSTICKS.iter().any(|flag| arguments.contains(&flag.into())) {
         yardsticks::cutlass(shell)?;
         yardsticks::flash_attention_4(shell)?;
+        shell.set_var("FLASHCORE_FLASH_LINEAR_ATTENTION", yardsticks::flash_linear_attention(shell)?);
     }
     build(shell)?;
     let program = built_program("flashcore-audit")?;

@@ -29,6 +29,9 @@ const FLASH_ATTENTION_WHEELS: [&str; 9] = [
     "torch-c-dlpack-ext==0.1.5",
 ];
 const FLASH_ATTENTION_SCRIPT: &str = "crates/flashcore-audit/python/flash_attention_4.py";
+/// Triton comes with PyTorch.
+const FLASH_LINEAR_ATTENTION_WHEELS: [&str; 2] = ["fla-core==0.6.2", "einops==0.8.2"];
+const FLASH_LINEAR_ATTENTION_SCRIPT: &str = "crates/flashcore-audit/python/flash_linear_attention.py";
 
 #[derive(Debug)]
 struct CutlassBuild {
@@ -114,13 +117,23 @@ impl CutlassBuild {
     }
 }
 
-/// Leaves FlashAttention-4's machine code for some of the audit's cases in `target/flash-attention-4`.
-pub fn flash_attention_4(shell: &Shell) -> Result<PathBuf> {
-    let recipe = FLASH_ATTENTION_WHEELS.join(" ") + &shell.read_file(FLASH_ATTENTION_SCRIPT)?;
-    afresh(shell, "flash-attention-4", &recipe, |folder| {
+/// Installs a Python package, and runs the script that compiles its kernels into `target/NAME`.
+fn compile_package(shell: &Shell, name: &str, pinned: &[&str], script: &str) -> Result<PathBuf> {
+    let recipe = pinned.join(" ") + &shell.read_file(script)?;
+    afresh(shell, name, &recipe, |folder| {
         let python = python::venv(shell)?;
-        let packages = wheels(shell, "flash-attention-4-packages", &python, &FLASH_ATTENTION_WHEELS)?;
-        silently(cmd!(shell, "{python} {FLASH_ATTENTION_SCRIPT} {packages} {folder}"))?;
+        let packages = wheels(shell, &format!("{name}-packages"), &python, pinned)?;
+        silently(cmd!(shell, "{python} {script} {packages} {folder}"))?;
         Ok(())
     })
+}
+
+/// Leaves FlashAttention-4's machine code for some of the audit's cases in `target/flash-attention-4`.
+pub fn flash_attention_4(shell: &Shell) -> Result<PathBuf> {
+    compile_package(shell, "flash-attention-4", &FLASH_ATTENTION_WHEELS, FLASH_ATTENTION_SCRIPT)
+}
+
+/// Leaves Flash Linear Attention's machine code and traffic in `target/flash-linear-attention`.
+pub fn flash_linear_attention(shell: &Shell) -> Result<PathBuf> {
+    compile_package(shell, "flash-linear-attention", &FLASH_LINEAR_ATTENTION_WHEELS, FLASH_LINEAR_ATTENTION_SCRIPT)
 }

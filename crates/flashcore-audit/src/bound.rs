@@ -5,7 +5,7 @@
 
 use flashcore_runtime::compile::Target;
 
-use crate::pipes::{PARTITIONS, Pipe, tensor_work};
+use crate::pipes::{PARTITIONS, Pipe};
 use crate::roles::{Loop, PIPES, Role};
 
 const WARPGROUP_WARPS: usize = 4;
@@ -34,12 +34,14 @@ impl Bound {
     /// `loops` has the consumers' first. A kernel that streams an operand from device memory gives its bytes for each FLOP.
     pub fn of(loops: &[Loop], threads: usize, target: Target, streamed_bytes_per_flop: Option<f64>) -> Option<Self> {
         let block_warps = threads.div_ceil(32);
-        // The other roles share what the consumers' warpgroups leave, which is at most one warpgroup.
-        let consumer_warps =
-            if loops.len() > 1 { (block_warps - 1) / WARPGROUP_WARPS * WARPGROUP_WARPS } else { block_warps };
+        // The other roles share at most one warpgroup beside consumers on `wgmma`, and one warp beside others.
+        let team = if loops.first()?.uses_wgmma() { WARPGROUP_WARPS } else { 1 };
+        let (consumers, helpers): (Vec<&Loop>, Vec<&Loop>) = loops.iter().partition(|one| one.role == Role::Consumer);
+        let consumer_warps = if helpers.is_empty() { block_warps } else { (block_warps - 1) / team * team };
+        let lone_warps = helpers.iter().filter(|one| !one.moves_data_by_lanes()).count();
         let warps = |one: &Loop| match one.role {
-            Role::Consumer => consumer_warps as f64,
-            _ if one.moves_data_by_lanes() => (block_warps - consumer_warps) as f64,
+            Role::Consumer => consumer_warps as f64 / consumers.len() as f64,
+            _ if one.moves_data_by_lanes() => (block_warps - consumer_warps).saturating_sub(lone_warps).max(1) as f64,
             _ => 1.0,
         };
         let load = |one: &Loop, pipe| {
@@ -51,8 +53,7 @@ impl Bound {
 
         let pipe = PIPES.into_iter().max_by(|&a, &b| total(a).total_cmp(&total(b)))?;
         let role = loops.iter().max_by(|a, b| load(a, pipe).total_cmp(&load(b, pipe)))?.role;
-        let products = loops[0].instructions.iter().filter(|instruction| instruction.multiplies());
-        let flops = consumer_warps as f64 * products.map(|product| tensor_work(product).0).sum::<f64>();
+        let flops: f64 = consumers.iter().map(|one| warps(one) * one.flops()).sum();
         let dram_cycles = flops * streamed_bytes_per_flop.unwrap_or(0.0) / dram_bytes_per_cycle(target);
         let (pipe, cycles) = if dram_cycles > total(pipe) { (Pipe::Dram, dram_cycles) } else { (pipe, total(pipe)) };
         Some(Self { pipe, role, cycles, tensor_share: total(Pipe::Tensor) / cycles })

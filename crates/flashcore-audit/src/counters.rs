@@ -22,6 +22,23 @@ pub fn profiled(device: &Device, strict: bool, work: impl FnOnce() -> Result<()>
     Ok(outcome.profiles)
 }
 
+/// All that one call asks of device memory.
+#[derive(Clone, Copy)]
+pub struct Traffic {
+    /// Its launches.
+    pub launches: usize,
+    /// The bytes that they read or write, with each sector once for each launch and direction.
+    pub bytes: f64,
+}
+
+impl Traffic {
+    /// That of these launches.
+    pub fn of(profiles: &[Profile]) -> Self {
+        let sectors = profiles.iter().flat_map(|profile| profile.sectors.values()).map(|sectors| sectors.distinct);
+        Self { launches: profiles.len(), bytes: SECTOR_BYTES * sectors.sum::<u64>() as f64 }
+    }
+}
+
 /// The figures of one call.
 pub struct Counters {
     /// Extra passes through shared memory.
@@ -36,24 +53,29 @@ pub struct Counters {
     pub issued_flops: f64,
     /// The bytes of the operands that should be read once, for each tensor-core FLOP.
     pub bytes_per_flop: f64,
-    /// The bytes of all sectors that all launches read or wrote.
-    pub moved_bytes: f64,
-    /// The launches.
-    pub launches: usize,
 }
 
 fn bytes_of(tensors: &[&Tensor]) -> f64 {
     tensors.iter().map(|tensor| (tensor.shape().iter().product::<usize>() * tensor.dtype().size()) as f64).sum()
 }
 
-/// The bytes of the sectors that were moved, over those of the tensors.
+/// The bytes of the tensors' sectors that were moved.
 fn traffic(profiles: &[Profile], tensors: &[&Tensor], count: fn(&Sectors) -> u64) -> f64 {
     let mut sectors = 0;
     for tensor in tensors {
         let address = tensor.view().as_ptr() as u64;
         sectors += profiles.iter().filter_map(|profile| profile.sectors.get(&address)).map(count).sum::<u64>();
     }
-    SECTOR_BYTES * sectors as f64 / bytes_of(tensors)
+    SECTOR_BYTES * sectors as f64
+}
+
+/// The operands that should be read once. [`AuditCase`](crate::cases::AuditCase) tells the two kinds apart.
+#[derive(Default)]
+pub struct ReadOnce<'a> {
+    /// Counted for each instruction.
+    pub direct: Vec<&'a Tensor>,
+    /// Counted for each block.
+    pub through_l1: Vec<&'a Tensor>,
 }
 
 impl Counters {
@@ -63,7 +85,7 @@ impl Counters {
         result: &[f32],
         profiles: &[Profile],
         output: &Tensor,
-        read_once: &[&Tensor],
+        read_once: &ReadOnce,
     ) -> Result<Self> {
         let verdict = host.check(result)?;
         ensure!(verdict.is_accurate, "its result is off by {:e}", verdict.error);
@@ -71,17 +93,16 @@ impl Counters {
         let worst = conflicts.clone().max_by_key(|(_, count)| *count);
         let flops = |profile: &&Profile| profile.flops.iter().sum::<u64>();
         let main = profiles.iter().max_by_key(flops).context("nothing was launched")?;
-        let input_sectors = traffic(profiles, read_once, |sectors| sectors.read);
-        let all_sectors = profiles.iter().flat_map(|profile| profile.sectors.values());
+        let least_input = bytes_of(&read_once.direct) + bytes_of(&read_once.through_l1);
+        let input = traffic(profiles, &read_once.direct, |sectors| sectors.read)
+            + traffic(profiles, &read_once.through_l1, |sectors| sectors.read_by_clusters);
         Ok(Self {
             bank_conflicts: conflicts.map(|(_, count)| count).sum(),
             worst_place: worst.map(|(place, _)| place.clone()).unwrap_or_default(),
-            output_sectors: traffic(profiles, &[output], |sectors| sectors.written),
-            input_sectors: if read_once.is_empty() { None } else { Some(input_sectors) },
+            output_sectors: traffic(profiles, &[output], |sectors| sectors.written) / bytes_of(&[output]),
+            input_sectors: (least_input > 0.0).then(|| input / least_input),
             issued_flops: flops(&main) as f64 / host.work().useful_flops,
-            bytes_per_flop: bytes_of(read_once) / flops(&main).max(1) as f64,
-            moved_bytes: SECTOR_BYTES * all_sectors.map(|sectors| sectors.read + sectors.written).sum::<u64>() as f64,
-            launches: profiles.len(),
+            bytes_per_flop: least_input / flops(&main).max(1) as f64,
         })
     }
 }

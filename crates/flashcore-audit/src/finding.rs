@@ -5,9 +5,8 @@ use flashcore_runtime::compile::{Source, Target};
 
 use crate::bound::Bound;
 use crate::cases::AuditCase;
-use crate::counters::Counters;
+use crate::counters::{Counters, Traffic};
 use crate::pipes::Pipe;
-use crate::roles::Role;
 use crate::sass::MachineCode;
 
 /// The most global traffic, over the least that would do.
@@ -40,8 +39,12 @@ pub struct Finding {
     pub occupancy: Option<Occupancy>,
     /// `None` if it was not run.
     pub counters: Option<Counters>,
+    /// That of its whole call, on the small case.
+    pub traffic: Option<Traffic>,
     /// Whether the operands that it reads once come from device memory, step by step, so that its bandwidth counts.
     pub is_streaming: bool,
+    /// The keys of a step, if its source says so.
+    pub tile_keys: Option<usize>,
     /// The processor time that NVRTC took, if it was measured.
     pub compile_seconds: Option<f64>,
     /// The rules that it breaks.
@@ -58,7 +61,9 @@ impl Finding {
             code,
             occupancy: None,
             counters: None,
+            traffic: None,
             is_streaming: false,
+            tile_keys: None,
             compile_seconds: None,
             broken: Vec::new(),
         }
@@ -87,7 +92,7 @@ impl Finding {
             self.broken.push(format!("widening is not hidden: the loop is bound by {bound}"));
         }
         let Self { kernel, code, broken, .. } = self;
-        let needed: &[&str] = if kernel.contains("_stream") {
+        let needed: &[&str] = if kernel.contains("_gemv") {
             &["HMMA"]
         } else if kernel.starts_with("sm90") && kernel.contains("_fp8") {
             &["QGMMA", "UTMALDG"]
@@ -132,6 +137,18 @@ impl Finding {
         }
     }
 
+    /// It must move fewer bytes in fewer launches than a peer. A peer with one launch is at the minimum, and need only be met.
+    pub fn judge_traffic(&mut self, peer: Traffic) {
+        let Some(own) = self.traffic else { return };
+        let is_better = match peer.launches {
+            1 => own.launches == 1 && own.bytes <= MAX_SECTOR_RATIO * peer.bytes,
+            _ => own.launches < peer.launches && own.bytes < peer.bytes,
+        };
+        if !is_better {
+            self.broken.push("more traffic than its yardstick".into());
+        }
+    }
+
     /// Its row of the table.
     pub fn row(&self) -> Row {
         let ratio = |ratio: f64| format!("{ratio:.2}");
@@ -143,9 +160,10 @@ impl Finding {
                 main_loop.iter().map(|(pipe, &count)| format!("{pipe} {}", ratio(count as f64 / tensor as f64)));
             shares.collect::<Vec<_>>().join(", ")
         });
-        let helpers = loops.iter().filter(|one| one.role != Role::Consumer).map(|one| one.summary(self.target));
+        let helpers = loops.iter().skip(1).map(|one| one.summary(self.target));
         let bound = self.bound();
-        let per_key = if self.case.starts_with("attention") { self.code.instructions_per_key() } else { None };
+        let per_key =
+            if self.case.starts_with("attention") { self.code.instructions_per_key(self.tile_keys) } else { None };
         let counters = self.counters.as_ref();
         let tensor_counters = if tensor.is_some() { counters } else { None };
         vec![
@@ -166,8 +184,8 @@ impl Finding {
             ("output sectors", cell(counters, |counters| ratio(counters.output_sectors))),
             ("input sectors", cell(counters.and_then(|counters| counters.input_sectors), ratio)),
             ("issued FLOPs", cell(tensor_counters, |counters| ratio(counters.issued_flops))),
-            ("launches", cell(counters, |counters| counters.launches.to_string())),
-            ("KiB moved", cell(counters, |counters| format!("{:.0}", counters.moved_bytes / 1024.0))),
+            ("launches", cell(self.traffic, |traffic| traffic.launches.to_string())),
+            ("KiB moved", cell(self.traffic, |traffic| format!("{:.0}", traffic.bytes / 1024.0))),
             ("compile seconds", cell(self.compile_seconds, |seconds| format!("{seconds:.1}"))),
             ("broken rules", self.broken.join("; ")),
         ]

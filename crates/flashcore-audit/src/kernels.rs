@@ -12,7 +12,7 @@ use flashcore_runtime::{Backend, Scope};
 
 use crate::cases::AuditCase;
 use crate::compiler::Compiler;
-use crate::counters::{Counters, profiled};
+use crate::counters::{Counters, ReadOnce, Traffic, profiled};
 use crate::finding::{Finding, Occupancy};
 use crate::sass::MachineCode;
 
@@ -114,6 +114,12 @@ impl<'a> Subject<'a> {
         Ok(Finding {
             occupancy: Some(Occupancy { threads, shared_bytes, blocks }),
             is_streaming: self.case.is_streaming,
+            // A step of the backward pass walks the queries.
+            tile_keys: source
+                .setting("tile_keys")
+                .filter(|_| !kernel.contains("backward"))
+                .map(str::parse)
+                .transpose()?,
             compile_seconds: self.compiler.seconds(source, specs.target),
             ..Finding::new(specs.target, self.case.full, kernel, code)
         })
@@ -125,7 +131,7 @@ impl<'a> Subject<'a> {
         let workload = host.to(&gpu.device)?;
         if workload.kernels()?.contains(&finding.kernel) {
             match self.count(host, &workload, &finding.kernel) {
-                Ok(counters) => finding.counters = Some(counters),
+                Ok((counters, traffic)) => (finding.counters, finding.traffic) = (Some(counters), Some(traffic)),
                 Err(error) => finding.broken.push(format!("{error:#}")),
             }
         } else if chosen == Configurations::Default {
@@ -135,14 +141,16 @@ impl<'a> Subject<'a> {
         Ok(())
     }
 
-    fn count(&self, host: &Workload, workload: &Workload, kernel: &str) -> Result<Counters> {
+    fn count(&self, host: &Workload, workload: &Workload, kernel: &str) -> Result<(Counters, Traffic)> {
         let device = &workload.inputs.device;
         let mut planned = workload.plan(Some(kernel))?;
         let profiles = profiled(device, true, || workload.runner()(&mut planned, &device.default_stream()))?;
         let tensor =
             |name: &&str| workload.inputs.tensors.get(*name).with_context(|| format!("it has no input {name}"));
-        let read_once: Vec<_> = self.case.read_once.iter().map(tensor).collect::<Result<_>>()?;
+        let tensors = |names: &[&str]| names.iter().map(tensor).collect::<Result<_>>();
+        let read_once =
+            ReadOnce { direct: tensors(self.case.read_once)?, through_l1: tensors(self.case.read_through_l1)? };
         let result = workload.case.operation.read(&planned)?;
-        Counters::of(host, &result, &profiles, &planned.output, &read_once)
+        Ok((Counters::of(host, &result, &profiles, &planned.output, &read_once)?, Traffic::of(&profiles)))
     }
 }

@@ -94,6 +94,8 @@ fn audit_own_kernels(arguments: &Arguments, gpus: &[EmulatedGpu], compiler: &Com
 }
 
 fn add_yardsticks(findings: &mut Vec<Finding>, arguments: &Arguments, gpus: &[EmulatedGpu]) -> Result<()> {
+    let linear_attention = yardsticks::flash_linear_attention(findings, &arguments.filter)?;
+    findings.extend(linear_attention);
     let flash_attention = yardsticks::flash_attention_4()?;
     findings.extend(flash_attention.into_iter().filter(|finding| finding.case.contains(&arguments.filter)));
     for gpu in gpus {

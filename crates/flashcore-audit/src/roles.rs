@@ -7,7 +7,7 @@ use flashcore_runtime::compile::Target;
 
 use crate::control_flow::{branch_target, connected_to, loops};
 use crate::instruction::Instruction;
-use crate::pipes::{Pipe, cycles};
+use crate::pipes::{Pipe, cycles, tensor_work};
 
 const BULK_LOADS: [&str; 2] = ["UTMALDG", "UBLKCP"];
 const BULK_STORES: [&str; 3] = ["UTMASTG", "UTMAREDG", "UBLKRED"];
@@ -57,6 +57,19 @@ impl Loop<'_> {
     /// The cycles for which one warp's step occupies `pipe`.
     pub fn cycles(&self, pipe: Pipe, target: Target) -> f64 {
         self.instructions.iter().map(|instruction| cycles(instruction, pipe, target)).sum()
+    }
+
+    /// One warp's tensor-core FLOPs.
+    pub(crate) fn flops(&self) -> f64 {
+        self.instructions
+            .iter()
+            .filter(|instruction| instruction.multiplies())
+            .map(|product| tensor_work(product).0)
+            .sum()
+    }
+
+    pub(crate) fn uses_wgmma(&self) -> bool {
+        self.instructions.iter().any(|instruction| instruction.is_wgmma())
     }
 
     /// Whether each lane moves data, as in a whole warpgroup. Otherwise one warp issues bulk copies.
@@ -124,25 +137,45 @@ fn is_inside(inner: &Range<usize>, outer: &Range<usize>) -> bool {
     inner != outer && outer.start <= inner.start && inner.end <= outer.end
 }
 
-/// The consumers' tightest loop with a matrix product. Then, of each other role, the longest of the innermost loops
-/// that wait for a stage and move a tile. No path joins those roles' code to a product.
+/// The tightest loop with a matrix product of each set of consumers that no path joins to another, the most work first.
+fn consumer_loops<'a>(code: &'a [Instruction], all_loops: &[Range<usize>]) -> Vec<Loop<'a>> {
+    let mut left = all_loops.to_vec();
+    left.retain(|span| code[span.clone()].iter().any(Instruction::multiplies));
+    let mut found = Vec::new();
+    while let Some(tightest) = left.iter().min_by_key(|span| span.len()).cloned() {
+        let is_joined = connected_to(code, |instruction| instruction.address == code[tightest.start].address);
+        left.retain(|span| !is_joined[span.start]);
+        found.push(step(code, all_loops, tightest, Role::Consumer));
+    }
+    found.sort_by(|a, b| b.flops().total_cmp(&a.flops()));
+    found
+}
+
+/// The consumers' loops. Then, of each other role, the longest of the innermost loops that wait for a stage and move a
+/// tile. No path joins those roles' code to a product.
 pub(crate) fn steady_loops(code: &[Instruction]) -> Vec<Loop<'_>> {
     let all_loops = loops(code);
-    let multiplying = all_loops.iter().filter(|span| code[(*span).clone()].iter().any(Instruction::multiplies));
-    let Some(main) = multiplying.min_by_key(|span| span.len()) else { return Vec::new() };
+    let mut found = consumer_loops(code, &all_loops);
+    let Some(heaviest) = found.first() else { return found };
+    // Only warpgroups divide a step's products among them. Other kernels' loops are alternatives.
+    if !heaviest.uses_wgmma() {
+        found.truncate(1);
+    }
 
     let is_consumers = connected_to(code, Instruction::multiplies);
     let role_of = |span: &Range<usize>| {
         let part = &code[span.clone()];
-        helper_role(part).filter(|_| !is_consumers[span.start] && part.iter().any(Instruction::waits_for_mbarrier))
+        let waits = holds(part, &["BAR"]) || part.iter().any(Instruction::waits_for_mbarrier);
+        helper_role(part).filter(|_| waits && !is_consumers[span.start])
     };
     let staged: Vec<_> = all_loops.iter().filter_map(|span| Some((role_of(span)?, span))).collect();
-    let mut longest = BTreeMap::from([(Role::Consumer, main)]);
+    let mut longest = BTreeMap::new();
     for &(role, span) in staged.iter().filter(|(_, outer)| !staged.iter().any(|(_, inner)| is_inside(inner, outer))) {
         let known = longest.entry(role).or_insert(span);
         if span.len() > known.len() {
             *known = span;
         }
     }
-    longest.into_iter().map(|(role, span)| step(code, &all_loops, span.clone(), role)).collect()
+    found.extend(longest.into_iter().map(|(role, span)| step(code, &all_loops, span.clone(), role)));
+    found
 }

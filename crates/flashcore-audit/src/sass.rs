@@ -114,12 +114,12 @@ impl MachineCode {
         steady_loops(&self.instructions)
     }
 
-    /// For Hopper attention: the main loop's instructions over the keys of its tile, which is the width of its first
-    /// product. It compares kernels whose tiles differ.
-    pub fn instructions_per_key(&self) -> Option<f64> {
+    /// For Hopper attention: the main loop's instructions over the keys of its tile, by default the width of its
+    /// first product. It compares kernels whose tiles differ.
+    pub fn instructions_per_key(&self, tile_keys: Option<usize>) -> Option<f64> {
         let instructions = self.loops().into_iter().next()?.instructions;
-        let keys = instructions.iter().find_map(|instruction| instruction.columns())?;
-        Some(instructions.len() as f64 / keys as f64)
+        let first_width = instructions.iter().find_map(|instruction| instruction.columns())?;
+        Some(instructions.len() as f64 / tile_keys.unwrap_or(first_width) as f64)
     }
 }
 
@@ -175,7 +175,7 @@ mod tests {
         assert_eq!(Vec::from_iter(code.loops()[0].mix()), mix);
         assert_eq!((code.registers, code.local_bytes, code.is_serialised), (168, 12, false));
         assert!(code.has("HGMMA") && !code.has("UTMALDG"));
-        assert_eq!(code.instructions_per_key(), Some(5.0 / 64.0));
+        assert_eq!(code.instructions_per_key(None), Some(5.0 / 64.0));
     }
 
     #[test]

@@ -36,6 +36,10 @@ const SERVING_FEATURES: [&str; 3] = ["causal,page=16", "causal,page=16,cache=e4m
 const MULTIPROCESSORS: usize = 2;
 const PREFILL: &str = "attention:h=2,kv=1,q=512";
 const DECODE: &str = "attention:h=4,kv=1,q=1,k=1024";
+/// The delta rule has tuned kernels for keys of up to 256 columns. No model's are wider.
+const DELTA_HEAD_SIZES: [&str; 5] = ["d=20", "d=64", "d=96,dv=192", "d=128", "d=256,dv=512"];
+const DELTA_WORK: [(&str, &str); 3] =
+    [("delta:h=1,t=1", ""), ("delta:h=1,t=40+24", ""), ("delta:h=1,t=64", "backward")];
 /// At a second or two each, these take about two minutes of one core.
 const SAMPLED_KERNELS: usize = 80;
 
@@ -59,14 +63,21 @@ fn points() -> Vec<Point> {
         work.extend([(PREFILL, feature, ""), (DECODE, feature, "")]);
     }
     let mut points = Vec::new();
-    for (sizes, feature, pass) in work {
+    let mut add = |sizes, head_sizes: &[&'static str], feature: &'static str, pass| {
         // An 8-bit cache goes with 16-bit queries.
         for dtype in TYPES.into_iter().filter(|&dtype| dtype != "f32" || !feature.contains("cache=")) {
-            for head_size in HEAD_SIZES {
+            for &head_size in head_sizes {
                 let words = [sizes, head_size, dtype, feature, pass].into_iter().filter(|word| !word.is_empty());
                 points.push(Point { case: Vec::from_iter(words).join(","), coordinates: [dtype, head_size, feature] });
             }
         }
+    };
+    for (sizes, feature, pass) in work {
+        add(sizes, &HEAD_SIZES, feature, pass);
+    }
+    for (sizes, pass) in DELTA_WORK {
+        add(sizes, &DELTA_HEAD_SIZES, "", pass);
+        add(sizes, &DELTA_HEAD_SIZES, "kda", pass);
     }
     points
 }

@@ -16,7 +16,7 @@ const SCENARIOS: [(&str, &[&str]); 10] = [
     ("attention:h=1,q=150,d=64,rule=relative,training", &["sm90"]),
     ("attention:h=1,q=20,d=12,biased,f32", &["portable"]),
     ("attention:h=2,q=70,k=200,d=64,bf16,fp8", &["sm90_attention_fp8", "sm90_attention_128"]),
-    ("attention:h=4,kv=1,q=1,k=300,d=64,f32,cache=e4m3", &["sm80_attention_thin"]),
+    ("attention:h=4,kv=1,q=1,k=300,d=64,f32,cache=e4m3", &["sm80_attention_decode"]),
     ("attention:h=16,kv=1,q=1,k=300,selected=150,d=192,latent=128", &["sm90_attention_latent"]),
 ];
 

@@ -14,12 +14,13 @@ use flashcore_runtime::testing::is_full;
 const QUICK_MUTANTS: usize = 40;
 /// An opcode, and the comment with which a line of CUDA says that its instruction of that kind is redundant. Such
 /// instructions stay where they are part of a shared routine, or ptxas and NVIDIA's own kernels expect them.
-const EXCUSES: [(&str, &str); 5] = [
+const EXCUSES: [(&str, &str); 6] = [
     // By the PTX ISA, one is due only after an access to the registers, other than by a wgmma of the same shape.
     ("wgmma.fence", "// Already fenced."),
     ("wgmma.commit_group", "// Spare commit: "),
     ("wgmma.wait_group", "// Spare wait: "),
     ("mbarrier.try_wait", "// Spare wait: "),
+    ("fence.proxy", "// Spare fence: "),
     ("bar.", "// Spare barrier: "),
 ];
 /// By the PTX ISA, `bar.sync`, and `barrier.cluster` without `.relaxed`, order all earlier accesses.

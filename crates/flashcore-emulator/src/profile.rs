@@ -1,6 +1,6 @@
 //! What a launch did, counted: bank conflicts, global sectors, tensor-core work, and a hash of its trace.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::{BTreeMap, BTreeSet, HashSet};
 use std::hash::{DefaultHasher, Hash, Hasher};
 
 use serde::{Deserialize, Serialize};
@@ -19,6 +19,10 @@ pub struct Sectors {
     pub read: u64,
     /// By stores.
     pub written: u64,
+    /// By loads, but once for each cluster: what L2 sends to loads that stay in L1.
+    pub read_by_clusters: u64,
+    /// By loads and by stores, but each once for the launch: the least that device memory moves if L2 starts empty.
+    pub distinct: u64,
 }
 
 /// The counters of one launch.
@@ -57,6 +61,9 @@ pub(crate) struct Probe {
     /// Of the running instruction: each shared word with its pass, and each global sector with whether it is written.
     words: Vec<(usize, u64)>,
     sectors: Vec<(u64, bool)>,
+    /// Of the launch so far: each sector that was read with its reader's cluster, and each with whether it was written.
+    read_by_clusters: HashSet<(u64, usize)>,
+    touched: HashSet<(u64, bool)>,
 }
 
 impl Probe {
@@ -109,6 +116,8 @@ impl Probe {
         for (sector, written) in self.sectors.drain(..) {
             let counts = self.profile.sectors.entry(memory.allocation_of(sector * SECTOR_BYTES).start).or_default();
             *(if written { &mut counts.written } else { &mut counts.read }) += 1;
+            counts.read_by_clusters += u64::from(!written && self.read_by_clusters.insert((sector, self.cluster)));
+            counts.distinct += u64::from(self.touched.insert((sector, written)));
         }
     }
 

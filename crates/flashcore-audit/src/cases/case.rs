@@ -9,6 +9,8 @@ pub struct AuditCase<'a> {
     pub small: Option<&'a str>,
     /// The operands that its kernel should read once, within 5%.
     pub read_once: &'a [&'a str],
+    /// Further ones, such as block scales, whose loads stay in L1. A sector of these counts once for each block.
+    pub read_through_l1: &'a [&'a str],
     /// The blocks that must each read those, where there is no multicast.
     pub readers_without_multicast: u32,
     /// The launches that write its output.
@@ -28,6 +30,7 @@ pub const fn case<'a>(full: &'a str, small: &'a str, read_once: &'a [&'a str]) -
         full,
         small: Some(small),
         read_once,
+        read_through_l1: &[],
         readers_without_multicast: 1,
         writers: 1,
         is_streaming: false,
@@ -35,7 +38,12 @@ pub const fn case<'a>(full: &'a str, small: &'a str, read_once: &'a [&'a str]) -
     }
 }
 
-impl AuditCase<'_> {
+impl<'a> AuditCase<'a> {
+    /// Sets [`Self::read_through_l1`].
+    pub const fn read_through_l1(self, operands: &'a [&'a str]) -> Self {
+        Self { read_through_l1: operands, ..self }
+    }
+
     /// Sets [`Self::readers_without_multicast`].
     pub const fn readers_without_multicast(self, blocks: u32) -> Self {
         Self { readers_without_multicast: blocks, ..self }

@@ -3,6 +3,7 @@
 mod backward;
 mod case;
 mod decode;
+mod delta;
 mod mma_sync;
 mod prefill;
 mod products;
@@ -15,6 +16,7 @@ const FILES: &[(&[AuditCase], &[MutantCase])] = &[
     (mma_sync::CASES, mma_sync::MUTANTS),
     (backward::CASES, backward::MUTANTS),
     (products::CASES, products::MUTANTS),
+    (delta::CASES, delta::MUTANTS),
 ];
 
 /// Between them they reach every default configuration.
