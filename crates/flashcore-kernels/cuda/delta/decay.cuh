@@ -8,6 +8,7 @@
 // Only products of decays are formed, never a quotient or a difference of sums. So a decay of any steepness, even one
 // of zero, costs no accuracy in the milder ones around it.
 #pragma once
+#include "delta/params.cuh"
 #include "delta/square.cuh"
 
 constexpr int chunk_tokens = 16, levels = 4;
@@ -43,13 +44,9 @@ template <Tokens Axis> struct Decays {
     // From the block's start through a token, from behind it to the block's end, and of the whole block.
     Square prefix, suffix, total;
 
-    explicit Decays(const Square& of_tokens) : prefix(of_tokens), suffix(Square::filled(1.0f)), total(of_tokens) {}
-
-    static Decays of_chunk(const Square& of_tokens) {
-        Decays decays(of_tokens);
-        UNROLL
-        for (int level = 0; level < levels; ++level) decays.merge(level);
-        return decays;
+    static Decays of_tokens(const Square& gates) {
+        const Square decays = Square::of([&](int at) { return decay_of(gates[at]); });
+        return {decays, Square::filled(1.0f), decays};
     }
 
     // Each token's factor for the pairs of this level, once all lower levels are merged.

@@ -6,6 +6,8 @@
 //
 // Each warp has one token of one key head, and there is no pipeline. Rows outside every sequence get zeros.
 #include "delta/params.cuh"
+#include "flashcore/float8.cuh"
+#include "flashcore/global_sync.cuh"
 #include "flashcore/pdl.cuh"
 #include "flashcore/warp.cuh"
 
@@ -13,11 +15,31 @@ constexpr int warps = Config::threads / 32;
 // The columns that a lane takes at once, and how often.
 constexpr int width = Config::aligned ? 4 : 1, rounds = ceil_div(key_dim, 32 * width);
 
-template <class T> struct alignas(width * sizeof(T)) Vector {
-    T values[width];
-};
+// Adds the `width` elements from `first` on to `sums`.
+template <class T> inline void add_vector(float (&sums)[width], const T& first) {
+    if constexpr (width == 1) {
+        sums[0] += widen(first);
+    } else {
+        float4 four;
+        if constexpr (sizeof(T) == 2) {
+            const uint2 pairs = reinterpret_cast<const uint2&>(first);
+            four = {unpack<T>(pairs.x).x, unpack<T>(pairs.x).y, unpack<T>(pairs.y).x, unpack<T>(pairs.y).y};
+        } else {
+            four = reinterpret_cast<const float4&>(first);
+        }
+        add_four(sums, four);
+    }
+}
 
-template <class T> inline Vector<T>& vector_at(T& first) { return reinterpret_cast<Vector<T>&>(first); }
+template <class T> inline void store_vector(T& first, const float* values) {
+    if constexpr (width == 1) {
+        first = narrow<T>(values[0]);
+    } else if constexpr (sizeof(T) == 2) {
+        store_global(&first, pack<T>(values[0], values[1]), pack<T>(values[2], values[3]));
+    } else {
+        store_global(&first, values[0], values[1], values[2], values[3]);
+    }
+}
 
 // `first` is the first value head of its group, with a sequence of just this token.
 inline void finish_row(const Head& first, const Operand<Element>& input, Config::Partial* parts, const Operand<Element>& output) {
@@ -29,14 +51,10 @@ inline void finish_row(const Head& first, const Operand<Element>& input, Config:
             if (column < key_dim) visit(round, column);
         }
     };
-    const auto add = [](float (&sums)[width], auto vector) {
-        UNROLL
-        for (int at = 0; at < width; ++at) sums[at] += widen(vector.values[at]);
-    };
-    if (Config::l2_norm) for_each_vector([&](int round, int column) { add(x[round], vector_at(first.keys(input).at(0, column))); });
+    if (Config::l2_norm) for_each_vector([&](int round, int column) { add_vector(x[round], first.keys(input).at(0, column)); });
     for (int member = 0; member < first.params.group_size; ++member) {
         const auto part = Head{first.params, first.sequence, first.index + member}.scratch(parts, key_columns);
-        for_each_vector([&](int round, int column) { add(d_x[round], vector_at(part.at(0, column))); });
+        for_each_vector([&](int round, int column) { add_vector(d_x[round], part.at(0, column)); });
     }
     float norm = 1.0f, along_x = 0.0f;
     if (Config::l2_norm) {
@@ -50,10 +68,10 @@ inline void finish_row(const Head& first, const Operand<Element>& input, Config:
         along_x = warp_float_sum(dot) * norm * norm;
     }
     for_each_vector([&](int round, int column) {
-        Vector<Element> result;
+        float result[width];
         UNROLL
-        for (int at = 0; at < width; ++at) result.values[at] = narrow<Element>(norm * (d_x[round][at] - x[round][at] * along_x));
-        vector_at(first.keys(output).at(0, column)) = result;
+        for (int at = 0; at < width; ++at) result[at] = norm * (d_x[round][at] - x[round][at] * along_x);
+        store_vector(first.keys(output).at(0, column), result);
     });
 }
 
@@ -64,7 +82,7 @@ template <class T> inline void finish_scalar(const Head& head, float* sums, T& r
     if (lane_index() == 0) result = narrow<T>(sum);
 }
 
-extern "C" __global__ void __launch_bounds__(Config::threads) delta_finish(const __grid_constant__ DeltaParams params) {
+extern "C" __global__ void __launch_bounds__(Config::threads, 1) delta_finish(const __grid_constant__ DeltaParams params) {
     pdl_wait();
     const Batch& batch = params.batch;
     const int key_heads = params.heads / params.group_size;

@@ -12,12 +12,14 @@
 // Key columns are independent but for dP and dA. Each of four warps has 16 of them, with tokens along the columns of
 // its squares. First the block streams the value columns through a `cp.async` pipeline, for the products with S and dS
 // and for a quarter of dP and dA in each warp. Then each warp adds the sums over tokens: between chunks by Horner's rule
-// in the chunks' decays, and within a chunk by the levels of `decay.cuh`. `delta_finish.cu` adds up what is left in parts.
+// in the chunks' decays, and within a chunk by the levels of `decay.cuh`, unless Γ is one number and can go on dP and dA.
+// `delta_finish.cu` adds up what is left in parts.
 #include "delta/record.cuh"
 #include "flashcore/pdl.cuh"
 
 constexpr int warps = Config::threads / 32, span_chunks = span_tokens / chunk_tokens;
 static_assert(warps == span_chunks, "each warp copies one chunk");
+constexpr int last = span_chunks - 1;
 constexpr int block_columns = 16 * warps, parts = ceil_div(key_steps, warps);
 // A stage has 64 bytes of each row.
 constexpr int stage_steps = 4 / sizeof(Element), turns = ceil_div(value_steps, stage_steps);
@@ -39,15 +41,23 @@ struct Stage {
     u8 states[warps][stage_steps][square], d_states[warps][stage_steps][square];
 };
 
+// What takes the stages' place once the value columns are done.
+struct PairProducts {
+    u8 d_pairs[readers][pairs][square];
+    // Each warp's sums of dq and dk wait here for their turn, since the registers are too few for the last part.
+    u8 waiting[warps][readers][span_chunks - 1][square_bytes<float>];
+};
+
 struct Shared {
     u8 q[span_chunks][warps * square], k[span_chunks][warps * square];
-    u8 g[span_chunks][Config::decay_per_key ? warps * square_bytes<Config::Gate> : 16];
+    // A chunk's g with a decay for each key column, and otherwise its Γᵀ.
+    u8 decays[span_chunks][Config::decay_per_key ? warps * square_bytes<Config::Gate> : square];
     TokenScalars scalars[span_chunks];
     // The diagonal of dP. It has no decay, so keeping it apart keeps its rounding out of dg.
     float diagonal[span_tokens];
     union {
         Stage stages[Config::stages];
-        u8 d_pairs[readers][pairs][square];
+        PairProducts products;
     };
 };
 static_assert(sizeof(Shared) == Config::shared_bytes);
@@ -56,24 +66,19 @@ static_assert(sizeof(Shared) == Config::shared_bytes);
 struct Sums {
     // dq and −dk, as at the start of their chunk, and dw as at the end of its own.
     Square d_readers[readers][span_chunks], d_writes[span_chunks];
-    // dg of the token behind those that are still to be finished.
+    // dg of the token behind those that are still to be finished. It is one number for each row.
     Square d_gate;
 };
 
 // A warp's key columns of one chunk's inputs.
 struct Chunk {
-    Square q, k, betas, decays;
+    Square q, k, betas;
 
     static Chunk load(const Shared& shared, int chunk, int warp) {
         const TokenScalars& scalars = shared.scalars[chunk];
-        Square decays = Square::by_column(scalars.decays);
-        if constexpr (Config::decay_per_key) {
-            const Square g = load_square<Orientation::transposed, Config::Gate>(shared.g[chunk], warp);
-            decays = Square::of([&](int at) { return decay_of(g[at]); });
-        }
         return {load_square<Orientation::transposed>(shared.q[chunk], warp) * Square::by_column(scalars.query_norms),
                 load_square<Orientation::transposed>(shared.k[chunk], warp) * Square::by_column(scalars.key_norms),
-                Square::by_column(scalars.betas), decays};
+                Square::by_column(scalars.betas)};
     }
 };
 
@@ -100,9 +105,13 @@ struct Block {
         const int token = span.first_token + warp * chunk_tokens, column = 16 * (key_step - warp);
         copy_tile<block_columns>(shared.q[warp], head.keys(params.q).from(token, column));
         copy_tile<block_columns>(shared.k[warp], head.keys(params.k).from(token, column));
-        if constexpr (Config::decay_per_key) copy_tile<block_columns>(shared.g[warp], head.gates(params.g).from(token, column));
-        const u8* scalars = record::of(head, token / chunk_tokens) + record::scalars;
-        copy_bytes<sizeof(TokenScalars)>(reinterpret_cast<u8*>(&shared.scalars[warp]), scalars, warp < chunks());
+        const u8* prepared = record::of(head, token / chunk_tokens);
+        copy_bytes<sizeof(TokenScalars)>(reinterpret_cast<u8*>(&shared.scalars[warp]), prepared + record::scalars, warp < chunks());
+        if constexpr (Config::decay_per_key) {
+            copy_tile<block_columns>(shared.decays[warp], head.gates(params.g).from(token, column));
+        } else {
+            copy_bytes<square>(shared.decays[warp], prepared + record::pair_decays, warp < chunks());
+        }
     }
 
     void copy_stage(int turn) const {
@@ -148,23 +157,21 @@ struct Block {
             UNROLL
             for (int step = 0; step < stage_steps; ++step) {
                 // A square of a checkpoint keeps the swizzle of its place in the whole tile.
-                const auto checkpoint = [&](const u8* copy) { return load_factor<Orientation::transposed>(copy - key_step * square, key_step); };
+                const auto checkpoint = [&](const u8* copy) { return load_factor<Side::a, Orientation::transposed>(copy - key_step * square, key_step); };
                 const Factor state = checkpoint(stage.states[warp][step]), d_state = checkpoint(stage.d_states[warp][step]);
                 state_products = multiply(state, d_state, state_products);
-                UNROLL
-                for (int chunk = 0; chunk < span_chunks; ++chunk) {
+                for_each_step<span_chunks>([&](int chunk) {
                     UNROLL
                     for (int reader = 0; reader < readers; ++reader) {
                         Square& sum = sums.d_readers[reader][chunk];
-                        sum = multiply(state, load_factor(stage.d_reads[reader][chunk], step), sum);
+                        sum = multiply(state, load_factor<Side::b>(stage.d_reads[reader][chunk], step), sum);
                     }
-                    sums.d_writes[chunk] = multiply(d_state, load_factor(stage.errors[chunk], step), sums.d_writes[chunk]);
-                }
-                UNROLL
-                for (int at = 0; at < own_pairs; ++at) {
-                    const Factor d_reads = load_factor(stage.d_reads[warp / 2][own_pair(at).x], step);
-                    d_pairs[at] = multiply(d_reads, load_factor(stage.errors[own_pair(at).y], step), d_pairs[at]);
-                }
+                    sums.d_writes[chunk] = multiply(d_state, load_factor<Side::b>(stage.errors[chunk], step), sums.d_writes[chunk]);
+                });
+                for_each_step<own_pairs>([&](int at) {
+                    const Factor d_reads = load_factor<Side::a>(stage.d_reads[warp / 2][own_pair(at).x], step);
+                    d_pairs[at] = multiply(d_reads, load_factor<Side::b>(stage.errors[own_pair(at).y], step), d_pairs[at]);
+                });
             }
         }
         sums.d_gate = Square::of([&](int at) { return Square::row(at) == Square::column(at) ? state_products[at] : 0.0f; }).row_sums();
@@ -183,8 +190,24 @@ struct Block {
                 if (warp / 2 == query && row == column) shared.diagonal[chunks.x * chunk_tokens + row] = d_pair[at];
                 if (row <= column) d_pair.values[at] = 0.0f;
             }
+            if constexpr (!Config::decay_per_key) d_pair = d_pair * load_square<Orientation::transposed>(shared.decays[chunks.x]);
         }
-        store_in_tile(shared.d_pairs[warp / 2][pair_number(chunks.x, chunks.y)], 0, d_pair);
+        store_in_tile(shared.products.d_pairs[warp / 2][pair_number(chunks.x, chunks.y)], 0, d_pair);
+    }
+
+    Decays<Tokens::columns> token_decays(int chunk) const {
+        return Decays<Tokens::columns>::of_tokens(load_square<Orientation::transposed, Config::Gate>(shared.decays[chunk], warp));
+    }
+
+    Decays<Tokens::columns> whole_decays(int chunk) const {
+        const TokenScalars& scalars = shared.scalars[chunk];
+        if (!Config::decay_per_key) {
+            return {Square::by_column(scalars.prefixes), Square::by_column(scalars.suffixes), Square::filled(scalars.prefixes[chunk_tokens - 1])};
+        }
+        auto decays = token_decays(chunk);
+        UNROLL
+        for (int level = 0; level < levels; ++level) decays.merge(level);
+        return decays;
     }
 
     // The span's last token enters dg twice, with both signs and no decay. Leaving out both keeps a small dg accurate.
@@ -195,9 +218,10 @@ struct Block {
     // Adds a chunk's keys to dq and dk of the later chunks, and to the state's share of dg. Chunks go first to last.
     INLINE void add_to_later_chunks(Sums& sums, int chunk) const {
         const Chunk inputs = Chunk::load(shared, chunk, warp);
-        const auto decays = Decays<Tokens::columns>::of_chunk(inputs.decays);
+        const auto decays = whole_decays(chunk);
         const Square w = inputs.k * inputs.betas * decays.suffix;
-        sums.d_gate = sums.d_gate * decays.total + without_last_token(w * select(sums.d_writes, chunk), chunk).row_sums();
+        const Square d_gate = sums.d_gate * decays.total + without_last_token(w * select(sums.d_writes, chunk), chunk).row_sums();
+        sums.d_gate = Square::by_row(d_gate[0], d_gate[2]);
         const Factor writes = Factor::of(w);
         UNROLL
         for (int later = 1; later < span_chunks; ++later) {
@@ -205,40 +229,63 @@ struct Block {
             UNROLL
             for (int reader = 0; reader < readers; ++reader) {
                 Square& sum = sums.d_readers[reader][later];
-                sum = multiply(writes, load_factor(shared.d_pairs[reader][pair_number(later, chunk)]), sum * decays.total);
+                sum = multiply(writes, load_factor<Side::b>(shared.products.d_pairs[reader][pair_number(later, chunk)]), sum * decays.total);
             }
         }
+    }
+
+    void set_aside(const Sums& sums) const {
+        UNROLL
+        for (int at = 0; at < readers * last; ++at) {
+            store_in_tile<float>(shared.products.waiting[warp][at / last][at % last], 0, sums.d_readers[at / last][at % last]);
+        }
+    }
+
+    // Puts a chunk's sums in the last place, where `finish_chunk` takes them from. dw of the earlier chunks moves up too.
+    void bring_up(Sums& sums, int chunk) const {
+        UNROLL
+        for (int reader = 0; reader < readers; ++reader) {
+            sums.d_readers[reader][last] = load_square<Orientation::as_stored, float>(shared.products.waiting[warp][reader][chunk]);
+        }
+        UNROLL
+        for (int place = last; place > 0; --place) sums.d_writes[place] = sums.d_writes[place - 1];
     }
 
     // Adds a chunk's queries and keys to dw of the earlier chunks, and finishes its own gradients. Chunks go last to first.
     INLINE void finish_chunk(Sums& sums, int chunk) const {
         const Chunk inputs = Chunk::load(shared, chunk, warp);
-        const auto whole = Decays<Tokens::columns>::of_chunk(inputs.decays);
-        const auto d_pair = [&](Reader reader, int earlier) { return shared.d_pairs[reader][pair_number(chunk, earlier)]; };
+        const auto whole = whole_decays(chunk);
+        const auto d_pair = [&](Reader reader, int earlier) { return shared.products.d_pairs[reader][pair_number(chunk, earlier)]; };
         const Factor queries = Factor::of(inputs.q * whole.prefix), keys = Factor::of(inputs.k * whole.prefix * -1.0f);
         UNROLL
-        for (int earlier = 0; earlier < span_chunks - 1; ++earlier) {
-            if (earlier >= chunk) continue;
-            Square& sum = sums.d_writes[earlier];
-            sum = multiply(queries, load_factor<Orientation::transposed>(d_pair(query, earlier)), sum * whole.total);
-            sum = multiply(keys, load_factor<Orientation::transposed>(d_pair(key, earlier)), sum);
+        for (int back = 1; back <= last; ++back) {
+            if (back > chunk) continue;
+            Square& sum = sums.d_writes[last - back];
+            sum = multiply(queries, load_factor<Side::b, Orientation::transposed>(d_pair(query, chunk - back)), sum * whole.total);
+            sum = multiply(keys, load_factor<Side::b, Orientation::transposed>(d_pair(key, chunk - back)), sum);
         }
 
-        Square d_q = select(sums.d_readers[query], chunk) * whole.prefix;
-        Square d_k = select(sums.d_readers[key], chunk) * whole.prefix * -1.0f;
-        Square d_w = select(sums.d_writes, chunk) * whole.suffix;
-        Decays<Tokens::columns> decays(inputs.decays);
-        UNROLL
-        for (int level = 0; level < levels; ++level) {
-            const auto in_level = [&](int row, int column) { return is_at_level(row, column, level); };
-            const Square factors = decays.factors(level), k = inputs.k * factors;
+        Square d_q = sums.d_readers[query][last] * whole.prefix;
+        Square d_k = sums.d_readers[key][last] * whole.prefix * -1.0f;
+        Square d_w = sums.d_writes[last] * whole.suffix;
+        // Adds those pairs within the chunk that `keeps`, whose decay is the product of their tokens' factors.
+        const auto add_pairs = [&](const Square& factors, auto keeps) {
+            const Square k = inputs.k * factors;
             const Factor writes = Factor::of(k * inputs.betas);
-            d_q = d_q + factors * multiply(writes, load_factor(d_pair(query, chunk)).masked(in_level));
-            d_k = d_k - factors * multiply(writes, load_factor(d_pair(key, chunk)).masked(in_level));
-            const auto turned = [&](Reader reader) { return load_factor<Orientation::transposed>(d_pair(reader, chunk)).masked(in_level); };
+            d_q = d_q + factors * multiply(writes, load_factor<Side::b>(d_pair(query, chunk)).masked(keeps));
+            d_k = d_k - factors * multiply(writes, load_factor<Side::b>(d_pair(key, chunk)).masked(keeps));
+            const auto turned = [&](Reader reader) { return load_factor<Side::b, Orientation::transposed>(d_pair(reader, chunk)).masked(keeps); };
             const Square from_queries = multiply(Factor::of(inputs.q * factors), turned(query));
             d_w = d_w + factors * multiply(Factor::of(k * -1.0f), turned(key), from_queries);
-            decays.merge(level);
+        };
+        if constexpr (Config::decay_per_key) {
+            auto decays = token_decays(chunk);
+            for_each_step<levels, Steps::apart>([&](int level) {
+                add_pairs(decays.factors(level), [&](int row, int column) { return is_at_level(row, column, level); });
+                decays.merge(level);
+            });
+        } else {
+            add_pairs(Square::filled(1.0f), [](int, int) { return true; });
         }
 
         const Square w = inputs.k * inputs.betas;
@@ -261,7 +308,7 @@ struct Block {
             total = total + other;
         }
         d_g = d_g + carried;
-        carried = carried + total;
+        carried = Square::by_row(carried[0] + total[0], carried[2] + total[2]);
         if constexpr (Config::decay_per_key) {
             store_columns(head.gates(head.params.d_g), d_g, chunk);
         } else {
@@ -292,6 +339,10 @@ extern "C" __global__ void __launch_bounds__(Config::threads, 1) delta_gradients
     if (block.key_step >= key_steps) return;
     NO_UNROLL
     for (int chunk = 0; chunk < block.chunks(); ++chunk) block.add_to_later_chunks(sums, chunk);
+    block.set_aside(sums);
     NO_UNROLL
-    for (int chunk = block.chunks() - 1; chunk >= 0; --chunk) block.finish_chunk(sums, chunk);
+    for (int chunk = last; chunk >= 0; --chunk) {
+        if (chunk < block.chunks()) block.finish_chunk(sums, chunk);
+        if (chunk > 0) block.bring_up(sums, chunk - 1);
+    }
 }

@@ -6,7 +6,7 @@
 #include "delta/recurrence.cuh"
 #include "flashcore/pdl.cuh"
 
-extern "C" __global__ void __launch_bounds__(Config::threads) delta_portable(const __grid_constant__ DeltaParams params) {
+extern "C" __global__ void __launch_bounds__(Config::threads, 1) delta_portable(const __grid_constant__ DeltaParams params) {
     pdl_wait();
     params.batch.clear_padding(params.out, params.heads, value_dim);
     const State state(params);

@@ -112,7 +112,7 @@ struct Backward {
     }
 };
 
-extern "C" __global__ void __launch_bounds__(Config::threads) delta_portable_backward(const __grid_constant__ DeltaParams params) {
+extern "C" __global__ void __launch_bounds__(Config::threads, 1) delta_portable_backward(const __grid_constant__ DeltaParams params) {
     pdl_wait();
     for_each_head(params, [&](const Head& head) {
         if (head.sequence.slot == no_slot) return;

@@ -57,9 +57,9 @@ inline Pairs multiply_undecayed(const Shared& shared, const Norms& norms) {
     Pairs pairs{};
     _Pragma("unroll 4")
     for (int step = 0; step < key_steps; ++step) {
-        const Factor k = load_factor(shared.k, step);
+        const Factor k = load_factor<Side::b>(shared.k, step);
         pairs.a = multiply(k, k, pairs.a);
-        pairs.p = multiply(load_factor(shared.q, step), k, pairs.p);
+        pairs.p = multiply(load_factor<Side::a>(shared.q, step), k, pairs.p);
     }
     return {pairs.a * norms.key, pairs.p * norms.query};
 }
@@ -71,7 +71,7 @@ inline Pairs multiply_decayed(const Shared& shared, const Norms& norms, const Sq
     for (int step = 0; step < key_steps; ++step) {
         const Square q = load_square(shared.q, step) * norms.query, k = load_square(shared.k, step) * norms.key;
         const Square g = load_square<Orientation::as_stored, Config::Gate>(shared.g, step);
-        Decays<Tokens::rows> decays(Square::of([&](int at) { return decay_of(g[at]); }));
+        auto decays = Decays<Tokens::rows>::of_tokens(g);
         UNROLL
         for (int level = 0; level < levels; ++level) {
             const Square factors = decays.factors(level);
@@ -138,7 +138,7 @@ template <class T = Element> inline void store_tile_row(u8* tile, int row, const
     }
 }
 
-extern "C" __global__ void __launch_bounds__(Config::threads) delta_prepare(const __grid_constant__ DeltaParams params) {
+extern "C" __global__ void __launch_bounds__(Config::threads, 1) delta_prepare(const __grid_constant__ DeltaParams params) {
     pdl_wait();
     const Segment chunk = params.batch.segment<chunk_tokens>(blockIdx.x / params.heads);
     if (chunk.tokens == 0) return;
@@ -154,13 +154,13 @@ extern "C" __global__ void __launch_bounds__(Config::threads) delta_prepare(cons
     const float beta = has_token ? head.betas(params.beta).value(chunk.first_token + token, 0) : 0.0f;
     const float gate = has_token && !Config::decay_per_key ? head.gates(params.g).value(chunk.first_token + token, 0) : 0.0f;
     wait_for_copies();
-    __syncwarp();
+    __syncwarp();  // Spare barrier: only f32 needs it, since `ldmatrix` is the first to read 16-bit tiles.
 
     const Norms norms = find_norms(shared, params.scale);
     Pairs pairs;
     if constexpr (Config::decay_per_key) {
         const float top = __shfl_sync(all_lanes, beta, Square::row(0)), bottom = __shfl_sync(all_lanes, beta, Square::row(2));
-        pairs = multiply_decayed(shared, norms, Square::of([&](int at) { return at / 2 % 2 ? bottom : top; }), result);
+        pairs = multiply_decayed(shared, norms, Square::by_row(top, bottom), result);
     } else {
         pairs = multiply_undecayed(shared, norms);
     }
@@ -175,7 +175,7 @@ extern "C" __global__ void __launch_bounds__(Config::threads) delta_prepare(cons
     // Each lane takes its token's column. Sums of gates all have one sign, so nothing cancels in them.
     const float query_norm = of_own_token(norms.query), key_norm = of_own_token(norms.key);
     const float weight = Config::decay_per_key ? beta : beta * key_norm;
-    float column[chunk_tokens];
+    float column[chunk_tokens], pair_decays[chunk_tokens];
     float gates_through = 0.0f, gates_after = 0.0f;
     UNROLL
     for (int row = 0; row < chunk_tokens; ++row) {
@@ -184,7 +184,8 @@ extern "C" __global__ void __launch_bounds__(Config::threads) delta_prepare(cons
             const float row_gate = __shfl_sync(all_lanes, gate, row);
             gates_through += row <= token ? row_gate : 0.0f;
             gates_after += row > token ? row_gate : 0.0f;
-            pair *= decay_of(gates_after);
+            pair_decays[row] = decay_of(gates_after);
+            pair *= pair_decays[row];
         }
         column[row] = row >= token + has_a ? pair : 0.0f;
     }
@@ -204,6 +205,8 @@ extern "C" __global__ void __launch_bounds__(Config::threads) delta_prepare(cons
         scalars.query_norms[token] = query_norm;
         scalars.key_norms[token] = key_norm;
         scalars.betas[token] = beta;
-        scalars.decays[token] = decay_of(gate);
+        scalars.prefixes[token] = decay_of(gates_through);
+        scalars.suffixes[token] = decay_of(gates_after);
+        if constexpr (!Config::decay_per_key) store_tile_row(result + record::pair_decays, token, pair_decays);
     }
 }

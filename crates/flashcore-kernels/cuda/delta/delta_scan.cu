@@ -24,6 +24,8 @@ constexpr int span_chunks = span_tokens / chunk_tokens;
 constexpr u32 stage_values = record::queries + record::key_tile_bytes;
 constexpr u32 stage_bytes = stage_values + consumers * square_bytes<Element>;
 static_assert(Config::stages * stage_bytes == Config::shared_bytes);
+// Wide f32 keys leave room for no more on some GPUs. A second barrier then frees the stage.
+constexpr bool has_one_stage = Config::stages == 1;
 
 enum class Scan { output, errors, gradient };
 
@@ -38,12 +40,13 @@ template <Scan Kind> INLINE inline void produce(const Head& head, int first_colu
     const auto q = head.keys(params.q), k = head.keys(params.k);
     const auto values = head.values(Kind == Scan::gradient ? params.d_out : params.v).from(0, first_column);
     constexpr bool needs_queries = Kind != Scan::errors;
-    constexpr int ahead = Config::stages - 1;
+    constexpr int ahead = has_one_stage ? 1 : Config::stages - 1;
     NO_UNROLL
     for (int turn = 0; turn < chunks + ahead; ++turn) {
         if (turn >= ahead) {
             wait_for_groups<ahead - 1>();
             __syncthreads();
+            if (has_one_stage) __syncthreads();
         }
         if (turn < chunks) {
             const int chunk = chunk_in_turn<Kind>(turn, chunks), first_token = chunk * chunk_tokens;
@@ -88,12 +91,12 @@ struct State {
         for (int step = 0; step < key_steps; ++step) store_in_tile(tile, step, steps[step]);
     }
 
-    void decay(const u8* stage) {
+    // Returns 16 key columns as an operand, and then decays them. That fills the gaps between the products that read them.
+    Factor read_and_decay(const u8* stage, int step) {
         const float* decays = reinterpret_cast<const float*>(stage + record::decay);
-        UNROLL
-        for (int step = 0; step < key_steps; ++step) {
-            steps[step] = Config::decay_per_key ? steps[step] * Square::by_column(decays + 16 * step) : steps[step] * decays[0];
-        }
+        const Factor before = Factor::of(steps[step]);
+        steps[step] = Config::decay_per_key ? steps[step] * Square::by_column(decays + 16 * step) : steps[step] * decays[0];
+        return before;
     }
 
     // Sᵀ ← Sᵀ + x diag(weights) keys, where the columns of x are tokens.
@@ -101,15 +104,14 @@ struct State {
         // A weight undoes the norm of its key, and could take x out of f16's range. There it goes on the keys.
         constexpr bool weighs_keys = is_same<Element, f16> && !Config::decay_per_key;
         const Factor left = Factor::of(weighs_keys ? x : x * weights), packed_weights = Factor::of(weights);
-        UNROLL
-        for (int step = 0; step < key_steps; ++step) {
-            Factor right = load_factor<Orientation::transposed>(keys, step);
+        for_each_step<key_steps>([&](int step) {
+            Factor right = load_factor<Side::b, Orientation::transposed>(keys, step);
             UNROLL
             for (int pair = 0; weighs_keys && pair < 4; ++pair) {
                 asm("fma.rn.f16x2 %0, %0, %1, %2;" : "+r"(right.terms[0][pair]) : "r"(packed_weights.terms[0][pair]), "r"(0));
             }
             steps[step] = multiply(left, right, steps[step]);
-        }
+        });
     }
 
   private:
@@ -128,20 +130,18 @@ struct State {
 // Takes the state through one chunk, and returns this warp's columns of O, or of E.
 template <Scan Kind> INLINE inline Square advance(State& state, const u8* stage, int warp) {
     Square predicted{}, out{};
-    UNROLL
-    for (int step = 0; step < key_steps; ++step) {
-        const Factor part = Factor::of(state.steps[step]);
-        predicted = multiply(part, load_factor(stage + record::read_keys, step), predicted);
-        if (Kind == Scan::output) out = multiply(load_factor(stage + record::queries, step), part, out);
-    }
+    for_each_step<key_steps>([&](int step) {
+        const Factor part = state.read_and_decay(stage, step);
+        predicted = multiply(part, load_factor<Side::b>(stage + record::read_keys, step), predicted);
+        if (Kind == Scan::output) out = multiply(load_factor<Side::a>(stage + record::queries, step), part, out);
+    });
     const Square v = load_square<Orientation::transposed>(stage + stage_values, warp);
     const Factor residuals = Factor::of(v - predicted * weights<Tokens::columns>(stage, record::read_weights));
-    const Factor inverse = load_factor<Orientation::transposed>(stage + record::inverse);
+    const Factor inverse = load_factor<Side::b, Orientation::transposed>(stage + record::inverse);
     const Square errors = multiply(residuals, inverse);
-    state.decay(stage);
     state.add_outer_products(errors, weights<Tokens::columns>(stage, record::write_weights), stage + record::write_keys);
     if (Kind == Scan::errors) return multiply(inverse, residuals);
-    const Factor scores = load_factor<Orientation::transposed>(stage + record::scores);
+    const Factor scores = load_factor<Side::a, Orientation::transposed>(stage + record::scores);
     return multiply(scores, Factor::of(errors), out * weights<Tokens::rows>(stage, record::query_weights));
 }
 
@@ -149,16 +149,14 @@ template <Scan Kind> INLINE inline Square advance(State& state, const u8* stage,
 INLINE inline Square retreat(State& d_state, const u8* stage, int warp) {
     // Two sums halve the chain of dependent products.
     Square through_state[2] = {};
-    UNROLL
-    for (int step = 0; step < key_steps; ++step) {
-        const Factor keys = load_factor(stage + record::write_keys, step);
-        through_state[step % 2] = multiply(Factor::of(d_state.steps[step]), keys, through_state[step % 2]);
-    }
+    for_each_step<key_steps>([&](int step) {
+        const Factor keys = load_factor<Side::b>(stage + record::write_keys, step);
+        through_state[step % 2] = multiply(d_state.read_and_decay(stage, step), keys, through_state[step % 2]);
+    });
     const Square d_out = load_square<Orientation::transposed>(stage + stage_values, warp);
     const Square weighted = (through_state[0] + through_state[1]) * weights<Tokens::columns>(stage, record::write_weights);
-    const Factor d_errors = Factor::of(multiply(Factor::of(d_out), load_factor(stage + record::scores), weighted));
-    const Factor inverse = load_factor(stage + record::inverse);
-    d_state.decay(stage);
+    const Factor d_errors = Factor::of(multiply(Factor::of(d_out), load_factor<Side::b>(stage + record::scores), weighted));
+    const Factor inverse = load_factor<Side::b>(stage + record::inverse);
     d_state.add_outer_products(d_out, weights<Tokens::columns>(stage, record::query_weights), stage + record::queries);
     const Square d_predicted = multiply(d_errors, inverse) * -1.0f;
     d_state.add_outer_products(d_predicted, weights<Tokens::columns>(stage, record::read_weights), stage + record::read_keys);
@@ -194,6 +192,7 @@ template <Scan Kind> INLINE inline void consume(const Head& head, int first_colu
         } else {
             store_rows(results.from(chunk * chunk_tokens), advance<Kind>(state, stage, warp));
         }
+        if (has_one_stage) __syncthreads();
     }
     if (Kind != Scan::errors) state.store(head.state(is_gradient ? params.d_initial_state : params.final_state, slot), first_column);
 }

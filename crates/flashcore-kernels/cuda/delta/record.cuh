@@ -9,8 +9,8 @@
 struct TokenScalars {
     // The query's includes the call's scale.
     float query_norms[chunk_tokens], key_norms[chunk_tokens], betas[chunk_tokens];
-    // With a decay for each head.
-    float decays[chunk_tokens];
+    // With a decay for each head: the decay from the chunk's start through the token, and from behind it to the end.
+    float prefixes[chunk_tokens], suffixes[chunk_tokens];
 };
 
 namespace record {
@@ -29,8 +29,10 @@ constexpr u32 read_keys = Config::decay_per_key ? decay + key_columns * sizeof(f
 constexpr u32 write_keys = read_keys + (Config::decay_per_key ? key_tile_bytes : 0);
 constexpr u32 queries = write_keys + key_tile_bytes;
 
+// The rest is only for the backward pass: `TokenScalars`, and with a decay for each head the tile of Γᵀ.
 constexpr u32 scalars = Config::decay_per_key ? queries + key_tile_bytes : read_keys;
-constexpr u32 bytes = scalars + sizeof(TokenScalars);
+constexpr u32 pair_decays = scalars + sizeof(TokenScalars);
+constexpr u32 bytes = Config::backward ? pair_decays + (Config::decay_per_key ? 0 : square_bytes<Element>) : scalars;
 static_assert(bytes == Config::record_bytes);
 
 // That of the chunk with this number in the head's sequence.

@@ -4,6 +4,7 @@
 // either factor of the next product, and swapping the factors transposes a product for nothing.
 #pragma once
 #include "config.cuh"
+#include "flashcore/float8.cuh"
 #include "flashcore/fragment.cuh"
 #include "flashcore/mma.cuh"
 
@@ -28,6 +29,9 @@ struct Square {
     // Each row holds its one of 16 numbers.
     static Square by_row(const float* numbers) { return of([&](int at) { return numbers[row(at)]; }); }
 
+    // The same, from the numbers of this lane's two rows.
+    static Square by_row(float top, float bottom) { return of([&](int at) { return at / 2 % 2 ? bottom : top; }); }
+
     // Each column holds its one of 16 numbers, which start at a multiple of 8 bytes.
     static Square by_column(const float* numbers) {
         const float2 left = *reinterpret_cast<const float2*>(numbers + column(0));
@@ -48,9 +52,7 @@ struct Square {
 
     // Every element becomes the sum of its row.
     Square row_sums() const {
-        const float top = sum_across_row(values[0] + values[1] + values[4] + values[5]);
-        const float bottom = sum_across_row(values[2] + values[3] + values[6] + values[7]);
-        return of([&](int at) { return at / 2 % 2 ? bottom : top; });
+        return by_row(sum_across_row(values[0] + values[1] + values[4] + values[5]), sum_across_row(values[2] + values[3] + values[6] + values[7]));
     }
 
     // Writes `finish(sum)` of each of the first `columns` columns.
@@ -84,8 +86,6 @@ struct Square {
         return result;
     }
 };
-
-template <class T> inline float2 unpack(u32 pair) { return {widen(T{u16(pair)}), widen(T{u16(pair >> 16)})}; }
 
 template <class T> struct TermsOf {
     using Type = T;
@@ -132,6 +132,20 @@ struct Factor {
         return result;
     }
 };
+
+// Given one long run of products, ptxas prepares their operands so far ahead that it may spill. Steps that are kept apart
+// each stand behind a branch, which is always taken but which it cannot see through. Split operands always need that.
+enum class Steps { interleaved, apart };
+
+// Calls `work(step)` for each of `Count` steps, unrolled.
+template <int Count, Steps Order = Steps::interleaved, class Work> INLINE inline void for_each_step(Work work) {
+    static_assert(Count <= 32, "a block has at least 32 threads");
+    constexpr bool is_interleaved = Order == Steps::interleaved && Factor::count == 1;
+    UNROLL
+    for (int step = 0; step < Count; ++step) {
+        if (is_interleaved || step < blockDim.x) work(step);
+    }
+}
 
 // sum + a bᵀ.
 inline Square multiply(const Factor& a, const Factor& b, const Square& sum = {}) {

@@ -64,19 +64,24 @@ template <int Bytes> inline void copy_bytes(u8* to, const u8* from, bool exists 
 
 enum class Orientation { as_stored, transposed };
 
+// The operand that a factor will be. Either works as both, but `mma.sync` wants their registers in different orders.
+enum class Side { a, b };
+
 // Columns `16 * step` and up of a tile of 16-bit values in shared memory.
-template <Orientation Turn> inline void load_pairs(u32 (&pairs)[4], const u8* tile, int step) {
-    const u32 lane_offset = tile_offset<u16>(lane_index() % 16, lane_index() / 16 * 8);
+template <Orientation Turn, Side Use = Side::a> inline void load_pairs(u32 (&pairs)[4], const u8* tile, int step) {
+    // `ldmatrix` fills its registers in the order of the addresses, and transposes each quarter in its place.
+    constexpr bool goes_down_first = (Turn == Orientation::as_stored) == (Use == Side::a);
+    const int second = lane_index() / 8 % 2, third = lane_index() / 16;
+    const u32 lane_offset = tile_offset<u16>(lane_index() % 8 + 8 * (goes_down_first ? second : third), 8 * (goes_down_first ? third : second));
     const u32 address = shared_address(tile) + moved<u16>(lane_offset, 0, 16 * step);
+    u32 loaded[4];
     if constexpr (Turn == Orientation::as_stored) {
-        load_matrices(pairs, address);
+        load_matrices(loaded, address);
     } else {
-        load_matrices_transposed(pairs, address);
-        // Each quarter is transposed in its place, so the two off the diagonal still have to change places.
-        const u32 lower = pairs[1];
-        pairs[1] = pairs[2];
-        pairs[2] = lower;
+        load_matrices_transposed(loaded, address);
     }
+    UNROLL
+    for (int pair = 0; pair < 4; ++pair) pairs[pair] = loaded[Use == Side::a ? pair : pair / 2 + pair % 2 * 2];
 }
 
 // Columns `16 * step` and up of a tile in shared memory.
@@ -105,10 +110,11 @@ template <Orientation Turn = Orientation::as_stored, class T = Element> inline S
 }
 
 // The same, as an operand.
-template <Orientation Turn = Orientation::as_stored, class T = Element> inline Factor load_factor(const u8* tile, int step = 0) {
+template <Side Use, Orientation Turn = Orientation::as_stored, class T = Element>
+inline Factor load_factor(const u8* tile, int step = 0) {
     if constexpr (sizeof(T) == 2) {
         Factor factor;
-        load_pairs<Turn>(factor.terms[0], tile, step);
+        load_pairs<Turn, Use>(factor.terms[0], tile, step);
         return factor;
     } else {
         return Factor::of(load_square<Turn, T>(tile, step));
@@ -133,24 +139,25 @@ template <class T = Element> inline void store_in_tile(u8* tile, int step, const
 template <class T, bool Aligned> inline void store_rows(const Matrix<T, Aligned>& to, const Square& square) {
     if constexpr (Aligned && sizeof(T) == 2) {
         const bool is_odd = lane_index() % 2;
-        const int column = is_odd ? Square::column(4) - 2 : Square::column(0);
+        const auto own = to.from(Square::row(0), is_odd ? Square::column(4) - 2 : Square::column(0));
         UNROLL
         for (int at = 0; at < 4; at += 2) {
             // Even lanes take their neighbour's pair of the left half, and give it theirs of the right.
             const u32 left = pack<T>(square[at], square[at + 1]), right = pack<T>(square[at + 4], square[at + 5]);
             const u32 taken = __shfl_xor_sync(all_lanes, is_odd ? left : right, 1);
-            const int row = Square::row(at);
-            if (row < to.rows && column < to.columns) store_global(&to.at(row, column), is_odd ? taken : left, is_odd ? right : taken);
+            const uint2 four = {is_odd ? taken : left, is_odd ? right : taken};
+            if (4 * at < own.rows && own.columns > 0) reinterpret_cast<uint2&>(own.at(4 * at, 0)) = four;
         }
     } else {
+        const auto own = to.from(Square::row(0), Square::column(0));
         UNROLL
         for (int at = 0; at < Square::count; at += Aligned ? 2 : 1) {
-            const int row = Square::row(at), column = Square::column(at);
-            if (row >= to.rows || column >= to.columns) continue;
+            const int row = at / 2 % 2 * 8, column = at / 4 * 8 + at % 2;
+            if (row >= own.rows || column >= own.columns) continue;
             if constexpr (Aligned) {
-                store_global(&to.at(row, column), square[at], square[at + 1]);
+                store_global(&own.at(row, column), square[at], square[at + 1]);
             } else {
-                to.at(row, column) = narrow<T>(square[at]);
+                own.at(row, column) = narrow<T>(square[at]);
             }
         }
     }

@@ -17,7 +17,7 @@ const CONSUMERS: [usize; 3] = [4, 2, 1];
 const FULL_ENOUGH: f64 = 0.9;
 /// Three chunks ahead cover the latency of device memory.
 const MOST_SCAN_STAGES: usize = 4;
-const FEWEST_STAGES: usize = 2;
+const GRADIENT_STAGES: usize = 2;
 const GRADIENT_WARPS: usize = SPAN / CHUNK;
 /// The second launch and the pipeline's start cost about as much as this many tokens do in the recurrent kernel. At a
 /// large batch, so many tokens also still hide behind the traffic of the states there.
@@ -25,7 +25,9 @@ const START_COST: f64 = 8.0;
 /// Of an f32 for each token of a chunk.
 const VECTOR_BYTES: usize = CHUNK * size_of::<f32>();
 /// `TokenScalars` in `record.cuh`.
-const SCALARS_BYTES: usize = 4 * VECTOR_BYTES;
+const SCALARS_BYTES: usize = 5 * VECTOR_BYTES;
+/// C++ has no empty arrays.
+const UNUSED_ARRAY_BYTES: usize = 16;
 
 struct Chunked<'a> {
     sources: Sources<'a>,
@@ -47,25 +49,30 @@ impl Chunked<'_> {
         self.key_steps * self.square_bytes
     }
 
-    /// A chunk's tile of g, which is a mere placeholder with a decay for each head.
-    fn gate_tile_bytes(&self, steps: usize) -> usize {
-        match self.problem.decay {
-            Decay::PerHead => 16,
-            Decay::PerKey => steps * CHUNK * CHUNK * self.problem.g_float.size(),
-        }
+    /// A chunk's tile of g, if there is a decay for each key column.
+    fn gate_tile_bytes(&self, steps: usize) -> Option<usize> {
+        (self.problem.decay == Decay::PerKey).then(|| steps * CHUNK * CHUNK * self.problem.g_float.size())
     }
 
-    fn record_bytes(&self) -> usize {
+    /// The part of a record that the scan reads.
+    fn scanned_bytes(&self) -> usize {
         let decayed = match self.problem.decay {
             Decay::PerHead => 4 * VECTOR_BYTES,
             Decay::PerKey => self.key_steps * VECTOR_BYTES + 3 * self.key_tile_bytes(),
         };
-        2 * self.square_bytes + decayed + SCALARS_BYTES
+        2 * self.square_bytes + decayed
+    }
+
+    fn record_bytes(&self) -> usize {
+        let pair_decays = if self.problem.decay == Decay::PerHead { self.square_bytes } else { 0 };
+        self.scanned_bytes() + if self.pass == Pass::Backward { SCALARS_BYTES + pair_decays } else { 0 }
     }
 
     fn prepare(&self) -> Launch {
         let pairs_bytes = (2 * CHUNK + 8) * VECTOR_BYTES;
-        let shared_bytes = pairs_bytes + 2 * self.key_tile_bytes() + self.gate_tile_bytes(self.key_steps);
+        let shared_bytes = pairs_bytes
+            + 2 * self.key_tile_bytes()
+            + self.gate_tile_bytes(self.key_steps).unwrap_or(UNUSED_ARRAY_BYTES);
         Launch {
             source: self.kernel("delta_prepare", 1, shared_bytes),
             grid: Grid::Segments { tokens: CHUNK, blocks: 1 },
@@ -77,32 +84,35 @@ impl Chunked<'_> {
         Grid::Heads { blocks: scans * self.value_steps.div_ceil(consumers) }
     }
 
-    /// `None` if too few stages fit.
-    fn scan(&self, consumers: usize) -> Option<Launch> {
+    fn scan(&self, consumers: usize) -> Launch {
         let own_tiles = if self.problem.decay == Decay::PerHead { 2 * self.key_tile_bytes() } else { 0 };
-        let stage_bytes = self.record_bytes() - SCALARS_BYTES + own_tiles + consumers * self.square_bytes;
+        let stage_bytes = self.scanned_bytes() + own_tiles + consumers * self.square_bytes;
         let stages = MOST_SCAN_STAGES.min(self.sources.specs.shared_bytes / stage_bytes);
         let source = self.kernel("delta_scan", consumers + 1, stages * stage_bytes).set("stages", stages);
-        (stages >= FEWEST_STAGES).then(|| Launch { source, grid: self.scan_grid(consumers) })
+        Launch { source, grid: self.scan_grid(consumers) }
     }
 
     fn gradients(&self) -> Launch {
         // A stage has 64 bytes of each row of dO, dV and E, and of as many rows of both checkpoints.
         let stage_bytes = 5 * SPAN * 64;
-        let chunk_bytes = 2 * GRADIENT_WARPS * self.square_bytes + self.gate_tile_bytes(GRADIENT_WARPS);
-        let bytes = |stages| GRADIENT_WARPS * (chunk_bytes + SCALARS_BYTES + VECTOR_BYTES) + stages * stage_bytes;
+        let chunk_bytes =
+            2 * GRADIENT_WARPS * self.square_bytes + self.gate_tile_bytes(GRADIENT_WARPS).unwrap_or(self.square_bytes);
+        // `PairProducts`: ten squares each of dP and dA, and each warp's dq and dk of all chunks but one.
+        let products_bytes = 20 * self.square_bytes + GRADIENT_WARPS * 2 * (SPAN - CHUNK) * VECTOR_BYTES;
+        let inputs_bytes = GRADIENT_WARPS * (chunk_bytes + SCALARS_BYTES + VECTOR_BYTES);
+        let bytes = |stages: usize| inputs_bytes + products_bytes.max(stages * stage_bytes);
         // Its registers allow two blocks on an SM, one to load while the other computes. A further stage must not cost that.
-        let has_room = self.sources.specs.blocks_that_fit(bytes(FEWEST_STAGES + 1)) >= 2;
-        let stages = FEWEST_STAGES + usize::from(has_room);
+        let has_room = self.sources.specs.blocks_that_fit(bytes(GRADIENT_STAGES + 1)) >= 2;
+        let stages = GRADIENT_STAGES + usize::from(has_room);
         Launch {
             source: self.kernel("delta_gradients", GRADIENT_WARPS, bytes(stages)).set("stages", stages),
             grid: Grid::Segments { tokens: SPAN, blocks: self.key_steps.div_ceil(GRADIENT_WARPS) },
         }
     }
 
-    fn schedule(&self, consumers: usize, tier: Tier) -> Option<Schedule> {
+    fn schedule(&self, consumers: usize, tier: Tier) -> Schedule {
         let Self { problem, .. } = *self;
-        let mut launches = vec![self.prepare(), self.scan(consumers)?];
+        let mut launches = vec![self.prepare(), self.scan(consumers)];
         let mut workspace = Workspace::default();
         let mut name = "chunked";
         if self.pass == Pass::Backward {
@@ -113,14 +123,14 @@ impl Chunked<'_> {
             workspace.checkpoints = (checkpoints * self.value_steps * self.key_tile_bytes()) as u64;
         }
         workspace.records = (segments(problem, CHUNK) * problem.value_heads * self.record_bytes()) as u64;
-        Some(Schedule {
+        Schedule {
             name: format!("sm80_delta_{name}_{}", CHUNK * consumers),
             rank: Rank { tier, cost: START_COST + mean_tokens(problem) / CHUNK as f64 },
             launches,
             main: 1,
             workspace,
             reports_faults: problem.may_fault(),
-        })
+        }
     }
 }
 
@@ -141,11 +151,11 @@ pub(super) fn schedules(problem: &Problem, pass: Pass, specs: &Specs, scope: Sco
     let fills = |&consumers: &usize| {
         chunked.scan_grid(consumers).blocks(problem) as f64 >= FULL_ENOUGH * specs.multiprocessors as f64
     };
-    let default = widths.clone().filter(fills).find(|&consumers| chunked.scan(consumers).is_some()).unwrap_or(1);
-    let mut schedules = Vec::from_iter(chunked.schedule(default, Tier::Preferred));
+    let default = widths.clone().find(fills).unwrap_or(1);
+    let mut schedules = vec![chunked.schedule(default, Tier::Preferred)];
     if scope == Scope::All {
         let others = widths.filter(|&consumers| consumers != default);
-        schedules.extend(others.filter_map(|consumers| chunked.schedule(consumers, Tier::Alternative)));
+        schedules.extend(others.map(|consumers| chunked.schedule(consumers, Tier::Alternative)));
     }
     schedules
 }
