@@ -34,5 +34,5 @@ pub const MUTANTS: &[MutantCase] = &[
     ("attention:h=1,q=600,d=64,causal", "sm90_attention_128x128"),
     ("attention:h=1,q=500+3x20,d=64,causal", "sm90_attention_128x64"),
     ("attention:h=2,kv=1,q=5x1+300,k=5x200+300,d=64,causal,page=16", "sm90_attention_128x64"),
-    ("attention:b=2,h=4,kv=1,q=1,k=400,prefix=256,d=64,page=16,shared", "sm80_attention_thin_16x128_shared"),
+    ("attention:b=2,h=4,kv=1,q=1,k=400,prefix=256,d=64,page=16,shared", "sm80_attention_decode_16x128_shared"),
 ];
