@@ -77,7 +77,7 @@ CHECKPOINTS = {
     "FP4 experts": ("qwen3_moe", QWEN, as_fp8_with_fp4_experts, FP8 | {"scale_fmt": "ue8m0", "expert_dtype": "fp4"}),
     "MXFP8": ("qwen3_moe", QWEN, as_mxfp8_with_static_activations, MXFP8),
     "no experts": ("llama", {}, as_fp8, FP8),
-    "GPT-OSS": ("gpt_oss", {"num_local_experts": 4}, as_mxfp4, {"quant_method": "mxfp4"}),
+    "GPT-OSS": ("gpt_oss", {"num_local_experts": 4, "intermediate_size": 96}, as_mxfp4, {"quant_method": "mxfp4"}),
 }
 
 
@@ -120,7 +120,8 @@ def assert_same_logits(model, exact, tolerance=1e-4):
 @pytest.mark.parametrize("layout", [layout for layout in CHECKPOINTS if layout not in ("three blocks", "no experts")])
 def test_a_checkpoint_loads_packed_generates_saves_and_widens(layout, device, tmp_path):
     exact = write(tmp_path, layout)
-    model, report = load(tmp_path, device_map=device, output_loading_info=True)
+    model, report = load(tmp_path, output_loading_info=True)
+    model.to(device)
     assert not any(report.values())
     wide_count = sum(x.numel() for name, x in exact.named_parameters() if re.search(r"\.experts\..*proj$", name))
     assert wide_count / 2 <= sum(x.numel() for x in packed_tensors(model).values()) <= wide_count
@@ -136,7 +137,7 @@ def test_a_checkpoint_loads_packed_generates_saves_and_widens(layout, device, tm
     }
     model.save_pretrained(tmp_path / "in stacks", save_original_format=False)
     for folder in ("again", "in stacks"):
-        assert_same_logits(load(tmp_path / folder, device_map=device), exact)
+        assert_same_logits(load(tmp_path / folder).to(device), exact)
     assert not packed_tensors(model.dequantize())
     assert_same_logits(model, exact)
 

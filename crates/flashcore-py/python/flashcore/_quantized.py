@@ -15,6 +15,8 @@ E8M0 = torch.float8_e8m0fnu
 BYTES = (torch.uint8, torch.int8)
 
 _E2M1_MAGNITUDES = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
+# Widening goes through float32 this many rows at a time, which keeps its temporaries in cache.
+_ROWS_AT_ONCE = 128
 
 
 class Quantized(NamedTuple):
@@ -30,22 +32,30 @@ class Quantized(NamedTuple):
     def columns(self) -> int:
         return self.values.shape[-1] * (1 if self.values.dtype == E4M3 else 2)
 
-    def widened(self, dtype: torch.dtype) -> Tensor:
-        """Its weights, rounded to `dtype`. It takes one matrix at a time through float32."""
+    def widen_into(self, wide: Tensor) -> Tensor:
+        """Rounds its weights, without the global scale, into `wide` of `[..., R, C]`, and returns that."""
         if self.values.dim() > 2:
-            wide = self.values.new_empty((*self.values.shape[:-1], self.columns()), dtype=dtype)
             for matrix, values, scales in zip(wide, self.values, self.scales, strict=True):
-                matrix.copy_(Quantized(values, scales, self.block).widened(dtype))
+                Quantized(values, scales, self.block).widen_into(matrix)
             return wide
-        if self.values.dtype == E4M3:
-            weights = self.values.float()
-        else:
-            table = torch.tensor(_E2M1_MAGNITUDES, dtype=torch.float32, device=self.values.device)
-            pairs = self.values.view(torch.uint8)
-            weights = torch.cat((table, -table))[torch.stack((pairs & 15, pairs >> 4), dim=-1).flatten(1).int()]
-        rows, columns = (torch.arange(length, device=weights.device) for length in weights.shape)
-        scales = bytes_as(self.scales, E8M0).float()
-        return weights.mul_(scales[rows // self.block[0]][:, columns // self.block[1]]).to(dtype)
+        height, width = self.block
+        block_rows = -(-_ROWS_AT_ONCE // height)
+        bands = (wide.split(block_rows * height), self.values.split(block_rows * height), self.scales.split(block_rows))
+        for band, values, scales in zip(*bands, strict=True):
+            by_row = bytes_as(scales, E8M0).float().repeat_interleave(height, 0)[: len(band)]
+            band.copy_(_decoded(values).mul_(by_row.repeat_interleave(width, 1)[:, : band.shape[1]]))
+        return wide
+
+
+def _decoded(values: Tensor) -> Tensor:
+    """A matrix of codes as float32."""
+    if values.dtype == E4M3:
+        return values.float()
+    magnitudes = torch.tensor(_E2M1_MAGNITUDES, dtype=torch.float32, device=values.device)
+    codes = torch.cat((magnitudes, -magnitudes))
+    # Each byte's two values, as one word.
+    pairs = torch.stack((codes.repeat(16), codes.repeat_interleave(16)), dim=1).view(torch.int64).flatten()
+    return pairs.index_select(0, values.view(torch.uint8).flatten().int()).view(torch.float32).view(len(values), -1)
 
 
 def bytes_as(tensor: Tensor, dtype: torch.dtype) -> Tensor:

@@ -164,10 +164,12 @@ def expect_whole_blocks(name: str, weight: Any, block: tuple[int, int] | None) -
 def unpack(experts: Any, dtype: torch.dtype) -> None:
     """Makes it the model's own module again, with its weights rounded to `dtype`."""
     layout = experts.layout
-    for name in experts.wide_shapes:
-        wide = torch.cat([stack.widened(dtype) for stack in experts.matrices(name)], dim=1)
-        if experts.is_transposed != experts.has_inputs_first:
-            wide = wide.mT.contiguous()
+    for name, shape in experts.wide_shapes.items():
+        stacks = experts.matrices(name)
+        wide = stacks[0].values.new_empty(shape, dtype=dtype)
+        as_stored = wide if experts.is_transposed == experts.has_inputs_first else wide.mT
+        for stack, part in zip(stacks, as_stored.chunk(len(stacks), dim=1), strict=True):
+            stack.widen_into(part)
         delattr(experts, name + layout.values_suffix)
         delattr(experts, name + layout.scales_suffix)
         experts.register_parameter(name, nn.Parameter(wide))

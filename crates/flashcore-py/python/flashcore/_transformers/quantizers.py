@@ -153,7 +153,8 @@ class _Widen(Fp8Dequantize):  # type: ignore[misc]
         if block is not None and quantized.dtype == E4M3 and quantized.dim() >= 2:
             grid = [-(-length // side) for length, side in zip(quantized.shape[-2:], block, strict=True)]
             if list(scales.shape) == [*quantized.shape[:-2], *grid]:
-                return Quantized(quantized, scales, (block[0], block[1])).widened(output_dtype or torch.bfloat16)
+                wide = torch.empty_like(quantized, dtype=output_dtype or torch.bfloat16)
+                return Quantized(quantized, scales, (block[0], block[1])).widen_into(wide)
         return super()._dequantize_one(quantized, scales, output_dtype)
 
 
