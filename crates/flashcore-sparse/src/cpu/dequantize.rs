@@ -1,11 +1,16 @@
 //! Packs an LHS panel of quantized weights. The panel stays in L1, and the unquantized kernels multiply it.
 
-use flashcore_runtime::cpu::{MAX_LANES, Packing, Simd, Stored, WithSimd, pair_exact, pair_neighbours};
+use flashcore_runtime::cpu::{
+    CACHE_LINE, MAX_LANES, Packing, Simd, Stored, WithSimd, pair_exact, pair_neighbours, prefetch, prefetch_near,
+};
 
 use super::codes::{Code, padded, with_code};
 use super::lhs::LhsPanel;
 use super::scales::BlockScales;
 use crate::quantization::Codes;
+
+/// How many lines of the panel ahead their codes and scales are brought from L2 into L1.
+const PREFETCH_LINES: usize = 4;
 
 /// When a block's scale is applied.
 #[derive(Clone, Copy, PartialEq)]
@@ -92,6 +97,9 @@ impl Dequantize<'_> {
         }
         let lines = Lines { axis, origin, length, stride: strides[axis], scale_shift, scales: *scales, scaling };
 
+        let line_bytes = (length * C::BITS).div_ceil(8);
+        let first_scale = scales.index_of(axis, origin) * scales.strides[axis];
+        let has_scales_by_line = scales.block[across] == 1;
         let row_len = packing.packed_len(lhs.terms);
         assert!(lhs.steps * lhs.rows * row_len + MAX_LANES <= buffer.len());
         for step in 0..lhs.steps {
@@ -106,6 +114,17 @@ impl Dequantize<'_> {
                         .wrapping_add(scales.index_of(across, lhs.origin[across] + at) * scales.strides[across]),
                     into: into.wrapping_add(skipped),
                 };
+                let later = line.codes.wrapping_add(PREFETCH_LINES * strides[across]);
+                for cache_line in 0..=line_bytes.div_ceil(CACHE_LINE) {
+                    prefetch_near(later.wrapping_add((cache_line * CACHE_LINE).min(line_bytes - 1)));
+                }
+                if has_scales_by_line {
+                    let own = line.scales.wrapping_add(first_scale);
+                    prefetch_near(own.wrapping_add(PREFETCH_LINES * scales.strides[across]));
+                    // The scales of the panels beside and below this one come from memory.
+                    prefetch(own.wrapping_add(CACHE_LINE), 1);
+                    prefetch(own.wrapping_add(size[across] * scales.strides[across]), 1);
+                }
                 // SAFETY: the type's invariant, and the assertion.
                 unsafe {
                     match packing {

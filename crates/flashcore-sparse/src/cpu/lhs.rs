@@ -217,7 +217,9 @@ impl<'a> Prefetch<'a> {
     /// How many lines to take in each of `turns`, to take them all.
     #[inline(always)]
     pub fn lines_for_each_of(&self, turns: usize) -> usize {
-        (self.spans.count * self.spans.bytes.div_ceil(CACHE_LINE)).div_ceil(turns.max(1))
+        let Spans { first, pitch, bytes, count, .. } = self.spans;
+        let straddles = count > 1 && !(first.addr() | pitch).is_multiple_of(CACHE_LINE);
+        (count * (bytes.div_ceil(CACHE_LINE) + usize::from(straddles))).div_ceil(turns.max(1))
     }
 
     #[inline(always)]
@@ -229,6 +231,8 @@ impl<'a> Prefetch<'a> {
                 }
                 self.at = self.spans.start(self.next_span);
                 self.end = self.at.wrapping_add(self.spans.bytes);
+                // Steps from inside a line would stop short of the span's last one.
+                self.at = self.at.wrapping_sub(self.at.addr() % CACHE_LINE);
                 self.next_span += 1;
             }
             prefetch(self.at, 1);
