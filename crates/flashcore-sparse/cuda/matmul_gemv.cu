@@ -54,7 +54,8 @@ template <int Count> inline void load_weights(Words<Count>& to, const u8* from, 
     if constexpr (Count == 4) {
         asm volatile("{ .reg .pred p; setp.ne.b32 p, %5, 0;\n"
                      "@p ld.global.L1::no_allocate.L2::128B.v4.b32 {%0, %1, %2, %3}, [%4]; }"
-                     : "+r"(words[0]), "+r"(words[1]), "+r"(words[2]), "+r"(words[3]) : "l"(from), "r"(int(is_inside)) : "memory");
+                     : "+r"(words[0]), "+r"(words[1]), "+r"(words[2]), "+r"(words[3])
+                     : "l"(from), "r"(int(is_inside)) : "memory");
     } else if constexpr (Count == 2) {
         asm volatile("{ .reg .pred p; setp.ne.b32 p, %3, 0; @p ld.global.L1::no_allocate.L2::128B.v2.b32 {%0, %1}, [%2]; }"
                      : "+r"(words[0]), "+r"(words[1]) : "l"(from), "r"(int(is_inside)) : "memory");
@@ -127,8 +128,8 @@ INLINE inline void mainloop(const Params& params, const Tile& tile, Sums& sums) 
         for (int round = 0; round < rounds; ++round) {
             const u32 term = first + round_terms * round + own_terms;
             // Blocks in the order of their rows need not wait for their steps.
-            const int block = Config::blocks_in_order ? tile.job.first_step + min(term, terms - 1) / depth : steps[round].index[0];
-            const int plane = factor_plane<0>(block);
+            const int step = tile.job.first_step + min(term, terms - 1) / depth;
+            const int plane = factor_plane<0>(Config::blocks_in_order ? step : steps[round].index[0]);
             const i64 offset = plane * weights.plane_stride * stride_bytes + term % depth / 2 * (Side<0>::bits / 4);
             // Past the job's end the codes are zeros, and they take their row's last scales.
             const u32 scaled_term = min(term, terms - piece_terms);

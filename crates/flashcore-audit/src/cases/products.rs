@@ -2,6 +2,16 @@
 
 use super::case::{AuditCase, MutantCase, case};
 
+/// Quantized weights that each meet one tile of tokens, so that memory should give them once and bound the loop.
+const fn decode(full: &'static str, small: &'static str) -> AuditCase<'static> {
+    case(full, small, &["b"]).read_through_l1(&["scales"]).streaming().hiding_widening()
+}
+
+/// Quantized weights that meet enough tokens for the tensor cores to bound the loop.
+const fn prefill(full: &'static str, small: &'static str) -> AuditCase<'static> {
+    case(full, small, &[]).hiding_widening()
+}
+
 pub const CASES: &[AuditCase] = &[
     case("spmm:m=8192,block=512x112,per_row=16", "spmm:m=512,n=512,k=448,block=512x112,per_row=3", &[]),
     case("spmm:m=8192,block=128,percent=20,bf16", "spmm:m=256,n=512,block=128,per_row=2,bf16", &[]),
@@ -19,6 +29,24 @@ pub const CASES: &[AuditCase] = &[
     case("grouped:e=8,t=8192,n=4096,k=1024,bf16,fused", "grouped:e=2,t=600,n=512,k=256,bf16,fused", &[]),
     case("grouped:e=8,t=8192,n=4096,k=1024,bf16,gradient", "grouped:e=2,t=600,n=512,k=512,bf16,gradient", &[]),
     case("grouped:e=32,t=8,n=2048,k=1024,bf16,fused", "grouped:e=4,t=4,n=64,k=1024,bf16,fused", &[]),
+    decode("grouped:e=8,t=4,n=2880,k=2880,bf16,mxfp4,fused", "grouped:e=2,t=4,n=32,k=2880,bf16,mxfp4,fused"),
+    decode("grouped:e=8,t=4,n=2048,k=2048,nvfp4", "grouped:e=2,t=4,n=32,k=2048,nvfp4"),
+    decode("grouped:e=8,t=4,n=2048,k=2048,bf16,fp8", "grouped:e=2,t=4,n=32,k=2048,bf16,fp8"),
+    decode("grouped:e=8,t=128,n=2880,k=2880,bf16,mxfp4,fused", "grouped:e=2,t=32,n=256,k=2880,bf16,mxfp4,fused"),
+    decode("grouped:e=8,t=128,n=4096,k=2048,bf16,fp8", "grouped:e=2,t=32,n=256,k=1024,bf16,fp8"),
+    prefill("grouped:e=8,t=1024,n=2880,k=2880,bf16,mxfp4,fused", "grouped:e=2,t=384,n=256,k=256,bf16,mxfp4,fused"),
+    prefill("grouped:e=8,t=8192,n=4096,k=1024,bf16,nvfp4", "grouped:e=2,t=600,n=256,k=256,bf16,nvfp4"),
+    prefill("grouped:e=8,t=8192,n=4096,k=1024,bf16,fp8", "grouped:e=2,t=600,n=256,k=256,bf16,fp8"),
+    prefill("grouped:e=8,t=8192,n=4096,k=1024,bf16,mxfp4,across", "grouped:e=2,t=600,n=256,k=256,bf16,mxfp4,across"),
+    prefill("linear:m=4096,block=128,percent=20,bf16,fp8", "linear:m=256,n=512,block=128,per_row=2,bf16,fp8"),
+    case(
+        "linear:m=4096,n=4,block=32,percent=50,bf16,fp8",
+        "linear:m=64,n=4,k=2048,block=32,percent=50,bf16,fp8",
+        &["codes"],
+    )
+    .read_through_l1(&["scales"])
+    .streaming()
+    .hiding_widening(),
 ];
 
 pub const MUTANTS: &[MutantCase] = &[
@@ -29,6 +57,10 @@ pub const MUTANTS: &[MutantCase] = &[
     ("spmm:m=256,n=64,k=1024,block=16,per_row=12", "sm90_matmul_row_window_64x256"),
     ("linear:m=16,n=2,k=512,block=16,per_row=32", "sm90_matmul_gemv_4_warps"),
     ("grouped:e=2,t=100,n=128,k=600,fused", "sm90_grouped_64x128_persistent"),
+    ("grouped:e=1,t=300,n=64,k=600,fused", "sm90_grouped_128x128_multicast_2x1_persistent"),
+    ("grouped:e=2,t=90,n=256,k=640,bf16,mxfp4,fused", "sm90_grouped_256x16_swapped_persistent"),
+    ("grouped:e=2,t=40,n=128,k=640,fp8", "sm90_grouped_128x16_swapped_persistent"),
+    ("grouped:e=1,t=16,n=128,k=640,nvfp4", "sm80_grouped_128x16_swapped"),
     ("grouped:e=2,t=200,n=128,k=64,gradient", "sm90_grouped_128x64"),
     ("spmm:m=64,n=64,k=640,block=64,per_row=10", "sm90_matmul_64x64"),
     ("spmm:m=64,n=64,k=640,block=64,per_row=10", "sm80_matmul_64x64"),
