@@ -60,13 +60,19 @@ INLINE inline void load_step(const TensorMap& map, Stages& pipeline, int first_c
 
 INLINE inline void load_queries(const Sm90Params& all, Pipelines& pipelines, const Tile& tile) {
     constexpr int chunks = chunks_of<QueryElement>(Config::head_dim);
-    const int first_row = first_row_of_block();
+    // Where each consumer has a box of its own, one without rows needs none.
+    const int count = block_rows > consumer_rows && all.query_box_rows == consumer_rows ? max(1, int(ceil_div(tile.rows(), consumer_rows))) : 1;
     const u32 stage = pipelines.queries.stage();
-    pipelines.queries.barriers.fill(pipelines.queries.at, chunks * all.query_box_rows * 128, [&](u32, MBarrier done) INLINE {
+    pipelines.queries.barriers.fill(pipelines.queries.at, count * chunks * all.query_box_rows * 128, [&](u32, MBarrier done) INLINE {
         UNROLL
-        for (int chunk = 0; chunk < chunks; ++chunk) {
-            all.q.load(stage + chunk * query_chunk_bytes, done, chunk_columns<QueryElement> * chunk, tile.head(first_row),
-                       tile.sequence.query_start + tile.position(first_row), tile.sequence.query_batch(), query_eviction);
+        for (int box = 0; box < block_rows / consumer_rows && box < count; ++box) {
+            const int row = first_row_of_block() + box * consumer_rows;
+            UNROLL
+            for (int chunk = 0; chunk < chunks; ++chunk) {
+                const u32 to = stage + chunk * query_chunk_bytes + box * consumer_rows * 128;
+                all.q.load(to, done, chunk_columns<QueryElement> * chunk, tile.head(row), tile.sequence.query_start + tile.position(row),
+                           tile.sequence.query_batch(), query_eviction);
+            }
         }
     });
 }

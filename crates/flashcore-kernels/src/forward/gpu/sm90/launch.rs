@@ -3,6 +3,7 @@
 use flashcore_runtime::cuda::{Function, TensorMap};
 use flashcore_runtime::{Result, Stream, View, apply, device_struct};
 
+use super::resources::CONSUMER_ROWS;
 use crate::forward::gpu::params::Params;
 use crate::problem::{Call, Problem};
 use crate::schedule::Tiling;
@@ -42,7 +43,12 @@ pub(super) unsafe fn launch(
     let gpu = function.gpu();
     let box_columns = |view: &View| BOX_BYTES / view.dtype().size();
     let heads = tiling.packed_heads.min(tiling.rows / tiling.blocks_per_tile);
-    let positions = (tiling.positions() / tiling.blocks_per_tile).clamp(1, call.problem.sizes.query_rows);
+    let query_rows = call.problem.sizes.query_rows;
+    let mut positions = (tiling.positions() / tiling.blocks_per_tile).clamp(1, query_rows);
+    // With a box for each consumer, a halved tile loads only its own rows.
+    if tiling.idles_warpgroups() && query_rows >= tiling.positions() && CONSUMER_ROWS.is_multiple_of(heads) {
+        positions = CONSUMER_ROWS / heads;
+    }
     // With the heads inside the positions, one box holds a block's interleaved rows.
     let q = TensorMap::new(gpu, &call.q.transpose(1, 2)?, &[box_columns(&call.q), heads, positions])?;
     let key_box =
