@@ -1,11 +1,11 @@
 """Compiles Flash Linear Attention's Triton kernels for an H100, with no GPU, for the audit's delta-rule cases.
 
-Its arguments are the folder that pip installed it into, and one for the results. Each line of `kernels.txt` has a case,
-a kernel, its threads and its shared memory, and `N.cubin` is the kernel of line N. Each line of `traffic.txt` has a case,
-and the launches and the bytes of its small counterpart.
+Its arguments are the folder that pip installed it into, and one for the results. Each line of `kernels.txt` has a
+case, a kernel, its threads and its shared memory, and `N.cubin` is the kernel of line N. Each line of `traffic.txt`
+has a case, its small counterpart, and that one's launches and bytes.
 
-A launch's bytes are those of its tensors, each once. PyTorch's own operations between the kernels count as launches too.
-Neither figure depends on the configuration that the autotuner would pick on a GPU. The machine code does.
+A launch's bytes are those of its tensors, each once. PyTorch's own operations between the kernels count as launches
+too. Neither figure depends on the configuration that the autotuner would pick on a GPU. The machine code does.
 """
 
 import os
