@@ -3,7 +3,9 @@
 mod common;
 
 use common::{assert_close, devices, mistake, normal};
-use flashcore_api::{DType, Device, Graph, GroupedInputs, GroupedMatmul, Matmul, Mistake, Tensor};
+use flashcore_api::{
+    BsrMatrix, DType, Device, Graph, GroupedInputs, GroupedMatmul, Matmul, Mistake, QuantizedView, Tensor,
+};
 
 const TOKENS: usize = 40;
 const WIDTH: usize = 64;
@@ -86,4 +88,45 @@ fn wrong_arguments_give_typed_errors() {
     assert_eq!(mistake(GroupedMatmul::new().gated().run(&cpu, inputs)), (Mistake::Shape, "b"));
     let gradient = GroupedInputs::new(tokens.view().transpose(0, 1).unwrap(), &tokens, &offsets);
     assert_eq!(run(gradient.gather(&offsets)), (Mistake::Shape, "b"));
+}
+
+#[test]
+fn wrong_scales_are_named_and_a_plan_serves_only_its_own_format() {
+    let cpu = &Device::cpu();
+    let zeros = |dtype, shape: &[usize]| Tensor::zeros(cpu, dtype, shape).unwrap();
+    let tokens = normal(cpu, 1, &[TOKENS, WIDTH]);
+    let offsets = list(cpu, &[1, 2]);
+    let pairs = zeros(DType::E2M1x2, &[2, 8, WIDTH / 2]);
+    let scales = zeros(DType::E8M0, &[2, 8, WIDTH / 32]);
+    let refused = |values: &Tensor, scales: &Tensor, block| {
+        let experts = QuantizedView::new(values, scales, block).transpose();
+        mistake(GroupedMatmul::new().run(cpu, (&tokens, experts, &offsets)))
+    };
+    assert_eq!(refused(&pairs, &scales, [1, 16]), (Mistake::Shape, "scale_b"));
+    assert_eq!(refused(&pairs, &scales, [0, 32]), (Mistake::Value, "scale_block"));
+    assert_eq!(refused(&pairs, &zeros(DType::E8M0, &[]), [1, 32]), (Mistake::Shape, "scale_b"));
+    assert_eq!(refused(&pairs, &zeros(DType::F16, &[2, 8, 2]), [1, 32]), (Mistake::DType, "scale_b"));
+    assert_eq!(refused(&zeros(DType::F16, &[2, 8, WIDTH]), &scales, [1, 32]), (Mistake::DType, "b"));
+    assert_eq!(mistake(GroupedMatmul::new().run(cpu, (&tokens, &pairs, &offsets))), (Mistake::DType, "scale_b"));
+    assert_eq!(mistake(pairs.to_f32()), (Mistake::DType, "tensor"));
+
+    let mxfp4 = QuantizedView::new(&pairs, &scales, [1, 32]).transpose();
+    let plan = GroupedMatmul::new().plan(cpu, (&tokens, mxfp4, &offsets)).unwrap();
+    let bytes = zeros(DType::E4M3, &[2, 8, WIDTH]);
+    let mxfp8 = QuantizedView::new(&bytes, &scales, [1, 32]).transpose();
+    assert_eq!(mistake(plan.new_output((&tokens, mxfp8, &offsets))), (Mistake::DType, "scale_b"));
+}
+
+#[test]
+fn a_bsr_matrix_in_e4m3_keeps_blocks_of_very_different_sizes() {
+    // Each block's values are its largest over powers of two, which E4M3 holds exactly. A GPU pads their rows of 12.
+    let weights = Vec::from_iter((0..24).map(|at| [1e-3, 7e3][at / 12] / f64::from(1 << (at % 3))));
+    let matrix = BsrMatrix::from_dense([1, 24], [1, 12], &weights).unwrap();
+    for device in devices() {
+        let w = matrix.to_device(&device, DType::E4M3).unwrap();
+        let halves = Vec::from_iter((0..48).map(|at| f32::from(!(12..36).contains(&at))));
+        let x = Tensor::from_f32(&device, DType::BF16, &halves, &[2, 24]).unwrap();
+        let y = Matmul::new().run(&device, (&x, w.view().transpose())).unwrap().to_f32().unwrap();
+        assert_close(&[y[0] / 1e-3, y[1] / 7e3], &[7.0, 7.0]);
+    }
 }

@@ -4,7 +4,7 @@ use std::io::Write;
 
 use fastrand::Rng;
 use flashcore_runtime::testing::seeds;
-use flashcore_runtime::{DType, Result};
+use flashcore_runtime::{DType, Device, Result};
 use flashcore_sparse::files::{read_dense, read_sparse};
 use flashcore_sparse::{BsrMatrix, Keep, Pattern, round_all, sample};
 
@@ -101,6 +101,28 @@ fn regrouping_and_every_format_keep_the_matrix() {
         }
         assert_eq!(BsrMatrix::read(folder.path().join("a.safetensors"), None).unwrap(), matrix);
     }
+}
+
+#[test]
+fn a_quantized_matrix_is_saved_and_loaded_with_the_same_codes_and_scales() {
+    let folder = tempfile::tempdir().unwrap();
+    let path = folder.path().join("m.safetensors");
+    let scales =
+        |matrix: &BsrMatrix| matrix.to_device(&Device::cpu(), DType::E4M3).unwrap().scales().unwrap().to_f32().unwrap();
+    for seed in seeds(20) {
+        let matrix = random_matrix(&mut Rng::with_seed(seed));
+        matrix.write_quantized(&path).unwrap();
+        let loaded = BsrMatrix::read(&path, None).unwrap();
+        assert_eq!((loaded.pattern(), scales(&loaded)), (matrix.pattern(), scales(&matrix)));
+        // E4M3 has three bits of fraction, and these values' subnormals are far below 10⁻⁴.
+        let is_near = |(got, wanted): (&f64, &f64)| (got - wanted).abs() <= wanted.abs() / 16.0 + 1e-4;
+        assert!(loaded.values().iter().zip(matrix.values()).all(is_near), "seed {seed}");
+        loaded.write_quantized(&path).unwrap();
+        assert_eq!(BsrMatrix::read(&path, None).unwrap(), loaded);
+    }
+    let infinite = BsrMatrix::from_dense([1, 1], [1, 1], &[f64::INFINITY]).unwrap();
+    assert!(infinite.write_quantized(&path).unwrap_err().to_string().contains("expected finite"));
+    assert!(infinite.write_quantized(path.with_extension("npz")).unwrap_err().to_string().contains(".safetensors"));
 }
 
 #[test]
