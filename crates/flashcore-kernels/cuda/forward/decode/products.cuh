@@ -78,7 +78,8 @@ INLINE inline void multiply_queries_by_keys(Scores& scores, int first_row, u32 k
     // One load takes 64 bytes of each of eight keys.
     constexpr int steps_in_load = 4 / sizeof(CacheElement);
     const u32 q_lane = lane_in_rows(queries_at, first_row);
-    UNROLL
+    // The terms of f32 keys take so many registers that ptxas must not see all loads at once.
+#pragma unroll(cache_is_f32 ? 4 : head_steps)
     for (int load = 0; load * steps_in_load < head_steps; ++load) {
         const u32 k_lane = keys + KeyTile::offset(first_key + lane_index() % 8, 4 * load + lane_index() / 8);
         u32 k[slice_keys / 8][4];

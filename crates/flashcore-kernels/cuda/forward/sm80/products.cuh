@@ -29,6 +29,8 @@ class WarpProducts {
         }
         UNROLL
         for (int piece = 0; piece < slice_columns / 16; ++piece) {
+            // In straight code ptxas keeps all pieces' sums at once, and spills.
+            if (piece > 0 && piece * row_groups % 4 == 0 && ends_scheduling_region(piece)) break;
             float sums[row_groups][8] = {};
             UNROLL
             for (int key = 0; key < tile_keys; key += 32) {
