@@ -16,8 +16,9 @@ use crate::schedule::Tiling;
 
 const CONSUMERS: usize = 2;
 const ROWS: usize = CONSUMER_ROWS * CONSUMERS;
-/// The keys of a step, widest first. A product takes 32.
-const STEP_KEYS: [usize; 7] = [256, 224, 192, 160, 128, 96, 64];
+/// The keys of a step, widest first. A product takes 32, and more than 192 would not fit
+/// a transposing warp's registers.
+const STEP_KEYS: [usize; 5] = [192, 160, 128, 96, 64];
 /// The floating row maximum, the rows' own scales and the last step's corrections.
 const SCALING_REGISTERS: usize = 4;
 
