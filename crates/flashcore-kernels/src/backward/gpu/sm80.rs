@@ -31,6 +31,8 @@ const ADDRESS_REGISTERS: usize = 32;
 const TERM_REGISTERS: usize = 40;
 /// Heads of 512 columns leave the smallest tile of keys with this many values of dK and dV in each thread.
 const MOST_PLACE_VALUES: usize = 128;
+/// The loop over passes of dQ takes registers too, and would spill with more values than these in a pass.
+const MOST_PASS_VALUES: usize = 32;
 /// With at most so many registers, two blocks fit an SM.
 const REGISTERS_OF_HALF_AN_SM: usize = 64;
 /// The size of a `WorkTile`.
@@ -104,7 +106,9 @@ impl<'a> Configuration<'a> {
 
         let chunks = panel_widths(problem, fitting.panels)[0].div_ceil(CHUNK_COLUMNS);
         let passes = (1..=chunks).filter(|&passes| chunks.is_multiple_of(passes));
-        let mut with_passes = passes.map(|dq_passes| Self { dq_passes, ..fitting });
+        let mut with_passes = passes
+            .map(|dq_passes| Self { dq_passes, ..fitting })
+            .filter(|choice| choice.dq_passes == 1 || choice.dq_values() <= MOST_PASS_VALUES);
         // The smallest tile is all that is left for the widest heads.
         let is_last_resort = [rows, keys] == SHAPES[SHAPES.len() - 1] && fitting.place_values() <= MOST_PLACE_VALUES;
         let last_resort = is_last_resort.then_some(Self { dq_passes: chunks, ..fitting });
@@ -123,13 +127,17 @@ impl<'a> Configuration<'a> {
         self.panels * (self.values_of(head) + self.values_of(value))
     }
 
+    /// A thread's values of one pass of dQ.
+    fn dq_values(&self) -> usize {
+        self.rows * panel_widths(self.problem, self.panels)[0] / self.dq_passes / (32 * WARPS)
+    }
+
     fn registers(&self) -> usize {
         let problem = self.problem;
-        let d_q = self.rows * panel_widths(problem, self.panels)[0] / self.dq_passes / (32 * WARPS);
         let is_plain = !problem.scoring.is_elaborate() && problem.access >= Access::Aligned;
         let addresses = if is_plain { 0 } else { ADDRESS_REGISTERS };
         let terms = if terms(problem).is_split() { TERM_REGISTERS } else { 0 };
-        self.place_values() + d_q.max(2 * self.values_of(self.rows)) + addresses + terms
+        self.place_values() + self.dq_values().max(2 * self.values_of(self.rows)) + addresses + terms
     }
 
     /// As `backward_sm80.cu` lays it out.
