@@ -18,14 +18,15 @@ use super::shapes::Shape;
 /// Work is counted in quarters of a step. The others are assumed: no GPU has measured them.
 const STEP: u64 = 4;
 /// From the start of one key tile's addition to dQ until the next may start: the sums' way to L2, and the semaphore's.
-const HANDOVER: u64 = 5;
+/// There is a quick guess and a slow one.
+const HANDOVERS: [u64; 2] = [3, 5];
 /// A work tile's first loads and its stores.
 const WORK_TILE: u64 = 4;
 /// A split's f32 values, written and read again.
 const SPLIT: u64 = 4;
 
 /// When the last block ends; or the rule that the order of additions breaks.
-fn follow(trace: &BackwardTrace) -> Result<u64, String> {
+fn follow(trace: &BackwardTrace, handover: u64) -> Result<u64, String> {
     let mut blocks = BinaryHeap::from(vec![Reverse(0); trace.resident_blocks]);
     // For each record: the additions that it has had, and when the next may start.
     let mut records: HashMap<u32, (u32, u64)> = HashMap::new();
@@ -43,7 +44,7 @@ fn follow(trace: &BackwardTrace) -> Result<u64, String> {
             let start = now.max(*is_ready);
             buffers.push_back(start);
             *additions += 1;
-            *is_ready = start + HANDOVER;
+            *is_ready = start + handover;
         }
         let stored = now + WORK_TILE + if work_tile.splits > 1 { SPLIT } else { 0 };
         block.0 = buffers.into_iter().fold(stored, u64::max);
@@ -64,16 +65,20 @@ fn yardstick(trace: &BackwardTrace, heads: usize) -> u64 {
     busiest_longest_first(pieces, trace.resident_blocks)
 }
 
-pub(super) fn balance(device: &Device, specs: Specs, shape: &Shape) -> Result<Balance> {
+/// With each of the [`HANDOVERS`].
+pub(super) fn balances(device: &Device, specs: Specs, shape: &Shape) -> Result<[Balance; 2]> {
     let tensors = Tensors::new(device, shape)?;
     let trace = trace_backward_schedule(device, specs, &tensors.backward_call(device, shape)?)?;
-    let followed = follow(&trace);
-    Ok(Balance {
-        name: shape.to_string(),
-        busiest: followed.clone().unwrap_or(0),
-        ideal: yardstick(&trace, shape.model.heads / shape.model.kv_heads),
-        perfect: None,
-        kernel: trace.kernel,
-        broken_rule: followed.err(),
-    })
+    let ideal = yardstick(&trace, shape.model.heads / shape.model.kv_heads);
+    Ok(HANDOVERS.map(|handover| {
+        let followed = follow(&trace, handover);
+        Balance {
+            name: shape.to_string(),
+            kernel: trace.kernel.clone(),
+            busiest: followed.clone().unwrap_or(0),
+            ideal,
+            perfect: None,
+            broken_rule: followed.err(),
+        }
+    }))
 }

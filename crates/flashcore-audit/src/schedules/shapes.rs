@@ -154,14 +154,21 @@ fn mixed(random: &mut Rng, model: Model) -> Shape {
     Shape::causal(model, Form::Serving, lengths)
 }
 
+/// The sweeps that have limits of their own.
+pub(super) const EQUAL_SEQUENCES: &str = "forward: a batch of equal sequences";
+pub(super) const CHUNKS: &str = "forward: a chunk of a long prompt";
+pub(super) const BLOCK_MASKS: &str = "forward: block masks";
+pub(super) const BACKWARD_SHORT_SEQUENCE: &str = "backward: one short sequence";
+pub(super) const BACKWARD_BLOCK_MASKS: &str = "backward: block masks";
+
 pub(super) fn sweeps() -> Vec<(&'static str, Vec<Shape>)> {
     vec![
         ("forward: one causal prompt of any length", one_prompt()),
         ("forward: the latency grid", latency_grid()),
-        ("forward: a batch of equal sequences", for_each_model(10, 1, equal_sequences)),
-        ("forward: a chunk of a long prompt", for_each_model(8, 2, chunk_of_prompt)),
+        (EQUAL_SEQUENCES, for_each_model(10, 1, equal_sequences)),
+        (CHUNKS, for_each_model(8, 2, chunk_of_prompt)),
         ("forward: ragged prompts", for_each_model(15, 3, ragged_prompts)),
-        ("forward: block masks", for_each_model(3, 4, block_masked)),
+        (BLOCK_MASKS, for_each_model(3, 4, block_masked)),
         ("forward: uneven decoding", uneven_decoding()),
         ("forward: prompts and decoding in one batch", for_each_model(15, 6, mixed)),
     ]
@@ -199,8 +206,8 @@ pub(super) fn backward_sweeps() -> Vec<(&'static str, Vec<Shape>)> {
     vec![
         ("backward: a batch of equal sequences", for_each_model(3, 7, training_batch)),
         ("backward: packed documents", for_each_model(2, 8, packed_documents)),
-        ("backward: one short sequence", for_each_model(2, 9, one_short_sequence)),
+        (BACKWARD_SHORT_SEQUENCE, for_each_model(2, 9, one_short_sequence)),
         ("backward: few keys", for_each_model(1, 10, few_keys)),
-        ("backward: block masks", for_each_model(1, 11, block_masked)),
+        (BACKWARD_BLOCK_MASKS, for_each_model(1, 11, block_masked)),
     ]
 }
