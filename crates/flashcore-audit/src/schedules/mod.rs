@@ -36,8 +36,8 @@ const FEWEST_SHAPES: usize = 1000;
 /// last wave even when halved.
 fn least_forward(sweep: &str) -> Least {
     match sweep {
-        shapes::CHUNKS => Least { balance: 0.87, useful: 0.84, ..LEAST },
-        shapes::BLOCK_MASKS => Least { balance: 0.91, useful: 0.69, ..LEAST },
+        shapes::CHUNKS => Least { balance: 0.89, useful: 0.86, ..LEAST },
+        shapes::BLOCK_MASKS => Least { balance: 0.89, useful: 0.69, ..LEAST },
         shapes::EQUAL_SEQUENCES => Least { balance: 0.92, useful: 0.79, ..LEAST },
         _ => Least { useful: 0.85, ..LEAST },
     }

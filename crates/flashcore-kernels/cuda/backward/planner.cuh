@@ -158,6 +158,7 @@ class Planner {
 
         // Sequences that overlap can ask for more work tiles than there is room for. No work tile waits for a later one.
         const u32 first_entry = entries_listed + listed.before;
+        NO_UNROLL
         for (u32 split = 0; has_tile && split < plan.count() && first_entry + split < work_list.capacity; ++split) {
             const int heads_before = split % plan.head_splits * plan.heads;
             const int rows_before = split / plan.head_splits * plan.row_tiles;
@@ -200,8 +201,8 @@ class Planner {
             const u32 ranks = key_tiles(sorted[first / kv_heads]);
             size = min(swizzle_size(sorted[first / kv_heads], all_heads - first), (1u << 30) / ranks);
             // A batch-invariant call has no room for splits. Its order must not depend on the other sequences.
-            const bool may_descend = is_triangular && work_list.partial_capacity > 0;
-            descends = Config::last_keys_first || (may_descend && first + size < all_heads);
+            const bool may_descend = order_may_vary && work_list.partial_capacity > 0;
+            descends = Config::last_keys_first || (may_descend && uniform(first + size < all_heads));
             for (u32 start = 0; start < size * ranks; start += chunk) {
                 const u32 rank = (start + threadIdx.x) / size;
                 const u32 head = first + (start + threadIdx.x) % size;

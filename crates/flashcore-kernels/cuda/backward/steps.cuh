@@ -42,11 +42,12 @@ class StepWalk {
 
     INLINE static Step describe(const Params& params, const WorkTile& work_tile, u32 index) {
         const Work& work = params.work;
+        const bool descends = Config::last_keys_first || (order_may_vary && work_tile.descends);
         const u32 row_tiles_before = index / work_tile.heads;
-        const int row_tile = work_tile.descends ? work_tile.row_tiles.first + row_tiles_before : work_tile.row_tiles.end - 1 - row_tiles_before;
+        const int row_tile = descends ? work_tile.row_tiles.first + row_tiles_before : work_tile.row_tiles.end - 1 - row_tiles_before;
         const int head = work_tile.first_head + index - row_tiles_before * work_tile.heads;
         const Tile tile = work.tile(work_tile.sequence, row_tile, head);
-        const Steps earlier = work_tile.descends ? Steps{work_tile.key_tile + 1, tile.steps.end} : Steps{tile.steps.first, work_tile.key_tile};
+        const Steps earlier{descends ? work_tile.key_tile + 1 : tile.steps.first, descends ? tile.steps.end : work_tile.key_tile};
         Step step{tile.first_position, head, visible | needs_all_masks, u32(earlier.count())};
 
         const bool sees_start = work.window.first_key(work_tile.sequence, tile.last_position()) <= work_tile.first_key();

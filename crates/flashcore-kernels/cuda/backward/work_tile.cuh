@@ -25,6 +25,10 @@ struct alignas(16) WorkTile {
 };
 static_assert(sizeof(WorkTile) == 64);
 
+// Whether the planner may choose the order of key tiles for each swizzle group. With 64 keys a tile, Hopper's producer has no
+// register to spare for that choice.
+constexpr bool order_may_vary = Config::window_right && !Config::window_left && Config::tile_keys > 64;
+
 // The most warps of a block that hold dK and dV.
 constexpr int summing_warps = 8;
 
