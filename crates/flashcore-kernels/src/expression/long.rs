@@ -2,9 +2,10 @@
 
 use std::ops::{Add, BitAnd, BitOr, BitXor, Div, Mul, Neg, Rem, Sub};
 
-use super::builder::RuleBuilder;
 use super::node::{HIGH_WORD, LOW_WORD, Op};
-use super::values::{Bool, Float, Int, Table};
+use super::recorder::RuleBuilder;
+use super::table::Table;
+use super::values::{Bool, Float, Int};
 
 /// The least and the greatest. An i128 holds any sum or product of two i64.
 type Range = [i128; 2];
@@ -35,7 +36,7 @@ impl<'b> Long<'b> {
 
     /// An entry of a [`RuleBuilder::long_table`].
     pub fn at(table: Table<'b>, indices: &[Int]) -> Self {
-        let [low, high] = table.builder.look_up_long(table.index, indices).map(Int);
+        let [low, high] = table.look_up_long(indices).map(Int);
         Self::new(LONGS, low, || high)
     }
 

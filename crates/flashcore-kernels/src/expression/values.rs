@@ -2,26 +2,8 @@
 
 use std::f32::consts::FRAC_1_PI;
 
-use flashcore_runtime::DType;
-
-use super::builder::RuleBuilder;
-use super::node::{Id, Op, SHARES_TIES};
-
-#[derive(Clone, Copy, Debug)]
-pub(super) struct Value<'b> {
-    pub builder: &'b RuleBuilder,
-    pub id: Id,
-}
-
-impl<'b> Value<'b> {
-    fn unary(self, op: Op) -> Self {
-        self.builder.node(op, &[self], 0)
-    }
-
-    pub fn binary(self, op: Op, other: Value) -> Self {
-        self.builder.node(op, &[self, other], 0)
-    }
-}
+use super::node::{Op, SHARES_TIES};
+use super::recorder::{RuleBuilder, Value};
 
 /// An i32 in a rule. Arithmetic wraps. `/` and `%` round down, as in Python, and give 0 for a divisor of 0.
 #[derive(Clone, Copy, Debug)]
@@ -38,14 +20,6 @@ pub struct Float<'b>(pub(super) Value<'b>);
 #[must_use]
 pub struct Bool<'b>(pub(super) Value<'b>);
 
-/// A captured tensor. An index out of range reads the nearest entry along its axis.
-#[derive(Clone, Copy, Debug)]
-#[must_use]
-pub struct Table<'b> {
-    pub(super) builder: &'b RuleBuilder,
-    pub(super) index: usize,
-}
-
 /// A `T`, or a plain number that stands for one.
 pub trait Operand<'b, T> {
     #[doc(hidden)]
@@ -53,7 +27,7 @@ pub trait Operand<'b, T> {
 }
 
 macro_rules! operands {
-    ($($value:ident from $plain:ident by $constant:ident),*) => {$(
+    ($($value:ident from $plain:ident as $op:ident by $bits:expr),*) => {$(
         impl<'b> Operand<'b, $value<'b>> for $value<'b> {
             fn in_rule(self, _: &'b RuleBuilder) -> Self {
                 self
@@ -62,7 +36,7 @@ macro_rules! operands {
 
         impl<'b> Operand<'b, $value<'b>> for $plain {
             fn in_rule(self, builder: &'b RuleBuilder) -> $value<'b> {
-                builder.$constant(self)
+                $value(builder.node(Op::$op, &[], $bits(self)))
             }
         }
 
@@ -80,7 +54,11 @@ macro_rules! operands {
     )*};
 }
 
-operands!(Int from i32 by int, Float from f32 by float, Bool from bool by bool);
+operands!(
+    Int from i32 as IntLiteral by i32::cast_unsigned,
+    Float from f32 as FloatLiteral by f32::to_bits,
+    Bool from bool as IntLiteral by u32::from
+);
 
 macro_rules! operators {
     ($value:ident and $plain:ident: $($trait:ident $method:ident $op:ident),*) => {$(
@@ -250,7 +228,7 @@ impl<'b> Float<'b> {
         let turns = nearest - half_turns;
         let rest = angle - turns * PI_HIGH - turns * PI_LOW;
         let square = rest * rest;
-        let mut series = self.0.builder.float(SERIES[0]);
+        let mut series = SERIES[0].in_rule(self.0.builder);
         for coefficient in SERIES.into_iter().skip(1) {
             series = series * square + coefficient;
         }
@@ -297,28 +275,5 @@ impl<'b> Float<'b> {
     /// The same for [`Self::max`].
     pub fn max_sharing_ties(self, other: Self) -> Self {
         Self(self.0.builder.node(Op::Max, &[self.0, other.0], SHARES_TIES))
-    }
-}
-
-impl<'b> Table<'b> {
-    /// An entry of a table of f16, bf16 or f32.
-    pub fn float_at(self, indices: &[Int]) -> Float<'b> {
-        let loads = [(DType::F16, Op::LoadF16), (DType::BF16, Op::LoadBF16), (DType::F32, Op::LoadF32)];
-        Float(self.builder.look_up(self.index, indices, &loads))
-    }
-
-    /// An entry of a table of i32.
-    pub fn int_at(self, indices: &[Int]) -> Int<'b> {
-        Int(self.builder.look_up(self.index, indices, &[(DType::I32, Op::LoadInt)]))
-    }
-
-    /// An entry of a table of bool.
-    pub fn bool_at(self, indices: &[Int]) -> Bool<'b> {
-        Bool(self.builder.look_up(self.index, indices, &[(DType::Bool, Op::LoadBool)]))
-    }
-
-    /// The extent of one of its axes, in the tensor that a call gives.
-    pub fn extent(self, axis: usize) -> Int<'b> {
-        self.builder.extent(self.index, axis)
     }
 }
