@@ -1,4 +1,4 @@
-"""Runs the manual's Python snippets and `flashcore` commands, and finds each Rust snippet in a test.
+"""Runs the manual's Python snippets and `flashcore` commands, and checks that a test runs each Rust snippet.
 
 usage: manual_snippets.py FLASHCORE [--full]
 
@@ -24,8 +24,9 @@ from safetensors.torch import save_file
 
 ROOT = Path(__file__).resolve().parent.parent
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")), *sorted(ROOT.glob("crates/*/README.md"))]
-RUST_TESTS = ["crates/flashcore-api/tests/manual.rs", "crates/flashcore-candle/tests/adapter/manual.rs"]
+CANDLE_TEST = ROOT / "crates/flashcore-candle/tests/adapter/manual.rs"
 DOCTESTED = ROOT / "crates/flashcore-api/README.md"
+DOCTESTS = ROOT / "crates/flashcore-bench/src/manual.rs"
 
 
 def snippets(language):
@@ -39,9 +40,12 @@ def words(code):
 
 
 def check_rust():
-    tested = " ".join(words("".join((ROOT / name).read_text() for name in RUST_TESTS)))
-    for page, text in snippets("rust"):
-        assert page == DOCTESTED or " ".join(words(text)) in tested, f"no test has this snippet of {page}:\n{text}"
+    for page, _ in snippets("rust"):
+        assert page == DOCTESTED or f'/{page.relative_to(ROOT)}"' in DOCTESTS.read_text(), f"{DOCTESTS} lacks {page}"
+    # The workspace does not build candle, so the adapter's tests hold these.
+    tested = " ".join(words(CANDLE_TEST.read_text()))
+    for page, text in snippets("rust,ignore"):
+        assert " ".join(words(text)) in tested, f"no test has this snippet of {page}:\n{text}"
 
 
 def tiny_model():

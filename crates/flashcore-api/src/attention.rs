@@ -10,9 +10,15 @@ use crate::policy::{Policy, kernel_names};
 use crate::tuning::{Tuner, TuningReport};
 use crate::{Alignment, AttentionInputs, Device, Layout, Result, Stream, Tensor, ViewMut};
 
-/// `softmax(scale · Q Kᵀ) V`, fused. [`AttentionInputs`] has the tensors, with masks, lengths and paged caches.
+/// Fused attention: `softmax(scale · Q Kᵀ) V`, without the matrix of scores in memory.
 ///
-/// A row that sees no key gives zeros, and a log-sum-exp of -∞.
+/// This builder holds the options, and [`AttentionInputs`] the tensors, with any masks, lengths and page tables. In the
+/// default layout `q` is `[batch, heads, queries, D]`, `k` is `[batch, KV heads, keys, D]` and `v` is
+/// `[batch, KV heads, keys, Dv]`, in f16, bf16 or f32. The KV heads divide the heads (GQA). The output is
+/// `[batch, heads, queries, Dv]`. A row that sees no key gives zeros, and a log-sum-exp of -∞.
+///
+/// [`Self::run`] is the one-line form. [`Self::plan`] is for a loop that allocates nothing, and [`Self::backward`] gives
+/// the gradients.
 ///
 /// ```
 /// use flashcore_api::{Alignment, Attention, DType, Device, Layout, Tensor};
@@ -122,6 +128,9 @@ impl Attention {
     }
 
     /// Finds the fastest kernel for `inputs`, and saves it for all later plans of their class of shapes.
+    ///
+    /// # Errors
+    /// As for [`Self::run`], or if no tuned kernel gives a right result. Nothing is then saved.
     pub fn tune<'a>(
         &self,
         device: &Device,
@@ -144,6 +153,11 @@ impl Attention {
 
     /// Computes attention on the default stream, into new tensors. With lengths or pages on a GPU it also waits for
     /// the device, to report a bad one.
+    ///
+    /// # Errors
+    /// [`Error::InvalidArgument`](crate::Error::InvalidArgument) names a tensor or an option that has the wrong shape,
+    /// type, device or value, or a length or page out of range. On a GPU, a kernel that is not cached needs NVRTC, and
+    /// [`Error::NoNvrtc`](crate::Error::NoNvrtc) says how to get it. Allocations and the driver can fail too.
     pub fn run<'a>(&self, device: &Device, inputs: impl Into<AttentionInputs<'a>>) -> Result<AttentionOutput> {
         let call = self.call(device, inputs.into().fill_padding())?;
         let mut output = AttentionOutput::for_call(device, &call, Tensor::on_default_stream)?;
@@ -158,6 +172,9 @@ impl Attention {
 
     /// Chooses and compiles a kernel. `inputs` is not read: it gives the types, the strides' alignment, and the largest
     /// batch and lengths that runs will have.
+    ///
+    /// # Errors
+    /// As for [`Self::run`], but for values out of range, which only a run can find.
     pub fn plan<'a>(&self, device: &Device, inputs: impl Into<AttentionInputs<'a>>) -> Result<AttentionPlan> {
         AttentionPlan::new(device, self.options, &self.policy, &self.call(device, inputs)?)
     }

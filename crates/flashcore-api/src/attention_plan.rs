@@ -93,6 +93,11 @@ impl AttentionPlan {
 
     /// Computes `out` and, if it is given, `lse`; on a GPU it only queues the work. The inputs are those of the plan,
     /// or have a smaller batch or shorter sequences.
+    ///
+    /// # Errors
+    /// [`Error::InvalidArgument`](crate::Error::InvalidArgument) names a tensor that the plan does not admit. On the CPU
+    /// it also names a length or page out of range. A GPU finds those later, so that they come from [`Self::check`], or
+    /// from a later run as [`Error::EarlierCall`](crate::Error::EarlierCall).
     pub fn run<'a, 'out>(
         &self,
         stream: &Stream,
@@ -145,6 +150,9 @@ impl AttentionPlan {
 
     /// Writes new keys and values at the end of their sequences in the cache that this plan reads, with whatever rotation
     /// and rounding the update asks for. Its lengths already count the new tokens.
+    ///
+    /// # Errors
+    /// As for [`Self::run`], or if the plan was made without `kv_lens`.
     pub fn append(&self, stream: &Stream, update: CacheUpdate) -> Result<()> {
         let Some(plan) = &self.append else {
             return Err(invalid(Mistake::Value, "kv_lens", "a plan that was made with lengths", "one without"));
@@ -186,6 +194,11 @@ impl std::fmt::Debug for AttentionPlan {
 
 /// Merges the `(out, lse)` of attention over two sets of keys into that over both, as ring and shared-prefix attention
 /// need. Two rows that saw no key give one that saw none.
+///
+/// Each `out` is `[.., columns]` in f16, bf16 or f32, and each `lse` is f32 and lacks that last axis.
+///
+/// # Errors
+/// [`Error::InvalidArgument`](crate::Error::InvalidArgument) names a tensor whose shape, type or device differs from the first's.
 ///
 /// ```
 /// use flashcore_api::{Device, View, ViewMut, merge};

@@ -86,6 +86,10 @@ impl<'a> From<&'a mut Gradients> for GradientsMut<'a> {
 impl Attention {
     /// Computes the gradients on the default stream, into new tensors. With lengths on a GPU it also waits for the
     /// device, to report a bad one.
+    ///
+    /// # Errors
+    /// As for [`Self::run`]. Paged, latent and 8-bit caches, selected keys and draft masks have no backward pass, and are
+    /// refused by name.
     pub fn backward(&self, device: &Device, inputs: BackwardInputs) -> Result<Gradients> {
         let call = self.backward_call(device, &inputs)?;
         let mut gradients = Gradients::for_call(device, &call, Tensor::on_default_stream)?;
@@ -132,6 +136,7 @@ impl Attention {
 /// let plan = attention.plan_backward(&device, inputs)?;
 /// let mut gradients = plan.new_gradients(inputs)?;
 /// plan.run(&device.default_stream(), inputs, &mut gradients)?;
+/// assert_eq!(gradients.d_q.to_f32()?, [0.0; 2 * 16 * 64]);
 /// # Ok::<(), flashcore_api::Error>(())
 /// ```
 pub struct BackwardPlan {
@@ -147,6 +152,9 @@ impl BackwardPlan {
 
     /// Computes the gradients; on a GPU it only queues the work. The inputs are those of the plan, or have a smaller
     /// batch or shorter sequences.
+    ///
+    /// # Errors
+    /// As for [`AttentionPlan::run`](crate::AttentionPlan::run).
     pub fn run<'out>(
         &self,
         stream: &Stream,

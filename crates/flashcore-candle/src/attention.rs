@@ -330,6 +330,10 @@ impl<'a> Attention<'a> {
     /// The result has the shape of `q`, with the head size of `v`. `k` and `v` may have fewer heads than `q`. `backward`
     /// gives gradients to those three, to a mask of floats and to the sinks.
     ///
+    /// # Errors
+    /// The error names a tensor that has the wrong shape, type or device. A length or page out of range is an error at once
+    /// on the CPU; on a GPU that sequence's output is NaN, and a later call returns the error.
+    ///
     /// ```
     /// # use candle_core::{Device::Cpu, Tensor, test_utils::to_vec1_round};
     /// # use flashcore_candle::Attention;

@@ -185,7 +185,7 @@ fn a_damaged_or_newer_sparse_layer_is_not_passed_on() {
     let folder = Folder::new();
     write_header(&folder, "m.safetensors", &[("a.weight", "F32", &[1]), ("a.col_indices", "U8", &[1])]);
     folder.refuses("", "convert m.safetensors --dense -o d.safetensors", 1, "no `values`");
-    let newer = array(&[3.0], &[1]);
+    let newer = array(&[4.0], &[1]);
     write_tensors(&folder.path("m.safetensors"), &[("a.weight", &newer), ("a.col_indices", &newer)]).unwrap();
     folder.refuses("", "convert m.safetensors --dense -o d.safetensors", 1, "update FlashCore");
 }

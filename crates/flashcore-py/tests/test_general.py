@@ -86,10 +86,14 @@ def test_a_block_explains_each_kind_of_call_once_and_only_inside():
     assert "portable on cpu" in lines[1] and "asked for by name" in lines[1]
 
 
-@pytest.mark.parametrize("module", [flashcore._general, flashcore._modes])
-def test_the_examples_in_docstrings_run(module):
-    failed, attempted = doctest.testmod(module, extraglobs={"flashcore": flashcore, "torch": torch})
-    assert attempted and not failed
+PUBLIC = [getattr(flashcore, name) for name in flashcore.__all__]
+
+
+@pytest.mark.parametrize("item", [item for item in PUBLIC if ">>>" in (item.__doc__ or "")], ids=lambda x: x.__name__)
+def test_the_examples_in_docstrings_run(item):
+    examples = doctest.DocTestFinder().find(item, extraglobs={"flashcore": flashcore, "torch": torch})
+    results = [doctest.DocTestRunner().run(example) for example in examples]
+    assert any(result.attempted for result in results) and not any(result.failed for result in results)
 
 
 def test_a_tuning_is_saved_and_used(tmp_path):

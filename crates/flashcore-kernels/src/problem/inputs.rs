@@ -19,6 +19,7 @@ use crate::expression::Captures;
 /// let cache = Tensor::zeros(&device, DType::F16, &[2, 2, 512, 64])?;
 /// let lengths = Tensor::from_slice(&device, &[100, 37], &[2])?;
 /// let inputs = AttentionInputs::new(&q, &cache, &cache).kv_lens(&lengths);
+/// assert_eq!(inputs.output(), (DType::F16, vec![2, 8, 1, 64]));
 /// # Ok::<(), flashcore_runtime::Error>(())
 /// ```
 #[derive(Clone, Copy, Debug)]

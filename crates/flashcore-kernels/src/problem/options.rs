@@ -21,11 +21,8 @@ pub enum Layout {
 
 /// Where query `i` stands among the keys, for causal masks, windows and ALiBi.
 ///
-/// ```
-/// # use flashcore_kernels::Alignment;
-/// // One new query over a cache of 100 keys stands at key 99, and sees them all.
-/// let generating = Alignment::BottomRight;
-/// ```
+/// It matters when a sequence has more keys than queries. One new query over a cache of 100 keys stands at key 0 if it
+/// is aligned top-left, so under a causal mask it sees only that key. Aligned bottom-right, it sees them all.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum Alignment {

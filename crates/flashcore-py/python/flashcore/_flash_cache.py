@@ -60,10 +60,39 @@ def flash_attn_with_kvcache(
 ) -> Any:
     """Writes `k` and `v` into the caches after their first `cache_seqlens` keys, then attends to the caches.
 
-    These are `[batch, room, heads, head size]`, or with `block_table` `[pages, page size, heads, head size]`, for any
-    page size. `cache_seqlens` counts the keys that `cache_leftpad` leaves out. An 8-bit cache gets the new values
-    divided by its descales. Rotary embeddings turn `k` and `q` on the way. Nothing that is written or turned gets a
-    gradient, and a backward pass that asks for one fails.
+    The arguments not listed are `flash_attn_func`'s. An 8-bit cache gets the new values divided by its descales. Nothing
+    that is written or rotated gets a gradient, and a backward pass that asks for one fails.
+
+    Args:
+        q: `[batch, queries, heads, head size]`, or `[tokens, heads, head size]` with `cu_seqlens_q`.
+        k_cache: `[batch, room, KV heads, head size]`, or with a table `[pages, page size, KV heads, head size]`.
+        v_cache: Like `k_cache`, with any head size.
+        k: New keys, `[batch, new tokens, KV heads, head size]`, or packed with `cu_seqlens_k_new`.
+        v: New values.
+        rotary_cos: `[positions, rotated columns / 2]`. With `rotary_sin`, it rotates `q` and the new keys.
+        rotary_sin: The sines.
+        cache_seqlens: int32, `[batch]`, or one number. The keys that are cached, with those of `cache_leftpad`.
+        cache_batch_idx: int32, `[batch]`. Each sequence's row of the cache, or of the table.
+        cache_leftpad: int32, `[batch]`. Each sequence's first valid key.
+        block_table: int32, `[batch, pages]`, for any page size. `page_table` is another name for it.
+        rotary_interleaved: Rotates columns 0 and 1, 2 and 3 and so on together, and not the two halves.
+        num_splits: 1 makes a sequence's bits independent of the batch. Otherwise the cost model splits the keys.
+        return_softmax_lse: Also returns the log-sum-exp.
+        rotary_seqlens: int32, `[batch]`. The first new token's position, where that is not `cache_seqlens`.
+
+    Returns:
+        The output, in the shape of `q` with the head size of `v_cache`.
+
+    Raises:
+        TypeError: An argument has the wrong type. The message starts with its name.
+        ValueError: An argument has the wrong shape, value or device. A GPU finds a bad length or page only later: that
+            sequence's output is NaN, and `check_lengths` or the next call raises the error.
+
+    >>> k_cache, v_cache = torch.zeros(2, 1, 16, 1, 8)
+    >>> new = torch.ones(1, 1, 1, 8)
+    >>> out = flashcore.flash_attn_with_kvcache(0 * new, k_cache, v_cache, new, new, cache_seqlens=3)
+    >>> v_cache[0, 3, 0, 0].item(), out[0, 0, 0, 0].item()
+    (1.0, 0.25)
     """
     has_rotary = rotary_cos is not None or rotary_sin is not None
     if has_rotary and k is None:

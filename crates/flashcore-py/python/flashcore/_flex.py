@@ -28,14 +28,34 @@ def flex_attention(
     *,
     return_aux: Any = None,
 ) -> Any:
-    """`torch.nn.attention.flex_attention.flex_attention`, with no need of `torch.compile`. `docs/rules.md` has more.
+    """Computes attention with your own score and mask functions, as PyTorch's `flex_attention` does.
 
-    `block_mask` is PyTorch's own `BlockMask`. `kernel_options` tune PyTorch's kernels, and are ignored.
+    The functions are compiled into the kernel, with no need of `torch.compile`. `docs/rules.md` lists what they may do.
 
-    >>> x = torch.randn(1, 2, 16, 8)
-    >>> slopes = torch.tensor([0.5, 0.25])
-    >>> flashcore.flex_attention(x, x, x, lambda score, b, h, i, j: score - slopes[h] * (i - j).abs()).shape
-    torch.Size([1, 2, 16, 8])
+    Args:
+        query: `[batch, heads, queries, head size]`, in float16, bfloat16 or float32.
+        key: `[batch, KV heads, keys, head size]`.
+        value: `[batch, KV heads, keys, value size]`.
+        score_mod: A function of `(score, batch, head, query, key)` that gives the new score.
+        block_mask: PyTorch's `BlockMask`, as `create_block_mask` makes it. Its empty blocks are skipped.
+        scale: Multiplies the dot products. The default is `1 / √head size`.
+        enable_gqa: Lets the KV heads be any divisor of the heads.
+        return_lse: Also returns the log-sum-exp, `[batch, heads, queries]`.
+        kernel_options: These tune PyTorch's kernels, and are ignored.
+        return_aux: PyTorch's `AuxRequest`.
+
+    Returns:
+        `[batch, heads, queries, value size]`.
+
+    Raises:
+        TypeError: An argument has the wrong type. The message starts with its name.
+        ValueError: An argument has the wrong shape, value or device.
+        NotImplementedError: A function uses an operation that the kernels lack. The message names it.
+
+    >>> q, k, v = torch.randn(3, 1, 2, 16, 8)
+    >>> only_itself = lambda score, b, h, i, j: torch.where(i == j, score, -torch.inf)
+    >>> torch.allclose(flashcore.flex_attention(q, k, v, only_itself), v)
+    True
     """
     if not (type(query) is type(key) is type(value) is Tensor) or query.is_nested or key.is_nested or value.is_nested:
         expect_tensors(query=query, key=key, value=value)

@@ -57,10 +57,26 @@ def _(info: Any, axes: tuple[int | None, ...], *parts: Tensor) -> tuple[tuple[Te
 def merge_attention(
     first_out: Tensor, first_lse: Tensor, second_out: Tensor, second_lse: Tensor
 ) -> tuple[Tensor, Tensor]:
-    """The `(out, lse)` of attention over two sets of keys, from those over each.
+    """Computes the `(out, lse)` of attention over two sets of keys from those over each, as split-KV does.
 
-    The axes are those that the `flash_attn` functions return: `[..., queries, heads, head size]` for an `out` and
-    `[..., heads, queries]` for an `lse`.
+    A part whose `lse` is infinite saw no key, and adds nothing.
+
+    Args:
+        first_out: `[..., queries, heads, head size]`, as the `flash_attn` functions return it.
+        first_lse: float32, `[..., heads, queries]`.
+        second_out: The same over the other keys.
+        second_lse: Its log-sum-exp.
+
+    Returns:
+        The merged output and log-sum-exp, in the same shapes.
+
+    Raises:
+        TypeError: An argument has the wrong type. The message starts with its name.
+        ValueError: An argument has the wrong shape, value or device.
+
+    >>> one, lse = torch.ones(1, 1, 1, 1), torch.zeros(1, 1, 1)
+    >>> flashcore.merge_attention(one, lse, 3 * one, lse)[0].item()
+    2.0
     """
     expect_tensors(first_out=first_out, first_lse=first_lse, second_out=second_out, second_lse=second_lse)
     if first_out.dim() < 3:

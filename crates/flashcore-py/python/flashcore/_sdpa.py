@@ -29,10 +29,32 @@ def scaled_dot_product_attention(
     scale: float | None = None,
     enable_gqa: bool = False,
 ) -> Tensor:
-    """`torch.nn.functional.scaled_dot_product_attention`.
+    """Computes `softmax(scale · query keyᵀ + attn_mask) value`, as PyTorch's function of this name does.
 
-    Tensors are `[..., heads, sequence, head size]`, and their leading axes broadcast. With `is_causal` the first query
-    stands at the first key. A row that sees no key gives zeros.
+    The leading axes of the three tensors broadcast, and they may be nested tensors. A row that sees no key gives zeros.
+
+    Args:
+        query: `[..., heads, queries, head size]`, in float16, bfloat16 or float32.
+        key: `[..., KV heads, keys, head size]`.
+        value: `[..., KV heads, keys, value size]`.
+        attn_mask: Broadcasts to `[..., heads, queries, keys]`. A bool mask shows the keys where it is true, and a float
+            one is added to the scores. It may also be a `CausalBias`.
+        dropout_p: The probability with which a weight is zeroed.
+        is_causal: Query `i` sees only the keys up to `i`.
+        scale: Multiplies the dot products. The default is `1 / √head size`.
+        enable_gqa: Lets the KV heads be any divisor of the heads.
+
+    Returns:
+        `[..., heads, queries, value size]`, in the type of `query`.
+
+    Raises:
+        TypeError: An argument has the wrong type. The message starts with its name.
+        ValueError: An argument has the wrong shape, value or device.
+
+    >>> q, k, v = torch.randn(3, 2, 4, 16, 8)
+    >>> stock = torch.nn.functional.scaled_dot_product_attention(q, k, v, is_causal=True)
+    >>> torch.allclose(flashcore.scaled_dot_product_attention(q, k, v, is_causal=True), stock, atol=1e-5)
+    True
     """
     call = call_of(query, key, value, attn_mask, dropout_p, is_causal, scale)
     route = route_of(query, key, value, attn_mask)

@@ -44,9 +44,35 @@ def flash_attn_func(
     return_attn_probs: bool = False,
     **extras: Unpack[Extras],
 ) -> Any:
-    """Attention over `[batch, sequence, heads, head size]`, where the last query stands at the last key.
+    """Computes `softmax(softmax_scale · q kᵀ) v`, as FlashAttention's function of this name does.
 
-    `lse` is `[batch, heads, queries]`.
+    The last query stands at the last key, and a row that sees no key gives zeros.
+
+    Args:
+        q: `[batch, queries, heads, head size]`, in float16, bfloat16 or float32.
+        k: `[batch, keys, KV heads, head size]`. The KV heads divide the heads (GQA).
+        v: `[batch, keys, KV heads, value size]`.
+        dropout_p: The probability with which a weight is zeroed.
+        softmax_scale: The default is `1 / √head size`.
+        causal: Hides the keys after each query's own place.
+        window_size: How many keys a query sees before and after its own place. -1 is unbounded.
+        softcap: Turns each scaled score `s` into `softcap · tanh(s / softcap)`. 0 is off.
+        alibi_slopes: float32, `[heads]` or `[batch, heads]`.
+        deterministic: Has no effect, since the gradients always are.
+        return_attn_probs: Also returns the log-sum-exp, `[batch, heads, queries]`, and an empty tensor.
+        extras: FlashAttention-3's keywords, such as `k_descale`, and `sinks`.
+
+    Returns:
+        `[batch, queries, heads, value size]`.
+
+    Raises:
+        TypeError: An argument has the wrong type. The message starts with its name.
+        ValueError: An argument has the wrong shape, value or device.
+
+    >>> q, k = torch.zeros(2, 1, 3, 1, 8)
+    >>> v = torch.tensor([1.0, 3.0, 8.0]).view(1, 3, 1, 1)
+    >>> flashcore.flash_attn_func(q, k, v, causal=True).flatten()  # Equal scores give the mean of the values seen.
+    tensor([1., 2., 4.])
     """
     call = flash_call(q, k, v, dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes, ALIASES)
     return _results(call, extras, return_attn_probs)
@@ -119,11 +145,33 @@ def flash_attn_varlen_func(
     seqused_k: Tensor | None = None,
     **extras: Unpack[Extras],
 ) -> Any:
-    """`flash_attn_func` over packed `[tokens, heads, head size]`, with `lse` of `[heads, tokens]`.
+    """Computes attention within each sequence of a packed batch. The arguments not listed are `flash_attn_func`'s.
 
-    `seqused_q` and `seqused_k` use only the start of each sequence. A tensor with no offsets is batched. With
-    `block_table`, `k` and `v` are `[pages, page size, heads, head size]`. Lengths are read from the offsets, so the
-    result does not depend on `max_seqlen_q` or `max_seqlen_k`.
+    Args:
+        q: `[tokens, heads, head size]`, with the sequences end to end.
+        k: `[tokens, KV heads, head size]`, or with `block_table` `[pages, page size, KV heads, head size]`.
+        v: Like `k`, with any head size.
+        cu_seqlens_q: int32, `[batch + 1]`. Where each sequence starts in `q`. With None, `q` is batched.
+        cu_seqlens_k: The same for `k` and `v`.
+        max_seqlen_q: Not read. Lengths come from the offsets.
+        max_seqlen_k: Not read.
+        block_table: int32, `[batch, pages]`. Each sequence's pages.
+        seqused_q: int32, `[batch]`. Uses only so many queries of each sequence.
+        seqused_k: The same for keys.
+
+    Returns:
+        `[tokens, heads, value size]`. The log-sum-exp of `return_attn_probs` is `[heads, tokens]`.
+
+    Raises:
+        TypeError: An argument has the wrong type. The message starts with its name.
+        ValueError: An argument has the wrong shape, value or device. A GPU finds a bad length or page only later: that
+            sequence's output is NaN, and `check_lengths` or the next call raises the error.
+
+    >>> q, k = torch.zeros(2, 3, 1, 8)
+    >>> v = torch.tensor([1.0, 3.0, 8.0]).view(3, 1, 1)
+    >>> starts = torch.tensor([0, 2, 3], dtype=torch.int32)
+    >>> flashcore.flash_attn_varlen_func(q, k, v, starts, starts, 2, 2).flatten()
+    tensor([2., 2., 8.])
     """
     _expect_offsets("cu_seqlens_q", cu_seqlens_q, q)
     _expect_offsets("cu_seqlens_k", cu_seqlens_k, k)
