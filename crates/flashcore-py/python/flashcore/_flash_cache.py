@@ -60,8 +60,8 @@ def flash_attn_with_kvcache(
 ) -> Any:
     """Writes `k` and `v` into the caches after their first `cache_seqlens` keys, then attends to the caches.
 
-    The arguments not listed are `flash_attn_func`'s. An 8-bit cache gets the new values divided by its descales. Nothing
-    that is written or rotated gets a gradient, and a backward pass that asks for one fails.
+    The arguments not listed are `flash_attn_func`'s. An 8-bit cache gets the new values divided by its descales.
+    Nothing that is written or rotated gets a gradient, and a backward pass that asks for one fails.
 
     Args:
         q: `[batch, queries, heads, head size]`, or `[tokens, heads, head size]` with `cu_seqlens_q`.
