@@ -4,6 +4,8 @@ pub mod case;
 pub mod device;
 pub mod inputs;
 pub mod machine;
+#[cfg(doctest)]
+mod manual;
 pub mod nsight;
 pub mod operation;
 mod operations;

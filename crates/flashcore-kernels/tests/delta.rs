@@ -400,3 +400,39 @@ fn cpu_kernels_name_a_bad_table() {
 fn gpu_kernels_name_a_bad_table() {
     check_faults(&gpus()[0]);
 }
+
+/// The gradient of so steep a decay is tiny, and must not drown in the rounding of the others.
+#[test]
+fn gpu_gradients_of_a_steep_decay_keep_their_own_scale() {
+    plain(Pass::Backward, 90, |_| -20.0).check(&gpus()[0], Choose::Default, "steep");
+}
+
+/// A block looks for its sequence among 32 at a time.
+#[test]
+fn gpu_kernels_find_each_of_many_packed_sequences() {
+    let mut offsets = vec![1];
+    for sequence in 0..40 {
+        offsets.push(offsets[sequence] + [0, 1, 17, 70, 3, 0, 16][sequence % 7]);
+    }
+    for pass in [Pass::Forward, Pass::Backward] {
+        let mut scenario = plain(pass, offsets[40] as usize + 2, |_| -0.05);
+        scenario.set_table("cu_seqlens", &[offsets.len()], &offsets);
+        scenario.check(&gpus()[0], Choose::Default, "many sequences");
+    }
+}
+
+/// Normalising a key of zeros multiplies it by a thousand, which large values in f16 could not bear.
+#[test]
+fn gpu_kernels_take_keys_of_zeros_beside_large_values_in_f16() {
+    let mut scenario = plain(Pass::Forward, 40, |_| -0.05);
+    for (seed, name) in (0..).zip(["q", "k", "v", "out"]) {
+        let mut values = normal(seed, 40 * 32, DType::F16);
+        match name {
+            "k" => values[5 * 32..9 * 32].fill(0.0),
+            "v" => values.iter_mut().for_each(|value| *value *= 256.0),
+            _ => {}
+        }
+        scenario.set(name, DType::F16, &[1, 40, 1, 32], &values);
+    }
+    scenario.check(&gpus()[0], Choose::Default, "keys of zeros");
+}

@@ -9,11 +9,8 @@ use pyo3::types::PyTuple;
 
 use crate::call::{Call, Objects, Pass};
 use crate::error::{Names, to_python};
+use crate::plans::PLANS;
 use crate::tensors::{Site, Tensor};
-
-thread_local! {
-    pub static PLANS: PlanCache = const { PlanCache::new() };
-}
 
 /// Fills `out` and `lse`.
 #[pyfunction]

@@ -6,10 +6,10 @@ use pyo3::prelude::*;
 use pyo3::types::PyTuple;
 
 use crate::allocator::LibraryAllocator;
-use crate::attention::PLANS;
 use crate::call::{Call, Objects, Pass};
 use crate::dlpack::exchange;
 use crate::error::bad_argument;
+use crate::plans::PLANS;
 
 type Owned<'py> = Bound<'py, PyAny>;
 

@@ -6,8 +6,8 @@ use flashcore_api::{CacheUpdate, Layout, Rotary, View};
 use pyo3::prelude::*;
 use pyo3::types::PyTuple;
 
-use crate::attention::PLANS;
 use crate::fields::Fields;
+use crate::plans::PLANS;
 use crate::tensors::{Site, Tensor};
 
 /// Runs an `Update` of `_kv_cache.py`, whose fields it reads in their order. With `new_lens`, its lengths do not count

@@ -6,8 +6,8 @@ use flashcore_api::{DeltaBackwardInputs, DeltaGradientsMut, DeltaInputs, DeltaRu
 use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
 
-use crate::attention::PLANS;
 use crate::error::{Names, bad_argument};
+use crate::plans::PLANS;
 use crate::tensors::{Site, Tensor};
 
 const NAMES: Names =

@@ -3,8 +3,8 @@
 use flashcore_api::{Factor, GroupedInputs, GroupedMatmul, QuantizedView};
 use pyo3::prelude::*;
 
-use crate::attention::PLANS;
 use crate::error::Names;
+use crate::plans::PLANS;
 use crate::sparse::activation_named;
 use crate::tensors::{Site, Tensor};
 

@@ -10,6 +10,7 @@ mod dlpack;
 mod error;
 mod fields;
 mod grouped;
+mod plans;
 mod rules;
 mod sparse;
 mod tensors;

@@ -10,7 +10,7 @@ use flashcore_api::rules::{BlockClasses, Captures, Rules, SharedRules};
 use pyo3::prelude::*;
 use steps::{Bounds, Declarations};
 
-use crate::attention::PLANS;
+use crate::plans::PLANS;
 use crate::tensors::{Site, Tensor};
 
 /// Far more than a model has. A thread forgets them all at this many, and building one again takes microseconds.

@@ -41,14 +41,16 @@ fn rates(machine: &Machine, race: &Race, contender: &Contender) -> Row {
     ]
 }
 
-fn preamble(machine: &Machine) -> String {
+/// With `commit`, it also says which source was measured.
+fn preamble(machine: &Machine, commit: Option<&str>) -> String {
     let label = match machine.kind {
         Kind::Cpu => "CPU figures",
         Kind::Gpu => "GPU figures",
         Kind::Emulator => "Emulated",
     };
     let versions: Vec<_> = machine.versions.iter().map(|(name, version)| format!("{name} {version}")).collect();
-    let origin = escape(&format!("{}, commit {}. {}.", machine.device, machine.commit, versions.join(", ")));
+    let commit = commit.map_or(String::new(), |commit| format!(", commit {commit}"));
+    let origin = escape(&format!("{}{commit}. {}.", machine.device, versions.join(", ")));
     let mut text = format!("**{label}**: {origin}");
     if machine.kind == Kind::Emulator {
         text += " The emulator checks results and gives no times.";
@@ -119,12 +121,12 @@ pub fn overview(results: &Results) -> String {
     for races in results.suites() {
         let mut by_type: BTreeMap<&str, Vec<&Race>> = BTreeMap::new();
         for race in races {
-            let dtype = race.case.split([':', ',']).find(|packing| ["f32", "bf16"].contains(packing)).unwrap_or("f16");
+            let dtype = race.case.split([':', ',']).find(|word| ["f32", "bf16"].contains(word)).unwrap_or("f16");
             by_type.entry(dtype).or_default().push(race);
         }
         rows.extend(by_type.iter().filter_map(|(dtype, races)| overview_row(races, dtype)));
     }
-    format!("{}\n{}", preamble(&results.machine), table(&rows))
+    format!("{}\n{}", preamble(&results.machine, None), table(&rows))
 }
 
 fn absentees(results: &Results) -> String {
@@ -146,7 +148,7 @@ fn absentees(results: &Results) -> String {
 
 /// A table for each suite, with the peers that could not run. Times are medians.
 pub fn summary(results: &Results) -> String {
-    let mut text = preamble(&results.machine);
+    let mut text = preamble(&results.machine, Some(&results.machine.commit));
     for races in results.suites() {
         let rows: Vec<Row> = races.iter().map(|race| summary_row(&results.machine, race)).collect();
         text += &format!("\n### {}\n\n{}{}", escape(&races[0].suite), table(&rows), verdict(races));
