@@ -20,7 +20,7 @@ use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 
 #[derive(clap::Args)]
 struct Selection {
-    /// headline, all, latency, flagship, serving, throughput, decode, sparse, products, features, scaling, or a case's name
+    /// headline, all, a suite of docs/performance.md such as latency, decode, experts or delta, or a case's name
     #[arg(default_value = "headline", value_name = "SUITE")]
     words: Vec<String>,
     #[command(flatten)]
