@@ -19,8 +19,9 @@ const EXPOSED_ARITHMETIC: f64 = 0.15;
 /// at D=64, and for 128 rows 4,400 at D=128 and 9,800 at D=256.
 const TILE_LATENCY: f64 = 1000.0;
 const TILE_BYTES_PER_CYCLE: f64 = 17.0;
-/// Combining the splits, in the kernel or by a launch that starts while attention ends. This is an estimate.
-const COMBINE_CYCLES: f64 = 3000.0;
+/// Combining the splits: by the last block to arrive, or by a launch that starts while attention ends. Both are estimates.
+const COMBINE_IN_KERNEL: f64 = 1500.0;
+const COMBINE_LAUNCH: f64 = 3000.0;
 /// LPT order leaves the SMs about this much of a mean tile apart.
 const RAGGED_END: f64 = 0.25;
 /// The time of a halved tile's longer half, as a fraction of the tile's. A lone warpgroup hides less of its softmax.
@@ -57,7 +58,8 @@ pub(super) fn cycles(problem: &Problem, tiling: &Tiling, specs: &Specs, step: &S
     let strategy = Strategy::new(problem, tiling, specs);
     if strategy.split_kv == SplitKv::All {
         let steps_per_sm = (waves * steps).ceil() + strategy.split_cost as f64;
-        return steps_per_sm * with_loads(step.among_others) + waves.ceil() * overhead + COMBINE_CYCLES;
+        let combine = if strategy.combines_in_kernel(problem, tiling) { COMBINE_IN_KERNEL } else { COMBINE_LAUNCH };
+        return steps_per_sm * with_loads(step.among_others) + waves.ceil() * overhead + combine;
     }
     let edges = EDGE_STEPS * problem.scoring.window.iter().flatten().count() as f64;
     let tile = (steps + edges) * with_loads(if waves > 1.0 { step.among_others } else { step.alone }) + overhead;
