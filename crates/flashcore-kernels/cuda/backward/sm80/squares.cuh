@@ -87,7 +87,9 @@ template <int Rows, int Columns, HeadAxis Axis = HeadAxis::columns, int Warps = 
     template <int Depth, Sign Scale = Sign::plus, class Left, class Right> INLINE void add_product(Left left, Right right) {
         // Beside the largest dK and dV, ptxas would spill to load a long product's fragments early.
         constexpr int most_steps = Config::tile_keys >= 128 && Depth > 64 ? 4 : ceil_div(Depth, 16);
-#pragma unroll(unrolled_steps(terms, most_steps, values))
+        // Many panels' sums leave only half the room for those of a product.
+        constexpr int weighed_values = Config::panels > 2 ? 2 * values : values;
+#pragma unroll(unrolled_steps(terms, most_steps, weighed_values))
         for (u32 depth = 0; 16 * depth < Depth; ++depth) {
             u32 a[down][terms][4];
             UNROLL
