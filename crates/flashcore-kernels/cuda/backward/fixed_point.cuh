@@ -36,9 +36,30 @@ struct FixedPoint {
     INLINE float total(u32 place) const {
         const u64 flags = sum(place)[0] & not_a_number;
         if (flags != 0) return (flags & plus_infinity ? infinity() : 0.0f) - (flags & minus_infinity ? infinity() : 0.0f);
-        float total = 0.0f;
+        // The signed digits become one integer in two's complement, in halves of a word.
+        u32 halves[2 * words_in_sum];
+        i64 borrow = 0;
         UNROLL
-        for (int word = 0; word < words_in_sum; ++word) total += ldexpf(float(i64(sum(place)[word])), 64 * word + unit_exponent);
-        return total;
+        for (int word = 0; word < words_in_sum; ++word) {
+            const i64 digit = sum(place)[word];
+            const u64 bits = u64(digit) + u64(borrow);
+            halves[2 * word] = u32(bits);
+            halves[2 * word + 1] = u32(bits >> 32);
+            if (digit != 0) borrow = digit < 0 ? -1 : 0;
+        }
+        // Its leading 31 bits or more are kept, with a sticky bit for the rest, so that it is rounded only once.
+        constexpr i64 enough = 1 << 30;
+        i64 leading = borrow;
+        int exponent = 64 * words_in_sum + unit_exponent;
+        UNROLL
+        for (int half = 2 * words_in_sum - 1; half >= 0; --half) {
+            if (-enough < leading && leading < enough) {
+                leading = u64(leading) << 32 | halves[half];
+                exponent -= 32;
+            } else {
+                leading |= halves[half] != 0;
+            }
+        }
+        return ldexpf(float(leading), exponent);
     }
 };
