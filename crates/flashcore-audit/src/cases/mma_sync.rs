@@ -22,5 +22,5 @@ pub const MUTANTS: &[MutantCase] = &[
     ("attention:b=5,h=4,kv=1,q=1,k=2048,length=2000,d=64,page=16,cache=e4m3", "sm80_attention_decode_16x128"),
     ("attention:h=1,q=64,k=100,d=64,f32", "sm80_attention_64x32"),
     ("attention:h=1,q=64,k=100,d=320", "sm80_attention_64x32_team2"),
-    ("attention:h=1,q=64,k=40,d=1024,dv=64,f32", "sm80_attention_64x16"),
+    ("attention:h=1,q=64,k=40,d=1024,dv=64,f32", "sm80_attention_64x32"),
 ];

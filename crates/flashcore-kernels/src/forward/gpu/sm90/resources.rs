@@ -21,6 +21,8 @@ const LIGHT_PRODUCER_REGISTERS: [usize; 2] = [40, 232];
 const BUSY_PRODUCER_REGISTERS: [usize; 2] = [56, 224];
 pub(super) const GATHERING_REGISTERS: [usize; 2] = [72, 216];
 const THREE_CONSUMER_REGISTERS: [usize; 2] = [32, 160];
+/// A widening warp holds two passes over a row. Beyond this width they need a gathering warp's registers.
+const LIGHTLY_WIDENED_COLUMNS: usize = 192;
 /// Each quarter of an SM has this many registers for each lane, and gives them to its warps in eights.
 const REGISTERS_PER_LANE: usize = 512;
 const MOST_REGISTERS: usize = 255;
@@ -127,11 +129,12 @@ impl Demand<'_> {
 
     fn registers(&self) -> Option<[usize; 2]> {
         let of_tma = tma_registers(self.problem, &self.tiling);
+        let widest = self.problem.storage.head_dim.max(self.tiling.value_columns);
         match (self.shape.consumers, self.feed) {
             (1, _) => Some([MOST_REGISTERS; 2]),
             (2, Feed::Tma(_)) => Some(of_tma),
-            (2, Feed::Widened(_)) => Some(BUSY_PRODUCER_REGISTERS),
-            (2, Feed::Gathered) => Some(GATHERING_REGISTERS),
+            (2, Feed::Widened(_)) if widest <= LIGHTLY_WIDENED_COLUMNS => Some(BUSY_PRODUCER_REGISTERS),
+            (2, Feed::Widened(_) | Feed::Gathered) => Some(GATHERING_REGISTERS),
             (_, Feed::Tma(_)) if of_tma == LIGHT_PRODUCER_REGISTERS && !self.tiling.sorts => {
                 Some(THREE_CONSUMER_REGISTERS)
             }
