@@ -43,7 +43,7 @@ def write_checkpoint(folder: Path, layers: int) -> None:
     config = GptOssConfig(num_hidden_layers=layers, num_local_experts=EXPERTS, vocab_size=VOCABULARY * layers // LAYERS)
     with torch.device("meta"):
         state = AutoModelForCausalLM.from_config(config).state_dict()
-    files = {}
+    files: dict[str, str] = {}
     for number, (name, tensor) in enumerate(state.items()):
         tensors = random_tensors(name, tensor.shape)
         save_file(tensors, folder / f"{number}.safetensors", {"format": "pt"})

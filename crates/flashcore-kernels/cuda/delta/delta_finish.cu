@@ -52,8 +52,8 @@ inline void finish_row(const Head& first, const Operand<Element>& input, Config:
         }
     };
     if (Config::l2_norm) for_each_vector([&](int round, int column) { add_vector(x[round], first.keys(input).at(0, column)); });
-    for (int member = 0; member < first.params.group_size; ++member) {
-        const auto part = Head{first.params, first.sequence, first.index + member}.scratch(parts, key_columns);
+    for (int in_group = 0; in_group < first.params.group_size; ++in_group) {
+        const auto part = Head{first.params, first.sequence, first.index + in_group}.scratch(parts, key_columns);
         for_each_vector([&](int round, int column) { add_vector(d_x[round], part.at(0, column)); });
     }
     float norm = 1.0f, along_x = 0.0f;
@@ -100,8 +100,8 @@ extern "C" __global__ void __launch_bounds__(Config::threads, 1) delta_finish(co
     const Head first{params, {0, int(row / batch.tokens), token, 1}, int(blockIdx.x % key_heads * params.group_size)};
     finish_row(first, params.q, params.workspace.d_queries, params.d_q);
     finish_row(first, params.k, params.workspace.d_keys, params.d_k);
-    for (int member = 0; member < params.group_size; ++member) {
-        const Head head{params, first.sequence, first.index + member};
+    for (int in_group = 0; in_group < params.group_size; ++in_group) {
+        const Head head{params, first.sequence, first.index + in_group};
         finish_scalar(head, params.workspace.d_betas, head.betas(params.d_beta).at(0, 0));
         if (!Config::decay_per_key) finish_scalar(head, params.workspace.d_gates, head.gates(params.d_g).at(0, 0));
     }

@@ -86,12 +86,12 @@ impl<'a> Block<'a> {
         }
         for (index, kv_head) in self.kv_heads().enumerate() {
             let mut position = self.positions.start;
-            let mut member = self.rows.start - position * self.group;
+            let mut in_group = self.rows.start - position * self.group;
             for row in index * self.rows.len()..(index + 1) * self.rows.len() {
-                visit(row, Query { sequence, head: kv_head * self.group + member, position });
-                member += 1;
-                if member == self.group {
-                    member = 0;
+                visit(row, Query { sequence, head: kv_head * self.group + in_group, position });
+                in_group += 1;
+                if in_group == self.group {
+                    in_group = 0;
                     position += 1;
                 }
             }

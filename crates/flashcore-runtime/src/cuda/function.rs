@@ -7,7 +7,7 @@ use std::sync::{Arc, PoisonError};
 use cudarc::driver::sys::{self, CUfunction_attribute, CUresult};
 
 use super::driver::{driver, driver_version, raw_driver, status};
-use super::gpu::Gpu;
+use super::gpu::{Gpu, Module};
 use crate::compile::{Binary, Source, compile, recompile};
 use crate::{Error, Result, Stream};
 
@@ -16,12 +16,6 @@ const FIRST_DRIVER_TO_START_EARLY: u32 = 12_030;
 
 /// Each rule of a user's has kernels of its own. With this many loaded, those that no plan holds are unloaded.
 const MOST_KERNELS: usize = 1024;
-
-/// A `CUmodule`, and the `CUfunction` in it.
-pub(super) struct Module {
-    module: usize,
-    function: usize,
-}
 
 /// A loaded kernel, which takes one struct as its argument.
 #[derive(Clone)]

@@ -9,7 +9,6 @@ use cudarc::driver::sys::{self, CUdevice_attribute as Attribute};
 use super::context::{Binding, Context};
 use super::driver::{driver, gpu_count, log_failed_release};
 use super::faults::Faults;
-use super::function::Module;
 use super::memory::Memory;
 use super::streams::RawStream;
 use crate::compile::{Source, Target};
@@ -45,6 +44,12 @@ impl Specs {
         const RESERVED: usize = 1024;
         (self.shared_bytes + RESERVED) / (shared_bytes + RESERVED)
     }
+}
+
+/// A `CUmodule`, and the `CUfunction` in it.
+pub(super) struct Module {
+    pub module: usize,
+    pub function: usize,
 }
 
 /// A GPU. Its context lasts as long as the process.

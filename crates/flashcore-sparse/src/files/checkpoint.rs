@@ -10,7 +10,6 @@ use serde_json::Value;
 
 use super::array::{Array, Scalar};
 use super::parsed::{Parsed, in_file, refuse, some_of};
-use super::roles::Role;
 use super::stored::{Arrays, Matrix, parse_shape};
 use super::tensors::{TensorFile, scalar_of};
 use super::torch::{self, COLUMNS, PARTS, ROW_STARTS, SCALES, SHAPE, VALUES, part_of};
@@ -40,6 +39,24 @@ pub struct Checkpoint {
     pub(super) index: Option<PathBuf>,
     pub(super) shards: Vec<Shard>,
     shard_of: BTreeMap<String, usize>,
+}
+
+/// What a matrix is to its model.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[non_exhaustive]
+pub enum Role {
+    /// The weight of one of its hidden linear layers.
+    Linear,
+    /// A table, an output head or a projection between its stacks of layers.
+    Outer,
+    /// It picks among experts.
+    Router,
+    /// A factor of a LoRA.
+    Adapter,
+    /// Nothing shows what it is.
+    Unknown,
+    /// Its values are integers or have 8 bits or fewer, or it is one of a layer's scales.
+    Quantized,
 }
 
 /// One of a checkpoint's matrices.

@@ -24,13 +24,12 @@ mod torch;
 mod write;
 
 pub use array::{Array, Scalar};
-pub use checkpoint::{Checkpoint, Listed};
+pub use checkpoint::{Checkpoint, Listed, Role};
 pub use dense_blocks::DenseBlocks;
 pub use folder::OtherFiles;
 pub use output::write_whole;
 pub use parsed::printable;
 pub use read::{read_dense, read_matrix, read_sparse, read_tensors};
 pub use rewrite::{Pruned, Pruning, Rewrite};
-pub use roles::Role;
 pub use stored::{Matrix, StoredMatrix};
 pub use write::{check_output, check_sparse_output, write_dense, write_sparse, write_tensors};

@@ -7,7 +7,7 @@
 use std::fmt;
 
 use super::array::Scalar;
-use super::checkpoint::{Checkpoint, Listed, WEIGHT};
+use super::checkpoint::{Checkpoint, Listed, Role, WEIGHT};
 use super::tensors::scalar_of;
 use super::torch::{PARTS, part_of};
 
@@ -19,24 +19,6 @@ const LINEAR_WORDS: &str = "proj projection dense fc linear lin query key value 
 const OTHER_STEMS: [&str; 4] = ["norm", "emb", "bias", "ln"];
 /// The layers that GPT-2 and its relatives keep as `[in, out]`.
 const CONV1D_NAMES: [&str; 4] = ["c_attn", "q_attn", "c_proj", "c_fc"];
-
-/// What a matrix is to its model.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-#[non_exhaustive]
-pub enum Role {
-    /// The weight of one of its hidden linear layers.
-    Linear,
-    /// A table, an output head or a projection between its stacks of layers.
-    Outer,
-    /// It picks among experts.
-    Router,
-    /// A factor of a LoRA.
-    Adapter,
-    /// Nothing shows what it is.
-    Unknown,
-    /// Its values are integers or have 8 bits or fewer, or it is one of a layer's scales.
-    Quantized,
-}
 
 impl fmt::Display for Role {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {

@@ -142,17 +142,17 @@ impl<'a, S: Simd> Workspace<'a, S> {
         first_row: usize,
     ) {
         let tokens = &self.scan.chunk.tokens;
-        let member = span.head % problem.group_size();
+        let in_group = span.head % problem.group_size();
         let sides = [(&mut self.keys.d_q, &tokens.q, &gradients.d_q), (&mut self.keys.d_k, &tokens.k, &gradients.d_k)];
         for (((found, normalised, view), sums), factors) in
             sides.into_iter().zip(&mut self.group_sums).zip(&tokens.factors)
         {
-            if member > 0 {
+            if in_group > 0 {
                 for token in 0..span.len {
                     add_scaled(simd, found.row_mut(token), 1.0, sums.row(first_row + token));
                 }
             }
-            if member + 1 < problem.group_size() {
+            if in_group + 1 < problem.group_size() {
                 sums.part(first_row..first_row + CHUNK).copy_from(found, span.len);
                 continue;
             }

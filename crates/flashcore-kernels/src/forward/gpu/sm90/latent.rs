@@ -6,7 +6,8 @@ use super::column_split::{self, BLOCKS_PER_TILE, Configuration, KEYS, with_row_t
 use super::cost::UNMODELLED;
 use super::feed::Feed;
 use super::layout::{ROW_BYTES, SharedLayout, tile_bytes};
-use super::resources::{CONSUMER_ROWS, GATHERING_REGISTERS};
+use super::resources::GATHERING_REGISTERS;
+use super::tunings::CONSUMER_ROWS;
 use crate::forward::gpu::factors::Factors;
 use crate::forward::gpu::variant::Variant;
 use crate::problem::Problem;

@@ -3,7 +3,7 @@
 use flashcore_runtime::cuda::{Function, TensorMap};
 use flashcore_runtime::{Result, Stream, View, apply, device_struct};
 
-use super::resources::CONSUMER_ROWS;
+use super::tunings::CONSUMER_ROWS;
 use crate::forward::gpu::params::Params;
 use crate::problem::{Call, Problem};
 use crate::schedule::Tiling;

@@ -4,13 +4,12 @@ use flashcore_runtime::cuda::Specs;
 
 use super::feed::{Feed, LoadingWarps};
 use super::layout::{ROW_BYTES, SharedLayout, tile_bytes};
-use super::tunings::{Shape, Tuning};
+use super::tunings::{CONSUMER_ROWS, Shape, Tuning};
 use crate::forward::gpu::factors::Factors;
 use crate::problem::{MaskType, Problem};
 use crate::schedule::Tiling;
 
 pub(super) const WARPGROUP: usize = 128;
-pub(super) const CONSUMER_ROWS: usize = 64;
 /// The widest head whose output fits one consumer's registers.
 pub(super) const MAX_HEAD_DIM: usize = 256;
 const WARP: usize = 32;

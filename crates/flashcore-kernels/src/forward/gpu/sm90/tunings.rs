@@ -1,5 +1,8 @@
 //! The tile shapes and the settings that `attention_sm90.cu` is offered in.
 
+/// The M of `wgmma`.
+pub(super) const CONSUMER_ROWS: usize = 64;
+
 #[derive(Clone, Copy, PartialEq)]
 pub(super) struct Shape {
     /// Warpgroups of 64 query rows.
@@ -9,7 +12,7 @@ pub(super) struct Shape {
 
 impl Shape {
     pub fn rows(self) -> usize {
-        64 * self.consumers
+        CONSUMER_ROWS * self.consumers
     }
 }
 
