@@ -27,7 +27,7 @@ fn wrong_arguments_give_typed_errors() {
     let (x, attention) = (normal(&device, 1, &[1, 2, 4, 8]), Attention::new());
     let other = |shape: &[usize]| normal(&device, 1, shape);
     let error = attention.run(&device, (&x, &other(&[1, 2, 4, 16]), &x)).unwrap_err();
-    assert_eq!(error.to_string(), "k: expected the head size of q, 8, got 16");
+    assert_eq!(error.to_string(), "k: expected the head size of the queries, 8, got 16");
     assert_eq!(mistake(attention.run(&device, (&other(&[2, 4, 8]), &x, &x))), (Mistake::Shape, "q"));
     assert_eq!(
         mistake(attention.run(&device, (&x, &x, &Tensor::zeros(&device, DType::BF16, x.shape()).unwrap()))),

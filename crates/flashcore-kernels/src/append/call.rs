@@ -76,7 +76,7 @@ impl<'a> AppendCall<'a> {
         let k = keys.1.into_view();
         let given_v = values.as_ref().map(|(new_v, _)| *new_v);
         let v = values.map_or(k, |(_, v)| v.into_view());
-        let mut batch = Batch::new(device, layout, ("new_k", &new_k), [k, v], tables)?;
+        let mut batch = Batch::new(device, layout, ("new_k", "the new keys", &new_k), [k, v], tables)?;
         batch.storage.latent = given_v.is_none();
         let mut old_lens = None;
         if let Some(new_lens) = new_lens {

@@ -25,7 +25,7 @@ impl<'a> Batch<'a> {
     pub fn new(
         device: &Device,
         layout: Layout,
-        (name, q): (&'static str, &View),
+        (name, in_words, q): (&'static str, &str, &View),
         [k, v]: [View<'a>; 2],
         tables: Tables<'a>,
     ) -> Result<Self> {
@@ -43,14 +43,14 @@ impl<'a> Batch<'a> {
         let [key_batches, kv_heads, key_rows, key_dim] = extents(&k);
         let value_dim = v.shape()[3];
         if key_dim != head_dim {
-            return Err(invalid(Mistake::Shape, "k", format!("the head size of {name}, {head_dim}"), key_dim));
+            return Err(invalid(Mistake::Shape, "k", format!("the head size of {in_words}, {head_dim}"), key_dim));
         }
         let sequences = match tables.cu_seqlens_q {
             Some(starts) => starts.shape().iter().product::<usize>().saturating_sub(1),
             None => query_batches,
         };
         if !is_paged && !packed_keys && key_batches != sequences {
-            let expected = format!("a batch size of {sequences}, as for {name}");
+            let expected = format!("a batch size of {sequences}, as for {in_words}");
             return Err(invalid(Mistake::Shape, "k", expected, key_batches));
         }
         let pages = tables.expect_shapes(sequences, device)?;

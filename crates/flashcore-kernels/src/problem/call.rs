@@ -47,7 +47,8 @@ impl<'a> Call<'a> {
     pub fn new(device: &Device, options: &Options, inputs: &AttentionInputs<'a>) -> Result<Self> {
         options.validate()?;
         let q = canonical("q", inputs.q, options.layout, inputs.tables.cu_seqlens_q.is_some())?;
-        let mut batch = Batch::new(device, options.layout, ("q", &q), [inputs.k, inputs.values()?], inputs.tables)?;
+        let mut batch =
+            Batch::new(device, options.layout, ("q", "the queries", &q), [inputs.k, inputs.values()?], inputs.tables)?;
         batch.storage.latent = inputs.serving.latent.is_some();
         let serving = inputs.serving.checked(device, &q, &batch)?;
         let storage = batch.storage;

@@ -155,7 +155,7 @@ def attention(
     flex_mask = None
     if hasattr(block_mask, "mask_mod"):
         flex_mask, block_mask = block_mask, None
-    if align not in _IS_BOTTOM_RIGHT:
+    if align not in (None, "top-left", "bottom-right"):
         raise ValueError(f"align: expected 'top-left', 'bottom-right' or None, got {align!r}")
     inputs = {
         "block_mask": block_mask,
