@@ -19,9 +19,10 @@ const GEMM_LHS: [usize; 2] = [64, 128];
 const COLUMN_MAJOR_LHS: [[usize; 2]; 2] = [[256, 32], [128, 64]];
 /// For dot products, whose sums cross the lanes once for each LHS panel.
 const DOT_LHS: [usize; 2] = [16, 512];
-/// A dense panel is longer, as far as its columns of the right factor fit in this much of L1.
-const L1_FLOATS: usize = 6144;
-/// The longest, which quantized weights get. A row then usually fits whole, and a panel is one run.
+/// A dense panel is longer, as far as its columns of the right factor fit in this much of L1. For one token a row then
+/// usually fits whole, so that a panel is one run of memory, which arrives a quarter faster.
+const L1_FLOATS: usize = 8192;
+/// For quantized weights, whose rows also usually fit whole.
 const SCALED_DOT_LHS: [usize; 2] = [16, 2048];
 /// The values in an LHS panel whose rows lie along the lanes, and its most rows. A line of them should be a long run
 /// of memory.
@@ -81,7 +82,7 @@ impl Blocking {
         } else if is_scaled_gemv {
             SCALED_DOT_LHS
         } else if product.sides[0].k_major && !product.has_steps() && !product.sampled {
-            [DOT_LHS[0], (L1_FLOATS / columns.max(1)).clamp(DOT_LHS[1], SCALED_DOT_LHS[1])]
+            [DOT_LHS[0], (L1_FLOATS / columns.max(1)).max(DOT_LHS[1])]
         } else if product.sides[0].k_major {
             DOT_LHS
         } else {
