@@ -21,7 +21,7 @@ pub(crate) struct Batch<'a> {
 }
 
 impl<'a> Batch<'a> {
-    /// `q` is canonical, and is called `name`.
+    /// `q` is canonical, and is called `name`. Errors about other tensors refer to it `in_words`.
     pub fn new(
         device: &Device,
         layout: Layout,
