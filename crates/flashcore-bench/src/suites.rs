@@ -323,6 +323,8 @@ const SMALL_CASES: &[&str] = &[
     "attention:b=2,h=4,kv=2,q=700,d={64|128|256},causal,bf16,training",
     "attention:h=9,kv=3,d=64,q=5x1..700,causal,window=100,biased,dropout,training",
     "attention:h=2,q=1100,d=128,rule={documents|relative},training",
+    "attention:h=2,q=300,causal,{d=128,f32|d=512,bf16}{|,training}",
+    "attention:h=2,q=700,d=128,mask={bias|random}",
     "spmm:m=1024,k=1000,block={512x112|32|3x5},percent=40",
     "spmm:m=1024,n=7,k=8192,block=64,percent=20,skewed,{bf16|f32}",
     "spmm:m=256,n=1001,block=64,percent=50,narrow",
