@@ -83,6 +83,7 @@ pub const MUTANTS: &[MutantCase] = &[
     ("attention:h=5,q=64,k=400,d=64,cache=e4m3,page=4", "sm90_attention_64x64_gathered_stages3"),
     ("attention:h=5,q=128,k=520,d=64,cache=e4m3", "sm90_attention_128x64_widened"),
     ("attention:h=2,q=1536,k=64,d=64,causal,cache=e4m3", "sm90_attention_128x64_widened"),
+    ("attention:h=17,q=128,k=64,d=64,cache=e4m3", "sm90_attention_128x64_widened"),
     ("attention:h=17,q=40,k=64,d=64", "sm90_attention_128x64"),
     ("attention:h=9,q=128,k=200,d=256", "sm90_attention_128x80"),
     ("attention:h=9,q=100,k=40,d=256", "sm90_attention_128x80"),

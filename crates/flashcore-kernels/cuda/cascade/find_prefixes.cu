@@ -122,7 +122,7 @@ extern "C" __global__ void __launch_bounds__(Config::threads) find_prefixes(cons
     link_sequences(params);
     __shared__ bool is_last_block;
     if (warp_index() == 0) {
-        const bool is_last = is_last_to_arrive(params.semaphore, params.semaphore_tag, gridDim.x);
+        const bool is_last = is_last_to_arrive(params.semaphore, params.semaphore_tag, gridDim.x);  // Spare barrier: one for the block follows.
         if (lane_index() == 0) is_last_block = is_last;
     }
     for (u64 at = blockIdx.x * Config::threads + threadIdx.x; at < params.row_split_count; at += gridDim.x * Config::threads) {

@@ -32,7 +32,7 @@ constexpr int tagged_count_bits = 10;
 // no workspace is left holding one. Other contents equal the tag by a chance of 2^-54.
 inline bool is_last_to_arrive(u64* semaphore, u64 tag, u32 warps) {
     u64 word = 0;
-    __syncwarp();
+    __syncwarp();  // Spare barrier: its callers have just passed a barrier of their own.
     if (lane_index() == 0) {
         // This trip to L2 overlaps the stores that the arrival has to wait for anyway.
         asm volatile("ld.relaxed.gpu.global.u64 %0, [%1];" : "=l"(word) : "l"(semaphore) : "memory");
