@@ -14,6 +14,7 @@ mod quantized;
 pub mod race;
 pub mod report;
 pub mod results;
+pub mod roofline;
 mod settings;
 pub mod suites;
 pub mod workload;

@@ -136,16 +136,12 @@ fn race_all(selection: &Selection, rules: Rules, file: &Path) -> Result<Results>
     let mut track = Track::new(&device, rules, &mut results.machine)?;
     results.write(file)?;
     let progress = progress_bar(entries.len())?;
-    for suite in entries.chunk_by(|a, b| a.suite == b.suite) {
-        for entry in suite {
-            progress.set_message(entry.to_string());
-            results.races.push(track.race(entry));
-            results.write(file)?;
-            progress.inc(1);
-        }
-        machine::raise_peaks(&mut results.machine, &device);
+    for entry in &entries {
+        progress.set_message(entry.to_string());
+        results.races.push(track.race(entry));
+        results.write(file)?;
+        progress.inc(1);
     }
-    results.write(file)?;
     Ok(results)
 }
 

@@ -8,6 +8,7 @@ use flashcore_runtime::compile::replace_file;
 use flashcore_runtime::timing::Percentiles;
 use serde::{Deserialize, Serialize};
 
+use crate::roofline::Roofline;
 use crate::suites::{Scale, sort_as_listed};
 
 const FORMAT: u32 = 1;
@@ -45,12 +46,9 @@ pub struct Machine {
     pub commit: String,
     /// Of the driver and each library.
     pub versions: BTreeMap<String, String>,
-    /// FLOP/s: measured on a CPU, and from the SMs and their highest clock on a GPU.
-    pub peak_flops: Option<f64>,
-    /// The same of a CPU's bf16 dot product, if it has one.
-    pub bf16_peak_flops: Option<f64>,
-    /// Measured, in bytes a second.
-    pub bandwidth: Option<f64>,
+    /// As it was when the run began.
+    #[serde(flatten)]
+    pub roofline: Roofline,
 }
 
 /// One case, with all its contenders.
@@ -68,6 +66,8 @@ pub struct Race {
     pub workspace_bytes: usize,
     pub inputs_sha256: String,
     pub contenders: Vec<Contender>,
+    /// A CPU's, measured in turns with the contenders.
+    pub roofline: Option<Roofline>,
 }
 
 /// One implementation's result in one race.
@@ -207,16 +207,9 @@ impl Results {
             }
         }
         let commit = commits.join(" and ");
-        // A shared machine may have been slow while one run measured its roofline.
-        let higher = |rate: fn(&Machine) -> Option<f64>| {
-            [&self.machine, &later.machine].into_iter().filter_map(rate).reduce(f64::max)
-        };
-        let peak_flops = higher(|machine| machine.peak_flops);
-        let bf16_peak_flops = higher(|machine| machine.bf16_peak_flops);
-        let bandwidth = higher(|machine| machine.bandwidth);
         let mut versions = std::mem::take(&mut self.machine.versions);
         versions.extend(later.machine.versions);
-        self.machine = Machine { commit, versions, peak_flops, bf16_peak_flops, bandwidth, ..later.machine };
+        self.machine = Machine { commit, versions, ..later.machine };
         self.races.extend(later.races);
         self.sort()
     }

@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use anyhow::Result;
 use flashcore_api::Device;
+use flashcore_runtime::Backend;
 use tempfile::TempDir;
 
 use super::programs;
@@ -13,14 +14,13 @@ use super::worker::Worker;
 use crate::device::DeviceChoice;
 use crate::operation::Sample;
 use crate::results::{Contender, Machine, OURS, Race, Times};
+use crate::roofline::{CpuProbe, Roofline};
 use crate::suites::Entry;
 
 /// Contenders take turns, so that a drifting clock slows all alike.
 const ROUNDS: usize = 5;
 /// What the latency grid gets on a GPU, for a P99 that means something, and the most that anything else gets.
 const MOST_TRIALS: usize = 1000;
-/// What each contender is given, unless its trials are fixed.
-const SECONDS: f64 = 0.4;
 /// A peer may compute in a narrower type, so its error is only held to this share of the largest value.
 const PEER_TOLERANCE: f64 = 0.03;
 /// Each fault costs a new process. A peer with this many in a row sits the rest of its suite out.
@@ -35,6 +35,9 @@ pub struct Rules {
     /// Leave out the peers whose names hold this text
     #[arg(long, value_name = "TEXT")]
     pub without: Vec<String>,
+    /// Milliseconds of trials for each contender in each case
+    #[arg(long, default_value = "400")]
+    pub milliseconds: u32,
     /// Seconds after which a contender that has not answered counts as hung
     #[arg(long, default_value = "600", value_parser = clap::value_parser!(u32).range(1..))]
     pub timeout: u32,
@@ -44,6 +47,7 @@ pub struct Rules {
 pub struct Track {
     rules: Rules,
     is_gpu: bool,
+    probe: Option<CpuProbe>,
     native: Worker,
     /// Or why there is none.
     python: Result<Worker, Failure>,
@@ -74,12 +78,12 @@ impl Entrant {
         self.contender.failure = Some(failure.reason);
     }
 
-    /// The trials that it should have had after a round. Round 0 is one trial, which shows how many fit.
-    fn trials_due(&self, round: usize, fixed_trials: Option<usize>) -> usize {
+    /// The trials that it should have had after a round. Round 0 is one trial, which shows how many fit in `seconds`.
+    fn trials_due(&self, round: usize, seconds: f64, fixed_trials: Option<usize>) -> usize {
         let Some(&first) = self.seconds.device.first() else { return 1 };
-        // One that takes seconds gets a single trial more, in the last round.
-        let least = if first < SECONDS { ROUNDS } else { 2 };
-        let trials = fixed_trials.unwrap_or(((SECONDS / first) as usize).clamp(least, MOST_TRIALS));
+        // One that takes longer gets a single trial more, in the last round.
+        let least = if first < seconds { ROUNDS } else { 2 };
+        let trials = fixed_trials.unwrap_or(((seconds / first) as usize).clamp(least, MOST_TRIALS));
         1 + (trials - 1) * round / ROUNDS
     }
 }
@@ -117,7 +121,11 @@ impl Track {
                 started
             });
         }
-        Ok(Self { rules, is_gpu: device.is_cuda(), native, python, faults: BTreeMap::new(), folder })
+        let probe = match Backend::of(device) {
+            Backend::Cpu(cpu) => Some(CpuProbe::new(cpu)),
+            Backend::Cuda(_) => None,
+        };
+        Ok(Self { rules, is_gpu: device.is_cuda(), probe, native, python, faults: BTreeMap::new(), folder })
     }
 
     /// Races one case. A failure of FlashCore or of a peer is part of the result.
@@ -129,7 +137,7 @@ impl Track {
             vec![ours]
         });
         let has_fixed_trials = self.is_gpu && entry.suite == "latency";
-        self.take_turns(&mut entrants, has_fixed_trials.then_some(MOST_TRIALS));
+        race.roofline = self.take_turns(&mut entrants, has_fixed_trials.then_some(MOST_TRIALS));
         for Entrant { mut contender, is_timed, has_faulted, seconds } in entrants {
             let faults = self.faults.entry((race.suite.clone(), contender.name.clone())).or_default();
             if has_faulted {
@@ -205,10 +213,14 @@ impl Track {
         Ok(ready)
     }
 
-    fn take_turns(&mut self, entrants: &mut [Entrant], fixed_trials: Option<usize>) {
+    /// Returns a CPU's roofline during these rounds.
+    fn take_turns(&mut self, entrants: &mut [Entrant], fixed_trials: Option<usize>) -> Option<Roofline> {
+        let seconds = f64::from(self.rules.milliseconds) / 1e3;
+        let mut rooflines = Vec::new();
         for round in 0..=ROUNDS {
+            rooflines.extend(self.probe.as_ref().map(CpuProbe::measure));
             for entrant in entrants.iter_mut().filter(|entrant| entrant.is_timed) {
-                let trials = entrant.trials_due(round, fixed_trials) - entrant.seconds.device.len();
+                let trials = entrant.trials_due(round, seconds, fixed_trials) - entrant.seconds.device.len();
                 if trials == 0 {
                     continue;
                 }
@@ -222,5 +234,6 @@ impl Track {
                 }
             }
         }
+        Roofline::median(&rooflines)
     }
 }

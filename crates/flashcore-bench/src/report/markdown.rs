@@ -6,6 +6,7 @@ use flashcore_runtime::cpu::Packing;
 
 use super::table::{Row, cell, escape, figure, table};
 use crate::results::{Comparison, Contender, Kind, Machine, OURS, Race, Results, Times};
+use crate::roofline::Roofline;
 
 fn all_three(times: Times) -> String {
     [times.p50_us, times.p95_us, times.p99_us].map(figure).join(" / ")
@@ -19,44 +20,51 @@ fn error(contender: &Contender) -> String {
     cell(contender.error, |error| format!("{error:.1e}"))
 }
 
-/// The least seconds that the machine's peak rate and bandwidth allow.
-fn roofline(machine: &Machine, race: &Race, contender: &Contender) -> Option<f64> {
+/// The least time that the peak rate and the bandwidth allow, over the contender's.
+fn share_of_roofline(machine: &Machine, race: &Race, contender: &Contender) -> Option<f64> {
+    let roofline = race.roofline.unwrap_or(machine.roofline);
     let in_bf16 = contender.detail.contains(Packing::Bf16Pairs.suffix()) || contender.detail.ends_with("bfloat16");
-    let peak = match machine.bf16_peak_flops {
+    let peak = match roofline.bf16_peak_flops {
         Some(peak) if in_bf16 => peak,
-        _ => machine.peak_flops?,
+        _ => roofline.peak_flops?,
     };
-    Some((race.useful_flops / peak).max(race.bytes / machine.bandwidth?))
+    let least_seconds = (race.useful_flops / peak).max(race.bytes / roofline.bandwidth?);
+    Some(1e6 * least_seconds / contender.device?.p50_us)
+}
+
+fn percent(share: f64) -> String {
+    format!("{:.0}%", 100.0 * share)
 }
 
 fn rates(machine: &Machine, race: &Race, contender: &Contender) -> Row {
     let seconds = contender.device.map(|times| times.p50_us / 1e6);
-    let least_seconds = roofline(machine, race, contender);
     let decode_seconds = if race.suite.ends_with("decode") { seconds } else { None };
     vec![
         ("µs a sequence", cell(seconds.zip(race.sequences), |(seconds, count)| figure(1e6 * seconds / count as f64))),
         ("TFLOPS", cell(seconds, |seconds| figure(race.useful_flops / seconds / 1e12))),
         ("GB/s", cell(decode_seconds, |seconds| figure(race.bytes / seconds / 1e9))),
-        ("roofline", cell(seconds.zip(least_seconds), |(seconds, least)| format!("{:.0}%", 100.0 * least / seconds))),
+        ("roofline", cell(share_of_roofline(machine, race, contender), percent)),
     ]
 }
 
-/// With `commit`, it also says which source was measured.
-fn preamble(machine: &Machine, commit: Option<&str>) -> String {
+/// The machine, the source and the libraries that were measured.
+fn preamble(results: &Results) -> String {
+    let machine = &results.machine;
     let label = match machine.kind {
         Kind::Cpu => "CPU figures",
         Kind::Gpu => "GPU figures",
         Kind::Emulator => "Emulated",
     };
     let versions: Vec<_> = machine.versions.iter().map(|(name, version)| format!("{name} {version}")).collect();
-    let commit = commit.map_or(String::new(), |commit| format!(", commit {commit}"));
-    let origin = escape(&format!("{}{commit}. {}.", machine.device, versions.join(", ")));
+    let origin = escape(&format!("{}, commit {}. {}.", machine.device, machine.commit, versions.join(", ")));
     let mut text = format!("**{label}**: {origin}");
     if machine.kind == Kind::Emulator {
         text += " The emulator checks results and gives no times.";
     }
-    if let (Some(peak), Some(bandwidth)) = (machine.peak_flops, machine.bandwidth) {
-        let bf16 = cell(machine.bf16_peak_flops, |peak| format!(" ({} in bf16)", figure(peak / 1e12)));
+    let of_races: Vec<Roofline> = results.races.iter().filter_map(|race| race.roofline).collect();
+    let roofline = Roofline::median(&of_races).unwrap_or(machine.roofline);
+    if let (Some(peak), Some(bandwidth)) = (roofline.peak_flops, roofline.bandwidth) {
+        let bf16 = cell(roofline.bf16_peak_flops, |peak| format!(" ({} in bf16)", figure(peak / 1e12)));
         text += &format!(" Roofline: {} TFLOPS{bf16} and {} GB/s.", figure(peak / 1e12), figure(bandwidth / 1e9));
     }
     text + "\n"
@@ -126,7 +134,7 @@ pub fn overview(results: &Results) -> String {
         }
         rows.extend(by_type.iter().filter_map(|(dtype, races)| overview_row(races, dtype)));
     }
-    format!("{}\n{}", preamble(&results.machine, None), table(&rows))
+    format!("{}\n{}", preamble(results), table(&rows))
 }
 
 fn absentees(results: &Results) -> String {
@@ -148,7 +156,7 @@ fn absentees(results: &Results) -> String {
 
 /// A table for each suite, with the peers that could not run. Times are medians.
 pub fn summary(results: &Results) -> String {
-    let mut text = preamble(&results.machine, Some(&results.machine.commit));
+    let mut text = preamble(results);
     for races in results.suites() {
         let rows: Vec<Row> = races.iter().map(|race| summary_row(&results.machine, race)).collect();
         text += &format!("\n### {}\n\n{}{}", escape(&races[0].suite), table(&rows), verdict(races));

@@ -28,7 +28,7 @@ pub use isa::Isa;
 pub use lent::Broadcast;
 pub use microkernel::{Bf16Dot, Bf16Fma, F32Fma, MicroPanels, Microkernel, PANEL_VECTORS, Tile, tile_rows};
 pub use packing::{Packing, pair_exact, pair_neighbours, pair_up};
-pub use peak::fma_peak;
+pub use peak::fma_rate;
 pub use pulp::{Scalar, Simd, WithSimd};
 pub use scratch::{Arena, Scratch};
 pub use stored::{Stored, load_first};

@@ -12,8 +12,6 @@ use crate::{Float, with_microkernel};
 const MOST_CHAINS: usize = 24;
 /// The multiply-adds of a run, which take some milliseconds.
 const STEPS: usize = MOST_CHAINS * 2_000_000;
-/// Other work on the machine slows most runs.
-const RUNS: usize = 20;
 
 struct Chains(Packing);
 
@@ -39,7 +37,7 @@ fn run_chains<S: Simd, M: Microkernel<S>, const CHAINS: usize>(simd: S) {
     let mut chains = sums;
     for _ in 0..STEPS / CHAINS {
         for sum in &mut chains {
-            // SAFETY: `fma_peak` asks only for a packing that the instruction set offers.
+            // SAFETY: `fma_rate` asks only for a packing that the instruction set offers.
             *sum = unsafe { M::mul_add(simd, factor, addend, *sum) };
         }
     }
@@ -47,19 +45,15 @@ fn run_chains<S: Simd, M: Microkernel<S>, const CHAINS: usize>(simd: S) {
     black_box(sums);
 }
 
-/// The FLOP/s of all threads doing nothing but multiply-adds in this packing, in registers, if the CPU offers it: the
-/// best of some short runs.
-pub fn fma_peak(cpu: &Cpu, packing: Packing) -> Option<f64> {
+/// The FLOP/s of all threads doing nothing but multiply-adds in this packing, in registers, for one short run. It is
+/// `None` if the CPU does not offer the packing.
+pub fn fma_rate(cpu: &Cpu, packing: Packing) -> Option<f64> {
     let isa = cpu.isas()[0];
     if !isa.packings(Float::BF16).contains(&packing) {
         return None;
     }
     let flops = 2.0 * (packing.k_per_lane() * isa.lanes() * cpu.threads()) as f64 * STEPS as f64;
-    let mut best = 0.0_f64;
-    for _ in 0..RUNS {
-        let start = Instant::now();
-        cpu.for_each(cpu.threads(), |_| isa.run(Chains(packing)));
-        best = best.max(flops / start.elapsed().as_secs_f64());
-    }
-    Some(best)
+    let start = Instant::now();
+    cpu.for_each(cpu.threads(), |_| isa.run(Chains(packing)));
+    Some(flops / start.elapsed().as_secs_f64())
 }
