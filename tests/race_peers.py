@@ -8,7 +8,9 @@ import tempfile
 from pathlib import Path
 
 OURS = {"FlashCore", "FlashCore from Python"}
-SDPA = OURS | {"PyTorch SDPA flash", "OpenVINO", "ONNX Runtime"}
+# It takes minutes to build, so only `.ci/run --full` has it.
+GGML = {"ggml"} if "FLASHCORE_GGML" in os.environ else set()
+SDPA = OURS | GGML | {"PyTorch SDPA flash", "PyTorch matmul", "OpenVINO", "ONNX Runtime"}
 SERVING = {"FlashCore", "PyTorch matmul", "PyTorch SDPA flash"}
 RULES = OURS | {"PyTorch SDPA, dense mask"}
 FOLDED = SDPA | {"PyTorch SDPA flash, heads folded"}
@@ -38,8 +40,8 @@ CASES = {
     "spgemm:m=200,block=32x48,per_row=1": DENSE,
     "grouped:e=3,t=50,n=64,k=32,f32,fused": GROUPED,
     "grouped:e=3,t=48,n=64,k=32,bf16,gradient": GROUPED,
-    "delta:b=2,t=70,h=2,hv=4,d=32,f32": DELTA,
-    "delta:b=2,t=1,h=2,d=32,bf16,kda": DELTA,
+    "delta:b=2,t=70,h=2,hv=4,d=32,f32": DELTA | GGML,
+    "delta:b=2,t=1,h=2,d=32,bf16,kda": DELTA | GGML,
     "delta:t=70,h=2,d=32,dv=48,f32,training": DELTA,
 }
 # In place of FlashCore's own package: right at first, and fatal once it is being timed.

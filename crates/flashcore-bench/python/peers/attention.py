@@ -298,7 +298,7 @@ def peers(settings: dict[str, Any], on_gpu: bool) -> Peers:
         foldings = {"": False, ", heads folded": True} if can_fold else {"": False}
         for name, engines in ENGINES.items():
             found[name] = [
-                Way(functools.partial(cpu_engine, case, engine, folded), detail + note)
+                Way(functools.partial(cpu_engine, case, engine, folded), detail + note, has_own_f16=name == "ggml")
                 for detail, engine in engines.items()
                 for note, folded in foldings.items()
             ]

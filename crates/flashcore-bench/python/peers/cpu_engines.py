@@ -1,15 +1,17 @@
-"""Attention in OpenVINO and ONNX Runtime, the fastest peers on a CPU.
+"""Attention in OpenVINO, ONNX Runtime, ggml and unfused PyTorch, the fastest peers on a CPU.
 
 Each function takes `[batch, heads, tokens, size]` tensors and returns the call to time, whose result has that layout.
-A graph is built for its exact shapes, and reads and writes the tensors' own memory.
+A graph is built for its exact shapes, and no tensor is copied while it is timed.
 """
 
 import functools
 import os
 from collections.abc import Callable
+from ctypes import c_float
 from dataclasses import dataclass
 from typing import Any
 
+import ggml
 import torch
 from peer import installed, require
 from torch import Tensor
@@ -21,6 +23,8 @@ ONNX_IR_VERSION = 11
 CONTRIB = "com.microsoft"
 # One case's graphs, which all copies of its inputs share.
 KEPT_GRAPHS = 64
+# An unfused form stores all scores. Past this many they leave the caches, and it is far behind the fused ones.
+MOST_UNFUSED_SCORES = 1 << 23
 
 # A benchmark reports to nobody.
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
@@ -39,6 +43,16 @@ class Inputs:
     def with_repeated_heads(self) -> tuple[Tensor, Tensor]:
         group = self.q.shape[1] // self.k.shape[1]
         return self.k.repeat_interleave(group, 1), self.v.repeat_interleave(group, 1)
+
+    def whole_mask(self) -> Tensor | None:
+        """For a peer that is not told of causality."""
+        if self.is_causal:
+            return self.q.new_full((1, 1, self.q.shape[2], self.k.shape[2]), -torch.inf).triu(1)
+        return self.mask
+
+    def require_few_scores(self) -> None:
+        scores = self.q.shape[:3].numel() * self.k.shape[2]
+        require(scores <= MOST_UNFUSED_SCORES, "it is raced unfused only while the scores fit in the caches")
 
     def new_output(self) -> Tensor:
         return self.q.new_empty(*self.q.shape[:3], self.v.shape[3])
@@ -77,9 +91,7 @@ def openvino_model(shapes: tuple[Shape, ...], dtype: torch.dtype, is_causal: boo
 def openvino(is_spelled_out: bool, inputs: Inputs) -> Callable[[], Tensor]:
     """Its attention operator, or two products and a softmax, which it fuses into a kernel for these shapes."""
     library = installed("openvino")
-    mask = inputs.mask
-    if is_spelled_out and inputs.is_causal:
-        mask = inputs.q.new_full((1, 1, inputs.q.shape[2], inputs.k.shape[2]), -torch.inf).triu(1)
+    mask = inputs.whole_mask() if is_spelled_out else inputs.mask
     caches = inputs.with_repeated_heads() if is_spelled_out else (inputs.k, inputs.v)
     tensors = [tensor.contiguous() for tensor in (inputs.q, *caches, mask) if tensor is not None]
     out = inputs.new_output()
@@ -214,6 +226,43 @@ def onnx_grouped_query(inputs: Inputs) -> Callable[[], Tensor]:
     return onnx_call("GroupQueryAttention", CONTRIB, [*new, *caches, *lengths], [out, *caches], result, **attributes)
 
 
+def ggml_mask(graph: ggml.Graph, inputs: Inputs) -> Any:
+    """It is in f16, and has a row for each query."""
+    mask = inputs.whole_mask()
+    if mask is None:
+        return ggml.NO_TENSOR
+    return graph.tensor(mask.expand(-1, -1, inputs.q.shape[2], -1).half(), ggml.KINDS[torch.float16])
+
+
+def ggml_attention(is_fused: bool, inputs: Inputs) -> Callable[[], Tensor]:
+    """The two forms that llama.cpp has. Queries and results are f32, and the cache has the case's type."""
+    if not is_fused:
+        inputs.require_few_scores()
+    batch, heads, queries, size = inputs.q.shape
+    graph = ggml.Graph()
+    q = graph.tensor(inputs.q.float())
+    k, v = (graph.tensor(x, ggml.KINDS[x.dtype]) for x in (inputs.k, inputs.v if is_fused else inputs.v.mT))
+    mask_and_scale = (ggml_mask(graph, inputs), c_float(size**-0.5))
+    no_alibi = no_softcap = c_float(0.0)
+    if is_fused:
+        compute = graph.computing(graph.apply("flash_attn_ext", q, k, v, *mask_and_scale, no_alibi, no_softcap)).run
+        return lambda: compute().view(batch, queries, heads, -1).transpose(1, 2)
+    weights = graph.apply("soft_max_ext", graph.apply("mul_mat", k, q), *mask_and_scale, no_alibi)
+    compute = graph.computing(graph.apply("mul_mat", v, weights)).run
+    return lambda: compute().view(batch, heads, queries, -1)
+
+
+def by_matmul(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None) -> Tensor:
+    scores = (q * q.shape[-1] ** -0.5) @ k.mT
+    return (scores if bias is None else scores + bias).softmax(-1) @ v
+
+
+def pytorch_unfused(inputs: Inputs) -> Callable[[], Tensor]:
+    inputs.require_few_scores()
+    caches = (inputs.k, inputs.v) if inputs.q.shape[1] == inputs.k.shape[1] else inputs.with_repeated_heads()
+    return functools.partial(by_matmul, inputs.q, *caches, inputs.whole_mask())
+
+
 Engine = Callable[[Inputs], Callable[[], Tensor]]
 # Each peer's ways, by their details.
 ENGINES: dict[str, dict[str, Engine]] = {
@@ -223,4 +272,6 @@ ENGINES: dict[str, dict[str, Engine]] = {
         "MultiHeadAttention": onnx_multi_head,
         "GroupQueryAttention": onnx_grouped_query,
     },
+    "ggml": {"fused": functools.partial(ggml_attention, True), "unfused": functools.partial(ggml_attention, False)},
+    "PyTorch matmul": {"unfused": pytorch_unfused},
 }

@@ -4,7 +4,7 @@ import ctypes
 import functools
 import os
 import weakref
-from ctypes import POINTER, c_bool, c_char_p, c_int, c_int64, c_size_t, c_void_p
+from ctypes import POINTER, c_bool, c_char_p, c_float, c_int, c_int64, c_size_t, c_void_p
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +14,8 @@ from torch import Tensor
 
 # Of `enum ggml_type`.
 F32, I32, MXFP4 = 0, 26, 39
+KINDS = {torch.float32: F32, torch.float16: 1, torch.bfloat16: 30}
+NO_TENSOR = c_void_p()
 # Room for the descriptions of a few tensors and one graph.
 CONTEXT_BYTES = 1 << 20
 # The buffer in which ggml interleaves the rows of weights, as llama.cpp has it do when it loads a model.
@@ -92,18 +94,18 @@ class Graph:
         return call(operator, self.context, *arguments)
 
     def computing(self, result: c_void_p) -> Call:
-        """A call that computes a contiguous f32 node, and finishes as a vector of its values."""
+        """A call that computes a contiguous f32 node, and returns a vector of its values in place."""
         graph = call("new_graph", self.context)
         call("build_forward_expand", graph, result, returns=None)
         self._allocate(self.context)
         compute = ctypes.CFUNCTYPE(c_int, c_void_p, c_void_p)(("ggml_backend_graph_compute", library()))
 
-        def read(status: int) -> Tensor:
-            require(status == 0, f"ggml ended with status {status}")
-            values = torch.empty(call("nelements", result, returns=c_int64))
-            span = (c_size_t(0), c_size_t(values.nbytes))
-            call("backend_tensor_get", result, c_void_p(values.data_ptr()), *span, returns=None)
+        elements = c_float * call("nelements", result, returns=c_int64)
+        values = torch.frombuffer(elements.from_address(call("get_data", result).value), dtype=torch.float32)
+
+        # It keeps this object, and so the memory, alive.
+        def run() -> Tensor:
+            require(compute(self.backend, graph) == 0, "ggml failed to compute its graph")
             return values
 
-        # The lambda keeps this object, and so the memory, alive.
-        return Call(lambda: compute(self.backend, graph), read)
+        return Call(run)

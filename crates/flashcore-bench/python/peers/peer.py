@@ -55,6 +55,8 @@ class Way:
     cpu_types: tuple[torch.dtype, ...] | None = None
     # Whether it may also have bf16 in place of f16, which few CPUs multiply.
     may_narrow: bool = False
+    # Whether it is tried in f16 even on a CPU where PyTorch's f16 products are slow.
+    has_own_f16: bool = False
     # What must be in force while it runs.
     context: Callable[[], contextlib.AbstractContextManager[Any]] = contextlib.nullcontext
 

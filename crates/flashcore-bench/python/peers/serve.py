@@ -46,6 +46,8 @@ PACKAGES = {
 }
 # Of a peer's ways, each is judged by the best of this many trials.
 TRIALS_OF_A_WAY = 3
+# A way that takes this many times as long as another gets no further trial.
+FAR_BEHIND = 3
 REASON_CHARACTERS = 200
 # The process is idle once it uses less than this share of a core for a look. It is looked at for a second at most.
 IDLE_SHARE = 0.1
@@ -74,6 +76,15 @@ def wait_until_idle() -> None:
         time.sleep(LOOK_SECONDS)
         if time.process_time() - used < IDLE_SHARE * LOOK_SECONDS:
             return
+
+
+def best_seconds(entrant: Entrant, to_beat: float) -> float:
+    seconds = math.inf
+    for _ in range(TRIALS_OF_A_WAY):
+        seconds = min(seconds, entrant.device_seconds())
+        if seconds > FAR_BEHIND * to_beat:
+            break
+    return seconds
 
 
 def read_tensor(file: Path, dtype: str, shape: list[int], device: torch.device) -> torch.Tensor:
@@ -125,7 +136,7 @@ class Server:
             try:
                 with way.context():
                     entrant, ready = self._enter(way, dtype)
-                    seconds = min(entrant.device_seconds() for _ in range(TRIALS_OF_A_WAY)) if choices[1:] else 0.0
+                    seconds = best_seconds(entrant, least) if choices[1:] else 0.0
             except Exception as error:  # Another way may still serve.
                 if self.failure_kind(error) == "fault":
                     raise
@@ -156,7 +167,7 @@ class Server:
         if all(tensor.dtype != torch.float16 for tensor in self.tensors.values()):
             return (None,)
         # Where memory is the bound, a narrow type may win however slowly the CPU multiplies it.
-        types = FLOAT_TYPES if self.case["is_cold"] else usable_cpu_types()
+        types = FLOAT_TYPES if self.case["is_cold"] or way.has_own_f16 else usable_cpu_types()
         return tuple(dtype for dtype in types if way.may_narrow or dtype != torch.bfloat16)
 
     def _copy(self, dtype: torch.dtype | None) -> Tensors:

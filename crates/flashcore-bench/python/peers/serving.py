@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from attention import BACKENDS, Case, first, heads_first
+from cpu_engines import by_matmul
 from peer import Call, Peers, Tensors, Way, installed, require
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
@@ -55,11 +56,6 @@ class ServingCase(Case):
         if self.tree:
             seen[:, -queries:] &= tensors["draft_mask"]
         return torch.zeros_like(seen, dtype=dtype).masked_fill(~seen, -torch.inf).repeat(self.group, 1)
-
-
-def by_matmul(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None) -> Tensor:
-    scores = (q * q.shape[-1] ** -0.5) @ k.mT
-    return (scores if bias is None else scores + bias).softmax(-1) @ v
 
 
 def pytorch(case: ServingCase, backend: SDPBackend | None, tensors: Tensors) -> Call:
