@@ -41,7 +41,10 @@ def draw_width(draw: Draw, name: str = "n") -> int:
 
 def draw_graph(draw: Draw) -> Tensor:
     """A square CSR matrix in float32."""
-    nodes = draw.size("nodes", range(8, 100), range(300, 5000), (4096, 20_000, 50_000))
+    # PyTorch makes the gradient of a sparse tensor dense on its way to the values, so training gets fewer nodes.
+    nodes = draw.size(
+        "nodes", range(8, 100), range(300, 5000), (4096, 8000) if draw.is_training else (4096, 20_000, 50_000)
+    )
     degree = draw.size("degree", range(1, 6), range(2, 40), (4, 8) if nodes > 4096 else (16, 64))
     rows = torch.rand(nodes * degree) ** (3 if draw.flag("skewed") else 1) * nodes
     places = (rows.long().clamp(max=nodes - 1) * nodes + torch.randint(nodes, rows.shape)).unique()

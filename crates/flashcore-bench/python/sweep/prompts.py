@@ -247,8 +247,9 @@ def block_mask(draw: Draw) -> Race:
     side = draw.choice("block", (32, 128))
 
     def making(create: Callable[..., Any]) -> Contender:
-        lists = attrgetter("kv_num_blocks", "kv_indices", "full_kv_num_blocks", "q_indices", "full_q_indices")
-        return Contender(partial(create, rule, None, None, tokens, tokens, "cpu", side), compared=lists)
+        # PyTorch never calls a block full if it reaches past the edge, so only the open ones are compared.
+        call = partial(create, rule, None, None, tokens, tokens, "cpu", side)
+        return Contender(call, compared=lambda mask: mask.to_dense())
 
     return Race(making(flashcore.create_block_mask), {"PyTorch": making(create_block_mask)})
 
