@@ -388,6 +388,10 @@ fn check_faults(device: &Device) {
     for accepted in [[0, 1], [1, 3]] {
         assert_eq!(culprit(device, [0, 2, 4], [0, 1, 2, 3], accepted), Some("accepted_tokens"), "{accepted:?}");
     }
+    // Slot 1 is shared only if both sequences start from it, since neither has a second token.
+    assert_eq!(culprit(device, [0, 1, 2], [0, 1, 2, 1], [2, 2]), Some("state_indices"));
+    assert_eq!(culprit(device, [0, 1, 2], [0, 1, 2, 1], [2, 1]), None);
+    assert_eq!(culprit(device, [0, 2, 4], [0, 1, -1, 1], [1, 1]), None, "padding uses no slot");
 }
 
 #[test]

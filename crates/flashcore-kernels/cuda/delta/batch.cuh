@@ -1,5 +1,6 @@
 // Where each sequence of a call keeps its tokens and its state. The tables come from device memory, so none is trusted:
-// a bad entry is reported through the fault word, and its sequence touches no state.
+// a bad entry is reported through the fault word, and its sequence touches no state. A slot that two sequences use is
+// reported too, but both still write to it.
 #pragma once
 #include "config.cuh"
 #include "flashcore/operand.cuh"
@@ -63,7 +64,7 @@ struct Batch {
         Sequence found = tokens_of(index);
         if (!Config::pooled) return found;
         if (found.tokens == 0) return {index, found.batch, found.start, 0, no_slot, 0.0f};
-        const int accepted = Config::state_per_token && accepted_tokens.data ? accepted_tokens.at(index) : 1;
+        const int accepted = accepted_of(index);
         if (accepted < 1 || accepted > draft_columns) return rejected(found, Culprit::accepted_tokens);
         found.slot = state_indices.at(index, accepted - 1);
         if (found.slot == no_slot) return found;
@@ -124,9 +125,36 @@ struct Batch {
         }
     }
 
+    // By the whole grid: each warp compares some entries of `state_indices` with those of all later sequences.
+    void report_shared_slots() const {
+        if (!Config::pooled) return;
+        constexpr int warps = Config::threads / 32;
+        const u32 columns = Config::state_per_token ? draft_columns : 1, entries = sequences * columns;
+        NO_UNROLL
+        for (u64 own = u64(blockIdx.x) * warps + threadIdx.x / 32; own + columns < entries; own += u64(gridDim.x) * warps) {
+            const int index = u32(own) / columns, column = u32(own) % columns, slot = state_indices.at(index, column);
+            NO_UNROLL
+            for (u32 other = (index + 1) * columns + lane_index(); other < entries; other += 32) {
+                if (slot == no_slot || state_indices.at(other / columns, other % columns) != slot) continue;
+                if (is_used(index, column) && is_used(other / columns, other % columns)) report(index, Culprit::state_indices);
+            }
+        }
+    }
+
   private:
+    int accepted_of(int index) const { return Config::state_per_token && accepted_tokens.data ? accepted_tokens.at(index) : 1; }
+
+    // Whether a sequence reads or writes the slot in this column of `state_indices`.
+    bool is_used(int index, int column) const {
+        const int own_tokens = tokens_of(index).tokens, start_column = accepted_of(index) - 1;
+        if (own_tokens == 0 || u32(start_column) >= draft_columns || state_indices.at(index, start_column) == no_slot) return false;
+        return column == start_column || column < own_tokens;
+    }
+
+    void report(int index, Culprit culprit) const { atomicMax(fault_word, (index + 1) * u32(Culprit::count) + u32(culprit)); }
+
     Sequence rejected(Sequence sequence, Culprit culprit) const {
-        atomicMax(fault_word, (sequence.index + 1) * u32(Culprit::count) + u32(culprit));
+        report(sequence.index, culprit);
         sequence.slot = no_slot;
         sequence.filler = __int_as_float(0x7fffffff);
         return sequence;

@@ -9,6 +9,7 @@
 extern "C" __global__ void __launch_bounds__(Config::threads, 1) delta_portable(const __grid_constant__ DeltaParams params) {
     pdl_wait();
     params.batch.clear_padding(params.out, params.heads, value_dim);
+    params.batch.report_shared_slots();
     const State state(params);
     for_each_head(params, [&](const Head& head) {
         const Sequence& sequence = head.sequence;

@@ -188,4 +188,5 @@ extern "C" __global__ void __launch_bounds__(Config::threads, 1) delta_recurrent
         }
     }
     params.batch.clear_padding(params.out, params.heads, value_dim);
+    params.batch.report_shared_slots();
 }

@@ -209,6 +209,7 @@ template <Scan Kind> INLINE inline void scan(const Head& head, int first_column)
 extern "C" __global__ void __launch_bounds__(Config::threads, 1) delta_scan(const __grid_constant__ DeltaParams params) {
     pdl_wait();
     if (!Config::backward) params.batch.clear_padding(params.out, params.heads, value_dim);
+    params.batch.report_shared_slots();
     // Blocks that read the same keys are neighbours, so that they meet in L2.
     constexpr int scans = Config::backward ? 2 : 1;
     const int first_column = blockIdx.x % slices * slice_columns, task = blockIdx.x / (slices * scans);

@@ -33,6 +33,6 @@ impl Culprit {
     pub fn from_word(word: u32) -> Error {
         let culprits = [Self::StateIndices, Self::AcceptedTokens, Self::CuSeqlens];
         let culprit = culprits[word as usize % CULPRITS % culprits.len()];
-        culprit.error((word as usize / CULPRITS).saturating_sub(1), "a value out of range")
+        culprit.error((word as usize / CULPRITS).saturating_sub(1), "a bad value")
     }
 }
