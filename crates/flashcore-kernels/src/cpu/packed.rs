@@ -63,7 +63,7 @@ impl<'a, S: Simd> Packed<'a, S> {
     }
 
     #[inline(always)]
-    fn values(&self) -> &[f32] {
+    pub fn values(&self) -> &[f32] {
         cast_slice(&self.memory[..self.rows * self.pitch])
     }
 
