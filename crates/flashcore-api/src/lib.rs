@@ -47,6 +47,8 @@ pub use flashcore_kernels::{
 pub use flashcore_runtime::{
     DType, Device, Element, Error, Graph, Mistake, Result, Stream, Tensor, View, ViewMut, bf16, f16,
 };
+#[doc(hidden)]
+pub use flashcore_sparse::scattered;
 pub use flashcore_sparse::{
     Activation, BsrMatrix, BsrTensor, BsrView, Factor, GroupedInputs, Index, Keep, MatmulInputs, Pattern, QuantizedView,
 };

@@ -7,9 +7,11 @@ mod cache;
 mod call;
 mod delta_rule;
 mod dlpack;
+mod entries;
 mod error;
 mod fields;
 mod grouped;
+mod host_indices;
 mod plans;
 mod rules;
 mod sparse;
@@ -28,6 +30,8 @@ mod native {
     use crate::call::attention_inputs;
     #[pymodule_export]
     use crate::delta_rule::{delta_rule, delta_rule_backward, explain_delta_rule};
+    #[pymodule_export]
+    use crate::entries::{Groups, flag_repeats, multiply_entries, multiply_entry_pair, sample_entries};
     #[pymodule_export]
     use crate::grouped::{grouped, permute, unpermute};
     #[pymodule_export]

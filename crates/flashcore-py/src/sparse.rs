@@ -1,19 +1,16 @@
 //! A block pattern and the products that use it.
 
-use std::sync::atomic::{AtomicBool, Ordering};
-
 use flashcore_api::{Activation, BsrView, Factor, Matmul, MatmulInputs, PlanCache, Stream, View, ViewMut};
 use flashcore_runtime::Backend;
 use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
 
 use crate::error::{Names, to_python};
+use crate::host_indices::HostIndices;
 use crate::tensors::{Site, Tensor};
 use crate::threads::cpu;
 
-const INDICES: Names = &[("row_starts", "crow_indices"), ("columns", "col_indices")];
-/// The indices that one thread compares at a time.
-const COMPARED_AT_ONCE: usize = 32 << 10;
+pub const INDICES: Names = &[("row_starts", "crow_indices"), ("columns", "col_indices")];
 
 /// The activation of this name, or none for an empty one.
 pub fn activation_named(name: &str) -> PyResult<Activation> {
@@ -50,20 +47,9 @@ impl Pattern {
     fn has_indices(&self, threads: usize, crow_indices: HostIndices, col_indices: HostIndices) -> PyResult<bool> {
         let device = cpu(threads).map_err(|error| to_python(&[], error))?;
         let Backend::Cpu(cpu) = Backend::of(&device) else { unreachable!("it is the CPU") };
-        let is_same = AtomicBool::new(true);
-        for (own, given) in [(self.blocks.row_starts(), crow_indices), (self.blocks.columns(), col_indices)] {
-            if own.len() != given.count {
-                return Ok(false);
-            }
-            cpu.for_each(own.len().div_ceil(COMPARED_AT_ONCE), |task| {
-                let first = task * COMPARED_AT_ONCE;
-                // SAFETY: the caller holds the tensors that these describe.
-                if !unsafe { given.starts_with(first, &own[first..own.len().min(first + COMPARED_AT_ONCE)]) } {
-                    is_same.store(false, Ordering::Relaxed);
-                }
-            });
-        }
-        Ok(is_same.into_inner())
+        // SAFETY: the caller holds the tensors that these describe.
+        let [starts, columns] = unsafe { [crow_indices.list()?, col_indices.list()?] };
+        Ok(starts.equals(Some(cpu), self.blocks.row_starts()) && columns.equals(Some(cpu), self.blocks.columns()))
     }
 
     /// Fills `out` with the activation of `S · dense + bias` or `dense · S + bias`, where `S` is the matrix of `values`
@@ -178,32 +164,4 @@ pub fn download(threads: usize, indices: Tensor, copy: Tensor) -> PyResult<()> {
     let from = site.read("indices", indices)?;
     let to = Site::of("copy", copy, threads, &[])?.write("copy", copy)?;
     site.run(indices.py(), |stream| stream.device().new_stream()?.copy(from, to))
-}
-
-/// The address, the number and the size of contiguous indices in host memory. FlashCore's views have no int64.
-#[derive(Clone, Copy, FromPyObject)]
-struct HostIndices {
-    #[pyo3(item(0))]
-    address: usize,
-    #[pyo3(item(1))]
-    count: usize,
-    #[pyo3(item(2))]
-    size: usize,
-}
-
-impl HostIndices {
-    /// # Safety
-    /// It describes live memory, which has `wanted.len()` indices from `first` on.
-    unsafe fn starts_with(self, first: usize, wanted: &[u32]) -> bool {
-        // SAFETY: the caller's promise.
-        unsafe {
-            if self.size == size_of::<u32>() {
-                return std::slice::from_raw_parts((self.address as *const u32).add(first), wanted.len()) == wanted;
-            }
-            let given = std::slice::from_raw_parts((self.address as *const u64).add(first), wanted.len());
-            // With no early exit, the compiler vectorises it.
-            given.iter().zip(wanted).fold(0, |differing, (&given, &wanted)| differing | (given ^ u64::from(wanted)))
-                == 0
-        }
-    }
 }

@@ -116,13 +116,13 @@ def test_a_pattern_lasts_as_long_as_its_matrix():
 def test_a_scipy_matrix_keeps_its_pattern_until_it_changes_or_goes():
     gc.collect()
     before, sparse, x = set(_patterns._entries), scipy.sparse.eye(3, format="csr", dtype="f4"), np.float32([1, 2, 3])
-    bsr_matmul(sparse, x)
+    bsr_matmul(x, sparse)
     (key,) = set(_patterns._entries) - before
     entry = _patterns._entries[key]
     bsr_matmul(sparse, torch.ones(3, requires_grad=True)).sum().backward()
     assert _patterns._entries[key] is entry
     sparse.indices[:] = [2, 1, 0]
-    assert bsr_matmul(sparse, x).tolist() == [3, 2, 1]
+    assert bsr_matmul(sparse, x).tolist() == bsr_matmul(x, sparse).tolist() == [3, 2, 1]
     del sparse
     assert key not in _patterns._entries
 
@@ -330,7 +330,8 @@ def with_columns(columns):
         (lambda: sampled_matmul(EYE, EYE, EYE), TypeError, "pattern"),
         (lambda: sampled_matmul(EYE[:2], EYE, SPARSE), ValueError, "product is"),
         (lambda: sampled_matmul(EYE[:, :3], EYE, SPARSE), ValueError, "b: expected 3 rows"),
-        (lambda: bsr_matmul(EYE.to_sparse(), EYE), TypeError, "a: expected the layout"),
+        (lambda: bsr_matmul(EYE[None].to_sparse(), EYE), NotImplementedError, "a: .* COO tensor of 2 axes"),
+        (lambda: BlockSparseLinear(EYE.to_sparse()), TypeError, "weight: expected a BSR or CSR"),
         (lambda: bsr_matmul(SPARSE, [1.0] * 4), TypeError, "b: expected a torch.Tensor"),
         (lambda: bsr_matmul(SPARSE, EYE[:3]), ValueError, "b: expected 4 along"),
         (lambda: bsr_matmul(SPARSE, EYE.half()), TypeError, "b: expected type f32, got f16"),

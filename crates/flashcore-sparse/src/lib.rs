@@ -5,15 +5,18 @@
 mod call;
 mod cpu;
 mod definition;
+mod entries;
 mod fallible;
 #[cfg(feature = "files")]
 pub mod files;
 mod gpu;
+mod index_list;
 mod matrix;
 mod memo;
 mod operand;
 mod operation;
 mod options;
+mod passes;
 mod pattern;
 mod problem;
 mod product;
@@ -37,3 +40,10 @@ pub use prune::Keep;
 pub use regroup::BLOCK_CHOICES;
 pub use round::round_all;
 pub use routing::{Permute, PermuteCall, Unpermute, UnpermuteCall};
+
+/// Products on the CPU that read a caller's CSR or COO indices in place, for a framework whose tensors own them.
+pub mod scattered {
+    pub use crate::cpu::{EntriesView, multiply_entries, multiply_entry_pair, sample_entries};
+    pub use crate::entries::{Entries, Groups};
+    pub use crate::index_list::IndexList;
+}

@@ -72,12 +72,16 @@ impl<'a> BsrView<'a> {
     pub fn new(pattern: &'a Pattern, values: impl Into<View<'a>>) -> Result<Self> {
         let values = values.into();
         let [rows, columns] = pattern.block();
-        let shape = [pattern.columns().len(), rows, columns];
+        Self::expect_values(&values, [pattern.columns().len(), rows, columns])?;
+        Ok(Self { pattern, values, scales: None, transposed: false })
+    }
+
+    pub(crate) fn expect_values(values: &View, shape: [usize; 3]) -> Result<()> {
         if !values.shape().ends_with(&shape) {
             let expected = format!("shape {shape:?}, or a batch of that");
             return Err(invalid(Mistake::Shape, "values", expected, format!("{:?}", values.shape())));
         }
-        Ok(Self { pattern, values, scales: None, transposed: false })
+        Ok(())
     }
 
     /// Gives E4M3 values a scale for each stored block: `[blocks]`, after the values' batch axis if they have one, of

@@ -4,15 +4,18 @@ use std::hash::{Hash, Hasher};
 use std::ops::Range;
 use std::sync::Arc;
 
-use flashcore_runtime::check::{invalid, try_with_capacity, try_zeroed};
+use flashcore_runtime::check::{invalid, try_with_capacity};
 use flashcore_runtime::{Mistake, Result};
 
 use crate::memo::Memo;
+use crate::passes::sort_by_line;
 
 /// The longest axis. Positions along k, padded for the tensor cores, then fit an i32.
 pub(crate) const MAX_EXTENT: usize = 1 << 27;
 pub(crate) const MAX_BLOCKS: usize = i32::MAX as usize;
 const MAX_BLOCK_AREA: usize = 1 << 24;
+/// The most indices of a list that a fingerprint takes in. Equal fingerprints only lead to a comparison.
+const FINGERPRINTED: usize = 1024;
 
 /// An integer type in which indices can be given.
 ///
@@ -113,22 +116,9 @@ pub(crate) fn checked_starts(
     Ok(starts)
 }
 
-/// Groups the numbers below `lines.len()` by their line, in order. Returns each line's start, and the numbers.
+/// [`sort_by_line`] on the calling thread.
 pub(crate) fn group_by_line(lines: &[u32], line_count: usize) -> Result<(Vec<u32>, Vec<u32>)> {
-    let mut starts = try_zeroed::<u32>(&[line_count + 1])?;
-    for &line in lines {
-        starts[line as usize] += 1;
-    }
-    for line in 0..line_count {
-        starts[line + 1] += starts[line];
-    }
-    // Each start is now its line's end, and moves back as the line is filled.
-    let mut order = try_zeroed(&[lines.len()])?;
-    for (number, &line) in lines.iter().enumerate().rev() {
-        starts[line as usize] -= 1;
-        order[starts[line as usize] as usize] = number as u32;
-    }
-    Ok((starts, order))
+    sort_by_line(None, lines, line_count)
 }
 
 impl Pattern {
@@ -155,7 +145,12 @@ impl Pattern {
 
     pub(crate) fn trusted(shape: [usize; 2], block: [usize; 2], row_starts: Vec<u32>, columns: Vec<u32>) -> Self {
         let mut hasher = std::hash::DefaultHasher::new();
-        (shape, block, &row_starts, &columns).hash(&mut hasher);
+        (shape, block, columns.len()).hash(&mut hasher);
+        for list in [&row_starts, &columns] {
+            for index in list.iter().step_by(list.len().div_ceil(FINGERPRINTED).max(1)) {
+                index.hash(&mut hasher);
+            }
+        }
         let parts = Parts { fingerprint: hasher.finish(), shape, block, row_starts, columns };
         Self(Arc::new(Shared { parts, memo: Memo::default() }))
     }

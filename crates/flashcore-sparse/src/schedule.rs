@@ -15,10 +15,14 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use flashcore_runtime::check::{invalid, try_with_capacity};
+use flashcore_runtime::cpu::Cpu;
 use flashcore_runtime::{Mistake, Result};
 
+use crate::entries::Grouped;
+use crate::index_list::IndexList;
 use crate::memo::Key;
-use crate::pattern::{MAX_BLOCKS, Pattern, group_by_line};
+use crate::passes::sort_by_line;
+use crate::pattern::{MAX_BLOCKS, Pattern};
 use crate::problem::{Blocks, Problem};
 
 /// A list of indices, which need not be stored if each is one more than the last.
@@ -62,24 +66,17 @@ struct Table {
 #[derive(Clone)]
 struct Lines {
     pattern: Pattern,
-    by_column: Option<Arc<Table>>,
+    by_column: Option<Arc<Grouped>>,
 }
 
 impl Lines {
-    fn new(pattern: &Pattern, axis: usize) -> Result<Self> {
+    fn new(pattern: &Pattern, axis: usize, cpu: Option<&Cpu>) -> Result<Self> {
         let mut lines = Self { pattern: pattern.clone(), by_column: None };
         if axis == 1 {
-            lines.by_column = Some(pattern.memo().get_or_make(Key::default(), || Self::transpose(pattern))?);
+            let transpose = || Grouped::by_column(cpu, pattern.row_starts(), pattern.columns(), pattern.grid()[1]);
+            lines.by_column = Some(pattern.memo().get_or_make(Key::default(), transpose)?);
         }
         Ok(lines)
-    }
-
-    fn transpose(pattern: &Pattern) -> Result<Table> {
-        let rows = block_rows(pattern)?;
-        let (starts, numbers) = group_by_line(pattern.columns(), pattern.grid()[1])?;
-        let mut places = try_with_capacity(numbers.len())?;
-        places.extend(numbers.iter().map(|&number| rows[number as usize]));
-        Ok(Table { starts, sides: [numbers, places] })
     }
 
     fn starts(&self) -> &[u32] {
@@ -89,7 +86,7 @@ impl Lines {
     /// The number of each block, and its place along the other axis.
     fn steps(&self) -> [Indices<'_>; 2] {
         match &self.by_column {
-            Some(table) => table.sides.each_ref().map(|side| Indices::listed(side)),
+            Some(table) => [Indices::listed(&table.numbers), Indices::listed(&table.places)],
             None => [Indices::counting_from(0), Indices::listed(self.pattern.columns())],
         }
     }
@@ -106,13 +103,6 @@ impl Lines {
 
 fn range(starts: &[u32], at: usize) -> Range<usize> {
     starts[at] as usize..starts[at + 1] as usize
-}
-
-/// The block row of each stored block.
-fn block_rows(pattern: &Pattern) -> Result<Vec<u32>> {
-    let mut rows = try_with_capacity(pattern.columns().len())?;
-    rows.extend(pattern.blocks().map(|[row, _]| row as u32));
-    Ok(rows)
 }
 
 #[derive(Clone)]
@@ -148,16 +138,27 @@ impl Schedule {
     pub const WHOLE: Self = Self(Kind::Whole);
 
     pub fn new(problem: &Problem) -> Result<Self> {
+        Self::on(problem, None)
+    }
+
+    /// That of a sparse factor and a dense one, where the output keeps this axis of the pattern.
+    pub fn along(pattern: &Pattern, axis: usize, cpu: Option<&Cpu>) -> Result<Self> {
+        Ok(Self(Kind::Lines(Lines::new(pattern, axis, cpu)?)))
+    }
+
+    /// As [`Self::new`], with a CPU's threads to make its lists.
+    pub fn on(problem: &Problem, cpu: Option<&Cpu>) -> Result<Self> {
         let kind = match (&problem.blocks, &problem.sampled) {
             ([Some(a), Some(b)], _) => {
                 let across = b.pattern.grid()[b.outer_axis];
-                Kind::Pairs { table: Arc::new(list_pairs(a, b, across)?), across }
+                Kind::Pairs { table: Arc::new(list_pairs(a, b, across, cpu)?), across }
             }
             ([Some(sparse), None] | [None, Some(sparse)], _) => {
-                Kind::Lines(Lines::new(&sparse.pattern, sparse.outer_axis)?)
+                Kind::Lines(Lines::new(&sparse.pattern, sparse.outer_axis, cpu)?)
             }
             ([None, None], Some(pattern)) => {
-                let rows = pattern.memo().get_or_make(Key::default(), || block_rows(pattern))?;
+                let block_rows = || IndexList::from(pattern.row_starts()).expanded(cpu);
+                let rows = pattern.memo().get_or_make(Key::default(), block_rows)?;
                 Kind::Sampled { pattern: pattern.clone(), rows }
             }
             ([None, None], None) => Kind::Whole,
@@ -233,9 +234,9 @@ impl Schedule {
 }
 
 /// The blocks of `a` and `b` that meet, for each block of an output that is `across` of them wide.
-fn list_pairs(a: &Blocks, b: &Blocks, across: usize) -> Result<Table> {
-    let left = Lines::new(&a.pattern, a.outer_axis)?;
-    let right = Lines::new(&b.pattern, 1 - b.outer_axis)?;
+fn list_pairs(a: &Blocks, b: &Blocks, across: usize, cpu: Option<&Cpu>) -> Result<Table> {
+    let left = Lines::new(&a.pattern, a.outer_axis, cpu)?;
+    let right = Lines::new(&b.pattern, 1 - b.outer_axis, cpu)?;
     let left_blocks = (0..left.count()).flat_map(|row| left.line(row));
     let pairs: usize = left_blocks.map(|[_, k]| right.line(k).len()).sum();
     let jobs = left.count() * across;
@@ -253,7 +254,7 @@ fn list_pairs(a: &Blocks, b: &Blocks, across: usize) -> Result<Table> {
             }
         }
     }
-    let (starts, order) = group_by_line(&job_of_pair, jobs)?;
+    let (starts, order) = sort_by_line(cpu, &job_of_pair, jobs)?;
     let side = |side: usize| -> Result<Vec<u32>> {
         let mut list = try_with_capacity(pairs)?;
         list.extend(order.iter().map(|&pair| numbers[pair as usize][side]));

@@ -9,13 +9,17 @@ import torch
 from torch import Tensor
 
 from ._operators import activate, activation_name
-from ._parts import BsrParts, from_numpy, sparse_like, sparse_parts
+from ._parts import BsrParts, from_numpy
 from ._patterns import pattern_of
 from ._products import multiply, multiply_sparse, sample
 from ._routing import expect_tensors, is_direct
+from ._scattered import is_scattered
+from ._sparse_tensors import sparse_parts, torch_parts, with_values
 
 # With smaller blocks than this, listing the pairs that meet takes longer than multiplying by the zeros between them.
 _LEAST_PAIRED_BLOCK = 64
+# A right factor with more of its single values stored than this share is quicker to multiply as a dense one.
+_MOST_SCATTERED_DENSITY = 0.08
 
 _untraced: dict[Callable[..., Any], Callable[..., Any]] = {}
 
@@ -40,9 +44,9 @@ def bsr_matmul(
 ) -> Any:
     """Computes `activation(a @ b + bias)` where one factor is sparse (SpMM) or both are (SpGEMM). Sums are in float32.
 
-    A sparse factor is a `torch.sparse_bsr` tensor (or BSC, CSR or CSC), which may have batch axes, or any SciPy sparse
-    matrix. Its blocks may come in any order, and those given twice add up. A dense factor is a tensor or a NumPy array,
-    and may be a vector or have batch axes.
+    A sparse factor is a `torch.sparse_bsr` tensor (or BSC, CSR or CSC), which may have batch axes; a `torch.sparse_coo`
+    matrix; or any SciPy sparse matrix. Its blocks may come in any order, and those given twice add up. A dense factor
+    is a tensor or a NumPy array, and may be a vector or have batch axes.
 
     Args:
         a: `[..., M, K]`, in float16, bfloat16 or float32.
@@ -73,7 +77,7 @@ def sampled_matmul(a: Tensor, b: Tensor, pattern: Tensor) -> Tensor:
     Args:
         a: `[..., M, K]`, in float16, bfloat16 or float32.
         b: `[..., K, N]`, in the same type.
-        pattern: A BSR, BSC, CSR or CSC tensor of `[M, N]`. Its values are not read.
+        pattern: A BSR, BSC, CSR, CSC or COO tensor of `[M, N]`. Its values are not read. COO takes no batch axes.
 
     Returns:
         A sparse `[..., M, N]` with the layout and indices of `pattern`. Gradients reach `a` and `b`.
@@ -167,6 +171,8 @@ def _flat_batch(x: Tensor, batch: tuple[int, ...], rank: int) -> Tensor:
 
 
 def _batch_of(*shapes: tuple[int, ...]) -> tuple[int, ...]:
+    if not any(shapes):
+        return ()
     try:
         return tuple(torch.broadcast_tensors(*(torch.empty(()).expand(shape) for shape in shapes))[0].shape)
     except RuntimeError:
@@ -174,6 +180,8 @@ def _batch_of(*shapes: tuple[int, ...]) -> tuple[int, ...]:
 
 
 def _each(sparse: BsrParts, batch: tuple[int, ...]) -> list[BsrParts]:
+    if sparse.values.dim() == 3:
+        return [sparse] * math.prod(batch)
     starts, places = (_flat_batch(x, batch, 1) for x in sparse.indices)
     matrices = zip(_flat_batch(sparse.values, batch, 3), starts, places, strict=True)
     return [
@@ -208,7 +216,9 @@ def _sparse_by_sparse(a: BsrParts, b: BsrParts) -> Tensor:
         return torch.stack(products).reshape(shape) if products else a.values.new_zeros(shape)
     depths = (a.values.shape[1 if a.transposed else 2], b.values.shape[2 if b.transposed else 1])
     least_area = min(math.prod(parts.values.shape[1:]) for parts in (a, b))
-    if depths[0] == depths[1] and least_area >= _LEAST_PAIRED_BLOCK and is_direct(a.values, b.values):
+    is_paired = depths[0] == depths[1] and least_area >= _LEAST_PAIRED_BLOCK
+    is_thin = is_scattered(b.values, b.indices) and len(b.values) <= _MOST_SCATTERED_DENSITY * math.prod(b.shape)
+    if (is_paired or (is_thin and is_scattered(a.values, a.indices))) and is_direct(a.values, b.values):
         return multiply_sparse(a, b)
     # This checks its indices.
     pattern_of(b.indices, b.shape, b.values.shape[1:], b.owner)
@@ -217,16 +227,21 @@ def _sparse_by_sparse(a: BsrParts, b: BsrParts) -> Tensor:
 
 def _sampled_matmul(a: Tensor, b: Tensor, pattern: Tensor) -> Tensor:
     expect_tensors(a=a, b=b)
-    parts = sparse_parts("pattern", pattern.detach()) if isinstance(pattern, Tensor) else None
-    if parts is None or pattern.dim() != 2:
-        raise TypeError("pattern: expected a BSR, BSC, CSR or CSC tensor of 2 axes")
+    if not isinstance(pattern, Tensor) or pattern.layout == torch.strided or pattern.dim() != 2:
+        raise TypeError("pattern: expected a BSR, BSC, CSR, CSC or COO tensor of 2 axes")
+    parts = torch_parts("pattern", pattern, tracks_gradient=False)
     if a.dim() < 2 or b.dim() < 2 or (a.shape[-2], b.shape[-1]) != pattern.shape:
         got = f"shapes {list(a.shape)} and {list(b.shape)}"
         raise ValueError(f"a and b: expected matrices whose product is {list(pattern.shape)}, got {got}")
     batch = _batch_of(a.shape[:-2], b.shape[:-2])
+    if batch and pattern.is_sparse:
+        raise NotImplementedError("pattern: FlashCore serves batch axes with BSR, BSC, CSR or CSC, and not with COO")
     if batch:
         a = _flat_batch(a, batch, 2)
         b = _flat_batch(b, batch, 2)
-    block = list(parts.values.shape[1:])
-    values = sample(b.mT, a.mT, parts.indices, block).mT if parts.transposed else sample(a, b, parts.indices, block)
-    return sparse_like(pattern, values.reshape(*batch, *pattern.detach().values().shape).contiguous(), batch)
+    values = sample(a, b, parts)
+    axes = 3 if pattern.layout in (torch.sparse_bsr, torch.sparse_bsc) else 1
+    own = values.shape[-3:][:axes]
+    if batch or axes == 1:
+        values = values.reshape(*batch, *own)
+    return with_values(pattern, values.contiguous(), batch)

@@ -102,6 +102,27 @@ def check_lengths() -> None: ...
 def use_pytorchs_threads(address: int) -> None: ...
 def forget_threads() -> None: ...
 
+_Memory = tuple[int, int, int]
+_Entries = tuple[tuple[int, ...], _Memory, _Memory, bool]
+_Matrix = tuple[_Entries, Tensor, bool, Groups | None]
+
+@final
+class Groups: ...
+
+def multiply_entries(
+    threads: int,
+    out: Tensor,
+    sparse: _Matrix,
+    dense: Tensor,
+    bias: Tensor | None,
+    sparse_first: bool,
+    activation: str,
+    /,
+) -> None: ...
+def multiply_entry_pair(threads: int, out: Tensor, a: _Matrix, b: _Matrix, /) -> None: ...
+def sample_entries(threads: int, out: Tensor, entries: _Entries, a: Tensor, b: Tensor, /) -> None: ...
+def flag_repeats(threads: int, flags: _Memory, entries: _Entries, groups: Groups, /) -> bool: ...
+
 @final
 class Pattern:
     def __new__(
@@ -135,6 +156,7 @@ class Pattern:
         self, threads: int, crow_indices: tuple[int, int, int], col_indices: tuple[int, int, int], /
     ) -> bool: ...
     def sample(self, threads: int, out: Tensor, a: Tensor, b: Tensor, /) -> None: ...
+
 def delta_rule(
     threads: int,
     arguments: tuple[object, ...],

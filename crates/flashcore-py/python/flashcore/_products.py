@@ -8,13 +8,15 @@ from typing import Any
 from torch import Tensor, get_num_threads
 from torch.compiler import is_compiling
 
+from . import _scattered
 from ._modes import listeners, tell
 from ._operators import activate, autocast_bias, define, differentiable, needs_gradient
 from ._parts import BsrParts
-from ._patterns import pattern_of
+from ._patterns import groups_of, pattern_of
 from ._private import is_autocasting
 from ._quantized import refusing_gradients
 from ._routing import DIRECT, DISPATCHER, autocast, ignores_default_device, route_of
+from ._scattered import is_scattered
 
 
 def _batch(first: Tensor, first_rank: int, second: Tensor) -> tuple[int, ...]:
@@ -65,6 +67,10 @@ def _multiply_parts(
 ) -> Tensor:
     values, indices, shape, transposed, owner, scales = sparse
     out = _new_product(values, dense, bias, *indices, *shape, sparse_first, transposed)
+    # Only a plan can explain itself.
+    if is_scattered(values, indices) and scales is None and not listeners:
+        _scattered.multiply(out, sparse, dense, bias, sparse_first, activation)
+        return out
     known = pattern_of(indices, shape, values.shape[-2:], owner)
     if scales is None:
         values = known.ordered(values)
@@ -83,6 +89,10 @@ def _new_samples(a: Tensor, b: Tensor, crow_indices: Tensor, col_indices: Tensor
 
 
 def _sample(a: Tensor, b: Tensor, crow_indices: Tensor, col_indices: Tensor, block: list[int]) -> Tensor:
+    if block == [1, 1] and a.is_cpu and col_indices.is_cpu and crow_indices.is_cpu:
+        out = _new_samples(a, b, crow_indices, col_indices, block)
+        _scattered.sample(out, a, b, (crow_indices, col_indices))
+        return out
     shape = (a.shape[-2], b.shape[-1])
     known = pattern_of((crow_indices, col_indices), shape, tuple(block))
     out = a.new_empty((*_batch(a, 2, b), known.count, *block))
@@ -147,6 +157,15 @@ _product = differentiable(_multiply_operator, _multiply, 3, _save_product, _prod
 _samples = differentiable(_sample_operator, _sample, 2, _save_samples, _samples_backward)
 
 
+def _introduce(sparse: BsrParts) -> None:
+    """An operator cannot be told whose indices it has, which decides how long to keep them and when to read them."""
+    values, indices, shape, _, owner, scales = sparse
+    if not is_scattered(values, indices) or scales is not None:
+        pattern_of(indices, shape, values.shape[-2:], owner)
+    elif not isinstance(owner, Tensor):
+        groups_of(indices, shape, owner)
+
+
 @ignores_default_device
 def multiply(
     sparse: BsrParts, dense: Tensor, bias: Tensor | None, *, sparse_first: bool, activation: str = ""
@@ -162,8 +181,7 @@ def multiply(
     if route == DIRECT:
         return _multiply_parts(sparse, dense, bias, sparse_first, activation)
     if owner is not None and not is_compiling():
-        # The operator cannot be told how long to keep the pattern.
-        pattern_of(indices, shape, values.shape[-2:], owner)
+        _introduce(sparse)
     if scales is not None:
         values = values.detach()
         scales = scales.detach()
@@ -178,12 +196,23 @@ def multiply(
 def multiply_sparse(a: BsrParts, b: BsrParts) -> Tensor:
     """`a @ b` for plain tensors with no gradients, where the blocks have one length along the summed axis."""
     out = a.values.new_empty((a.length(0), b.length(1)))
+    if is_scattered(a.values, a.indices) and is_scattered(b.values, b.indices):
+        _scattered.multiply_pair(out, a, b)
+        return out
     left, right = (pattern_of(parts.indices, parts.shape, parts.values.shape[-2:], parts.owner) for parts in (a, b))
     operands = (left.ordered(a.values), right.pattern, right.ordered(b.values), (a.transposed, b.transposed))
     left.pattern.multiply_sparse(get_num_threads(), out, *operands)
     return out
 
 
-def sample(a: Tensor, b: Tensor, indices: tuple[Tensor, Tensor], block: list[int]) -> Tensor:
-    """The blocks of `a @ b` at these indices."""
-    return _samples(autocast(a), autocast(b), *indices, block)
+def sample(a: Tensor, b: Tensor, pattern: BsrParts) -> Tensor:
+    """The blocks of `a @ b` where `pattern` has its own."""
+    if pattern.values.is_cuda:
+        _introduce(pattern)
+    if is_autocasting():
+        a = autocast(a)
+        b = autocast(b)
+    block = list(pattern.values.shape[1:])
+    if pattern.transposed:
+        return _samples(b.mT, a.mT, *pattern.indices, block).mT
+    return _samples(a, b, *pattern.indices, block)

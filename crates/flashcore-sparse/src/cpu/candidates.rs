@@ -4,7 +4,7 @@ use flashcore_runtime::cpu::{Cpu, Packing};
 use flashcore_runtime::{Candidate, Kernel, PORTABLE, Rank, Result, Run, Scope, Tier};
 
 use super::dequantize::Scaling;
-use super::method::{Method, Settings};
+use super::method::{CACHE_FLOATS, Method, Settings};
 use super::scales::BlockScales;
 use super::weights::Weights;
 use super::work::{Threads, Work};
@@ -16,12 +16,15 @@ use crate::schedule::Schedule;
 
 /// How many f32 of the right factor should stay in L2, with a part of a kernel's name. The first is the default.
 const CACHE_SIZES: [(&str, usize); 4] =
-    [("", 128 << 10), ("_cache128k", 32 << 10), ("_cache256k", 64 << 10), ("_cache1m", 256 << 10)];
+    [("", CACHE_FLOATS), ("_cache128k", 32 << 10), ("_cache256k", 64 << 10), ("_cache1m", 256 << 10)];
 /// No method is free. The tuner leaves out those that cost many times the cheapest.
 const LEAST_COST: f64 = 0.1;
 
 pub(crate) fn candidates<'a>(problem: &Problem, cpu: &Cpu, scope: Scope) -> Result<Vec<Candidate<'a, Problem>>> {
-    let schedule = Schedule::new(problem)?;
+    if csr::is_scattered_pair(&problem.product) {
+        return Ok(scattered_pair_candidates(problem, cpu));
+    }
+    let schedule = Schedule::on(problem, Some(cpu))?;
     let product = larger_first(problem.product);
     let mut candidates = Vec::new();
     let mut add = |name: String, rank: Rank, settings: Option<Settings>| {
@@ -45,6 +48,22 @@ pub(crate) fn candidates<'a>(problem: &Problem, cpu: &Cpu, scope: Scope) -> Resu
     }
     add(PORTABLE.into(), Rank::PORTABLE, None);
     Ok(candidates)
+}
+
+/// Only the portable kernel needs their pairs listed, which takes longer than the product.
+fn scattered_pair_candidates<'a>(problem: &Problem, cpu: &Cpu) -> Vec<Candidate<'a, Problem>> {
+    let mut candidates = Vec::new();
+    for (index, isa) in cpu.isas().into_iter().enumerate() {
+        let name = format!("{}_matmul{}", isa.name(), Method::Csr.suffix());
+        let rank = Rank { tier: Tier::of_isa(index), cost: LEAST_COST };
+        let problem = problem.clone();
+        candidates.push(Candidate::on_cpu(name, rank, move |cpu| csr::SpGemm::new(&problem, isa, cpu)));
+    }
+    let problem = problem.clone();
+    candidates.push(Candidate::on_cpu(PORTABLE.into(), Rank::PORTABLE, move |cpu| {
+        Ok(CpuKernel { settings: None, schedule: Schedule::on(&problem, Some(cpu))?, swapped: false })
+    }));
+    candidates
 }
 
 /// The left factor is read where it lies and the right one is copied, so a quantized, sparse or larger one goes on

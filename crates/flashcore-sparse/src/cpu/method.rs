@@ -5,10 +5,13 @@ use flashcore_runtime::cpu::{Isa, Packing};
 
 use super::block_gemv::TILE_COLUMNS;
 use super::codes::{Code, with_code};
+use super::csr::MOST_SAMPLED_AREA;
 use super::dequantize::Scaling;
 use crate::product::Product;
 use crate::quantization::{Codes, ScaleType};
 
+/// How many f32 of the right factor should stay in L2, unless a tuning says otherwise.
+pub(super) const CACHE_FLOATS: usize = 128 << 10;
 /// The most columns of a GEMV task; twice as many with pairs. Each task reads the whole left factor.
 pub(super) const MOST_GEMV_COLUMNS: usize = 8;
 /// Quantized weights have few bytes, so more columns share them before tiles are faster.
@@ -30,7 +33,7 @@ pub(super) enum Method {
     ScaledGemv(Packing),
     /// Several rows of a small block share a vector. Blocks that lie otherwise in memory go as for `Gemv`.
     BlockGemv,
-    /// A row at a time, for blocks of 1×1.
+    /// A row at a time, for blocks of 1×1. For samples in small blocks, a dot product for each element.
     Csr,
 }
 
@@ -58,6 +61,9 @@ impl Method {
             } else if lies_by_row && fills_vectors && left.extent * product.depth <= MOST_BLOCK_GEMV_VALUES {
                 methods.extend(isa.shuffles_quickly().then_some(Self::BlockGemv));
             }
+        }
+        if product.sampled && left.extent * right.extent <= MOST_SAMPLED_AREA {
+            methods.push(Self::Csr);
         }
         methods
     }

@@ -1,7 +1,7 @@
 //! The CPU's kernels.
 //!
 //! `blocked` and `csr` cut a product into tasks, and `grouped` cuts a grouped product into products. The inner loops
-//! are in `gemm`, `gemv`, `block_gemv` and `csr_rows`. They take the left factor from `lhs`, mostly where it lies, and
+//! are in `gemm`, `gemv`, `block_gemv` and `csr`. They take the left factor from `lhs`, mostly where it lies, and
 //! the right one packed by `rhs`. SpMM, SDDMM, SpGEMM and dense products all go through them.
 //!
 //! Quantized weights are always the left factor. `codes` widens them: in registers for `scaled_gemv`, and into an LHS
@@ -13,7 +13,6 @@ mod blocking;
 mod candidates;
 mod codes;
 mod csr;
-mod csr_rows;
 mod dequantize;
 mod epilogue;
 mod gemm;
@@ -30,3 +29,4 @@ mod weights;
 mod work;
 
 pub(crate) use candidates::candidates;
+pub use csr::{EntriesView, multiply_entries, multiply_entry_pair, sample_entries};

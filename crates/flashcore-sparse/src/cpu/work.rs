@@ -23,7 +23,13 @@ pub(super) struct Work<'a> {
     pub gather: Option<&'a [i32]>,
 }
 
-impl Work<'_> {
+impl<'a> Work<'a> {
+    /// A product with no gate or quantized factor, for a kernel that reads no schedule.
+    pub fn unscheduled(operands: Operands<'a>) -> Self {
+        static WHOLE: Schedule = Schedule::WHOLE;
+        Self { operands, schedule: &WHOLE, gated: None, weights: [None, None], gather: None }
+    }
+
     /// The rows and columns of a job that lie inside the output.
     #[inline]
     pub fn size_of(&self, job: &Job) -> [usize; 2] {
