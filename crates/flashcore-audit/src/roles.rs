@@ -74,8 +74,11 @@ impl Loop<'_> {
 
     /// Whether each lane moves data, as in a whole warpgroup. Otherwise one warp issues bulk copies.
     pub(crate) fn moves_data_by_lanes(&self) -> bool {
+        // A warp that loads by TMA stores only the work tiles that it hands over.
+        let loads_in_bulk = self.instructions.iter().any(|instruction| BULK_LOADS.contains(&instruction.mnemonic()));
         let moves = |instruction: &&&Instruction| {
-            matches!(instruction.mnemonic(), "LDGSTS" | "STSM") || instruction.opcode.starts_with("STS.128")
+            matches!(instruction.mnemonic(), "LDGSTS" | "STSM")
+                || (instruction.opcode.starts_with("STS.128") && !loads_in_bulk)
         };
         self.instructions.iter().filter(moves).count() > 1
     }
@@ -123,8 +126,12 @@ fn step<'a>(code: &'a [Instruction], all_loops: &[Range<usize>], body: Range<usi
             _ => helper_role(part).is_some(),
         }
     };
-    let mut skipped = Vec::new();
-    for branch in body.clone().filter(|&index| code[index].is_guarded) {
+    let mut skipped: Vec<Range<usize>> = Vec::new();
+    for branch in body.clone() {
+        // A jump at the end of an arm that runs skips the other arm. At the end of one that is skipped, it skips nothing.
+        if !code[branch].is_guarded && skipped.iter().any(|span| span.contains(&branch)) {
+            continue;
+        }
         let target = branch_target(code, branch).filter(|target| *target > branch && body.contains(target));
         skipped.extend(target.map(|target| branch + 1..target).filter(|span| !is_work(span)));
     }

@@ -179,6 +179,25 @@ mod tests {
     }
 
     #[test]
+    fn only_one_arm_of_a_branch_counts() {
+        let length = |arms: [&str; 2]| {
+            let lines = ["HGMMA.64x64x16.F32 R4", "@P0 BRA 0x40", arms[0], "BRA 0x50", arms[1], "@P1 BRA 0x0", "EXIT"];
+            assemble(&lines).loops()[0].instructions.len()
+        };
+        assert_eq!(length(["HGMMA.64x64x16.F32 R4", "MOV R1, R2"]), 5);
+        assert_eq!(length(["MOV R1, R2", "MOV R1, R3"]), 4);
+    }
+
+    #[test]
+    fn a_warp_that_hands_tiles_over_is_still_one_warp() {
+        let wait = "SYNCS.PHASECHK.TRANS64.TRYWAIT P0, [UR4], R3";
+        let mut lines =
+            vec!["@P0 BRA 0x50", wait, "HGMMA.64x64x16.F32 R24, R4, gdesc[UR4], R24", "@P1 BRA 0x10", "EXIT"];
+        lines.extend([wait, "STS.128 [R1], R4", "STS.128 [R2], R8", "UTMALDG.4D [UR8], [UR4]", "@P1 BRA 0x50", "EXIT"]);
+        assert!(!assemble(&lines).loops()[1].moves_data_by_lanes());
+    }
+
+    #[test]
     fn added_waits_are_counted() {
         let log = "info : (C7517) warpgroup.wait is injected\ninfo : (C7519) warpgroup.arrive is injected\n".repeat(2);
         assert_eq!(MachineCode::parse(RESOURCES, &log).unwrap().added_waits, 4);
