@@ -19,12 +19,14 @@ struct RowWalk {
     // Calls `visit(operands)` for each tile of keys, with its first panel in shared memory.
     template <class Visit> INLINE void for_each_key_tile(Visit visit) const {
         const u8* classes = params.work.classes ? params.work.classes + u64(tile.class_row) * params.work.class_stride : nullptr;
-        const Step step{tile.first_position, tile.first_head, needs_all_masks | crosses_an_edge};
+        Step step{tile.first_position, tile.first_head, needs_all_masks | crosses_an_edge};
         const int end_key = min(tile.steps.end * Config::tile_keys, tile.sequence.keys);
         bool has_queries = false;
         NO_UNROLL
         for (int first_key = tile.steps.first * Config::tile_keys; first_key < end_key; first_key += tile_columns) {
             if (classes && !(classes[first_key / Config::tile_keys] & visible)) continue;
+            // The compiler would otherwise keep each query's addresses in registers for the whole walk, and spill them.
+            asm volatile("" : "+r"(step.first_position), "+r"(step.head));
             const Operands operands{params, tile.sequence, tile.kv_head, first_key, step, Operands::end};
             operands.load(0, has_queries ? Operands::Needed::keys_and_values : Operands::Needed::all);
             has_queries = panels == 1;
