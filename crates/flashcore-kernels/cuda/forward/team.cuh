@@ -77,13 +77,27 @@ INLINE inline void store_slice(const Params& params, const Tile& tile, int first
             if (is_split) stream_k.lse[place] = lse[half];
             if (!is_split && results.lse.data && columns_before == 0) *row_in(results.lse, tile, row) = lse[half];
         }
-        Element* whole = row_in(results.out, tile, row);
-        UNROLL
-        for (int step = 0; step < slice_columns / 16; ++step) {
-            const float4 values = four_neighbours<Order>(out, half, step);
-            const int column = first_column + 16 * step;
-            if (has_row && is_split) store_global(stream_k.values + place * Config::value_columns + column, values);
-            if (has_row && !is_split) store_four(results, whole, columns_before + column, values);
+        // The branches come first, which keeps the code short. All lanes take part in the shuffles.
+        const auto for_each_four = [&](auto store) INLINE {
+            UNROLL
+            for (int step = 0; step < slice_columns / 16; ++step) store(16 * step, four_neighbours<Order>(out, half, step));
+        };
+        const int column = columns_before + first_column;
+        const int columns = has_row ? Config::value_dim - column : 0;
+        Element* whole = row_in(results.out, tile, row) + column * results.out.column_stride;
+        if (Config::split_kv && uniform(is_split)) {
+            float* part = stream_k.values + place * Config::value_columns + first_column;
+            for_each_four([&](int offset, float4 values) INLINE {
+                if (has_row) store_global(part + offset, values);
+            });
+        } else if (Config::value_dim % 4 == 0 && results.out_is_aligned) {
+            for_each_four([&](int offset, float4 values) INLINE {
+                if (offset < columns) store_aligned_four(whole + offset, values);
+            });
+        } else {
+            for_each_four([&](int offset, float4 values) INLINE {
+                store_first_of_four(whole + offset * results.out.column_stride, results.out.column_stride, values, columns - offset);
+            });
         }
     }
 }

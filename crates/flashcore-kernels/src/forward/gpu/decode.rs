@@ -31,7 +31,7 @@ const STAGES: [usize; 3] = [2, 3, 4];
 const LEAST_IN_FLIGHT: usize = 32 << 10;
 const ENOUGH_IN_FLIGHT: usize = 64 << 10;
 
-/// A thread's registers beside its accumulators, and what masks or the terms of f32 add to those.
+/// A thread's registers beside its accumulators, and what masks, selected keys or the terms of f32 add to those.
 const BASE_REGISTERS: usize = 88;
 const ELABORATE_REGISTERS: usize = 24;
 const TERM_REGISTERS: usize = 32;
@@ -109,7 +109,7 @@ impl<'a> Configuration<'a> {
             return false;
         }
         let mut registers = BASE_REGISTERS + (tiling.keys + tiling.value_columns) / tiling.column_slices / 2;
-        if problem.scoring.is_elaborate() {
+        if problem.scoring.is_elaborate() || tiling.selects {
             registers += ELABORATE_REGISTERS;
         }
         if self.query_terms() > 1 {
