@@ -64,6 +64,12 @@ impl Transfer {
     }
 }
 
+/// A hint, which has no effect and never faults.
+pub(super) fn prefetch(d: &mut Decoder) -> Result<Action> {
+    d.address()?;
+    action(|_| Ok(()))
+}
+
 /// Takes the cache policy that ends an instruction with `.L2::cache_hint`.
 pub(super) fn ignore_cache_policy(d: &mut Decoder) -> Result<()> {
     if d.take("L2::cache_hint") {

@@ -109,6 +109,7 @@ fn decode(d: &mut Decoder) -> Result<Action> {
         "cp" if d.take_all(&["async", "bulk"]) => tma::decode(d),
         "cp" if d.take("async") => memory::copy_async(d),
         "prefetch" if d.take("tensormap") => tma::prefetch_map(d),
+        "prefetch" if d.take_all(&["global", "L2"]) => memory::prefetch(d),
         "shfl" => collective::shuffle(d),
         "vote" => collective::vote(d),
         "redux" => collective::reduce(d),

@@ -74,23 +74,42 @@ template <int Warps> class KeyRows {
         return true;
     }
 
-    // Starts to copy this step's columns from `first_column` to `end_column` into a `RowTile`. If that gives each warp
-    // fewer rows than this one has found, it copies the `share`th run of them.
+    // This step's rows from `first_column` on, as a `RowTile` asks for them. If that gives each warp fewer rows than this one
+    // has found, they are the `share`th run of them.
     template <class Layout>
-    INLINE void start_copy(u32 to, const Batch& batch, const Operand<const CacheElement>& cache, const Tile& tile,
-                           int first_column, int end_column, int share = 0) {
-        constexpr int shares = rows / Layout::rows_of_warp;
-        static_assert(shares == 1 || rows_of_lane == 1);
+    INLINE auto finder(const Batch& batch, const Operand<const CacheElement>& cache, const Tile& tile, int first_column, u32 share) {
+        static_assert(rows == Layout::rows_of_warp || rows_of_lane == 1);
         u64 own_rows[rows_of_lane];
         UNROLL
         for (int at = 0; at < rows_of_lane; ++at) {
             const CacheElement* row = own_row(batch, cache, tile, at);
             own_rows[at] = u64(row ? row + first_column : nullptr);
         }
-        Layout::start_copy(to, warp * shares + share, end_column - first_column, [&](int first_row, int row) INLINE {
+        return [own_rows, share](int first_row, int row) INLINE {
             const int lane = (share * Layout::rows_of_warp + row) % 32;
             return reinterpret_cast<const CacheElement*>(__shfl_sync(all_lanes, own_rows[first_row / 32], lane));
-        });
+        };
+    }
+
+    // Starts to copy this step's columns from `first_column` to `end_column` into a `RowTile`.
+    template <class Layout>
+    INLINE void start_copy(u32 to, const Batch& batch, const Operand<const CacheElement>& cache, const Tile& tile,
+                           int first_column, int end_column) {
+        Layout::start_copy(to, warp, end_column - first_column, finder<Layout>(batch, cache, tile, first_column, 0));
+    }
+
+    // Starts to bring `Columns` columns of this step's rows, from `first_column` on, into L2.
+    template <int Columns>
+    INLINE void prefetch(const Batch& batch, const Operand<const CacheElement>& cache, const Tile& tile, int first_column) {
+        constexpr int line_columns = 128 / sizeof(CacheElement);
+        UNROLL
+        for (int at = 0; at < rows_of_lane; ++at) {
+            const CacheElement* row = own_row(batch, cache, tile, at);
+            UNROLL
+            for (int column = 0; column < Columns; column += line_columns) {
+                if (row) asm volatile("prefetch.global.L2 [%0];" :: "l"(row + first_column + column));
+            }
+        }
     }
 
     // Tells those who apply the rules which key each of this step's slots holds.

@@ -14,9 +14,18 @@ template <class Held, class Stored> inline void store_widened(u32 address, u32 f
     store_shared_piece(address, widen_eight<Held, Stored>(first_four, second_four));
 }
 
+// 16 bytes that are read once. The condition is a predicate, since the compiler would branch around each load.
+inline uint4 load_piece_or_zeros(const void* from, bool exists) {
+    uint4 piece = {};
+    asm volatile("{ .reg .pred p; setp.ne.b32 p, %5, 0; @p ld.global.L1::no_allocate.L2::128B.v4.b32 {%0, %1, %2, %3}, [%4]; }"
+                 : "+r"(piece.x), "+r"(piece.y), "+r"(piece.z), "+r"(piece.w) : "l"(from), "r"(int(exists)) : "memory");
+    return piece;
+}
+
 // Each of `Warps` warps copies a run of the rows. They are `Stored` in global memory, and end up as `Held`.
 template <class Stored, class Held, int Rows, int Columns, int Warps> struct RowTile {
     static constexpr bool widens = sizeof(Stored) < sizeof(Held);
+    static constexpr int columns = Columns;
     static constexpr int rows_of_warp = Rows / Warps;
     // A lane copies a piece of 16 bytes, and these many lanes one row of a chunk.
     static constexpr int piece_columns = 16 / sizeof(Stored);
@@ -44,7 +53,7 @@ template <class Stored, class Held, int Rows, int Columns, int Warps> struct Row
             if (!has_row(pass)) continue;
             UNROLL
             for (int chunk = 0; chunk < chunks; ++chunk) {
-                const int column = chunk * chunk_columns + lane_index() % lanes_in_row * piece_columns;
+                const int column = own_column(chunk);
                 const int count = max(0, min(piece_columns, valid_columns - column));
                 copy_piece(tile + own_offset(warp, pass, chunk), row + column, row ? count * sizeof(Stored) : 0);
             }
@@ -53,11 +62,6 @@ template <class Stored, class Held, int Rows, int Columns, int Warps> struct Row
 
     // Once this thread's copies have landed, each of its pieces becomes two. No other thread is involved.
     INLINE static void widen_own_pieces(u32 tile, int warp) {
-        widen_own_pieces(tile, warp, [](u32 address, uint4 piece) INLINE { store_shared_piece(address, piece); });
-    }
-
-    // The same, with `store(address, piece)` to write each widened piece.
-    template <class Store> INLINE static void widen_own_pieces(u32 tile, int warp, Store store) {
         if constexpr (widens) {
             // Loads that go together share their latency.
             constexpr int batch = 4;
@@ -69,15 +73,47 @@ template <class Stored, class Held, int Rows, int Columns, int Warps> struct Row
                 for (int at = 0; at < batch && first + at < passes * chunks; ++at) pieces[at] = load_shared_piece(address(at));
                 UNROLL
                 for (int at = 0; at < batch && first + at < passes * chunks; ++at) {
-                    store(address(at), widen_eight<Held, Stored>(pieces[at].x, pieces[at].y));
-                    store(address(at) ^ 16, widen_eight<Held, Stored>(pieces[at].z, pieces[at].w));
+                    store_widened<Held, Stored>(address(at), pieces[at].x, pieces[at].y);
+                    store_widened<Held, Stored>(address(at) ^ 16, pieces[at].z, pieces[at].w);
                 }
             }
         }
     }
 
+    // A thread's 8-bit pieces on their way through registers. Their loads can start before the tile is free.
+    struct Pieces {
+        static_assert(widens && rows_of_warp % rows_in_pass == 0);
+        uint4 each[passes][chunks];
+
+        // As `start_copy`, but `valid_columns` must be whole pieces.
+        template <class RowAt> INLINE void load(int valid_columns, RowAt row_at) {
+            UNROLL
+            for (int pass = 0; pass < passes; ++pass) {
+                const Stored* row = row_at(pass * rows_in_pass, own_row(pass));
+                UNROLL
+                for (int chunk = 0; chunk < chunks; ++chunk) {
+                    each[pass][chunk] = load_piece_or_zeros(row + own_column(chunk), row && own_column(chunk) < valid_columns);
+                }
+            }
+        }
+
+        // Calls `store(base, offset, piece)` with each widened piece. Its address is the sum, and the compiler knows the offset.
+        template <class Store> INLINE void widen_into(u32 tile, int warp, Store store) const {
+            const u32 base = tile + own_offset(warp, 0, 0);
+            UNROLL
+            for (int at = 0; at < passes * chunks; ++at) {
+                const uint4 piece = each[at / chunks][at % chunks];
+                const u32 offset = at / chunks * rows_in_pass * row_bytes + at % chunks * chunk_bytes;
+                store(base, offset, widen_eight<Held, Stored>(piece.x, piece.y));
+                store(base ^ 16, offset, widen_eight<Held, Stored>(piece.z, piece.w));
+            }
+        }
+    };
+
   private:
     static int own_row(int pass) { return pass * rows_in_pass + lane_index() / lanes_in_row; }
+
+    static int own_column(int chunk) { return chunk * chunk_columns + lane_index() % lanes_in_row * piece_columns; }
 
     static bool has_row(int pass) { return rows_of_warp >= rows_in_pass || own_row(pass) < rows_of_warp; }
 

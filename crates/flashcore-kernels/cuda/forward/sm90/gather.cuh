@@ -4,7 +4,7 @@
 // Two warps copy K, and the other two copy Q and V. Each thread widens in place any 8-bit values that it has copied, so the
 // consumers find the same layout as TMA would leave, with zeros for keys that are not there.
 //
-// Two blocks that split a tile's rows need the same keys. As in FlashMLA's 8-bit decoding kernel, each then copies and widens
+// Two blocks that split a tile's rows need the same keys. As in FlashMLA's 8-bit decoding kernel, each then loads and widens
 // half of a step, and sends the result to the other through distributed shared memory.
 #pragma once
 #include "forward/key_rows.cuh"
@@ -19,29 +19,12 @@ constexpr bool copies_ahead = Config::key_stages > 2;
 
 // Each block still looks up all of a step's keys, so that it finds a bad page or index by itself.
 constexpr int sharing_blocks = Config::blocks_per_tile;
-inline int own_share() { return sharing_blocks > 1 ? cluster_rank() : 0; }
 
 // Hands a stage to the consumers, once this thread's copies into it have landed.
 template <class Layout, class Stages> INLINE inline void publish_gathered(Stages& pipeline, int warp) {
     Layout::widen_own_pieces(pipeline.stage(), warp);
     fence_async_proxy();
     pipeline.publish();
-}
-
-// The same for a stage of which the other block's warps fill half.
-template <class Layout, class Stages> INLINE inline void publish_to_both_blocks(Stages& pipeline, int warp) {
-    static_assert(Layout::widens);
-    const MBarrier full = pipeline.barriers.full(pipeline.at);
-    const u32 other_full = address_in_block(full.address, own_share() ^ 1);
-    Layout::widen_own_pieces(pipeline.stage(), warp * sharing_blocks + own_share(), [&](u32 address, uint4 piece) INLINE {
-        store_shared_piece(address, piece);
-        send_piece(address + (other_full - full.address), piece, other_full);
-    });
-    fence_async_proxy();
-    __syncwarp();
-    // Each warp expects as many bytes as it has sent.
-    if (lane_index() == 0) full.arrive_expecting(Layout::bytes / (gathering_warps * sharing_blocks));
-    pipeline.at.advance();
 }
 
 INLINE inline void gather_queries(const Params& params, Pipelines& pipelines, const Tile& tile, int warp) {
@@ -57,9 +40,15 @@ INLINE inline void gather_queries(const Params& params, Pipelines& pipelines, co
     publish_gathered<Layout>(pipelines.queries, warp);
 }
 
-// Fills `pipeline` with all of a tile's steps. `start_copy(state)` starts the copies of the step that `rows` is at.
-template <class Layout, class Stages, class StartCopy>
-INLINE inline void gather_steps(const Work& work, const Tile& tile, GatheredRows& rows, Stages& pipeline, int warp, StartCopy start_copy) {
+// The columns of a cache that one pipeline takes.
+struct CacheColumns {
+    const Operand<const CacheElement>& cache;
+    int first, end;
+};
+
+// Fills `pipeline` with all of a tile's steps. It calls `note(stage)` once a step has its stage, while `rows` is at that step.
+template <class Layout, class Stages, class Note>
+INLINE inline void copy_steps(const Work& work, const Tile& tile, GatheredRows& rows, CacheColumns from, Stages& pipeline, int warp, Note note) {
     auto ahead = pipeline.at;
     bool has_step = rows.advance(work, tile);
     if (!has_step) return;
@@ -67,7 +56,8 @@ INLINE inline void gather_steps(const Work& work, const Tile& tile, GatheredRows
         const bool starts = has_step;
         if (starts) {
             pipeline.barriers.wait_empty(ahead);
-            start_copy(ahead);
+            rows.start_copy<Layout>(pipeline.stage(ahead), work.batch, from.cache, tile, from.first, from.end);
+            note(ahead.stage);
             ahead.advance();
             has_step = rows.advance(work, tile);
         }
@@ -80,11 +70,42 @@ INLINE inline void gather_steps(const Work& work, const Tile& tile, GatheredRows
         const bool has_started = start_step();
         more = copies_ahead ? has_started : has_step;
         wait_for_groups<copies_ahead>();
-        if constexpr (sharing_blocks > 1) {
-            publish_to_both_blocks<Layout>(pipeline, warp);
-        } else {
-            publish_gathered<Layout>(pipeline, warp);
-        }
+        // With no stage for them yet, the next step's rows at least leave device memory meanwhile.
+        if (!copies_ahead && has_step) rows.prefetch<Layout::columns>(work.batch, from.cache, tile, from.first);
+        publish_gathered<Layout>(pipeline, warp);
+    }
+}
+
+// The same for stages of which the other block's warps fill half. Half a step fits the registers, so it arrives there while
+// the consumers still hold its stage, and passes through shared memory only once it is wide.
+template <class Layout, class Stages, class Note>
+INLINE inline void share_steps(const Work& work, const Tile& tile, GatheredRows& rows, CacheColumns from, Stages& pipeline, int warp, Note note) {
+    const u32 share = cluster_rank();
+    NO_UNROLL
+    for (bool has_step = rows.advance(work, tile); has_step; pipeline.at.advance()) {
+        typename Layout::Pieces pieces;
+        pieces.load(from.end - from.first, rows.finder<Layout>(work.batch, from.cache, tile, from.first, share));
+        pipeline.wait_empty();
+        note(pipeline.at.stage);
+        has_step = rows.advance(work, tile);
+        const MBarrier full = pipeline.barriers.full(pipeline.at);
+        const u32 other_full = address_in_block(full.address, share ^ 1);
+        pieces.widen_into(pipeline.stage(), warp * sharing_blocks + share, [&](u32 base, u32 offset, uint4 piece) INLINE {
+            store_shared_piece(base + offset, piece);
+            send_piece(base + (other_full - full.address) + offset, piece, other_full);
+        });
+        fence_async_proxy();
+        __syncwarp();
+        // Each warp expects as many bytes as it has sent.
+        if (lane_index() == 0) full.arrive_expecting(Layout::bytes / (gathering_warps * sharing_blocks));
+    }
+}
+
+template <class Layout, class... Arguments> INLINE inline void gather_steps(Arguments&&... arguments) {
+    if constexpr (sharing_blocks > 1) {
+        share_steps<Layout>(arguments...);
+    } else {
+        copy_steps<Layout>(arguments...);
     }
 }
 
@@ -97,7 +118,18 @@ INLINE inline void gather_tiles(const Params& params, Pipelines& pipelines, int 
     using KeyLayout = RowTile<CacheElement, KeyFactor, tile_keys, KeyColumns, gathering_warps * sharing_blocks>;
     using ValueLayout = RowTile<CacheElement, ValueFactor, tile_keys, ValueColumns, gathering_warps * sharing_blocks>;
     const Work& work = params.work;
-    const int warp_in_pair = warp % gathering_warps;
+    // Each pair has a loop of its own, so the second has no registers taken by the scheduler.
+    if (warp >= gathering_warps) {
+        const int warp_in_pair = warp - gathering_warps;
+        return pipelines.follow_tiles([&](const Tile& tile) INLINE {
+            GatheredRows rows(work, tile, warp_in_pair);
+            gather_queries(params, pipelines, tile, warp_in_pair);
+            const CacheColumns from{values, FirstValueColumn, value_end};
+            gather_steps<ValueLayout>(work, tile, rows, from, pipelines.values, warp_in_pair, [&](u32) INLINE {
+                if (rows.is_spoiled) atomicOr(&pipelines.handover().is_spoiled, 1);
+            });
+        });
+    }
     TileScheduler scheduler;
     NO_UNROLL
     while (true) {
@@ -108,20 +140,9 @@ INLINE inline void gather_tiles(const Params& params, Pipelines& pipelines, int 
         }
         const Tile* tile = pipelines.await_tile(pipelines.tiles.at);
         if (!tile) return;
-        GatheredRows rows(work, *tile, warp_in_pair);
-        if (warp < gathering_warps) {
-            gather_steps<KeyLayout>(work, *tile, rows, pipelines.keys, warp_in_pair, [&](auto at) INLINE {
-                rows.start_copy<KeyLayout>(pipelines.keys.stage(at), work.batch, params.k, *tile, 0, Config::head_dim, own_share());
-                note_keys(rows, at.stage);
-            });
-        } else {
-            gather_queries(params, pipelines, *tile, warp_in_pair);
-            gather_steps<ValueLayout>(work, *tile, rows, pipelines.values, warp_in_pair, [&](auto at) INLINE {
-                rows.start_copy<ValueLayout>(pipelines.values.stage(at), work.batch, values, *tile, FirstValueColumn, value_end,
-                                             own_share());
-                if (rows.is_spoiled) atomicOr(&pipelines.handover().is_spoiled, 1);
-            });
-        }
+        GatheredRows rows(work, *tile, warp);
+        const CacheColumns from{params.k, 0, Config::head_dim};
+        gather_steps<KeyLayout>(work, *tile, rows, from, pipelines.keys, warp, [&](u32 stage) INLINE { note_keys(rows, stage); });
         pipelines.release_tile();
     }
 }

@@ -14,6 +14,11 @@ use crate::problem::Problem;
 use crate::schedule::Tiling;
 
 const STAGES: usize = 2;
+/// What a gathering thread loads at once.
+const PIECE_BYTES: usize = 16;
+/// A pair of blocks that gather takes half a step's later columns through the producer's registers, up to this many.
+const MOST_SHARED_COLUMNS: usize = 320;
+const SHARING_REGISTERS: [usize; 2] = [88, 208];
 
 pub(super) fn variants(problem: &Problem, specs: &Specs) -> Vec<Variant> {
     if !problem.storage.latent {
@@ -34,6 +39,13 @@ fn layout(problem: &Problem, tiling: &Tiling, factors: Factors) -> SharedLayout 
     with_row_tables(layout).buffer("selected_keys", STAGES * KEYS * size_of::<i32>())
 }
 
+/// Blocks that gather share only what they widen, which they load in whole pieces.
+fn can_share_widening(problem: &Problem, tiling: &Tiling) -> bool {
+    let storage = &problem.storage;
+    let later_columns = storage.head_dim - tiling.value_columns / 2;
+    storage.cache.is_8_bit() && storage.head_dim.is_multiple_of(PIECE_BYTES) && later_columns <= MOST_SHARED_COLUMNS
+}
+
 fn variant(problem: &Problem, specs: &Specs, blocks_per_tile: usize) -> Option<Variant> {
     let tiling = column_split::tiling(problem, specs, blocks_per_tile)?;
     // A narrow key would leave the second pipeline nothing to wait for.
@@ -43,10 +55,13 @@ fn variant(problem: &Problem, specs: &Specs, blocks_per_tile: usize) -> Option<V
     // There is no room for a pipeline of 8-bit values, so those are gathered and widened in place.
     let feed = Feed::for_16_bits(problem, &tiling).into_iter().find(|feed| !matches!(feed, Feed::Widened(_)))?;
     let mut preference = 1.0;
+    let mut registers = GATHERING_REGISTERS;
     if blocks_per_tile > 1 {
-        // Blocks that gather share only what they widen.
-        if feed == Feed::Gathered && !problem.storage.cache.is_8_bit() {
-            return None;
+        if feed == Feed::Gathered {
+            if !can_share_widening(problem, &tiling) {
+                return None;
+            }
+            registers = SHARING_REGISTERS;
         }
         // Unsorted tiles balance only under stream-K. There a pair saves half of the reads, which the model does not see.
         preference = if problem.is_ragged() && !tiling.split_kv { UNMODELLED } else { 1.0 / UNMODELLED };
@@ -54,6 +69,5 @@ fn variant(problem: &Problem, specs: &Specs, blocks_per_tile: usize) -> Option<V
     let factors = Factors::of(&problem.storage).shared();
     let layout = layout(problem, &tiling, factors);
     let names = ["latent", "attention_sm90_latent"];
-    Configuration { names, tiling, feed, factors, layout, registers: GATHERING_REGISTERS, preference }
-        .variant(problem, specs)
+    Configuration { names, tiling, feed, factors, layout, registers, preference }.variant(problem, specs)
 }
