@@ -34,6 +34,12 @@ pub const CASES: &[AuditCase] = &[
         "attention:h=4,kv=1,q=256,d=128,causal,bf16,cache=e4m3",
         &["q"],
     ),
+    // A server's step, in which only a part of Q fits the registers.
+    case(
+        "attention:h=32,kv=8,q=2000+3x1,k=4x2048,d=128,causal,page=16,bf16,cache=e4m3",
+        "attention:h=4,kv=1,q=192+1,k=2x256,d=128,causal,page=16,bf16,cache=e4m3",
+        &[],
+    ),
     case("attention:h=16,q=16384,d=128,bf16,fp8", "attention:h=4,q=128,k=480,d=128,bf16,fp8", &["q"]),
     case(
         "attention:b=16,h=16,kv=1,q=1,k=4096,d=576,latent=512,page=64,bf16",
@@ -54,6 +60,12 @@ pub const CASES: &[AuditCase] = &[
         &["k"],
     )
     .readers_without_multicast(8),
+    case(
+        "attention:b=16,h=64,kv=1,q=1,k=4096,d=576,latent=512,page=64,bf16,cache=e4m3",
+        "attention:h=64,kv=1,q=1,k=384,d=576,latent=512,page=64,bf16,cache=e4m3",
+        &["k"],
+    )
+    .readers_without_multicast(4),
     case(
         "attention:b=16,h=16,kv=1,q=1,k=8192,selected=2048,d=576,latent=512,page=64,bf16,cache=e4m3",
         "attention:h=16,kv=1,q=1,k=384,selected=384,d=576,latent=512,page=64,bf16,cache=e4m3",

@@ -18,6 +18,8 @@
 //     consumer 0   | QK(j+1)  PV(j) | softmax(j+1)   | QK(j+2)  PV(j+1) | softmax(j+2)     |
 //     consumer 1   | softmax(j)     | QK(j+1)  PV(j) | softmax(j+1)     | QK(j+2)  PV(j+1) |
 //
+// Widening takes much of shared memory's bandwidth, so the consumers then hold as much of Q in registers as they have room for.
+//
 // With `Config::overlap_tiles`, the next work tile's first QK^T goes with the last PV in the same way.
 #include "forward/sm90/gather.cuh"
 #include "forward/sm90/pingpong.cuh"
@@ -26,6 +28,7 @@
 #include "forward/sm90/widen.cuh"
 
 static_assert(!Config::overlap_tiles || (Config::query_stages == 2 && !Config::output_in_queries && !Config::has_masks && !Config::split_kv));
+static_assert(!Config::overlap_tiles || Config::held_query_steps == 0);
 
 constexpr int masking_warps = Config::stages_mask ? consumers : 0;
 
@@ -75,6 +78,7 @@ class Consumer {
     QueryRows rows;
     StagedMask mask;
     PingPong ping_pong;
+    HeldQueries<Config::held_query_steps> held_queries;
     Weights weights;
     // Whether the tile has a step after the one that `weights` belong to. Its K has then arrived.
     bool has_next_step;
@@ -96,6 +100,8 @@ class Consumer {
         pin(weights);
     }
 
+    INLINE void start_own_scores(Scores& scores) { start_scores(scores, shared, ping_pong.consumer, held_queries); }
+
     INLINE void start_own_output(Output& out) {
         shared.values.wait_full();
         start_output(out, shared.values.stage(), in_registers(weights));
@@ -110,9 +116,10 @@ class Consumer {
     // Computes the weights of the tile's first step, if it has one.
     INLINE bool start_tile() {
         shared.queries.wait_full();
+        held_queries.load(shared.queries.stage(), warp);
         if (!rows.await_next_keys(params, shared)) return false;
         Scores scores;
-        start_scores(scores, shared, ping_pong.consumer);
+        start_own_scores(scores);
         wgmma_wait<0>();
         scores_to_weights(scores);
         clear_past_end(params.work, *rows.tile, rows.keys.first_key(), shared.value_clearer());
@@ -128,7 +135,7 @@ class Consumer {
         while (has_next_step) {
             ping_pong.wait();
             if constexpr (Config::overlap_softmax) {
-                start_scores(scores, shared, ping_pong.consumer);
+                start_own_scores(scores);
                 start_own_output(out);  // Already fenced.
                 ping_pong.pass();
                 wgmma_wait<1>();
@@ -141,7 +148,7 @@ class Consumer {
                 // The weights and the scores are never live together, which leaves registers for a wider tile.
                 start_own_output(out);
                 finish_output(out);
-                start_scores(scores, shared, ping_pong.consumer);  // Already fenced.
+                start_own_scores(scores);  // Already fenced.
                 ping_pong.pass();
                 wgmma_wait<0>();
                 scores_to_weights(scores);
@@ -165,7 +172,7 @@ class Consumer {
     // Finishes the tile's last PV. Meanwhile it calls `finish_softmax`, and computes the first weights of `next`.
     template <class FinishSoftmax>
     INLINE void overlap_with(const Tile& next, Scores& scores, Output& out, FinishSoftmax finish_softmax) {
-        start_scores(scores, shared, ping_pong.consumer);
+        start_own_scores(scores);
         start_own_output(out);  // Already fenced.
         ping_pong.pass();
         finish_softmax();
@@ -186,14 +193,15 @@ class Consumer {
     INLINE bool finish_tile(bool has_steps) {
         const Tile& tile = *rows.tile;
         Scores scores;
-        Output out = {};
+        Output out;
+        if (!Config::single_pass) out = {};
         float lse[2], normalisers[2];
         const auto finish_softmax = [&]() INLINE {
             rows.finish(params, lse);
             rows.softmax.copy_corrections(normalisers);
         };
         const Tile* next = nullptr;
-        if (has_steps) run_main_loop(scores, out);
+        if (has_steps && !Config::single_pass) run_main_loop(scores, out);
         if (!Config::output_in_queries) shared.queries.release();
         if (has_steps) {
             clear_before_first(params.work, tile, rows.keys.last_first_key(), shared.value_clearer());
@@ -212,6 +220,7 @@ class Consumer {
             }
             out.scale_rows(normalisers);
         } else {
+            out = {};
             finish_softmax();
         }
         if (shared.tile_is_spoiled()) spoil_rows(out, lse);

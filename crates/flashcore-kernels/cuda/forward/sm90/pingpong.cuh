@@ -31,9 +31,10 @@ struct PingPong {
 INLINE inline bool has_rows(const Tile& tile, int consumer) { return PingPong::rows_of(tile) > consumer_rows * consumer; }
 
 // Starts S = QK^T for a consumer's rows, on the stages that it is at.
-INLINE inline void start_scores(Scores& scores, const Pipelines& pipelines, int consumer) {
+template <int HeldSteps = 0>
+INLINE inline void start_scores(Scores& scores, const Pipelines& pipelines, int consumer, const HeldQueries<HeldSteps>& held = {}) {
     const u32 queries = pipelines.queries.stage() + consumer * consumer_rows * 128;
-    issue_scores(scores, queries, pipelines.keys.stage(), 0, chunks_of<KeyFactor>(Config::head_dim));
+    issue_scores(scores, queries, pipelines.keys.stage(), 0, chunks_of<KeyFactor>(Config::head_dim), held);
     wgmma_commit();
 }
 

@@ -95,6 +95,7 @@ struct Pipelines {
     INLINE const Tile* await_tile(PipelineState<Config::handover_stages> at) const {
         tiles.barriers.wait_full(at);
         const Tile* tile = &tiles.data<Handover>(at)->tile;
+        __builtin_assume(tile != nullptr);
         return uniform(tile->sequence.index) < 0 ? nullptr : tile;
     }
 

@@ -48,6 +48,9 @@ INLINE inline void widen_stage(Loaded& loaded, Widened& widened, int warp) {
 
 template <class Loaded> INLINE inline void widen_tiles(const Work& work, Pipelines& pipelines, Loaded& loaded, int warp) {
     const auto widen_keys = [&](const auto&...) INLINE { widen_stage<KeyFactor, Config::head_dim>(loaded, pipelines.keys, warp); };
-    const auto widen_values = [&](const auto&...) INLINE { widen_stage<ValueFactor, Config::value_columns>(loaded, pipelines.values, warp); };
+    // The groups of rows do not divide evenly, so the warps take V's in the other order.
+    const auto widen_values = [&](const auto&...) INLINE {
+        widen_stage<ValueFactor, Config::value_columns>(loaded, pipelines.values, widening_warps - 1 - warp);
+    };
     pipelines.follow_tiles([&](const Tile& tile) INLINE { in_load_order(work, tile, [] {}, widen_keys, widen_values); });
 }

@@ -6,7 +6,7 @@ use flashcore_runtime::{Rank, Scope};
 use super::cost::{MULTIPLY_ADDS_PER_CYCLE, UNMODELLED, WITHOUT_OVERLAP, WITHOUT_STAGED_MASK, step_cycles};
 use super::feed::Feed;
 use super::resources::{Demand, MAX_HEAD_DIM, Resources};
-use super::tunings::{DEFAULT, Shape, THREE_STAGES, TUNINGS, Tuning};
+use super::tunings::{CONSUMER_ROWS, DEFAULT, K_STEP, Shape, THREE_STAGES, TUNINGS, Tuning};
 use crate::forward::gpu::cost::{LARGE_SIZES, StepCycles, cycles};
 use crate::forward::gpu::factors::Factors;
 use crate::forward::gpu::params::Params;
@@ -19,6 +19,10 @@ const OFF_THE_MENU: f64 = 2.0;
 
 /// A step of a generation: the sizes that the small tile is chosen for.
 const DECODING_SIZES: Sizes = Sizes { query_rows: 1, max_queries: 1, ..LARGE_SIZES };
+
+/// Shared memory serves 128 bytes a cycle. FlashAttention-3's 128×80 step at D=256 takes 95% of that, and none of its others
+/// takes more.
+const SHARED_BYTES_PER_CYCLE: f64 = 0.95 * 128.0;
 
 const SHORT_PROMPT: Shape = Shape { consumers: 1, keys: 128 };
 
@@ -118,11 +122,25 @@ impl<'a> Configuration<'a> {
         tuning.overlap_tiles && tuning.overlap_softmax && has_room && is_plain
     }
 
+    /// The cycles of a step's products. Consumers that take turns keep the tensor cores at work all the time, so with few keys
+    /// they are bound by the operands that pass through shared memory.
+    fn product_cycles(&self) -> f64 {
+        let Demand { problem, shape, tiling, .. } = self.demand;
+        let head_columns = problem.storage.head_dim.next_multiple_of(K_STEP);
+        let step_values = tiling.keys * (head_columns + tiling.value_columns);
+        let multiplying = (tiling.rows * step_values) as f64 / MULTIPLY_ADDS_PER_CYCLE;
+        if shape.consumers == 1 {
+            return multiplying;
+        }
+        // K and V are written once, and each consumer reads them and its own Q.
+        let query_values = CONSUMER_ROWS * (head_columns - K_STEP * self.resources.held_query_steps);
+        let moved_values = step_values + shape.consumers * (step_values + query_values);
+        multiplying.max((moved_values * size_of::<u16>()) as f64 / SHARED_BYTES_PER_CYCLE)
+    }
+
     fn cost(&self, specs: &Specs) -> f64 {
         let Demand { problem, shape, tuning, tiling, feed, stages_mask } = &self.demand;
-        let columns = problem.storage.head_dim.next_multiple_of(16) + tiling.value_columns;
-        let products = (tiling.rows * tiling.keys * columns) as f64 / MULTIPLY_ADDS_PER_CYCLE;
-        let computing = step_cycles(tiling, shape.consumers, products);
+        let computing = step_cycles(tiling, shape.consumers, self.product_cycles());
         let fed = |computing| feed.cycles(problem, tiling, Factors::of(&problem.storage), tuning.stages, computing);
         let step = StepCycles { alone: fed(computing.alone), among_others: fed(computing.among_others) };
         let mut cost = cycles(problem, tiling, specs, &step);
@@ -141,7 +159,7 @@ impl<'a> Configuration<'a> {
 
     fn variant(&self, specs: &Specs) -> Variant {
         let Demand { problem, shape, tuning, tiling, feed, stages_mask } = &self.demand;
-        let Resources { threads, loading_warps, registers, buffers, layout, .. } = &self.resources;
+        let Resources { threads, loading_warps, registers, held_query_steps, buffers, layout, .. } = &self.resources;
         let keys_are_reused = problem.sizes.query_rows * problem.group() > tiling.rows;
         let factors = Factors::of(&problem.storage);
         let source = layout.source("attention_sm90", *threads);
@@ -149,6 +167,7 @@ impl<'a> Configuration<'a> {
         let source = feed
             .configure(source, tiling, *loading_warps)
             .set("output_in_queries", buffers.output_in_queries)
+            .set("held_query_steps", held_query_steps)
             .set("stages_mask", stages_mask)
             .set("mask_row_bytes", self.demand.mask_row_bytes())
             .set("single_pass", tuning.single_pass)

@@ -4,7 +4,7 @@ use flashcore_runtime::cuda::Specs;
 
 use super::feed::{Feed, LoadingWarps};
 use super::layout::{ROW_BYTES, SharedLayout, tile_bytes};
-use super::tunings::{CONSUMER_ROWS, Shape, Tuning};
+use super::tunings::{CONSUMER_ROWS, K_STEP, Shape, Tuning};
 use crate::forward::gpu::factors::Factors;
 use crate::problem::{MaskType, Problem};
 use crate::schedule::Tiling;
@@ -21,7 +21,7 @@ const BUSY_PRODUCER_REGISTERS: [usize; 2] = [56, 224];
 pub(super) const GATHERING_REGISTERS: [usize; 2] = [72, 216];
 const THREE_CONSUMER_REGISTERS: [usize; 2] = [32, 160];
 /// A widening warp holds two passes over a row. Beyond this width they need a gathering warp's registers.
-const LIGHTLY_WIDENED_COLUMNS: usize = 192;
+const LIGHTLY_WIDENED_COLUMNS: usize = 128;
 /// Each quarter of an SM has this many registers for each lane, and gives them to its warps in eights.
 const REGISTERS_PER_LANE: usize = 512;
 const MOST_REGISTERS: usize = 255;
@@ -33,6 +33,10 @@ const ELABORATE_REGISTERS: usize = 44;
 const MASK_REGISTERS: usize = 56;
 /// A single pass packs its weights while most of its scores are still live.
 const SINGLE_PASS_REGISTERS: usize = 16;
+/// One k-step of Q as the A operand of `wgmma`.
+const QUERY_STEP_REGISTERS: usize = 4;
+/// What is left free beside those, for an 8-bit cache's scales, ragged lengths and stream-K.
+const SERVING_REGISTERS: usize = 8;
 
 /// The stages of 8-bit values that wait to be widened. With three, both a K and a V are in flight while a third is widened.
 const LEAST_LOADED_STAGES: usize = 2;
@@ -93,6 +97,8 @@ pub(super) struct Resources {
     pub loading_warps: LoadingWarps,
     /// For each of the producer's threads, and each of the consumers'.
     pub registers: [usize; 2],
+    /// The k-steps of Q that a consumer holds in registers.
+    pub held_query_steps: usize,
     pub blocks_per_sm: usize,
     pub buffers: Buffers,
     pub layout: SharedLayout,
@@ -123,7 +129,18 @@ impl Demand<'_> {
             buffers.loaded_stages += 1;
         }
         let loading_warps = self.loading_warps();
-        Some(Resources { threads, loading_warps, registers, blocks_per_sm, buffers, layout: self.layout(buffers) })
+        let held_query_steps = self.held_query_steps(registers[1] - needed);
+        let layout = self.layout(buffers);
+        Some(Resources { threads, loading_warps, registers, held_query_steps, blocks_per_sm, buffers, layout })
+    }
+
+    /// Two consumers that read Q from shared memory at every step leave too little of its bandwidth for widening.
+    fn held_query_steps(&self, spare_registers: usize) -> usize {
+        if !matches!(self.feed, Feed::Widened(_)) || self.shape.consumers == 1 {
+            return 0;
+        }
+        let with_room = spare_registers.saturating_sub(SERVING_REGISTERS) / QUERY_STEP_REGISTERS;
+        with_room.min(self.problem.storage.head_dim.div_ceil(K_STEP))
     }
 
     fn registers(&self) -> Option<[usize; 2]> {

@@ -2,6 +2,8 @@
 
 /// The M of `wgmma`.
 pub(super) const CONSUMER_ROWS: usize = 64;
+/// Its K, for 16-bit factors.
+pub(super) const K_STEP: usize = 16;
 
 #[derive(Clone, Copy, PartialEq)]
 pub(super) struct Shape {
