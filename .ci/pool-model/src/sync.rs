@@ -21,7 +21,7 @@ impl Backoff {
 /// Whether an idle helper lingers for a turn, or goes to sleep at once. The checker runs other threads at each turn, so
 /// a helper that lingers is seldom asleep when a loop comes.
 pub static LINGERS: AtomicBool = AtomicBool::new(false);
-/// A helper looks at the clock once before it lingers, and once in each turn.
+/// A helper looks at the clock once before a turn, and once more to see whether the turn brought a loop.
 const LOOKS_OF_A_TURN: usize = 2;
 
 /// A model must repeat itself, so time passes as it is looked at.

@@ -1,46 +1,62 @@
 //! Threads that help a caller through a loop.
 //!
 //! A rayon pool puts the caller to sleep and wakes it again, which costs more than a small attention, and it allocates.
-//! Here the caller works from the start and never waits for a helper that has not begun.
+//! Here the caller works from the start and never waits for a helper that has not begun. Helpers that are awake join a
+//! loop without a lock, on which dozens of them would queue, and those that are asleep wake each other in a tree.
 
 use std::any::Any;
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::sync::PoisonError;
-use std::sync::atomic::Ordering;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::time::Duration;
 
 use super::sync::{Arc, AtomicUsize, Backoff, Builder, Condvar, Instant, Mutex, MutexGuard};
 
+pub(super) const MAX_THREADS: usize = 1024;
 /// How long an idle helper stays awake: enough to bridge the steps of one run, or runs that follow each other.
 const LINGER: Duration = Duration::from_micros(200);
+/// The most sleepers that one thread wakes. Each costs it a system call.
+const FAN_OUT: usize = 2;
+
+/// The parts of [`Board::news`].
+const SLEEPER: usize = 1;
+const POST: usize = MAX_THREADS;
+
+/// The parts of [`Slot::gate`]: whether a caller has the slot, whether helpers may enter, and how many have.
+const TAKEN: usize = 1;
+const OPEN: usize = 2;
+const VISITOR: usize = 4;
 
 pub(super) struct Pool {
     board: Arc<Board>,
-    helpers: usize,
 }
 
 /// Where callers post their loops.
-#[derive(Default)]
 struct Board {
-    state: Mutex<State>,
+    /// Counts the loops ever posted, and the helpers that sleep. Both are in one word, so that a caller and a helper who
+    /// is falling asleep cannot miss each other.
+    news: AtomicUsize,
+    /// One for each thread. Any more callers would find all cores busy, and so work alone.
+    slots: Vec<Slot>,
+    is_closed: Mutex<bool>,
     wake: Condvar,
-    /// Counts the loops ever posted, for lingering helpers to watch without the lock.
-    posted: AtomicUsize,
 }
 
+/// It has two cache lines to itself, since processors fetch those in pairs.
 #[derive(Default)]
-struct State {
-    /// Each is removed, and its helpers are waited for, before it goes out of scope.
-    loops: Vec<&'static Loop<'static>>,
-    sleepers: usize,
-    closed: bool,
+#[repr(align(128))]
+struct Slot {
+    gate: AtomicUsize,
+    /// That of a [`Loop`], which outlives every visitor who found the gate open.
+    address: AtomicUsize,
 }
 
+/// It is aligned as a [`Slot`] is, so that claiming an index evicts nothing else of the caller's stack.
+#[repr(align(128))]
 struct Loop<'a> {
     task: &'a (dyn Fn(usize) + Sync),
     count: usize,
     next: AtomicUsize,
-    helpers: AtomicUsize,
     panic: Mutex<Option<Box<dyn Any + Send>>>,
 }
 
@@ -50,7 +66,7 @@ fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
 
 impl Loop<'_> {
     fn work(&self) {
-        let claim = || Some(self.next.fetch_add(1, Ordering::Relaxed)).filter(|&index| index < self.count);
+        let claim = || Some(self.next.fetch_add(1, Relaxed)).filter(|&index| index < self.count);
         if let Err(panic) = catch_unwind(AssertUnwindSafe(|| std::iter::from_fn(claim).for_each(self.task))) {
             *lock(&self.panic) = Some(panic);
         }
@@ -58,11 +74,12 @@ impl Loop<'_> {
 }
 
 impl Pool {
-    /// A pool in which `threads` work, the caller among them.
+    /// A pool in which 1 to [`MAX_THREADS`] work, the caller among them.
     pub fn new(threads: usize) -> std::io::Result<Self> {
-        let pool = Self { board: Arc::default(), helpers: threads - 1 };
-        lock(&pool.board.state).loops.reserve(threads);
-        for _ in 0..pool.helpers {
+        let slots = (0..threads).map(|_| Slot::default()).collect();
+        let board = Board { news: 0.into(), slots, is_closed: false.into(), wake: Condvar::new() };
+        let pool = Self { board: Arc::new(board) };
+        for _ in 1..threads {
             let board = pool.board.clone();
             Builder::new().name("flashcore".into()).spawn(move || board.help())?;
         }
@@ -70,31 +87,27 @@ impl Pool {
     }
 
     pub fn threads(&self) -> usize {
-        self.helpers + 1
+        self.board.slots.len()
     }
 
     pub fn for_each(&self, count: usize, task: &(dyn Fn(usize) + Sync)) {
-        if self.helpers == 0 || count <= 1 {
+        let is_shared = self.threads() > 1 && count > 1;
+        let Some(slot) = is_shared.then(|| self.board.take_slot()).flatten() else {
             return (0..count).for_each(task);
-        }
-        let own = Loop { task, count, next: 0.into(), helpers: 0.into(), panic: None.into() };
-        let mut state = lock(&self.board.state);
-        // SAFETY: only the lifetimes change. Nothing below unwinds before the last helper has let go of it.
-        state.loops.push(unsafe { std::mem::transmute::<&Loop, &'static Loop<'static>>(&own) });
-        let sleepers = state.sleepers;
-        drop(state);
-        self.board.posted.fetch_add(1, Ordering::Relaxed);
-        if count <= sleepers {
-            (1..count).for_each(|_| self.board.wake.notify_one());
-        } else if sleepers > 0 {
-            self.board.wake.notify_all();
-        }
+        };
+        // Nothing below unwinds before the last visitor has left.
+        let own = Loop { task, count, next: 0.into(), panic: None.into() };
+        slot.address.store((&raw const own).expose_provenance(), Relaxed);
+        slot.gate.fetch_or(OPEN, Release);
+        let sleepers = self.board.news.fetch_add(POST, Release) % POST;
+        self.board.wake_up(sleepers.min(count - 1));
         own.work();
-        lock(&self.board.state).loops.retain(|&posted| !std::ptr::addr_eq(posted, &own));
+        slot.gate.fetch_and(!OPEN, Relaxed);
         let mut backoff = Backoff::default();
-        while own.helpers.load(Ordering::Acquire) > 0 {
+        while slot.gate.load(Acquire) >= VISITOR {
             backoff.pause();
         }
+        slot.gate.fetch_and(!TAKEN, Release);
         if let Some(panic) = lock(&own.panic).take() {
             resume_unwind(panic);
         }
@@ -103,36 +116,74 @@ impl Pool {
 
 impl Drop for Pool {
     fn drop(&mut self) {
-        lock(&self.board.state).closed = true;
+        *lock(&self.board.is_closed) = true;
         self.board.wake.notify_all();
     }
 }
 
 impl Board {
-    fn help(&self) {
-        let mut idle_since = Instant::now();
-        loop {
-            let (seen, mut state) = (self.posted.load(Ordering::Relaxed), lock(&self.state));
-            if let Some(&open) = state.loops.iter().find(|open| open.next.load(Ordering::Relaxed) < open.count) {
-                open.helpers.fetch_add(1, Ordering::Relaxed);
-                drop(state);
-                open.work();
-                open.helpers.fetch_sub(1, Ordering::Release);
-                idle_since = Instant::now();
-            } else if state.closed {
-                return;
-            } else if idle_since.elapsed() < LINGER {
-                drop(state);
-                let mut backoff = Backoff::default();
-                while self.posted.load(Ordering::Relaxed) == seen && idle_since.elapsed() < LINGER {
-                    backoff.pause();
-                }
-            } else {
-                state.sleepers += 1;
-                self.wake.wait(state).unwrap_or_else(PoisonError::into_inner).sleepers -= 1;
-                idle_since = Instant::now();
+    fn take_slot(&self) -> Option<&Slot> {
+        self.slots.iter().find(|slot| slot.gate.fetch_or(TAKEN, Acquire) & TAKEN == 0)
+    }
+
+    /// Wakes the first few of `wanted` sleepers, who wake the next when they join a loop.
+    fn wake_up(&self, wanted: usize) {
+        if wanted > 0 {
+            // A helper holds the lock from counting itself a sleeper until it waits.
+            drop(lock(&self.is_closed));
+            for _ in 0..wanted.min(FAN_OUT) {
+                self.wake.notify_one();
             }
         }
+    }
+
+    fn help(&self) {
+        loop {
+            let posts = self.news.load(Acquire) / POST;
+            for slot in &self.slots {
+                self.visit(slot);
+            }
+            if !self.wait_for_more_than(posts) {
+                return;
+            }
+        }
+    }
+
+    fn visit(&self, slot: &Slot) {
+        if slot.gate.load(Relaxed) & OPEN == 0 {
+            return;
+        }
+        if slot.gate.fetch_add(VISITOR, Acquire) & OPEN != 0 {
+            // SAFETY: the gate was open when this visitor was counted, so the loop's caller waits for it to leave.
+            let open = unsafe { &*std::ptr::with_exposed_provenance::<Loop>(slot.address.load(Relaxed)) };
+            let sleepers = self.news.load(Relaxed) % POST;
+            if sleepers > 0 {
+                self.wake_up(sleepers.min(open.count.saturating_sub(open.next.load(Relaxed) + 1)));
+            }
+            open.work();
+        }
+        slot.gate.fetch_sub(VISITOR, Release);
+    }
+
+    /// Returns false if the pool is closed. It may return early.
+    fn wait_for_more_than(&self, posts: usize) -> bool {
+        let idle_since = Instant::now();
+        let mut backoff = Backoff::default();
+        while idle_since.elapsed() < LINGER {
+            if self.news.load(Relaxed) / POST != posts {
+                return true;
+            }
+            backoff.pause();
+        }
+        let is_closed = lock(&self.is_closed);
+        if *is_closed {
+            return false;
+        }
+        if self.news.fetch_add(SLEEPER, Relaxed) / POST == posts {
+            drop(self.wake.wait(is_closed));
+        }
+        self.news.fetch_sub(SLEEPER, Relaxed);
+        true
     }
 }
 
@@ -142,28 +193,30 @@ mod tests {
 
     #[test]
     fn callers_share_a_pool_and_each_index_is_taken_once() {
-        let pool = Pool::new(4).unwrap();
+        const THREADS: usize = 4;
+        let pool = Pool::new(THREADS).unwrap();
         let call = || {
             for count in (0..40).cycle().take(2000) {
                 let visits = Vec::from_iter((0..count).map(|_| AtomicUsize::new(0)));
-                pool.for_each(count, &|index| _ = visits[index].fetch_add(1, Ordering::Relaxed));
+                pool.for_each(count, &|index| _ = visits[index].fetch_add(1, Relaxed));
                 assert!(visits.into_iter().all(|visits| visits.into_inner() == 1));
             }
         };
-        std::thread::scope(|scope| (0..3).for_each(|_| _ = scope.spawn(call)));
+        std::thread::scope(|scope| (0..THREADS + 2).for_each(|_| _ = scope.spawn(call)));
     }
 
     #[test]
     fn sleeping_helpers_wake_and_their_panic_reaches_the_caller() {
-        let (pool, all_here) = (Pool::new(3).unwrap(), std::sync::Barrier::new(3));
+        const THREADS: usize = 64;
+        let (pool, all_here) = (Pool::new(THREADS).unwrap(), std::sync::Barrier::new(THREADS));
         let caller = std::thread::current().id();
         for _ in 0..2 {
-            std::thread::sleep(10 * LINGER);
+            std::thread::sleep(100 * LINGER);
             let task = |_| {
                 all_here.wait();
                 assert_eq!(std::thread::current().id(), caller);
             };
-            assert!(catch_unwind(AssertUnwindSafe(|| pool.for_each(3, &task))).is_err());
+            assert!(catch_unwind(AssertUnwindSafe(|| pool.for_each(THREADS, &task))).is_err());
         }
     }
 }
