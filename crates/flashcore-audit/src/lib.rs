@@ -14,4 +14,5 @@ pub mod roles;
 pub mod sass;
 pub mod schedules;
 pub mod sweep;
+pub mod threads;
 pub mod yardsticks;

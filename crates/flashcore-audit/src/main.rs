@@ -9,7 +9,7 @@ use flashcore_audit::compiler::Compiler;
 use flashcore_audit::finding::Finding;
 use flashcore_audit::kernels::{Configurations, EmulatedGpu, Rules, Subject};
 use flashcore_audit::sweep::{self, Compiled};
-use flashcore_audit::{schedules, yardsticks};
+use flashcore_audit::{schedules, threads, yardsticks};
 use flashcore_bench::report::table::table;
 use flashcore_runtime::compile::Target;
 use indicatif::ProgressIterator;
@@ -45,6 +45,9 @@ struct Arguments {
     /// Instead, count each SM's work over a sweep of shapes on an H100
     #[arg(long, conflicts_with = "all")]
     schedules: bool,
+    /// Instead, count the instructions that each of 64 threads of a CPU would run. It needs Valgrind
+    #[arg(long, conflicts_with_all = ["all", "kernel", "case", "schedules", "sweep", "miscompiles"])]
+    threads: bool,
     /// Instead, look for the portable kernel and for spills over every type, head size, feature and pass
     #[arg(long, conflicts_with_all = ["schedules", "miscompiles"])]
     sweep: bool,
@@ -137,6 +140,9 @@ fn audit_kernels(arguments: &Arguments, gpus: &[EmulatedGpu], compiler: &Compile
 
 fn main() -> Result<()> {
     let arguments = Arguments::parse();
+    if arguments.threads {
+        return threads::audit(&arguments.filter);
+    }
     let empty_cache = arguments.compile_times.then(tempfile::tempdir).transpose()?;
     let mut compiler = Compiler::default();
     if let Some(folder) = &empty_cache {

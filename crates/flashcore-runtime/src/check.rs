@@ -1,8 +1,9 @@
 //! Checks that every operation makes on its arguments.
 
+use crate::cpu::Cpu;
 use crate::cuda::note_use;
 pub use crate::error::{invalid, try_with_capacity, try_zeroed};
-use crate::{DType, Device, Mistake, Result, View};
+use crate::{Backend, DType, Device, Mistake, Result, View};
 
 /// The shape of `view`, which must have the `N` axes that `axes` names.
 #[inline]
@@ -42,6 +43,14 @@ pub fn expect_device(name: &'static str, view: &View, device: &Device) -> Result
         note_use(owner);
     }
     Ok(())
+}
+
+/// The cores of `device`, for work that only the CPU has a kernel for.
+pub fn expect_cpu(device: &Device) -> Result<&Cpu> {
+    match Backend::of(device) {
+        Backend::Cpu(cpu) => Ok(cpu),
+        Backend::Cuda(_) => Err(invalid(Mistake::Device, "device", "the CPU", device)),
+    }
 }
 
 /// `values` as the last of four, after copies of `fill`.

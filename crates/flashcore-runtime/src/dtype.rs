@@ -35,6 +35,7 @@ pub enum DType {
 
 impl DType {
     /// The size of an element in bytes.
+    #[inline]
     pub const fn size(self) -> usize {
         match self {
             Self::F16 | Self::BF16 => 2,

@@ -157,6 +157,11 @@ pub fn prefetch_near(_line: *const u8) {
     unsafe {
         std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T0 }>(_line.cast());
     }
+    // SAFETY: as above.
+    #[cfg(all(target_arch = "aarch64", not(miri)))]
+    unsafe {
+        std::arch::asm!("prfm pldl1keep, [{}]", in(reg) _line.addr(), options(nomem, nostack, preserves_flags));
+    }
 }
 
 /// Asks for the line to be brought as near as L2. Intel's cores can wait for many more lines there than in L1.

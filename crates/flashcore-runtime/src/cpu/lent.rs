@@ -10,12 +10,17 @@ use std::sync::{Mutex, PoisonError};
 /// Calls `work` on up to this many threads, and returns when all those calls have. `work` never unwinds.
 pub type Broadcast = fn(threads: usize, work: &(dyn Fn() + Sync));
 
+/// The next index. It has its cache lines to itself, since all threads read the caller's stack beside it.
+#[derive(Default)]
+#[repr(align(128))]
+struct Counter(AtomicUsize);
+
 /// Calls `task` with each index below `count`.
 pub(super) fn for_each(broadcast: Broadcast, threads: usize, count: usize, task: &(dyn Fn(usize) + Sync)) {
-    let next = AtomicUsize::new(0);
+    let next = Counter::default();
     let take_tasks = || {
         loop {
-            let index = next.fetch_add(1, Ordering::Relaxed);
+            let index = next.0.fetch_add(1, Ordering::Relaxed);
             if index >= count {
                 break;
             }

@@ -11,6 +11,8 @@ mod microkernel;
 mod packing;
 mod peak;
 mod pool;
+mod rows;
+mod runs;
 mod scratch;
 mod shares;
 mod stored;
@@ -30,6 +32,7 @@ pub use microkernel::{Bf16Dot, Bf16Fma, F32Fma, MicroPanels, Microkernel, PANEL_
 pub use packing::{Packing, pair_exact, pair_neighbours, pair_up};
 pub use peak::fma_rate;
 pub use pulp::{Scalar, Simd, WithSimd};
+pub use rows::HostRow;
 pub use scratch::{Arena, Scratch};
 pub use stored::{Stored, load_first};
 pub use transpose::{Square, columns_of_square, transpose};
@@ -37,18 +40,26 @@ pub use vector::{MAX_LANES, mul_add, nonzero_bits, outlined, shuffle, sum_each};
 #[cfg(target_arch = "x86_64")]
 pub use vector::{is_avx2, is_avx512};
 
-use self::pool::Pool;
+use self::pool::{MAX_THREADS, Pool};
 use crate::check::invalid;
 use crate::{Backend, Device, Mistake, Result};
 
-const MAX_THREADS: usize = 1024;
+/// Calls `task` with each index below `count`, on the calling thread.
+pub type Recorder = fn(count: usize, task: &dyn Fn(usize));
+
+/// What runs a CPU's loops in place of its pool.
+#[derive(Clone, Copy)]
+enum Host {
+    Framework(Broadcast),
+    Recorder(Recorder),
+}
 
 /// The host's cores.
 #[derive(Clone)]
 pub struct Cpu {
     pool: Arc<Pool>,
     /// A host's threads and their number, which then work in place of the pool.
-    lent: Option<(Broadcast, usize)>,
+    lent: Option<(Host, usize)>,
     /// How many of the best instruction sets it leaves unused.
     unused_isas: usize,
 }
@@ -74,7 +85,13 @@ impl Cpu {
     }
 
     pub(crate) fn on_lent_threads(threads: usize, broadcast: Broadcast) -> Result<Self> {
-        Ok(Self { lent: Some((broadcast, threads.clamp(1, MAX_THREADS))), ..Self::with_threads(1)? })
+        Ok(Self { lent: Some((Host::Framework(broadcast), threads.clamp(1, MAX_THREADS))), ..Self::with_threads(1)? })
+    }
+
+    /// A device that cuts its work for this many threads and gives each loop to `recorder`, to count what they would do.
+    pub fn recorded(&self, threads: usize, recorder: Recorder) -> Result<Device> {
+        let lent = Some((Host::Recorder(recorder), threads.clamp(1, MAX_THREADS)));
+        Ok(Device(Backend::Cpu(Self { lent, unused_isas: self.unused_isas, ..Self::with_threads(1)? })))
     }
 
     pub(crate) fn shares_threads_with(&self, other: &Self) -> bool {
@@ -119,7 +136,8 @@ impl Cpu {
     /// Calls `task` with each index below `count`. Threads take indices in order, so put long tasks first.
     pub fn for_each(&self, count: usize, task: impl Fn(usize) + Sync) {
         match self.lent {
-            Some((broadcast, threads)) => lent::for_each(broadcast, threads, count, &task),
+            Some((Host::Framework(broadcast), threads)) => lent::for_each(broadcast, threads, count, &task),
+            Some((Host::Recorder(recorder), _)) => recorder(count, &task),
             None => self.pool.for_each(count, &task),
         }
     }
