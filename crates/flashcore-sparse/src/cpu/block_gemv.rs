@@ -24,11 +24,11 @@ const FETCH_LEAD: usize = 4096;
 /// A sparse factor whose blocks lie in memory row by row, and in the order of their steps.
 #[derive(Clone, Copy)]
 pub(super) struct ContiguousBlocks<'a> {
-    work: &'a Work<'a>,
-    first: *const u8,
-    block_bytes: usize,
+    pub work: &'a Work<'a>,
+    pub first: *const u8,
+    pub block_bytes: usize,
     starts: &'a [u32],
-    places: &'a [u32],
+    pub places: &'a [u32],
 }
 
 impl<'a> ContiguousBlocks<'a> {
@@ -44,7 +44,8 @@ impl<'a> ContiguousBlocks<'a> {
         let first = left.as_ptr().cast::<u8>().wrapping_add(offset(left, [batch, 0, 0, 0]) * size);
         let blocks =
             Self { work, first, block_bytes: block_stride * size, starts: work.schedule.starts()?, places: places? };
-        (has_adjacent_terms && has_no_gaps && is_in_order).then_some(blocks)
+        let is_plain = !product.sides[1].blocked && work.weights[0].is_none();
+        (has_adjacent_terms && has_no_gaps && is_in_order && is_plain).then_some(blocks)
     }
 }
 

@@ -1,5 +1,7 @@
 //! Lists the CPU's kernels.
 
+use std::sync::atomic::{AtomicBool, Ordering};
+
 use flashcore_runtime::cpu::{Cpu, Packing};
 use flashcore_runtime::{Candidate, Kernel, PORTABLE, Rank, Result, Run, Scope, Tier};
 
@@ -90,17 +92,19 @@ struct CpuKernel {
 impl Kernel<Problem> for CpuKernel {
     unsafe fn run(&self, run: &Run, _: &Call, operands: &Operands) -> Result<()> {
         let operands = operands.oriented(self.swapped)?;
+        let threads = Threads(Some(run.cpu()));
         let work = Work {
             operands,
             schedule: &self.schedule,
             gated: None,
             weights: [Weights::of(&operands), None],
             gather: None,
+            streams_output: threads.streams_output(&operands),
         };
         // SAFETY: this kernel's device is the host, and the schedule was made from the operands' patterns.
         unsafe {
             if operands.product.groups.is_none() {
-                return multiply(self.settings, &work, Threads(Some(run.cpu())));
+                return multiply(self.settings, &work, threads);
             }
             grouped::for_each_part(&operands, run.cpu(), |part| {
                 multiply(self.settings.map(|settings| cheapest_for(settings, part)), part, Threads(None))
@@ -121,7 +125,7 @@ fn cheapest_for(settings: Settings, part: &Work) -> Settings {
 ///
 /// # Safety
 /// The operands are host memory.
-unsafe fn suited_to_operands(mut settings: Settings, work: &Work) -> Option<Settings> {
+unsafe fn suited_to_operands(mut settings: Settings, work: &Work, threads: Threads) -> Option<Settings> {
     let Some(first) = &work.weights[0] else {
         if matches!(settings.method, Method::Gemv(_)) && work.operands.factors[0].strides()[3] != 1 {
             settings.method = Method::Gemv(Packing::F32);
@@ -137,20 +141,40 @@ unsafe fn suited_to_operands(mut settings: Settings, work: &Work) -> Option<Sett
     {
         return Some(settings);
     }
-    let &[batches, planes, _, columns] = first.scales.blocks.shape() else { unreachable!("scales have four axes") };
     let products = if work.gated.is_some() { 2 } else { 1 };
-    for weights in work.weights[..products].iter().flatten() {
-        for batch in 0..batches {
-            let scales = BlockScales::new(weights, batch);
-            let last_row = weights.first_row + product.sides[0].extent - 1;
-            let rows = scales.index_of(0, weights.first_row)..scales.index_of(0, last_row) + 1;
-            // SAFETY: the caller's promise, and these are the scales of the work's rows.
-            if (0..planes).any(|plane| unsafe { scales.may_overflow(plane, rows.clone(), columns) }) {
-                return None;
+    let mut all = work.weights[..products].iter().flatten();
+    // SAFETY: the caller's promise, and the weights have the work's rows.
+    (!all.any(|weights| unsafe { may_overflow(weights, product.sides[0].extent, threads) })).then_some(settings)
+}
+
+/// Whether any weight in the first `rows` may be too large for f32.
+///
+/// # Safety
+/// The weights are host memory, and have these rows.
+unsafe fn may_overflow(weights: &Weights, rows: usize, threads: Threads) -> bool {
+    let &[batches, planes, _, columns] = weights.scales.blocks.shape() else { unreachable!("scales have four axes") };
+    let [first_row, last_row] =
+        [0, rows - 1].map(|row| BlockScales::new(weights, 0).index_of(0, weights.first_row + row));
+    let rows = last_row + 1 - first_row;
+    // The rows of scales of all planes, one after another.
+    let lines = batches * planes * rows;
+    let tasks = threads.tasks_for(lines * columns.div_ceil(8));
+    let found = AtomicBool::new(false);
+    threads.for_each(tasks, |task| {
+        let [mut line, end] = [task, task + 1].map(|task| lines * task / tasks);
+        while line < end {
+            let [plane, row] = [line / rows, first_row + line % rows];
+            let count = (last_row + 1 - row).min(end - line);
+            // SAFETY: the caller's promise, and these are the scales of its rows.
+            if unsafe {
+                BlockScales::new(weights, plane / planes).may_overflow(plane % planes, row..row + count, columns)
+            } {
+                found.store(true, Ordering::Relaxed);
             }
+            line += count;
         }
-    }
-    Some(settings)
+    });
+    found.into_inner()
 }
 
 /// # Safety
@@ -161,7 +185,7 @@ unsafe fn multiply(settings: Option<Settings>, work: &Work, threads: Threads) ->
     }
     // SAFETY: the caller's promise.
     unsafe {
-        match settings.and_then(|settings| suited_to_operands(settings, work)) {
+        match settings.and_then(|settings| suited_to_operands(settings, work, threads)) {
             Some(settings) if settings.method == Method::Csr => csr::multiply(settings, work, threads),
             Some(settings) => blocked::multiply(settings, work, threads),
             None => {

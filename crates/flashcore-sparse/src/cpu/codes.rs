@@ -68,6 +68,10 @@ pub(super) fn chunk_terms<C: Code>(packing: Packing, lanes: usize) -> usize {
 pub(super) unsafe fn padded<S: Simd>(first: *const u8, bytes: usize) -> S::f32s {
     // SAFETY: the caller's promise.
     unsafe {
+        #[cfg(target_arch = "x86_64")]
+        if is_avx512::<S>() {
+            return bytemuck::cast(_mm512_maskz_loadu_epi8(_bzhi_u64(u64::MAX, bytes as u32), first.cast()));
+        }
         if bytes.is_multiple_of(size_of::<f32>()) {
             return load_first::<S, f32>(first.cast(), bytes / size_of::<f32>());
         }

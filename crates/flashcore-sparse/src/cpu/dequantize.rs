@@ -4,9 +4,9 @@ use flashcore_runtime::cpu::{
     CACHE_LINE, MAX_LANES, Packing, Simd, Stored, WithSimd, pair_exact, pair_neighbours, prefetch, prefetch_near,
 };
 
-use super::codes::{Code, padded, with_code};
+use super::codes::{Code, E4M3, padded, with_code};
 use super::lhs::LhsPanel;
-use super::scales::BlockScales;
+use super::scales::{BlockScales, ONE_SCALE};
 use crate::quantization::Codes;
 
 /// How many lines of the panel ahead their codes and scales are brought from L2 into L1.
@@ -73,11 +73,43 @@ impl WithSimd for Dequantize<'_> {
 
     #[inline(always)]
     fn with_simd<S: Simd>(self, simd: S) {
+        let Self { lhs, scales, .. } = self;
+        let has_one_scale = lhs.origin[0] + lhs.rows <= scales.block[0] && lhs.origin[1] + lhs.terms <= scales.block[1];
+        let is_plain = self.codes == Codes::E4M3 && self.packing == Packing::F32 && self.scaling == Scaling::Weights;
+        if is_plain && has_one_scale && lhs.has_steps_in_packed_order() {
+            return self.whole_steps(simd);
+        }
         with_code!(self.codes, C => self.all::<S, C>(simd));
     }
 }
 
 impl Dequantize<'_> {
+    /// Widens each step as one line, so that small blocks fill vectors. Each is E4M3 in packed order, with one scale.
+    #[inline(always)]
+    fn whole_steps<S: Simd>(self, simd: S) {
+        let Self { lhs, scales, buffer, .. } = self;
+        let values = lhs.rows * lhs.terms;
+        let whole = values / S::F32_LANES * S::F32_LANES;
+        assert!(lhs.steps * values + MAX_LANES <= buffer.len());
+        for step in 0..lhs.steps {
+            lhs.prefetch_listed(step);
+            let codes = lhs.corner(step);
+            // SAFETY: the type's invariant, and the assertion.
+            unsafe {
+                let scale = simd.splat_f32s(scales.read(scales.address(lhs.blocks.get(step), [0, 0])));
+                let into = buffer.as_mut_ptr().add(step * values);
+                for at in (0..values / S::F32_LANES).map(|vector| vector * S::F32_LANES) {
+                    f32::store(simd, into.add(at), simd.mul_f32s(E4M3::load(simd, codes.add(at)), scale));
+                }
+                if whole < values {
+                    let rest = padded::<S>(codes.add(whole), values - whole);
+                    let rest = E4M3::load(simd, std::ptr::from_ref(&rest).cast());
+                    f32::store(simd, into.add(whole), simd.mul_f32s(rest, scale));
+                }
+            }
+        }
+    }
+
     #[inline(always)]
     fn all<S: Simd, C: Code>(self, simd: S) {
         let Self { lhs, scales, scaling, packing, buffer, .. } = self;
@@ -86,14 +118,11 @@ impl Dequantize<'_> {
         let size = [lhs.rows, lhs.terms];
         let strides = [lhs.row_bytes, lhs.term_bytes];
         let [origin, length] = [lhs.origin[axis], size[axis]];
-        let block = scales.block[axis];
         let mut scale_shift = None;
         if strides[axis] == 1 && (origin * C::BITS).is_multiple_of(8) {
-            if origin + length <= block || scaling == Scaling::Sums {
-                scale_shift = Some(usize::BITS - 1);
-            } else if block.is_power_of_two() && (block | origin).is_multiple_of(S::F32_LANES) {
-                scale_shift = Some(block.trailing_zeros());
-            }
+            let has_scales = scaling == Scaling::Weights;
+            scale_shift =
+                if has_scales { scales.vector_shift(axis, origin, length, S::F32_LANES) } else { Some(ONE_SCALE) };
         }
         let lines = Lines { axis, origin, length, stride: strides[axis], scale_shift, scales: *scales, scaling };
 

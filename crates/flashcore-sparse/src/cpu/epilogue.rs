@@ -2,9 +2,10 @@
 
 use std::f32::consts::LOG2_E;
 
-use flashcore_runtime::View;
 use flashcore_runtime::cpu::{Arena, HostArray, Simd, WithSimd, exp2, mul_add, transpose};
+use flashcore_runtime::{View, with_stored};
 
+use super::store::LineWriter;
 use super::work::{Work, runs};
 use crate::call::Operands;
 use crate::definition::offset;
@@ -15,12 +16,13 @@ const LINE: usize = 320;
 /// The lines that are transposed at once, for an output that runs across the sums.
 const TURNED: usize = 8;
 
-/// The working memory of a [`Store`].
+/// The working memory of a [`Store`]. The output is complete only when this has been dropped.
 pub(super) struct Buffers<'a> {
     turned: [&'a mut [f32]; 2],
     values: &'a mut [f32],
     gated: &'a mut [f32],
     addend: &'a mut [f32],
+    writer: LineWriter,
 }
 
 impl<'a> Buffers<'a> {
@@ -31,7 +33,7 @@ impl<'a> Buffers<'a> {
         let values = arena.take(LINE);
         // Whole vectors of it are activated, and stale values could be slow to work on.
         values.fill(0.0);
-        Self { turned, values, gated: arena.take(LINE), addend: arena.take(LINE) }
+        Self { turned, values, gated: arena.take(LINE), addend: arena.take(LINE), writer: LineWriter::default() }
     }
 }
 
@@ -121,7 +123,9 @@ impl WithSimd for Store<'_, '_> {
         let along = usize::from(size[0] == 1 || (size[1] > 1 && out.strides()[3] <= out.strides()[2]));
         let across = 1 - along;
         let products = if work.gated.is_some() { 2 } else { 1 };
-        for lines in runs(0..size[across], TURNED) {
+        let [line_stride, stride] = [across, along].map(|axis| out.strides()[2 + axis]);
+        let first_out = offset(out, corner);
+        for lines in runs(0..size[across], if strides[along] == 1 { size[across] } else { TURNED }) {
             for part in runs(0..size[along], LINE) {
                 let length = part.len();
                 let first = lines.start * strides[across] + part.start * strides[along];
@@ -133,6 +137,21 @@ impl WithSimd for Store<'_, '_> {
                         *sums = turned;
                     }
                     pitch = LINE;
+                }
+                let has_vectors = stride == 1 && length >= S::F32_LANES;
+                macro_rules! write_lines {
+                    ($lines:expr, $from:expr) => {{
+                        let first = first_out + (lines.start + $lines.start) * line_stride + part.start;
+                        with_stored!(product.out, T => {
+                            let to = (out.as_ptr().cast::<T>().cast_mut().add(first), line_stride);
+                            buffers.writer.write(simd, [$lines.len(), length], ($from, pitch), to, work.streams_output)
+                        })
+                    }};
+                }
+                if is_plain && has_vectors {
+                    // SAFETY: the type's invariant.
+                    unsafe { write_lines!(0..lines.len(), sums[0]) };
+                    continue;
                 }
                 for at in 0..lines.len() {
                     let mut line = Line { start: corner, axis: 2 + along };
@@ -154,7 +173,11 @@ impl WithSimd for Store<'_, '_> {
                             }
                             finished = &buffers.values[..length];
                         }
-                        array.write(offset(out, line.start), out.strides()[line.axis], finished);
+                        if has_vectors {
+                            write_lines!(at..at + 1, finished);
+                        } else {
+                            array.write(offset(out, line.start), stride, finished);
+                        }
                     }
                 }
             }

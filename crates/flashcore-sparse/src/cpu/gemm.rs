@@ -55,23 +55,11 @@ impl WithSimd for Gemm<'_> {
 
     #[inline(always)]
     fn with_simd<S: Simd>(self, simd: S) {
-        with_microkernel!(S, self.packing, least_magnitude(self.lhs) * self.band.least_magnitude, M => {
+        // SAFETY: the type's invariant.
+        with_microkernel!(S, self.packing, unsafe { self.lhs.least_magnitude() } * self.band.least_magnitude, M => {
             self.all::<S, M>(simd)
         });
     }
-}
-
-/// As [`Packing::least_magnitude`], of an LHS panel of pairs whose spans have no gaps.
-#[inline(always)]
-fn least_magnitude(lhs: &LhsPanel) -> f32 {
-    let mut least = f32::MAX;
-    let spans = lhs.spans();
-    for span in 0..spans.count {
-        // SAFETY: the span is part of an LHS panel of packed values, which are live and aligned.
-        let packed = unsafe { std::slice::from_raw_parts(spans.start(span).cast(), spans.bytes / size_of::<f32>()) };
-        least = least.min(Packing::Bf16Pairs.least_magnitude(packed));
-    }
-    least
 }
 
 /// Where one tile's operands start.

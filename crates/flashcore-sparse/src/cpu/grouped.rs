@@ -2,7 +2,6 @@
 //! read once and where they lie, and its tokens are packed, which is where they are gathered.
 
 use std::ops::Range;
-use std::sync::{Mutex, PoisonError};
 
 use bytemuck::{Pod, Zeroable};
 use flashcore_runtime::cpu::{Cpu, HostArray, Scratch};
@@ -15,7 +14,7 @@ use crate::definition::{indices, offset};
 use crate::product::Product;
 use crate::schedule::Schedule;
 
-/// Each part packs its tokens again, which this many rows of weights make up for.
+/// Each part packs its tokens again, which this many rows of weights make up for. A few tokens need fewer.
 const LEAST_PART_ROWS: usize = 128;
 /// For the same reason, threads get fewer tasks than in other products.
 const MOST_TASKS_PER_THREAD: usize = 4;
@@ -63,8 +62,13 @@ pub(super) unsafe fn for_each_part(
         return Ok(());
     }
     if product.has_row_groups() {
-        // SAFETY: the caller's promise.
-        unsafe { clear_columns(&operands.out, used..tokens) };
+        let unused = tokens - used;
+        let tasks = Threads(Some(cpu)).tasks_for(unused.saturating_mul(operands.out.shape()[2]) / 4).min(unused);
+        cpu.for_each(tasks, |task| {
+            let [start, end] = [task, task + 1].map(|task| used + unused * task / tasks);
+            // SAFETY: the caller's promise, and no other task has these columns.
+            unsafe { clear_columns(&operands.out, start..end) };
+        });
     }
 
     let mut count = 0;
@@ -75,13 +79,9 @@ pub(super) unsafe fn for_each_part(
     list_parts(product, ends, cpu, |part| *slots.next().expect("they were counted") = part);
     parts.sort_unstable_by_key(|part| (std::cmp::Reverse(part.cost()), part.group, part.rows));
 
-    let outcome = Mutex::new(Ok(()));
-    cpu.for_each(count, |at| {
-        if let Err(error) = work_of(operands, gather, parts[at]).and_then(|work| multiply(&work)) {
-            *outcome.lock().unwrap_or_else(PoisonError::into_inner) = Err(error);
-        }
-    });
-    outcome.into_inner().unwrap_or_else(PoisonError::into_inner)
+    let threads = Threads(Some(cpu));
+    let streams_output = threads.streams_output(operands);
+    threads.try_for_each(count, |at| multiply(&work_of(operands, gather, streams_output, parts[at])?))
 }
 
 /// Returns the end of the last group.
@@ -133,7 +133,8 @@ fn list_parts(product: &Product, ends: &[i32], cpu: &Cpu, mut visit: impl FnMut(
         let token_parts = if product.has_row_groups() { tokens.len().div_ceil(MOST_PART_TOKENS) } else { 1 };
         let part_tokens = tokens.len().div_ceil(token_parts).next_multiple_of(48);
         let row_parts = (tasks * weight(&tokens)).div_ceil(total * token_parts);
-        let part_rows = rows.div_ceil(row_parts).max(LEAST_PART_ROWS).next_multiple_of(ROW_UNIT);
+        let least_rows = if tokens.len() <= FREE_TOKENS { ROW_UNIT } else { LEAST_PART_ROWS };
+        let part_rows = rows.div_ceil(row_parts).max(least_rows).next_multiple_of(ROW_UNIT);
         for part in 0..token_parts {
             let tokens = [part, part + 1].map(|part| tokens.end.min(tokens.start + part * part_tokens));
             for rows in runs(0..rows, part_rows) {
@@ -143,7 +144,7 @@ fn list_parts(product: &Product, ends: &[i32], cpu: &Cpu, mut visit: impl FnMut(
     }
 }
 
-fn work_of<'a>(all: &Operands<'a>, gather: Option<&'a [i32]>, part: Part) -> Result<Work<'a>> {
+fn work_of<'a>(all: &Operands<'a>, gather: Option<&'a [i32]>, streams_output: bool, part: Part) -> Result<Work<'a>> {
     let rows = part.rows[0]..part.rows[1];
     let tokens = part.tokens[0]..part.tokens[1];
     // An axis that all groups share has only one place.
@@ -189,5 +190,5 @@ fn work_of<'a>(all: &Operands<'a>, gather: Option<&'a [i32]>, part: Part) -> Res
     let first_rows = [rows.start, rows.start + all.product.sides[0].outer];
     let weights = first_rows.map(|first_row| weights.map(|weights| Weights { first_row, ..weights }));
     static WHOLE: Schedule = Schedule::WHOLE;
-    Ok(Work { operands: with_rows(0)?, schedule: &WHOLE, gated, weights, gather: work_gather })
+    Ok(Work { operands: with_rows(0)?, schedule: &WHOLE, gated, weights, gather: work_gather, streams_output })
 }

@@ -1,7 +1,7 @@
 //! The LHS panel: the part of the left factor that one call of an inner loop multiplies, and the prefetch of the next.
 
-use flashcore_runtime::cpu::{CACHE_LINE, HostArray, Packing, Simd, Stored, WithSimd, prefetch};
-use flashcore_runtime::{Float, f16};
+use flashcore_runtime::cpu::{CACHE_LINE, HostArray, MAX_LANES, Packing, Simd, Stored, WithSimd, load_first, prefetch};
+use flashcore_runtime::{Float, f16, with_stored};
 
 use super::scales::BlockScales;
 use crate::quantization::{Axis, Codes};
@@ -9,6 +9,10 @@ use crate::schedule::Indices;
 
 /// Terms further apart than this would crowd into a few sets of L1.
 const FURTHEST_TERMS: usize = 512;
+/// How far a loop that reads memory in order prefetches into L1, in bytes.
+pub(super) const STREAM_LEAD: usize = 8192;
+/// How far ahead listed blocks are prefetched as they are packed.
+const BLOCKS_AHEAD: usize = 24;
 
 /// How the values of an LHS panel are stored.
 #[derive(Clone, Copy)]
@@ -104,6 +108,37 @@ impl<'a> LhsPanel<'a> {
     #[inline(always)]
     fn has_dense_steps(&self) -> bool {
         self.has_adjacent_terms() && (self.row_bytes == self.terms * self.storage.size() || self.rows == 1)
+    }
+
+    /// Whether each step is one run of memory, in the order of [`Self::packed`].
+    #[inline(always)]
+    pub fn has_steps_in_packed_order(&self) -> bool {
+        if self.is_column_major() { self.term_bytes == self.rows * self.storage.size() } else { self.has_dense_steps() }
+    }
+
+    /// Prefetches the start of a block some steps later, if its blocks are listed. Their list goes on past its steps.
+    #[inline(always)]
+    pub fn prefetch_listed(&self, step: usize) {
+        if let Some(&block) = self.blocks.listed.and_then(|list| list.get(step + BLOCKS_AHEAD)) {
+            prefetch(self.first.wrapping_add(block as usize * self.block_bytes), 1);
+        }
+    }
+
+    /// As [`Packing::least_magnitude`].
+    ///
+    /// # Safety
+    /// It is live memory that holds pairs, and its spans have no gaps.
+    #[inline(always)]
+    pub unsafe fn least_magnitude(&self) -> f32 {
+        let mut least = f32::MAX;
+        let spans = self.spans();
+        for span in 0..spans.count {
+            // SAFETY: the caller's promise, and packed values are aligned.
+            let packed =
+                unsafe { std::slice::from_raw_parts(spans.start(span).cast(), spans.bytes / size_of::<f32>()) };
+            least = least.min(Packing::Bf16Pairs.least_magnitude(packed));
+        }
+        least
     }
 
     /// Itself as packed values, if it already is so packed.
@@ -214,6 +249,11 @@ impl<'a> Prefetch<'a> {
         Self { spans, next_span: 0, at: null, end: null }
     }
 
+    #[inline(always)]
+    pub fn starts_at(&self, address: *const u8) -> bool {
+        self.spans.first == address
+    }
+
     /// How many lines to take in each of `turns`, to take them all.
     #[inline(always)]
     pub fn lines_for_each_of(&self, turns: usize) -> usize {
@@ -241,7 +281,7 @@ impl<'a> Prefetch<'a> {
     }
 }
 
-/// Packs an LHS panel into a buffer, in the layout of [`LhsPanel::packed`].
+/// Packs an LHS panel into a buffer, in the layout of [`LhsPanel::packed`], and overwrites up to a vector beyond it.
 ///
 /// The LHS panel is live host memory of this type, which the packing suits.
 pub(super) struct PackLhs<'a> {
@@ -255,8 +295,12 @@ impl WithSimd for PackLhs<'_> {
     type Output = ();
 
     #[inline(always)]
-    fn with_simd<S: Simd>(self, _: S) {
+    fn with_simd<S: Simd>(self, simd: S) {
         let Self { float, lhs, packing, buffer } = self;
+        if packing == Packing::F32 && lhs.has_steps_in_packed_order() {
+            // SAFETY: the type's invariant.
+            return with_stored!(float, T => unsafe { widen_steps::<S, T>(simd, lhs, buffer) });
+        }
         let size = float.size();
         let packed = packing.packed_len(lhs.terms);
         let steps = buffer.chunks_exact_mut(lhs.rows * packed).take(lhs.steps);
@@ -286,6 +330,31 @@ impl WithSimd for PackLhs<'_> {
                         packing.read_along(array(row * lhs.row_bytes), 0, lhs.term_bytes / size, lhs.terms, into);
                     }
                 }
+            }
+        }
+    }
+}
+
+/// # Safety
+/// The LHS panel is live host memory of this type, whose steps are in packed order. `S` comes from `Isa::run`.
+#[inline(always)]
+unsafe fn widen_steps<S: Simd, T: Stored>(simd: S, lhs: &LhsPanel, buffer: &mut [f32]) {
+    let step_values = lhs.rows * lhs.terms;
+    assert!(lhs.steps * step_values + MAX_LANES <= buffer.len());
+    let is_one_run = lhs.blocks.listed.is_none() && lhs.block_bytes == step_values * size_of::<T>();
+    let [count, values] = if is_one_run { [1, lhs.steps * step_values] } else { [lhs.steps, step_values] };
+    let whole = values / S::F32_LANES * S::F32_LANES;
+    for step in 0..count {
+        lhs.prefetch_listed(step);
+        let from = lhs.corner(step).cast::<T>();
+        // SAFETY: the caller's promise, and the assertion.
+        unsafe {
+            let to = buffer.as_mut_ptr().add(step * values);
+            for at in (0..values / S::F32_LANES).map(|vector| vector * S::F32_LANES) {
+                f32::store(simd, to.add(at), T::load::<S>(from.add(at)));
+            }
+            if whole < values {
+                f32::store(simd, to.add(whole), load_first::<S, T>(from.add(whole), values - whole));
             }
         }
     }

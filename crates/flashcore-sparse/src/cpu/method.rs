@@ -1,12 +1,13 @@
 //! The ways to compute a product, and what each costs.
 
 use flashcore_runtime::Float;
-use flashcore_runtime::cpu::{Isa, Packing};
+use flashcore_runtime::cpu::{Isa, PANEL_VECTORS, Packing, tile_rows};
 
 use super::block_gemv::TILE_COLUMNS;
 use super::codes::{Code, with_code};
 use super::csr::MOST_SAMPLED_AREA;
 use super::dequantize::Scaling;
+use super::wide_gemv::{WIDE_TILE_COLUMNS, WIDE_TILE_ROWS};
 use crate::product::Product;
 use crate::quantization::{Codes, ScaleType};
 
@@ -22,11 +23,15 @@ const LEAST_PAIRED_TERMS: usize = 128;
 pub(super) const LEAST_SCALED_TERMS: usize = 32;
 /// The other loops are as fast for larger blocks.
 const MOST_BLOCK_GEMV_VALUES: usize = 128;
+/// Deeper blocks do not fit whole in an LHS panel.
+const MOST_BSR_DEPTH: usize = 256;
 
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum Method {
     /// The right factor's columns lie along the lanes, and a tile of rows shares each of its lines.
     Gemm(Packing),
+    /// As `Gemm`, but a tile walks along a block row by itself, a whole block at a time.
+    Bsr(Packing),
     /// The left factor's values lie along the lanes, for a right factor of a few columns.
     Gemv(Packing),
     /// As `Gemv`, for quantized weights. Those whose terms are not adjacent are packed, and go as for `Gemv`.
@@ -65,7 +70,20 @@ impl Method {
         if product.sampled && left.extent * right.extent <= MOST_SAMPLED_AREA {
             methods.push(Self::Csr);
         }
+        if left.blocked && !right.blocked && left.extent * product.depth > 1 && product.depth <= MOST_BSR_DEPTH {
+            // A tile's blocks have different scales, which must therefore be in their weights.
+            let fits =
+                |packing| packing == Packing::F32 || (left.quantization.is_none() && lanes_fit_steps(product, packing));
+            methods.extend(isa.packings(product.float).iter().copied().filter(|&packing| fits(packing)).map(Self::Bsr));
+        }
         methods
+    }
+
+    /// Whether its blocks would fill most of the tiles of the [wide GEMV](super::wide_gemv).
+    pub fn has_wide_blocks(product: &Product, lanes: usize) -> bool {
+        let [left, right] = product.sides;
+        let is_plain = left.blocked && !right.blocked && left.quantization.is_none();
+        is_plain && left.k_major && 2 * left.extent >= WIDE_TILE_ROWS && 2 * product.depth > lanes
     }
 
     fn tiles_take(product: &Product, packing: Packing) -> bool {
@@ -116,6 +134,8 @@ impl Method {
     pub fn suffix(self) -> &'static str {
         match self {
             Self::Gemm(packing) => packing.suffix(),
+            Self::Bsr(Packing::F32) => "_bsr",
+            Self::Bsr(Packing::Bf16Pairs) => "_bsr_pairs",
             Self::Gemv(_) | Self::ScaledGemv(_) => "_thin",
             Self::BlockGemv => "_flat",
             Self::Csr => "_csr",
@@ -124,7 +144,7 @@ impl Method {
 
     pub fn packing(self) -> Packing {
         match self {
-            Self::Gemm(packing) | Self::Gemv(packing) | Self::ScaledGemv(packing) => packing,
+            Self::Gemm(packing) | Self::Bsr(packing) | Self::Gemv(packing) | Self::ScaledGemv(packing) => packing,
             Self::BlockGemv | Self::Csr => Packing::F32,
         }
     }
@@ -146,21 +166,48 @@ impl Method {
         const DEQUANTIZING_CYCLES: f64 = 2.0;
         // Each column of each vector is a multiply-add, and a share of the scaling.
         const SCALED_GEMV_CYCLES: f64 = 0.7;
+        // Bringing a vector of a panel from L2, where few rows share it.
+        const LINE_CYCLES: f64 = 1.5;
+        // Tiles overlap the reading of the left factor from memory less well than a GEMV does.
+        const READING_CYCLES: f64 = 0.25;
+        // Packing a block that is listed or quantized, or a line of pairs from one that lies across k.
+        const GATHERING_CYCLES: f64 = 5.0;
+        const PAIRING_CYCLES: f64 = 12.0;
         let lanes = isa.lanes() as f64;
         let dequantizing = if product.sides[0].quantization.is_some() { DEQUANTIZING_CYCLES / lanes } else { 0.0 };
         let [rows, columns] = product.sides.map(|side| side.extent.max(1) as f64);
         let depth = product.depth.max(1) as f64;
         let per_step = STEP_CYCLES / (depth * rows.min(CHAINS));
         let steps_per_value = if product.has_steps() { 1.0 / (rows * depth) } else { 0.0 };
+        let vectors = (columns / lanes).ceil();
+        let speed = |packing: Packing| {
+            if packing == isa.packings(product.float)[0] { packing.k_per_lane() as f64 } else { 0.9 }
+        };
         match self {
             Self::Gemm(packing) => {
                 let widens = packing == Packing::F32 && product.float != Float::F32;
                 let listing = steps_per_value * (LISTING_CYCLES + if widens { WIDENING_CYCLES } else { 0.0 });
-                let is_preferred = packing == isa.packings(product.float)[0];
-                let speed = if is_preferred { packing.k_per_lane() as f64 } else { 0.9 };
-                let vectors = (columns / lanes).ceil();
-                let products = vectors.max(CHAINS / rows) * (0.5 + 0.5 / rows.min(CHAINS)) / speed;
-                products + per_step * (vectors / 3.0).ceil() + listing + dequantizing
+                let products = vectors.max(CHAINS / rows) * (0.5 + 0.5 / rows.min(CHAINS)) / speed(packing);
+                let loading = LINE_CYCLES * vectors / (rows * speed(packing));
+                products.max(loading) + per_step * (vectors / 3.0).ceil() + listing + dequantizing + READING_CYCLES
+            }
+            Self::Bsr(packing) => {
+                let panels = (vectors / PANEL_VECTORS as f64).ceil();
+                let tiles = (rows / tile_rows(isa.lanes()) as f64).ceil();
+                let loads = rows * panels + tiles * vectors;
+                let line = (0.5 * loads.max(rows * vectors)).max(LINE_CYCLES * vectors);
+                let packs = match packing {
+                    _ if product.sides[0].k_major && product.sides[0].quantization.is_none() => 0.0,
+                    Packing::F32 => GATHERING_CYCLES + rows * depth / lanes,
+                    Packing::Bf16Pairs => GATHERING_CYCLES + PAIRING_CYCLES * depth / 2.0,
+                };
+                line / (rows * speed(packing)) + steps_per_value * panels * (tiles + packs) + READING_CYCLES
+            }
+            Self::Gemv(Packing::F32) if Self::has_wide_blocks(product, isa.lanes()) => {
+                let tiles = (rows / WIDE_TILE_ROWS as f64).ceil();
+                let vectors = tiles * WIDE_TILE_ROWS as f64 * (depth / lanes).ceil();
+                let passes = (columns / WIDE_TILE_COLUMNS as f64).ceil();
+                steps_per_value * (vectors * (columns * GEMV_CYCLES + passes * 0.5) + tiles * passes * STEP_CYCLES)
             }
             Self::Gemv(packing) => {
                 let line = if product.sides[0].k_major && depth > 1.0 { depth } else { rows };

@@ -5,8 +5,11 @@ use std::ops::Range;
 use std::sync::atomic::{AtomicU32, Ordering};
 
 use bytemuck::cast_slice_mut;
-use flashcore_runtime::Result;
-use flashcore_runtime::cpu::{HostArray, Isa, MAX_LANES, Packing, Scratch, Simd, WithSimd, transpose};
+use flashcore_runtime::cpu::{
+    CACHE_LINE, HostArray, Isa, MAX_LANES, Packing, Scratch, Simd, Stored, WithSimd, pair_exact, prefetch_near,
+    transpose,
+};
+use flashcore_runtime::{Result, with_stored};
 
 use super::lhs::read_run;
 use super::work::{Threads, Work, runs};
@@ -19,6 +22,8 @@ const BAND_FLOATS: usize = 4 << 20;
 const RUN: usize = 64;
 /// The columns that are transposed at once.
 const TURNED: usize = 8;
+/// How many terms ahead a factor with adjacent columns is prefetched. Each may lie in a page of its own.
+const TERMS_AHEAD: usize = 16;
 /// Panels start on a cache line.
 const LINE_FLOATS: usize = 16;
 
@@ -119,6 +124,11 @@ impl Panels {
         }
     }
 
+    /// The panels that all of the factor's columns fill.
+    pub fn count(&self, work: &Work) -> usize {
+        work.operands.product.sides[1].extent.div_ceil(self.width)
+    }
+
     /// Packs one batch's panels a band at a time, and gives each band to `multiply`. A band has a multiple of
     /// `together` panels, unless it is the last.
     ///
@@ -126,13 +136,30 @@ impl Panels {
     /// The operands are host memory, and have this batch. The packing suits them.
     pub unsafe fn for_each_band(
         &self,
+        on: (Isa, Threads),
+        work: &Work,
+        batch: usize,
+        together: usize,
+        multiply: impl Fn(&Band),
+    ) -> Result<()> {
+        // SAFETY: the caller's promise.
+        unsafe { self.for_each_band_in(0..self.count(work), on, work, batch, together, multiply) }
+    }
+
+    /// As [`Self::for_each_band`], of some of the panels.
+    ///
+    /// # Safety
+    /// As for that.
+    pub unsafe fn for_each_band_in(
+        &self,
+        all: Range<usize>,
         (isa, threads): (Isa, Threads),
         work: &Work,
         batch: usize,
         together: usize,
         multiply: impl Fn(&Band),
     ) -> Result<()> {
-        let count = work.operands.product.sides[1].extent.div_ceil(self.width);
+        let count = all.len();
         let pitch = self.pitch();
         let bands = count.div_ceil((BAND_FLOATS / pitch).max(together));
         let band_panels = count.div_ceil(bands).next_multiple_of(together).min(count);
@@ -140,38 +167,23 @@ impl Panels {
         let floats = band_panels * pitch + LINE_FLOATS;
         let mut scratch = Scratch::try_new(floats * size_of::<f32>())?;
         let memory = scratch.arena().take::<f32>(floats);
-        for panels in runs(0..count, band_panels) {
+        for panels in runs(all, band_panels) {
             let address = memory.as_mut_ptr() as usize;
             // Packing a vector takes about as long as this many multiply-adds.
             const PACKING_STEPS: usize = 8;
             let tasks = threads.tasks_for(PACKING_STEPS * panels.len() * pitch / isa.lanes());
-            let task_lines = self.lines().div_ceil(tasks).max(1).next_multiple_of(TURNED);
+            let chunk_lines = self.packing.packed_len(self.interleave[0] * self.interleave[1]);
+            let task_lines = self.lines().div_ceil(tasks).max(1).next_multiple_of(chunk_lines.max(TURNED));
             // Positive numbers are in the order of their bits.
-            let least_bits = AtomicU32::new(f32::MAX.to_bits());
+            let bits = [f32::MAX, 0.0].map(|magnitude| AtomicU32::new(magnitude.to_bits()));
             threads.for_each(self.lines().div_ceil(task_lines), |task| {
                 let lines = task * task_lines..self.lines().min((task + 1) * task_lines);
-                let least = isa.run(PackRhs { layout: self, work, batch, panels: panels.clone(), lines, address });
-                least_bits.fetch_min(least.to_bits(), Ordering::Relaxed);
+                let [least, largest] =
+                    isa.run(PackRhs { layout: self, work, batch, panels: panels.clone(), lines, address });
+                bits[0].fetch_min(least.to_bits(), Ordering::Relaxed);
+                bits[1].fetch_max(largest.to_bits(), Ordering::Relaxed);
             });
-            if self.interleave[0] > 1 {
-                for column in memory.chunks_exact_mut(pitch).take(panels.len()) {
-                    match self.packing {
-                        Packing::F32 => {
-                            interleave::<u32, 1>(cast_slice_mut(&mut column[..self.lines()]), self.interleave)
-                        }
-                        Packing::Bf16Pairs => {
-                            interleave::<u16, 2>(cast_slice_mut(&mut column[..self.lines()]), self.interleave)
-                        }
-                    }
-                }
-            }
-            let least_magnitude = f32::from_bits(least_bits.into_inner());
-            let mut largest_magnitude = f32::INFINITY;
-            if self.width == 1 && self.packing == Packing::Bf16Pairs {
-                let columns = memory.chunks_exact(pitch).take(panels.len());
-                largest_magnitude =
-                    columns.map(|column| self.packing.largest_magnitude(&column[..self.lines()])).fold(0.0, f32::max);
-            }
+            let [least_magnitude, largest_magnitude] = bits.map(|bits| f32::from_bits(bits.into_inner()));
             multiply(&Band { largest_magnitude, values: memory, pitch, width: self.width, panels, least_magnitude });
         }
         Ok(())
@@ -226,9 +238,10 @@ impl Band<'_> {
     }
 }
 
-/// Fills some lines of each of a band's panels, and returns their least magnitude.
+/// Fills some lines of each of a band's panels, and returns their magnitudes as a [`Band`] has them, least first.
 ///
 /// The operands are host memory. `address` has room for the band, and no other thread has these lines of it.
+/// They are whole chunks of an interleave.
 struct PackRhs<'a> {
     layout: &'a Panels,
     work: &'a Work<'a>,
@@ -239,10 +252,10 @@ struct PackRhs<'a> {
 }
 
 impl WithSimd for PackRhs<'_> {
-    type Output = f32;
+    type Output = [f32; 2];
 
     #[inline(always)]
-    fn with_simd<S: Simd>(self, simd: S) -> f32 {
+    fn with_simd<S: Simd>(self, simd: S) -> [f32; 2] {
         let Panels { packing, width, strip_lines, .. } = *self.layout;
         let pitch = self.layout.pitch();
         let turned = &mut [[0.0; RUN]; TURNED];
@@ -271,11 +284,37 @@ impl WithSimd for PackRhs<'_> {
             }
             line += count;
         }
-        least
+        [least, if width == 1 { self.finish_columns() } else { f32::INFINITY }]
     }
 }
 
 impl PackRhs<'_> {
+    /// Interleaves its lines of single columns, and returns a bound on their magnitudes.
+    #[inline(always)]
+    fn finish_columns(&self) -> f32 {
+        let Panels { packing, interleave: order, .. } = *self.layout;
+        let mut largest = if packing == Packing::Bf16Pairs { 0.0 } else { f32::INFINITY };
+        for at in 0..self.panels.len() {
+            // SAFETY: the type's invariant.
+            let lines = unsafe {
+                let first = (self.address as *mut f32).add(at * self.layout.pitch() + self.lines.start);
+                std::slice::from_raw_parts_mut(first, self.lines.len())
+            };
+            match packing {
+                Packing::F32 if order[0] > 1 => interleave::<u32, 1>(cast_slice_mut(lines), order),
+                Packing::F32 => {}
+                Packing::Bf16Pairs => {
+                    if order[0] > 1 {
+                        interleave::<u16, 2>(cast_slice_mut(lines), order);
+                    }
+                    // A NaN counts as infinite.
+                    largest = largest.max(packing.largest_magnitude(lines).min(f32::INFINITY));
+                }
+            }
+        }
+        largest
+    }
+
     /// # Safety
     /// The part lies inside the factor.
     #[inline(always)]
@@ -295,7 +334,14 @@ impl PackRhs<'_> {
         // SAFETY: the caller's promise, and the work's lines were checked.
         unsafe {
             if column_stride == 1 && width > 1 && self.work.gather.is_none() {
-                for (at, line) in into.chunks_exact_mut(width).take(packing.packed_len(terms)).enumerate() {
+                let mut done = 0;
+                if part.columns.len() >= S::F32_LANES {
+                    done = terms / packing.k_per_lane();
+                    let first = address(corner + part.columns.start);
+                    let size = [done, part.columns.len()];
+                    with_stored!(float, T => copy_lines::<S, T>(simd, packing, size, (first.cast(), term_stride), (into, width)));
+                }
+                for (at, line) in into.chunks_exact_mut(width).take(packing.packed_len(terms)).enumerate().skip(done) {
                     let term = at * packing.k_per_lane();
                     let first = corner + term * term_stride + part.columns.start;
                     let line = &mut line[..part.columns.len()];
@@ -328,6 +374,43 @@ impl PackRhs<'_> {
                         (to, width),
                     );
                 }
+            }
+        }
+    }
+}
+
+/// Packs lines from a factor with adjacent columns. Each side comes with the distance between its terms or lines.
+///
+/// # Safety
+/// The factor has the terms of these lines and these columns, which fill a vector or more. The packing suits it.
+#[inline(always)]
+unsafe fn copy_lines<S: Simd, T: Stored>(
+    simd: S,
+    packing: Packing,
+    [lines, columns]: [usize; 2],
+    (first, term_stride): (*const T, usize),
+    (into, width): (&mut [f32], usize),
+) {
+    let ahead = TERMS_AHEAD * term_stride;
+    for line in 0..lines {
+        let to = into[line * width..][..columns].as_mut_ptr();
+        let from = first.wrapping_add(line * packing.k_per_lane() * term_stride);
+        for term in 0..packing.k_per_lane() {
+            let later = from.wrapping_add(ahead + term * term_stride).cast::<u8>();
+            for cache_line in 0..(later.addr() % CACHE_LINE + columns * size_of::<T>()).div_ceil(CACHE_LINE) {
+                prefetch_near(later.wrapping_add(cache_line * CACHE_LINE));
+            }
+        }
+        for vector in 0..columns.div_ceil(S::F32_LANES) {
+            // The last one moves back to end with the line.
+            let at = (vector * S::F32_LANES).min(columns - S::F32_LANES);
+            // SAFETY: the caller's promise, and the vector ends within the columns.
+            unsafe {
+                let mut values = T::load::<S>(from.add(at));
+                if packing == Packing::Bf16Pairs {
+                    values = pair_exact(simd, values, T::load::<S>(from.add(term_stride + at)));
+                }
+                f32::store(simd, to.add(at), values);
             }
         }
     }

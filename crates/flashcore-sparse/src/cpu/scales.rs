@@ -16,6 +16,9 @@ use crate::quantization::ScaleType;
 /// No code times a scale below this leaves the range of f32, since E4M3's largest is below 2⁹.
 const OVERFLOWING_EXPONENT: u8 = 127 + 119;
 
+/// The [shift](BlockScales::vector_shift) of a line that has only its first scale.
+pub(super) const ONE_SCALE: u32 = usize::BITS - 1;
+
 /// The value of each byte, as an E8M0 scale and as an E4M3 one.
 static BYTE_SCALES: LazyLock<[[f32; 256]; 2]> = LazyLock::new(|| {
     [std::array::from_fn(|byte| widen_e8m0(byte as u8)), std::array::from_fn(|byte| Float8::E4M3.widen(byte as u8))]
@@ -68,6 +71,25 @@ impl BlockScales {
         }
     }
 
+    /// The same scales, with their rows along k.
+    #[inline(always)]
+    pub fn transposed(mut self) -> Self {
+        self.strides.reverse();
+        self.block.reverse();
+        self
+    }
+
+    /// If each vector of a line has one scale: how far to shift a weight's place to get that of its scale. The line has
+    /// `length` weights along `axis`, from `origin` on.
+    #[inline(always)]
+    pub fn vector_shift(&self, axis: usize, origin: usize, length: usize, lanes: usize) -> Option<u32> {
+        let block = self.block[axis];
+        if origin + length <= block {
+            return Some(ONE_SCALE);
+        }
+        (block.is_power_of_two() && (block | origin).is_multiple_of(lanes)).then(|| block.trailing_zeros())
+    }
+
     /// # Safety
     /// It is the address of one of its scales.
     #[inline(always)]
@@ -114,18 +136,21 @@ impl BlockScales {
     pub unsafe fn may_overflow(&self, plane: usize, rows: Range<usize>, columns: usize) -> bool {
         // The NaN is no larger than it was.
         let is_large = |exponent: u8| exponent.wrapping_sub(OVERFLOWING_EXPONENT) < u8::MAX - OVERFLOWING_EXPONENT;
+        // Lines go along the axis whose scales are nearer in memory.
+        let along = usize::from(self.strides[1] <= self.strides[0]);
+        let size = [rows.len(), columns];
         let mut found = false;
-        for row in rows {
-            let first = self.address(plane, [row, 0]);
+        for line in 0..size[1 - along] {
+            let first = self.address(plane, [rows.start, 0]).wrapping_add(line * self.strides[1 - along]);
             // SAFETY: the caller's promise.
             unsafe {
                 found |= match self.kind {
                     ScaleType::E4M3 => return false,
-                    ScaleType::E8M0 if self.strides[1] == 1 => {
-                        std::slice::from_raw_parts(first, columns).iter().fold(false, |any, &byte| any | is_large(byte))
-                    }
-                    ScaleType::E8M0 | ScaleType::F32 => (0..columns).any(|column| {
-                        self.read(first.add(column * self.strides[1])).abs() >= widen_e8m0(OVERFLOWING_EXPONENT)
+                    ScaleType::E8M0 if self.strides[along] == 1 => std::slice::from_raw_parts(first, size[along])
+                        .iter()
+                        .fold(false, |any, &byte| any | is_large(byte)),
+                    ScaleType::E8M0 | ScaleType::F32 => (0..size[along]).any(|at| {
+                        self.read(first.add(at * self.strides[along])).abs() >= widen_e8m0(OVERFLOWING_EXPONENT)
                     }),
                 };
             }

@@ -6,16 +6,19 @@ use flashcore_runtime::View;
 use flashcore_runtime::cpu::{MAX_LANES, Packing, Scratch};
 
 use super::block_gemv::{BlockGemv, ContiguousBlocks};
-use super::blocking::Blocking;
+use super::blocking::{Blocking, even};
+use super::bsr_gemm::{Ahead, BsrGemm};
 use super::dequantize::{Dequantize, Scaling};
 use super::epilogue::{Buffers, Store, Sums};
 use super::gemm::{Gemm, Segment};
 use super::gemv::Gemv;
-use super::lhs::{LhsPanel, PackLhs, Prefetch, Storage};
+use super::lhs::{LhsPanel, PackLhs, Prefetch, STREAM_LEAD, Storage};
 use super::method::{Method, Settings};
 use super::rhs::Band;
+use super::scaled_axpy::ScaledAxpy;
 use super::scaled_gemv::ScaledGemv;
 use super::scales::BlockScales;
+use super::wide_gemv::WideGemv;
 use super::work::{Work, runs};
 use crate::call::Operands;
 use crate::definition::offset;
@@ -48,6 +51,14 @@ struct Left<'a> {
     global_scale: Option<f32>,
 }
 
+impl Left<'_> {
+    fn apply_global_scale(&self, sums: &mut [f32]) {
+        if let Some(scale) = self.global_scale {
+            sums.iter_mut().for_each(|sum| *sum *= scale);
+        }
+    }
+}
+
 /// An LHS panel, and where its sums go.
 struct Placed<'a> {
     lhs: LhsPanel<'a>,
@@ -64,6 +75,8 @@ struct Room<'a> {
     segments: &'a mut [Segment],
     /// Ones, unless tiles scale their sums.
     row_scales: &'a mut [f32],
+    /// For the places of an LHS panel's steps, where the schedule has no list of them.
+    places: &'a mut [u32],
 }
 
 impl<'a> Task<'a> {
@@ -76,7 +89,7 @@ impl<'a> Task<'a> {
         let gated_floats = if self.work.gated.is_some() { stack_floats } else { 0 };
         let lhs_floats = ScaledGemv::room_for(piece_rows, lhs_steps * lhs_terms);
         let segments = Segment::room_for(lhs_steps, lhs_terms);
-        let floats = stack_floats + gated_floats + lhs_floats + piece_rows;
+        let floats = stack_floats + gated_floats + lhs_floats + piece_rows + lhs_steps;
         let mut scratch = Scratch::new(size_of::<f32>() * floats + size_of::<Segment>() * segments + Buffers::BYTES);
         let mut arena = scratch.arena();
         let sums = arena.take::<f32>(stack_floats);
@@ -86,6 +99,7 @@ impl<'a> Task<'a> {
             holds: None,
             segments: arena.take(segments),
             row_scales: arena.take(piece_rows),
+            places: arena.take(lhs_steps),
         };
         room.row_scales.fill(1.0);
         let mut buffers = Buffers::new(&mut arena);
@@ -96,7 +110,27 @@ impl<'a> Task<'a> {
             let left = self.left(&self.work.operands, 0, &scales);
             let gated = self.work.gated.as_ref().map(|gated| self.left(gated, 1, &scales));
             for stack in runs(pieces.clone(), stack_pieces) {
-                if let Some(blocks) = contiguous_blocks {
+                if matches!(self.settings.method, Method::Bsr(_)) {
+                    self.add_up_blocks(&left, stack.clone(), sums, &mut room);
+                } else if let Some(blocks) = contiguous_blocks.filter(|_| self.blocking.is_wide_gemv) {
+                    sums.fill(0.0);
+                    let mut first_row = 0;
+                    for Piece { job, rows, .. } in stack.clone().map(|index| self.piece(index)) {
+                        let sums = &mut sums[first_row..];
+                        first_row += rows.len();
+                        if !rows.is_empty() {
+                            let Self { band, .. } = *self;
+                            self.settings.isa.run(WideGemv {
+                                blocks,
+                                steps: job.steps,
+                                rows,
+                                band,
+                                sums,
+                                pitch: self.pitch(),
+                            });
+                        }
+                    }
+                } else if let Some(blocks) = contiguous_blocks {
                     let jobs = stack.clone();
                     self.settings.isa.run(BlockGemv { blocks, jobs, band: self.band, sums, pitch: self.pitch() });
                 } else {
@@ -137,7 +171,7 @@ impl<'a> Task<'a> {
     }
 
     fn contiguous_blocks(&self) -> Option<ContiguousBlocks<'a>> {
-        if self.settings.method != Method::BlockGemv {
+        if self.settings.method != Method::BlockGemv && !self.blocking.is_wide_gemv {
             return None;
         }
         ContiguousBlocks::of(self.work, self.batch, self.blocking.panels.places(self.work).listed)
@@ -214,9 +248,95 @@ impl<'a> Task<'a> {
         if let Some(placed) = &waiting {
             multiply(placed, following.as_ref());
         }
-        if let Some(scale) = left.global_scale {
-            sums.iter_mut().for_each(|sum| *sum *= scale);
+        left.apply_global_scale(sums);
+    }
+
+    /// As [`Self::add_up`], with LHS panels of whole blocks. Short block rows share one.
+    ///
+    /// # Safety
+    /// As for that.
+    unsafe fn add_up_blocks(&self, left: &Left, stack: Range<usize>, sums: &mut [f32], room: &mut Room) {
+        let Blocking { job_pieces, chunk_terms, lhs_steps, .. } = *self.blocking;
+        let product = &self.work.operands.product;
+        let starts = self.work.schedule.starts().expect("a sparse factor has steps");
+        let may_share = job_pieces == 1 && chunk_terms >= product.inner;
+        if product.inner == 0 {
+            sums.fill(0.0);
         }
+        for chunk in runs(0..product.inner, chunk_terms) {
+            let mut first_row = 0;
+            let mut index = stack.start;
+            while index < stack.end {
+                let piece = self.piece(index);
+                let steps = self.steps_in(&piece.job, &chunk);
+                let later_ends = if may_share { &starts[index + 2..stack.end + 1] } else { &[] };
+                let count = 1 + later_ends.iter().take_while(|&&end| end as usize - steps.start <= lhs_steps).count();
+                let sums = &mut sums[first_row * self.pitch()..];
+                // SAFETY: the caller's promise, and only the last block row has fewer rows than its blocks.
+                let mut multiply = |starts: &[u32], accumulates: bool| unsafe {
+                    self.multiply_blocks(left, &piece, starts, accumulates, sums, room);
+                };
+                if count > 1 {
+                    multiply(&starts[index..=index + count], false);
+                } else if steps.is_empty() && chunk.start == 0 {
+                    multiply(&[steps.start as u32; 2], false);
+                } else {
+                    for run in runs(steps.clone(), even(steps.len(), lhs_steps, 1)) {
+                        multiply(&[run.start as u32, run.end as u32], chunk.start > 0 || run.start > steps.start);
+                    }
+                }
+                first_row += count * piece.rows.len();
+                index += count;
+            }
+        }
+        left.apply_global_scale(sums);
+    }
+
+    /// Multiplies a piece's rows of the block rows whose steps these `starts` bound.
+    ///
+    /// # Safety
+    /// As for [`Self::add_up`]. The steps fit in an LHS panel, and the sums have those rows of each block row.
+    /// The packing holds quantized weights with their scales.
+    #[inline]
+    unsafe fn multiply_blocks(
+        &self,
+        left: &Left,
+        piece: &Piece,
+        starts: &[u32],
+        accumulates: bool,
+        sums: &mut [f32],
+        room: &mut Room,
+    ) {
+        let steps = starts[0] as usize..starts[starts.len() - 1] as usize;
+        if steps.is_empty() || piece.rows.is_empty() {
+            return sums[..(starts.len() - 1) * piece.rows.len() * self.pitch()].fill(0.0);
+        }
+        let Settings { isa, method, .. } = self.settings;
+        let packing = method.packing();
+        let stored = self.lhs_panel(left, piece, steps.clone(), 0..self.work.operands.product.depth);
+        let LhsPanel { block_bytes, row_bytes, .. } = stored;
+        let is_in_order = stored.blocks.listed.is_none();
+        let lhs = &stored.as_packed(packing).filter(|_| is_in_order).unwrap_or_else(|| {
+            let buffer = &mut *room.packed;
+            match stored.storage {
+                Storage::Float(float) => isa.run(PackLhs { float, lhs: &stored, packing, buffer }),
+                Storage::Quantized(codes, scales) => {
+                    isa.run(Dequantize { lhs: &stored, codes, scales, scaling: Scaling::Weights, packing, buffer });
+                }
+            }
+            stored.packed(packing, room.packed)
+        });
+        let mut ahead = Ahead { first: lhs.first, block_bytes: 0, row_bytes: 0 };
+        if is_in_order {
+            let blocks = self.blocking.lhs_steps + (STREAM_LEAD / 2).checked_div(block_bytes).unwrap_or(0);
+            ahead = Ahead { first: stored.corner(0).wrapping_add(blocks * block_bytes), block_bytes, row_bytes };
+        }
+        let places = stored.places.listed.unwrap_or_else(|| {
+            room.places.iter_mut().zip(steps).for_each(|(place, step)| *place = step as u32);
+            room.places
+        });
+        let [columns, pitch] = [piece.columns, self.pitch()];
+        isa.run(BsrGemm { lhs, starts, places, packing, band: self.band, columns, sums, pitch, accumulates, ahead });
     }
 
     /// The steps of a job that start in a chunk.
@@ -249,45 +369,53 @@ impl<'a> Task<'a> {
         if piece.rows.is_empty() || piece.columns == 0 {
             return ControlFlow::Continue(());
         }
-        let Left { view, storage, first_row, .. } = *left;
         let product = &self.work.operands.product;
-        let Blocking { panels, lhs_steps, lhs_terms, .. } = self.blocking;
         let steps = self.steps_in(&piece.job, &chunk);
-        let mut terms = 0..product.depth;
-        let mut row = first_row + piece.rows.start;
-        let mut first_line = 0;
-        if !product.has_steps() {
-            terms = chunk;
-            row += piece.job.place[0] * product.sides[0].extent;
-            first_line = piece.job.place[1] * panels.place_lines;
-        }
-        let size = storage.size();
-        let [block_bytes, row_bytes, term_bytes] = [1, 2, 3].map(|axis| view.strides()[axis] * size);
-        let blocks = self.work.schedule.steps()[0];
-        let places = panels.places(self.work);
-        for steps in runs(steps, *lhs_steps) {
-            for terms in runs(terms.clone(), *lhs_terms) {
-                let origin = [row, terms.start];
-                let element = storage.element_of(origin);
-                let corner = offset(view, [self.batch, 0, element[0], element[1]]);
-                visit(LhsPanel {
-                    storage,
-                    origin,
-                    first: view.as_ptr().cast::<u8>().wrapping_add(corner * size),
-                    blocks: blocks.skip(steps.start),
-                    block_bytes,
-                    row_bytes,
-                    term_bytes,
-                    steps: steps.len(),
-                    rows: piece.rows.len(),
-                    terms: terms.len(),
-                    places: places.skip(steps.start),
-                    first_line: first_line + self.settings.method.packing().packed_len(terms.start),
-                    place_lines: panels.place_lines,
-                })?;
+        let terms = if product.has_steps() { 0..product.depth } else { chunk };
+        for steps in runs(steps, self.blocking.lhs_steps) {
+            for terms in runs(terms.clone(), self.blocking.lhs_terms) {
+                visit(self.lhs_panel(left, piece, steps.clone(), terms))?;
             }
         }
         ControlFlow::Continue(())
+    }
+
+    #[inline(always)]
+    fn lhs_panel<'l>(
+        &'l self,
+        left: &Left<'l>,
+        piece: &Piece,
+        steps: Range<usize>,
+        terms: Range<usize>,
+    ) -> LhsPanel<'l> {
+        let Left { view, storage, first_row, .. } = *left;
+        let product = &self.work.operands.product;
+        let panels = &self.blocking.panels;
+        let mut origin = [first_row + piece.rows.start, terms.start];
+        let mut first_line = self.settings.method.packing().packed_len(terms.start);
+        if !product.has_steps() {
+            origin[0] += piece.job.place[0] * product.sides[0].extent;
+            first_line += piece.job.place[1] * panels.place_lines;
+        }
+        let size = storage.size();
+        let [block_bytes, row_bytes, term_bytes] = [1, 2, 3].map(|axis| view.strides()[axis] * size);
+        let element = storage.element_of(origin);
+        let corner = offset(view, [self.batch, 0, element[0], element[1]]);
+        LhsPanel {
+            storage,
+            origin,
+            first: view.as_ptr().cast::<u8>().wrapping_add(corner * size),
+            blocks: self.work.schedule.steps()[0].skip(steps.start),
+            block_bytes,
+            row_bytes,
+            term_bytes,
+            steps: steps.len(),
+            rows: piece.rows.len(),
+            terms: terms.len(),
+            places: panels.places(self.work).skip(steps.start),
+            first_line,
+            place_lines: panels.place_lines,
+        }
     }
 
     /// # Safety
@@ -301,6 +429,12 @@ impl<'a> Task<'a> {
         if let (Method::ScaledGemv(_), Storage::Quantized(codes, scales)) = (method, lhs.storage) {
             let gemv = Gemv { lhs, packing, band, columns, sums, pitch, prefetch };
             return isa.run(ScaledGemv { gemv, codes, scales, room: room.packed });
+        }
+        if let (Method::Gemv(Packing::F32), Storage::Quantized(codes, scales)) = (method, lhs.storage)
+            && let Some(scale_shift) = ScaledAxpy::scale_shift(lhs, codes, scales, isa.lanes())
+        {
+            let gemv = Gemv { lhs, packing, band, columns, sums, pitch, prefetch };
+            return isa.run(ScaledAxpy { gemv, codes, scales, scale_shift, room: room.packed });
         }
         // SAFETY: the caller's promise.
         let lhs = &unsafe { self.readable(lhs, room) };
@@ -352,6 +486,15 @@ impl<'a> Task<'a> {
         lhs.packed(packing, room.packed)
     }
 
+    /// The corner and the size of some pieces that lie one below another in the output.
+    fn rectangle(&self, pieces: Range<usize>) -> ([usize; 4], [usize; 2]) {
+        let [first, last] = [pieces.start, pieces.end - 1].map(|index| self.piece(index));
+        let jobs = last.job.place[0] - first.job.place[0];
+        let rows = jobs * self.work.operands.product.sides[0].extent + last.rows.end - first.rows.start;
+        let corner = self.work.output_place(self.batch, &first.job, [first.rows.start, self.first_column()]);
+        (corner, [rows, first.columns])
+    }
+
     /// # Safety
     /// As for [`Self::run`].
     unsafe fn store(&self, stack: Range<usize>, sums: [&[f32]; 2], buffers: &mut Buffers) {
@@ -361,15 +504,12 @@ impl<'a> Task<'a> {
         let are_scattered = product.sampled || product.sides[1].blocked;
         let mut first_row = 0;
         for pieces in runs(stack.clone(), if are_scattered { 1 } else { stack.len() }) {
-            let first = self.piece(pieces.start);
-            let rows: usize = pieces.map(|index| self.piece(index).rows.len()).sum();
-            if rows > 0 && first.columns > 0 {
+            let (corner, size) = self.rectangle(pieces);
+            if size[0] > 0 && size[1] > 0 {
                 let values = sums.map(|sums| sums.get(first_row * strides[0]..).unwrap_or_default());
-                let corner = self.work.output_place(self.batch, &first.job, [first.rows.start, self.first_column()]);
-                let sums = Sums { values, strides, size: [rows, first.columns] };
-                self.settings.isa.run(Store { work: self.work, corner, sums, buffers });
+                self.settings.isa.run(Store { work: self.work, corner, sums: Sums { values, strides, size }, buffers });
             }
-            first_row += rows;
+            first_row += size[0];
         }
     }
 }

@@ -1,7 +1,9 @@
 //! One product in host memory, and who computes it.
 
 use std::ops::Range;
+use std::sync::{Mutex, PoisonError};
 
+use flashcore_runtime::Result;
 use flashcore_runtime::cpu::Cpu;
 
 use super::weights::Weights;
@@ -21,13 +23,15 @@ pub(super) struct Work<'a> {
     pub weights: [Option<Weights<'a>>; 2],
     /// The line of the right factor for each column of the output. Each has been checked.
     pub gather: Option<&'a [i32]>,
+    /// Whether the whole call's output is too large for the caches, so that its stores should bypass them.
+    pub streams_output: bool,
 }
 
 impl<'a> Work<'a> {
     /// A product with no gate or quantized factor, for a kernel that reads no schedule.
     pub fn unscheduled(operands: Operands<'a>) -> Self {
         static WHOLE: Schedule = Schedule::WHOLE;
-        Self { operands, schedule: &WHOLE, gated: None, weights: [None, None], gather: None }
+        Self { operands, schedule: &WHOLE, gated: None, weights: [None, None], gather: None, streams_output: false }
     }
 
     /// The rows and columns of a job that lie inside the output.
@@ -62,6 +66,33 @@ impl Threads<'_> {
             Some(cpu) => cpu.for_each(count, task),
             None => (0..count).for_each(task),
         }
+    }
+
+    /// As [`Self::for_each`], for tasks that may fail. It returns one of their errors.
+    pub fn try_for_each(self, count: usize, task: impl Fn(usize) -> Result<()> + Sync) -> Result<()> {
+        let outcome = Mutex::new(Ok(()));
+        self.for_each(count, |at| {
+            if let Err(error) = task(at) {
+                *outcome.lock().unwrap_or_else(PoisonError::into_inner) = Err(error);
+            }
+        });
+        outcome.into_inner().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    pub fn count(self) -> usize {
+        self.0.map_or(1, Cpu::threads)
+    }
+
+    /// Whether the output is far larger than their L2 caches, and is not read first.
+    pub fn streams_output(self, operands: &Operands) -> bool {
+        const BYTES_PER_THREAD: usize = 1 << 20;
+        const LEAST_BYTES: usize = 4 << 20;
+        let bytes = operands
+            .out
+            .shape()
+            .iter()
+            .fold(operands.product.out.size(), |bytes, &length| bytes.saturating_mul(length));
+        !operands.product.reads_output && bytes >= LEAST_BYTES.max(self.count() * BYTES_PER_THREAD)
     }
 
     /// How many tasks to make of this many multiply-adds of vectors.

@@ -82,6 +82,21 @@ fn cpu_kernels_match_the_reference_for_small_blocks() {
 }
 
 #[test]
+fn cpu_kernels_match_the_reference_along_block_rows() {
+    let blocks =
+        &[[1, 2], [2, 2], [3, 3], [2, 1], [4, 4], [5, 6], [7, 2], [1, 16], [16, 1], [12, 10], [16, 16], [136, 40]];
+    let choices = Choices { sizes: &[1, 9, 17, 33, 64, 100], blocks, dtypes: &[DType::F32, DType::F16, DType::BF16] };
+    check_plain_kernel(&Device::cpu_with_threads(3).unwrap(), "_bsr", 30, &choices);
+}
+
+#[test]
+fn cpu_kernels_match_the_reference_for_wide_blocks_and_few_columns() {
+    let blocks = &[[4, 16], [5, 9], [8, 24], [16, 16], [19, 33], [32, 32], [128, 128]];
+    let choices = Choices { sizes: &[1, 2, 3, 4, 7, 11], blocks, dtypes: &[DType::F32, DType::F16, DType::BF16] };
+    check_plain_kernel(&Device::cpu_with_threads(5).unwrap(), "_thin", 30, &choices);
+}
+
+#[test]
 fn cpu_kernels_match_the_reference_with_k_in_chunks() {
     check_plain_kernel(&Device::cpu_with_threads(2).unwrap(), "_cache128k", 30, &Choices::ALL);
 }
