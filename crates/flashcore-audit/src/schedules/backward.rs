@@ -49,7 +49,12 @@ fn follow(trace: &BackwardTrace, handover: u64) -> Result<u64, String> {
         let stored = now + WORK_TILE + if work_tile.splits > 1 { SPLIT } else { 0 };
         block.0 = buffers.into_iter().fold(stored, u64::max);
     }
-    Ok(blocks.into_iter().map(|Reverse(end)| end).max().unwrap_or(0))
+    // A second accumulator is written and read again like a split, which has two rows for each key.
+    let [rows, keys] = trace.tile;
+    let second_accumulators =
+        records.keys().filter(|&&record| !(record as usize).is_multiple_of(trace.accumulators)).count();
+    let adding_up = (SPLIT * (second_accumulators * rows) as u64).div_ceil((2 * keys * trace.resident_blocks) as u64);
+    Ok(blocks.into_iter().map(|Reverse(end)| end).max().unwrap_or(0) + adding_up)
 }
 
 fn yardstick(trace: &BackwardTrace, heads: usize) -> u64 {

@@ -126,13 +126,14 @@ INLINE inline void take_steps(const Params& params, const WorkTile& work_tile, K
     for (bool more = true; more;) {
         share_scores(operands());
         __syncthreads();
-        u32 record;
+        u32 accumulator;
         NO_UNROLL
         for (int panel = panels - 1; panel >= 0; --panel) {
             gradients.add_products(panel);
-            record = step.record(params, work_tile);
-            const bool is_first = step.dq_order == 0;
-            if (panel == panels - 1 && threadIdx.x == waiting_thread && !is_first) semaphore_wait(params.dq_semaphores + record, step.dq_order);
+            const Addition addition = params.addition(step.record(params, work_tile), step.dq_order);
+            accumulator = addition.accumulator;
+            const bool is_first = addition.order == 0;
+            if (panel == panels - 1 && threadIdx.x == waiting_thread && !is_first) semaphore_wait(params.dq_semaphores + accumulator, addition.order);
             __syncthreads();
 
             // After this step's first panel comes the next step's, whose K is the same.
@@ -146,7 +147,7 @@ INLINE inline void take_steps(const Params& params, const WorkTile& work_tile, K
             }
             if (more && !ends_step) operands().start_queries(max(panel - 1, 0));
             NO_UNROLL
-            for (int pass = 0; pass < Config::dq_passes; ++pass) add_query_sums(params.sums_of(record), is_first, panel, pass);
+            for (int pass = 0; pass < Config::dq_passes; ++pass) add_query_sums(params.sums_of(accumulator), is_first, panel, pass);
             if (!ends_step) {
                 __syncthreads();
                 operands().start_keys(panel - 1);
@@ -158,7 +159,7 @@ INLINE inline void take_steps(const Params& params, const WorkTile& work_tile, K
             if (panels > 1 && ends_step && more) Operands::finish_values();
             __syncthreads();
         }
-        if (threadIdx.x == releasing_thread) semaphore_release(params.dq_semaphores + record);
+        if (threadIdx.x == releasing_thread) semaphore_release(params.dq_semaphores + accumulator);
         __syncwarp();  // Spare barrier: it only gathers the warp for the products.
     }
 }

@@ -34,9 +34,10 @@ extern "C" __global__ void __launch_bounds__(Config::threads) finish_queries(con
     // The sums that were added to last are still in L2.
     u32 slot = gridDim.x - 1 - blockIdx.x;
     const int head = params.work.head_groups.take(slot);
-    const u32 record = params.record(head, slot);
+    const u32 accumulator = params.record(head, slot) * params.accumulators;
     // The first key tile stores where the others add, so the sums of rows that see no key were never written.
-    const bool has_sums = params.dq_semaphores[record] > 0;
+    const bool has_sums = params.dq_semaphores[accumulator] > 0;
+    const bool has_second_sums = params.accumulators > 1 && params.dq_semaphores[accumulator + 1] > 0;
     const Tile tile = params.work.tile_at(slot, head);
     const float factor = params.key_factor();
 
@@ -54,10 +55,11 @@ extern "C" __global__ void __launch_bounds__(Config::threads) finish_queries(con
         UNROLL
         for (int at = 0; at < 8; ++at) {
             const u32 column = own_column(half, at);
-            const float* from = params.sums_of(record) + Sums::place(column_group, row_group, 4 * (column % 8) + pair) + 2 * (column / 8);
+            const float* from = params.sums_of(accumulator) + Sums::place(column_group, row_group, 4 * (column % 8) + pair) + 2 * (column / 8);
             const float2 two = has_sums ? *reinterpret_cast<const float2*>(from) : float2{};
-            values[0][at] = two.x * factor;
-            values[1][at] = two.y * factor;
+            const float2 second = has_second_sums ? *reinterpret_cast<const float2*>(from + Sums::count) : float2{};
+            values[0][at] = (two.x + second.x) * factor;
+            values[1][at] = (two.y + second.y) * factor;
         }
         UNROLL
         for (int which = 0; which < 2; ++which) {

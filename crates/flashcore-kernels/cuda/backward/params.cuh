@@ -1,7 +1,8 @@
 // What every kernel of the backward pass is told at run time. `backward/gpu/params.rs` has the same layout.
 //
 // Queries are cut into row tiles. Each head of each row tile has a record in the workspace: the statistics of its rows,
-// the f32 sums of its dQ, and a semaphore that counts the key tiles which have added to those.
+// the f32 sums of its dQ, and a semaphore that counts the key tiles which have added to those. In a small call of few heads
+// it has two such accumulators, which the key tiles take in turn, because one could not admit them fast enough.
 #pragma once
 #include "attention/rules.cuh"
 #include "backward/fixed_point.cuh"
@@ -50,6 +51,11 @@ struct Sums {
     }
 };
 
+// One step's addition to dQ: its accumulator, and how many add to that before it.
+struct alignas(8) Addition {
+    u32 accumulator, order;
+};
+
 struct Params {
     Operand<const Element> q, k, v, out, d_out;
     // The second is null if lse has no gradient.
@@ -67,6 +73,8 @@ struct Params {
     float* stats;
     float* sums;
     u32* dq_semaphores;
+    // Of each record: 1 or 2.
+    u32 accumulators;
     // For each record, a byte from each warp of `prepare_rows.cu`: whether one of its rows has a coarse log-sum-exp.
     u64* coarse_marks;
     u64* all_table_sums;
@@ -82,7 +90,13 @@ struct Params {
 
     float* stats_of(u32 record) const { return stats + u64(record) * RowStats::count; }
 
-    float* sums_of(u32 record) const { return sums + u64(record) * Sums::count; }
+    // That of the key tile which has `dq_order` others before it.
+    Addition addition(u32 record, u32 dq_order) const {
+        const u32 has_two = accumulators - 1;
+        return {(record << has_two) + (dq_order & has_two), dq_order >> has_two};
+    }
+
+    float* sums_of(u32 accumulator) const { return sums + u64(accumulator) * Sums::count; }
 
     // Scores' gradients leave out these factors, which go into the results at the end.
     float value_factor() const { return Config::dropout ? scoring.dropout.gain : 1.0f; }

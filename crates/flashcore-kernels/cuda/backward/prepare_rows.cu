@@ -51,7 +51,7 @@ INLINE inline float dot_of_outputs(const Params& params, const Sequence& sequenc
 
 INLINE inline void prepare_record(const Params& params, u32 slot, int head) {
     const u32 record = params.record(head, slot);
-    if (!Config::exact && threadIdx.x == 0) params.dq_semaphores[record] = 0;
+    if (!Config::exact && threadIdx.x < params.accumulators) params.dq_semaphores[record * params.accumulators + threadIdx.x] = 0;
     const Tile tile = params.work.tile_at(slot, head);
     const Sequence& sequence = tile.sequence;
     const auto row_in_pass = [](int pass) { return pass * rows_per_pass + threadIdx.x / lanes_per_row; };

@@ -1,7 +1,7 @@
 // Walks a work tile's steps, skips those that the masks hide, and knows each one's place in the order of dQ's
 // additions. Every lane of a warp must take part.
 //
-// All heads of a tile of queries go together, and the walk starts at the end that the earlier key tiles reach first.
+// All heads of a tile of queries go together, and the planner says in which order the tiles of queries go.
 #pragma once
 #include "backward/params.cuh"
 #include "flashcore/warp.cuh"
@@ -40,14 +40,22 @@ class StepWalk {
     u32 wanted = 0;
     int looked_at = 0;
 
+    // Of the key tiles that a tile of queries sees.
+    INLINE static Steps listed_before(const WorkTile& work_tile, Steps seen) {
+        if (Config::last_keys_first) return {work_tile.key_tile + 1, seen.end};
+        const bool is_reversed = is_triangular && work_tile.key_tile < work_tile.reversed_key_tiles;
+        return {is_reversed ? work_tile.key_tile + 1 : seen.first, is_reversed ? min(seen.end, work_tile.reversed_key_tiles) : work_tile.key_tile};
+    }
+
     INLINE static Step describe(const Params& params, const WorkTile& work_tile, u32 index) {
         const Work& work = params.work;
-        const bool descends = Config::last_keys_first || (order_may_vary && work_tile.descends);
-        const u32 row_tiles_before = index / work_tile.heads;
-        const int row_tile = descends ? work_tile.row_tiles.first + row_tiles_before : work_tile.row_tiles.end - 1 - row_tiles_before;
-        const int head = work_tile.first_head + index - row_tiles_before * work_tile.heads;
+        u32 row_tiles_before = index;
+        const int head = work_tile.first_head + work.heads_per_kv_head.take(row_tiles_before);
+        const int past_the_turn = row_tiles_before - (is_triangular ? work_tile.ascending_row_tiles : 0);
+        const bool ascends = Config::last_keys_first || (is_triangular && past_the_turn < 0);
+        const int row_tile = ascends ? work_tile.row_tiles.first + row_tiles_before : work_tile.row_tiles.end - 1 - past_the_turn;
         const Tile tile = work.tile(work_tile.sequence, row_tile, head);
-        const Steps earlier{descends ? work_tile.key_tile + 1 : tile.steps.first, descends ? tile.steps.end : work_tile.key_tile};
+        const Steps earlier = listed_before(work_tile, tile.steps);
         Step step{tile.first_position, head, visible | needs_all_masks, u32(earlier.count())};
 
         const bool sees_start = work.window.first_key(work_tile.sequence, tile.last_position()) <= work_tile.first_key();
@@ -69,10 +77,10 @@ class StepWalk {
   public:
     // Whether there is another step.
     INLINE bool has_next(const Params& params, const WorkTile& work_tile) {
-        const int count = work_tile.heads * work_tile.row_tiles.count();
+        const int count = params.work.heads_per_kv_head.value * work_tile.row_tiles.count();
         NO_UNROLL
-        for (; wanted == 0 && looked_at < count; looked_at += 32) {
-            const int index = looked_at + lane_index();
+        for (; wanted == 0 && looked_at < count; looked_at += 32 * work_tile.splits) {
+            const int index = looked_at + lane_index() * work_tile.splits + work_tile.split;
             own = describe(params, work_tile, min(index, count - 1));
             wanted = __ballot_sync(all_lanes, index < count && own.flags & visible);
         }

@@ -8,15 +8,17 @@
 
 struct alignas(16) WorkTile {
     Sequence sequence;
-    int key_tile, kv_head;
-    int first_head, heads;
+    int key_tile, kv_head, first_head;
     Steps row_tiles;
     u32 row_tile_offset;
-    // A long tile is split by heads or rows. Each split writes a partial dK and dV, and the last to end adds them up.
+    // The splits of a long tile take its steps in turn, so that each keeps pace with the neighbouring key tiles. Each writes a
+    // partial dK and dV, and the last to end adds them up.
     u32 first_partial;
     u16 split, splits;
-    // Whether its head's key tiles go from the last to the first. Each then takes its rows from the first to the last.
-    u32 descends;
+    // So many of its head's first key tiles are listed from the last to the first. The others follow them in order.
+    int reversed_key_tiles;
+    // It takes so many of its first row tiles from the first on, and then the others from the last back.
+    int ascending_row_tiles;
 
     int first_key() const { return key_tile * Config::tile_keys; }
 
@@ -25,9 +27,8 @@ struct alignas(16) WorkTile {
 };
 static_assert(sizeof(WorkTile) == 64);
 
-// Whether the planner may choose the order of key tiles for each swizzle group. With 64 keys a tile, Hopper's producer has no
-// register to spare for that choice.
-constexpr bool order_may_vary = Config::window_right && !Config::window_left && Config::tile_keys > 64;
+// Whether a sequence's first key tiles are its longest. The planner then chooses the order of each swizzle group.
+constexpr bool is_triangular = Config::window_right && !Config::window_left;
 
 // The most warps of a block that hold dK and dV.
 constexpr int summing_warps = 8;

@@ -61,7 +61,7 @@ INLINE inline Findings look_at_entries(const Masks& masks, const Tile& tile, int
     return {bool(of_block & 1), bool(of_block & 2)};
 }
 
-extern "C" __global__ void __launch_bounds__(Config::threads) classify_tiles(const __grid_constant__ ClassifyParams params) {
+extern "C" __global__ void __launch_bounds__(Config::threads, 1) classify_tiles(const __grid_constant__ ClassifyParams params) {
     pdl_wait();
     const bool reads_dense = has_dense_mask && params.reads_dense;
     const u32 index = reads_dense ? blockIdx.x : blockIdx.x * Config::threads + threadIdx.x;

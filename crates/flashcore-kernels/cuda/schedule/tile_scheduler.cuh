@@ -4,7 +4,8 @@
 // A plain grid has a block for each work item, and the hardware starts them in order. Persistent blocks take one item in each
 // wave. Where the lengths were sorted on the device they take it from an atomic counter. Otherwise the schedule is static:
 //
-// - Causal tiles go in LPT order, and every other wave is reversed (zigzag), which pairs long tiles with short ones.
+// - Causal tiles go in LPT order, and every other wave is reversed (zigzag), which pairs long tiles with short ones. Where
+//   that leaves them uneven, two bands of blocks zigzag apart: one over the longest tiles, and one over the rest.
 // - Where only each head's last row tile is short, each wave is rotated, so that all blocks get short tiles equally often.
 #pragma once
 #include "schedule/stream_k.cuh"
@@ -29,14 +30,23 @@ class TileScheduler {
 
     static bool is_sorted(const Work& work) { return Config::sorts && work.order.tile_counter; }
 
+    INLINE static u32 zigzag(const Work& work, u32 wave, u32 block, u32 blocks) {
+        const FirstBand& first = work.first_band;
+        const bool is_in_first = block < first.blocks;
+        if (is_in_first && wave >= first.waves) return work.static_items;
+        const u32 size = is_in_first ? first.blocks : blocks - first.blocks;
+        const u32 place = is_in_first ? block : block - first.blocks;
+        return (is_in_first ? 0 : first.blocks * first.waves) + wave * size + (wave % 2 == 1 ? size - 1 - place : place);
+    }
+
     INLINE u32 take_item(const Work& work) {
         const u32 taken = wave++;
         // Blocks that share their tiles count as one.
         const u32 block = blockIdx.x / Config::blocks_per_tile;
         const u32 blocks = gridDim.x / Config::blocks_per_tile;
+        if (Config::window_right && !is_sorted(work) && work.zigzags) return zigzag(work, taken, block, blocks);
         if (taken == 0) return block;
         if (is_sorted(work)) return blocks + uniform(lane_index() == 0 ? atomicAdd(work.order.tile_counter, 1) : 0);
-        if (work.zigzags) return taken * blocks + (taken % 2 == 1 ? blocks - 1 - block : block);
         return taken * blocks + (work.rotation > 0 ? (block + taken * work.rotation) % blocks : block);
     }
 

@@ -51,6 +51,12 @@ struct Halving {
     }
 };
 
+// The first blocks of a static causal schedule may form a band that takes so many waves of the longest tiles, and no others.
+// `zigzag.rs` chooses it.
+struct FirstBand {
+    u32 blocks, waves;
+};
+
 // What `order_tiles.cu` leaves where only the device knows the tiles' lengths. It sorts the row tiles in chunks.
 struct LptOrder {
     struct alignas(16) Chunk {
@@ -132,6 +138,7 @@ struct Work {
     L2Swizzle<Divisor> swizzle;
     Halving halving;
     u32 rotation;
+    FirstBand first_band;
     // Zigzag needs lengths with no jumps, so every other swizzle group before the last then goes shortest first.
     u32 zigzags, last_group;
 

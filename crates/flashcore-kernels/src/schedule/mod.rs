@@ -5,6 +5,7 @@ mod strategy;
 mod tiling;
 mod trace;
 mod work;
+mod zigzag;
 
 pub(crate) use preparation::Preparation;
 pub(crate) use strategy::{SplitKv, Strategy};

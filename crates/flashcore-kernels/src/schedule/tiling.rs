@@ -197,14 +197,18 @@ pub(super) fn skips_by_masks(problem: &Problem) -> bool {
     problem.scoring.has_masks() && problem.selected_keys.is_none()
 }
 
-/// As many as fill the tile well. It does not depend on a prompt's length, so that a model needs few kernels.
+/// As many as fill the tile well. Without a block mask it does not depend on a prompt's length, so that a model needs few kernels.
 fn packed_heads(problem: &Problem, rows: usize) -> usize {
     let group = problem.group();
     let is_decoding = !problem.batch_invariant && problem.typical_queries() <= DECODED_QUERIES;
     let has_one_query = is_decoding || problem.selected_keys.is_some();
     let fills_tile = |heads: usize| (rows / heads * heads) as f64 >= LEAST_FILL * rows as f64;
     let suits = |&heads: &usize| group.is_multiple_of(heads) && (has_one_query || fills_tile(heads));
-    (1..=group.min(rows)).rfind(suits).unwrap_or(1)
+    // Heads may have their own block masks, and a tile takes every step that one of them needs. Where a block's rows fill
+    // the tile, packing gains nothing for that.
+    let is_prompt = problem.selected_keys.is_none() && (problem.batch_invariant || problem.typical_queries() >= rows);
+    let block_rows = problem.scoring.block_mask.filter(|_| is_prompt).map_or(1, |[block_rows, _]| block_rows);
+    (1..=group.min(rows / block_rows)).rfind(suits).unwrap_or(1)
 }
 
 fn may_split_kv(problem: &Problem) -> bool {

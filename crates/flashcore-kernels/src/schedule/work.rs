@@ -5,6 +5,7 @@ use flashcore_runtime::{Run, View, apply, device_struct};
 
 use super::strategy::{Halving, SEMAPHORES_PER_RANGE, SplitKv, Strategy};
 use super::tiling::Tiling;
+use super::zigzag::{FirstBand, Tiles};
 use crate::gpu::DeviceBatch;
 use crate::problem::{Call, Problem};
 
@@ -109,6 +110,7 @@ pub(crate) struct Work {
     swizzle: L2Swizzle,
     halving: Halving,
     rotation: u32,
+    first_band: FirstBand,
     zigzags: u32,
     last_group: u32,
     pub(super) order: LptOrder,
@@ -229,6 +231,8 @@ impl Work {
         // A static schedule swizzles the head tiles of all sequences together.
         let head_tiles = (tiling.head_tiles(problem) * problem.query_batches()).max(1);
         let swizzle_size = if lengths_differ { swizzle_size(problem, tiling, specs, head_tiles) } else { 1 };
+        let zigzags = lengths_differ && tiling.persistent;
+        let is_one_group = zigzags && swizzle_size == head_tiles;
         Self {
             batch: DeviceBatch::of(&call.batch, run.fault_word),
             window: Window { left, right },
@@ -247,7 +251,8 @@ impl Work {
             swizzle: L2Swizzle::new(head_tiles, swizzle_size, row_tiles),
             halving: strategy.halving,
             rotation: rotation(problem, tiling, strategy) as u32,
-            zigzags: (lengths_differ && tiling.persistent).into(),
+            first_band: if is_one_group { first_band(problem, tiling, strategy) } else { FirstBand::default() },
+            zigzags: zigzags.into(),
             last_group: (head_tiles.div_ceil(swizzle_size) - 1) as u32,
             order,
             stream_k: StreamK::new(problem, tiling, strategy, layout, run.workspace),
@@ -285,6 +290,22 @@ fn rotation(problem: &Problem, tiling: &Tiling, strategy: &Strategy) -> usize {
         return 0;
     }
     (row_tiles + 1 - strategy.blocks % row_tiles) % row_tiles
+}
+
+/// For causal tiles that are all in one swizzle group.
+fn first_band(problem: &Problem, tiling: &Tiling, strategy: &Strategy) -> FirstBand {
+    if strategy.is_sorted || strategy.whole_tiles == 0 || strategy.halving.count > 0 || tiling.cluster_size() > 1 {
+        return FirstBand::default();
+    }
+    let row_tiles = tiling.row_tiles(problem);
+    let last_queries = problem.sizes.query_rows - (row_tiles - 1) * tiling.positions();
+    let tiles = Tiles {
+        row_tiles,
+        head_tiles: strategy.whole_tiles / row_tiles,
+        steps_of_rank: |rank| tiling.typical_steps(problem, row_tiles - 1 - rank),
+        longest_is_short: tiling.warpgroups_of(last_queries) < tiling.warpgroups_of(tiling.positions()),
+    };
+    FirstBand::new(&tiles, strategy.blocks)
 }
 
 /// The head tiles in a swizzle group of causal tiles.

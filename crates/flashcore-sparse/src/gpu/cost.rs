@@ -3,7 +3,7 @@
 use flashcore_runtime::cuda::Specs;
 
 use super::grid::{Grid, assign_units, persistent_units};
-use super::job_lengths::JobLengths;
+use super::job_lengths::{JobLengths, SplitK};
 use super::tiling::Tiling;
 
 /// What global memory gives each SM when all read. FlashMLA's README reports 3,000 GB/s on an H800 SXM5, which has 132
@@ -21,6 +21,10 @@ const PERSISTENT_TILE_OVERHEAD: f64 = 375.0;
 const SPLIT_K_OVERHEAD: f64 = 5000.0;
 /// Split-K makes no part shorter than this along k.
 const MIN_PART_DEPTH: usize = 512;
+/// The jobs of a last wave are tried in at most so many parts.
+const MOST_TAIL_PARTS: usize = 8;
+/// Partial sums that take more of L2 than this go through memory.
+const PARTS_IN_L2: f64 = 0.5;
 /// The tile schedulers are followed through about this many units. With more waves than this they are taken to be even.
 const SIMULATED_UNITS: usize = 4096;
 const MOST_SIMULATED_WAVES: usize = 512;
@@ -74,20 +78,73 @@ pub(super) struct Estimate {
     pub is_balanced: bool,
 }
 
+/// What split-K's partial sums cost: each of the `parts` is written in f32, and read again by a launch of its own.
+fn summing_cycles(tiling: &Tiling, parts: usize, specs: &Specs) -> f64 {
+    let [rows, columns] = tiling.product.sides.map(|side| side.extent as f64);
+    let bytes = parts as f64 * tiling.product.batches as f64 * rows * columns * size_of::<f32>() as f64;
+    let in_memory = (bytes - PARTS_IN_L2 * specs.l2_bytes as f64).max(0.0);
+    let cycles = bytes / L2_LOAD_BYTES_PER_CYCLE + 2.0 * in_memory / MEMORY_BYTES_PER_CYCLE;
+    SPLIT_K_OVERHEAD + cycles / specs.multiprocessors as f64
+}
+
 impl Estimate {
-    /// The cheaper of the tiling with and without split-K. `lengths` are those of the whole jobs.
+    /// The cheapest of the tiling without split-K and with each cut that could pay. `lengths` are those of the whole jobs.
     pub fn best(tiling: Tiling, lengths: &JobLengths, specs: &Specs, step: StepCost) -> Self {
         if tiling.product.has_row_groups() {
             return Self::new(tiling, JobLengths::of_spans(&tiling.product, tiling.span_tokens()), specs, step);
         }
         let whole = Self::new(tiling, lengths.clone(), specs, step);
-        let limit = whole.steps_of_a_worker(specs).max(MIN_PART_DEPTH.div_ceil(step.depth.max(1)));
-        if lengths.longest() <= limit {
-            return whole;
+        let split_ks = whole.split_ks(specs, MIN_PART_DEPTH.div_ceil(step.depth.max(1)));
+        let mut best = whole;
+        for split_k in split_ks {
+            let (cut, parts) = lengths.split(split_k);
+            let summing = summing_cycles(&tiling, parts, specs);
+            if parts == 0 || (best.is_balanced && best.even_cycles(specs) + summing >= best.cost) {
+                continue;
+            }
+            let mut split = Self::new(Tiling { split_k: Some(split_k), ..tiling }, cut, specs, step);
+            split.cost += summing;
+            if (!split.is_balanced, split.cost) < (!best.is_balanced, best.cost) {
+                best = split;
+            }
         }
-        let mut split = Self::new(Tiling { split_k_steps: Some(limit), ..tiling }, lengths.split(limit), specs, step);
-        split.cost += SPLIT_K_OVERHEAD;
-        if (!split.is_balanced, split.cost) < (!whole.is_balanced, whole.cost) { split } else { whole }
+        best
+    }
+
+    /// The cuts worth trying: of jobs that are longer than a worker's share or than half of it, and of the jobs that would
+    /// leave a last wave partly empty.
+    fn split_ks(&self, specs: &Specs, fewest_steps: usize) -> Vec<SplitK> {
+        let limited = |steps: usize| SplitK {
+            most_steps: steps.max(fewest_steps).try_into().unwrap_or(u32::MAX),
+            ..SplitK::NONE
+        };
+        let share = self.steps_of_a_worker(specs);
+        let mut split_ks = vec![limited(share), limited(share.div_ceil(2))];
+        let grid = self.grid(specs);
+        let workers = self.tiling.workers(specs);
+        let jobs = self.lengths.jobs_with_steps();
+        let left_over = Grid { jobs, ..grid }.units() % workers;
+        if left_over == 0 {
+            return split_ks;
+        }
+        let job_units = grid.last_panel_tiles * grid.other_tiles;
+        let most_parts = (self.lengths.length(jobs - 1) / fewest_steps).min(MOST_TAIL_PARTS);
+        let tail_jobs = left_over.div_ceil(job_units).min(jobs);
+        // The parts fill the last wave, and the places in the one before it that their jobs leave.
+        let filling = (workers - left_over) / (tail_jobs * job_units) + 1;
+        let mut counts = Vec::from([2, 3, filling].map(|parts| parts.min(most_parts)));
+        counts.sort_unstable();
+        counts.dedup();
+        let tail_jobs = tail_jobs.try_into().unwrap_or(u16::MAX);
+        let with_tail = |parts: usize| SplitK { tail_jobs, tail_parts: parts as u16, ..limited(share) };
+        split_ks.extend(counts.into_iter().filter(|&parts| parts > 1).map(with_tail));
+        split_ks
+    }
+
+    /// The cycles of each SM if all had the same work.
+    fn even_cycles(&self, specs: &Specs) -> f64 {
+        let job_tiles = Grid { jobs: 1, ..self.grid(specs) }.units() as f64 * self.tiling.cluster_blocks() as f64;
+        self.lengths.steps as f64 * self.step_cycles * job_tiles / specs.multiprocessors as f64
     }
 
     fn new(tiling: Tiling, lengths: JobLengths, specs: &Specs, step: StepCost) -> Self {

@@ -1,8 +1,32 @@
-//! How long a list's jobs are, in steps.
+//! How long a list's jobs are, in steps, and how split-K cuts them.
 
 use std::collections::BTreeMap;
 
 use crate::product::Product;
+
+/// Which jobs are cut into even parts along k.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct SplitK {
+    /// No part is longer.
+    pub most_steps: u32,
+    /// So many of the shortest jobs that have steps are cut into `tail_parts`. They come last, and even out the last wave.
+    pub tail_jobs: u16,
+    pub tail_parts: u16,
+}
+
+impl SplitK {
+    pub const NONE: Self = Self { most_steps: u32::MAX, tail_jobs: 0, tail_parts: 1 };
+
+    pub fn parts(&self, steps: usize, is_in_tail: bool) -> usize {
+        let for_tail = if is_in_tail { steps.min(self.tail_parts.into()) } else { 1 };
+        steps.div_ceil(self.most_steps as usize).max(for_tail).max(1)
+    }
+
+    /// A number that no other has.
+    pub fn key(&self) -> usize {
+        (u64::from(self.most_steps) << 32 | u64::from(self.tail_jobs) << 16 | u64::from(self.tail_parts)) as usize
+    }
+}
 
 #[derive(Clone)]
 pub(super) struct JobLengths {
@@ -56,16 +80,33 @@ impl JobLengths {
         self.lengths[self.lengths.partition_point(|&(_, jobs)| jobs <= job)].0
     }
 
-    /// With each job cut into even parts of at most `limit` steps.
-    pub fn split(&self, limit: usize) -> Self {
+    pub fn jobs_with_steps(&self) -> usize {
+        self.lengths.iter().rfind(|&&(length, _)| length > 0).map_or(0, |&(_, jobs)| jobs)
+    }
+
+    /// Each length, with how many of its jobs are outside the tail and how many in it.
+    pub fn with_tail(&self, split_k: SplitK) -> impl Iterator<Item = (usize, [usize; 2])> {
+        let tail_start = self.jobs_with_steps().saturating_sub(split_k.tail_jobs.into());
+        let mut end = 0;
+        self.lengths.iter().map(move |&(length, jobs)| {
+            let start = std::mem::replace(&mut end, jobs);
+            let boundary = if length == 0 { end } else { tail_start.clamp(start, end) };
+            (length, [boundary - start, end - boundary])
+        })
+    }
+
+    /// The lengths once cut, and how many of those are parts of a job.
+    pub fn split(&self, split_k: SplitK) -> (Self, usize) {
         let mut counted = Vec::new();
-        let mut longer_jobs = 0;
-        for &(length, jobs) in &self.lengths {
-            let count = jobs - std::mem::replace(&mut longer_jobs, jobs);
-            let parts = length.div_ceil(limit).max(1);
-            counted.push((length / parts + 1, count * (length % parts)));
-            counted.push((length / parts, count * (parts - length % parts)));
+        let mut cut_parts = 0;
+        for (length, counts) in self.with_tail(split_k) {
+            for (count, is_in_tail) in counts.into_iter().zip([false, true]) {
+                let parts = split_k.parts(length, is_in_tail);
+                counted.push((length / parts + 1, count * (length % parts)));
+                counted.push((length / parts, count * (parts - length % parts)));
+                cut_parts += if parts > 1 { count * parts } else { 0 };
+            }
         }
-        Self::of_counts(counted.into_iter())
+        (Self::of_counts(counted.into_iter()), cut_parts)
     }
 }

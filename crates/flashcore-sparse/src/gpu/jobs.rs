@@ -2,6 +2,7 @@
 
 use std::any::Any;
 use std::cmp::Reverse;
+use std::collections::BTreeMap;
 use std::ops::Range;
 use std::sync::Arc;
 
@@ -10,6 +11,7 @@ use flashcore_runtime::Result;
 use flashcore_runtime::check::try_with_capacity;
 use flashcore_runtime::cuda::{Allocation, Gpu};
 
+use super::job_lengths::{JobLengths, SplitK};
 use super::row_windows::RowWindows;
 use crate::schedule::{Job, Schedule};
 
@@ -43,7 +45,7 @@ pub(super) struct JobList {
     pub count: usize,
 }
 
-/// Jobs that have been cut to a limit, the longest first.
+/// Jobs that split-K has cut, the longest first.
 pub(super) struct Jobs {
     pub parts: JobList,
     /// The jobs that were cut, with the range of their parts in place of their steps, and how many parts they have.
@@ -80,21 +82,26 @@ impl Listing<'_> {
         })
     }
 
-    pub fn jobs(&self, split_k_steps: Option<usize>) -> Result<Arc<Jobs>> {
-        let limit = split_k_steps.unwrap_or(usize::MAX);
-        self.shared(limit, || match self.windows {
-            Some(windows) => self.cut(|| windows.jobs(), limit),
-            None => self.cut(|| self.schedule.jobs(), limit),
+    pub fn jobs(&self, split_k: Option<SplitK>) -> Result<Arc<Jobs>> {
+        let split_k = split_k.unwrap_or(SplitK::NONE);
+        self.shared(split_k.key(), || match self.windows {
+            Some(windows) => self.cut(|| windows.jobs(), split_k),
+            None => self.cut(|| self.schedule.jobs(), split_k),
         })
     }
 
-    fn cut<I: Iterator<Item = Job>>(&self, jobs: impl Fn() -> I, limit: usize) -> Result<Jobs> {
-        let parts_of = |job: &Job| job.steps.len().div_ceil(limit).max(1);
-        let mut parts = try_with_capacity(jobs().map(|job| parts_of(&job)).sum())?;
-        let mut cut = try_with_capacity(jobs().filter(|job| parts_of(job) > 1).count())?;
+    fn cut<I: Iterator<Item = Job>>(&self, jobs: impl Fn() -> I, split_k: SplitK) -> Result<Jobs> {
+        let lengths = JobLengths::of(jobs().map(|job| job.steps.len()));
+        let (cut_lengths, all_cut_parts) = lengths.split(split_k);
+        let mut parts = try_with_capacity(cut_lengths.jobs())?;
+        let mut cut = try_with_capacity(all_cut_parts / 2)?;
+        let mut left_in_tail =
+            BTreeMap::from_iter(lengths.with_tail(split_k).map(|(length, [_, jobs])| (length, jobs)));
         let mut cut_parts = 0;
         for job in jobs() {
-            let count = parts_of(&job);
+            let left = left_in_tail.entry(job.steps.len()).or_default();
+            let count = split_k.parts(job.steps.len(), *left > 0);
+            *left = left.saturating_sub(1);
             if count == 1 {
                 parts.push(DeviceJob::new(&job, job.steps.clone(), None));
                 continue;

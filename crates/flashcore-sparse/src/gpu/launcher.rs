@@ -67,7 +67,7 @@ fn summing(tiling: &Tiling) -> (Tiling, Source) {
 pub(super) fn sources(variant: &Variant, specs: &Specs) -> Vec<Source> {
     let tiling = &variant.estimate.tiling;
     let mut sources = vec![variant.source.clone()];
-    if tiling.split_k_steps.is_some() {
+    if tiling.split_k.is_some() {
         sources.push(summing(tiling).1);
     }
     if tiling.product.has_row_groups() {
@@ -84,7 +84,7 @@ impl Launcher {
             listing: None,
             product: Pass { function: gpu.function(&variant.source)?, queue: variant.queue, tiling },
             summing: None,
-            jobs: listing.jobs(tiling.split_k_steps)?,
+            jobs: listing.jobs(tiling.split_k)?,
             steps: listing.steps()?,
         };
         if launcher.jobs.cut_parts > 0 {

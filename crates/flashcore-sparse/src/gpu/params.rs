@@ -146,7 +146,7 @@ impl Params {
             .set("cluster_side", tiling.cluster_side.unwrap_or(0))
             .with_cluster(tiling.cluster_blocks())
             .with_pdl(tiling.pdl)
-            .set("split", tiling.split_k_steps.is_some())
+            .set("split", tiling.split_k.is_some())
             .set("blocks_per_sm", tiling.blocks_per_sm)
     }
 }

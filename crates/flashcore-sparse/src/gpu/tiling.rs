@@ -2,6 +2,7 @@
 
 use flashcore_runtime::cuda::Specs;
 
+use super::job_lengths::SplitK;
 use super::scaling::{Scaling, quantized_first};
 use crate::product::Product;
 
@@ -26,8 +27,7 @@ pub(super) struct Tiling {
     /// Whether a job is a window of several block rows, as long as the tile's side 1.
     pub in_row_windows: bool,
     pub pdl: bool,
-    /// The most steps in a job, if split-K cuts the longer ones.
-    pub split_k_steps: Option<usize>,
+    pub split_k: Option<SplitK>,
     /// The most panels that a dense factor is cut into.
     pub most_panels: usize,
 }
@@ -45,7 +45,7 @@ impl Tiling {
             persistent: false,
             in_row_windows: false,
             pdl: false,
-            split_k_steps: None,
+            split_k: None,
             most_panels: usize::MAX,
         }
     }

@@ -12,17 +12,18 @@ INLINE inline void write_sums(const Params& params, const Shared& shared, u32 wr
         const Job job = shared.job(at.stage);
         if (job.record == Job::none) return;
         shared.jobs.empty(at).arrive();
+        const auto [accumulator, order] = params.addition(job.record, job.dq_order);
 
         // The wait for the semaphore starts steps before the sums are there, so it mostly costs nothing.
-        if (job.dq_order > 0) semaphore_wait(params.dq_semaphores + job.record, job.dq_order);
+        if (order > 0) semaphore_wait(params.dq_semaphores + accumulator, order);
         fence_async_global();
         UNROLL
         for (u32 first_group = 0; first_group < Sums::column_groups; first_group += column_groups_in_round) {
-            float* to = params.sums_of(job.record) + first_group * Sums::group_count;
+            float* to = params.sums_of(accumulator) + first_group * Sums::group_count;
             const u32 bytes = min(column_groups_in_round, Sums::column_groups - first_group) * Sums::group_count * 4;
             shared.sums_are_full(writer).wait(rounds_written++ % 2, "sums of dQ", "the consumers have staged them");
             // The first key tile stores, so that nothing has to zero the sums.
-            if (job.dq_order == 0) {
+            if (order == 0) {
                 store_bytes(to, shared.sums(writer), bytes);
             } else {
                 add_floats(to, shared.sums(writer), bytes);
@@ -32,6 +33,6 @@ INLINE inline void write_sums(const Params& params, const Shared& shared, u32 wr
         }
         finish_stores();
         fence_async_global();
-        semaphore_release(params.dq_semaphores + job.record);
+        semaphore_release(params.dq_semaphores + accumulator);
     }
 }

@@ -40,6 +40,7 @@ struct Helpers<T> {
 pub(super) fn prepare_source(problem: &Problem, scheme: &Scheme) -> Source {
     Params::configure(Source::new::<Params>("prepare_rows", FILES, THREADS, 0), problem, scheme)
         .set("last_keys_first", scheme.last_keys_first)
+        .set("batch_invariant", problem.batch_invariant)
 }
 
 impl Helpers<Source> {

@@ -16,7 +16,7 @@ use crate::schedule::Preparation;
 /// One key tile, or a split of one.
 #[derive(Debug)]
 pub struct TracedWorkTile {
-    /// For each step: the record of dQ that it adds to, and how many add to that before it.
+    /// For each step: the accumulator of dQ that it adds to, and how many add to that before it.
     pub steps: Vec<[u32; 2]>,
     /// The splits of its key tile.
     pub splits: u32,
@@ -33,6 +33,10 @@ pub struct BackwardTrace {
     pub resident_blocks: usize,
     /// The steps whose dQ a block can hold while they wait for their semaphores.
     pub sum_buffers: usize,
+    /// The accumulators of each tile of dQ, which have neighbouring numbers.
+    pub accumulators: usize,
+    /// The rows and the keys of a step.
+    pub tile: [usize; 2],
 }
 
 #[apply(device_struct)]
@@ -109,5 +113,7 @@ pub fn trace_backward_schedule(device: &Device, specs: Specs, call: &BackwardCal
         work_tiles: traced,
         resident_blocks: scheme.tiling.resident_blocks(&specs),
         sum_buffers,
+        accumulators: arrays.accumulators,
+        tile: [scheme.tiling.rows, scheme.tiling.keys],
     })
 }

@@ -9,10 +9,14 @@ use super::tables;
 use crate::backward::problem::{Backward, has_offsets};
 use crate::problem::Problem;
 
-/// `summing_warps` and the size of a `WorkTile`, in `work_tile.cuh`; and `fewest_steps_in_split` in `planner.cuh`.
+/// `summing_warps` and the size of a `WorkTile`, in `work_tile.cuh`.
 const SUMMING_WARPS: usize = 8;
 const WORK_TILE_BYTES: usize = 64;
-const FEWEST_STEPS_IN_SPLIT: usize = 8;
+/// A call whose key tiles have no more steps than this gets no room for splits.
+const TOO_FEW_STEPS_TO_SPLIT: usize = 8;
+/// With so few heads in all sequences, so many key tiles of one head run at once that they would queue for each tile of dQ.
+const MOST_HEADS_THAT_QUEUE: usize = 16;
+const FEWEST_KEY_TILES_THAT_QUEUE: usize = 6;
 /// The partial results that there is room for, for each resident block. More would seldom help the balance.
 const PARTIALS_PER_BLOCK: usize = 4;
 /// How much of L2 a swizzle group's queries may take.
@@ -44,6 +48,8 @@ pub(super) struct Arrays {
     pub stats: u64,
     pub sums: u64,
     pub dq_semaphores: u64,
+    /// The sums and semaphores of each record: one or two.
+    pub accumulators: usize,
     pub coarse_marks: u64,
     pub table_sums: u64,
 }
@@ -76,6 +82,17 @@ fn key_tiles(problem: &Backward, tile_keys: usize) -> usize {
     if_all_are_longest
 }
 
+/// Whether a second accumulator for each tile of dQ would spare the key tiles more waiting than it costs.
+fn key_tiles_queue(problem: &Problem, scheme: &Scheme) -> bool {
+    let sizes = &problem.sizes;
+    // The planner starts causal key tiles at their diagonals, which are then more than a step apart.
+    let is_triangular = matches!(problem.scoring.window, [None, Some(_)]) && !problem.scoring.has_masks();
+    let are_spaced_out = is_triangular && scheme.tiling.keys > scheme.tiling.rows;
+    sizes.sequences * problem.query_heads <= MOST_HEADS_THAT_QUEUE
+        && sizes.max_keys.div_ceil(scheme.tiling.keys) >= FEWEST_KEY_TILES_THAT_QUEUE
+        && !are_spaced_out
+}
+
 pub(super) fn expect_countable(backward: &Backward) -> Result<()> {
     let problem = &backward.forward;
     let sizes = &problem.sizes;
@@ -104,10 +121,15 @@ impl Arrays {
         let tiles = if scheme.is_exact { 0 } else { key_tiles(backward, tiling.keys) * storage.kv_heads };
         let resident_blocks = tiling.resident_blocks(specs);
         let most_steps = problem.group() * problem.sizes.query_rows.div_ceil(tiling.rows);
-        let may_split = scheme.cuts && most_steps > FEWEST_STEPS_IN_SPLIT;
+        let may_split = scheme.cuts && most_steps > TOO_FEW_STEPS_TO_SPLIT;
         let partials = if may_split { (PARTIALS_PER_BLOCK * resident_blocks).min(tiles * most_steps) } else { 0 };
         let sums_bytes = tiling.rows * storage.head_dim.next_multiple_of(16) * size_of::<f32>();
         let step_bytes = sums_bytes + tiling.rows * (storage.head_dim + storage.value_dim) * storage.float.size();
+        // A second accumulator pays only while all stay in L2. Whether they do depends on the rest of the batch.
+        let l2_bytes = (L2_FRACTION * specs.l2_bytes as f64) as usize;
+        let most_doubled = if problem.batch_invariant { 0 } else { l2_bytes / sums_bytes };
+        let is_doubled = 2 * summed_records <= most_doubled && key_tiles_queue(problem, scheme);
+        let all_accumulators = summed_records.max(most_doubled.min(2 * summed_records));
 
         let mut end = start;
         let mut place = |count: usize, item_bytes: usize| {
@@ -115,7 +137,7 @@ impl Arrays {
             end += (count * item_bytes).next_multiple_of(ALIGNMENT) as u64;
             address
         };
-        let sums = place(summed_records, sums_bytes);
+        let sums = place(all_accumulators, sums_bytes);
         let work_list = WorkList {
             list: place(tiles + partials, WORK_TILE_BYTES),
             count: place(1, size_of::<u32>()),
@@ -125,13 +147,14 @@ impl Arrays {
             capacity: (tiles + partials) as u32,
             partial_capacity: partials as u32,
             resident_blocks: resident_blocks as u32,
-            steps_in_l2: ((L2_FRACTION * specs.l2_bytes as f64) as usize / step_bytes).max(1) as u32,
+            steps_in_l2: (l2_bytes / step_bytes).max(1) as u32,
         };
         let arrays = Self {
             work_list,
             sums,
             stats: place(records, record_stats_bytes(problem, scheme)),
-            dq_semaphores: place(summed_records, size_of::<u32>()),
+            dq_semaphores: place(all_accumulators, size_of::<u32>()),
+            accumulators: if is_doubled { 2 } else { 1 },
             coarse_marks: place(if has_offsets(problem) { records } else { 0 }, size_of::<u64>()),
             table_sums: place(tables::words(backward), size_of::<u64>()),
         };

@@ -1,7 +1,8 @@
 //! A model of what a tiling costs, in an SM's cycles. It ranks configurations, and is no prediction of a time.
 //!
-//! Its constants are fitted to times that others have published for an H100 SXM, counted at 1.755 GHz. `sm90/cost.rs` has
-//! the fit of a step, and the schedule audit holds both to FlashAttention-3's table (arXiv 2407.08608).
+//! Its constants are fitted to times that others have published for an H100 SXM, counted at the 1.83 GHz to which
+//! FlashAttention-3's benchmarks fix its clock (arXiv 2407.08608, appendix C.1). `sm90/cost.rs` has the fit of a step, and the
+//! schedule audit holds both to that paper's table.
 
 use flashcore_runtime::cuda::Specs;
 
@@ -9,16 +10,13 @@ use crate::problem::{Problem, Sizes};
 use crate::schedule::{SplitKv, Strategy, Tiling};
 
 /// What one of 132 SMs draws from memory when all do, in bytes a cycle: the 3.0 TB/s of FlashMLA's decoding.
-const MEMORY_BYTES_PER_CYCLE: f64 = 13.0;
-/// The same for keys that another tile has brought into L2. FlashAttention-3 draws 26.5 at D=256 and is not bound by it.
+const MEMORY_BYTES_PER_CYCLE: f64 = 12.4;
+/// The same for keys that another tile has brought into L2. FlashAttention-3 draws 25.4 at D=256 and is not bound by it.
 const L2_BYTES_PER_CYCLE: f64 = 32.0;
 /// Where loads bound a step they still do not hide all of its arithmetic, so idle rows are not free. This is an estimate.
 const EXPOSED_ARITHMETIC: f64 = 0.15;
-/// A tile's prologue and epilogue take a latency, which other blocks or a persistent block's next loads help to hide, and
-/// move its Q and its output. FlashAttention-3's times at 512 and 16k tokens give about 2,600 cycles for a tile of 192 rows
-/// at D=64, and for 128 rows 4,400 at D=128 and 9,800 at D=256.
+/// A tile's prologue and epilogue take a latency, which other blocks or a persistent block's next loads help to hide.
 const TILE_LATENCY: f64 = 1000.0;
-const TILE_BYTES_PER_CYCLE: f64 = 17.0;
 /// Combining the splits: by the last block to arrive, or by a launch that starts while attention ends. Both are estimates.
 const COMBINE_IN_KERNEL: f64 = 1500.0;
 const COMBINE_LAUNCH: f64 = 3000.0;
@@ -26,6 +24,11 @@ const COMBINE_LAUNCH: f64 = 3000.0;
 const RAGGED_END: f64 = 0.25;
 /// The time of a halved tile's longer half, as a fraction of the tile's. A lone warpgroup hides less of its softmax.
 const HALVED_TILE: f64 = 0.68;
+
+/// Only the device sees a block mask. Its mean row tile is taken to have this much of the steps of its longest, and its open
+/// blocks to lie in runs of at least so many queries and keys.
+const BLOCK_MASK_DENSITY: f64 = 0.5;
+const OPEN_RUN: usize = 256;
 
 /// What masking adds where a tile meets a side of its window, in steps.
 const EDGE_STEPS: f64 = 0.4;
@@ -50,10 +53,10 @@ pub(super) fn cycles(problem: &Problem, tiling: &Tiling, specs: &Specs, step: &S
     let row_tiles = problem.typical_queries().div_ceil(tiling.positions());
     let tiles = row_tiles as f64 * problem.sizes.sequences as f64 * tiling.head_tiles(problem) as f64;
     let waves = tiles * tiling.blocks_per_tile as f64 / specs.multiprocessors as f64;
-    let [steps, longest_steps] = mean_and_longest_steps(problem, tiling, row_tiles);
+    let [steps, longest_steps] = under_block_mask(problem, tiling, mean_and_longest_steps(problem, tiling, row_tiles));
     let loading = loading_cycles(problem, tiling);
     let with_loads = |computing: f64| computing.max(loading + EXPOSED_ARITHMETIC * computing);
-    let overhead = tile_overhead(problem, tiling);
+    let overhead = tile_overhead(problem, tiling, steps, with_loads(step.among_others));
 
     let strategy = Strategy::new(problem, tiling, specs);
     if strategy.split_kv == SplitKv::All {
@@ -74,23 +77,49 @@ pub(super) fn cycles(problem: &Problem, tiling: &Tiling, specs: &Specs, step: &S
     longest.max((waves * (1.0 + halved * (2.0 * HALVED_TILE - 1.0)) + RAGGED_END) * tile)
 }
 
-/// The time that a step's K and V take to arrive.
-fn loading_cycles(problem: &Problem, tiling: &Tiling) -> f64 {
+/// A step's K and V.
+fn step_bytes(problem: &Problem, tiling: &Tiling) -> f64 {
     let storage = &problem.storage;
     // Only warps that divide the columns take the values of a latent cache from its keys.
     let value_columns = if storage.latent && tiling.column_slices > 1 { 0 } else { tiling.value_columns };
-    let bytes = (tiling.keys * (storage.head_dim + value_columns) * storage.cache.size()) as f64;
-    // Of the blocks that read a key, the first takes it from memory.
-    let readers = (problem.typical_queries() * problem.group()).div_ceil(tiling.rows / tiling.blocks_per_tile).max(1);
-    bytes / L2_BYTES_PER_CYCLE.min(MEMORY_BYTES_PER_CYCLE * readers as f64)
+    (tiling.keys * (storage.head_dim + value_columns) * storage.cache.size()) as f64
 }
 
-fn tile_overhead(problem: &Problem, tiling: &Tiling) -> f64 {
+/// The blocks that read a key. The first takes it from memory.
+fn readers(problem: &Problem, tiling: &Tiling) -> f64 {
+    (problem.typical_queries() * problem.group()).div_ceil(tiling.rows / tiling.blocks_per_tile).max(1) as f64
+}
+
+/// The time that a step's K and V take to arrive.
+fn loading_cycles(problem: &Problem, tiling: &Tiling) -> f64 {
+    step_bytes(problem, tiling) / L2_BYTES_PER_CYCLE.min(MEMORY_BYTES_PER_CYCLE * readers(problem, tiling))
+}
+
+/// A tile's Q and output move while other SMs compute, so they cost time only as far as memory is busy anyway. At D=128,
+/// FlashAttention-3's times leave about 4,800 cycles beyond a tile's steps at 512 tokens, and 1,500 at 2,048.
+fn tile_overhead(problem: &Problem, tiling: &Tiling, steps: f64, step_cycles: f64) -> f64 {
     let storage = &problem.storage;
     let rows = tiling.rows_of(problem.typical_queries()).div_ceil(tiling.blocks_per_tile);
     let row_bytes = storage.head_dim * storage.query.size() + tiling.value_columns * storage.float.size();
+    let moving_rows = (rows * row_bytes) as f64 / MEMORY_BYTES_PER_CYCLE;
+    let moving_keys = steps * step_bytes(problem, tiling) / readers(problem, tiling) / MEMORY_BYTES_PER_CYCLE;
+    let memory_is_busy = ((moving_rows + moving_keys) / (steps * step_cycles).max(1.0)).min(1.0);
     let hiders = tiling.blocks_per_sm.max(if tiling.persistent { 2 } else { 1 });
-    TILE_LATENCY / hiders as f64 + (rows * row_bytes) as f64 / TILE_BYTES_PER_CYCLE
+    TILE_LATENCY / hiders as f64 + memory_is_busy * moving_rows
+}
+
+/// The mean and the longest tile's steps that a block mask leaves. A tile that straddles blocks is computed if any is open.
+fn under_block_mask(problem: &Problem, tiling: &Tiling, [mean, longest]: [f64; 2]) -> [f64; 2] {
+    let Some([block_rows, block_keys]) = problem.scoring.block_mask.filter(|_| !tiling.selects) else {
+        return [mean, longest];
+    };
+    let widening = |block: usize, tile: usize| {
+        let common_factor = (1..=tile).rfind(|&size| tile.is_multiple_of(size) && block.is_multiple_of(size));
+        1.0 + (tile - common_factor.unwrap_or(0)) as f64 / block.max(OPEN_RUN) as f64
+    };
+    let positions = tiling.positions().min(problem.typical_queries());
+    let along_rows = if positions < tiling.positions() { 1.0 } else { widening(block_rows, positions) };
+    [mean * (BLOCK_MASK_DENSITY * along_rows * widening(block_keys, tiling.keys)).min(1.0), longest]
 }
 
 /// The fraction of warpgroups that have rows, over the row tiles of a typical sequence.

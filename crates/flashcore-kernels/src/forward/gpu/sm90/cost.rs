@@ -6,9 +6,10 @@ use crate::schedule::Tiling;
 /// An SM's tensor cores do this many multiply-adds a cycle through `wgmma`.
 pub(super) const MULTIPLY_ADDS_PER_CYCLE: f64 = 2048.0;
 /// What a step takes beyond its products: the part of the softmax and of the output's rescaling that ping-pong does not hide,
-/// and its waits. The three are fitted to FlashAttention-3's published times at 16k tokens (arXiv 2407.08608). Those give
-/// 4,250 cycles for a step of 192×192 at D=64, 3,900 for 128×176 at D=128 and 3,100 for 128×80 at D=256, at 1.755 GHz.
-const EXPOSED_SCORES_PER_CYCLE: f64 = 25.0;
+/// and its waits. The three are fitted to FlashAttention-3's published times (arXiv 2407.08608). At 16k tokens those give
+/// 4,400 cycles for a step of 192×192 at D=64, 4,100 for 128×176 at D=128 and 3,250 for 128×80 at D=256, at 1.83 GHz. A GPU
+/// that throttles takes the same time in fewer cycles, so only their ratios to memory's rate hold everywhere.
+const EXPOSED_SCORES_PER_CYCLE: f64 = 21.0;
 const RESCALED_PER_CYCLE: f64 = 256.0;
 pub(super) const STEP_LATENCY: f64 = 200.0;
 /// What a warpgroup waits in addition if the SM has no other. This is an estimate.
