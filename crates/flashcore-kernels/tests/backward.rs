@@ -7,6 +7,7 @@ use fastrand::Rng;
 use flashcore_kernels::rules::{Bool, Float, RuleBuilder, Table};
 use flashcore_kernels::{Alignment, Options};
 use flashcore_runtime::compile::Target;
+use flashcore_runtime::sample::normal;
 use flashcore_runtime::testing::{Strided, pick, seeds};
 use flashcore_runtime::{DType, Device, Hardware, Operation, Result, Scope};
 use scenario::{ANY_CALL, Batch, Menu, Prepared, Side, expressions};
@@ -124,6 +125,84 @@ fn causal() -> Options {
 fn cpu_kernels_match_the_reference() {
     let devices = [1, 3].map(|threads| Device::cpu_with_threads(threads).unwrap());
     seeds(16).for_each(|seed| check_random(&devices[seed as usize % 2], seed, false));
+}
+
+/// Enough threads that every kind of split is taken.
+const MANY_THREADS: usize = 40;
+
+#[test]
+fn short_sequences_match_the_reference_on_the_cpu() {
+    let short = Menu {
+        groups: &[1, 1, 2, 5],
+        most_queries: &[1, 2, 7, 17, 33, 49, 65],
+        most_keys: &[1, 3, 16, 31, 49, 64, 130],
+        ..TRAINING
+    };
+    let devices = [1, 2, MANY_THREADS].map(|threads| Device::cpu_with_threads(threads).unwrap());
+    for seed in seeds(48) {
+        let random = &mut Rng::with_seed(seed);
+        let batch = short.draw(random);
+        check_on_the_cpu(&batch.prepare(random), &devices[seed as usize % devices.len()]);
+    }
+}
+
+/// Checks the kernel of each instruction set and packing, and that a second run gives the same bits.
+fn check_on_the_cpu(prepared: &Prepared, device: &Device) {
+    let memory = prepared.upload(device);
+    let captures = prepared.captures(&memory);
+    let call = prepared.call(device, &memory, &captures);
+    let candidates = || call.problem.candidates(Hardware::of(device), Scope::Defaults).unwrap();
+    for (first, second) in candidates().into_iter().zip(candidates()).filter(|(first, _)| first.name != "portable") {
+        let context = format!("{} on {device}", first.name);
+        let [first, second] = [first, second].map(|candidate| {
+            let (gradients, outcome) = prepared.run(&mut Rng::with_seed(0), device, &call, candidate);
+            outcome.expect(&context);
+            gradients
+        });
+        prepared.assert_accurate(&first, &context);
+        assert!(first == second, "{context}: two runs differ");
+    }
+}
+
+#[test]
+fn one_kv_head_is_split_by_queries_and_by_keys_on_the_cpu() {
+    let device = Device::cpu_with_threads(MANY_THREADS).unwrap();
+    for [queries, heads, keys] in [[1, 4, 3000], [1500, 1, 5], [200, 1, 200], [150, 3, 400]] {
+        for (dtype, options) in [(DType::F32, causal()), (DType::BF16, Options::default())] {
+            let mut batch = Batch::plain(dtype, Side::even(1, queries, heads), Side::even(1, keys, 1), 32, options);
+            batch.extras.insert("sinks", Strided::plain(DType::F32, &[heads], &[0.5, -1.0, 2.0, 0.0][..heads]));
+            check_on_the_cpu(&prepare(&batch), &device);
+        }
+    }
+}
+
+#[test]
+fn a_long_sequence_among_short_ones_gets_all_threads_on_the_cpu() {
+    let side = Side::packed(&[3, 0, 450, 20, 1], 7, 1);
+    let batch = Batch::plain(DType::F16, side.clone(), side, 32, causal());
+    check_on_the_cpu(&prepare(&batch), &Device::cpu_with_threads(3).unwrap());
+}
+
+#[test]
+fn a_mask_that_broadcasts_along_any_axes_gets_its_gradient_on_the_cpu() {
+    const SCORES: [usize; 4] = [3, 4, 35, 70];
+    let devices = [2, MANY_THREADS].map(|threads| Device::cpu_with_threads(threads).unwrap());
+    let [sequences, heads, queries, keys] = SCORES;
+    for broadcast_axes in 0..16_usize {
+        let shape: [usize; 4] =
+            std::array::from_fn(|axis| if broadcast_axes >> axis & 1 == 1 { 1 } else { SCORES[axis] });
+        let variant = broadcast_axes.count_ones() as usize;
+        let dtype = [DType::F32, DType::BF16][variant % 2];
+        let sides = (Side::even(sequences, queries, heads), Side::even(sequences, keys, 2));
+        let mut batch = Batch::plain(dtype, sides.0, sides.1, 16, Options::default());
+        let biases = normal(0, shape.iter().product(), DType::F32);
+        batch.extras.insert("mask", Strided::plain(DType::F32, &shape, &biases));
+        batch.mask_gradient = true;
+        let prepared = prepare(&batch);
+        for device in &devices {
+            check_best(&prepared, device, "");
+        }
+    }
 }
 
 #[test]

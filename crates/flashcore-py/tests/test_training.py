@@ -27,6 +27,18 @@ def test_gradients_come_from_out_and_lse(options, device, dtype):
     assert_same_gradients(got, flash_reference(*qkv, **options), qkv)
 
 
+@pytest.mark.parametrize("needs", [(True, True, True), (False, True, False), (True, False, False)], ids=str)
+def test_a_call_on_three_tensors_gives_the_gradients_that_are_needed_and_no_second_ones(needs, device):
+    qkv = [
+        x.detach().requires_grad_(need) for x, need in zip(leaves(device, *[(2, 3, 24, 16)] * 3), needs, strict=True)
+    ]
+    inputs = [x for x in qkv if x.requires_grad]
+    assert_same_gradients([sdpa(*qkv, is_causal=True)], [pytorch(*(x.double() for x in qkv), is_causal=True)], inputs)
+    first = torch.autograd.grad(sdpa(*qkv).sum(), inputs, create_graph=True)
+    with pytest.raises(NotImplementedError, match="second derivatives"):
+        first[0].sum().backward()
+
+
 def test_a_broadcast_bias_and_sinks_get_gradients(device):
     inputs = q, k, v, bias, sinks = leaves(device, *[(2, 3, 20, 8)] * 3, (3, 1, 20), (3,))
     scores = q.double() @ k.double().mT * 8**-0.5 + bias

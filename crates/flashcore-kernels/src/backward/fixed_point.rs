@@ -4,6 +4,7 @@
 //! spans all of f32's range, in signed digits of 64 bits, the lowest first. An addition carries only when a digit
 //! overflows, so it mostly touches one or two. No finite term reaches the lowest two bits, which note the others.
 
+use std::ops::Range;
 use std::sync::atomic::{AtomicI64, Ordering};
 
 /// The 279 bits of f32's range and of the notes, and room for 2⁴⁰ of its largest value.
@@ -24,9 +25,38 @@ impl<'a> FixedPoint<'a> {
 
     pub fn cleared(words: &'a mut [i64]) -> Self {
         words.fill(0);
+        Self::uncleared(words)
+    }
+
+    /// Each sum is to be cleared before it is added to.
+    pub fn uncleared(words: &'a mut [i64]) -> Self {
         assert!(words.as_ptr().cast::<AtomicI64>().is_aligned());
         // SAFETY: the words are borrowed exclusively and are aligned, and an atomic has the size of a plain integer.
         Self(unsafe { &*(std::ptr::from_mut(words) as *const [AtomicI64]) }.as_chunks().0)
+    }
+
+    pub fn len(self) -> usize {
+        self.0.len()
+    }
+
+    pub fn clear(self, places: Range<usize>) {
+        for word in self.0[places].as_flattened() {
+            word.store(0, Ordering::Relaxed);
+        }
+    }
+
+    /// Adds each of `other`'s sums to its own, as exactly as if their terms had come here.
+    pub fn add_all(self, other: FixedPoint) {
+        for (sum, other) in self.0.iter().zip(other.0) {
+            let mut digits = other.each_ref().map(|word| word.load(Ordering::Relaxed));
+            if digits[0] & NOT_A_NUMBER != 0 {
+                sum[0].fetch_or(digits[0] & NOT_A_NUMBER, Ordering::Relaxed);
+                digits[0] &= !NOT_A_NUMBER;
+            }
+            for (at, digit) in digits.into_iter().enumerate().filter(|&(_, digit)| digit != 0) {
+                add_to_digits(&sum[at..], digit.into());
+            }
+        }
     }
 
     pub fn add(self, place: usize, value: f32) {
@@ -48,15 +78,7 @@ impl<'a> FixedPoint<'a> {
         let magnitude = i128::from(bits & 0x7f_ffff | if exponent > 0 { 0x80_0000 } else { 0 });
         // Its last bit stands for 2^(exponent − 150).
         let shift = (exponent.max(1) - 150 - UNIT_EXPONENT) as usize;
-        let mut rest = (if value < 0.0 { -magnitude } else { magnitude }) << (shift % 64);
-        for word in &sum[shift / 64..] {
-            let digit = rest as i64;
-            let before = if digit == 0 { 0 } else { word.fetch_add(digit, Ordering::Relaxed) };
-            rest = (rest + i128::from(before) - i128::from(before.wrapping_add(digit))) >> 64;
-            if rest == 0 {
-                break;
-            }
-        }
+        add_to_digits(&sum[shift / 64..], (if value < 0.0 { -magnitude } else { magnitude }) << (shift % 64));
     }
 
     pub fn total(self, place: usize) -> f32 {
@@ -74,16 +96,30 @@ impl<'a> FixedPoint<'a> {
     }
 }
 
+#[inline]
+fn add_to_digits(words: &[AtomicI64], mut rest: i128) {
+    for word in words {
+        let digit = rest as i64;
+        let before = if digit == 0 { 0 } else { word.fetch_add(digit, Ordering::Relaxed) };
+        rest = (rest + i128::from(before) - i128::from(before.wrapping_add(digit))) >> 64;
+        if rest == 0 {
+            break;
+        }
+    }
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
 
+    /// Half of the values come by way of a sum of their own.
     fn sum(values: &[f32]) -> f32 {
-        let mut words = [0; FixedPoint::words(2)];
-        let sums = FixedPoint::cleared(&mut words);
-        for &value in values {
-            sums.add(1, value);
+        let mut words = [[0; FixedPoint::words(2)]; 2];
+        let [sums, other] = words.each_mut().map(|words| FixedPoint::cleared(words));
+        for (at, &value) in values.iter().enumerate() {
+            [sums, other][at % 2].add(1, value);
         }
+        sums.add_all(other);
         assert_eq!(sums.total(0), 0.0);
         sums.total(1)
     }

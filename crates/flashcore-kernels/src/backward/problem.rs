@@ -29,6 +29,7 @@ pub(super) fn has_offsets(problem: &Problem) -> bool {
 }
 
 /// The magnitude from which the rounding of `lse` would show in gradients of the problem's type.
+#[inline]
 pub(super) fn coarse_lse(problem: &Problem) -> u32 {
     match problem.storage.float {
         Float::F32 => 1 << 8,

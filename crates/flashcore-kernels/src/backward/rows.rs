@@ -63,17 +63,18 @@ impl<'a> HostRows<'a> {
     }
 
     /// A key's batch, head and row in `d_k` and `d_v`.
+    #[inline(always)]
     pub fn key_place(&self, sequence: &Sequence, kv_head: usize, key: usize) -> [usize; 3] {
         let batch = if self.inputs.problem.storage.packed_keys { 0 } else { sequence.index };
         [batch, kv_head, sequence.keys.start + key]
     }
 
     /// A query's value in `lse` or `d_lse`.
+    #[inline(always)]
     fn value(&self, view: &View, query: &Query) -> f32 {
-        let mut value = [0.0];
-        // SAFETY: the view is host memory, and the row is that of a checked query.
-        unsafe { HostArray::of(view).read(query.offset(view), 0, &mut value) };
-        value[0]
+        let [batch, head, row] = query.place();
+        // SAFETY: the view is f32 host memory, and the row is that of a checked query.
+        unsafe { view.as_ptr().cast::<f32>().add(offset(view, batch, head, row)).read() }
     }
 
     pub fn facts(&self, query: &Query) -> RowFacts {
@@ -81,12 +82,14 @@ impl<'a> HostRows<'a> {
         self.facts_from(query, out.iter().zip(&d_out).map(|(&out, &d_out)| f64::from(out) * f64::from(d_out)).sum())
     }
 
+    #[inline(always)]
     pub fn lse(&self, query: &Query) -> f64 {
         self.value(&self.call.lse, query).into()
     }
 
+    #[inline(always)]
     fn d_lse(&self, query: &Query) -> f64 {
-        self.call.d_lse.map_or(0.0, |d_lse| self.value(&d_lse, query).into())
+        self.call.d_lse.as_ref().map_or(0.0, |d_lse| self.value(d_lse, query).into())
     }
 
     pub fn sink(&self, query: &Query) -> f64 {
@@ -94,6 +97,7 @@ impl<'a> HostRows<'a> {
     }
 
     /// `dot` is the query's `d_out · out`.
+    #[inline(always)]
     pub fn facts_from(&self, query: &Query, dot: f64) -> RowFacts {
         let lse = self.lse(query);
         if lse == f64::NEG_INFINITY {
@@ -102,6 +106,7 @@ impl<'a> HostRows<'a> {
         RowFacts { row_max: 0.0, log_sum: lse, delta: dot - self.d_lse(query) }
     }
 
+    #[inline(always)]
     pub fn is_coarse(&self, lse: f64) -> bool {
         lse.is_finite() && lse.abs() >= coarse_lse(self.inputs.problem).into()
     }
@@ -123,9 +128,11 @@ impl<'a> HostRows<'a> {
     /// The delta with which the gradients of all logits add up to that of `lse`. With `facts`, the keys' weights add up
     /// to `weights`, and their logits' gradients to `gradients`.
     pub fn exact_delta(&self, query: &Query, facts: &RowFacts, weights: f64, gradients: f64) -> f64 {
-        let sink_weight = facts.weight(self.sink(query));
+        let sink_weight = self.inputs.sink(query).map_or(0.0, |sink| facts.weight(sink.into()));
         let weights = weights + sink_weight;
-        if weights == 0.0 || !self.has_all_keys(query, -weights.ln()) {
+        // The inverse's excess over 1 is at least the logarithm, and usually settles it.
+        let has_all_keys = self.has_all_keys(query, weights.recip() - 1.0) || self.has_all_keys(query, -weights.ln());
+        if weights == 0.0 || !has_all_keys {
             return facts.delta;
         }
         facts.delta + (gradients - sink_weight * facts.delta) / weights - self.d_lse(query)

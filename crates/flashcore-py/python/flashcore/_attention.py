@@ -8,10 +8,10 @@ from torch import Tensor, empty_like, get_num_threads
 from . import _native
 from ._call import Call, flatten, has_rows_first, hooks, schema_after, unflatten
 from ._errors import alias_of, latest_aliases, rename_argument
-from ._gradients import NO_SECOND_DERIVATIVES, keep, kept_gradients
+from ._gradients import NO_SECOND_DERIVATIVES, gradients_of_plain, keep, kept_gradients
 from ._operators import autocast_bias, define
 from ._private import is_autocasting, is_transforming
-from ._routing import DIRECT, DISPATCHER, autocast, expect_tensors, ignores_default_device, is_dense, route_of
+from ._routing import AUTOGRAD, DIRECT, DISPATCHER, autocast, expect_tensors, ignores_default_device, is_dense, route_of
 from ._sharded import attend_sharded, is_sharded
 from ._vmap import map_attention
 
@@ -31,10 +31,14 @@ def attend(call: Call, follows_autocast: bool = False) -> Tensor:
 
 def attend_by(route: int, call: Call, follows_autocast: bool) -> Tensor:
     """`route` is that of the call's tensors."""
-    if route != DIRECT:
-        return _results_by(route, call, follows_autocast)[0]
+    if route == DISPATCHER:
+        return _dispatch(call, follows_autocast)[0]
     if follows_autocast and is_autocasting():
         call = _autocast(call)
+    if route == AUTOGRAD:
+        if call.mask is None and not (call.dropout or call.captures or (call.inputs and _has_inputs(call))):
+            return RecordedPlain.apply(call, call.q, call.k, call.v)
+        return _recorded(call)[0]
     out = _new_out(call)
     run(call, out, None)
     return out
@@ -43,16 +47,22 @@ def attend_by(route: int, call: Call, follows_autocast: bool) -> Tensor:
 @ignores_default_device
 def attend_with_lse(call: Call, follows_autocast: bool = False) -> tuple[Tensor, Tensor]:
     """`lse` is `[batch, heads, queries]` in every layout, or `[heads, tokens]` for packed queries."""
-    return _results_by(_route(call), call, follows_autocast)
-
-
-def _results_by(route: int, call: Call, follows_autocast: bool) -> tuple[Tensor, Tensor]:
+    route = _route(call)
     if route == DISPATCHER:
         return _dispatch(call, follows_autocast)
     if follows_autocast and is_autocasting():
         call = _autocast(call)
-    if route == DIRECT:
-        return _results(call)
+    return _results(call) if route == DIRECT else _recorded(call)
+
+
+def _has_inputs(call: Call) -> bool:
+    for tensor in call.inputs.values():  # noqa: SIM110, since `any` takes twice as long
+        if tensor is not None:
+            return True
+    return False
+
+
+def _recorded(call: Call) -> tuple[Tensor, Tensor]:
     if call.dropout:
         call = seeded(call)
     flat = flatten(call)
@@ -117,11 +127,13 @@ def _new_out(call: Call) -> Tensor:
     return q.new_empty(q_shape)
 
 
-def _new_lse(call: Call) -> Tensor:
-    shape = list(call.q.shape[:-1])
-    if has_rows_first(call):
+def _new_lse(q: Tensor, is_swapped: bool) -> Tensor:
+    """`is_swapped` is `has_rows_first`."""
+    shape = list(q.shape)[:-1]
+    if is_swapped:
         shape[-2], shape[-1] = shape[-1], shape[-2]
-    return call.q.new_empty(shape, dtype=torch.float32)
+    # PyTorch reads a list faster by keyword.
+    return q.new_empty(size=shape, dtype=torch.float32)
 
 
 def run(call: Call, out: Tensor, lse: Tensor | None) -> None:
@@ -145,14 +157,15 @@ def _compute(*flat: Any) -> tuple[Tensor, Tensor]:
 
 def _results(call: Call) -> tuple[Tensor, Tensor]:
     out = _new_out(call)
-    lse = _new_lse(call)
-    run(call, out, lse.mT if has_rows_first(call) else lse)
+    is_swapped = has_rows_first(call)
+    lse = _new_lse(call.q, is_swapped)
+    run(call, out, lse.mT if is_swapped else lse)
     return out, lse
 
 
 def _fake(*flat: Any) -> tuple[Tensor, Tensor]:
     call = unflatten(*flat)
-    return _new_out(call), _new_lse(call)
+    return _new_out(call), _new_lse(call.q, has_rows_first(call))
 
 
 def _vmap(info: Any, axes: tuple[Any, ...], *flat: Any) -> tuple[tuple[Tensor, Tensor], tuple[int, int]]:
@@ -186,7 +199,23 @@ class _Recorded(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *upstream: Any) -> Any:
-        return None, None, *kept_gradients(ctx, ctx.needs_input_grad[2:], *upstream)
+        return None, None, *kept_gradients(ctx, ctx.needs_input_grad[2:], upstream[0], upstream[1], gradients_of_plain)
+
+
+class RecordedPlain(torch.autograd.Function):
+    """The usual such call, which has no tensor but `q`, `k` and `v`, and returns only `out`. It needs no flat form."""
+
+    @staticmethod
+    def forward(ctx: Any, call: Call, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        out, lse = _results(call)
+        ctx.save_for_backward(q, k, v, out, lse)
+        ctx.rest = call[3:]
+        return out
+
+    @staticmethod
+    def backward(ctx: Any, *upstream: Tensor) -> Any:
+        q, k, v, out, lse = ctx.saved_tensors
+        return None, *gradients_of_plain(Call(q, k, v, *ctx.rest), out, lse, upstream[0], None, [])
 
 
 class _Transformable(torch.autograd.Function):

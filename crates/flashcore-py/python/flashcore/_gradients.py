@@ -1,6 +1,6 @@
 """The backward pass of attention: its operator, and what autograd keeps for it."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -72,9 +72,17 @@ def gradients_of(
     call: Call, out: Tensor, lse: Tensor, d_out: Tensor, d_lse: Tensor | None, wanted: list[int]
 ) -> list[Tensor]:
     """The gradients of `q`, `k` and `v`, and then in float32 those of the flat call's tensors at `wanted`."""
+    if route_of(call.q, call.k, call.v, call.mask) != DIRECT:
+        return backward_operator(out, lse, d_out, d_lse, wanted, *flatten(call))
+    return gradients_of_plain(call, out, lse, d_out, d_lse, wanted)
+
+
+def gradients_of_plain(
+    call: Call, out: Tensor, lse: Tensor, d_out: Tensor, d_lse: Tensor | None, wanted: list[int]
+) -> list[Tensor]:
+    """The same for a call whose own tensors are known to need no dispatcher."""
     # With second derivatives on, `out` needs a gradient whenever any input does.
-    is_plain = route_of(call.q, call.k, call.v, call.mask, out, d_out, d_lse) == DIRECT
-    if is_plain and not is_batched(d_out) and (d_lse is None or not is_batched(d_lse)):
+    if route_of(out, d_out, d_lse) == DIRECT and not is_batched(d_out) and (d_lse is None or not is_batched(d_lse)):
         return _run(call, out, lse, d_out, d_lse, wanted)
     return backward_operator(out, lse, d_out, d_lse, wanted, *flatten(call))
 
@@ -86,15 +94,25 @@ def keep(ctx: Any, tensors: Sequence[Tensor], rest: Sequence[Any], results: tupl
     ctx.rest = rest
 
 
-def kept_gradients(ctx: Any, needs: Sequence[bool], d_out: Tensor | None, d_lse: Tensor | None) -> list[Tensor | None]:
+def kept_gradients(
+    ctx: Any,
+    needs: Sequence[bool],
+    d_out: Tensor | None,
+    d_lse: Tensor | None,
+    compute: Callable[..., list[Tensor]] = gradients_of,
+) -> list[Tensor | None]:
     """The gradient of each tensor that `keep` kept, or None where `needs` says so."""
     out, lse, *tensors = ctx.saved_tensors
     if d_out is None:
         d_out = torch.zeros_like(out)
+    call = unflatten(tensors, *ctx.rest)
+    if all(needs[:3]) and not any(needs[3:]):
+        return [*compute(call, out, lse, d_out, d_lse, []), *[None] * (len(tensors) - 3)]
+
     names = ctx.rest[0].split()
     further = [place for place in range(3, len(tensors)) if needs[place]]
     wanted = [place for place in further if names[place] in DIFFERENTIABLE]
-    found = gradients_of(unflatten(tensors, *ctx.rest), out, lse, d_out, d_lse, wanted)
+    found = compute(call, out, lse, d_out, d_lse, wanted)
 
     gradients = [found[place] if place < 3 and needs[place] else None for place in range(len(tensors))]
     for place in further:

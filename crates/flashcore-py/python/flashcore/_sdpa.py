@@ -63,9 +63,8 @@ def scaled_dot_product_attention(
         if out is not None:
             run(call, out, None)
             return out
-    elif route != DISPATCHER and _are_dense(query, key, value):
-        if _is_plain(query.shape, key.shape, value.shape, attn_mask, enable_gqa):
-            return attend_by(route, call, follows_autocast=True)
+    elif route != DISPATCHER and needs_no_reshaping(call, enable_gqa):
+        return attend_by(route, call, follows_autocast=True)
     if any(isinstance(tensor, Tensor) and tensor.is_nested for tensor in (query, key, value)):
         return _attend_nested(call, enable_gqa)
     return attend_broadcast(call, enable_gqa)
@@ -98,6 +97,11 @@ def out_if_plain(call: Call, enable_gqa: bool) -> Tensor | None:
     if not _is_plain(q, key.shape, v, call.mask, enable_gqa) or query.itemsize == 1:
         return None
     return empty_like(query) if q[3] == v[3] else query.new_empty((*q[:3], v[3]))
+
+
+def needs_no_reshaping(call: Call, enable_gqa: bool) -> bool:
+    query, key, value, mask = call[:4]
+    return _are_dense(query, key, value) and _is_plain(query.shape, key.shape, value.shape, mask, enable_gqa)
 
 
 def _are_dense(query: Tensor, key: Tensor, value: Tensor) -> bool:

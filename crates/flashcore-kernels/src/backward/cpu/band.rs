@@ -1,4 +1,4 @@
-//! One block of queries against all the keys that it sees. As in the forward pass, queries lie along the vector lanes.
+//! A task, one band of queries at a time against all its keys. As in the forward pass, queries lie along the vector lanes.
 //!
 //! Each panel takes five products with each tile: `Sᵀ = K·Qᵀ`, `dPᵀ = V·dOᵀ`, `dV += Pᵀ·dO`, `dK += dSᵀ·Q` and
 //! `dQᵀ += Kᵀ·dSᵀ`. The scale and dropout's gain are left for when the sums are stored.
@@ -6,52 +6,80 @@
 use std::ops::Range;
 
 use bytemuck::Zeroable;
+use flashcore_runtime::Result;
 use flashcore_runtime::cpu::{PANEL_VECTORS, Packing, Panel, Scratch, Simd, mul_add, outlined, panel_width};
 
+use super::facts::BlockFacts;
 use super::panels::{Facts, QueryPanel, Sizes};
 use super::passes::{Pass, add_up, update_row_max};
+use super::schedule::Split;
 use super::scores::{add_to_mask, along_queries, chain, differentiate, weigh};
-use super::tables::Tables;
-use crate::backward::GradientViews;
-use crate::backward::rows::HostRows;
+use super::tables::TableSums;
+use super::task::{Context, Task};
 use crate::cpu::{
-    Block, Dropper, Fragment, KeyRanges, MAX_ROWS, Packed, Prefetcher, Rows, Rules, TILE_KEYS, Tile, VECTORS_AT_ONCE,
-    Visibility,
+    Block, Dropper, Fragment, KeyRanges, MAX_ROWS, Packed, Prefetcher, Rows, TILE_KEYS, Tile, VECTORS_AT_ONCE,
 };
-use crate::expression::Evaluator;
 
 /// A line for each key: the weights, two forms of their gradients, two kinds of derivative, and a spare.
 const SCORE_MATRICES: usize = 6;
 
-/// What all tasks of a run share. The gradients are host memory.
-pub(super) struct Context<'a> {
-    pub rows: &'a HostRows<'a>,
-    pub rules: Rules<'a>,
-    /// The score rule's derivative, unless that is 1.
-    pub slope: Option<Evaluator>,
-    pub visibility: Visibility<'a>,
-    pub tables: Tables<'a>,
-    pub gradients: &'a GradientViews<'a>,
+/// # Safety
+/// `S` comes from an instruction set that has the packing of the task's sizes.
+#[inline(always)]
+pub(super) unsafe fn compute<S: Simd>(simd: S, task: &Task) -> Result<()> {
+    let sizes = task.context.sizes;
+    let lines = task.most_tiles() * sizes.tile_lines();
+    let row_vectors = TILE_KEYS * sizes.key.strips.pitch.max(sizes.value.strips.pitch);
+    let rows: usize = task.bands().map(|rows| rows.len()).sum();
+    let table_words = task.context.tables.own_words(rows * task.unit.sequence.keys.len() / task.tiles.count);
+    let bytes = lines * size_of::<Panel<S>>() + row_vectors * size_of::<S::f32s>() + table_words * size_of::<i64>();
+    let mut scratch = Scratch::try_new(bytes)?;
+    let mut arena = scratch.arena();
+    let sums = arena.take::<S::f32s>(lines * PANEL_VECTORS).as_chunks_mut().0;
+    sums.fill(Panel::<S>::zeroed());
+    let table_sums = task.context.tables.sums_in(arena.take(table_words));
+    for rows in task.bands() {
+        // SAFETY: the caller's promise.
+        unsafe { add_band(simd, task, &task.block(rows), sums, &table_sums) };
+    }
+    if table_words > 0 {
+        task.context.tables.add_own(table_sums);
+    }
+
+    let rows = arena.take::<S::f32s>(row_vectors);
+    for (keys, sums) in task.tiles().zip(sums.chunks_exact(sizes.tile_lines())) {
+        let (d_k, d_v) = sums.split_at(sizes.key.strips.lines());
+        for (output, strips, sums) in
+            [(&task.d_k::<S>(&keys), sizes.key.strips, d_k), (&task.d_v::<S>(&keys), sizes.value.strips, d_v)]
+        {
+            let rows = &mut rows[..keys.len() * strips.pitch];
+            strips.copy_to_rows::<S>(sums, rows);
+            // SAFETY: these are the task's keys.
+            unsafe { output.store(simd, rows, strips.pitch) };
+        }
+    }
+    Ok(())
 }
 
-/// Writes the block's rows of `d_q`, and adds to `sums`, which has [`Sizes::tile_lines`] for each tile of its sequence.
+/// Writes the block's rows of `d_q`, and adds to `sums`, which has [`Sizes::tile_lines`] for each of the task's tiles.
 ///
 /// # Safety
-/// `S` comes from an instruction set that has the packing of `sizes`. No other thread is using the block's rows of
-/// `d_q` and `d_mask`.
+/// As for [`compute`].
 #[inline(always)]
-pub(super) unsafe fn compute<S: Simd>(simd: S, context: &Context, sizes: Sizes, block: &Block, sums: &mut [Panel<S>]) {
+unsafe fn add_band<S: Simd>(simd: S, task: &Task, block: &Block, sums: &mut [Panel<S>], table_sums: &TableSums) {
+    let context = task.context;
+    let sizes = context.sizes;
     let Sizes { packing, key, value, .. } = sizes;
-    let inputs = &context.rows.inputs;
     let panels = block.len().div_ceil(panel_width(S::F32_LANES));
     let lines = panels * sizes.panel_lines() + SCORE_MATRICES * TILE_KEYS;
-    let spare_vectors = TILE_KEYS.max(2 * value.strips.pitch);
-    let vectors = MAX_ROWS * (key.packed_pitch + key.strips.pitch + value.packed_pitch) + spare_vectors;
+    let vectors = MAX_ROWS * (key.packed_pitch + key.strips.pitch + 2 * value.packed_pitch) + TILE_KEYS;
     let mut scratch = Scratch::new(lines * size_of::<Panel<S>>() + vectors * size_of::<S::f32s>());
     let mut arena = scratch.arena();
     let memory = arena.take(panels * sizes.panel_lines());
     let mut band = Band {
         simd,
+        task,
+        table_sums,
         context,
         sizes,
         weights: arena.take(TILE_KEYS),
@@ -59,11 +87,12 @@ pub(super) unsafe fn compute<S: Simd>(simd: S, context: &Context, sizes: Sizes, 
         cap_slopes: arena.take(TILE_KEYS),
         rule_scores: arena.take(TILE_KEYS),
         spare_lines: arena.take(TILE_KEYS),
-        spare_vectors: arena.take(spare_vectors),
+        spare_vectors: arena.take(TILE_KEYS),
         k: Packed::new(simd, packing, key.packed_pitch, &mut arena),
         k_across: Packed::new(simd, packing, key.strips.pitch, &mut arena),
         v: Packed::new(simd, packing, value.packed_pitch, &mut arena),
         logit_gradients: arena.take(TILE_KEYS),
+        out: Packed::new(simd, packing, value.packed_pitch, &mut arena),
     };
 
     let mut has_coarse_lse = false;
@@ -71,26 +100,26 @@ pub(super) unsafe fn compute<S: Simd>(simd: S, context: &Context, sizes: Sizes, 
         has_coarse_lse |= band.start(&mut QueryPanel::of(block, index, sizes, memory));
     }
     let window = context.visibility.window(block, &(0..block.sequence.keys.len()));
-    let tile_from = |first_key: usize| {
-        let (keys, _) = context.visibility.first_tile(simd, block, first_key..window.end)?;
-        // SAFETY: they are the call's K and V.
-        let [mut k, mut v] = [inputs.k(), inputs.v()].map(|cache| unsafe { block.keys_of(inputs, cache, &keys) });
-        // Keys before the window may hold anything, and a weight of zero does not stop a NaN.
-        if keys.start < window.start {
-            k.repeat_before(window.start - keys.start);
-            v.repeat_before(window.start - keys.start);
-        }
-        Some(KeyTile { keys, k, v })
-    };
     for pass in Pass::needed(has_coarse_lse, context.rows.call.problem.refines_deltas()) {
         for index in 0..panels {
             pass.start(simd, &mut QueryPanel::of(block, index, sizes, memory).facts);
         }
-        let mut current = if window.is_empty() { None } else { tile_from(window.start / TILE_KEYS * TILE_KEYS) };
+        // The other passes sum over all of a row's keys.
+        let split = if pass == Pass::Gradients { task.tiles } else { Split::WHOLE };
+        let mut pieces = split.pieces(window.end, TILE_KEYS).enumerate();
+        let mut next_tile = || {
+            let (slot, keys) = pieces.find(|(_, keys)| {
+                keys.end > window.start && context.visibility.classify(simd, block, keys).is_some()
+            })?;
+            let [k, v] = task.keys_of(block, &keys, window.start);
+            Some(KeyTile { slot, keys, k, v })
+        };
+        let mut current = next_tile();
         while let Some(tile) = current {
-            let next = tile_from(tile.keys.end);
+            let next = next_tile();
             band.pack(&tile);
-            let sums = &mut sums[tile.keys.start / TILE_KEYS * sizes.tile_lines()..][..sizes.tile_lines()];
+            let lines = if pass == Pass::Gradients { sizes.tile_lines() } else { 0 };
+            let sums = &mut sums[tile.slot * lines..][..lines];
             let share = TILE_KEYS.div_ceil(panels);
             for index in 0..panels {
                 let mut prefetcher = Prefetcher::default();
@@ -110,12 +139,13 @@ pub(super) unsafe fn compute<S: Simd>(simd: S, context: &Context, sizes: Sizes, 
         }
     }
     for index in 0..panels {
-        // SAFETY: the caller's promise.
-        unsafe { band.finish(&QueryPanel::of(block, index, sizes, memory)) };
+        band.finish(&QueryPanel::of(block, index, sizes, memory));
     }
 }
 
 struct KeyTile {
+    /// Its place among the task's tiles.
+    slot: usize,
     keys: Range<usize>,
     k: Rows,
     v: Rows,
@@ -124,6 +154,8 @@ struct KeyTile {
 /// A block's working memory.
 struct Band<'a, S: Simd> {
     simd: S,
+    task: &'a Task<'a>,
+    table_sums: &'a TableSums<'a>,
     context: &'a Context<'a>,
     sizes: Sizes,
     /// `Sᵀ`, and then `Pᵀ`.
@@ -141,6 +173,8 @@ struct Band<'a, S: Simd> {
     k: Packed<'a, S>,
     k_across: Packed<'a, S>,
     v: Packed<'a, S>,
+    /// A panel's rows of `out`.
+    out: Packed<'a, S>,
 }
 
 impl<S: Simd> Band<'_, S> {
@@ -165,7 +199,10 @@ impl<S: Simd> Band<'_, S> {
                     panel.d_out.load(simd, &panel.block, (&call.d_out, 1.0), sizes.value, &mut self.v);
                 }
                 panel.d_q.fill(Zeroable::zeroed());
-                panel.facts.load(simd, context.rows, &panel.block, sizes.value.strips.pitch, self.spare_vectors)
+                let form = [sizes.value.packed_pitch; 2];
+                let mut facts = BlockFacts::EMPTY;
+                facts.load(simd, context.rows, &panel.block, form, &self.v, &mut self.out);
+                panel.facts.set(context.rows, &panel.block, &facts)
             },
         )
     }
@@ -319,15 +356,11 @@ impl<S: Simd> Band<'_, S> {
                 if pass == Pass::Deltas {
                     return;
                 }
-                if let Some(d_mask) = &context.gradients.d_mask {
-                    // SAFETY: the caller's promise, and the ranges end within the sequence.
+                if let Some(d_mask) = self.task.d_mask {
+                    let gradients = &self.logit_gradients[keys.clone()];
+                    // SAFETY: the ranges end within the sequence, and no other task that is running has these entries.
                     unsafe {
-                        add_to_mask::<S>(
-                            d_mask,
-                            &panel.block,
-                            first_key + keys.start,
-                            &self.logit_gradients[keys.clone()],
-                        )
+                        add_to_mask(simd, d_mask, (&panel.block, first_key + keys.start), gradients, self.spare_lines)
                     };
                 }
                 for vector in 0..panel.vectors {
@@ -336,7 +369,7 @@ impl<S: Simd> Band<'_, S> {
                     if let Some(places) = tile.places.filter(|_| context.tables.are_wanted()) {
                         let rows = S::F32_LANES.min(panel.block.len() - vector * S::F32_LANES);
                         let exact = ranges.fragment::<S>(self.logit_gradients, vector).lines;
-                        context.tables.add(simd, (places, rows), &mut given, exact, self.spare_lines);
+                        context.tables.add(simd, self.table_sums, (places, rows), &mut given, exact, self.spare_lines);
                     }
                     if let (Some(places), Some(slope)) = (tile.places, &context.slope) {
                         places.evaluate(simd, slope, &mut given, None);
@@ -385,21 +418,18 @@ impl<S: Simd> Band<'_, S> {
         );
     }
 
-    /// # Safety
-    /// As for [`compute`].
     #[inline(always)]
-    unsafe fn finish(&mut self, panel: &QueryPanel<S>) {
-        let Self { simd, context, sizes, .. } = *self;
+    fn finish(&mut self, panel: &QueryPanel<S>) {
+        let Self { simd, task, context, sizes, .. } = *self;
         outlined(
             simd,
             #[inline(always)]
             || {
-                let values = self.k_across.transpose_from(panel.d_q, panel.vectors);
-                let factors = [context.rows.inputs.problem.scoring.scale(); MAX_ROWS];
-                // SAFETY: the caller's promise, and `d_q` has the rows of `q`.
-                unsafe {
-                    panel.block.rows_of(&context.gradients.d_q).store(simd, values, sizes.key.strips.pitch, &factors)
-                };
+                task.add_to_sinks(&panel.block, |row| panel.facts.of_row(row, context.rules.late_scale));
+                let pitch = sizes.key.strips.pitch;
+                let rows = &mut self.k_across.transpose_from(panel.d_q, panel.vectors)[..panel.block.len() * pitch];
+                // SAFETY: these are the task's rows.
+                unsafe { task.d_q::<S>(&panel.block).store(simd, rows, pitch) };
             },
         );
     }

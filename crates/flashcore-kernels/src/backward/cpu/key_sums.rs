@@ -56,13 +56,17 @@ impl Strips {
         }
     }
 
-    /// Adds a tile's sums to `rows`, which has one for each of its keys.
+    /// Copies a tile's sums to `rows`, which has one for each of its keys.
     #[inline(always)]
-    pub fn add_to_rows<S: Simd>(self, simd: S, tile: &[Panel<S>], rows: &mut [S::f32s]) {
+    pub fn copy_to_rows<S: Simd>(self, tile: &[Panel<S>], rows: &mut [S::f32s]) {
         for (vectors, sums) in self.each().zip(tile.chunks_exact(TILE_KEYS)) {
             for (row, sums) in rows.chunks_exact_mut(self.pitch).zip(sums) {
-                for (total, &sum) in row[vectors.clone()].iter_mut().zip(sums) {
-                    *total = simd.add_f32s(*total, sum);
+                let row = &mut row[vectors.clone()];
+                // A constant count keeps the loop from becoming a call to `memcpy`, which costs more than a short row.
+                for (at, &sum) in sums.iter().enumerate() {
+                    if let Some(place) = row.get_mut(at) {
+                        *place = sum;
+                    }
                 }
             }
         }

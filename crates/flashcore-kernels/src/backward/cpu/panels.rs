@@ -4,14 +4,13 @@ use bytemuck::{Zeroable, cast_slice, cast_slice_mut};
 use flashcore_runtime::View;
 use flashcore_runtime::cpu::{PANEL_VECTORS, Packing, Panel, Simd, panel_width};
 
+use super::facts::BlockFacts;
 use super::key_sums::Strips;
-use crate::backward::rows::HostRows;
+use crate::backward::rows::{HostRows, RowFacts};
 use crate::cpu::{Block, CpuInputs, Packed, panel_rows};
 
 /// The lines of a panel's [`Facts`].
 const FACT_LINES: usize = 8;
-/// The sums of a dot product that are kept apart, so that the compiler can vectorise it.
-const PARTIAL_SUMS: usize = 4;
 
 /// The sizes of the rows of Q and K, or of those of `d_out` and V.
 #[derive(Clone, Copy)]
@@ -36,7 +35,7 @@ pub(super) struct Sizes {
     pub packing: Packing,
     pub key: Width,
     pub value: Width,
-    lanes: usize,
+    pub lanes: usize,
 }
 
 impl Sizes {
@@ -70,7 +69,7 @@ impl Sizes {
     }
 }
 
-/// A [`RowFacts`](crate::backward::rows::RowFacts) in each lane, and what else a panel keeps of its rows.
+/// A [`RowFacts`] in each lane, and what else a panel keeps of its rows.
 pub(super) struct Facts<'a, S: Simd> {
     /// Before the late scale.
     pub row_max: &'a mut Panel<S>,
@@ -156,42 +155,21 @@ impl<S: Simd> Operand<'_, S> {
 }
 
 impl<S: Simd> Facts<'_, S> {
-    /// `spare` has room for two rows of `out` as f32. Returns whether any row's `lse` is coarse.
+    /// Returns whether any row's `lse` is coarse.
     #[inline(always)]
-    pub fn load(&mut self, simd: S, rows: &HostRows, block: &Block, pitch: usize, spare: &mut [S::f32s]) -> bool {
-        // A lane with no row has no weights.
-        *self.log_sum = [simd.splat_f32s(f32::INFINITY); PANEL_VECTORS];
+    pub fn set(&mut self, rows: &HostRows, block: &Block, facts: &BlockFacts) -> bool {
+        let lanes = panel_width(S::F32_LANES);
+        cast_slice_mut(self.log_sum).copy_from_slice(&facts.log_sums[..lanes]);
+        cast_slice_mut(self.delta).copy_from_slice(&facts.deltas[..lanes]);
         *self.row_max = Zeroable::zeroed();
         *self.delta_error = Zeroable::zeroed();
-        *self.delta = Zeroable::zeroed();
         *self.dropout_words = rows.inputs.query_words::<S>(block);
-        // SAFETY: both were checked to have the rows of `q`, and are host memory.
-        let (out, d_out) = unsafe { (block.rows_of(&rows.call.out), block.rows_of(&rows.call.d_out)) };
-        let (out_row, d_out_row) = spare[..2 * pitch].split_at_mut(pitch);
-        let mut has_coarse_lse = false;
-        block.for_each(
-            #[inline(always)]
-            |row, query| {
-                out.pack_along(simd, Packing::F32, row..row + 1, out_row, pitch);
-                d_out.pack_along(simd, Packing::F32, row..row + 1, d_out_row, pitch);
-                let facts = rows.facts_from(&query, dot(cast_slice(out_row), cast_slice(d_out_row)));
-                has_coarse_lse |= rows.is_coarse(facts.log_sum);
-                cast_slice_mut(self.log_sum)[row] = facts.log_sum as f32;
-                cast_slice_mut(self.delta)[row] = facts.delta as f32;
-            },
-        );
-        has_coarse_lse
+        facts.log_sums[..block.len()].iter().any(|&lse| rows.is_coarse(lse.into()))
     }
-}
 
-/// In f64, since `dP − delta` often cancels. The rows fill whole vectors.
-#[inline(always)]
-fn dot(first: &[f32], second: &[f32]) -> f64 {
-    let mut sums = [0.0; PARTIAL_SUMS];
-    for (first, second) in first.as_chunks::<PARTIAL_SUMS>().0.iter().zip(second.as_chunks::<PARTIAL_SUMS>().0) {
-        for at in 0..PARTIAL_SUMS {
-            sums[at] += f64::from(first[at]) * f64::from(second[at]);
-        }
+    pub fn of_row(&self, row: usize, late_scale: f32) -> RowFacts {
+        let lane = |line: &Panel<S>| f64::from(cast_slice::<_, f32>(line)[row]);
+        let row_max = lane(self.row_max) * f64::from(late_scale);
+        RowFacts { row_max, log_sum: lane(self.log_sum), delta: lane(self.delta) }
     }
-    sums.iter().sum()
 }

@@ -4,7 +4,7 @@ use bytemuck::{Zeroable, cast_slice, cast_slice_mut};
 use flashcore_runtime::cpu::{PANEL_VECTORS, Panel, Simd};
 
 use super::panels::Facts;
-use crate::backward::rows::{HostRows, RowFacts};
+use crate::backward::rows::HostRows;
 use crate::cpu::{AcrossQueries, Block, Query};
 
 #[derive(Clone, Copy, PartialEq)]
@@ -57,8 +57,7 @@ impl Pass {
                 }
             }),
             Self::Deltas => block.for_each(|row, query| {
-                let row_max = lane(facts.row_max, row) * f64::from(late_scale);
-                let own = RowFacts { row_max, log_sum: lane(facts.log_sum, row), delta: lane(facts.delta, row) };
+                let own = facts.of_row(row, late_scale);
                 let exact = rows.exact_delta(&query, &own, lane(facts.weight_sum, row), lane(facts.gradient_sum, row));
                 set(facts.delta_error, row, own.delta - exact);
             }),

@@ -3,34 +3,43 @@
 use std::f32::consts::LOG2_E;
 
 use bytemuck::{cast_slice, cast_slice_mut};
-use flashcore_runtime::cpu::{Exponential, Lhs, PANEL_VECTORS, Packing, Panel, RowMajor, Simd, Stored, mul_add};
-use flashcore_runtime::{View, bf16};
+use flashcore_runtime::bf16;
+use flashcore_runtime::cpu::{
+    Exponential, Lhs, PANEL_VECTORS, Packing, Panel, RowMajor, Simd, Stored, mul_add, panel_width, transpose,
+};
 
+use super::mask_sums::MaskSums;
 use super::panels::Facts;
-use crate::cpu::{AcrossQueries, Block, Dropper, Fragment, VECTORS_AT_ONCE};
-use crate::problem::{extents, offset};
+use crate::cpu::{AcrossQueries, Block, Dropper, Fragment, TILE_KEYS, VECTORS_AT_ONCE};
 
 /// A weight under about `2^-CUTOFF` is 0. That is far below f32's rounding, and keeps a weight times a small gradient
 /// from being subnormal, which Intel's cores are slow on.
 const CUTOFF: u32 = 64;
 
+/// The weights of logits that are these distances from their rows' `lse`.
+#[inline(always)]
+pub(super) fn weights_of<S: Simd>(simd: S, mut powers: [S::f32s; VECTORS_AT_ONCE]) -> [S::f32s; VECTORS_AT_ONCE] {
+    let zero = simd.splat_f32s(0.0);
+    for power in &mut powers {
+        // No weight is above 1, but the rounding of a large logit can make it seem so. A NaN passes.
+        *power = simd.select_f32s(simd.greater_than_f32s(*power, zero), zero, *power);
+    }
+    Exponential::<CUTOFF>::new(LOG2_E).of_each(simd, powers)
+}
+
 /// Turns logits, but for `late_scale`, into weights. Returns whether any is not zero.
 #[inline(always)]
 pub(super) fn weigh<S: Simd>(simd: S, scores: &mut AcrossQueries<S>, facts: &Facts<S>, late_scale: f32) -> bool {
-    let exponential = Exponential::<CUTOFF>::new(LOG2_E);
-    let zero = simd.splat_f32s(0.0);
     let scale = simd.splat_f32s(late_scale);
     let row_max = facts.row_max[scores.vector];
     let minus_log_sum = simd.neg_f32s(facts.log_sum[scores.vector]);
-    let mut all_bits = zero;
+    let mut all_bits = simd.splat_f32s(0.0);
     for first in (0..scores.len()).step_by(VECTORS_AT_ONCE) {
         let mut powers = scores.load::<VECTORS_AT_ONCE>(first);
         for power in &mut powers {
-            let exact = mul_add(simd, simd.sub_f32s(*power, row_max), scale, minus_log_sum);
-            // No weight is above 1, but the rounding of a large logit can make it seem so. A NaN passes.
-            *power = simd.select_f32s(simd.greater_than_f32s(exact, zero), zero, exact);
+            *power = mul_add(simd, simd.sub_f32s(*power, row_max), scale, minus_log_sum);
         }
-        let weights = exponential.of_each(simd, powers);
+        let weights = weights_of(simd, powers);
         for weight in weights {
             all_bits = simd.or_f32s(all_bits, weight);
         }
@@ -77,35 +86,27 @@ pub(super) fn chain<S: Simd>(simd: S, gradients: &mut AcrossQueries<S>, derivati
     }
 }
 
-/// Adds the logits' gradients to the mask's. The first line is that of the sequence's `first_key`.
+/// Adds the logits' gradients to the mask's. The first line is that of the sequence's `first_key`, and `spare` has a
+/// tile's lines.
 ///
 /// # Safety
-/// `d_mask` is writable f32 host memory of the mask's shape, and no other thread is using the block's rows of it. The
-/// sequence has a key for each line.
+/// The sequence has a key for each line, and no other thread is using the block's entries for those.
 #[inline(always)]
-pub(super) unsafe fn add_to_mask<S: Simd>(d_mask: &View, block: &Block, first_key: usize, gradients: &[Panel<S>]) {
-    let shape = extents(d_mask);
-    // An axis of 1 stands for all that it is broadcast to.
-    let along = |axis: usize, index: usize| if shape[axis] == 1 { 0 } else { index };
-    let stride = along(3, d_mask.strides()[3]);
-    let first_column = block.sequence.skipped_keys + first_key;
-    let entries = d_mask.as_ptr().cast::<f32>().cast_mut();
+pub(super) unsafe fn add_to_mask<S: Simd>(
+    simd: S,
+    d_mask: MaskSums,
+    (block, first_key): (&Block, usize),
+    gradients: &[Panel<S>],
+    spare: &mut [Panel<S>],
+) {
+    let keys = gradients.len();
+    let rows = cast_slice_mut(spare.as_flattened_mut());
+    let lines = (cast_slice(gradients.as_flattened()), panel_width(S::F32_LANES));
+    transpose(simd, [keys, block.len()], lines, (rows, TILE_KEYS));
     block.for_each(
         #[inline(always)]
-        |row, query| {
-            let start = offset(d_mask, along(0, query.sequence.index), along(1, query.head), along(2, query.position));
-            let of_row = gradients.iter().map(|line| cast_slice::<_, f32>(line)[row]);
-            // SAFETY: the caller's promise, and a mask has a row for each query and a column for each key.
-            unsafe {
-                if stride == 0 {
-                    *entries.add(start) += of_row.map(f64::from).sum::<f64>() as f32;
-                    return;
-                }
-                for (column, gradient) in (first_column..).zip(of_row) {
-                    *entries.add(start + column * stride) += gradient;
-                }
-            }
-        },
+        // SAFETY: the caller's promise.
+        |row, query| unsafe { d_mask.add(&query, first_key, &rows[row * TILE_KEYS..][..keys]) },
     );
 }
 

@@ -1,32 +1,27 @@
 //! The tuned CPU kernel: its configurations, and a run.
-//!
-//! A unit is one KV head of one sequence. Its queries are cut into bands, and a task adds up the keys' gradients over
-//! all of those, or with few units over a split of them. Splits are added in order, so the bits do not depend on
-//! timing.
 
 use std::ops::Range;
 use std::sync::OnceLock;
 
-use bytemuck::{Zeroable, cast_slice, cast_slice_mut};
-use flashcore_runtime::cpu::{Cpu, HostArray, Panel, Scratch, Simd, WithSimd, panel_width};
-use flashcore_runtime::{Candidate, Kernel, Result, Run, Scope, View};
+use flashcore_runtime::cpu::{Cpu, Isa, Scratch, Simd, WithSimd, outlined};
+use flashcore_runtime::{Candidate, Error, Kernel, Result, Run, Scope};
 
-use super::band::{self, Context};
+use super::mask_sums::MaskSums;
 use super::panels::Sizes;
+use super::partials::Partials;
+use super::schedule::{Schedule, Split, Unit, long_work, work_of};
 use super::tables::Tables;
-use crate::backward::reference::Reference;
+use super::task::{Context, Task};
+use super::{band, padding, short};
+use crate::backward::fixed_point::FixedPoint;
 use crate::backward::rows::{HostRows, write_gradient};
 use crate::backward::{Backward, BackwardCall, GradientViews};
-use crate::cpu::{Block, Configuration, MAX_ROWS, MaskSummary, Rows, Rules, Sequence, Shared, TILE_KEYS, Visibility};
-use crate::forward::reference::Precision;
-use crate::problem::{extents, offset};
+use crate::cpu::{Configuration, MaskSummary, Rules, Shared, Visibility};
 
 /// The rows of a band. It holds five matrices where the forward pass holds two.
 const USUAL_HEIGHT: usize = 192;
-/// Enough tasks for each thread that uneven ones even out.
-const TASKS_PER_THREAD: usize = 4;
-/// The zeros that are written at once.
-const ZEROS: [f32; 256] = [0.0; 256];
+/// The entries of copies of a mask's gradient that one task adds up: about what pays for another thread.
+const MERGED_ENTRIES: usize = 1 << 15;
 
 pub(super) fn candidates<'a>(problem: &Backward, cpu: &Cpu, scope: Scope) -> Vec<Candidate<'a, Backward>> {
     let float = problem.forward.storage.float;
@@ -42,217 +37,227 @@ impl Kernel<Backward> for Tiled {
         let rows = &unsafe { HostRows::new(call) }?;
         let inputs = &rows.inputs;
         let cpu = run.cpu();
-        let padded = if call.problem.is_ragged() { &[gradients.d_q, gradients.d_k, gradients.d_v][..] } else { &[] };
-        for gradient in padded.iter().chain(&gradients.d_mask) {
-            // SAFETY: it is one of this call's.
-            unsafe { clear(cpu, gradient) };
-        }
-        if let Some(d_sinks) = &gradients.d_sinks {
-            let reference = Reference { rows, precision: Precision::Exact };
-            cpu.for_each(inputs.problem.query_heads, |head| {
-                // SAFETY: it is this call's, and each task has its own head.
-                unsafe { write_gradient(d_sinks, [0, head, 0], &[reference.d_sink(head).value as f32]) };
-            });
-        }
-
         let survey_bytes = MaskSummary::bytes(inputs);
-        let mut scratch = Scratch::try_new(survey_bytes.saturating_add(Tables::bytes(gradients)))?;
+        let sink_words = gradients.d_sinks.map_or(0, |_| FixedPoint::words(inputs.problem.query_heads));
+        let sum_bytes = Tables::bytes(gradients) + sink_words * size_of::<i64>();
+        let mut scratch = Scratch::try_new(survey_bytes.saturating_add(sum_bytes))?;
         let mut arena = scratch.arena();
-        let visibility = Visibility::new(inputs, arena.take(survey_bytes));
-        let tables = Tables::new(inputs, gradients, &mut arena);
-        let slope = inputs
-            .problem
-            .scoring
-            .rules
-            .and_then(|rules| rules.0.slope.as_ref())
-            .map(|routine| inputs.evaluator(routine));
-        let pass = Pass {
-            kernel: self.0,
-            cpu,
-            context: Context { rows, rules: Rules::new(inputs), slope, visibility, tables, gradients },
+        let slope = inputs.problem.scoring.rules.and_then(|rules| rules.0.slope.as_ref());
+        let context = &Context {
+            rows,
             sizes: Sizes::new(inputs, self.0.packing, self.0.isa.lanes()),
-            band_positions: (self.0.height / inputs.problem.group()).max(1),
+            rules: Rules::new(inputs),
+            slope: slope.map(|routine| inputs.evaluator(routine)),
+            visibility: Visibility::new(inputs, arena.take(survey_bytes)),
+            tables: Tables::new(cpu, inputs, gradients, &mut arena),
+            d_sinks: gradients.d_sinks.map(|_| FixedPoint::cleared(arena.take(sink_words))),
+            gradients,
         };
-        // Units that add to the same entries of the mask's gradient run one after another.
-        let is_shared = |axis: usize| gradients.d_mask.is_some_and(|d_mask| d_mask.shape()[axis] == 1);
-        let rounds = |count: usize, axis: usize| {
-            let step = if is_shared(axis) { 1 } else { count.max(1) };
-            (0..count).step_by(step).map(move |first| first..first + step)
-        };
-        for sequences in rounds(inputs.problem.sizes.sequences, 0) {
-            for kv_heads in rounds(inputs.problem.storage.kv_heads, 1) {
-                pass.compute(sequences.clone(), kv_heads, !is_shared(2) && !inputs.problem.batch_invariant)?;
+        let sequences = inputs.problem.sizes.sequences;
+        if sequences == 0 {
+            // SAFETY: no task is running.
+            unsafe { padding::clear_all(context) };
+        }
+
+        let long_work = long_work(rows, cpu.threads());
+        self.compute(cpu, context, 0..sequences, long_work.unwrap_or(usize::MAX))?;
+        if let Some(long_work) = long_work {
+            for index in (0..sequences).filter(|&index| work_of(inputs, &inputs.batch.sequence(index)) > long_work) {
+                self.compute(cpu, context, index..index + 1, usize::MAX)?;
             }
         }
-        // SAFETY: they are this call's.
-        unsafe { pass.context.tables.store(gradients) };
+
+        // SAFETY: the gradients are this call's, and no task is running.
+        unsafe {
+            context.tables.store(cpu, gradients);
+            if let (Some(d_sinks), Some(sums)) = (&gradients.d_sinks, context.d_sinks) {
+                for head in 0..inputs.problem.query_heads {
+                    write_gradient(d_sinks, [0, head, 0], &[sums.total(head)]);
+                }
+            }
+        }
         Ok(())
     }
 }
 
-/// # Safety
-/// `gradient` is writable host memory.
-unsafe fn clear(cpu: &Cpu, gradient: &View) {
-    let [batches, heads, rows, columns] = extents(gradient);
-    let stride = gradient.strides()[3];
-    cpu.for_each(batches * heads, |task| {
-        let array = HostArray::of(gradient);
-        for row in 0..rows {
-            let start = offset(gradient, task / heads, task % heads, row);
-            for first in (0..columns).step_by(ZEROS.len()) {
-                // SAFETY: the caller's promise, and each task has its own rows.
-                unsafe { array.write(start + first * stride, stride, &ZEROS[..ZEROS.len().min(columns - first)]) };
-            }
+impl Tiled {
+    /// Computes those of `sequences` whose units have at most this much work.
+    fn compute(&self, cpu: &Cpu, context: &Context, sequences: Range<usize>, most_work: usize) -> Result<()> {
+        let d_mask = context.gradients.d_mask.as_ref().map(MaskSums::of);
+        let schedule = Schedule::new(context.rows, d_mask, (sequences, most_work), cpu.threads(), self.0.height);
+        let copied_entries = d_mask.map_or(0, |d_mask| (schedule.copies - 1) * d_mask.entries());
+        let partial_values = Partials::values(context, &schedule);
+        let mut scratch = Scratch::try_new((copied_entries + partial_values) * size_of::<f32>())?;
+        let mut arena = scratch.arena();
+        let copies = Shared(arena.take(copied_entries).as_mut_ptr());
+        let partials = Partials::new(context, &schedule, arena.take(partial_values));
+        let pass =
+            Pass { isa: self.0.isa, cpu, context, schedule: &schedule, d_mask, copies, failure: OnceLock::new() };
+        if schedule.query_splits * schedule.key_splits == 1 {
+            pass.compute_chains();
+        } else {
+            pass.compute_splits(&partials);
         }
-    });
+        pass.merge_copies();
+        pass.failure.into_inner().map_or(Ok(()), Err)
+    }
 }
 
+/// The tasks of one schedule.
 struct Pass<'a> {
-    kernel: Configuration,
+    isa: Isa,
     cpu: &'a Cpu,
-    context: Context<'a>,
-    sizes: Sizes,
-    /// A band has whole positions, so no two share a row of a mask.
-    band_positions: usize,
+    context: &'a Context<'a>,
+    schedule: &'a Schedule<'a>,
+    d_mask: Option<MaskSums>,
+    /// The other copies of that, one after another.
+    copies: Shared<f32>,
+    failure: OnceLock<Error>,
 }
 
-struct Unit {
-    sequence: Sequence,
-    kv_head: usize,
-}
-
-impl Pass<'_> {
-    /// The f32 values of the sums of this many keys.
-    fn sum_values(&self, keys: usize) -> usize {
-        keys.div_ceil(TILE_KEYS) * self.sizes.tile_lines() * panel_width(self.kernel.isa.lanes())
+impl<'a> Pass<'a> {
+    /// Neighbouring tasks go to one thread, as they did in the forward pass, whose rows its cache may still hold.
+    fn for_each(&self, tasks: usize, task: impl Fn(usize) + Sync) {
+        if self.schedule.is_threaded {
+            self.cpu.for_each_in_shares(tasks, task);
+        } else {
+            (0..tasks).for_each(task);
+        }
     }
 
-    /// Computes these units, which share no entry of any gradient.
-    fn compute(&self, sequences: Range<usize>, kv_heads: Range<usize>, may_split: bool) -> Result<()> {
-        let inputs = &self.context.rows.inputs;
-        let units = sequences.len() * kv_heads.len();
-        let unit = |index: usize| Unit {
-            sequence: inputs.batch.sequence(sequences.start + index / kv_heads.len()),
-            kv_head: kv_heads.start + index % kv_heads.len(),
-        };
-        let threads = self.cpu.threads();
-        let are_even = !inputs.problem.is_ragged() && units.is_multiple_of(threads);
-        let mut splits = 1;
-        if may_split && threads > 1 && !are_even {
-            let most_bands = inputs.problem.sizes.max_queries.div_ceil(self.band_positions);
-            splits = (TASKS_PER_THREAD * threads).div_ceil(units).min(most_bands).max(1);
-        }
+    /// The sums that a chain adds the mask's gradient to.
+    fn mask_sums(&self, chain: usize) -> Option<MaskSums> {
+        let d_mask = self.d_mask?;
+        let [copy, ..] = self.schedule.place(chain);
+        Some(if copy == 0 { d_mask } else { d_mask.copy_at(self.copies.0.wrapping_add((copy - 1) * d_mask.entries())) })
+    }
 
-        if splits == 1 {
-            let failure = OnceLock::new();
-            self.cpu.for_each(units, |index| {
-                let unit = unit(index);
-                let values = self.sum_values(unit.sequence.keys.len());
-                match Scratch::try_new(values * size_of::<f32>()) {
-                    Ok(mut scratch) => {
-                        let sums = scratch.arena().take(values);
-                        self.kernel.isa.run(Sum { pass: self, unit: &unit, split: 0, splits, sums });
-                        self.kernel.isa.run(Store { pass: self, unit: &unit, keys: 0..usize::MAX, splits, sums });
-                    }
-                    Err(error) => drop(failure.set(error)),
+    /// Zeroes a share of the rows of a chain's entries of those.
+    fn clear_mask_sums(&self, chain: usize, share: Split) {
+        let Some(sums) = self.mask_sums(chain) else { return };
+        let [_, sequence, kv_head] = self.schedule.place(chain);
+        let group = if sums.shape[1] == 1 { 1 } else { self.context.rows.inputs.problem.group() };
+        // SAFETY: no other chain has these entries, and none of this chain's units has started.
+        unsafe { sums.clear(sequence, kv_head * group..(kv_head + 1) * group, share.run_of(0..sums.shape[2])) };
+    }
+
+    /// All of a unit.
+    fn task(&self, chain: usize, unit: &'a Unit) -> Task<'a> {
+        Task {
+            context: self.context,
+            unit,
+            bands: Split::WHOLE,
+            band_positions: self.schedule.band_positions,
+            tiles: Split::WHOLE,
+            d_mask: self.mask_sums(chain),
+            partials: [None; 3],
+            next: None,
+        }
+    }
+
+    fn run(&self, task: &Task) {
+        if let Err(error) = self.isa.run(task) {
+            drop(self.failure.set(error));
+        }
+    }
+
+    fn compute_chains(&self) {
+        let schedule = self.schedule;
+        let steps = schedule.steps();
+        let rows = schedule.most_queries * self.context.rows.inputs.problem.group();
+        let looks_ahead = short::prefetches(rows, schedule.most_keys);
+        let compute_chain = |chain: usize| {
+            self.clear_mask_sums(chain, Split::WHOLE);
+            for step in 0..steps {
+                let Some(unit) = &schedule.unit(chain, step) else { continue };
+                let [next_chain, next_step] = if step + 1 < steps { [chain, step + 1] } else { [chain + 1, 0] };
+                let next = if looks_ahead { schedule.unit(next_chain, next_step) } else { None };
+                // SAFETY: no other task has this unit.
+                unsafe { padding::clear_around(self.context, unit, Split::WHOLE) };
+                self.run(&Task { next: next.as_ref(), ..self.task(chain, unit) });
+            }
+        };
+        let size = schedule.chains_per_task;
+        self.for_each(schedule.chains().div_ceil(size), |task| {
+            (task * size..schedule.chains().min((task + 1) * size)).for_each(compute_chain);
+        });
+    }
+
+    /// One unit of each chain at a time.
+    fn compute_splits(&self, partials: &Partials) {
+        let schedule = self.schedule;
+        let splits = schedule.query_splits * schedule.key_splits;
+        let share = |index: usize| Split { index: index % splits, count: splits };
+        if self.d_mask.is_some() {
+            self.for_each(schedule.chains() * splits, |index| self.clear_mask_sums(index / splits, share(index)));
+        }
+        for step in 0..schedule.steps() {
+            self.cpu.for_each(schedule.chains() * splits, |index| {
+                let chain = index / splits;
+                let Some(unit) = &schedule.unit(chain, step) else { return };
+                // SAFETY: no other task has this share.
+                unsafe { padding::clear_around(self.context, unit, share(index)) };
+                let [query_splits, key_splits] = schedule.splits_of(unit);
+                let bands = Split { index: index % splits / schedule.key_splits, count: query_splits };
+                let tiles = Split { index: index % schedule.key_splits, count: key_splits };
+                if bands.index < bands.count && tiles.index < tiles.count {
+                    self.run(&Task {
+                        bands,
+                        tiles,
+                        partials: partials.of(chain, bands, tiles),
+                        ..self.task(chain, unit)
+                    });
                 }
             });
-            return failure.into_inner().map_or(Ok(()), Err);
+            let merges = partials.merges();
+            self.for_each(schedule.chains() * merges, |index| {
+                let chain = index / merges;
+                let Some(unit) = &schedule.unit(chain, step) else { return };
+                // SAFETY: the unit's splits have ended, and no other task has this merge.
+                unsafe { partials.merge(self.isa, &self.task(chain, unit), chain, index % merges) };
+            });
         }
+    }
 
-        let values = self.sum_values(inputs.batch.most_keys);
-        let mut scratch = Scratch::try_new((units * splits * size_of::<f32>()).saturating_mul(values))?;
-        let all_sums = scratch.arena().take::<f32>(units * splits * values);
-        let shared = Shared(all_sums.as_mut_ptr());
-        self.cpu.for_each(units * splits, |task| {
-            // SAFETY: no other task has these values.
-            let sums = unsafe { shared.part(task * values, values) };
-            self.kernel.isa.run(Sum { pass: self, unit: &unit(task / splits), split: task % splits, splits, sums });
+    /// Adds the other copies of the mask's gradient to the first, in order.
+    fn merge_copies(&self) {
+        let copies = self.schedule.copies - 1;
+        let Some(d_mask) = self.d_mask.filter(|_| copies > 0) else { return };
+        let [sequences, heads, rows, columns] = d_mask.shape;
+        let all_rows = sequences * heads * rows;
+        let runs = columns.div_ceil(MERGED_ENTRIES.div_ceil(copies)).max(1);
+        let count = (copies * d_mask.entries()).div_ceil(MERGED_ENTRIES * runs).min(all_rows);
+        self.cpu.for_each(count * runs, |index| {
+            let own_columns = Split { index: index % runs, count: runs }.run_of(0..columns);
+            for row in (Split { index: index / runs, count }).run_of(0..all_rows) {
+                let place = [row / rows / heads, row / rows % heads, row % rows];
+                for copy in 0..copies {
+                    // SAFETY: the chains have ended, and no other task has these entries.
+                    unsafe {
+                        let first = (copy * all_rows + row) * columns + own_columns.start;
+                        d_mask.add_to_row(place, own_columns.start, self.copies.part(first, own_columns.len()));
+                    }
+                }
+            }
         });
-        let stretch = inputs.batch.most_keys.div_ceil(splits).next_multiple_of(TILE_KEYS);
-        self.cpu.for_each(units * splits, |task| {
-            let sums = &all_sums[task / splits * splits * values..][..splits * values];
-            let keys = task % splits * stretch..(task % splits + 1) * stretch;
-            self.kernel.isa.run(Store { pass: self, unit: &unit(task / splits), keys, splits, sums });
-        });
-        Ok(())
     }
 }
 
-/// Sets `sums` from every `splits`th band of a unit, so that causal splits have equal work, and writes those rows of
-/// `d_q`.
-struct Sum<'a> {
-    pass: &'a Pass<'a>,
-    unit: &'a Unit,
-    split: usize,
-    splits: usize,
-    sums: &'a mut [f32],
-}
-
-impl WithSimd for Sum<'_> {
-    type Output = ();
+impl WithSimd for &Task<'_> {
+    type Output = Result<()>;
 
     #[inline(always)]
-    fn with_simd<S: Simd>(self, simd: S) {
-        let Self { pass, unit, split, splits, sums } = self;
-        let inputs = &pass.context.rows.inputs;
-        let group = inputs.problem.group();
-        let queries = unit.sequence.queries.len();
-        let sums = cast_slice_mut::<_, S::f32s>(sums).as_chunks_mut().0;
-        sums.fill(Panel::<S>::zeroed());
-        for first in (split * pass.band_positions..queries).step_by(splits * pass.band_positions) {
-            let rows = first * group..queries.min(first + pass.band_positions) * group;
-            let block = Block::new(inputs, &unit.sequence, unit.kv_head..unit.kv_head + 1, rows);
-            // SAFETY: the instruction set has the packing, and no other task that is running has these rows.
-            unsafe { band::compute(simd, &pass.context, pass.sizes, &block, sums) };
-        }
-    }
-}
-
-/// Adds up a unit's splits, and writes those of `keys` that it has to `d_k` and `d_v`. They start with a tile.
-struct Store<'a> {
-    pass: &'a Pass<'a>,
-    unit: &'a Unit,
-    keys: Range<usize>,
-    splits: usize,
-    sums: &'a [f32],
-}
-
-impl WithSimd for Store<'_> {
-    type Output = ();
-
-    #[inline(always)]
-    fn with_simd<S: Simd>(self, simd: S) {
-        let Self { pass: Pass { context, sizes, .. }, unit, keys, splits, sums } = self;
-        let inputs = &context.rows.inputs;
-        let most_vectors = MAX_ROWS * sizes.key.strips.pitch.max(sizes.value.strips.pitch);
-        let mut scratch = Scratch::new(most_vectors * size_of::<S::f32s>());
-        let totals = scratch.arena().take::<S::f32s>(most_vectors);
-        let outputs = [
-            (&context.gradients.d_k, sizes.key, 0, inputs.problem.scoring.scale()),
-            (&context.gradients.d_v, sizes.value, sizes.key.strips.lines(), inputs.dropout_gain()),
-        ];
-        let end = keys.end.min(unit.sequence.keys.len());
-        for first in (keys.start..end).step_by(TILE_KEYS) {
-            let count = TILE_KEYS.min(end - first);
-            let [batch, head, row] = context.rows.key_place(&unit.sequence, unit.kv_head, first);
-            for (gradient, width, first_line, factor) in outputs {
-                let totals = &mut totals[..count * width.strips.pitch];
-                totals.fill(simd.splat_f32s(0.0));
-                for sums in sums.chunks_exact(sums.len() / splits) {
-                    let lines = cast_slice::<_, S::f32s>(sums).as_chunks().0;
-                    width.strips.add_to_rows(
-                        simd,
-                        &lines[first / TILE_KEYS * sizes.tile_lines() + first_line..],
-                        totals,
-                    );
-                }
-                // SAFETY: the gradient is host memory with the rows of `k`, and no other task has these.
-                unsafe {
-                    let start = offset(gradient, batch, head, row);
-                    let rows = Rows::evenly_spaced(gradient, start, gradient.strides()[2], count, 0..width.columns);
-                    rows.store(simd, totals, width.strips.pitch, &[factor; MAX_ROWS]);
-                }
+    fn with_simd<S: Simd>(self, simd: S) -> Result<()> {
+        // SAFETY: a task runs on the instruction set that its sizes were made for.
+        unsafe {
+            if short::takes(self) {
+                short::compute(simd, self)
+            } else {
+                outlined(
+                    simd,
+                    #[inline(always)]
+                    || band::compute(simd, self),
+                )
             }
         }
     }

@@ -6,9 +6,9 @@ import torch
 from torch import Tensor
 from torch._C._functorch import is_legacy_batchedtensor
 
-from .._attention import attend, attend_with_lse, seeded
+from .._attention import RecordedPlain, attend, attend_with_lse, seeded
 from .._call import Call
-from .._gradients import gradients_of
+from .._gradients import gradients_of, gradients_of_plain
 from .._sdpa import call_of
 from .._sharded import is_dtensor
 from .refusals import MAX_HEAD_SIZE
@@ -22,6 +22,26 @@ def attend_with_all_derivatives(call: Call) -> Tensor:
     if is_dtensor(call.q):
         return attend(call)
     return _Attention.apply(call.q, call.k, call.v, call.mask, seeded(call))
+
+
+def attend_plain_with_all_derivatives(call: Call) -> Tensor:
+    """The same for a call that needs no dispatcher, and has no mask and no dropout."""
+    return _PlainAttention.apply(call, call.q, call.k, call.v)
+
+
+def _needs_plain_operators(d_out: Tensor) -> bool:
+    # `is_grads_batched` has a `vmap` of its own, which takes no rule for a new operator.
+    return torch.is_grad_enabled() or is_legacy_batchedtensor(d_out)
+
+
+class _PlainAttention(RecordedPlain):
+    @staticmethod
+    def backward(ctx: Any, *upstream: Tensor) -> Any:
+        q, k, v, out, lse = ctx.saved_tensors
+        call = Call(q, k, v, *ctx.rest)
+        if _needs_plain_operators(upstream[0]):
+            return None, *_differentiable_gradients(call, upstream[0])[:3]
+        return None, *gradients_of_plain(call, out, lse, upstream[0], None, [])
 
 
 class _Attention(torch.autograd.Function):
@@ -39,8 +59,7 @@ class _Attention(torch.autograd.Function):
         if seed is not None:
             call = call.with_inputs(dropout_seed=seed)
         needs = ctx.needs_input_grad[:4]
-        # `is_grads_batched` has a `vmap` of its own, which takes no rule for a new operator.
-        if torch.is_grad_enabled() or is_legacy_batchedtensor(d_out):
+        if _needs_plain_operators(d_out):
             gradients = _differentiable_gradients(call, d_out)
         else:
             gradients = gradients_of(call, out, lse, d_out, None, [_MASK] if needs[_MASK] else [])

@@ -12,12 +12,12 @@ from .._call import Call
 from .._errors import EarlierCallError
 from .._modes import explain_fallback
 from .._operators import needs_gradient
-from .._routing import DIRECT, DISPATCHER, route_of
-from .._sdpa import attend_broadcast, call_of, out_if_plain
+from .._routing import AUTOGRAD, DIRECT, DISPATCHER, route_of
+from .._sdpa import attend_broadcast, call_of, needs_no_reshaping, out_if_plain
 from . import refusals
 from .compiler import forget_compiled_code
 from .dispatcher import current_kernel, replaced_kernels
-from .gradients import attend_with_all_derivatives
+from .gradients import attend_plain_with_all_derivatives, attend_with_all_derivatives
 from .habits import as_stock_result, learn_from_pytorch, stock_backend, with_copies
 
 _OPERATOR = torch.ops.aten.scaled_dot_product_attention.default
@@ -97,6 +97,8 @@ def _serve(call: Call, enable_gqa: bool) -> Tensor | str:
         if reason := refusals.of_context(tensors) or refusals.of_arguments(call):
             return reason
     backend = stock_backend(call, enable_gqa)
+    if route == AUTOGRAD and mask is None and not call.dropout and needs_no_reshaping(call, enable_gqa):
+        return as_stock_result(attend_plain_with_all_derivatives(with_copies(call, backend)), backend)
     if route == DIRECT or not needs_gradient(query, key, value, mask):
         return as_stock_result(attend_broadcast(call, enable_gqa, attend), backend)
     out = attend_broadcast(with_copies(call, backend), enable_gqa, attend_with_all_derivatives)
