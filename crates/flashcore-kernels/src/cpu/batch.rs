@@ -20,11 +20,10 @@ pub(crate) struct Sequence {
     pub skipped_keys: usize,
 }
 
-/// For each query of a call with selected keys: its sequence, how many keys it sees, and their rows.
+/// For each row of `q` in a call with selected keys: its sequence, how many keys it sees, and their rows.
 pub(super) struct SelectedRows<'a> {
-    words: &'a mut [u32],
+    words: &'a [u32],
     slots: usize,
-    most_keys: usize,
 }
 
 impl<'a> SelectedRows<'a> {
@@ -37,16 +36,18 @@ impl<'a> SelectedRows<'a> {
         Self::HEADER + slots
     }
 
-    pub fn empty(words: &'a mut [u32], slots: usize) -> Self {
-        for query in words.chunks_exact_mut(Self::words(slots)) {
-            query[0] = Self::NO_SEQUENCE;
-        }
-        Self { words, slots, most_keys: 0 }
+    /// Each query's words have been set.
+    pub fn new(words: &'a [u32], slots: usize) -> Self {
+        Self { words, slots }
     }
 
-    /// `keys` are within `sequence`.
-    pub fn set(&mut self, query: usize, sequence: &Sequence, keys: impl Iterator<Item = usize>) {
-        let words = &mut self.words[query * Self::words(self.slots)..][..Self::words(self.slots)];
+    /// Sets the words of a row that is in no sequence.
+    pub fn set_empty(words: &mut [u32]) {
+        words[..Self::HEADER].copy_from_slice(&[Self::NO_SEQUENCE, 0]);
+    }
+
+    /// Sets one query's words. `keys` are within `sequence`.
+    pub fn set(words: &mut [u32], sequence: &Sequence, keys: impl Iterator<Item = usize>) {
         let (header, rows) = words.split_at_mut(Self::HEADER);
         let mut count = 0;
         for (row, key) in rows.iter_mut().zip(keys) {
@@ -54,12 +55,16 @@ impl<'a> SelectedRows<'a> {
             count += 1;
         }
         header.copy_from_slice(&[sequence.index as u32, count as u32]);
-        self.most_keys = self.most_keys.max(count);
     }
 
     #[inline]
     fn of(&self, query: usize) -> &[u32] {
         &self.words[query * Self::words(self.slots)..]
+    }
+
+    /// How many keys each query sees.
+    fn counts(&self) -> impl ExactSizeIterator<Item = usize> {
+        self.words.chunks_exact(Self::words(self.slots)).map(|words| words[1] as usize)
     }
 }
 
@@ -69,6 +74,9 @@ pub(crate) struct HostBatch<'a> {
     batch: &'a Batch<'a>,
     /// The keys of its longest sequence, when it was made.
     pub most_keys: usize,
+    /// Those of an average sequence, and the valid queries of all.
+    pub mean_keys: f64,
+    pub total_queries: usize,
     /// With these, each row of `q` counts as a sequence, whose keys are those that it has selected.
     selected: Option<&'a SelectedRows<'a>>,
 }
@@ -105,10 +113,15 @@ impl<'a> HostBatch<'a> {
     /// # Safety
     /// The tables are in host memory.
     pub unsafe fn new(batch: &'a Batch) -> Result<Self> {
-        let mut inputs = Self { batch, most_keys: 0, selected: None };
+        let mut inputs = Self { batch, most_keys: 0, mean_keys: 0.0, total_queries: 0, selected: None };
+        let mut total_keys = 0_u64;
         for index in 0..batch.sizes.sequences {
-            inputs.most_keys = inputs.most_keys.max(inputs.try_sequence(index)?.keys.len());
+            let sequence = inputs.try_sequence(index)?;
+            inputs.most_keys = inputs.most_keys.max(sequence.keys.len());
+            inputs.total_queries += sequence.queries.len();
+            total_keys += sequence.keys.len() as u64;
         }
+        inputs.mean_keys = total_keys as f64 / batch.sizes.sequences.max(1) as f64;
         Ok(inputs)
     }
 
@@ -151,7 +164,8 @@ impl<'a> HostBatch<'a> {
     }
 
     pub(super) fn selecting(self, rows: &'a SelectedRows<'a>) -> Self {
-        Self { most_keys: rows.most_keys, selected: Some(rows), ..self }
+        let mean_keys = rows.counts().sum::<usize>() as f64 / rows.counts().len().max(1) as f64;
+        Self { most_keys: rows.counts().max().unwrap_or(0), mean_keys, selected: Some(rows), ..self }
     }
 
     pub fn is_selecting(&self) -> bool {
@@ -190,6 +204,21 @@ impl<'a> HostBatch<'a> {
             }
         }
         self.sequence(low)
+    }
+
+    /// The sequence and the position of a row, counted through all batches of `q`, if it is a valid query.
+    pub fn query_at(&self, row: usize) -> Option<(Sequence, usize)> {
+        let sizes = &self.batch.sizes;
+        if sizes.sequences == 0 {
+            return None;
+        }
+        let sequence = if self.batch.storage.packed_queries {
+            self.search(row, |_, first_query| first_query)
+        } else {
+            self.sequence(row / sizes.query_rows)
+        };
+        let position = (row % sizes.query_rows).wrapping_sub(sequence.queries.start);
+        (position < sequence.queries.len()).then_some((sequence, position))
     }
 
     /// The table's entry, which may be out of range.

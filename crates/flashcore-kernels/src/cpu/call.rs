@@ -46,9 +46,19 @@ impl<'a> CpuInputs<'a> {
     /// The call's tensors are in host memory.
     pub unsafe fn new(call: &'a Call) -> Result<Self> {
         // SAFETY: the caller's promise.
+        let inputs = unsafe { Self::with_unchecked_indices(call) }?;
+        inputs.expect_indices_in_range()?;
+        Ok(inputs)
+    }
+
+    /// Leaves the check of `key_indices` to [`with_selection`](super::with_selection), which has threads for it.
+    ///
+    /// # Safety
+    /// As for [`Self::new`].
+    pub unsafe fn with_unchecked_indices(call: &'a Call) -> Result<Self> {
+        // SAFETY: the caller's promise.
         let inputs = Self { problem: &call.problem, batch: unsafe { HostBatch::new(&call.batch) }?, call };
         inputs.batch.expect_pages(|sequence| inputs.keys_seen(sequence))?;
-        inputs.expect_indices_in_range()?;
         Ok(inputs)
     }
 

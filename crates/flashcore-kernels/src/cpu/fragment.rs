@@ -4,12 +4,13 @@
 use std::ops::Range;
 
 use bytemuck::{Zeroable, cast_slice, cast_slice_mut};
-use flashcore_runtime::cpu::{PANEL_VECTORS, Panel, Simd, Square, columns_of_square, pair_up};
+use flashcore_runtime::cpu::{PANEL_VECTORS, Packing, Panel, Simd, columns_of_square, mul_add, pair_up};
+use flashcore_runtime::with_format;
 
-use super::rows::{MAX_ROWS, TILE_KEYS};
+use super::rows::{MAX_ROWS, Rows, TILE_KEYS};
 use crate::expression::Strided;
 
-/// A fragment has a multiple of this many vectors. Taking them together overlaps their latencies.
+/// The online softmax takes a multiple of this many vectors. Taking them together overlaps their latencies.
 pub(crate) const VECTORS_AT_ONCE: usize = 4;
 
 /// Rows are counted from the first of the tile's block, and keys from the tile's first.
@@ -40,8 +41,8 @@ pub(crate) trait Fragment<S: Simd> {
     /// In each lane of a vector, its key.
     fn keys(&self, simd: S, index: usize) -> S::f32s;
 
-    /// What a matrix holds for a square of vectors from `first` on. It has a tile's keys for each of [`Self::rows`].
-    fn gather(&self, simd: S, matrix: &[S::f32s], first: usize) -> Square<S>;
+    /// Multiplies each score by `scale`, and adds its entry of `bias`. `spare` has a tile's keys for each of its rows.
+    fn add_bias(&mut self, simd: S, bias: &Rows, scale: f32, spare: &mut [S::f32s]);
 
     /// Sets each score to -∞ unless its row has the bit of its key.
     fn hide(&mut self, simd: S, visible: &[u64; MAX_ROWS]);
@@ -67,6 +68,13 @@ fn from_lanes<S: Simd>(value_of: impl Fn(usize) -> u32) -> S::u32s {
 fn hide_where_zero<S: Simd>(simd: S, bits: S::u32s, scores: &mut S::f32s) {
     let is_hidden = simd.equal_u32s(bits, simd.splat_u32s(0));
     *scores = simd.select_f32s(is_hidden, simd.splat_f32s(f32::NEG_INFINITY), *scores);
+}
+
+#[inline(always)]
+fn biased<S: Simd>(simd: S, scores: S::f32s, scale: f32, bias: S::f32s) -> S::f32s {
+    let hidden = simd.splat_f32s(f32::NEG_INFINITY);
+    // A hidden score may be NaN, so adding -∞ would not do.
+    simd.select_f32s(simd.equal_f32s(bias, hidden), hidden, mul_add(simd, scores, simd.splat_f32s(scale), bias))
 }
 
 /// One vector of each line of a panel. A lane is a row, and a line a key.
@@ -141,8 +149,17 @@ impl<S: Simd> Fragment<S> for AcrossQueries<'_, S> {
     }
 
     #[inline(always)]
-    fn gather(&self, simd: S, matrix: &[S::f32s], first: usize) -> Square<S> {
-        columns_of_square(simd, &cast_slice(matrix)[self.first_key + first..], TILE_KEYS)
+    fn add_bias(&mut self, simd: S, bias: &Rows, scale: f32, spare: &mut [S::f32s]) {
+        bias.pack_along(simd, Packing::F32, self.rows(), spare, TILE_KEYS / S::F32_LANES);
+        for first in (0..self.len()).step_by(S::F32_LANES) {
+            let biases = columns_of_square(simd, &cast_slice(spare)[self.first_key + first..], TILE_KEYS);
+            for (at, &bias) in biases[..S::F32_LANES].iter().enumerate() {
+                if first + at < self.len() {
+                    let scores = self.vector(first + at);
+                    *scores = biased(simd, *scores, scale, bias);
+                }
+            }
+        }
     }
 
     #[inline(always)]
@@ -236,11 +253,11 @@ impl<S: Simd> Fragment<S> for AlongKeys<'_, S> {
     }
 
     #[inline(always)]
-    fn gather(&self, _: S, matrix: &[S::f32s], first: usize) -> Square<S> {
-        let count = S::F32_LANES.min(self.len());
-        let mut square = Square::<S>::zeroed();
-        square[..count].copy_from_slice(&matrix[first..first + count]);
-        square
+    fn add_bias(&mut self, simd: S, bias: &Rows, scale: f32, _: &mut [S::f32s]) {
+        with_format!(bias.format(), T => for (index, scores) in self.scores.iter_mut().enumerate() {
+            // SAFETY: the rows hold `T`.
+            *scores = biased(simd, *scores, scale, unsafe { bias.vector::<S, T>(simd, self.row, index * S::F32_LANES) });
+        });
     }
 
     #[inline(always)]

@@ -43,7 +43,7 @@ pub(crate) use packed::Packed;
 pub(crate) use places::Places;
 pub(crate) use prefetcher::Prefetcher;
 pub(crate) use products::{KeyRanges, panel_rows};
-pub(crate) use rows::{MAX_ROWS, Rows, TILE_KEYS};
+pub(crate) use rows::{MAX_ROWS, Rows, TILE_KEYS, with_usual_count};
 pub(crate) use rules::{Rules, Weigher};
 pub(crate) use selection::{Biases, with_selection};
 pub(crate) use visibility::{Class, Tile, Visibility};

@@ -3,7 +3,9 @@
 use std::ops::Range;
 use std::sync::atomic::{Ordering, compiler_fence};
 
-use flashcore_runtime::cpu::{HostArray, Packing, Simd, Stored, nonzero_bits, outlined, pair_exact, pair_neighbours};
+use flashcore_runtime::cpu::{
+    HostArray, Packing, Simd, Stored, load_first, nonzero_bits, outlined, pair_exact, pair_neighbours,
+};
 use flashcore_runtime::{DType, Float, Format, View, bf16, with_format, with_stored};
 
 /// The keys that are scored together. Their scores for a panel of queries stay in L1, and a `u64` has a bit for each.
@@ -54,6 +56,12 @@ impl Rows {
             *start = first.wrapping_add(row.min(count - 1) * row_bytes);
         }
         Self { starts, count, columns: columns.len(), stride, dtype }
+    }
+
+    /// The same rows, cut to their first `columns`.
+    #[inline(always)]
+    pub fn narrowed(&self, columns: usize) -> Self {
+        Self { columns: columns.min(self.columns), ..self.clone() }
     }
 
     /// Makes the row `first` stand for all earlier ones.
@@ -128,7 +136,12 @@ impl Rows {
                         }
                     }
                 }
-                if whole < self.columns {
+                if whole < self.columns && packing == Packing::F32 && self.stride == 1 {
+                    with_format!(self.format(), T => for (row, into) in rows.zip(into.chunks_exact_mut(pitch)) {
+                        // SAFETY: the rows hold `T`.
+                        into[whole / per_vector] = unsafe { self.vector::<S, T>(simd, row, whole) };
+                    });
+                } else if whole < self.columns {
                     for (row, into) in rows.zip(into.chunks_exact_mut(pitch)) {
                         let rest = &mut into[whole / per_vector..self.columns.div_ceil(per_vector)];
                         rest[rest.len() - 1] = simd.splat_f32s(0.0);
@@ -175,7 +188,7 @@ impl Rows {
             );
             let done = vectors * S::F32_LANES;
             if done < self.columns {
-                into[pitch - 1] = simd.splat_f32s(0.0);
+                into[(self.columns - 1) / S::F32_LANES..].fill(simd.splat_f32s(0.0));
                 let rest = &mut bytemuck::cast_slice_mut(into)[done..self.columns];
                 let second = has_second.then(|| self.array(second, done));
                 // SAFETY: these are the rest of both rows' columns, which are bf16.
@@ -189,13 +202,14 @@ impl Rows {
     /// # Safety
     /// The rows hold `T`.
     #[inline(always)]
-    unsafe fn vector<S: Simd, T: Stored>(&self, simd: S, row: usize, column: usize) -> S::f32s {
+    pub(super) unsafe fn vector<S: Simd, T: Stored>(&self, simd: S, row: usize, column: usize) -> S::f32s {
         let mut vector = [simd.splat_f32s(0.0)];
         let count = self.columns.saturating_sub(column).min(S::F32_LANES);
         // SAFETY: the caller's promise, and the row has these columns.
         unsafe {
-            if self.stride == 1 && count == S::F32_LANES {
-                return T::load::<S>(self.starts[row].cast::<T>().add(column));
+            if self.stride == 1 {
+                let first = self.starts[row].cast::<T>().wrapping_add(column);
+                return if count == S::F32_LANES { T::load::<S>(first) } else { load_first::<S, T>(first, count) };
             }
             self.array(row, column).read(0, self.stride, &mut bytemuck::cast_slice_mut(&mut vector)[..count]);
         }
@@ -308,7 +322,7 @@ impl Rows {
 /// Calls `job`, which must be inlined, with `count`. For the usual head sizes that is a constant, so that its loop over
 /// a row's few vectors or lines is unrolled.
 #[inline(always)]
-pub(super) fn with_usual_count(count: usize, job: impl FnOnce(usize)) {
+pub(crate) fn with_usual_count(count: usize, job: impl FnOnce(usize)) {
     // The copies would only slow a debug build's compilation.
     if cfg!(debug_assertions) {
         return job(count);

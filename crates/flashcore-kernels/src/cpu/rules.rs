@@ -3,13 +3,13 @@
 
 use std::f32::consts::LOG2_E;
 
-use flashcore_runtime::cpu::{Exponential, Packing, Simd, mul_add, tanh};
+use flashcore_runtime::cpu::{Exponential, Simd, mul_add, tanh};
 
 use super::block::Block;
 use super::call::{CpuInputs, Query};
 use super::fragment::Fragment;
 use super::places::Places;
-use super::rows::{MAX_ROWS, Rows, TILE_KEYS};
+use super::rows::MAX_ROWS;
 use super::visibility::Tile;
 use crate::expression::Evaluator;
 
@@ -135,7 +135,7 @@ impl<'a> Rules<'a> {
             places.evaluate(simd, rule, scores, None);
         }
         if let Some(bias) = tile.bias {
-            add_bias(simd, bias, scores, scale.unwrap_or(1.0), spare);
+            scores.add_bias(simd, bias, scale.unwrap_or(1.0), spare);
         }
         if let Some(visible) = tile.visible {
             scores.hide(simd, visible);
@@ -166,22 +166,5 @@ fn soft_cap<S: Simd>(simd: S, scores: &mut impl Fragment<S>, scale: f32, cap: f3
     for index in 0..scores.len() {
         let score = scores.vector(index);
         *score = simd.mul_f32s(simd.splat_f32s(cap), tanh(simd, simd.mul_f32s(*score, simd.splat_f32s(scale / cap))));
-    }
-}
-
-#[inline(always)]
-fn add_bias<S: Simd>(simd: S, bias: &Rows, scores: &mut impl Fragment<S>, scale: f32, spare: &mut [S::f32s]) {
-    let hidden = simd.splat_f32s(f32::NEG_INFINITY);
-    bias.pack_along(simd, Packing::F32, scores.rows(), spare, TILE_KEYS / S::F32_LANES);
-    for first in (0..scores.len()).step_by(S::F32_LANES) {
-        let biases = scores.gather(simd, spare, first);
-        for (at, &bias) in biases[..S::F32_LANES].iter().enumerate() {
-            if first + at < scores.len() {
-                let score = scores.vector(first + at);
-                // A hidden score may be NaN, so adding -∞ would not do.
-                let biased = mul_add(simd, *score, simd.splat_f32s(scale), bias);
-                *score = simd.select_f32s(simd.equal_f32s(bias, hidden), hidden, biased);
-            }
-        }
     }
 }

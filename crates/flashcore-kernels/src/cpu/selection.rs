@@ -2,38 +2,58 @@
 //! keys are those that it has selected within its window. What else depends on a key's place becomes a bias.
 
 use std::ops::Range;
+use std::sync::atomic::{AtomicBool, Ordering};
 
-use flashcore_runtime::cpu::Scratch;
+use flashcore_runtime::cpu::{Cpu, Scratch};
 use flashcore_runtime::{Float, Result, View};
 
 use super::batch::SelectedRows;
 use super::block::Block;
 use super::call::{CpuInputs, Query};
+use super::configuration::Shared;
 use super::rows::{Rows, TILE_KEYS};
 use crate::problem::{Call, MaskType, Problem, Scoring, Sizes, Storage};
+
+/// The indices that one task reads: a few microseconds of work.
+const TASK_INDICES: usize = 4096;
 
 /// The rules of the call that a selection was made from, if any of them depends on a key's place.
 #[derive(Clone, Copy)]
 pub(crate) struct Biases<'a>(&'a CpuInputs<'a>);
 
-/// Calls `run` with the call that stands for that of `host`, which has selected keys.
+/// Checks any selected keys, and calls `run` with a call that stands for that of `inputs` and selects none.
 pub(crate) fn with_selection(
     inputs: &CpuInputs,
+    cpu: &Cpu,
     run: impl FnOnce(&CpuInputs, Option<Biases>) -> Result<()>,
 ) -> Result<()> {
     let problem = inputs.problem;
+    let Some(slots) = problem.selected_keys else { return run(inputs, None) };
     let queries = problem.query_batches() * problem.sizes.query_rows;
-    let slots = problem.selected_keys.unwrap_or(0);
-    let words = queries.saturating_mul(SelectedRows::words(slots));
-    let mut scratch = Scratch::try_new(words.saturating_mul(size_of::<u32>()))?;
-    let mut rows = SelectedRows::empty(scratch.arena().take(words), slots);
-    for index in 0..problem.sizes.sequences {
-        let sequence = &inputs.batch.sequence(index);
-        for position in 0..sequence.queries.len() {
-            let query = sequence.query_batch * problem.sizes.query_rows + sequence.queries.start + position;
-            rows.set(query, sequence, inputs.selected_keys(sequence, position).into_iter().flatten());
+    let query_words = SelectedRows::words(slots);
+    let mut scratch = Scratch::try_new(queries.saturating_mul(query_words * size_of::<u32>()))?;
+    let words = scratch.arena().take::<u32>(queries * query_words);
+    let shared = Shared(words.as_mut_ptr());
+    let is_refused = AtomicBool::new(false);
+    let task_queries = TASK_INDICES.div_ceil(query_words);
+    cpu.for_each(queries.div_ceil(task_queries), |task| {
+        for query in task * task_queries..queries.min((task + 1) * task_queries) {
+            // SAFETY: no other task has this query's words.
+            let words = unsafe { shared.part(query * query_words, query_words) };
+            SelectedRows::set_empty(words);
+            let Some((sequence, position)) = &inputs.batch.query_at(query) else { continue };
+            if inputs.check_indices(sequence, *position).is_err() {
+                is_refused.store(true, Ordering::Relaxed);
+            } else if let Some(keys) = inputs.selected_keys(sequence, *position) {
+                SelectedRows::set(words, sequence, keys);
+            }
         }
+    });
+    if is_refused.into_inner() {
+        // This names the first fault, whichever thread met one.
+        inputs.expect_indices_in_range()?;
     }
+    let rows = SelectedRows::new(words, slots);
 
     let has_biases = problem.scoring.has_masks() || problem.scoring.alibi || problem.scoring.draft_mask;
     let call = call_of_single_queries(inputs.call, queries, has_biases);

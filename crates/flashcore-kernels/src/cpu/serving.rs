@@ -42,19 +42,23 @@ impl CpuInputs<'_> {
         Some(entries.map(move |entry| (entry as usize).wrapping_sub(skipped)).filter(move |key| window.contains(key)))
     }
 
+    /// Refuses a query's first selected key that its sequence does not have.
+    pub(super) fn check_indices(&self, sequence: &Sequence, position: usize) -> Result<()> {
+        let keys = (sequence.skipped_keys + sequence.keys.len()) as i32;
+        let Some(mut entries) = self.entries(sequence, position) else { return Ok(()) };
+        match entries.find(|entry| !(EMPTY_SLOT..keys).contains(entry)) {
+            Some(entry) => Err(Culprit::KeyIndices.error(sequence.index, format!("{entry} of {keys} keys"))),
+            None => Ok(()),
+        }
+    }
+
     pub(super) fn expect_indices_in_range(&self) -> Result<()> {
         if self.problem.selected_keys.is_none() {
             return Ok(());
         }
         for index in 0..self.problem.sizes.sequences {
             let sequence = &self.batch.sequence(index);
-            let keys = (sequence.skipped_keys + sequence.keys.len()) as i32;
-            for position in 0..sequence.queries.len() {
-                let mut entries = self.entries(sequence, position).into_iter().flatten();
-                if let Some(entry) = entries.find(|entry| !(EMPTY_SLOT..keys).contains(entry)) {
-                    return Err(Culprit::KeyIndices.error(index, format!("{entry} of {keys} keys")));
-                }
-            }
+            (0..sequence.queries.len()).try_for_each(|position| self.check_indices(sequence, position))?;
         }
         Ok(())
     }

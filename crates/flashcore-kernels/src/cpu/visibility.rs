@@ -34,6 +34,11 @@ impl Class {
         self.entries & (FAINT | BIASED) != 0
     }
 
+    #[inline(always)]
+    pub fn reads_mask(self) -> bool {
+        self.entries != PLAIN
+    }
+
     /// If the mask adds a very low number to every score, the most that it adds.
     #[inline(always)]
     pub fn faint_bias(self) -> Option<f32> {
@@ -57,6 +62,16 @@ pub(crate) struct Tile<'a> {
     pub scales: Option<&'a [f32; MAX_ROWS]>,
     /// There if the call has a score rule.
     pub places: Option<&'a Places>,
+}
+
+impl Tile<'_> {
+    /// The keys from the first to the last that any of `rows` sees, among the tile's `keys`.
+    #[inline(always)]
+    pub fn keys_seen(&self, rows: Range<usize>, keys: usize) -> Range<usize> {
+        let Some(visible) = self.visible else { return 0..keys };
+        let seen = visible[rows].iter().fold(0, |any, row| any | row);
+        if seen == 0 { 0..0 } else { seen.trailing_zeros() as usize..TILE_KEYS - seen.leading_zeros() as usize }
+    }
 }
 
 pub(crate) struct Visibility<'a> {
@@ -141,7 +156,7 @@ impl<'a> Visibility<'a> {
     /// The dense mask's entries for a tile, if one of its class must read them.
     #[inline(always)]
     pub fn mask(&self, block: &Block, keys: &Range<usize>, class: Class) -> Option<Rows> {
-        if class.entries == PLAIN {
+        if !class.reads_mask() {
             return None;
         }
         // SAFETY: it is the call's mask, in host memory.

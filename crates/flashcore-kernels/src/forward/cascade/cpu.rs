@@ -10,6 +10,9 @@ use crate::cpu::{CpuInputs, HostBatch, PartialOutput, Sequence};
 use crate::merge::add_row;
 use crate::problem::{Call, Problem, Results};
 
+/// Enough that uneven ones even out.
+const MERGES_PER_THREAD: usize = 4;
+
 pub(super) struct Sharing(pub Passes);
 
 impl Kernel<Problem> for Sharing {
@@ -31,9 +34,13 @@ impl Kernel<Problem> for Sharing {
         };
         // SAFETY: as above.
         let own = &unsafe { self.0.run(run, call, q, between, results) }?;
-        run.cpu().for_each(problem.sizes.sequences, |index| {
+        let parts =
+            (MERGES_PER_THREAD * run.cpu().threads()).div_ceil(problem.sizes.sequences).min(problem.query_heads);
+        run.cpu().for_each(problem.sizes.sequences * parts, |index| {
+            let first_head = |part: usize| problem.query_heads * part / parts;
+            let heads = first_head(index % parts)..first_head(index % parts + 1);
             // SAFETY: all is host memory, and checked sequences do not overlap, so no other task has these rows.
-            unsafe { merge_sequence(problem, &batch.sequence(index), between, own) };
+            unsafe { merge_sequence(problem, &batch.sequence(index / parts), heads, between, own) };
         });
         Ok(())
     }
@@ -103,8 +110,14 @@ fn packed_rows(problem: &Problem, sequence: &Sequence) -> Range<usize> {
 }
 
 /// # Safety
-/// Both passes have run in host memory, and no other thread is using the sequence's rows of `own`.
-unsafe fn merge_sequence(problem: &Problem, sequence: &Sequence, between: &Between, own: &Results) {
+/// Both passes have run in host memory, and no other thread is using the sequence's rows of these heads of `own`.
+unsafe fn merge_sequence(
+    problem: &Problem,
+    sequence: &Sequence,
+    heads: Range<usize>,
+    between: &Between,
+    own: &Results,
+) {
     // SAFETY: the table has an entry for each sequence, and is no longer written.
     if unsafe { *between.prefix_keys.as_ptr().cast::<i32>().add(sequence.index) } == 0 {
         return;
@@ -115,7 +128,7 @@ unsafe fn merge_sequence(problem: &Problem, sequence: &Sequence, between: &Betwe
     let mut total = PartialOutput(arena.take(PartialOutput::len(columns)));
     let spare = arena.take::<f32>(columns);
     for (row, packed_row) in sequence.queries.clone().zip(packed_rows(problem, sequence)) {
-        for head in 0..problem.query_heads {
+        for head in heads.clone() {
             let place = [sequence.query_batch, head, row];
             total.0.fill(0.0);
             // SAFETY: the caller's promise, and both results have this row.

@@ -6,9 +6,10 @@
 use std::ops::Range;
 
 use bytemuck::{Zeroable, cast_slice, cast_slice_mut};
-use flashcore_runtime::cpu::{CACHE_LINE, Packing, Scratch, Simd, Stored, mul_add, outlined, prefetch, sum_each};
-use flashcore_runtime::{View, with_format};
+use flashcore_runtime::cpu::{Packing, Scratch, Simd, Stored, mul_add, outlined, prefetch};
+use flashcore_runtime::{DType, View, with_format};
 
+use super::gemv::{self, Cache, KEY_GROUP};
 use super::softmax::Softmax;
 use super::task::{Destination, KeyTile, Sums, Task};
 use crate::cpu::{AlongKeys, CpuInputs, MAX_ROWS, Rows, TILE_KEYS, Tile};
@@ -17,8 +18,6 @@ use crate::cpu::{AlongKeys, CpuInputs, MAX_ROWS, Rows, TILE_KEYS, Tile};
 pub(super) const MAX_ROWS_PER_HEAD: usize = 8;
 /// The most rows that share each load.
 const ROW_GROUP: usize = 4;
-/// The sums that [`sum_each`] takes. As many running ones hide an FMA's latency.
-const SUMS: usize = 8;
 /// The rows of V that are gone through together: few enough to stay in L1 at any stride.
 const VALUE_GROUP: usize = 16;
 /// How far ahead of its reads a task fetches: more than memory delivers during its latency.
@@ -62,7 +61,6 @@ pub(super) fn attend<S: Simd>(simd: S, task: &Task, destination: &mut Destinatio
         corrections: take(rows),
         biases: take(score_pitch),
         widened: take(widened_vectors),
-        scales: task.context.rules.scales(task.block),
     };
 
     decode.start();
@@ -76,7 +74,7 @@ pub(super) fn attend<S: Simd>(simd: S, task: &Task, destination: &mut Destinatio
     decode.finish(destination);
 }
 
-/// A task's working memory. All but the last three parts have a run of vectors for each row.
+/// A task's working memory. All but the last two parts have a run of vectors for each row.
 struct Decode<'a, S: Simd> {
     simd: S,
     task: &'a Task<'a>,
@@ -95,7 +93,6 @@ struct Decode<'a, S: Simd> {
     biases: &'a mut [S::f32s],
     /// A tile of K or V, if those cannot be read in place.
     widened: &'a mut [S::f32s],
-    scales: Option<[f32; MAX_ROWS]>,
 }
 
 #[derive(Clone, Copy)]
@@ -110,40 +107,44 @@ impl<S: Simd> Decode<'_, S> {
         let task = self.task;
         task.queries(task.block).pack_along(self.simd, Packing::F32, 0..task.block.len(), self.queries, self.key_pitch);
         Packing::F32.apply_sign(task.context.rules.query_sign, cast_slice_mut(self.queries));
+        if self.loads_pairs(task.context.inputs.k()) {
+            gemv::deinterleave::<S>(self.queries, self.key_pitch);
+        }
         self.row_maxes.fill(self.simd.splat_f32s(f32::NEG_INFINITY));
+    }
+
+    /// Whether the products with `cache` have their columns in the order of [`gemv::deinterleave`].
+    #[inline(always)]
+    fn loads_pairs(&self, cache: &View) -> bool {
+        self.widened.is_empty() && cache.dtype() == DType::BF16
     }
 
     #[inline(always)]
     fn visit(&mut self, current: &KeyTile, next: &KeyTile) {
+        let Task { context, block, .. } = *self.task;
+        context.with_tile(
+            self.simd,
+            block,
+            (&current.keys, current.class),
+            TILE_KEYS,
+            #[inline(always)]
+            |tile| self.add_tile(tile, current, next),
+        );
+    }
+
+    #[inline(always)]
+    fn add_tile(&mut self, tile: &Tile, current: &KeyTile, next: &KeyTile) {
         let simd = self.simd;
         let Task { context, block, .. } = *self.task;
-        let mask = context.visibility.mask(block, &current.keys, current.class);
-        let visible = context.visibility.visible(simd, block, &current.keys, current.class, mask.as_ref(), TILE_KEYS);
-        let mut memory = Vec::new();
-        // SAFETY: the memory stays as it is to the end of this call.
-        let gathered =
-            context.biases.map(|biases| unsafe { biases.of(context.inputs, block, &current.keys, &mut memory) });
-        let bias = gathered.as_ref().or(mask.as_ref().filter(|_| current.class.has_bias()));
-        let scales = self.scales;
-        let alibi = context.rules.alibi(block, current.keys.start);
-        let places = context.rules.places(block, current.keys.start);
-        let tile = Tile {
-            visible: visible.as_ref(),
-            bias,
-            alibi: alibi.as_ref(),
-            scales: scales.as_ref(),
-            places: places.as_ref(),
-        };
-        let seen = tile.visible.map_or(u64::MAX, |visible| visible[..block.len()].iter().fold(0, |any, row| any | row));
-        if seen == 0 {
+        let keys = tile.keys_seen(0..block.len(), TILE_KEYS);
+        if keys.is_empty() {
             return;
         }
-        let keys = seen.trailing_zeros() as usize..TILE_KEYS - seen.leading_zeros() as usize;
 
         self.multiply(Product::Scores, context.inputs.k(), [&current.k, &next.k], keys.clone());
         for (row, scores) in self.scores.chunks_exact_mut(TILE_KEYS / S::F32_LANES).enumerate() {
             let mut scores = AlongKeys { scores, row };
-            context.rules.apply(simd, &tile, &mut scores, self.biases);
+            context.rules.apply(simd, tile, &mut scores, self.biases);
             let softmax = Softmax { row_max: &mut self.row_maxes[row], sum: &mut self.sums[row] };
             self.corrections[row] = softmax.update(simd, context.rules.weigher, Packing::F32, &mut scores);
         }
@@ -161,9 +162,10 @@ impl<S: Simd> Decode<'_, S> {
     fn multiply(&mut self, product: Product, view: &View, [current, next]: [&Rows; 2], keys: Range<usize>) {
         let simd = self.simd;
         let block = self.task.block;
-        // Each head goes through a group of keys in turn, so a row of the same group would be fetched too late.
+        let kv_heads = block.kv_heads().len();
+        let keys_ahead = (BYTES_AHEAD / (kv_heads * current.contiguous_bytes()).max(1)).clamp(1, TILE_KEYS);
         let (pitch, group) = match product {
-            Product::Scores => (self.key_pitch, SUMS),
+            Product::Scores => (self.key_pitch, KEY_GROUP),
             Product::Values => (self.value_pitch, VALUE_GROUP),
         };
         let widened;
@@ -173,9 +175,6 @@ impl<S: Simd> Decode<'_, S> {
             widened = unsafe { current.widened(simd, self.widened, pitch) };
             rows = &widened;
         }
-        let kv_heads = block.kv_heads().len();
-        let keys_ahead = (BYTES_AHEAD / (kv_heads * current.contiguous_bytes()).max(1)).clamp(group, TILE_KEYS);
-        let both = [*current.starts(), *next.starts()];
         let inputs = self.task.context.inputs;
         if inputs.problem.storage.page_size.is_some() || inputs.batch.is_selecting() {
             for &start in next.starts().iter().step_by(KEYS_PER_TOUCH) {
@@ -189,7 +188,10 @@ impl<S: Simd> Decode<'_, S> {
             kv_heads,
             head_bytes: view.strides()[1] * view.dtype().size(),
             rows_per_head: block.rows_per_kv_head(),
-            ahead: both.as_flattened()[keys_ahead..].first_chunk().expect("it is at most a tile ahead"),
+            group,
+            stored: [current, next],
+            // Each head goes through a group of keys in turn, so a row of the same group would be fetched too late.
+            keys_ahead: (keys_ahead + group - 1) & !(group - 1),
         };
         let mut first_row = 0;
         while first_row < cache.rows_per_head {
@@ -212,7 +214,7 @@ impl<S: Simd> Decode<'_, S> {
     /// # Safety
     /// The cache's rows are `T`.
     #[inline(always)]
-    unsafe fn multiply_rows<T: Stored, const ROWS: usize, const KEYS: usize>(
+    unsafe fn multiply_rows<T: Stored + 'static, const ROWS: usize, const KEYS: usize>(
         &mut self,
         product: Product,
         cache: &Cache,
@@ -227,12 +229,12 @@ impl<S: Simd> Decode<'_, S> {
                 Product::Scores => outlined(
                     simd,
                     #[inline(always)]
-                    || score::<S, T, ROWS, KEYS>(simd, cache, &self.queries[first..], scores),
+                    || gemv::score::<S, T, ROWS, KEYS>(simd, cache, &self.queries[first..], scores),
                 ),
                 Product::Values => outlined(
                     simd,
                     #[inline(always)]
-                    || add_values::<S, T, ROWS>(simd, cache, scores, &mut self.tile_out[first..]),
+                    || gemv::add_values::<S, T, ROWS>(simd, cache, scores, &mut self.tile_out[first..]),
                 ),
             }
         }
@@ -246,153 +248,10 @@ impl<S: Simd> Decode<'_, S> {
             row_maxes[row] = cast_slice(&self.row_maxes[row..])[0];
             sums[row] = cast_slice(&self.sums[row..])[0];
         }
+        if self.loads_pairs(self.task.context.inputs.v()) {
+            gemv::interleave::<S>(self.out, self.value_pitch);
+        }
         let sums = Sums { values: self.out, pitch: self.value_pitch, row_maxes: &row_maxes, sums: &sums };
         destination.take(self.simd, self.task.context, self.task.block, 0, sums);
-    }
-}
-
-/// A tile of K or V for all of a task's KV heads.
-struct Cache<'a> {
-    /// Those of the first head. Each is `pitch` vectors.
-    rows: &'a Rows,
-    /// The ones that any query sees.
-    keys: Range<usize>,
-    pitch: usize,
-    kv_heads: usize,
-    head_bytes: usize,
-    /// The queries of each head.
-    rows_per_head: usize,
-    /// For each key, the row of the first head that is fetched while it is read.
-    ahead: &'a [*const u8; TILE_KEYS],
-}
-
-impl Cache<'_> {
-    #[inline(always)]
-    fn row<T>(&self, head: usize, key: usize) -> *const T {
-        self.rows.starts()[key % TILE_KEYS].wrapping_add(head * self.head_bytes).cast()
-    }
-
-    #[inline(always)]
-    fn row_ahead<T>(&self, head: usize, key: usize) -> *const T {
-        self.ahead[key % TILE_KEYS].wrapping_add(head * self.head_bytes).cast()
-    }
-}
-
-/// # Safety
-/// The cache's rows are `T`.
-#[inline(always)]
-unsafe fn score<S: Simd, T: Stored, const ROWS: usize, const KEYS: usize>(
-    simd: S,
-    cache: &Cache,
-    queries: &[S::f32s],
-    scores: &mut [[f32; TILE_KEYS]],
-) {
-    for group in cache.keys.start / SUMS..cache.keys.end.div_ceil(SUMS) {
-        for head in 0..cache.kv_heads {
-            let first_row = head * cache.rows_per_head;
-            let queries: [_; ROWS] =
-                std::array::from_fn(|row| &queries[(first_row + row) * cache.pitch..][..cache.pitch]);
-            let scores = &mut scores[first_row..][..ROWS];
-            for first_key in (0..SUMS / KEYS).map(|part| group % (TILE_KEYS / SUMS) * SUMS + part * KEYS) {
-                let keys: [*const T; KEYS] = std::array::from_fn(|key| cache.row(head, first_key + key));
-                let ahead: [*const T; KEYS] = std::array::from_fn(|key| cache.row_ahead(head, first_key + key));
-                let mut sums = [simd.splat_f32s(0.0); SUMS];
-                #[allow(clippy::needless_range_loop, reason = "it indexes each of the queries")]
-                for at in 0..cache.pitch {
-                    if (at * S::F32_LANES * size_of::<T>()).is_multiple_of(CACHE_LINE) {
-                        for row in ahead {
-                            prefetch(row.wrapping_add(at * S::F32_LANES).cast(), 1);
-                        }
-                    }
-                    for key in 0..KEYS {
-                        // SAFETY: the caller's promise, and a row has `pitch` vectors.
-                        let part = unsafe { T::load::<S>(keys[key].add(at * S::F32_LANES)) };
-                        for row in 0..ROWS {
-                            sums[row * KEYS + key] = mul_add(simd, queries[row][at], part, sums[row * KEYS + key]);
-                        }
-                    }
-                }
-                let sums = sum_each(simd, sums);
-                for row in 0..ROWS {
-                    scores[row][first_key..first_key + KEYS].copy_from_slice(&sums[row * KEYS..(row + 1) * KEYS]);
-                }
-            }
-        }
-    }
-}
-
-/// # Safety
-/// The cache's rows are `T`.
-#[inline(always)]
-unsafe fn add_values<S: Simd, T: Stored, const ROWS: usize>(
-    simd: S,
-    cache: &Cache,
-    weights: &[[f32; TILE_KEYS]],
-    out: &mut [S::f32s],
-) {
-    for group in cache.keys.start / VALUE_GROUP..cache.keys.end.div_ceil(VALUE_GROUP) {
-        let keys = cache.keys.start.max(group * VALUE_GROUP)..cache.keys.end.min((group + 1) * VALUE_GROUP);
-        for head in 0..cache.kv_heads {
-            let first_row = head * cache.rows_per_head;
-            let weights = weights[first_row..].first_chunk::<ROWS>().expect("each head has these rows");
-            let out = &mut out[first_row * cache.pitch..][..ROWS * cache.pitch];
-            let part = Values { cache, head, keys: keys.clone(), weights };
-            let mut at = 0;
-            // SAFETY: the caller's promise, and each call keeps within a row's vectors.
-            unsafe {
-                // Four vectors of each row's sums must leave registers for the values and a weight.
-                while const { 4 * ROWS <= S::REGISTER_COUNT / 2 } && at + 4 <= cache.pitch {
-                    at = part.add_to::<S, T, 4>(simd, out, at);
-                }
-                while at + 2 <= cache.pitch {
-                    at = part.add_to::<S, T, 2>(simd, out, at);
-                }
-                if at < cache.pitch {
-                    part.add_to::<S, T, 1>(simd, out, at);
-                }
-            }
-        }
-    }
-}
-
-/// Some rows of V of one KV head, and their weights for `ROWS` queries.
-struct Values<'a, const ROWS: usize> {
-    cache: &'a Cache<'a>,
-    head: usize,
-    keys: Range<usize>,
-    weights: &'a [[f32; TILE_KEYS]; ROWS],
-}
-
-impl<const ROWS: usize> Values<'_, ROWS> {
-    /// Adds to `VECTORS` vectors of each row of `out` from `first` on, and returns the vector after those.
-    ///
-    /// # Safety
-    /// The cache's rows are `T`, and have these vectors.
-    #[inline(always)]
-    unsafe fn add_to<S: Simd, T: Stored, const VECTORS: usize>(
-        &self,
-        simd: S,
-        out: &mut [S::f32s],
-        first: usize,
-    ) -> usize {
-        let mut sums = [[simd.splat_f32s(0.0); VECTORS]; ROWS];
-        for key in self.keys.clone() {
-            let ahead = self.cache.row_ahead::<T>(self.head, key).wrapping_add(first * S::F32_LANES);
-            prefetch(ahead.cast(), VECTORS * S::F32_LANES * size_of::<T>());
-            let row = self.cache.row::<T>(self.head, key);
-            for vector in 0..VECTORS {
-                // SAFETY: the caller's promise.
-                let part = unsafe { T::load::<S>(row.add((first + vector) * S::F32_LANES)) };
-                for (sums, weights) in sums.iter_mut().zip(self.weights) {
-                    sums[vector] = mul_add(simd, simd.splat_f32s(weights[key % TILE_KEYS]), part, sums[vector]);
-                }
-            }
-        }
-        for (row, sums) in sums.iter().enumerate() {
-            for (out, &sum) in out[row * self.cache.pitch + first..][..VECTORS].iter_mut().zip(sums) {
-                *out = simd.add_f32s(*out, sum);
-            }
-        }
-        first + VECTORS
     }
 }

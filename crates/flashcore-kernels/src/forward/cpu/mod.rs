@@ -3,16 +3,19 @@
 //! - `softmax`: the running softmax of a fragment of scores.
 //! - `task`: what a thread is given, and where its rows go.
 //! - `panels` and `prefill`: one task of many queries.
-//! - `decode`: one task of a few.
-//! - `schedule`: how a call is cut into tasks.
+//! - `gemv` and `decode`: one task of a few queries.
+//! - `schedule`: how a call is cut into blocks of queries.
+//! - `splits`: how the keys of long blocks are cut further.
 //! - `tiled`: its configurations, and a run.
 
 mod decode;
+mod gemv;
 mod panels;
 mod portable;
 mod prefill;
 mod schedule;
 mod softmax;
+mod splits;
 mod task;
 mod tiled;
 

@@ -17,7 +17,7 @@ impl Kernel<Problem> for Portable {
         // SAFETY: this kernel's device is the host.
         let inputs = unsafe { CpuInputs::new(call) }?;
         // SAFETY: the results are the call's, and no task has started.
-        unsafe { inputs.fill_padding(results) };
+        unsafe { inputs.fill_padding(run.cpu(), results) };
         let heads = call.problem.query_heads;
         run.cpu().for_each(call.problem.sizes.sequences * heads, |task| {
             let sequence = &inputs.batch.sequence(task / heads);

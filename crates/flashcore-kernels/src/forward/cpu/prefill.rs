@@ -47,12 +47,12 @@ pub(super) unsafe fn attend<S: Simd>(simd: S, packing: Packing, task: &Task, des
         let of_next_task = if next.is_none() { task.tile_of_next(simd) } else { None };
         let mut step = Step {
             tile,
+            has_packed_keys: false,
             has_packed_values: false,
             next: next.as_ref().or(of_next_task.as_ref()),
             fetched_keys: 0,
             ending: if next.is_none() { Some(destination) } else { None },
         };
-        prefill.k.pack_along(&tile.k, tile.keys.len().next_multiple_of(VECTORS_AT_ONCE));
         for index in 0..sizes.panels {
             // SAFETY: the caller's promise.
             unsafe { prefill.visit(&mut panels.get(index), &mut step) };
@@ -84,7 +84,8 @@ struct Prefill<'a, S: Simd> {
 /// One tile on its way through the panels.
 struct Step<'a> {
     tile: &'a KeyTile,
-    /// V is packed for the first panel that needs it.
+    /// Each is packed for the first panel that needs it.
+    has_packed_keys: bool,
     has_packed_values: bool,
     /// The tile after it, of this task or the next, and how many of its keys have been fetched.
     next: Option<&'a KeyTile>,
@@ -130,34 +131,44 @@ impl<S: Simd> Prefill<'_, S> {
         let context = self.task.context;
         let keys = &step.tile.keys;
         let Some(class) = context.visibility.classify(simd, &panel.block, keys) else { return };
-        if self.is_outweighed(panel, class) {
+        if self.is_outweighed(panel, step, class) {
             return;
         }
-        let mask = context.visibility.mask(&panel.block, keys, class);
-        let visible = context.visibility.visible(simd, &panel.block, keys, class, mask.as_ref(), VECTORS_AT_ONCE);
-        let alibi = context.rules.alibi(&panel.block, keys.start);
-        let mut memory = Vec::new();
-        // SAFETY: the memory stays as it is to the end of this call.
-        let gathered =
-            context.biases.map(|biases| unsafe { biases.of(context.inputs, &panel.block, keys, &mut memory) });
-        let bias = gathered.as_ref().or(mask.as_ref().filter(|_| class.has_bias()));
-        let scales = context.rules.scales(&panel.block);
-        let places = context.rules.places(&panel.block, keys.start);
-        let tile = Tile {
-            visible: visible.as_ref(),
-            bias,
-            alibi: alibi.as_ref(),
-            scales: scales.as_ref(),
-            places: places.as_ref(),
-        };
-        let Some(ranges) = KeyRanges::new::<S>(&tile, panel.block.len(), keys.len()) else { return };
+        context.with_tile(
+            simd,
+            &panel.block.clone(),
+            (keys, class),
+            VECTORS_AT_ONCE,
+            #[inline(always)]
+            // SAFETY: the caller's promise.
+            |tile| unsafe { self.add_tile(panel, step, tile, class) },
+        );
+    }
+
+    #[inline(always)]
+    fn pack_keys(&mut self, step: &mut Step) {
+        if !step.has_packed_keys {
+            self.k.pack_along(&step.tile.k, step.tile.keys.len().next_multiple_of(VECTORS_AT_ONCE));
+            step.has_packed_keys = true;
+        }
+    }
+
+    /// # Safety
+    /// As for [`attend`].
+    #[inline(always)]
+    unsafe fn add_tile(&mut self, panel: &mut QueryPanel<S>, step: &mut Step, tile: &Tile, class: Class) {
+        let simd = self.simd;
+        let context = self.task.context;
+        let keys = &step.tile.keys;
+        let Some(ranges) = KeyRanges::new::<S>(tile, panel.block.len(), keys.len()) else { return };
+        self.pack_keys(step);
         if !step.has_packed_values {
             self.v.pack_across(&step.tile.v);
             step.has_packed_values = true;
         }
 
         let value_dim = context.inputs.problem.storage.value_dim;
-        let next_mask = if mask.is_some() { self.mask_after(panel.index, step, class) } else { None };
+        let next_mask = if class.reads_mask() { self.mask_after(panel.index, step, class) } else { None };
         let mut out = None;
         let mut next_queries = None;
         if let Some(destination) = step.ending {
@@ -178,15 +189,16 @@ impl<S: Simd> Prefill<'_, S> {
                 (&panel.queries[..self.sizes.depth], self.least_query),
                 &prefetcher,
             );
-            let corrections = self.weigh(panel, &tile, keys.start, ranges);
+            let corrections = self.weigh(panel, tile, keys.start, ranges);
             ranges.add_weighted(simd, (&mut panel.out[..value_dim], corrections), &self.v, self.scores, &prefetcher);
         }
     }
 
     /// Whether the mask puts all of a tile's logits so far below the panel's row maxima that each weight would be 0.
     #[inline(always)]
-    fn is_outweighed(&mut self, panel: &QueryPanel<S>, class: Class) -> bool {
+    fn is_outweighed(&mut self, panel: &QueryPanel<S>, step: &mut Step, class: Class) -> bool {
         let Some(bias) = class.faint_bias() else { return false };
+        self.pack_keys(step);
         let context = self.task.context;
         let dot_product =
             self.largest_query * self.k.largest_magnitude() * context.inputs.problem.storage.head_dim as f32;
@@ -219,7 +231,9 @@ impl<S: Simd> Prefill<'_, S> {
             let first = step.fetched_keys;
             step.fetched_keys += TILE_KEYS.div_ceil(self.sizes.panels).max(LEAST_FETCHED_KEYS);
             prefetcher.add(&next.k, first..step.fetched_keys);
-            prefetcher.add(&next.v, first..step.fetched_keys);
+            if !self.task.context.values_lie_in_keys() {
+                prefetcher.add(&next.v, first..step.fetched_keys);
+            }
         }
         prefetcher
     }

@@ -1,4 +1,4 @@
-//! How a call is cut into blocks of queries, and their keys into splits. A task is one split of one block.
+//! How a call is cut into blocks of queries.
 
 use std::ops::Range;
 
@@ -13,8 +13,10 @@ const TASKS_PER_THREAD: usize = 4;
 /// The fewest keys that pay for putting the splits of a few rows together, and of many.
 const LEAST_DECODED_SPLIT: usize = 2 * TILE_KEYS;
 const LEAST_PREFILLED_SPLIT: usize = 16 * TILE_KEYS;
-/// The multiply-adds that take about as long as handing work to another core.
-const LEAST_SHARED_WORK: usize = 1 << 17;
+/// The fewest of many rows if threads would otherwise stand idle.
+const LEAST_NEEDED_SPLIT: usize = 4 * TILE_KEYS;
+/// The multiply-adds that pay for waking a thread.
+const LEAST_THREAD_WORK: usize = 1 << 16;
 
 /// Whether no sequence can have more rows than `decode` takes.
 pub(super) fn only_decodes(problem: &Problem) -> bool {
@@ -56,7 +58,9 @@ pub(super) struct Schedule<'a> {
     decoded_heads: usize,
     /// The KV heads from one block's first to the next one's.
     head_step: usize,
-    pub splits: usize,
+    pub wanted_tasks: usize,
+    /// The fewest keys of a split, if any block may have too large a share of the work.
+    pub least_split: Option<usize>,
 }
 
 impl<'a> Schedule<'a> {
@@ -65,9 +69,8 @@ impl<'a> Schedule<'a> {
         let storage = &problem.storage;
         let work =
             problem.output_rows().saturating_mul(inputs.batch.most_keys * (storage.head_dim + storage.value_dim));
-        let is_threaded = threads > 1 && work >= LEAST_SHARED_WORK;
-        let threads = if is_threaded { threads } else { 1 };
-        let wanted_tasks = if is_threaded { TASKS_PER_THREAD * threads } else { 1 };
+        let threads = threads.min(work / LEAST_THREAD_WORK).max(1);
+        let wanted_tasks = if threads > 1 { TASKS_PER_THREAD * threads } else { 1 };
 
         let rows = problem.sizes.query_rows * problem.group();
         let heads = problem.query_batches() * storage.kv_heads;
@@ -78,11 +81,19 @@ impl<'a> Schedule<'a> {
 
         let mostly_decodes =
             problem.output_rows() <= decode::MAX_ROWS_PER_HEAD * storage.kv_heads * problem.sizes.sequences;
-        let least_split = if mostly_decodes { LEAST_DECODED_SPLIT } else { LEAST_PREFILLED_SPLIT };
+        let least_split = if mostly_decodes {
+            LEAST_DECODED_SPLIT
+        } else if heads * bands * (inputs.batch.most_keys / LEAST_PREFILLED_SPLIT).max(1) < threads {
+            LEAST_NEEDED_SPLIT
+        } else {
+            LEAST_PREFILLED_SPLIT
+        };
         let most_splits = if problem.batch_invariant { 1 } else { (inputs.batch.most_keys / least_split).max(1) };
         let decoded_heads = decoded_heads(inputs, lanes, threads.div_ceil(most_splits));
         let heads_per_block = if mostly_decodes { decoded_heads } else { 1 };
         let blocks = (heads * rows.div_ceil(height)).max(storage.kv_heads * problem.sizes.sequences) / heads_per_block;
+        let longest_share = inputs.batch.most_keys as f64 / (inputs.batch.mean_keys * blocks as f64);
+        let may_split = threads > 1 && most_splits > 1 && longest_share * wanted_tasks as f64 > 1.0;
         let head_step = if only_decodes(problem) { decoded_heads } else { 1 };
         Self {
             inputs,
@@ -92,7 +103,8 @@ impl<'a> Schedule<'a> {
             bands,
             decoded_heads,
             head_step,
-            splits: wanted_tasks.div_ceil(blocks).min(most_splits),
+            wanted_tasks,
+            least_split: may_split.then_some(least_split),
         }
     }
 
@@ -138,20 +150,6 @@ impl<'a> Schedule<'a> {
             return None;
         }
         Some(Place { sequence, kv_heads: kv_head..kv_head + kv_heads, rows })
-    }
-
-    /// One split's share of the tiles that hold `keys`.
-    pub fn split(&self, keys: Range<usize>, split: usize) -> Range<usize> {
-        if keys.is_empty() {
-            return 0..0;
-        }
-        let first_tile = keys.start / TILE_KEYS;
-        if self.splits == 1 {
-            return first_tile * TILE_KEYS..keys.end;
-        }
-        let tiles = keys.end.div_ceil(TILE_KEYS) - first_tile;
-        let start = |split: usize| keys.end.min((first_tile + tiles * split / self.splits) * TILE_KEYS);
-        start(split)..start(split + 1)
     }
 }
 

@@ -4,7 +4,9 @@ use std::ops::Range;
 
 use flashcore_runtime::cpu::{HostArray, Simd, outlined};
 
-use crate::cpu::{Biases, Block, Class, CpuInputs, MAX_ROWS, PartialOutput, Rows, Rules, SoftmaxStats, Visibility};
+use crate::cpu::{
+    Biases, Block, Class, CpuInputs, MAX_ROWS, PartialOutput, Rows, Rules, SoftmaxStats, Tile, Visibility,
+};
 use crate::problem::Results;
 
 /// What all tasks of a run share.
@@ -14,6 +16,42 @@ pub(super) struct Context<'a> {
     pub visibility: Visibility<'a>,
     /// In place of a mask, where keys are selected.
     pub biases: Option<Biases<'a>>,
+}
+
+impl Context<'_> {
+    /// Calls `visit`, which must be inlined, with what a block's scores at `keys` need beside their dot products.
+    #[inline(always)]
+    pub fn with_tile<S: Simd>(
+        &self,
+        simd: S,
+        block: &Block,
+        (keys, class): (&Range<usize>, Class),
+        keys_at_once: usize,
+        visit: impl FnOnce(&Tile),
+    ) {
+        let mask = self.visibility.mask(block, keys, class);
+        let visible = self.visibility.visible(simd, block, keys, class, mask.as_ref(), keys_at_once);
+        let mut memory = Vec::new();
+        // SAFETY: the memory stays as it is to the end of this call.
+        let gathered = self.biases.map(|biases| unsafe { biases.of(self.inputs, block, keys, &mut memory) });
+        let alibi = self.rules.alibi(block, keys.start);
+        let scales = self.rules.scales(block);
+        let places = self.rules.places(block, keys.start);
+        visit(&Tile {
+            visible: visible.as_ref(),
+            bias: gathered.as_ref().or(mask.as_ref().filter(|_| class.has_bias())),
+            alibi: alibi.as_ref(),
+            scales: scales.as_ref(),
+            places: places.as_ref(),
+        });
+    }
+
+    /// Whether each value is the start of its key, as in a latent cache.
+    #[inline(always)]
+    pub fn values_lie_in_keys(&self) -> bool {
+        let [k, v] = [self.inputs.k(), self.inputs.v()];
+        k.as_ptr() == v.as_ptr() && k.dtype() == v.dtype() && k.strides() == v.strides() && v.shape()[3] <= k.shape()[3]
+    }
 }
 
 /// A block of queries against some keys, which start with a tile.
@@ -45,8 +83,12 @@ impl Task<'_> {
                 let (keys, class) = self.context.visibility.first_tile(simd, self.block, first_key..self.keys.end)?;
                 // SAFETY: it is the host's K.
                 let mut k = unsafe { self.block.keys_of(inputs, inputs.k(), &keys) };
-                // SAFETY: it is the host's V.
-                let mut v = unsafe { self.block.keys_of(inputs, inputs.v(), &keys) };
+                let mut v = if self.context.values_lie_in_keys() {
+                    k.narrowed(inputs.problem.storage.value_dim)
+                } else {
+                    // SAFETY: it is the host's V.
+                    unsafe { self.block.keys_of(inputs, inputs.v(), &keys) }
+                };
                 // A tile may start before the window, and a weight of zero does not stop a NaN.
                 let first_seen = inputs.window(self.block.sequence, 0, &keys).start;
                 if first_seen > keys.start {

@@ -1,9 +1,12 @@
 //! The tuned CPU kernel: its configurations, and a run.
 
+use std::ops::Range;
+
 use flashcore_runtime::cpu::{CACHE_LINE, Cpu, Packing, Scratch, Simd, WithSimd, outlined};
 use flashcore_runtime::{Candidate, Kernel, Result, Run, Scope};
 
-use super::schedule::{Schedule, is_decoded, only_decodes};
+use super::schedule::{Place, Schedule, is_decoded, only_decodes};
+use super::splits::{Split, Splits};
 use super::task::{Context, Destination, Task};
 use super::{decode, prefill};
 use crate::cpu::{
@@ -35,16 +38,15 @@ struct Tiled(Configuration);
 impl Kernel<Problem> for Tiled {
     unsafe fn run(&self, run: &Run, call: &Call, results: &Results) -> Result<()> {
         // SAFETY: this kernel's device is the host.
-        let inputs = &unsafe { CpuInputs::new(call) }?;
-        // SAFETY: the results are the call's, and no task has started.
-        unsafe { inputs.fill_padding(results) };
-        if inputs.problem.output_rows() == 0 || inputs.problem.sizes.sequences == 0 {
-            return Ok(());
-        }
-        if inputs.problem.selected_keys.is_some() {
-            return with_selection(inputs, |inputs, biases| self.compute(run, inputs, biases, results));
-        }
-        self.compute(run, inputs, None, results)
+        let inputs = &unsafe { CpuInputs::with_unchecked_indices(call) }?;
+        with_selection(inputs, run.cpu(), |selecting, biases| {
+            // SAFETY: the results are the call's, and no task has started.
+            unsafe { inputs.fill_padding(run.cpu(), results) };
+            if inputs.problem.output_rows() == 0 || inputs.problem.sizes.sequences == 0 {
+                return Ok(());
+            }
+            self.compute(run, selecting, biases, results)
+        })
     }
 }
 
@@ -52,12 +54,8 @@ impl Tiled {
     /// `results` is host memory, as the call's tensors are.
     fn compute(&self, run: &Run, inputs: &CpuInputs, biases: Option<Biases>, results: &Results) -> Result<()> {
         let schedule = Schedule::new(inputs, run.cpu().threads(), self.0.isa.lanes(), self.0.height);
-        let tasks = schedule.blocks * schedule.splits;
-        let task_len = schedule.block_rows() * PartialOutput::len(inputs.problem.storage.value_dim);
-        let task_len = task_len.next_multiple_of(CACHE_LINE / size_of::<f64>());
-        let split_len = if schedule.splits == 1 { 0 } else { tasks * task_len };
         let summary_bytes = MaskSummary::bytes(inputs);
-        let mut scratch = Scratch::try_new(summary_bytes.saturating_add(split_len * size_of::<f64>()))?;
+        let mut scratch = Scratch::try_new(summary_bytes.saturating_add(Splits::bytes(&schedule)))?;
         let mut arena = scratch.arena();
         let context = Context {
             inputs,
@@ -65,12 +63,12 @@ impl Tiled {
             visibility: Visibility::new(inputs, arena.take(summary_bytes)),
             biases,
         };
-        let pass = Pass { kernel: self.0, cpu: run.cpu(), schedule, context, results };
-        if split_len == 0 {
-            pass.for_each(tasks, |index| pass.with_task(index, |task| pass.compute_whole(task)));
-        } else {
-            pass.compute_splits(arena.take(split_len), task_len);
+        let splits = Splits::new(&schedule, &context, &mut arena);
+        let pass = Pass { kernel: self.0, cpu: run.cpu(), schedule, splits, context, results };
+        if pass.splits.slots > 0 {
+            return pass.compute_splits();
         }
+        pass.for_each(|index| pass.with_task(index, |task, _| pass.compute_whole(task)));
         Ok(())
     }
 }
@@ -80,14 +78,20 @@ struct Pass<'a> {
     kernel: Configuration,
     cpu: &'a Cpu,
     schedule: Schedule<'a>,
+    splits: Splits<'a>,
     context: Context<'a>,
     results: &'a Results<'a>,
 }
 
 impl Pass<'_> {
-    fn for_each(&self, tasks: usize, task: impl Fn(usize) + Sync) {
-        if self.schedule.threads == 1 {
+    /// Calls `task` with the index of each.
+    fn for_each(&self, task: impl Fn(usize) + Sync) {
+        let tasks = self.splits.tasks;
+        let threads = self.schedule.threads;
+        if threads == 1 {
             (0..tasks).for_each(task);
+        } else if threads < self.cpu.threads() {
+            self.cpu.for_each(threads, |thread| (thread..tasks).step_by(threads).for_each(&task));
         } else if self.schedule.has_shares() {
             self.cpu.for_each_in_shares(tasks, task);
         } else {
@@ -95,21 +99,26 @@ impl Pass<'_> {
         }
     }
 
-    /// Calls `visit` with a task, unless its block is empty.
-    fn with_task(&self, index: usize, visit: impl FnOnce(&Task)) {
-        let inputs = self.context.inputs;
-        let splits = self.schedule.splits;
-        let Some(place) = self.schedule.place(index / splits) else { return };
-        let goes_in_order = self.schedule.threads == 1 || self.schedule.has_shares();
-        let next_place = if goes_in_order { self.schedule.place((index + 1) / splits) } else { None };
-        let next_block = next_place.as_ref().map(|place| place.block(inputs));
-        let next = next_block.as_ref().map(|block| self.task(block, (index + 1) % splits, None));
-        visit(&self.task(&place.block(inputs), index % splits, next.as_ref()));
+    fn place(&self, task: usize) -> Option<(Place, Split)> {
+        let split = self.splits.of_task(task)?;
+        Some((self.schedule.place(split.block)?, split))
     }
 
-    fn task<'t>(&'t self, block: &'t Block, split: usize, next: Option<&'t Task>) -> Task<'t> {
+    /// Calls `visit` with a task, unless its block is empty.
+    fn with_task(&self, index: usize, visit: impl FnOnce(&Task, Split)) {
+        let inputs = self.context.inputs;
+        let Some((place, split)) = self.place(index) else { return };
+        let threads = self.schedule.threads;
+        let goes_in_order = threads == 1 || (threads == self.cpu.threads() && self.schedule.has_shares());
+        let next_place = if goes_in_order { self.place(index + 1) } else { None };
+        let next_block = next_place.as_ref().map(|(place, split)| (place.block(inputs), *split));
+        let next = next_block.as_ref().map(|(block, split)| self.task(block, *split, None));
+        visit(&self.task(&place.block(inputs), split, next.as_ref()), split);
+    }
+
+    fn task<'t>(&'t self, block: &'t Block, split: Split, next: Option<&'t Task>) -> Task<'t> {
         let window = self.context.visibility.window(block, &(0..block.sequence.keys.len()));
-        Task { context: &self.context, block, keys: self.schedule.split(window, split), next }
+        Task { context: &self.context, block, keys: split.share_of(window), next }
     }
 
     fn row_len(&self) -> usize {
@@ -126,30 +135,40 @@ impl Pass<'_> {
         let mut scratch = Scratch::new(len * size_of::<f64>());
         let partials = scratch.arena().take(len);
         self.sum_segments(task, partials);
-        self.finish(block, partials, &mut []);
+        // SAFETY: the memory is this task's, and has its rows.
+        unsafe { self.finish(block, 0..block.len(), &Shared(partials.as_mut_ptr()), [0].into_iter()) };
     }
 
-    /// `partials` has `task_len` for each task.
-    fn compute_splits(&self, partials: &mut [f64], task_len: usize) {
-        let splits = self.schedule.splits;
-        let shared = Shared(partials.as_mut_ptr());
-        self.for_each(self.schedule.blocks * splits, |index| {
-            // SAFETY: no other task has this memory.
-            let own = unsafe { shared.part(index * task_len, task_len) };
-            self.with_task(index, |task| self.sum_segments(task, own));
+    fn compute_splits(&self) -> Result<()> {
+        let slot_len = (self.schedule.block_rows() * self.row_len()).next_multiple_of(CACHE_LINE / size_of::<f64>());
+        let mut scratch = Scratch::try_new(self.splits.slots * slot_len * size_of::<f64>())?;
+        let slots = Shared(scratch.arena().take::<f64>(self.splits.slots * slot_len).as_mut_ptr());
+        self.for_each(|index| {
+            self.with_task(index, |task, split| {
+                if split.count == 1 {
+                    return self.compute_whole(task);
+                }
+                // SAFETY: no other task has this slot.
+                self.sum_segments(task, unsafe { slots.part((split.first_slot + split.index) * slot_len, slot_len) });
+            });
         });
+        // Each split's task puts a share of its block's rows together.
         let merge = |index: usize| {
-            let Some(place) = self.schedule.place(index) else { return };
-            // SAFETY: no other block has this memory, and its tasks have ended.
-            let own = unsafe { shared.part(index * splits * task_len, splits * task_len) };
-            let (first, others) = own.split_at_mut(task_len);
-            self.finish(&place.block(self.context.inputs), first, others);
+            let Some(split) = self.splits.of_task(index).filter(|split| split.count > 1) else { return };
+            let Some(place) = self.schedule.place(split.block) else { return };
+            let block = &place.block(self.context.inputs);
+            assert!(block.len() * self.row_len() <= slot_len);
+            let first_row = |split_index: usize| self.schedule.block_rows() * split_index / split.count;
+            let starts = (split.first_slot..split.first_slot + split.count).map(|slot| slot * slot_len);
+            // SAFETY: the slots have the block's rows, their tasks have ended, and no other merge has these rows.
+            unsafe { self.finish(block, first_row(split.index)..first_row(split.index + 1), &slots, starts) };
         };
-        if self.context.inputs.problem.output_rows() * splits <= SERIAL_MERGE_ROWS {
-            (0..self.schedule.blocks).for_each(merge);
+        if self.splits.slots * self.schedule.block_rows() <= SERIAL_MERGE_ROWS {
+            (0..self.splits.tasks).for_each(merge);
         } else {
-            self.for_each(self.schedule.blocks, merge);
+            self.for_each(merge);
         }
+        Ok(())
     }
 
     /// Sets a [`PartialOutput`] for each of the task's rows.
@@ -164,20 +183,32 @@ impl Pass<'_> {
         }
     }
 
-    /// Stores the block's rows from their `partials`, and from the `others` of its later splits, each as long.
-    fn finish(&self, block: &Block, partials: &mut [f64], others: &mut [f64]) {
+    /// Stores those of `rows` that the block has, from their partial outputs in `memory`.
+    ///
+    /// # Safety
+    /// From each of `starts` on, the memory has one for each of the block's rows. No other thread uses those of `rows`.
+    unsafe fn finish(
+        &self,
+        block: &Block,
+        rows: Range<usize>,
+        memory: &Shared<f64>,
+        starts: impl Iterator<Item = usize> + Clone,
+    ) {
         let len = self.row_len();
-        let split_len = partials.len();
         let mut scratch = Scratch::new(MAX_HEAD_DIM * size_of::<f32>());
         let spare = scratch.arena().take(MAX_HEAD_DIM);
         block.for_each(|row, query| {
-            let mut partial = PartialOutput(&mut partials[row * len..][..len]);
-            for other in others.chunks_exact_mut(split_len) {
-                let other = PartialOutput(&mut other[row * len..][..len]);
-                partial.add(other.stats(), other.values());
+            if !rows.contains(&row) {
+                return;
+            }
+            // SAFETY: the caller's promise.
+            let mut parts = starts.clone().map(|start| PartialOutput(unsafe { memory.part(start + row * len, len) }));
+            let Some(mut total) = parts.next() else { return };
+            for part in parts {
+                total.add(part.stats(), part.values());
             }
             // SAFETY: the row is this block's, in host memory.
-            unsafe { partial.finish(self.context.inputs.sink(&query), self.results, query.place(), spare) };
+            unsafe { total.finish(self.context.inputs.sink(&query), self.results, query.place(), spare) };
         });
     }
 
