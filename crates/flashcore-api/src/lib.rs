@@ -40,6 +40,8 @@ pub use attention::Attention;
 pub use attention_plan::{AttentionOutput, AttentionPlan, merge};
 pub use backward::{BackwardPlan, Gradients};
 pub use delta_rule::{DeltaBackwardPlan, DeltaGradients, DeltaOutput, DeltaPlan, DeltaRule};
+#[doc(hidden)]
+pub use flashcore_kernels::MergeParts;
 pub use flashcore_kernels::delta::{DeltaBackwardInputs, DeltaGradientsMut, DeltaInputs, StateLayout};
 pub use flashcore_kernels::{
     Alignment, AttentionInputs, BackwardInputs, CacheUpdate, GradientsMut, Input, InputKind, Layout, Rotary,

@@ -21,4 +21,10 @@ impl PlanCache {
         // SAFETY: the call was checked against the stream's device.
         unsafe { self.unpermute.run(stream, &Policy::default(), &call, &()) }
     }
+
+    /// The backward pass of that sum, on the CPU. [`UnpermuteCall::backward`] describes the tensors.
+    #[doc(hidden)]
+    pub fn unpermute_backward(stream: &Stream, inputs: [View; 4], gradients: [ViewMut; 2]) -> Result<()> {
+        UnpermuteCall::backward(stream.device(), inputs, gradients)
+    }
 }

@@ -26,7 +26,7 @@ pub use backward::{
 pub use classes::{Classify, ClassifyCall, ReadLists, ReadListsCall};
 pub use forward::{reference, trace_default_schedule};
 pub use gpu::FILES;
-pub use merge::{Merge, MergeCall};
+pub use merge::{Merge, MergeCall, Parts as MergeParts};
 pub use pages::{CopyPages, CopyPagesCall};
 pub use problem::{Alignment, AttentionInputs, Call, Input, InputKind, Layout, Options, Problem, Results};
 pub use schedule::{Trace, TracedItem};

@@ -8,9 +8,9 @@ use pyo3::prelude::*;
 use pyo3::types::PyTuple;
 
 use crate::call::{Call, Objects, Pass};
-use crate::error::{Names, to_python};
+use crate::error::to_python;
 use crate::plans::PLANS;
-use crate::tensors::{Site, Tensor};
+use crate::tensors::Tensor;
 
 /// Fills `out` and `lse`.
 #[pyfunction]
@@ -65,31 +65,6 @@ fn with_call<R: Send>(
     let mut held = None;
     let call = Call::read(threads, &objects, &mut held, Pass::Forward)?;
     call.site.run(packed.py(), |stream| work(&call, stream))
-}
-
-/// Fills `out` and `lse` with the merge of two results.
-#[pyfunction]
-#[pyo3(signature = (threads, out, lse, first_out, first_lse, second_out, second_lse, /))]
-pub fn merge(
-    threads: usize,
-    out: Tensor,
-    lse: Tensor,
-    first_out: Tensor,
-    first_lse: Tensor,
-    second_out: Tensor,
-    second_lse: Tensor,
-) -> PyResult<()> {
-    const NAMES: Names = &[
-        ("first out", "first_out"),
-        ("first lse", "first_lse"),
-        ("second out", "second_out"),
-        ("second lse", "second_lse"),
-    ];
-    let site = Site::of("first out", first_out, threads, NAMES)?;
-    let first = (site.read("first out", first_out)?, site.read("first lse", first_lse)?);
-    let second = (site.read("second out", second_out)?, site.read("second lse", second_lse)?);
-    let merged = (site.write("out", out)?, site.write("lse", lse)?);
-    site.run(out.py(), |stream| flashcore_api::merge(stream, first, second, merged))
 }
 
 /// Waits for the GPUs, and raises ValueError for a length or page out of range that any call found there.

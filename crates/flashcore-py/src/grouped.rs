@@ -1,6 +1,6 @@
 //! The grouped GEMM of a mixture of experts (MoE), and the routing around it.
 
-use flashcore_api::{Factor, GroupedInputs, GroupedMatmul, QuantizedView};
+use flashcore_api::{Factor, GroupedInputs, GroupedMatmul, PlanCache, QuantizedView};
 use pyo3::prelude::*;
 
 use crate::error::Names;
@@ -79,4 +79,27 @@ pub fn unpermute(threads: usize, out: Tensor, results: Tensor, places: Tensor, w
     let weights = site.read("weights", weights)?;
     let out = site.write("out", out)?;
     site.run(py, |stream| PLANS.with(|plans| plans.unpermute(stream, results, places, weights, out)))
+}
+
+/// Fills the gradients of that sum's results and weights, on the CPU.
+#[pyfunction]
+#[pyo3(signature = (threads, d_results, d_weights, results, places, weights, d_out, /))]
+pub fn unpermute_backward(
+    threads: usize,
+    d_results: Tensor,
+    d_weights: Tensor,
+    results: Tensor,
+    places: Tensor,
+    weights: Tensor,
+    d_out: Tensor,
+) -> PyResult<()> {
+    let site = Site::of("results", results, threads, &[])?;
+    let inputs = [
+        site.read("results", results)?,
+        site.read("places", places)?,
+        site.read("weights", weights)?,
+        site.read("d_out", d_out)?,
+    ];
+    let gradients = [site.write("d_results", d_results)?, site.write("d_weights", d_weights)?];
+    site.run(d_out.py(), |stream| PlanCache::unpermute_backward(stream, inputs, gradients))
 }

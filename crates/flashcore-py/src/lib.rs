@@ -12,7 +12,9 @@ mod error;
 mod fields;
 mod grouped;
 mod host_indices;
+mod merge;
 mod plans;
+mod prune;
 mod rules;
 mod sparse;
 mod tensors;
@@ -21,7 +23,7 @@ mod threads;
 #[pyo3::pymodule(name = "_native")]
 mod native {
     #[pymodule_export]
-    use crate::attention::{attention, check_lengths, explain, merge, tune, warm_up};
+    use crate::attention::{attention, check_lengths, explain, tune, warm_up};
     #[pymodule_export]
     use crate::backward::attention_backward;
     #[pymodule_export]
@@ -33,7 +35,11 @@ mod native {
     #[pymodule_export]
     use crate::entries::{Groups, flag_repeats, multiply_entries, multiply_entry_pair, sample_entries};
     #[pymodule_export]
-    use crate::grouped::{grouped, permute, unpermute};
+    use crate::grouped::{grouped, permute, unpermute, unpermute_backward};
+    #[pymodule_export]
+    use crate::merge::{merge, merge_backward};
+    #[pymodule_export]
+    use crate::prune::largest_blocks;
     #[pymodule_export]
     use crate::rules::{classify, read_block_lists};
     #[pymodule_export]

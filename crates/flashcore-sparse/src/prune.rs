@@ -1,11 +1,18 @@
 //! Drops a matrix's smallest blocks.
 
-use flashcore_runtime::check::{invalid, try_with_capacity};
-use flashcore_runtime::{Mistake, Result};
+use std::ops::Range;
+use std::sync::{Mutex, PoisonError};
+
+use flashcore_runtime::check::{expect_cpu, expect_device, expect_rank, invalid, try_with_capacity, try_zeroed};
+use flashcore_runtime::cpu::{HostArray, Simd, WithSimd};
+use flashcore_runtime::{Device, Float, Mistake, Result, View};
 
 use crate::fallible::try_collect;
 use crate::matrix::BsrMatrix;
 use crate::pattern::Pattern;
+
+/// The columns whose squares are summed at a time, on the stack.
+const PIECE_COLUMNS: usize = 512;
 
 /// How many blocks [`BsrMatrix::prune`] keeps.
 ///
@@ -25,28 +32,108 @@ pub enum Keep {
     PerRow(usize),
 }
 
+/// Moves the numbers of the `count` largest blocks to the front, and says how many there are.
+fn gather_largest(energies: &[f64], numbers: &mut [u32], count: usize) -> usize {
+    let energy = |number: u32| energies[number as usize].abs();
+    if count < numbers.len() {
+        numbers.select_nth_unstable_by(count, |&a, &b| energy(b).total_cmp(&energy(a)).then(a.cmp(&b)));
+    }
+    count.min(numbers.len())
+}
+
+/// Sums the squares of neighbouring blocks in one block row. Its matrix is in host memory, and has these parts.
+struct SumSquares<'a> {
+    matrix: &'a View<'a>,
+    rows: Range<usize>,
+    columns: Range<usize>,
+    block_columns: usize,
+    /// They start at zero.
+    energies: &'a mut [f64],
+}
+
+impl WithSimd for SumSquares<'_> {
+    type Output = ();
+
+    #[inline(always)]
+    fn with_simd<S: Simd>(self, _: S) {
+        let strides = self.matrix.strides();
+        let mut values = [0.0; PIECE_COLUMNS];
+        for first in self.columns.clone().step_by(PIECE_COLUMNS) {
+            let values = &mut values[..PIECE_COLUMNS.min(self.columns.end - first)];
+            let sums = &mut [0.0_f64; PIECE_COLUMNS][..values.len()];
+            for row in self.rows.clone() {
+                // SAFETY: the matrix is in host memory, and has this row and these columns.
+                unsafe { HostArray::of(self.matrix).read(row * strides[0] + first * strides[1], strides[1], values) };
+                for (sum, &value) in sums.iter_mut().zip(&*values) {
+                    *sum += f64::from(value) * f64::from(value);
+                }
+            }
+            // A piece holds whole blocks, or a part of one.
+            for (energy, sums) in self.energies.iter_mut().zip(sums.chunks(self.block_columns)) {
+                *energy += sums.iter().sum::<f64>();
+            }
+        }
+    }
+}
+
 impl Keep {
+    /// The numbers of the `count` blocks of a dense matrix on the CPU that have the largest sums of squares, in rising
+    /// order. Blocks are numbered row by row, and those at the edges may be partial.
+    #[doc(hidden)]
+    pub fn largest_blocks(device: &Device, matrix: View, block: [usize; 2], count: usize) -> Result<Vec<u32>> {
+        let cpu = expect_cpu(device)?;
+        expect_device("weight", &matrix, device)?;
+        Float::expect("weight", matrix.dtype())?;
+        let [rows, columns] = expect_rank("weight", &matrix, "[rows, columns]")?;
+        let grid = [rows.div_ceil(block[0].max(1)), columns.div_ceil(block[1].max(1))];
+        if block.contains(&0) || grid[0] * grid[1] > i32::MAX as usize {
+            return Err(invalid(
+                Mistake::Shape,
+                "block",
+                "one that gives fewer than 2^31 blocks",
+                format!("{block:?}"),
+            ));
+        }
+        let mut energies: Vec<f64> = try_zeroed(&grid)?;
+        let blocks_each = (PIECE_COLUMNS / block[1]).max(1);
+        let pieces = energies.chunks_mut(grid[1].max(1)).flat_map(|row| row.chunks_mut(blocks_each));
+        let pieces = Vec::from_iter(pieces.map(Mutex::new));
+        let pieces_in_row = grid[1].div_ceil(blocks_each);
+        let [height, width] = [block[0].min(rows), (blocks_each * block[1]).min(columns)];
+        let isa = cpu.isas()[0];
+        cpu.for_each_run(pieces.len(), height * width, |indices| {
+            for index in indices {
+                let [top, left] = [index / pieces_in_row * height, index % pieces_in_row * width];
+                isa.run(SumSquares {
+                    matrix: &matrix,
+                    rows: top..rows.min(top + height),
+                    columns: left..columns.min(left + width),
+                    block_columns: block[1],
+                    energies: &mut pieces[index].lock().unwrap_or_else(PoisonError::into_inner),
+                });
+            }
+        });
+
+        let mut numbers = try_collect(0..energies.len() as u32)?;
+        let kept = gather_largest(&energies, &mut numbers, count);
+        numbers.truncate(kept);
+        numbers.sort_unstable();
+        Ok(numbers)
+    }
+
     /// The blocks of `pattern` that stay, and the number that each had. `energies` has each one's sum of squares.
     pub(crate) fn choose(self, pattern: &Pattern, energies: &[f64]) -> Result<(Pattern, Vec<u32>)> {
         let [rows, columns] = pattern.grid();
         let mut numbers = try_collect(0..energies.len() as u32)?;
-        // Moves the largest to the front, and says how many there are.
-        let gather_largest = |numbers: &mut [u32], count: usize| {
-            let energy = |number: u32| energies[number as usize].abs();
-            if count < numbers.len() {
-                numbers.select_nth_unstable_by(count, |&a, &b| energy(b).total_cmp(&energy(a)).then(a.cmp(&b)));
-            }
-            count.min(numbers.len())
-        };
         let mut kept = 0;
         match self {
             Self::Density(share @ 0.0..=1.0) => {
-                kept = gather_largest(&mut numbers, (share * (rows * columns) as f64).round() as usize);
+                kept = gather_largest(energies, &mut numbers, (share * (rows * columns) as f64).round() as usize);
             }
             Self::Density(other) => return Err(invalid(Mistake::Value, "density", "a share from 0 to 1", other)),
             Self::PerRow(count) => {
                 for row in (0..rows).map(|row| pattern.row(row)) {
-                    let count = gather_largest(&mut numbers[row.clone()], count);
+                    let count = gather_largest(energies, &mut numbers[row.clone()], count);
                     numbers.copy_within(row.start..row.start + count, kept);
                     kept += count;
                 }

@@ -25,14 +25,15 @@ impl Kernel<Classify> for Tiled {
         let span = |axis: usize, index: usize| {
             index * call.block[axis]..call.lengths[axis].min((index + 1) * call.block[axis])
         };
-        run.cpu().for_each(sequences * heads * rows, |task| {
-            for column in 0..columns {
-                let [sequence, head] = [task / rows / heads, task / rows % heads];
-                let found =
-                    self.0.run(Look { mask, sequence, head, queries: span(0, task % rows), keys: span(1, column) });
-                for (view, value) in results.iter().zip(found) {
-                    // SAFETY: the results are contiguous, writable bytes, and each task has its own row of them.
-                    unsafe { view.as_ptr().cast::<u8>().cast_mut().add(task * columns + column).write(value.into()) };
+        let scores_each = call.block[0].min(call.lengths[0]).saturating_mul(call.block[1].min(call.lengths[1]));
+        run.cpu().for_each_run(sequences * heads * rows * columns, scores_each, |blocks| {
+            for block in blocks {
+                let row = block / columns;
+                let [sequence, head] = [row / rows / heads, row / rows % heads];
+                let look = Look { mask, sequence, head, queries: span(0, row % rows), keys: span(1, block % columns) };
+                for (view, value) in results.iter().zip(self.0.run(look)) {
+                    // SAFETY: the results are contiguous, writable bytes, and no other task has this block.
+                    unsafe { view.as_ptr().cast::<u8>().cast_mut().add(block).write(value.into()) };
                 }
             }
         });

@@ -1,6 +1,8 @@
 //! Reads the lists of PyTorch's `BlockMask` into tables of open and full blocks. It is cheap enough for every call, so
 //! no table is kept that another stream, a graph or a change in place could find out of date.
 
+use std::ops::Range;
+
 use flashcore_runtime::check::{broadcast, invalid, padded};
 use flashcore_runtime::compile::{Folder, Source};
 use flashcore_runtime::cuda::{Divisor, Function, Operand};
@@ -92,15 +94,25 @@ impl Operation for ReadLists {
 struct OnCpu;
 
 impl Kernel<ReadLists> for OnCpu {
-    unsafe fn run(&self, _: &Run, call: &ReadListsCall, tables: &[View; 2]) -> Result<()> {
-        let [_, heads, rows, columns] = call.shape;
-        if tables[0].is_empty() {
-            return Ok(());
+    unsafe fn run(&self, run: &Run, call: &ReadListsCall, tables: &[View; 2]) -> Result<()> {
+        if !tables[0].is_empty() {
+            // SAFETY: this kernel's device is the host, and no other task has these rows.
+            run.cpu().for_each_run(call.rows(), call.shape[3], |rows| unsafe { call.read_rows(rows, tables) });
         }
+        Ok(())
+    }
+}
+
+impl ReadListsCall<'_> {
+    /// # Safety
+    /// It is in host memory with its tables, and no other thread has these rows of them.
+    unsafe fn read_rows(&self, run: Range<usize>, tables: &[View; 2]) {
+        let [_, heads, rows, columns] = self.shape;
         let tables = tables.map(|table| table.as_ptr().cast::<u8>().cast_mut());
-        for row in 0..call.rows() {
+        for row in run {
+            let [sequence, head, block_row] = [row / rows / heads, row / rows % heads, row % rows];
             let entry = |view: &View, column: usize| {
-                let place = [row / rows / heads, row / rows % heads, row % rows, column];
+                let place = [sequence, head, block_row, column];
                 let offset: usize = place.iter().zip(view.strides()).map(|(index, stride)| index * stride).sum();
                 // SAFETY: the view is of i32 in host memory, and has this row and column.
                 unsafe { view.as_ptr().cast::<i32>().add(offset).read_unaligned() }
@@ -109,7 +121,7 @@ impl Kernel<ReadLists> for OnCpu {
             let mut flags =
                 tables.map(|first| unsafe { std::slice::from_raw_parts_mut(first.add(row * columns), columns) });
             flags.iter_mut().for_each(|flags| flags.fill(0));
-            for (class, list) in call.lists.iter().enumerate() {
+            for (class, list) in self.lists.iter().enumerate() {
                 let Some([counts, indices]) = list else { continue };
                 for at in 0..indices.shape()[3].min(entry(counts, 0).max(0) as usize) {
                     let column = entry(indices, at) as usize;
@@ -121,7 +133,6 @@ impl Kernel<ReadLists> for OnCpu {
                 }
             }
         }
-        Ok(())
     }
 }
 

@@ -5,6 +5,11 @@ use flashcore_runtime::{Device, Float, Mistake, Result, View, ViewMut};
 
 use crate::problem::{Results, with_column};
 
+/// The names of each `out` and `lse`.
+pub(super) const FIRST: [&str; 2] = ["first out", "first lse"];
+pub(super) const SECOND: [&str; 2] = ["second out", "second lse"];
+pub(super) const MERGED: [&str; 2] = ["out", "lse"];
+
 /// The problem of a merge: the type of its parts.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Merge {
@@ -22,19 +27,19 @@ fn four_axes(view: View) -> Result<View> {
     view.with_strides(&padded(view.shape(), 1), &padded(view.strides(), 0))
 }
 
-/// Checks that a pair is shaped as the result `like`.
-fn expect_like<'a>(
-    like: &View,
+/// Checks an `out` of this shape, and its `lse`.
+pub(super) fn expect_like<'a>(
+    shape: &[usize],
     [out_name, lse_name]: [&'static str; 2],
     (out, lse): (View<'a>, View<'a>),
     device: &Device,
 ) -> Result<Results<'a>> {
-    let Some((_, rows)) = like.shape().split_last() else {
+    let Some((_, rows)) = shape.split_last() else {
         return Err(invalid(Mistake::Shape, out_name, "at least one axis", "none"));
     };
     expect_device(out_name, &out, device)?;
-    expect_dtype(out_name, &out, like.dtype())?;
-    expect_shape(out_name, &out, like.shape())?;
+    Float::expect(out_name, out.dtype())?;
+    expect_shape(out_name, &out, shape)?;
     Ok(Results { out: four_axes(out)?, lse: Some(four_axes(with_column(lse_name, lse, rows, device)?)?) })
 }
 
@@ -47,11 +52,12 @@ impl<'a> MergeCall<'a> {
         (out, lse): (ViewMut<'a>, ViewMut<'a>),
     ) -> Result<(Self, Results<'a>)> {
         let like = first.0;
-        let call = Self {
-            problem: Merge { float: Float::expect("first out", like.dtype())? },
-            first: expect_like(&like, ["first out", "first lse"], first, device)?,
-            second: expect_like(&like, ["second out", "second lse"], second, device)?,
+        let problem = Merge { float: Float::expect(FIRST[0], like.dtype())? };
+        let checked = |names: [&'static str; 2], pair: (View<'a>, View<'a>)| {
+            expect_dtype(names[0], &pair.0, like.dtype())?;
+            expect_like(like.shape(), names, pair, device)
         };
-        Ok((call, expect_like(&like, ["out", "lse"], (out.into_view(), lse.into_view()), device)?))
+        let call = Self { problem, first: checked(FIRST, first)?, second: checked(SECOND, second)? };
+        Ok((call, checked(MERGED, (out.into_view(), lse.into_view()))?))
     }
 }

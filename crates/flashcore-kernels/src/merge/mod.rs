@@ -3,12 +3,14 @@
 mod call;
 mod cpu;
 mod gpu;
+mod host;
 
 pub use call::{Merge, MergeCall};
 pub(crate) use cpu::add_row;
 use flashcore_runtime::check::expect_as_planned;
 use flashcore_runtime::compile::Folder;
 use flashcore_runtime::{Candidate, Hardware, Mistake, Operation, Result, Scope};
+pub use host::Parts;
 
 use crate::problem::Results;
 

@@ -1,5 +1,7 @@
-"""Joins attention over two sets of keys."""
+"""Joins attention over several sets of keys."""
 
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -7,17 +9,22 @@ from torch import Tensor, get_num_threads
 
 from . import _native
 from ._operators import define
-from ._routing import DIRECT, expect_tensors, route_of
+from ._private import is_batched
+from ._routing import AUTOGRAD, DIRECT, DISPATCHER, FLOAT_TYPES, expect_tensors, route_of
 from ._vmap import mapped_first
 
 
+def _new_like(x: Tensor) -> Tensor:
+    return torch.empty_like(x, memory_format=torch.contiguous_format)
+
+
 def _new_results(first_out: Tensor, first_lse: Tensor, *second: Tensor) -> tuple[Tensor, Tensor]:
-    return first_out.new_empty(first_out.shape), first_lse.new_empty(first_lse.shape)
+    return _new_like(first_out), _new_like(first_lse)
 
 
 def _compute(first_out: Tensor, first_lse: Tensor, second_out: Tensor, second_lse: Tensor) -> tuple[Tensor, Tensor]:
     out, lse = _new_results(first_out, first_lse)
-    _native.merge(get_num_threads(), out, lse.mT, first_out, first_lse.mT, second_out, second_lse.mT)
+    _native.merge(get_num_threads(), out, lse, (first_out, first_lse, second_out, second_lse))
     return out, lse
 
 
@@ -25,19 +32,39 @@ def _keep(ctx: Any, inputs: tuple[Tensor, ...], output: tuple[Tensor, Tensor]) -
     ctx.save_for_backward(*inputs, *output)
 
 
+def _part_gradients(part: Sequence[Tensor], merged: Sequence[Tensor], upstream: Sequence[Tensor]) -> list[Tensor]:
+    """Each is an `out` and an `lse` with its axes in the same order. The part may be a stack of them."""
+    (part_out, part_lse), (out, lse), (d_out, d_lse) = part, merged, upstream
+    # FlashAttention marks an empty part by +∞. In a row that no part sees, all shares are 0.
+    share = (part_lse.masked_fill(part_lse.isposinf(), -torch.inf) - lse.masked_fill(lse.isneginf(), 0)).exp()
+    pull = (d_out.float() * (part_out.float() - out.float())).sum(-1)
+    # A part that sees nothing may hold anything.
+    return [(d_out * share.unsqueeze(-1)).to(part_out.dtype), torch.where(share == 0, 0, share * (d_lse + pull))]
+
+
 def _backward(ctx: Any, d_out: Tensor, d_lse: Tensor) -> tuple[Tensor, ...]:
-    first_out, first_lse, second_out, second_lse, out, lse = ctx.saved_tensors
-    # In a row that neither part sees, both shares are 0.
-    lse = lse.masked_fill(lse.isneginf(), 0)
-    gradients: list[Tensor] = []
-    for part_out, part_lse in ((first_out, first_lse), (second_out, second_lse)):
-        # FlashAttention marks an empty part by +∞.
-        share = (part_lse.masked_fill(part_lse.isposinf(), -torch.inf) - lse).exp()
-        pull = (d_out.float() * (part_out.float() - out.float())).sum(-1).mT
-        # A part that sees nothing may hold anything.
-        d_part_lse = torch.where(share == 0, 0, share * (d_lse + pull))
-        gradients += [(d_out * share.mT.unsqueeze(-1)).to(part_out.dtype), d_part_lse]
-    return tuple(gradients)
+    """Of a pair or a stack. PyTorch's operators serve a GPU, the compiler and second derivatives."""
+    *parts, out, lse = ctx.saved_tensors
+    if d_out.is_cpu and route_of(d_out, d_lse, *parts) == DIRECT and not is_batched(d_out) and not is_batched(d_lse):
+        gradients = [_new_like(part) for part in parts]
+        _native.merge_backward(get_num_threads(), gradients, d_out.contiguous(), d_lse, parts)
+        return tuple(gradients)
+    if len(parts) == 2:
+        return tuple(_part_gradients(parts, (out, lse), (d_out, d_lse)))
+    first, second = (_part_gradients((parts[at], parts[at + 1].mT), (out, lse.mT), (d_out, d_lse.mT)) for at in (0, 2))
+    return first[0], first[1].mT, second[0], second[1].mT
+
+
+class _Recorded(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, compute: Callable[..., tuple[Tensor, Tensor]], *parts: Tensor) -> tuple[Tensor, Tensor]:
+        merged = compute(*parts)
+        _keep(ctx, parts, merged)
+        return merged
+
+    @staticmethod
+    def backward(ctx: Any, *upstream: Tensor) -> Any:
+        return None, *_backward(ctx, *upstream)
 
 
 _operator = define("merge", _compute, _new_results)
@@ -82,8 +109,36 @@ def merge_attention(
     if first_out.dim() < 3:
         raise ValueError(f"first_out: expected [..., queries, heads, head size], got shape {list(first_out.shape)}")
     *batch, queries, heads, _ = first_out.shape
-    for name, lse in (("first_lse", first_lse), ("second_lse", second_lse)):
-        if list(lse.shape) != [*batch, heads, queries]:
-            raise ValueError(f"{name}: expected shape {[*batch, heads, queries]}, got {list(lse.shape)}")
+    shape = (*batch, heads, queries)
+    if first_lse.shape != shape or second_lse.shape != shape:
+        name, lse = ("first_lse", first_lse) if first_lse.shape != shape else ("second_lse", second_lse)
+        raise ValueError(f"{name}: expected shape {list(shape)}, got {list(lse.shape)}")
     parts = (first_out, first_lse, second_out, second_lse)
-    return _compute(*parts) if route_of(*parts) == DIRECT else _operator(*parts)
+    route = route_of(*parts)
+    if route == DIRECT:
+        return _compute(*parts)
+    merged: tuple[Tensor, Tensor] = _Recorded.apply(_compute, *parts) if route == AUTOGRAD else _operator(*parts)
+    return merged
+
+
+def _compute_stack(dtype: torch.dtype, outs: Tensor, lses: Tensor) -> tuple[Tensor, Tensor]:
+    out, lse = outs.new_empty(outs.shape[1:], dtype=dtype), lses.new_empty(lses.shape[1:])
+    _native.merge(get_num_threads(), out, lse, (outs, lses))
+    return out, lse
+
+
+def merge_splits(outs: Tensor, lses: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+    """Merges `[splits, batch, queries, heads, head size]` into `dtype`. Each `lse` lacks only the last axis."""
+    route = route_of(outs, lses)
+    if route != DISPATCHER and outs.is_cpu and outs.dtype in FLOAT_TYPES and dtype in FLOAT_TYPES:
+        # A view has at most four axes.
+        stack = (outs.flatten(1, 2), lses.float().flatten(1, 2))
+        compute = partial(_compute_stack, dtype)
+        out, lse = compute(*stack) if route == DIRECT else _Recorded.apply(compute, *stack)
+        return out.view(outs.shape[1:]), lse.view(lses.shape[1:])
+    # It starts from a result that saw no key, so that even one split's empty rows become zeros.
+    out = torch.zeros_like(outs[0], dtype=torch.float32)
+    lse = torch.full_like(lses[0].mT, -torch.inf, dtype=torch.float32)
+    for part_out, part_lse in zip(outs, lses, strict=True):
+        out, lse = merge_attention(out, lse, part_out.float(), part_lse.mT.float())
+    return out.to(dtype), lse.mT

@@ -1,4 +1,4 @@
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import final
 
 from torch import Tensor
@@ -25,11 +25,14 @@ __all__ = [
     "forget_threads",
     "grouped",
     "keep_in_graph",
+    "largest_blocks",
     "merge",
+    "merge_backward",
     "permute",
     "read_block_lists",
     "tune",
     "unpermute",
+    "unpermute_backward",
     "use_pytorchs_threads",
     "warm_up",
 ]
@@ -71,16 +74,11 @@ def read_block_lists(
     /,
 ) -> None: ...
 def copy_pages(threads: int, cache: Tensor, pairs: Tensor, /) -> None: ...
-def merge(
-    threads: int,
-    out: Tensor,
-    lse: Tensor,
-    first_out: Tensor,
-    first_lse: Tensor,
-    second_out: Tensor,
-    second_lse: Tensor,
-    /,
+def merge(threads: int, out: Tensor, lse: Tensor, parts: Sequence[Tensor], /) -> None: ...
+def merge_backward(
+    threads: int, gradients: Sequence[Tensor], d_out: Tensor, d_lse: Tensor, parts: Sequence[Tensor], /
 ) -> None: ...
+def largest_blocks(threads: int, weight: Tensor, block: tuple[int, int], count: int, /) -> bytearray: ...
 def grouped(
     threads: int,
     out: Tensor,
@@ -95,6 +93,16 @@ def grouped(
     /,
 ) -> None: ...
 def permute(threads: int, choices: Tensor, offsets: Tensor, gather: Tensor, places: Tensor, /) -> None: ...
+def unpermute_backward(
+    threads: int,
+    d_results: Tensor,
+    d_weights: Tensor,
+    results: Tensor,
+    places: Tensor,
+    weights: Tensor,
+    d_out: Tensor,
+    /,
+) -> None: ...
 def unpermute(threads: int, out: Tensor, results: Tensor, places: Tensor, weights: Tensor, /) -> None: ...
 def keep_in_graph(crow_indices: Tensor, col_indices: Tensor, /) -> bool: ...
 def download(threads: int, indices: Tensor, copy: Tensor, /) -> None: ...

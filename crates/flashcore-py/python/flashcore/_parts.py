@@ -52,7 +52,7 @@ class BsrParts(NamedTuple):
 
 
 def blocks_of(matrix: Tensor, block: tuple[int, int]) -> Tensor:
-    """A dense matrix as `[block rows, block columns, rows, columns]`, padded with zeros."""
+    """A dense matrix as `[block rows, block columns, rows, columns]`, padded with zeros. It may be a view."""
     padding = (0, -matrix.shape[1] % block[1], 0, -matrix.shape[0] % block[0])
     padded = torch.nn.functional.pad(matrix, padding) if any(padding) else matrix
     return padded.reshape(padded.shape[0] // block[0], block[0], padded.shape[1] // block[1], block[1]).transpose(1, 2)

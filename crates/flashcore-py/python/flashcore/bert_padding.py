@@ -42,8 +42,11 @@ def unpad_input(
     the tokens of `attention_mask` alone.
     """
     used = _tokens("attention_mask", attention_mask, hidden_states).bool()
-    kept = used if unused_mask is None else used | _tokens("unused_mask", unused_mask, hidden_states).bool()
-    return *_pack(hidden_states, kept, kept.sum(1)), used.sum(1, dtype=torch.int32)
+    counts = used.sum(1, dtype=torch.int32)
+    if unused_mask is None:
+        return *_pack(hidden_states, used, counts), counts
+    kept = used | _tokens("unused_mask", unused_mask, hidden_states).bool()
+    return *_pack(hidden_states, kept, kept.sum(1)), counts
 
 
 def unpad_input_for_concatenated_sequences(

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from . import flash_attn_interface as second
-from ._merge import merge_attention
+from ._merge import merge_splits
 from ._routing import expect_tensors
 
 __all__ = [
@@ -229,14 +229,10 @@ def flash_attn_combine(
         raise ValueError(f"out_partial: expected 5 axes and at least one split, got shape {list(out_partial.shape)}")
     if lse_partial.shape != out_partial.shape[:-1]:
         raise ValueError(f"lse_partial: expected shape {list(out_partial.shape[:-1])}, got {list(lse_partial.shape)}")
-    # It starts from a result that saw no key, so that even one split's empty rows become zeros.
-    merged = torch.zeros_like(out_partial[0], dtype=torch.float32)
-    lse = torch.full_like(lse_partial[0].mT, -torch.inf, dtype=torch.float32)
-    for part_out, part_lse in zip(out_partial, lse_partial, strict=True):
-        merged, lse = merge_attention(merged, lse, part_out.float(), part_lse.mT.float())
-    if out is not None:
-        return out.copy_(merged), lse.mT
-    return merged.to(out_dtype or out_partial.dtype), lse.mT
+    if out is None:
+        return merge_splits(out_partial, lse_partial, out_dtype or out_partial.dtype)
+    merged, lse = merge_splits(out_partial, lse_partial, out.dtype)
+    return out.copy_(merged), lse
 
 
 def get_scheduler_metadata(*arguments: object, **options: object) -> Tensor:

@@ -1,5 +1,8 @@
 //! A stable counting sort of a router's choices by expert.
 
+use std::ops::Range;
+use std::sync::{Mutex, PoisonError};
+
 use flashcore_runtime::check::{expect_device, expect_dtype, expect_rank, expect_shape, invalid, try_zeroed};
 use flashcore_runtime::compile::Folder;
 use flashcore_runtime::cuda::{Divisor, Function};
@@ -10,6 +13,9 @@ use flashcore_runtime::{
 
 use super::{MOST_ITEMS, source};
 use crate::gpu::FILES;
+
+/// Fewer pairs of a token and an expert are not worth a thread of the CPU.
+const PAIRS_PER_SPAN: usize = 8 << 10;
 
 /// The problem of sorting choices, which is the same for every router.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -95,37 +101,87 @@ impl Operation for Permute {
 
 struct CountingSort;
 
-impl Kernel<Permute> for CountingSort {
-    unsafe fn run(&self, _: &Run, call: &PermuteCall, (): &()) -> Result<()> {
-        let PermuteCall { choices, offsets, gather, places } = call;
+/// Some tokens, which one task counts and another places.
+struct Span {
+    tokens: Range<usize>,
+    /// Each choice is read once, so that the counts hold even if another thread writes the choices.
+    groups: Vec<u32>,
+    /// First its count for each group, and then its next row there.
+    rows: Vec<u32>,
+}
+
+impl Span {
+    /// # Safety
+    /// The call is in host memory, and has its tokens.
+    unsafe fn count(&mut self, call: &PermuteCall) {
+        let choices = &call.choices;
         let strides = choices.strides();
-        // SAFETY: this kernel's device is the host, and each use is for an entry of the table, which is writable.
-        let set = |table: &View, at, value| unsafe { table.as_ptr().cast::<u32>().cast_mut().add(at).write(value) };
-        // They are read once, so that the counts hold even if another thread writes the choices.
-        let mut groups: Vec<u32> = try_zeroed(&[call.pairs()])?;
-        let mut next_row: Vec<u32> = try_zeroed(&[call.experts() + 1])?;
-        for (pair, group) in groups.iter_mut().enumerate() {
-            let first = pair / call.top_k() * strides[0] + pair % call.top_k() * strides[1];
-            // SAFETY: this kernel's device is the host, and the pair has each word that is asked for.
-            let word = |at: usize| unsafe { choices.as_ptr().cast::<u32>().add(first + at * strides[2]).read() };
-            let number = if choices.shape()[2] == 2 && word(1) != 0 { u32::MAX } else { word(0) };
-            *group = number.min(call.experts() as u32);
-            next_row[*group as usize] += 1;
-        }
-        let mut end = 0;
-        for (group, row) in next_row.iter_mut().enumerate() {
-            let count = std::mem::replace(row, end);
-            end += count;
-            if group < call.experts() {
-                set(offsets, group, end);
+        for (token, groups) in self.tokens.clone().zip(self.groups.chunks_mut(call.top_k().max(1))) {
+            for (choice, group) in groups.iter_mut().enumerate() {
+                let first = token * strides[0] + choice * strides[1];
+                // SAFETY: the caller's promise, and the pair has each word that is asked for.
+                let word = |at: usize| unsafe { choices.as_ptr().cast::<u32>().add(first + at * strides[2]).read() };
+                let number = if choices.shape()[2] == 2 && word(1) != 0 { u32::MAX } else { word(0) };
+                *group = number.min(call.experts() as u32);
+                self.rows[*group as usize] += 1;
             }
         }
-        for (pair, &group) in groups.iter().enumerate() {
-            let row = &mut next_row[group as usize];
-            set(places, pair, *row);
-            set(gather, *row as usize, (pair / call.top_k()) as u32);
-            *row += 1;
+    }
+
+    /// # Safety
+    /// As for [`Self::count`], and its rows are its own.
+    unsafe fn place(&mut self, call: &PermuteCall) {
+        for (token, groups) in self.tokens.clone().zip(self.groups.chunks(call.top_k().max(1))) {
+            for (pair, &group) in (token * call.top_k()..).zip(groups) {
+                let row = &mut self.rows[group as usize];
+                // SAFETY: the caller's promise, and both tables have an entry for each pair.
+                unsafe {
+                    set(&call.places, pair, *row);
+                    set(&call.gather, *row as usize, token as u32);
+                }
+                *row += 1;
+            }
         }
+    }
+}
+
+/// # Safety
+/// The table is writable host memory with this entry, which no other thread is using.
+unsafe fn set(table: &View, at: usize, value: u32) {
+    // SAFETY: the caller's promise.
+    unsafe { table.as_ptr().cast::<u32>().cast_mut().add(at).write(value) }
+}
+
+impl Kernel<Permute> for CountingSort {
+    unsafe fn run(&self, run: &Run, call: &PermuteCall, (): &()) -> Result<()> {
+        let cpu = run.cpu();
+        let tokens = call.choices.shape()[0];
+        let count = (call.pairs() / PAIRS_PER_SPAN.max(call.experts())).clamp(1, cpu.threads());
+        let mut spans = Vec::with_capacity(count);
+        for index in 0..count {
+            let tokens = tokens * index / count..tokens * (index + 1) / count;
+            let groups = try_zeroed(&[tokens.len(), call.top_k()])?;
+            spans.push(Mutex::new(Span { tokens, groups, rows: try_zeroed(&[call.experts() + 1])? }));
+        }
+        let lock = |index: usize| spans[index].lock().unwrap_or_else(PoisonError::into_inner);
+        // SAFETY: this kernel's device is the host.
+        cpu.for_each(count, |index| unsafe { lock(index).count(call) });
+
+        let mut counted = Vec::from_iter((0..count).map(lock));
+        let mut end = 0;
+        for group in 0..=call.experts() {
+            for span in &mut counted {
+                let pairs = std::mem::replace(&mut span.rows[group], end);
+                end += pairs;
+            }
+            if group < call.experts() {
+                // SAFETY: this kernel's device is the host, and the table has an entry for each expert.
+                unsafe { set(&call.offsets, group, end) };
+            }
+        }
+        drop(counted);
+        // SAFETY: this kernel's device is the host, and the counts gave each span rows of its own.
+        cpu.for_each(count, |index| unsafe { lock(index).place(call) });
         Ok(())
     }
 }

@@ -1,10 +1,10 @@
 //! The weighted sum of each token's results from its experts.
 
 use flashcore_runtime::check::{
-    expect_as_planned, expect_device, expect_dtype, expect_rank, expect_shape, invalid, padded,
+    expect_as_planned, expect_cpu, expect_device, expect_dtype, expect_rank, expect_shape, invalid, padded,
 };
 use flashcore_runtime::compile::Folder;
-use flashcore_runtime::cpu::HostArray;
+use flashcore_runtime::cpu::{HostRow, Isa};
 use flashcore_runtime::cuda::{Divisor, Function, Operand, rows_are_aligned};
 use flashcore_runtime::{
     Candidate, DType, Device, Float, Hardware, Kernel, Mistake, Operation, PORTABLE, Rank, Result, Run, Scope, View,
@@ -16,10 +16,8 @@ use crate::gpu::FILES;
 
 /// The columns that a GPU's thread takes, where rows allow it.
 const WIDE_PIECE: usize = 8;
-/// The columns that a CPU sums at a time, on the stack.
+/// A CPU cuts wider rows, so that many threads can share a few tokens.
 const CPU_PIECE: usize = 1024;
-/// Enough values to be worth handing to another thread.
-const VALUES_PER_TASK: usize = 64 << 10;
 
 /// The problem of the sum: its types, and how wide its loads can be.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -49,7 +47,10 @@ impl<'a> UnpermuteCall<'a> {
         weights: View<'a>,
         out: ViewMut<'a>,
     ) -> Result<Self> {
-        let out = out.into_view();
+        Self::checked(device, results, places, weights, out.into_view())
+    }
+
+    fn checked(device: &Device, results: View<'a>, places: View<'a>, weights: View<'a>, out: View<'a>) -> Result<Self> {
         for (name, view) in [("results", &results), ("places", &places), ("weights", &weights), ("out", &out)] {
             expect_device(name, view, device)?;
         }
@@ -81,30 +82,62 @@ impl<'a> UnpermuteCall<'a> {
         [self.out.shape()[2], self.weights.shape()[3], self.out.shape()[3]]
     }
 
+    /// The row of `results` for one of a token's choices, unless its place is out of range.
+    ///
     /// # Safety
-    /// It is in host memory, no other thread has this token, and the columns from `first` on are no fewer than `sums`.
-    unsafe fn sum(&self, token: usize, first: usize, sums: &mut [f32], values: &mut [f32]) {
-        let [tokens, top_k, _] = self.sizes();
-        let offset = |view: &View, row: usize, column: usize| row * view.strides()[2] + column * view.strides()[3];
-        let Self { results, places, weights, out, .. } = self;
-        sums.fill(0.0);
-        // SAFETY: the caller's promise, and each place is checked before it is used.
-        unsafe {
-            for choice in 0..top_k {
-                let place = places.as_ptr().cast::<u32>().add(offset(places, token, choice)).read() as usize;
-                if place >= tokens * top_k {
-                    sums.fill(f32::NAN);
-                    break;
-                }
-                let weight = HostArray::of(weights).get(offset(weights, token, choice));
-                HostArray::of(results).read(offset(results, place, first), results.strides()[3], values);
-                for (sum, value) in sums.iter_mut().zip(&*values) {
-                    *sum += weight * value;
+    /// The call is in host memory, and has this token and choice.
+    #[inline(always)]
+    unsafe fn place(&self, token: usize, choice: usize) -> Option<usize> {
+        // SAFETY: the caller's promise.
+        let place = unsafe { self.places.as_ptr().cast::<u32>().add(offset(&self.places, token, choice)).read() };
+        Some(place as usize).filter(|&place| place < self.results.shape()[2])
+    }
+
+    /// On the CPU, fills the gradients of `results` and `weights`, given in that order, from that of their sum.
+    /// `places` must name each row once.
+    pub fn backward(
+        device: &Device,
+        [results, places, weights, d_out]: [View<'a>; 4],
+        gradients: [ViewMut<'a>; 2],
+    ) -> Result<()> {
+        let cpu = expect_cpu(device)?;
+        let call = Self::checked(device, results, places, weights, d_out)?;
+        let [d_results, d_weights] = gradients.map(ViewMut::into_view);
+        let Self { results: d_results, weights: d_weights, .. } =
+            Self::checked(device, d_results, places, d_weights, d_out)?;
+        let Self { results, weights, out: d_out, .. } = &call;
+        let [tokens, top_k, columns] = call.sizes();
+        expect_shape("d_weights", &d_weights, weights.shape())?;
+        let isa = cpu.isas()[0];
+        cpu.for_each_run(tokens * top_k, 2 * columns, |pairs| {
+            for (token, choice) in pairs.map(|pair| (pair / top_k, pair % top_k)) {
+                let d_weight = row_at(&d_weights, token, choice);
+                let upstream = row_at(d_out, token, 0);
+                // SAFETY: all were checked to be host memory of these sizes. The gradients are borrowed for writing,
+                // and no other task has this pair.
+                unsafe {
+                    let Some(place) = call.place(token, choice) else {
+                        d_weight.set(f32::NAN);
+                        continue;
+                    };
+                    d_weight.set(isa.dot_rows(upstream, row_at(results, place, 0), columns));
+                    let weight = row_at(weights, token, choice).get();
+                    isa.sum_rows(&[(weight, upstream)], row_at(&d_results, place, 0), columns);
                 }
             }
-            HostArray::of(out).write(offset(out, token, first), out.strides()[3], sums);
-        }
+        });
+        Ok(())
     }
+}
+
+#[inline(always)]
+fn offset(view: &View, row: usize, column: usize) -> usize {
+    row * view.strides()[2] + column * view.strides()[3]
+}
+
+#[inline(always)]
+fn row_at(view: &View, row: usize, column: usize) -> HostRow {
+    HostRow::of(view).skip(offset(view, row, column))
 }
 
 impl Operation for Unpermute {
@@ -120,7 +153,7 @@ impl Operation for Unpermute {
 
     fn candidates(&self, hardware: Hardware, _: Scope) -> Result<Vec<Candidate<'_, Self>>> {
         let Hardware::Gpu(specs) = hardware else {
-            return Ok(vec![Candidate::on_cpu(PORTABLE.into(), Rank::PORTABLE, |_| Ok(SumRows))]);
+            return Ok(vec![Candidate::on_cpu(PORTABLE.into(), Rank::PORTABLE, |cpu| Ok(SumRows(cpu.isas()[0])))]);
         };
         let source = source::<Params>("unpermute", &specs)
             .set_type("Result", self.results.dtype())
@@ -138,20 +171,28 @@ impl Operation for Unpermute {
     }
 }
 
-struct SumRows;
+struct SumRows(Isa);
 
 impl Kernel<Unpermute> for SumRows {
     unsafe fn run(&self, run: &Run, call: &UnpermuteCall, (): &()) -> Result<()> {
         let [tokens, top_k, columns] = call.sizes();
-        let tokens_per_task = VALUES_PER_TASK.div_ceil((top_k * columns).max(1));
-        run.cpu().for_each(tokens.div_ceil(tokens_per_task), |task| {
-            let mut sums = [0.0; CPU_PIECE];
-            let mut values = [0.0; CPU_PIECE];
-            for token in (task * tokens_per_task..tokens).take(tokens_per_task) {
-                for first in (0..columns).step_by(CPU_PIECE) {
-                    let width = CPU_PIECE.min(columns - first);
-                    // SAFETY: this kernel's device is the host, and the token is this task's.
-                    unsafe { call.sum(token, first, &mut sums[..width], &mut values[..width]) };
+        let UnpermuteCall { results, weights, out, .. } = call;
+        let pieces = columns.div_ceil(CPU_PIECE);
+        run.cpu().for_each_run(tokens * pieces, (top_k + 1) * columns.min(CPU_PIECE), |indices| {
+            let mut terms = Vec::with_capacity(top_k);
+            for index in indices {
+                let token = index / pieces;
+                let first = index % pieces * CPU_PIECE;
+                terms.clear();
+                // SAFETY: this kernel's device is the host, no other task has this piece, and each place is checked.
+                unsafe {
+                    for choice in 0..top_k {
+                        terms.push(match call.place(token, choice) {
+                            Some(place) => (row_at(weights, token, choice).get(), row_at(results, place, first)),
+                            None => (f32::NAN, row_at(results, 0, first)),
+                        });
+                    }
+                    self.0.sum_rows(&terms, row_at(out, token, first), CPU_PIECE.min(columns - first));
                 }
             }
         });
