@@ -74,7 +74,7 @@ enum Task {
         #[arg(required = true, last = true)]
         command: Vec<OsString>,
     },
-    /// Check and time both operations on the best device, with --peers beside the alternatives; or `bench models`
+    /// Check and time both operations on the best device, with --peers beside the alternatives; or `bench models`, or `bench sweep`
     Bench(Passed),
     /// Find and save the fastest kernel of each case
     Tune(Passed),
@@ -152,6 +152,9 @@ fn main() -> Result<()> {
         }
         Task::Bench(passed) if passed.arguments.first().is_some_and(|suite| suite == "models") => {
             tools::bench_models(shell, &passed.arguments[1..])
+        }
+        Task::Bench(passed) if passed.arguments.first().is_some_and(|suite| suite == "sweep") => {
+            tools::bench_sweep(shell, &passed.arguments[1..])
         }
         Task::Bench(passed) => tools::bench(shell, "bench", &passed.arguments),
         Task::Tune(passed) => tools::bench(shell, "tune", &passed.arguments),

@@ -19,8 +19,8 @@ const BUILDS_PYTHON_PACKAGE: bool = cfg!(target_os = "linux");
 /// All that the emulator can present.
 pub const TARGETS: [&str; 7] = ["sm_90a", "sm_80", "sm_86", "sm_89", "sm_100a", "sm_120", "sm_121"];
 /// The audit's flags with which it reads no yardstick.
-const WITHOUT_YARDSTICKS: [&str; 7] =
-    ["--no-yardsticks", "--miscompiles", "--schedules", "--sweep", "--case", "--help", "-h"];
+const WITHOUT_YARDSTICKS: [&str; 8] =
+    ["--no-yardsticks", "--miscompiles", "--schedules", "--sweep", "--threads", "--case", "--help", "-h"];
 const EVERY_COMPILER: &str = "--compilers";
 
 pub fn build(shell: &Shell) -> Result<()> {
@@ -98,6 +98,22 @@ pub fn bench_models(shell: &Shell, arguments: &[OsString]) -> Result<()> {
     python::install_package(shell, &python)?;
     let program = root().join("crates/flashcore-bench/python/models/race_models.py");
     hand_over(cmd!(shell, "{python} {program} {arguments...}"))
+}
+
+/// Races every public function through each face, on the CPU. The Python that runs it needs the pinned Transformers.
+pub fn bench_sweep(shell: &Shell, arguments: &[OsString]) -> Result<()> {
+    build(shell)?;
+    let python = python::venv(shell)?;
+    shell.set_var("FLASHCORE_PYTHON", &python);
+    set_up_python_peers(shell, true)?;
+    let target = root().join("target/candle");
+    let manifest = "crates/flashcore-candle/Cargo.toml";
+    cmd!(shell, "cargo build --manifest-path {manifest} --target-dir {target} --profile sweep --example sweep")
+        .run()?;
+    let candle = target.join("sweep/examples/sweep");
+    let bench = built_program("flashcore-bench")?;
+    let program = root().join("crates/flashcore-bench/python/sweep/sweep.py");
+    hand_over(cmd!(shell, "{python} {program} --bench {bench} --candle {candle} {arguments...}"))
 }
 
 pub fn audit(shell: &Shell, arguments: &[OsString]) -> Result<()> {

@@ -5,7 +5,7 @@ import random
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
-from typing import Any, TypeVar
+from typing import Any, Generic, TypeVar
 
 import torch
 from torch import Tensor
@@ -24,13 +24,16 @@ class Draw:
     """The settings and tensors of one cell. They depend only on the seed and the cell's name."""
 
     def __init__(self, seed: int, name: str, fixed: dict[str, str]) -> None:
-        _, passes, self.size_class, self.type_name = name.split("/")
+        *_, passes, self.size_class, self.type_name = name.split("/")
         self.is_training = passes == "training"
         self.dtype = DTYPES[self.type_name]
         self.settings: dict[str, object] = {}
         self._fixed = fixed
         self._random = random.Random(f"{seed}/{name}")
         torch.manual_seed(self._random.getrandbits(32))
+
+    def description(self) -> str:
+        return " ".join(f"{name}={value}".replace(" ", "") for name, value in self.settings.items())
 
     def by_size(self, tiny: T, odd: T, large: T) -> T:
         return (tiny, odd, large)[SIZES.index(self.size_class)]
@@ -105,22 +108,20 @@ def on_same_inputs(inputs: Sequence[Tensor], ours: Callable[..., Any], peers: di
     return Race(Contender(ours, inputs), {name: Contender(peer, inputs) for name, peer in peers.items()})
 
 
-Maker = Callable[[Draw], Race]
-
-
 @dataclass
-class Family:
+class Family(Generic[T]):
     name: str
-    make: Maker
+    # Gives what its face races.
+    make: Callable[[Draw], T]
     # The public functions that it times, by their names in the package.
     covers: Sequence[str] = field(default_factory=list)
     trains: bool = True
     types: Sequence[str] = tuple(DTYPES)
 
-    def cells(self) -> Iterator[str]:
+    def cells(self, face: str) -> Iterator[str]:
         for passes in ("forward", "training") if self.trains else ("forward",):
             for size in SIZES:
                 for type_name in self.types:
                     # PyTorch's float16 products take seconds on most processors.
                     if type_name != "f16" or size == "odd":
-                        yield f"{self.name}/{passes}/{size}/{type_name}"
+                        yield f"{face}/{self.name}/{passes}/{size}/{type_name}"

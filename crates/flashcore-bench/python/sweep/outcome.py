@@ -9,7 +9,6 @@ BEHIND = 0.95
 
 @dataclass
 class Outcome:
-    face: str
     cell: str
     settings: str = ""
     our_seconds: float = 0.0
@@ -21,13 +20,17 @@ class Outcome:
     unserved: dict[str, str] = field(default_factory=dict)
 
     @property
+    def face(self) -> str:
+        return self.cell.partition("/")[0]
+
+    @property
     def lead(self) -> float:
         return self.peer_seconds / self.our_seconds
 
     def row(self) -> str:
         lead = f"**{self.lead:.2f}×**" if self.lead < BEHIND else f"{self.lead:.2f}×"
         times = [f"{1e6 * seconds:,.1f}" for seconds in (self.our_seconds, self.peer_seconds)]
-        return f"| {' | '.join([lead, self.face, self.cell, self.settings, *times, self.peer])} |"
+        return f"| {' | '.join([lead, self.cell, self.settings, *times, self.peer])} |"
 
 
 def table(outcomes: list[Outcome], shown: int | None = None) -> str:
@@ -36,12 +39,15 @@ def table(outcomes: list[Outcome], shown: int | None = None) -> str:
     behind = sum(x.lead < BEHIND for x in timed)
     lines = []
     if timed:
-        lines += ["| lead | face | cell | settings | FlashCore, µs | peer, µs | fastest peer |", "| --- " * 7 + "|"]
+        lines += ["| lead | cell | settings | FlashCore, µs | peer, µs | fastest peer |", "| --- " * 6 + "|"]
         lines += [x.row() for x in (timed if shown is None else timed[: max(shown, behind)])]
-        mean = statistics.geometric_mean(x.lead for x in timed)
-        lines += ["", f"{len(timed)} cells, {behind} behind, {mean:.2f}× in the geometric mean."]
+        lines.append("")
+    for face in sorted({x.face for x in timed}):
+        leads = [x.lead for x in timed if x.face == face]
+        counts = f"{len(leads)} cells, {sum(lead < BEHIND for lead in leads)} behind"
+        lines.append(f"{face}: {counts}, {statistics.geometric_mean(leads):.2f}× in the geometric mean.")
     for x in outcomes:
-        name = f"{x.face} {x.cell} ({x.settings})"
+        name = f"{x.cell} ({x.settings})"
         if x.failure:
             lines.append(f"FAILED: {name}: {x.failure}")
         else:

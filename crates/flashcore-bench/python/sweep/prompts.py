@@ -254,7 +254,7 @@ def block_mask(draw: Draw) -> Race:
     return Race(making(flashcore.create_block_mask), {"PyTorch": making(create_block_mask)})
 
 
-def family_of(name: str, make: Callable[[str, Draw], Race]) -> Family:
+def family_of(name: str, make: Callable[[str, Draw], Race]) -> Family[Race]:
     return Family(name, partial(make, name), [name], trains=not name.endswith("_out"))
 
 

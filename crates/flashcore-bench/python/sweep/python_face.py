@@ -52,12 +52,12 @@ def missing_functions() -> list[str]:
 def run(seed: int, is_chosen: Callable[[str], bool], fixed: dict[str, str], is_timed: bool) -> Iterator[Outcome]:
     warnings.filterwarnings("ignore", "Sparse .* (tensor support is in beta|checks are implicitly disabled)")
     for family in FAMILIES:
-        for cell in filter(is_chosen, family.cells()):
+        for cell in filter(is_chosen, family.cells("python")):
             draw = Draw(seed, cell, fixed)
-            outcome = Outcome("python", cell)
+            outcome = Outcome(cell)
             try:
                 run_race(family.make(draw), draw, outcome, is_timed)
             except Exception as error:
                 outcome.failure = "".join(traceback.format_exception(error, limit=-2))
-            outcome.settings = " ".join(f"{name}={value}".replace(" ", "") for name, value in draw.settings.items())
+            outcome.settings = draw.description()
             yield outcome
