@@ -24,7 +24,7 @@ pub use backward::{
     reference as backward_reference, trace_backward_schedule,
 };
 pub use classes::{Classify, ClassifyCall, ReadLists, ReadListsCall};
-pub use forward::{reference, trace_default_schedule};
+pub use forward::{SERIAL_COST, reference, trace_default_schedule};
 pub use gpu::FILES;
 pub use merge::{Merge, MergeCall, Parts as MergeParts};
 pub use pages::{CopyPages, CopyPagesCall};

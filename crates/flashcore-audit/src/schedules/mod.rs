@@ -28,29 +28,27 @@ struct Least {
 }
 
 const LEAST: Least = Least { mean: 0.97, worst: 0.90, balance: 0.93, useful: 0.0 };
-/// Empty block rows still store their zeros, which takes an SM's time and counts as no work.
-const LEAST_SPARSE: Least = Least { balance: 0.91, useful: 0.88, ..LEAST };
+const LEAST_SPARSE: Least = Least { useful: 0.90, ..LEAST };
 const FEWEST_SHAPES: usize = 1000;
 
 /// Three kinds of work fall short of 0.93, and are held to what they reach. Their tiles are long, and too few to fill the
 /// last wave even when halved.
 fn least_forward(sweep: &str) -> Least {
     match sweep {
-        shapes::CHUNKS => Least { balance: 0.89, useful: 0.86, ..LEAST },
-        shapes::BLOCK_MASKS => Least { balance: 0.89, useful: 0.69, ..LEAST },
+        shapes::CHUNKS => Least { balance: 0.90, useful: 0.87, ..LEAST },
+        shapes::BLOCK_MASKS => Least { balance: 0.91, useful: 0.88, ..LEAST },
         shapes::EQUAL_SEQUENCES => Least { balance: 0.92, useful: 0.79, ..LEAST },
         _ => Least { useful: 0.85, ..LEAST },
     }
 }
 
-/// With a quick hand-over and with a slow one, against a kernel that never waits for a semaphore. Scattered blocks make it
-/// wait most, and a short sequence has too few steps to hide a wait.
+/// With a quick hand-over and with a slow one, against a kernel that never waits for a semaphore. Only scattered blocks
+/// make it wait much.
 fn least_backward(sweep: &str) -> [Least; 2] {
     let least = |mean, worst| Least { mean, worst, ..LEAST };
     match sweep {
-        shapes::BACKWARD_BLOCK_MASKS => [least(0.78, 0.65), least(0.73, 0.62)],
-        shapes::BACKWARD_SHORT_SEQUENCE => [least(0.92, 0.75), least(0.88, 0.70)],
-        _ => [least(0.92, 0.75), least(0.95, 0.75)],
+        shapes::BACKWARD_BLOCK_MASKS => [least(0.93, 0.80), least(0.91, 0.77)],
+        _ => [LEAST; 2],
     }
 }
 

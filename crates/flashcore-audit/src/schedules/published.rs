@@ -2,6 +2,7 @@
 
 use anyhow::{Context, Result};
 use flashcore_api::Device;
+use flashcore_kernels::SERIAL_COST;
 use flashcore_runtime::cuda::Specs;
 use flashcore_runtime::{Hardware, Operation, Scope};
 
@@ -21,10 +22,7 @@ const TOKENS: usize = 16_384;
 const HIDDEN_SIZE: usize = 2048;
 /// The paper fixes the clock to this (appendix C.1).
 const CYCLES_PER_SECOND: f64 = 1.83e9;
-/// With FlashAttention-3's own tile.
 const MOST_ERROR: f64 = 0.05;
-/// The default kernel may pad less. At D=64 and 512 tokens, FlashAttention-3's tile computes 27% more scores than there are.
-const MOST_GAIN_OF_DEFAULT: f64 = 0.2;
 
 /// Prints the model's rates beside each published one, and returns those that are too far apart.
 pub(super) fn cost_model_faults(device: &Device, specs: Specs) -> Result<Vec<String>> {
@@ -44,15 +42,20 @@ pub(super) fn cost_model_faults(device: &Device, specs: Specs) -> Result<Vec<Str
                 let ranked = problem.ranked(Hardware::Gpu(specs), Scope::All)?;
                 let found = ranked.into_iter().find(|candidate| candidate.name.starts_with(start_of_name));
                 let kernel = found.with_context(|| format!("{shape} has no kernel {start_of_name}"))?;
-                let rate = (4 * length * TOKENS * HIDDEN_SIZE) as f64 / kernel.rank.cost * CYCLES_PER_SECOND / 1e12;
+                // FlashAttention-3 overlaps the softmax at every tile.
+                let cycles = kernel.rank.cost / if kernel.name.ends_with("_serial") { SERIAL_COST } else { 1.0 };
+                let rate = (4 * length * TOKENS * HIDDEN_SIZE) as f64 / cycles * CYCLES_PER_SECOND / 1e12;
                 anyhow::Ok((kernel.name, rate))
             };
             // FlashAttention-3 leaves no warpgroup idle in a sequence's last tile.
             let (_, same_tile) = modelled(length.next_multiple_of(rows), &format!("sm90_attention_{rows}x{keys}"))?;
             let (name, default) = modelled(length, "")?;
             println!("| {head_dim} | {length} | {published} | {same_tile:.0} | {default:.0} ({name}) |");
-            let is_close = (same_tile / published - 1.0).abs() <= MOST_ERROR;
-            if !is_close || !(-MOST_ERROR..=MOST_GAIN_OF_DEFAULT).contains(&(default / published - 1.0)) {
+            // The default kernel can gain no more than the scores that FlashAttention-3 computes as padding.
+            let padding =
+                (length.next_multiple_of(rows) * length.next_multiple_of(keys)) as f64 / (length * length) as f64;
+            let is_close = |rate: f64, gain: f64| (1.0 - MOST_ERROR..=gain + MOST_ERROR).contains(&(rate / published));
+            if !is_close(same_tile, 1.0) || !is_close(default, padding) {
                 let rates = format!("{same_tile:.0} and {default:.0} TFLOPS");
                 faults.push(format!("the cost model gives {rates} at D={head_dim} and {length}, and not {published}"));
             }

@@ -158,7 +158,6 @@ fn mixed(random: &mut Rng, model: Model) -> Shape {
 pub(super) const EQUAL_SEQUENCES: &str = "forward: a batch of equal sequences";
 pub(super) const CHUNKS: &str = "forward: a chunk of a long prompt";
 pub(super) const BLOCK_MASKS: &str = "forward: block masks";
-pub(super) const BACKWARD_SHORT_SEQUENCE: &str = "backward: one short sequence";
 pub(super) const BACKWARD_BLOCK_MASKS: &str = "backward: block masks";
 
 pub(super) fn sweeps() -> Vec<(&'static str, Vec<Shape>)> {
@@ -206,7 +205,7 @@ pub(super) fn backward_sweeps() -> Vec<(&'static str, Vec<Shape>)> {
     vec![
         ("backward: a batch of equal sequences", for_each_model(3, 7, training_batch)),
         ("backward: packed documents", for_each_model(2, 8, packed_documents)),
-        (BACKWARD_SHORT_SEQUENCE, for_each_model(2, 9, one_short_sequence)),
+        ("backward: one short sequence", for_each_model(2, 9, one_short_sequence)),
         ("backward: few keys", for_each_model(1, 10, few_keys)),
         (BACKWARD_BLOCK_MASKS, for_each_model(1, 11, block_masked)),
     ]

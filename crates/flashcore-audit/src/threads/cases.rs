@@ -103,7 +103,22 @@ pub struct Shortfall {
     pub cause: &'static str,
 }
 
-const SHORTFALLS: &[(&str, f64, &str)] = &[];
+const SCAN_IS_SERIAL: &str = "a head's chunks follow one another, so only heads and columns are shared";
+const SHORTFALLS: &[(&str, f64, &str)] = &[
+    ("attention:bf16,h=32,kv=8,q=1,k=8192,selected=2048,d=128,page=16", 45.0, "one thread reads a query's indices"),
+    (
+        "attention:bf16,b=16,h=8,kv=2,q=1,k=4224,prefix=4096,d=64,page=16,shared",
+        35.0,
+        "one thread reads the page table",
+    ),
+    ("spmm:f32,m=2048,n=128,block=16,percent=10,skewed", 25.0, "a block row is not split along k"),
+    ("delta:f32,h=4,d=64,t=2048", 7.5, SCAN_IS_SERIAL),
+    ("delta:bf16,h=16,hv=32,d=128,t=1", 22.0, "a step of one head is too short to cut"),
+    ("delta:f32,backward,h=4,hv=8,d=32,t=1024", 15.0, SCAN_IS_SERIAL),
+    ("delta:f32,backward,h=16,d=32,t=512,kda", 30.0, SCAN_IS_SERIAL),
+    ("gradient of a mask of keys", 29.0, "queries that share a row of the mask stay on one thread"),
+    ("permute", 26.0, "one thread adds up each thread's count for each expert"),
+];
 
 pub struct Case {
     pub name: &'static str,

@@ -4,7 +4,7 @@ use std::cmp::Reverse;
 use std::ops::Range;
 
 use bytemuck::{Pod, Zeroable};
-use flashcore_runtime::cpu::{HostArray, Scratch};
+use flashcore_runtime::cpu::{Cpu, HostArray, Scratch};
 use flashcore_runtime::{Result, View};
 
 use super::call::{Call, GradientViews, Outputs};
@@ -102,11 +102,11 @@ impl Sequences {
     ///
     /// # Safety
     /// The call is in host memory, and the outputs are its own.
-    pub unsafe fn for_run(call: &Call, outputs: &Outputs) -> Result<Self> {
+    pub unsafe fn for_run(cpu: &Cpu, call: &Call, outputs: &Outputs) -> Result<Self> {
         // SAFETY: the caller's promise.
         unsafe {
             let sequences = Self::new(call, outputs.state.map_or(0, |state| state.shape()[0]))?;
-            sequences.clear_padding(call, &[outputs.out])?;
+            sequences.clear_padding(cpu, call, &[outputs.out])?;
             Ok(sequences)
         }
     }
@@ -115,12 +115,12 @@ impl Sequences {
     ///
     /// # Safety
     /// As for [`Self::for_run`].
-    pub unsafe fn for_backward_run(call: &Call, gradients: &GradientViews) -> Result<Self> {
+    pub unsafe fn for_backward_run(cpu: &Cpu, call: &Call, gradients: &GradientViews) -> Result<Self> {
         let GradientViews { d_q, d_k, d_v, d_g, d_beta, .. } = *gradients;
         // SAFETY: the caller's promise.
         unsafe {
             let sequences = Self::new(call, 0)?;
-            sequences.clear_padding(call, &[d_q, d_k, d_v, d_g, d_beta])?;
+            sequences.clear_padding(cpu, call, &[d_q, d_k, d_v, d_g, d_beta])?;
             Ok(sequences)
         }
     }
@@ -131,7 +131,7 @@ impl Sequences {
 
     /// # Safety
     /// The outputs are the call's, and no other thread is using them.
-    unsafe fn clear_padding(&self, call: &Call, outputs: &[View]) -> Result<()> {
+    unsafe fn clear_padding(&self, cpu: &Cpu, call: &Call, outputs: &[View]) -> Result<()> {
         let tokens = call.problem.tokens;
         let rows = call.q.shape()[0] * tokens;
         if self.list().iter().map(|sequence| sequence.tokens().len()).sum::<usize>() == rows {
@@ -143,15 +143,18 @@ impl Sequences {
         for sequence in self.list() {
             is_used[sequence.batch * tokens..][sequence.tokens()].fill(1);
         }
-        for row in (0..rows).filter(|&row| is_used[row] == 0) {
-            for view in outputs {
-                let zeros = &[0.0; MAX_HEAD_DIM][..view.shape()[3]];
-                for head in 0..view.shape()[1] {
-                    // SAFETY: the caller's promise, and each output has this row.
-                    unsafe { write_row(view, [row / tokens, head, row % tokens], 0, zeros) };
+        let row_values = outputs.iter().map(|view| view.shape()[1] * view.shape()[3]).sum();
+        cpu.for_each_run(rows, row_values, |run| {
+            for row in run.filter(|&row| is_used[row] == 0) {
+                for view in outputs {
+                    let zeros = &[0.0; MAX_HEAD_DIM][..view.shape()[3]];
+                    for head in 0..view.shape()[1] {
+                        // SAFETY: the caller's promise. Each output has this row, and no other task does.
+                        unsafe { write_row(view, [row / tokens, head, row % tokens], 0, zeros) };
+                    }
                 }
             }
-        }
+        });
         Ok(())
     }
 }

@@ -8,7 +8,7 @@ pub mod reference;
 use flashcore_runtime::compile::Folder;
 use flashcore_runtime::{Candidate, DType, Device, Error, Hardware, Operation, Result, Scope, Tensor, Tunable, sample};
 
-pub use self::gpu::trace_default_schedule;
+pub use self::gpu::{SERIAL_COST, trace_default_schedule};
 use self::reference::Accuracy;
 use crate::problem::{Call, Culprit, Problem, Results};
 

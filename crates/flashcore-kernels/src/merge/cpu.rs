@@ -1,18 +1,22 @@
 //! Merges a caller's results in host memory, in both passes. The CPU's own splits never come here.
 
+use std::f32::consts::LOG2_E;
 use std::ops::Range;
 
-use flashcore_runtime::cpu::{Cpu, HostArray, HostRow, Isa};
+use flashcore_runtime::cpu::{Cpu, Exponential, HostArray, HostRow, Isa, Simd, WithSimd, dot_rows, sum_rows};
 use flashcore_runtime::{Candidate, Kernel, PORTABLE, Rank, Result, Run};
 
 use super::call::{Merge, MergeCall};
 use crate::cpu::{PartialOutput, SoftmaxStats};
 use crate::problem::{Results, extents, offset};
 
-/// A part that is this far below the largest, in natural logits, has no weight. That keeps every product normal.
-const NEGLIGIBLE: f32 = 70.0;
-/// A row's exponential takes about as long as this many of its values.
-const VALUES_PER_WEIGHT: usize = 64;
+/// A part whose weight is this many powers of two below the largest has none. That keeps every product normal.
+const NEGLIGIBLE: u32 = 100;
+/// A row's share takes about as long as this many of its values.
+const VALUES_PER_WEIGHT: usize = 32;
+/// The rows whose shares are found together, and the most values that a task needs for that.
+const GROUP_ROWS: usize = 64;
+const VALUES_PER_GROUP: usize = 32 << 10;
 
 pub(super) fn candidate<'a>() -> Candidate<'a, Merge> {
     Candidate::on_cpu(PORTABLE.into(), Rank::PORTABLE, |cpu| Ok(MergeRows(cpu.isas()[0])))
@@ -23,7 +27,7 @@ struct MergeRows(Isa);
 impl Kernel<Merge> for MergeRows {
     unsafe fn run(&self, run: &Run, call: &MergeCall, merged: &Results) -> Result<()> {
         // SAFETY: this kernel's device is the host, and the call was checked.
-        unsafe { merge(run.cpu(), self.0, &[call.first, call.second], merged) };
+        unsafe { merge(run.cpu(), self.0, &[call.first, call.second], merged, None) };
         Ok(())
     }
 }
@@ -60,102 +64,155 @@ impl Rows {
     }
 }
 
-/// The places of some rows, with no division for each.
-fn places(run: Range<usize>, heads: usize, rows: usize) -> impl Iterator<Item = [usize; 3]> {
-    let first = (!run.is_empty()).then(|| [run.start / rows / heads, run.start / rows % heads, run.start % rows]);
-    let next = move |&[batch, head, row]: &[usize; 3]| match (head + 1 < heads, row + 1 < rows) {
-        (_, true) => Some([batch, head, row + 1]),
-        (true, false) => Some([batch, head + 1, 0]),
-        (false, false) => Some([batch + 1, 0, 0]),
-    };
-    std::iter::successors(first, next).take(run.len())
+/// Some neighbouring rows, and each part's share of each. A part that saw no key has none, and may hold anything.
+struct Group {
+    places: Vec<[usize; 3]>,
+    shares: Vec<[f32; GROUP_ROWS]>,
+    /// Each row's largest log-sum-exp, and the sum of its parts' weights against that.
+    largest: [f32; GROUP_ROWS],
+    sums: [f32; GROUP_ROWS],
 }
 
-/// Lists the parts of a row that saw a key, each after its share of the row, and returns the row's log-sum-exp.
-///
-/// # Safety
-/// The parts are host memory that has this row.
-#[inline(always)]
-unsafe fn find_shares<T>(
-    parts: &[Rows],
-    place: [usize; 3],
-    shares: &mut Vec<(f32, T)>,
-    name: impl Fn(usize) -> T,
-) -> f32 {
-    shares.clear();
-    let mut largest = f32::NEG_INFINITY;
-    for (index, part) in parts.iter().enumerate() {
-        // SAFETY: the caller's promise.
-        let lse = unsafe { part.lse(place).get() };
-        // FlashAttention marks a row that saw no key by +∞.
-        if !lse.is_infinite() {
-            largest = largest.max(lse);
-            shares.push((lse, name(index)));
+impl Group {
+    fn new(parts: usize) -> Self {
+        let zeros = [0.0; GROUP_ROWS];
+        Self { places: Vec::with_capacity(GROUP_ROWS), shares: vec![zeros; parts], largest: zeros, sums: zeros }
+    }
+
+    /// Takes up to [`GROUP_ROWS`] rows, which count through all batches and heads.
+    ///
+    /// # Safety
+    /// The parts are host memory of this shape, which has these rows.
+    #[inline(always)]
+    unsafe fn load<S: Simd>(&mut self, simd: S, parts: &[Rows], [_, heads, rows, _]: [usize; 4], run: Range<usize>) {
+        let [mut batch, mut head, mut row] = [run.start / rows / heads, run.start / rows % heads, run.start % rows];
+        self.places.clear();
+        for _ in run {
+            self.places.push([batch, head, row]);
+            [batch, head, row] = match (head + 1 < heads, row + 1 < rows) {
+                (_, true) => [batch, head, row + 1],
+                (true, false) => [batch, head + 1, 0],
+                (false, false) => [batch + 1, 0, 0],
+            };
         }
-    }
-    let mut sum = 0.0;
-    for (share, _) in shares.iter_mut() {
-        let distance = largest - *share;
-        *share = if distance > NEGLIGIBLE { 0.0 } else { (-distance).exp() };
-        sum += *share;
-    }
-    for (share, _) in shares.iter_mut() {
-        *share /= sum;
-    }
-    largest + sum.ln()
-}
-
-/// # Safety
-/// All are host memory of one shape, and `merged` is writable.
-pub(super) unsafe fn merge(cpu: &Cpu, isa: Isa, parts: &[Results], merged: &Results) {
-    let [batches, heads, rows, columns] = extents(&merged.out);
-    let parts = Vec::from_iter(parts.iter().map(Rows::of));
-    let merged = Rows::of(merged);
-    cpu.for_each_run(batches * heads * rows, parts.len() * (columns + VALUES_PER_WEIGHT), |run| {
-        let mut terms = Vec::with_capacity(parts.len());
-        for place in places(run, heads, rows) {
-            // SAFETY: the caller's promise, and no other task has this row.
-            unsafe {
-                let lse = find_shares(&parts, place, &mut terms, |part| parts[part].out(place));
-                isa.sum_rows(&terms, merged.out(place), columns);
-                merged.lse(place).set(lse);
+        self.largest.fill(f32::MIN);
+        for (part, lses) in parts.iter().zip(&mut self.shares) {
+            for (lse, &place) in lses.iter_mut().zip(&self.places) {
+                // SAFETY: the caller's promise.
+                *lse = unsafe { part.lse(place).get() };
+            }
+            for (lse, largest) in lses.iter_mut().zip(&mut self.largest) {
+                // FlashAttention marks a row that saw no key by +∞.
+                *lse = if *lse == f32::INFINITY { f32::NEG_INFINITY } else { *lse };
+                *largest = largest.max(*lse);
             }
         }
-    });
+        self.sums.fill(0.0);
+        let exponential = Exponential::<NEGLIGIBLE>::new(LOG2_E);
+        for shares in &mut self.shares {
+            let bases = S::as_simd_f32s(&self.largest).0.iter().zip(S::as_mut_simd_f32s(&mut self.sums).0);
+            for (share, (&largest, sum)) in S::as_mut_simd_f32s(shares).0.iter_mut().zip(bases) {
+                [*share] = exponential.of_each(simd, [simd.sub_f32s(*share, largest)]);
+                *sum = simd.add_f32s(*sum, *share);
+            }
+        }
+        for shares in &mut self.shares {
+            for (share, &sum) in shares.iter_mut().zip(&self.sums) {
+                *share = if sum == 0.0 { 0.0 } else { *share / sum };
+            }
+        }
+    }
 }
 
-/// With `share = e^(part's lse - lse)`, a part's `d_out` is `share · d_out`, and its `d_lse` is
-/// `share · (d_lse + d_out · (part's out - out))`.
+/// Some rows of a merge or of its backward pass.
 ///
-/// # Safety
-/// All are host memory of one shape, and `gradients` are writable and as many as the parts.
-pub(super) unsafe fn merge_backward(cpu: &Cpu, isa: Isa, parts: &[Results], upstream: &Results, gradients: &[Results]) {
-    let [batches, heads, rows, columns] = extents(&upstream.out);
-    let [parts, gradients] = [parts, gradients].map(|all| Vec::from_iter(all.iter().map(Rows::of)));
-    let upstream = Rows::of(upstream);
-    cpu.for_each_run(batches * heads * rows, 2 * parts.len() * (columns + VALUES_PER_WEIGHT), |run| {
-        // Each has its part, and the dot product of that with `d_out`.
-        let mut shares: Vec<(f32, (usize, f32))> = Vec::with_capacity(parts.len());
-        for place in places(run, heads, rows) {
-            let d_out = upstream.out(place);
-            // SAFETY: the caller's promise, and no other task has this row.
+/// All are host memory of this shape, which has the rows. No other thread has those rows of what is written.
+struct Task<'a> {
+    parts: &'a [Rows],
+    /// The result, or in the backward pass its gradient.
+    merged: &'a Rows,
+    /// Those of the parts, in the backward pass.
+    gradients: Option<&'a [Rows]>,
+    shape: [usize; 4],
+    run: Range<usize>,
+}
+
+impl WithSimd for Task<'_> {
+    type Output = ();
+
+    #[inline(always)]
+    fn with_simd<S: Simd>(self, simd: S) {
+        let mut group = Group::new(self.parts.len());
+        let mut dots = vec![0.0; self.gradients.map_or(0, <[Rows]>::len)];
+        for first in self.run.clone().step_by(GROUP_ROWS) {
+            // SAFETY: the type's invariant.
             unsafe {
-                let dot = |part: usize| (part, isa.dot_rows(d_out, parts[part].out(place), columns));
-                find_shares(&parts, place, &mut shares, dot);
-                let merged_dot: f32 = shares.iter().map(|(share, (_, dot))| share * dot).sum();
-                let d_lse = upstream.lse(place).get();
-                let mut seeing = shares.iter().peekable();
-                for (index, gradient) in gradients.iter().enumerate() {
-                    if let Some(&(share, (_, dot))) = seeing.next_if(|(_, (part, _))| *part == index) {
-                        isa.sum_rows(&[(share, d_out)], gradient.out(place), columns);
-                        gradient.lse(place).set(share * (d_lse + (dot - merged_dot)));
-                    } else {
-                        isa.sum_rows(&[], gradient.out(place), columns);
-                        gradient.lse(place).set(0.0);
-                    }
+                group.load(simd, self.parts, self.shape, first..self.run.end.min(first + GROUP_ROWS));
+                match self.gradients {
+                    None => self.merge(simd, &group),
+                    Some(gradients) => self.differentiate(simd, &group, gradients, &mut dots),
                 }
             }
         }
+    }
+}
+
+impl Task<'_> {
+    #[inline(always)]
+    unsafe fn merge<S: Simd>(&self, simd: S, group: &Group) {
+        // SAFETY: the type's invariant.
+        unsafe {
+            for (row, &place) in group.places.iter().enumerate() {
+                let terms = group.shares.iter().zip(self.parts).map(|(shares, part)| (shares[row], part.out(place)));
+                sum_rows(simd, terms.filter(|&(share, _)| share != 0.0), self.merged.out(place), self.shape[3]);
+            }
+            for (row, &place) in group.places.iter().enumerate() {
+                self.merged.lse(place).set(group.largest[row] + group.sums[row].ln());
+            }
+        }
+    }
+
+    /// With `share = e^(part's lse - lse)`, a part's `d_out` is `share · d_out`, and its `d_lse` is
+    /// `share · (d_lse + d_out · (part's out - out))`.
+    #[inline(always)]
+    unsafe fn differentiate<S: Simd>(&self, simd: S, group: &Group, gradients: &[Rows], dots: &mut [f32]) {
+        let columns = self.shape[3];
+        for (row, &place) in group.places.iter().enumerate() {
+            let d_out = self.merged.out(place);
+            let mut merged_dot = 0.0;
+            // SAFETY: the type's invariant.
+            unsafe {
+                for ((part, shares), dot) in self.parts.iter().zip(&group.shares).zip(&mut *dots) {
+                    *dot = if shares[row] == 0.0 { 0.0 } else { dot_rows(simd, d_out, part.out(place), columns) };
+                    merged_dot += shares[row] * *dot;
+                }
+                let d_lse = self.merged.lse(place).get();
+                for ((gradient, shares), dot) in gradients.iter().zip(&group.shares).zip(&*dots) {
+                    let share = shares[row];
+                    sum_rows(simd, (share != 0.0).then_some((share, d_out)).into_iter(), gradient.out(place), columns);
+                    gradient.lse(place).set(if share == 0.0 { 0.0 } else { share * (d_lse + (dot - merged_dot)) });
+                }
+            }
+        }
+    }
+}
+
+/// Fills `merged`. If there are `gradients`, it rather fills those, and `merged` is the gradient of the result.
+///
+/// # Safety
+/// All are host memory of one shape, and what is filled is writable. There is a gradient for each part, or none.
+pub(super) unsafe fn merge(cpu: &Cpu, isa: Isa, parts: &[Results], merged: &Results, gradients: Option<&[Results]>) {
+    let shape @ [batches, heads, rows, columns] = extents(&merged.out);
+    let rows_of = |all: &[Results]| Vec::from_iter(all.iter().map(Rows::of));
+    let (parts, merged, gradients) = (&rows_of(parts), &Rows::of(merged), gradients.map(rows_of));
+    let passes = if gradients.is_some() { 2 } else { 1 };
+    let values_each = passes * parts.len() * (columns + VALUES_PER_WEIGHT);
+    // A task has whole groups, unless a few rows are already worth one.
+    let unit = GROUP_ROWS.min(VALUES_PER_GROUP.div_ceil(values_each.max(1)));
+    let all_rows = batches * heads * rows;
+    cpu.for_each_run(all_rows.div_ceil(unit), unit * values_each, |units| {
+        let run = units.start * unit..all_rows.min(units.end * unit);
+        isa.run(Task { parts, merged, gradients: gradients.as_deref(), shape, run });
     });
 }
 

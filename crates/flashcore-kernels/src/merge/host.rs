@@ -57,7 +57,7 @@ impl<'a> Parts<View<'a>> {
         let parts = self.checked(out.shape(), device)?;
         let merged = expect_like(out.shape(), MERGED, (out, lse.into_view()), device)?;
         // SAFETY: all were checked to be on the CPU and of one shape, and the result is borrowed for writing.
-        unsafe { cpu::merge(cpu, cpu.isas()[0], &parts, &merged) };
+        unsafe { cpu::merge(cpu, cpu.isas()[0], &parts, &merged, None) };
         Ok(())
     }
 
@@ -72,7 +72,7 @@ impl<'a> Parts<View<'a>> {
         }
         let upstream = expect_like(shape, ["d_out", "d_lse"], upstream, device)?;
         // SAFETY: all were checked to be on the CPU and of one shape, and the gradients are borrowed for writing.
-        unsafe { cpu::merge_backward(cpu, cpu.isas()[0], &parts, &upstream, &gradients) };
+        unsafe { cpu::merge(cpu, cpu.isas()[0], &parts, &upstream, Some(&gradients)) };
         Ok(())
     }
 }

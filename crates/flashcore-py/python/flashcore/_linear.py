@@ -9,7 +9,9 @@ import torch
 from torch import Tensor, nn
 
 from ._operators import activation_name
-from ._parts import BsrParts, blocks_of, sparse_parts
+from ._parts import BsrParts, blocks_of
+from ._patterns import is_coo
+from ._sparse_tensors import sparse_parts
 from ._products import multiply
 from ._pruning import by_magnitude, expect_pruning, parts_at
 from ._quantized import E4M3, quantize_blocks, without_casting
@@ -63,10 +65,10 @@ class BlockSparseLinear(nn.Module):
         self, weight: Any, bias: Tensor | None = None, *, activation: str | None = None, scales: Tensor | None = None
     ) -> None:
         nn.Module.__init__(self)
-        if getattr(weight, "format", None) == "csc":
+        if getattr(weight, "format", None) in ("csc", "coo"):
             weight = weight.tocsr()
         parts = weight if isinstance(weight, BsrParts) else sparse_parts("weight", weight)
-        if parts is None or parts.values.dim() != 3 or (parts.transposed and parts is not weight):
+        if parts is None or is_coo(parts.indices) or parts.values.dim() != 3 or (parts.transposed and parts is not weight):
             raise TypeError("weight: expected a BSR or CSR matrix; for a dense one see BlockSparseLinear.from_dense")
         if not parts.values.is_floating_point():
             raise TypeError(f"weight: expected floating-point values, got {parts.values.dtype}")

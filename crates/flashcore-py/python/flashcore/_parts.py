@@ -68,11 +68,3 @@ def from_numpy(name: str, array: Any) -> Tensor:
         return torch.from_numpy(array if is_shareable(array) else array.copy())
     except (TypeError, ValueError) as error:
         raise TypeError(f"{name}: expected an array of float16 or float32, got {array.dtype}") from error
-
-
-def sparse_parts(name: str, matrix: Any) -> BsrParts | None:
-    """For the layer, which takes only compressed matrices."""
-    from ._sparse_tensors import sparse_parts
-
-    parts = sparse_parts(name, matrix.tocsr() if getattr(matrix, "format", None) == "coo" else matrix)
-    return None if parts is None or is_coo(parts.indices) else parts

@@ -181,11 +181,17 @@ fn prefetch_line(_address: *const u8) {
 
 #[inline(always)]
 unsafe fn gather<T>(first: *const T, stride: usize, into: &mut [f32], widen: impl Fn(T) -> f32) {
-    // SAFETY: as for `HostArray::read`. The separate loop for stride 1 is one that the compiler vectorises.
+    // SAFETY: as for `HostArray::read`. The compiler vectorises the loop for stride 1. It may leave a `for_each` out of
+    // line, and so without the caller's instruction set.
     unsafe {
-        match stride {
-            1 => into.iter_mut().enumerate().for_each(|(at, to)| *to = widen(first.add(at).read_unaligned())),
-            _ => into.iter_mut().enumerate().for_each(|(at, to)| *to = widen(first.add(at * stride).read_unaligned())),
+        if stride == 1 {
+            for (at, to) in into.iter_mut().enumerate() {
+                *to = widen(first.add(at).read_unaligned());
+            }
+        } else {
+            for (at, to) in into.iter_mut().enumerate() {
+                *to = widen(first.add(at * stride).read_unaligned());
+            }
         }
     }
 }
@@ -194,9 +200,14 @@ unsafe fn gather<T>(first: *const T, stride: usize, into: &mut [f32], widen: imp
 unsafe fn scatter<T>(first: *mut T, stride: usize, from: &[f32], narrow: impl Fn(f32) -> T) {
     // SAFETY: as for `HostArray::write`.
     unsafe {
-        match stride {
-            1 => from.iter().enumerate().for_each(|(at, &value)| first.add(at).write_unaligned(narrow(value))),
-            _ => from.iter().enumerate().for_each(|(at, &value)| first.add(at * stride).write_unaligned(narrow(value))),
+        if stride == 1 {
+            for (at, &value) in from.iter().enumerate() {
+                first.add(at).write_unaligned(narrow(value));
+            }
+        } else {
+            for (at, &value) in from.iter().enumerate() {
+                first.add(at * stride).write_unaligned(narrow(value));
+            }
         }
     }
 }

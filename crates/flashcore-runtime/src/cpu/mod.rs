@@ -32,7 +32,7 @@ pub use microkernel::{Bf16Dot, Bf16Fma, F32Fma, MicroPanels, Microkernel, PANEL_
 pub use packing::{Packing, pair_exact, pair_neighbours, pair_up};
 pub use peak::fma_rate;
 pub use pulp::{Scalar, Simd, WithSimd};
-pub use rows::HostRow;
+pub use rows::{HostRow, Terms, dot_rows, sum_rows};
 pub use scratch::{Arena, Scratch};
 pub use stored::{Stored, load_first};
 pub use transpose::{Square, columns_of_square, transpose};

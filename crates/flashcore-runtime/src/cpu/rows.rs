@@ -1,8 +1,8 @@
 //! Weighted sums and dot products of rows, in f32, straight from and to the types that they are stored in.
 
-use pulp::{Simd, WithSimd};
+use pulp::Simd;
 
-use super::{HostArray, Isa, MAX_LANES, Stored, load_first, mul_add};
+use super::{HostArray, MAX_LANES, Stored, load_first, mul_add};
 use crate::{DType, Float, View, with_stored};
 
 /// The vectors of a sum that stay in registers while its terms go by.
@@ -71,57 +71,60 @@ impl HostRow {
     }
 }
 
-impl Isa {
-    /// Fills `columns` elements of `out` with the sum of each row times its weight, or with zeros if there is none.
-    ///
-    /// # Safety
-    /// Each row has that many live elements. Those of `out` are writable, and no other thread is using them.
-    pub unsafe fn sum_rows(self, terms: &[(f32, HostRow)], out: HostRow, columns: usize) {
-        let float = terms.first().map_or(out.float, |(_, row)| row.float);
-        if out.stride == 1 && terms.iter().all(|(_, row)| row.is_contiguous(float)) {
-            return self.run(Sum { terms, float, out, columns });
+/// Fills `columns` elements of `out` with the sum of each row times its weight, or with zeros if there is none.
+///
+/// # Safety
+/// Each row has that many live elements. Those of `out` are writable, and no other thread is using them. `S` comes from
+/// [`Isa::run`](super::Isa::run).
+#[inline(always)]
+pub unsafe fn sum_rows<S: Simd>(simd: S, terms: impl Terms, out: HostRow, columns: usize) {
+    let mut float = None;
+    let mut is_contiguous = out.stride == 1;
+    for (_, row) in terms.clone() {
+        is_contiguous &= row.is_contiguous(*float.get_or_insert(row.float));
+    }
+    // SAFETY: the caller's promise.
+    unsafe {
+        if is_contiguous {
+            let sum = Sum { terms, out, columns };
+            return with_stored!(float.unwrap_or(out.float), T => with_stored!(out.float, U => sum.all::<S, T, U>(simd)));
         }
         for column in 0..columns {
-            // SAFETY: the caller's promise.
-            unsafe {
-                let sum = terms.iter().fold(0.0, |sum, (weight, row)| sum + weight * row.column(column).get());
-                out.column(column).set(sum);
-            }
+            let sum = terms.clone().fold(0.0, |sum, (weight, row)| sum + weight * row.column(column).get());
+            out.column(column).set(sum);
         }
-    }
-
-    /// The dot product of the first `columns` elements of two rows.
-    ///
-    /// # Safety
-    /// Those are live, and no thread is writing them.
-    pub unsafe fn dot_rows(self, a: HostRow, b: HostRow, columns: usize) -> f32 {
-        if a.stride == 1 && b.stride == 1 {
-            return self.run(Dot { a, b, columns });
-        }
-        // SAFETY: the caller's promise.
-        (0..columns).map(|column| unsafe { a.column(column).get() * b.column(column).get() }).sum()
     }
 }
 
-/// Only [`Isa::sum_rows`] makes one, of contiguous rows and of terms that are all `float`.
-struct Sum<'a> {
-    terms: &'a [(f32, HostRow)],
-    float: Float,
+/// The dot product of the first `columns` elements of two rows.
+///
+/// # Safety
+/// Those are live, and no thread is writing them. `S` comes from [`Isa::run`](super::Isa::run).
+#[inline(always)]
+pub unsafe fn dot_rows<S: Simd>(simd: S, a: HostRow, b: HostRow, columns: usize) -> f32 {
+    // SAFETY: the caller's promise.
+    unsafe {
+        if a.stride == 1 && b.stride == 1 {
+            let dot = Dot { a, b, columns };
+            return with_stored!(a.float, T => with_stored!(b.float, U => dot.all::<S, T, U>(simd)));
+        }
+        (0..columns).map(|column| a.column(column).get() * b.column(column).get()).sum()
+    }
+}
+
+/// Rows, each after its weight. They are gone through once for every few vectors.
+pub trait Terms: Iterator<Item = (f32, HostRow)> + Clone {}
+
+impl<I: Iterator<Item = (f32, HostRow)> + Clone> Terms for I {}
+
+/// Only [`sum_rows`] makes one, of contiguous rows and of terms of one type.
+struct Sum<I> {
+    terms: I,
     out: HostRow,
     columns: usize,
 }
 
-impl WithSimd for Sum<'_> {
-    type Output = ();
-
-    #[inline(always)]
-    fn with_simd<S: Simd>(self, simd: S) {
-        // SAFETY: the promise of the caller of `sum_rows`.
-        unsafe { with_stored!(self.float, T => with_stored!(self.out.float, U => self.all::<S, T, U>(simd))) }
-    }
-}
-
-impl Sum<'_> {
+impl<I: Terms> Sum<I> {
     #[inline(always)]
     unsafe fn all<S: Simd, T: Stored, U: Stored>(&self, simd: S) {
         let lanes = S::F32_LANES;
@@ -144,7 +147,7 @@ impl Sum<'_> {
                 return self.vectors::<S, T, U, 1>(simd, self.columns - lanes);
             }
             let mut sum = simd.splat_f32s(0.0);
-            for &(weight, row) in self.terms {
+            for (weight, row) in self.terms.clone() {
                 sum = mul_add(simd, simd.splat_f32s(weight), load_first::<S, T>(row.array.at(0), self.columns), sum);
             }
             let mut room = [0.0_f32; MAX_LANES];
@@ -158,7 +161,7 @@ impl Sum<'_> {
         let mut sums = [simd.splat_f32s(0.0); N];
         // SAFETY: as for `sum_rows`, and the rows have `N` vectors from `first` on.
         unsafe {
-            for &(weight, row) in self.terms {
+            for (weight, row) in self.terms.clone() {
                 for (at, sum) in sums.iter_mut().enumerate() {
                     let values = T::load::<S>(row.array.at(first + at * S::F32_LANES));
                     *sum = mul_add(simd, simd.splat_f32s(weight), values, *sum);
@@ -171,21 +174,11 @@ impl Sum<'_> {
     }
 }
 
-/// Only [`Isa::dot_rows`] makes one, of contiguous rows.
+/// Only [`dot_rows`] makes one, of contiguous rows.
 struct Dot {
     a: HostRow,
     b: HostRow,
     columns: usize,
-}
-
-impl WithSimd for Dot {
-    type Output = f32;
-
-    #[inline(always)]
-    fn with_simd<S: Simd>(self, simd: S) -> f32 {
-        // SAFETY: the promise of the caller of `dot_rows`.
-        unsafe { with_stored!(self.a.float, T => with_stored!(self.b.float, U => self.all::<S, T, U>(simd))) }
-    }
 }
 
 impl Dot {
@@ -218,7 +211,25 @@ impl Dot {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::cpu::{from_bytes, to_bytes};
+    use crate::cpu::{Isa, WithSimd, from_bytes, to_bytes};
+
+    struct SumAndDot {
+        terms: [(f32, HostRow); 2],
+        sum: HostRow,
+        columns: usize,
+    }
+
+    impl WithSimd for SumAndDot {
+        type Output = f32;
+
+        fn with_simd<S: Simd>(self, simd: S) -> f32 {
+            // SAFETY: each row has this many elements.
+            unsafe {
+                sum_rows(simd, self.terms.into_iter(), self.sum, self.columns);
+                dot_rows(simd, self.terms[0].1, self.sum, self.columns)
+            }
+        }
+    }
 
     const FLOATS: [Float; 3] = [Float::F16, Float::BF16, Float::F32];
 
@@ -240,11 +251,7 @@ mod tests {
                 let mut out = to_bytes(second.dtype(), &vec![-1.0; columns + 1]).unwrap();
                 let terms = [(2.0, row(&mut x_bytes, first, stride)), (-3.0, row(&mut y_bytes, first, stride))];
                 let sum = row(&mut out, second, 1);
-                // SAFETY: each row has this many elements.
-                let dot = unsafe {
-                    isa.sum_rows(&terms, sum, columns);
-                    isa.dot_rows(terms[0].1, sum, columns)
-                };
+                let dot = isa.run(SumAndDot { terms, sum, columns });
                 let mut wanted = Vec::from_iter(x.iter().zip(&y).step_by(stride).map(|(x, y)| 2.0 * x - 3.0 * y));
                 assert_eq!(dot, x.iter().step_by(stride).zip(&wanted).map(|(x, sum)| x * sum).sum::<f32>());
                 wanted.push(-1.0);

@@ -14,7 +14,8 @@ use crate::definition::{indices, offset};
 use crate::product::Product;
 use crate::schedule::Schedule;
 
-/// Each part packs its tokens again, which this many rows of weights make up for. A few tokens need fewer.
+/// Each part packs its tokens again, which this many rows of weights make up for. A few tokens need fewer, and a part
+/// that would be over half of a thread's share gets fewer.
 const LEAST_PART_ROWS: usize = 128;
 /// For the same reason, threads get fewer tasks than in other products.
 const MOST_TASKS_PER_THREAD: usize = 4;
@@ -133,7 +134,8 @@ fn list_parts(product: &Product, ends: &[i32], cpu: &Cpu, mut visit: impl FnMut(
         let token_parts = if product.has_row_groups() { tokens.len().div_ceil(MOST_PART_TOKENS) } else { 1 };
         let part_tokens = tokens.len().div_ceil(token_parts).next_multiple_of(48);
         let row_parts = (tasks * weight(&tokens)).div_ceil(total * token_parts);
-        let least_rows = if tokens.len() <= FREE_TOKENS { ROW_UNIT } else { LEAST_PART_ROWS };
+        let would_hold_up = 2 * cpu.threads() * weight(&tokens) * LEAST_PART_ROWS > total * token_parts * rows;
+        let least_rows = if tokens.len() <= FREE_TOKENS || would_hold_up { ROW_UNIT } else { LEAST_PART_ROWS };
         let part_rows = rows.div_ceil(row_parts).max(least_rows).next_multiple_of(ROW_UNIT);
         for part in 0..token_parts {
             let tokens = [part, part + 1].map(|part| tokens.end.min(tokens.start + part * part_tokens));

@@ -1,10 +1,12 @@
 //! The weighted sum of each token's results from its experts.
 
+use std::ops::Range;
+
 use flashcore_runtime::check::{
     expect_as_planned, expect_cpu, expect_device, expect_dtype, expect_rank, expect_shape, invalid, padded,
 };
 use flashcore_runtime::compile::Folder;
-use flashcore_runtime::cpu::{HostRow, Isa};
+use flashcore_runtime::cpu::{HostRow, Isa, Simd, WithSimd, dot_rows, sum_rows};
 use flashcore_runtime::cuda::{Divisor, Function, Operand, rows_are_aligned};
 use flashcore_runtime::{
     Candidate, DType, Device, Float, Hardware, Kernel, Mistake, Operation, PORTABLE, Rank, Result, Run, Scope, View,
@@ -105,27 +107,11 @@ impl<'a> UnpermuteCall<'a> {
         let [d_results, d_weights] = gradients.map(ViewMut::into_view);
         let Self { results: d_results, weights: d_weights, .. } =
             Self::checked(device, d_results, places, d_weights, d_out)?;
-        let Self { results, weights, out: d_out, .. } = &call;
         let [tokens, top_k, columns] = call.sizes();
-        expect_shape("d_weights", &d_weights, weights.shape())?;
+        expect_shape("d_weights", &d_weights, call.weights.shape())?;
         let isa = cpu.isas()[0];
-        cpu.for_each_run(tokens * top_k, 2 * columns, |pairs| {
-            for (token, choice) in pairs.map(|pair| (pair / top_k, pair % top_k)) {
-                let d_weight = row_at(&d_weights, token, choice);
-                let upstream = row_at(d_out, token, 0);
-                // SAFETY: all were checked to be host memory of these sizes. The gradients are borrowed for writing,
-                // and no other task has this pair.
-                unsafe {
-                    let Some(place) = call.place(token, choice) else {
-                        d_weight.set(f32::NAN);
-                        continue;
-                    };
-                    d_weight.set(isa.dot_rows(upstream, row_at(results, place, 0), columns));
-                    let weight = row_at(weights, token, choice).get();
-                    isa.sum_rows(&[(weight, upstream)], row_at(&d_results, place, 0), columns);
-                }
-            }
-        });
+        let gradients = &[d_results, d_weights];
+        cpu.for_each_run(tokens * top_k, 2 * columns, |pairs| isa.run(Differentiate { call: &call, gradients, pairs }));
         Ok(())
     }
 }
@@ -176,27 +162,79 @@ struct SumRows(Isa);
 impl Kernel<Unpermute> for SumRows {
     unsafe fn run(&self, run: &Run, call: &UnpermuteCall, (): &()) -> Result<()> {
         let [tokens, top_k, columns] = call.sizes();
-        let UnpermuteCall { results, weights, out, .. } = call;
-        let pieces = columns.div_ceil(CPU_PIECE);
-        run.cpu().for_each_run(tokens * pieces, (top_k + 1) * columns.min(CPU_PIECE), |indices| {
-            let mut terms = Vec::with_capacity(top_k);
-            for index in indices {
-                let token = index / pieces;
-                let first = index % pieces * CPU_PIECE;
-                terms.clear();
-                // SAFETY: this kernel's device is the host, no other task has this piece, and each place is checked.
-                unsafe {
-                    for choice in 0..top_k {
-                        terms.push(match call.place(token, choice) {
-                            Some(place) => (row_at(weights, token, choice).get(), row_at(results, place, first)),
-                            None => (f32::NAN, row_at(results, 0, first)),
-                        });
-                    }
-                    self.0.sum_rows(&terms, row_at(out, token, first), CPU_PIECE.min(columns - first));
-                }
-            }
-        });
+        let pieces = tokens * columns.div_ceil(CPU_PIECE);
+        run.cpu().for_each_run(pieces, (top_k + 1) * columns.min(CPU_PIECE), |pieces| self.0.run(Sum { call, pieces }));
         Ok(())
+    }
+}
+
+/// Its call is in host memory, and no other task has these pieces of the tokens' rows.
+struct Sum<'a> {
+    call: &'a UnpermuteCall<'a>,
+    pieces: Range<usize>,
+}
+
+impl WithSimd for Sum<'_> {
+    type Output = ();
+
+    #[inline(always)]
+    fn with_simd<S: Simd>(self, simd: S) {
+        let UnpermuteCall { results, weights, out, .. } = self.call;
+        let [_, top_k, columns] = self.call.sizes();
+        let [first_result, first_weight, first_out] = [results, weights, out].map(HostRow::of);
+        let token_pieces = columns.div_ceil(CPU_PIECE);
+        // Each choice's weight, and where its piece starts.
+        let mut terms = vec![(0.0, 0); top_k];
+        for piece in self.pieces {
+            let token = piece / token_pieces;
+            let first = piece % token_pieces * CPU_PIECE;
+            // SAFETY: the type's invariant, and each place is checked.
+            unsafe {
+                for (choice, term) in terms.iter_mut().enumerate() {
+                    *term = match self.call.place(token, choice) {
+                        Some(row) => {
+                            (first_weight.skip(offset(weights, token, choice)).get(), offset(results, row, first))
+                        }
+                        None => (f32::NAN, offset(results, 0, first)),
+                    };
+                }
+                let terms = terms.iter().map(|&(weight, start)| (weight, first_result.skip(start)));
+                sum_rows(simd, terms, first_out.skip(offset(out, token, first)), CPU_PIECE.min(columns - first));
+            }
+        }
+    }
+}
+
+/// Its call, whose `out` is the sum's gradient, is in host memory. So are the gradients of its results and its weights,
+/// which are writable. No other task has these pairs of a token and a choice.
+struct Differentiate<'a> {
+    call: &'a UnpermuteCall<'a>,
+    gradients: &'a [View<'a>; 2],
+    pairs: Range<usize>,
+}
+
+impl WithSimd for Differentiate<'_> {
+    type Output = ();
+
+    #[inline(always)]
+    fn with_simd<S: Simd>(self, simd: S) {
+        let UnpermuteCall { results, weights, out: d_out, .. } = self.call;
+        let [d_results, d_weights] = self.gradients;
+        let [_, top_k, columns] = self.call.sizes();
+        for (token, choice) in self.pairs.map(|pair| (pair / top_k, pair % top_k)) {
+            let d_weight = row_at(d_weights, token, choice);
+            let upstream = row_at(d_out, token, 0);
+            // SAFETY: the type's invariant, and each place is checked.
+            unsafe {
+                let Some(place) = self.call.place(token, choice) else {
+                    d_weight.set(f32::NAN);
+                    continue;
+                };
+                d_weight.set(dot_rows(simd, upstream, row_at(results, place, 0), columns));
+                let term = (row_at(weights, token, choice).get(), upstream);
+                sum_rows(simd, std::iter::once(term), row_at(d_results, place, 0), columns);
+            }
+        }
     }
 }
 

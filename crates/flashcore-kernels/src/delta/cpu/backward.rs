@@ -185,7 +185,7 @@ impl Pass<'_> {
 impl Kernel<Backward> for Segmented {
     unsafe fn run(&self, run: &Run, call: &BackwardCall, gradients: &GradientViews) -> Result<()> {
         // SAFETY: this kernel's device is the host, and the gradients are the call's.
-        let sequences = unsafe { Sequences::for_backward_run(&call.forward, gradients) }?;
+        let sequences = unsafe { Sequences::for_backward_run(run.cpu(), &call.forward, gradients) }?;
         let sequences = sequences.list();
         let problem = &call.forward.problem;
         let Problem { key_heads, value_heads, key_dim, value_dim, .. } = *problem;

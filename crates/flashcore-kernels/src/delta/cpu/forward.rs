@@ -84,7 +84,7 @@ struct Forward {
 impl Kernel<Problem> for Forward {
     unsafe fn run(&self, run: &Run, call: &Call, outputs: &Outputs) -> Result<()> {
         // SAFETY: this kernel's device is the host, and the outputs are the call's.
-        let sequences = unsafe { Sequences::for_run(call, outputs) }?;
+        let sequences = unsafe { Sequences::for_run(run.cpu(), call, outputs) }?;
         let sequences = sequences.list();
         let Problem { value_heads: heads, value_dim, .. } = call.problem;
         let cpu = run.cpu();

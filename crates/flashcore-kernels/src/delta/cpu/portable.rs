@@ -27,7 +27,7 @@ unsafe fn write_rounded(view: &View, place: [usize; 3], values: &[f64]) {
 impl Kernel<Problem> for Portable {
     unsafe fn run(&self, run: &Run, call: &Call, outputs: &Outputs) -> Result<()> {
         // SAFETY: this kernel's device is the host, and the outputs are the call's.
-        let sequences = unsafe { Sequences::for_run(call, outputs) }?;
+        let sequences = unsafe { Sequences::for_run(run.cpu(), call, outputs) }?;
         let sequences = sequences.list();
         let heads = call.problem.value_heads;
         // SAFETY: as above. Checked sequences share no token or slot, so each task has rows of its own.
@@ -42,7 +42,7 @@ impl Kernel<Problem> for Portable {
 impl Kernel<Backward> for Portable {
     unsafe fn run(&self, run: &Run, call: &BackwardCall, gradients: &GradientViews) -> Result<()> {
         // SAFETY: this kernel's device is the host, and the gradients are the call's.
-        let sequences = unsafe { Sequences::for_backward_run(&call.forward, gradients) }?;
+        let sequences = unsafe { Sequences::for_backward_run(run.cpu(), &call.forward, gradients) }?;
         let sequences = sequences.list();
         let heads = call.problem.forward.key_heads;
         // SAFETY: as above. Checked sequences share no token, so each task has rows of its own.

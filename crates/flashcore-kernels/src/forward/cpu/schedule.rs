@@ -17,6 +17,8 @@ const LEAST_PREFILLED_SPLIT: usize = 16 * TILE_KEYS;
 const LEAST_NEEDED_SPLIT: usize = 4 * TILE_KEYS;
 /// The multiply-adds that pay for waking a thread.
 const LEAST_THREAD_WORK: usize = 1 << 16;
+/// Those that take as long as loading, normalising and storing a row.
+const ROW_WORK: usize = 1 << 10;
 
 /// Whether no sequence can have more rows than `decode` takes.
 pub(super) fn only_decodes(problem: &Problem) -> bool {
@@ -67,8 +69,8 @@ impl<'a> Schedule<'a> {
     pub fn new(inputs: &'a CpuInputs<'a>, threads: usize, lanes: usize, most_height: usize) -> Self {
         let problem = inputs.problem;
         let storage = &problem.storage;
-        let work =
-            problem.output_rows().saturating_mul(inputs.batch.most_keys * (storage.head_dim + storage.value_dim));
+        let row_work = inputs.batch.most_keys * (storage.head_dim + storage.value_dim) + ROW_WORK;
+        let work = problem.output_rows().saturating_mul(row_work);
         let threads = threads.min(work / LEAST_THREAD_WORK).max(1);
         let wanted_tasks = if threads > 1 { TASKS_PER_THREAD * threads } else { 1 };
 
@@ -122,6 +124,20 @@ impl<'a> Schedule<'a> {
         self.bands == 1 || is_packed || self.blocks / self.bands >= TASKS_PER_THREAD * self.threads
     }
 
+    /// A block's place among the heads, and its band. Long blocks go first, so that the threads end together.
+    fn order(&self, index: usize) -> [usize; 2] {
+        let last = self.bands - 1;
+        // Under a causal mask, later rows see more keys.
+        if self.has_shares() || self.inputs.problem.scoring.window[1].is_some() {
+            return [index / self.bands, last - index % self.bands];
+        }
+        // Otherwise only each head's last band is shorter.
+        match index.checked_sub(self.blocks / self.bands * last) {
+            None => [index / last, index % last],
+            Some(head) => [head, last],
+        }
+    }
+
     /// Where a block lies, unless it is empty or past the last.
     pub fn place(&self, index: usize) -> Option<Place> {
         if index >= self.blocks {
@@ -129,9 +145,8 @@ impl<'a> Schedule<'a> {
         }
         let problem = self.inputs.problem;
         let group = problem.group();
-        // Later rows see more keys, so they go first.
-        let band = self.bands - 1 - index % self.bands;
-        let head = index / self.bands * self.head_step;
+        let [head, band] = self.order(index);
+        let head = head * self.head_step;
         let kv_head = head % problem.storage.kv_heads;
 
         // This leaves each packed sequence room for its bands, and needs no prefix sum.
@@ -154,15 +169,15 @@ impl<'a> Schedule<'a> {
 }
 
 /// Where a token's heads lie together, a block that took only one would use a little of each page of memory. So it
-/// takes as many as leave `least_blocks`.
+/// takes as many as leave `least_blocks`. It does so too for a few keys, where setting a block up is most of its time.
 fn decoded_heads(inputs: &CpuInputs, lanes: usize, least_blocks: usize) -> usize {
     let problem = inputs.problem;
     let kv_heads = problem.storage.kv_heads;
-    let lie_together = inputs.k().strides()[1] < inputs.k().strides()[2];
+    let gains = inputs.k().strides()[1] < inputs.k().strides()[2] || inputs.batch.most_keys <= TILE_KEYS;
     let may_decode = problem.storage.packed_queries || only_decodes(problem);
     // Heads that have masks of their own would load each other's tiles.
     let differ = |mask: &Option<flashcore_runtime::View>| mask.as_ref().is_some_and(|mask| mask.strides()[1] != 0);
-    if !lie_together || !may_decode || differ(&inputs.call.block_mask) || !decode::reads_in_place(inputs, lanes) {
+    if !gains || !may_decode || differ(&inputs.call.block_mask) || !decode::reads_in_place(inputs, lanes) {
         return 1;
     }
     let rows_per_head = decode::MAX_ROWS_PER_HEAD.min(problem.sizes.query_rows * problem.group());

@@ -22,6 +22,8 @@ const COMBINE_IN_KERNEL: f64 = 1500.0;
 const COMBINE_LAUNCH: f64 = 3000.0;
 /// LPT order leaves the SMs about this much of a mean tile apart.
 const RAGGED_END: f64 = 0.25;
+/// Tiles end in whole waves if their mean has this much of the longest one's steps, as in a chunk of a long prompt.
+const EVEN_STEPS: f64 = 0.9;
 /// The time of a halved tile's longer half, as a fraction of the tile's. A lone warpgroup hides less of its softmax.
 const HALVED_TILE: f64 = 0.68;
 
@@ -67,11 +69,15 @@ pub(super) fn cycles(problem: &Problem, tiling: &Tiling, specs: &Specs, step: &S
     let edges = EDGE_STEPS * problem.scoring.window.iter().flatten().count() as f64;
     let tile = (steps + edges) * with_loads(if waves > 1.0 { step.among_others } else { step.alone }) + overhead;
     let halved = f64::from(strategy.halving.count) / tiles.max(1.0);
-    if longest_steps == steps {
+    if steps >= EVEN_STEPS * longest_steps {
         let whole_waves = if halved > 0.0 { waves.floor() + HALVED_TILE } else { waves.ceil() };
         // With enough waves, each block gets its share of the short last row tiles.
         let fill = if whole_waves >= row_tiles as f64 { busy_warpgroups(problem, tiling, row_tiles) } else { 1.0 };
-        return whole_waves * fill * tile;
+        // Blocks share an SM in rounds, and one that is left for a round of its own has nothing to hide its waits.
+        let ends_alone = halved == 0.0 && waves > 1.0 && whole_waves % tiling.blocks_per_sm as f64 == 1.0;
+        let lone_waits =
+            if ends_alone { steps * (with_loads(step.alone) - with_loads(step.among_others)) } else { 0.0 };
+        return whole_waves * fill * tile + lone_waits;
     }
     let longest = (longest_steps * with_loads(step.alone) + overhead) * (1.0 - halved).max(HALVED_TILE);
     longest.max((waves * (1.0 + halved * (2.0 * HALVED_TILE - 1.0)) + RAGGED_END) * tile)

@@ -17,6 +17,7 @@ use flashcore_runtime::{Backend, Candidate, Device, Mistake, Operation, Result, 
 use self::launcher::Launcher;
 pub(super) use self::launcher::Pass;
 pub(super) use self::params::DeviceResults;
+pub use self::sm90::SERIAL_COST;
 pub(super) use self::variant::Variant;
 use crate::problem::{Call, Problem};
 use crate::schedule::{Trace, trace};

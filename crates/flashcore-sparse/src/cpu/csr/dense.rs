@@ -4,8 +4,8 @@
 use std::ops::Range;
 
 use flashcore_runtime::check::try_zeroed;
-use flashcore_runtime::cpu::{CACHE_LINE, HostArray, Isa, Scratch, Simd, WithSimd, transpose};
-use flashcore_runtime::{Float, Result, View};
+use flashcore_runtime::cpu::{CACHE_LINE, HostArray, Isa, Scratch, Simd, Stored, WithSimd, load_first, transpose};
+use flashcore_runtime::{Float, Result, View, with_stored};
 
 use crate::cpu::work::Threads;
 use crate::index_list::IndexList;
@@ -210,9 +210,19 @@ impl WithSimd for Pack<'_> {
                     }
                     transpose(simd, [columns, lines], (by_column, tile_lines), (into, into_pitch));
                 } else {
-                    for (line, run) in (first_line..).zip(into.chunks_exact_mut(into_pitch)) {
+                    let is_narrow = column_stride == 1 && columns <= S::F32_LANES;
+                    for (at, line) in (first_line..first_line + lines).enumerate() {
                         let line = dense.picked.map_or(line, |picked| picked.get(line).min(dense.line_count - 1));
-                        from.read(line * line_stride, column_stride, &mut run[..columns]);
+                        let run = &mut into[at * into_pitch..];
+                        if is_narrow && run.len() >= S::F32_LANES {
+                            // The lanes past the line fall on later ones, which are yet to be written.
+                            let values = with_stored!(dense.float, T => {
+                                load_first::<S, T>(dense.view.as_ptr().cast::<T>().add(corner + line * line_stride), columns)
+                            });
+                            f32::store(simd, run.as_mut_ptr(), values);
+                        } else {
+                            from.read(line * line_stride, column_stride, &mut run[..columns]);
+                        }
                     }
                 }
                 let to = HostArray::new(address as *const u8, float.dtype());

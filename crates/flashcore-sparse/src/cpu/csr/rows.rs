@@ -4,7 +4,7 @@ use std::hint::select_unpredictable;
 use std::marker::PhantomData;
 
 use flashcore_runtime::cpu::{CACHE_LINE, MAX_LANES, Simd, Stored, WithSimd, mul_add, prefetch_near, sum_each};
-use flashcore_runtime::with_stored;
+use flashcore_runtime::{Float, bf16, with_stored};
 
 use super::dense::Lines;
 
@@ -25,7 +25,7 @@ static ZEROS: [f32; ROW_VECTORS * MAX_LANES] = [0.0; _];
 /// Adds some terms of some rows to `sums`, which has `columns` for each row.
 ///
 /// `places` has [`PLACE_PADDING`] more than `values`. The line at each value's place has `columns`, which fit
-/// [`ROW_VECTORS`] vectors, and are f32 if they do not fill one.
+/// [`ROW_VECTORS`] vectors, and are not f16 if they do not fill one.
 pub(super) struct Rows<'a> {
     /// Where each row ends among all of the matrix's values, and the number of the first value that is given.
     pub ends: &'a [u32],
@@ -55,7 +55,7 @@ trait Lanes<S: Simd> {
 struct Wide<T>(PhantomData<T>);
 
 /// Fewer columns than a vector, which the compiler puts in a shorter one. A mask would still touch the next cache line.
-struct Narrow<const COUNT: usize>;
+struct Narrow<T, const COUNT: usize>(PhantomData<T>);
 
 impl<S: Simd, T: Stored> Lanes<S> for Wide<T> {
     type Stored = T;
@@ -73,14 +73,19 @@ impl<S: Simd, T: Stored> Lanes<S> for Wide<T> {
     }
 }
 
-impl<S: Simd, const COUNT: usize> Lanes<S> for Narrow<COUNT> {
-    type Stored = f32;
+impl<S: Simd, T: Stored, const COUNT: usize> Lanes<S> for Narrow<T, COUNT> {
+    type Stored = T;
     type Values = [f32; COUNT];
 
     #[inline(always)]
-    unsafe fn load(first: *const f32) -> [f32; COUNT] {
+    unsafe fn load(first: *const T) -> [f32; COUNT] {
         // SAFETY: the caller's promise.
-        unsafe { first.cast::<[f32; COUNT]>().read_unaligned() }
+        let stored = unsafe { first.cast::<[T; COUNT]>().read_unaligned() };
+        let mut values = [0.0; COUNT];
+        for lane in 0..COUNT {
+            values[lane] = stored[lane].widen();
+        }
+        values
     }
 
     #[inline(always)]
@@ -107,18 +112,23 @@ impl WithSimd for Rows<'_> {
                 _ => self.all::<S, Wide<T>, ROW_VECTORS, 1>(simd),
             });
         }
-        match self.columns {
-            2 => self.all::<S, Narrow<2>, 1, 4>(simd),
-            3 => self.all::<S, Narrow<2>, 2, 2>(simd),
-            4 => self.all::<S, Narrow<4>, 1, 4>(simd),
-            5..8 => self.all::<S, Narrow<4>, 2, 2>(simd),
-            8 => self.all::<S, Narrow<8>, 1, 4>(simd),
-            _ => self.all::<S, Narrow<8>, 2, 2>(simd),
-        }
+        if self.lines.float == Float::BF16 { self.narrow::<S, bf16>(simd) } else { self.narrow::<S, f32>(simd) }
     }
 }
 
 impl Rows<'_> {
+    #[inline(always)]
+    fn narrow<S: Simd, T: Stored>(self, simd: S) {
+        match self.columns {
+            2 => self.all::<S, Narrow<T, 2>, 1, 4>(simd),
+            3 => self.all::<S, Narrow<T, 2>, 2, 2>(simd),
+            4 => self.all::<S, Narrow<T, 4>, 1, 4>(simd),
+            5..8 => self.all::<S, Narrow<T, 4>, 2, 2>(simd),
+            8 => self.all::<S, Narrow<T, 8>, 1, 4>(simd),
+            _ => self.all::<S, Narrow<T, 8>, 2, 2>(simd),
+        }
+    }
+
     /// A row's columns are `PARTS` runs, of which the last move back to end with the row. Each has `CHAINS` sums, to
     /// hide their latency.
     #[inline(always)]

@@ -195,9 +195,9 @@ impl Samples<'_> {
         let groups = [lists[0].as_chunks::<GROUP>().0, lists[1].as_chunks::<GROUP>().0];
         let zero = simd.splat_f32s(0.0);
         for (group, sums) in sums.as_chunks_mut::<GROUP>().0.iter_mut().enumerate() {
-            for side in 0..2 {
+            for (side, groups) in groups.iter().enumerate() {
                 if self.prefetches[side]
-                    && let Some(later) = groups[side].get(group + lookahead)
+                    && let Some(later) = groups.get(group + lookahead)
                 {
                     for at in 0..cache_lines {
                         for &number in later {

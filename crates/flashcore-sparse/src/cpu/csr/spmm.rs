@@ -107,7 +107,8 @@ fn right_factor<'a>(settings: Settings, work: &'a Work, csr: Csr<'a>) -> Dense<'
     let mut dense = Dense::new(right, product.float, [3, 2], [product.inner, columns]);
     dense.least_width = lanes;
     dense.width = columns.div_ceil(columns.div_ceil(ROW_VECTORS * lanes)).next_multiple_of(lanes);
-    let float = if columns < lanes { Float::F32 } else { product.float };
+    let is_widened = columns == 1 || (columns < lanes && product.float == Float::F16);
+    let float = if is_widened { Float::F32 } else { product.float };
     let is_readable =
         float == product.float && if columns == 1 { right.strides()[3] == 1 } else { dense.has_contiguous_lines() };
 

@@ -18,6 +18,8 @@ const LONE_WARPGROUP_LATENCY: f64 = 400.0;
 pub(super) const UNMODELLED: f64 = 1.05;
 /// FlashAttention-3 gains about this much from overlapping the softmax.
 pub(super) const WITHOUT_OVERLAP: f64 = 1.15;
+/// The cost of a `_serial` tuning over that of the same tile with the overlap. Some tiles have no registers for that.
+pub const SERIAL_COST: f64 = UNMODELLED * WITHOUT_OVERLAP;
 /// A dense mask that is not staged puts the latency of its global loads on the softmax's critical path.
 pub(super) const WITHOUT_STAGED_MASK: f64 = 1.2;
 

@@ -15,6 +15,7 @@ mod wide;
 use flashcore_runtime::Scope;
 use flashcore_runtime::cuda::Specs;
 
+pub use self::cost::SERIAL_COST;
 use super::variant::Variant;
 use crate::problem::Problem;
 
