@@ -165,9 +165,10 @@ def _tracked_values(matrix: Tensor) -> Tensor:
             leaf = weakref.ref(matrix)
             node.metadata["flashcore"] = node.register_prehook(lambda gradients: _leave_gradient(leaf(), gradients))
     use = tracked.view_as(tracked)
-    if use.grad_fn is not None:
+    view: Any = use.grad_fn
+    if view is not None:
         # This keeps it alive as long as the graph.
-        use.grad_fn.metadata["flashcore"] = tracked
+        view.metadata["flashcore"] = tracked
     return use
 
 
