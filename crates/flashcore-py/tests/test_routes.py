@@ -71,10 +71,11 @@ def test_a_layer_takes_a_batch_of_gradients():
 
 def test_patterns_that_are_views_of_one_buffer_are_kept_only_while_they_are_held():
     count = 3 * _patterns._MOST_DROPPED_VIEWS
-    starts, columns, x = torch.tensor([0, 1]), torch.zeros(2 * count, dtype=torch.int64), torch.ones(2, 1)
+    starts, columns, x = torch.tensor([0, 1]), torch.zeros(2 * count, dtype=torch.int64), torch.ones(4, 1)
+    block = torch.full((1, 1, 2), 0.5)
 
     def matrix(at):
-        return torch.sparse_csr_tensor(starts, columns[at : at + 1], torch.ones(1), (1, 2), check_invariants=False)
+        return torch.sparse_bsr_tensor(starts, columns[at : at + 1], block, (1, 4), check_invariants=False)
 
     before = len(_patterns._entries)
     held = [matrix(at) for at in range(count)]

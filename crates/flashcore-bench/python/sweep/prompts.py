@@ -16,12 +16,12 @@ from stock_attention import (
     draw_decode,
     draw_heads,
     draw_prompt,
-    sdpa,
     stock_ways,
     tokens_first,
     unfused,
 )
 from torch import Tensor
+from torch.nn.functional import scaled_dot_product_attention as sdpa
 
 SOFTCAP = 20.0
 DROPOUT = 0.1
@@ -134,7 +134,8 @@ def stock_varlen(shape: Shape, lengths: list[int], causal: bool, dtype: torch.dt
 
     def loop(*packed: Tensor) -> Tensor:
         sequences = zip(*(x.transpose(0, 1)[None].split(lengths, 2) for x in packed), strict=True)
-        return torch.cat([sdpa(*x, is_causal=causal, enable_gqa=True)[0].transpose(0, 1) for x in sequences])
+        outputs = [sdpa(q, k, v, is_causal=causal, enable_gqa=True) for q, k, v in sequences]
+        return torch.cat([out[0].transpose(0, 1) for out in outputs])
 
     is_token = torch.arange(shape.keys) < int32(lengths)[:, None]
     places = is_token.flatten().nonzero().flatten()

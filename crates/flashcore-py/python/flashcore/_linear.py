@@ -11,11 +11,11 @@ from torch import Tensor, nn
 from ._operators import activation_name
 from ._parts import BsrParts, blocks_of
 from ._patterns import is_coo
-from ._sparse_tensors import sparse_parts
 from ._products import multiply
 from ._pruning import by_magnitude, expect_pruning, parts_at
 from ._quantized import E4M3, quantize_blocks, without_casting
 from ._routing import autocast, expect_tensors
+from ._sparse_tensors import sparse_parts
 from ._state import SCALES, expect_known_version, expect_matching_scales, is_stand_in, new_stand_in
 from ._traced_weight import TracedWeight
 from ._weight import Weight
@@ -68,7 +68,8 @@ class BlockSparseLinear(nn.Module):
         if getattr(weight, "format", None) in ("csc", "coo"):
             weight = weight.tocsr()
         parts = weight if isinstance(weight, BsrParts) else sparse_parts("weight", weight)
-        if parts is None or is_coo(parts.indices) or parts.values.dim() != 3 or (parts.transposed and parts is not weight):
+        is_by_column = parts is not None and parts.transposed and parts is not weight
+        if parts is None or is_by_column or is_coo(parts.indices) or parts.values.dim() != 3:
             raise TypeError("weight: expected a BSR or CSR matrix; for a dense one see BlockSparseLinear.from_dense")
         if not parts.values.is_floating_point():
             raise TypeError(f"weight: expected floating-point values, got {parts.values.dtype}")
