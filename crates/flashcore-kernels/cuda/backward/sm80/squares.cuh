@@ -85,8 +85,9 @@ template <int Rows, int Columns, HeadAxis Axis = HeadAxis::columns, int Warps = 
     }
 
     template <int Depth, Sign Scale = Sign::plus, class Left, class Right> INLINE void add_product(Left left, Right right) {
-        // Beside the largest dK and dV, ptxas would spill to load a long product's fragments early.
-        constexpr int most_steps = Config::tile_keys >= 128 && Depth > 64 ? 4 : ceil_div(Depth, 16);
+        // ptxas would spill to load a long product's fragments early: beside the largest dK and dV, or with half as many warps.
+        constexpr bool is_long = (Config::tile_keys >= 128 && Depth > 64) || (Config::for_logits && Depth > 128);
+        constexpr int most_steps = is_long ? 4 : ceil_div(Depth, 16);
         // Many panels' sums leave only half the room for those of a product.
         constexpr int weighed_values = Config::panels > 2 ? 2 * values : values;
 #pragma unroll(unrolled_steps(terms, most_steps, weighed_values))

@@ -37,9 +37,10 @@ const SHAPES: [Shape; 7] =
 /// A problem gets the first few that fit.
 const USED_SHAPES: usize = 3;
 
-/// The warpgroup of the producer and the writers gives the consumers all the registers that it can.
-const PRODUCER_REGISTERS: usize = 24;
-const CONSUMER_REGISTERS: usize = 240;
+/// The registers of a thread of the producer and of a consumer. One that holds both dK and dV needs all that it can get.
+const DIVIDED_KEYS_REGISTERS: [usize; 2] = [24, 240];
+/// With one of them a consumer can spare some, and the producer needs those for a wide head's copies.
+const DIVIDED_ROLES_REGISTERS: [usize; 2] = [40, 232];
 /// What a consumer needs beside its accumulators, and more with a mask, ALiBi or dropout. The audit finds any spill that
 /// these let through.
 const BASE_REGISTERS: usize = 32;
@@ -123,6 +124,10 @@ impl Shape {
         self.keys == 64
     }
 
+    fn register_split(&self) -> [usize; 2] {
+        if self.divides_roles() { DIVIDED_ROLES_REGISTERS } else { DIVIDED_KEYS_REGISTERS }
+    }
+
     fn place_values(&self, problem: &Problem) -> usize {
         let [head, value] = self.widths(problem);
         if self.divides_roles() { head.max(value) / 2 } else { (head + value) / 2 }
@@ -175,7 +180,7 @@ struct Configuration {
 
 impl Configuration {
     fn new(problem: &Problem, specs: &Specs, shape: Shape) -> Option<Self> {
-        if shape.registers(problem) > CONSUMER_REGISTERS {
+        if shape.registers(problem) > shape.register_split()[1] {
             return None;
         }
         // A wider dQ leaves in two rounds, which one buffer serves.
@@ -188,6 +193,7 @@ impl Configuration {
     fn source(&self, problem: &Problem, half: Half, scheme: &Scheme) -> Source {
         let [head, value] = self.shape.widths(problem);
         let shared_bytes = self.shape.shared_bytes(problem, self.stages);
+        let [producer_registers, consumer_registers] = self.shape.register_split();
         Params::configure_main(
             Source::new::<Sm90Params>("backward_sm90", FILES, THREADS, shared_bytes),
             problem,
@@ -196,7 +202,7 @@ impl Configuration {
         .set("d_out_stages", self.stages[0])
         .set("sum_stages", self.stages[1])
         .set("column_multiple", self.shape.column_multiple)
-        .with_register_split(PRODUCER_REGISTERS, CONSUMER_REGISTERS)
+        .with_register_split(producer_registers, consumer_registers)
         .with_wgmma(half, self.shape.rows)
         .with_wgmma(half, self.shape.rows / 2)
         .with_wgmma(half, head)
