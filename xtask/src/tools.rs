@@ -54,7 +54,7 @@ fn optional(what: &str, outcome: Result<()>) {
     }
 }
 
-fn set_up_python_peers(shell: &Shell, on_cpu: bool) -> Result<()> {
+fn set_up_python_peers(shell: &Shell, with_cpu_peers: bool) -> Result<()> {
     let python = python::for_peers(shell)?;
     shell.set_var("FLASHCORE_PYTHON", &python);
     let mut folders = Vec::new();
@@ -63,7 +63,7 @@ fn set_up_python_peers(shell: &Shell, on_cpu: bool) -> Result<()> {
         python::lay_out_package(shell, &folder)?;
         folders.push(folder);
     }
-    if on_cpu {
+    if with_cpu_peers {
         optional("OpenVINO and ONNX Runtime", python::cpu_peers(shell, &python).map(|folder| folders.push(folder)));
         optional("ggml", ggml::build(shell, &python).map(|folder| shell.set_var("FLASHCORE_GGML", folder)));
     }
@@ -72,11 +72,16 @@ fn set_up_python_peers(shell: &Shell, on_cpu: bool) -> Result<()> {
     Ok(())
 }
 
+/// The peers take minutes to build, and the help needs none of them.
+fn asks_for_help(arguments: &[OsString]) -> bool {
+    arguments.iter().any(|argument| argument == "--help" || argument == "-h")
+}
+
 /// Runs a subcommand of `flashcore-bench`.
 pub fn bench(shell: &Shell, subcommand: &str, arguments: &[OsString]) -> Result<()> {
     optional("NVRTC", nvidia::nvrtc_for_driver(shell));
     build(shell)?;
-    if arguments.iter().any(|argument| argument == "--peers") {
+    if arguments.iter().any(|argument| argument == "--peers") && !asks_for_help(arguments) {
         let asks_for_cpu =
             |argument: &OsString| CPU_FLAGS.iter().any(|flag| argument.to_string_lossy().starts_with(flag));
         let on_cpu = nvidia::driver_major().is_none() || arguments.iter().any(asks_for_cpu);
@@ -105,11 +110,14 @@ pub fn bench_sweep(shell: &Shell, arguments: &[OsString]) -> Result<()> {
     build(shell)?;
     let python = python::venv(shell)?;
     shell.set_var("FLASHCORE_PYTHON", &python);
-    set_up_python_peers(shell, true)?;
+    let races = !asks_for_help(arguments);
+    set_up_python_peers(shell, races)?;
     let target = root().join("target/candle");
     let manifest = "crates/flashcore-candle/Cargo.toml";
-    cmd!(shell, "cargo build --manifest-path {manifest} --target-dir {target} --profile sweep --example sweep")
-        .run()?;
+    if races {
+        cmd!(shell, "cargo build --manifest-path {manifest} --target-dir {target} --profile sweep --example sweep")
+            .run()?;
+    }
     let candle = target.join("sweep/examples/sweep");
     let bench = built_program("flashcore-bench")?;
     let program = root().join("crates/flashcore-bench/python/sweep/sweep.py");
