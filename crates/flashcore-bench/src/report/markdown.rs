@@ -23,7 +23,10 @@ fn error(contender: &Contender) -> String {
 /// The least time that the peak rate and the bandwidth allow, over the contender's.
 fn share_of_roofline(machine: &Machine, race: &Race, contender: &Contender) -> Option<f64> {
     let roofline = race.roofline.unwrap_or(machine.roofline);
-    let in_bf16 = contender.detail.contains(Packing::Bf16Pairs.suffix()) || contender.detail.ends_with("bfloat16");
+    let kernel = &contender.detail;
+    // A cascade is named after its pass over the sequences' own keys, but most of its FLOPs are in the prefixes' pass.
+    let is_bf16_cascade = kernel.ends_with("_shared") && race.case.contains("bf16");
+    let in_bf16 = kernel.contains(Packing::Bf16Pairs.suffix()) || kernel.ends_with("bfloat16") || is_bf16_cascade;
     let peak = match roofline.bf16_peak_flops {
         Some(peak) if in_bf16 => peak,
         _ => roofline.peak_flops?,
