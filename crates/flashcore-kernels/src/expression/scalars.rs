@@ -153,8 +153,18 @@ mod tests {
 
     #[test]
     fn large_angles_keep_their_sine() {
-        for x in [0.0, 1e-20, -3.0, 1e4, 123_456_790.0, -7e12, 1e20] {
-            assert!((f64::from(principal_angle(x)).sin() - f64::from(x).sin()).abs() < 2e-7, "{x}");
+        // MinGW's sine is wrong for the largest of these, so it cannot be the reference.
+        let sines = [
+            (0.0, 0.0),
+            (1e-20, 1e-20),
+            (-3.0, -0.141_120_008),
+            (1e4, -0.305_614_389),
+            (123_456_790.0, -0.960_412_728),
+            (-7e12, 0.838_314_585),
+            (1e20, 0.656_576_678),
+        ];
+        for (x, sine) in sines {
+            assert!((f64::from(principal_angle(x)).sin() - sine).abs() < 2e-7, "{x}");
         }
     }
 
