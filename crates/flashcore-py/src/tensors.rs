@@ -1,6 +1,6 @@
 //! Views of a call's tensors, and the stream that it runs on.
 
-use std::sync::Arc;
+use std::sync::{Arc, Mutex, PoisonError};
 
 use flashcore_api::{DType, Device, Stream, View, ViewMut};
 use pyo3::exceptions::PyValueError;
@@ -16,10 +16,12 @@ pub type Tensor<'a, 'py> = &'a Bound<'py, PyAny>;
 
 type Describe = fn(&str, Tensor) -> PyResult<Description>;
 
-/// The device and stream of one call, and what it calls its arguments.
+/// The device and stream of one call, and what it calls its arguments. It must outlive the use of its views.
 pub struct Site {
     stream: Stream,
     names: Names,
+    /// Those of misaligned inputs, which its views show instead.
+    copies: Mutex<Vec<Py<PyAny>>>,
 }
 
 impl Site {
@@ -48,7 +50,7 @@ impl Site {
                 unsafe { Stream::from_raw(&gpu, handle).with_allocator(allocator) }
             }
         };
-        Ok(Self { stream, names })
+        Ok(Self { stream, names, copies: Mutex::default() })
     }
 
     pub fn read<'a>(&self, name: &'static str, tensor: Tensor<'a, '_>) -> PyResult<View<'a>> {
@@ -66,11 +68,20 @@ impl Site {
     }
 
     fn read_as<'a>(&self, name: &'static str, tensor: Tensor<'a, '_>, describe: Describe) -> PyResult<View<'a>> {
-        self.view(name, tensor, describe, |device, Description { first, dtype, rank, shape, strides, .. }| {
-            // SAFETY: DLPack says that this memory is on this device. The tensor is borrowed for `'a`, and its library
-            // writes and frees it in the order of the current stream.
-            unsafe { View::from_raw_parts(device, first, dtype, &shape[..rank], &strides[..rank]) }
-        })
+        let name = python_name(self.names, name);
+        let mut description = self.describe(name, tensor, describe)?;
+        // Weights lie at any address if they are mapped from a `.safetensors` file whose header is not padded, as GPT-2's is.
+        if !description.first.addr().is_multiple_of(description.dtype.size()) {
+            let copy = tensor.call_method0("detach")?.call_method0("clone")?;
+            description = self.describe(name, &copy, describe)?;
+            self.copies.lock().unwrap_or_else(PoisonError::into_inner).push(copy.unbind());
+        }
+        let Description { first, dtype, rank, shape, strides, .. } = description;
+        // SAFETY: DLPack says that this memory is on this device. The tensor is borrowed for `'a`, a copy lives as long as
+        // the site that runs the call, and their library writes and frees them in the order of the current stream.
+        let view =
+            unsafe { View::from_raw_parts(self.stream.device(), first, dtype, &shape[..rank], &strides[..rank]) };
+        view.map_err(|error| bad_argument::<PyValueError>(name, error))
     }
 
     pub fn read_optional<'a>(&self, name: &'static str, tensor: Option<Tensor<'a, '_>>) -> PyResult<Option<View<'a>>> {
@@ -97,20 +108,16 @@ impl Site {
     }
 
     pub fn write<'a>(&self, name: &'static str, tensor: Tensor<'a, '_>) -> PyResult<ViewMut<'a>> {
-        self.view(name, tensor, Description::of, |device, Description { first, dtype, rank, shape, strides, .. }| {
-            // SAFETY: as for `read`. It is a new output, or a cache that its owner gave to be written.
-            unsafe { ViewMut::from_raw_parts(device, first, dtype, &shape[..rank], &strides[..rank]) }
-        })
+        let name = python_name(self.names, name);
+        let Description { first, dtype, rank, shape, strides, .. } = self.describe(name, tensor, Description::of)?;
+        // SAFETY: as for `read`. It is a new output, or a cache that its owner gave to be written.
+        let view =
+            unsafe { ViewMut::from_raw_parts(self.stream.device(), first, dtype, &shape[..rank], &strides[..rank]) };
+        view.map_err(|error| bad_argument::<PyValueError>(name, error))
     }
 
-    fn view<V>(
-        &self,
-        name: &'static str,
-        tensor: Tensor,
-        describe: Describe,
-        make: impl FnOnce(&Device, Description) -> flashcore_api::Result<V>,
-    ) -> PyResult<V> {
-        let name = python_name(self.names, name);
+    /// Checks that it is on this device.
+    fn describe(&self, name: &'static str, tensor: Tensor, describe: Describe) -> PyResult<Description> {
         let device = self.stream.device();
         let description = describe(name, tensor).map_err(|error| about(name, error))?;
         if description.cuda_ordinal != device.cuda_ordinal() {
@@ -121,7 +128,7 @@ impl Site {
                 format_args!("expected a tensor on {expected}, got one on {got}"),
             ));
         }
-        make(device, description).map_err(|error| bad_argument::<PyValueError>(name, error))
+        Ok(description)
     }
 
     /// Whether a graph is being captured from its stream. That graph then keeps `object` alive.
