@@ -35,13 +35,16 @@ INLINE inline void compute_tile(const Params& params, const Tile& tile) {
     Softmax softmax[2] = {Softmax(params.scoring, tile, first_row), Softmax(params.scoring, tile, first_row + 16)};
     const Dropper droppers[2] = {{params.scoring, tile, first_row}, {params.scoring, tile, first_row + 16}};
     const auto apply_all_rules = [&](Scores (&scores)[row_groups], const KeyTiles& step) INLINE {
+        // The compiler would otherwise keep the bounds of all four rows in registers for the whole loop, and spill them.
+        int row = first_row;
+        if constexpr (row_groups > 1 && Config::window_right) asm volatile("" : "+r"(row));
         UNROLL
         for (int group = 0; group < row_groups; ++group) {
             softmax[group].orient(scores[group]);
             if constexpr (Config::selects) {
-                apply_rules_to_selected(scores[group], params, tile, selected_keys, first_row + 16 * group);
+                apply_rules_to_selected(scores[group], params, tile, selected_keys, row + 16 * group);
             } else {
-                apply_rules(scores[group], params, tile, step, first_row + 16 * group);
+                apply_rules<EntryLoads::sectors>(scores[group], params, tile, step, row + 16 * group);
             }
         }
     };

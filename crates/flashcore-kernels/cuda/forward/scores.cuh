@@ -8,8 +8,9 @@ using Scores = Fragment<Config::tile_keys / Config::key_slices>;
 
 constexpr Precision precision = is_same<Element, float> ? Precision::exact : Precision::approximate;
 
-// A thread's keys come in neighbouring pairs, and an aligned pair of mask entries takes one load.
-enum class EntryLoads { single, pairs };
+// A thread's keys come in neighbouring pairs, and an aligned pair of mask entries takes one load. A row's four
+// lanes then read only half a sector of 16-bit entries, so for whole sectors the lanes of two rows load together.
+enum class EntryLoads { single, pairs, sectors };
 
 // What two neighbouring entries of the dense mask add to their scores.
 template <EntryLoads Loads> INLINE inline float2 biases_of_pair(const MaskElement* entries) {
@@ -37,6 +38,23 @@ INLINE inline void apply_contiguous_entries(Scores& scores, int half, const Mask
     }
 }
 
+// Adds 16-bit entries to a row's scores. `even` and `odd` point at the entries of the thread's first key, in its row and in the
+// neighbouring one. Of each 16 keys, the even row's lanes load both rows' first eight and the odd row's the others, and they swap.
+template <class Entry> INLINE inline void add_entries_by_sectors(Scores& scores, int half, const Entry* even, const Entry* odd) {
+    const bool is_odd = Scores::row(half) % 2;
+    UNROLL
+    for (int at = 0; at + 4 <= Scores::values_in_row; at += 4) {
+        const u32 of_even = *reinterpret_cast<const u32*>(even + 8 * is_odd + Scores::offset(at));
+        const u32 of_odd = *reinterpret_cast<const u32*>(odd + 8 * is_odd + Scores::offset(at));
+        const u32 swapped = __shfl_xor_sync(all_lanes, is_odd ? of_even : of_odd, 4);
+        const u32 words[2] = {is_odd ? swapped : of_even, is_odd ? of_odd : swapped};
+        Entry entries[4];
+        memcpy(entries, words, sizeof(words));
+        UNROLL
+        for (int key = 0; key < 4; ++key) scores.in_row(half, at + key) = with_mask_entry(scores.in_row(half, at + key), entries[key]);
+    }
+}
+
 // The rules for the rows from `first_row` of the tile, and the keys from `first_column` of the step. They apply in the order
 // of the methods.
 struct StepRules {
@@ -52,18 +70,22 @@ struct StepRules {
     }
 
     // Reads the dense mask from global memory. `hide_scores` hides the keys past the sequence's end.
-    INLINE void apply_dense_mask(Scores& scores) const {
+    template <EntryLoads Widest = EntryLoads::pairs> INLINE void apply_dense_mask(Scores& scores) const {
+        constexpr bool takes_sectors = Widest == EntryLoads::sectors && sizeof(MaskElement) == 2 && Scores::values_in_row % 4 == 0;
         const Masks& masks = params.scoring.masks;
         const bool is_in_pairs = masks.has_pairs && keys.first_key() + Config::tile_keys <= tile.sequence.keys;
         const auto change = [](float score, float bias) INLINE { return with_bias(score, bias); };
         UNROLL
         for (int half = 0; half < 2; ++half) {
             const MaskElement* entries = rules_of(half).mask_entry(key_at(0));
-            if (is_in_pairs) {
-                apply_contiguous_entries<EntryLoads::pairs>(scores, half, entries, change);
-            } else {
+            if (!is_in_pairs) {
                 const int valid_columns = tile.sequence.keys - key_at(0).base;
                 apply_mask_entries(scores, half, 0, Scores::values_in_row, entries, masks.dense.column_stride, valid_columns);
+            } else if constexpr (takes_sectors) {
+                const auto of_row = [&](int row) INLINE { return params.rules(tile, first_row + row).mask_entry(key_at(0)); };
+                add_entries_by_sectors(scores, half, of_row(Scores::row(half) & ~1), of_row(Scores::row(half) | 1));
+            } else {
+                apply_contiguous_entries<EntryLoads::pairs>(scores, half, entries, change);
             }
         }
     }
@@ -110,10 +132,11 @@ struct StepRules {
     }
 };
 
+template <EntryLoads Widest = EntryLoads::pairs>
 INLINE inline void apply_rules(Scores& scores, const Params& params, const Tile& tile, const KeyTiles& keys, int first_row,
                                int first_column = 0) {
     const StepRules rules{params, tile, keys, first_row, first_column};
     rules.change_scores(scores);
-    if (has_dense_mask && keys.needs_dense()) rules.apply_dense_mask(scores);
+    if (has_dense_mask && keys.needs_dense()) rules.apply_dense_mask<Widest>(scores);
     rules.hide_scores(scores);
 }
