@@ -97,6 +97,12 @@ fn only_the_nan_form_of_min_keeps_a_nan() {
 }
 
 #[test]
+fn the_relu_form_of_min_is_never_negative() {
+    let body = "min.relu.s32 %r1, -3, 8; min.relu.s32 %r2, 5, 8; st.global.v2.u32 [%out], {%r1, %r2};";
+    assert_eq!(block_of(1).run(body).unwrap().out[..2], [0, 5]);
+}
+
+#[test]
 fn lop3_follows_its_truth_table() {
     let body = "
         { .reg .b32 a0, b0; mov.b32 a0, 0x8001ffff; lop3.b32 b0, a0, 0x7fff7fff, 0, 0xc0; mov.b32 %r1, b0; }

@@ -8,6 +8,9 @@ use crate::fault::Result;
 #[allow(clippy::unnecessary_cast)]
 pub(super) fn arithmetic(d: &mut Decoder) -> Result<Action> {
     let part = d.take_one_of(&["lo", "hi", "wide"]);
+    if d.mnemonic == "min" && d.take("relu") {
+        return if d.kind()?.0 == "s32" { d.binary(|a: i32, b: i32| a.min(b).max(0)) } else { Err(d.unknown()) };
+    }
     with_integer!(d, d.kind()?.0, |T, Wide| {
         let product = |a: T, b: T| a as Wide * b as Wide;
         let high = move |a, b| (product(a, b) >> T::BITS) as T;

@@ -97,8 +97,8 @@ INLINE inline void prepare_record(const Params& params, u32 slot, int head) {
     if (lane_index() == 0) reinterpret_cast<u8*>(params.coarse_marks + record)[threadIdx.x / 32] = has_coarse_lse;
 }
 
-// Without a number of blocks, ptxas spills to fit one more of them on an SM.
-extern "C" __global__ void __launch_bounds__(Config::threads, 4) prepare_rows(const __grid_constant__ Params params) {
+// Without a number of blocks, ptxas spills to fit one more of them on an SM. The widest rows need more registers.
+extern "C" __global__ void __launch_bounds__(Config::threads, Config::value_dim > 256 ? 3 : 4) prepare_rows(const __grid_constant__ Params params) {
     pdl_wait();
     if (blockIdx.x == 0) {
         if (!Config::exact) Planner(params.work, params.work_list).plan();
