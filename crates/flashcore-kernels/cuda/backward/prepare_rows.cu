@@ -98,7 +98,7 @@ INLINE inline void prepare_record(const Params& params, u32 slot, int head) {
 }
 
 // Without a number of blocks, ptxas spills to fit one more of them on an SM. The widest rows need more registers.
-extern "C" __global__ void __launch_bounds__(Config::threads, Config::value_dim > 256 ? 3 : 4) prepare_rows(const __grid_constant__ Params params) {
+extern "C" __global__ void __launch_bounds__(Config::threads, Config::value_dim > 256 ? 2 : 4) prepare_rows(const __grid_constant__ Params params) {
     pdl_wait();
     if (blockIdx.x == 0) {
         if (!Config::exact) Planner(params.work, params.work_list).plan();
