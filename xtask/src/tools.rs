@@ -19,8 +19,8 @@ const BUILDS_PYTHON_PACKAGE: bool = cfg!(target_os = "linux");
 /// All that the emulator can present.
 pub const TARGETS: [&str; 7] = ["sm_90a", "sm_80", "sm_86", "sm_89", "sm_100a", "sm_120", "sm_121"];
 /// The audit's flags with which it reads no yardstick.
-const WITHOUT_YARDSTICKS: [&str; 8] =
-    ["--no-yardsticks", "--miscompiles", "--schedules", "--sweep", "--threads", "--case", "--help", "-h"];
+const WITHOUT_YARDSTICKS: [&str; 6] =
+    ["--no-yardsticks", "--miscompiles", "--schedules", "--sweep", "--threads", "--case"];
 const EVERY_COMPILER: &str = "--compilers";
 
 pub fn build(shell: &Shell) -> Result<()> {
@@ -72,7 +72,7 @@ fn set_up_python_peers(shell: &Shell, with_cpu_peers: bool) -> Result<()> {
     Ok(())
 }
 
-/// The peers take minutes to build, and the help needs none of them.
+/// Peers and yardsticks take minutes to build, and the help needs none of them.
 fn asks_for_help(arguments: &[OsString]) -> bool {
     arguments.iter().any(|argument| argument == "--help" || argument == "-h")
 }
@@ -129,7 +129,7 @@ pub fn audit(shell: &Shell, arguments: &[OsString]) -> Result<()> {
     if arguments.contains(&EVERY_COMPILER.into()) {
         return audit_compilers(shell, arguments);
     }
-    if !WITHOUT_YARDSTICKS.iter().any(|flag| arguments.contains(&flag.into())) {
+    if !asks_for_help(arguments) && !WITHOUT_YARDSTICKS.iter().any(|flag| arguments.contains(&flag.into())) {
         yardsticks::cutlass(shell)?;
         yardsticks::flash_attention_4(shell)?;
         shell.set_var("FLASHCORE_FLASH_LINEAR_ATTENTION", yardsticks::flash_linear_attention(shell)?);
