@@ -46,15 +46,11 @@ impl<'a> SelectedRows<'a> {
         words[..Self::HEADER].copy_from_slice(&[Self::NO_SEQUENCE, 0]);
     }
 
-    /// Sets one query's words. `keys` are within `sequence`.
-    pub fn set(words: &mut [u32], sequence: &Sequence, keys: impl Iterator<Item = usize>) {
+    /// Sets one query's words. `list` writes rows that are within `sequence`, and returns how many.
+    pub fn set(words: &mut [u32], sequence: &Sequence, list: impl FnOnce(&mut [u32]) -> Result<usize>) -> Result<()> {
         let (header, rows) = words.split_at_mut(Self::HEADER);
-        let mut count = 0;
-        for (row, key) in rows.iter_mut().zip(keys) {
-            *row = (sequence.keys.start + key) as u32;
-            count += 1;
-        }
-        header.copy_from_slice(&[sequence.index as u32, count as u32]);
+        header.copy_from_slice(&[sequence.index as u32, list(rows)? as u32]);
+        Ok(())
     }
 
     #[inline]
@@ -127,7 +123,9 @@ impl<'a> HostBatch<'a> {
 
     /// Checks the pages of each sequence's keys that are `in_use`. The table's other entries may hold anything.
     pub fn expect_pages(&self, in_use: impl Fn(&Sequence) -> Range<usize>) -> Result<()> {
-        let Some(page_size) = self.batch.storage.page_size else { return Ok(()) };
+        let (Some(page_size), Some(table)) = (self.batch.storage.page_size, &self.batch.tables.page_table) else {
+            return Ok(());
+        };
         let page_count = self.batch.k.shape()[0];
         for index in 0..self.batch.sizes.sequences {
             let sequence = &self.sequence(index);
@@ -136,11 +134,12 @@ impl<'a> HostBatch<'a> {
                 continue;
             }
             let rows = sequence.keys.start + keys.start..sequence.keys.start + keys.end;
-            for slot in rows.start / page_size..rows.end.div_ceil(page_size) {
-                let page = self.page(index, slot);
-                if page < 0 || page as usize >= page_count {
-                    return Err(Culprit::PageTable.error(index, format!("page {page} of {page_count}")));
-                }
+            let slots = rows.start / page_size..rows.end.div_ceil(page_size);
+            assert!(index < table.shape()[0] && slots.end <= table.shape()[1]);
+            let first = index * table.strides()[0];
+            let mut pages = slots.map(|slot| entry(table, first + slot));
+            if let Some(page) = pages.find(|&page| page < 0 || page as usize >= page_count) {
+                return Err(Culprit::PageTable.error(index, format!("page {page} of {page_count}")));
             }
         }
         Ok(())

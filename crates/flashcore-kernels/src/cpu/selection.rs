@@ -42,10 +42,9 @@ pub(crate) fn with_selection(
             let words = unsafe { shared.part(query * query_words, query_words) };
             SelectedRows::set_empty(words);
             let Some((sequence, position)) = &inputs.batch.query_at(query) else { continue };
-            if inputs.check_indices(sequence, *position).is_err() {
+            if SelectedRows::set(words, sequence, |rows| inputs.list_selected_rows(sequence, *position, rows)).is_err()
+            {
                 is_refused.store(true, Ordering::Relaxed);
-            } else if let Some(keys) = inputs.selected_keys(sequence, *position) {
-                SelectedRows::set(words, sequence, keys);
             }
         }
     });

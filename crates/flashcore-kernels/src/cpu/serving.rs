@@ -8,6 +8,17 @@ use crate::problem::{Culprit, offset};
 
 const EMPTY_SLOT: i32 = -1;
 
+/// Refuses a selected key that its sequence does not have.
+#[inline]
+fn check_index(sequence: &Sequence, entry: i32) -> Result<()> {
+    let keys = (sequence.skipped_keys + sequence.keys.len()) as i32;
+    if (EMPTY_SLOT..keys).contains(&entry) {
+        return Ok(());
+    }
+    let refuse = |entry: i32, keys: i32| Culprit::KeyIndices.error(sequence.index, format!("{entry} of {keys} keys"));
+    Err(refuse(entry, keys))
+}
+
 impl CpuInputs<'_> {
     /// The scales of a query, of its keys and of their values.
     #[inline]
@@ -42,14 +53,23 @@ impl CpuInputs<'_> {
         Some(entries.map(move |entry| (entry as usize).wrapping_sub(skipped)).filter(move |key| window.contains(key)))
     }
 
-    /// Refuses a query's first selected key that its sequence does not have.
-    pub(super) fn check_indices(&self, sequence: &Sequence, position: usize) -> Result<()> {
-        let keys = (sequence.skipped_keys + sequence.keys.len()) as i32;
-        let Some(mut entries) = self.entries(sequence, position) else { return Ok(()) };
-        match entries.find(|entry| !(EMPTY_SLOT..keys).contains(entry)) {
-            Some(entry) => Err(Culprit::KeyIndices.error(sequence.index, format!("{entry} of {keys} keys"))),
-            None => Ok(()),
+    /// Checks a query's indices, and in the same pass writes the rows of its [`Self::selected_keys`] to `rows`, which
+    /// has a place for each index. Returns how many there are.
+    pub(super) fn list_selected_rows(&self, sequence: &Sequence, position: usize, rows: &mut [u32]) -> Result<usize> {
+        let Some(entries) = self.entries(sequence, position) else { return Ok(0) };
+        let window = self.window(sequence, position, &(0..sequence.keys.len()));
+        let first_entry = (sequence.skipped_keys + window.start) as u32;
+        let first_row = (sequence.keys.start + window.start) as u32;
+        let window_keys = window.len() as u32;
+        let mut count = 0;
+        for entry in entries {
+            check_index(sequence, entry)?;
+            // There is no branch, since which keys are in the window cannot be predicted.
+            let place = (entry as u32).wrapping_sub(first_entry);
+            rows[count] = first_row.wrapping_add(place);
+            count += usize::from(place < window_keys);
         }
+        Ok(count)
     }
 
     pub(super) fn expect_indices_in_range(&self) -> Result<()> {
@@ -58,7 +78,8 @@ impl CpuInputs<'_> {
         }
         for index in 0..self.problem.sizes.sequences {
             let sequence = &self.batch.sequence(index);
-            (0..sequence.queries.len()).try_for_each(|position| self.check_indices(sequence, position))?;
+            let rows = (0..sequence.queries.len()).filter_map(|position| self.entries(sequence, position));
+            rows.flatten().try_for_each(|entry| check_index(sequence, entry))?;
         }
         Ok(())
     }
