@@ -251,6 +251,20 @@ struct Block {
         for (int place = last; place > 0; --place) sums.d_writes[place] = sums.d_writes[place - 1];
     }
 
+    // Covers the pairs within a chunk. `add(factors, keeps)` adds those that it `keeps`, whose decay is the product of their
+    // tokens' factors.
+    template <class Add> INLINE void add_own_pairs(int chunk, Add add) const {
+        if constexpr (Config::decay_per_key) {
+            auto decays = token_decays(chunk);
+            for_each_step<levels, Steps::apart>([&](int level) {
+                add(decays.factors(level), [&](int row, int column) { return is_at_level(row, column, level); });
+                decays.merge(level);
+            });
+        } else {
+            add(Square::filled(1.0f), [](int, int) { return true; });
+        }
+    }
+
     // Adds a chunk's queries and keys to dw of the earlier chunks, and finishes its own gradients. Chunks go last to first.
     INLINE void finish_chunk(Sums& sums, int chunk) const {
         const Chunk inputs = Chunk::load(shared, chunk, warp);
@@ -268,24 +282,26 @@ struct Block {
         Square d_q = sums.d_readers[query][last] * whole.prefix;
         Square d_k = sums.d_readers[key][last] * whole.prefix * -1.0f;
         Square d_w = sums.d_writes[last] * whole.suffix;
-        // Adds those pairs within the chunk that `keeps`, whose decay is the product of their tokens' factors.
-        const auto add_pairs = [&](const Square& factors, auto keeps) {
-            const Square k = inputs.k * factors;
-            const Factor writes = Factor::of(k * inputs.betas);
+        const auto add_to_readers = [&](const Square& factors, auto keeps) {
+            const Factor writes = Factor::of(inputs.k * factors * inputs.betas);
             d_q = d_q + factors * multiply(writes, load_factor<Side::b>(d_pair(query, chunk)).masked(keeps));
             d_k = d_k - factors * multiply(writes, load_factor<Side::b>(d_pair(key, chunk)).masked(keeps));
+        };
+        const auto add_to_writes = [&](const Square& factors, auto keeps) {
             const auto turned = [&](Reader reader) { return load_factor<Side::b, Orientation::transposed>(d_pair(reader, chunk)).masked(keeps); };
             const Square from_queries = multiply(Factor::of(inputs.q * factors), turned(query));
-            d_w = d_w + factors * multiply(Factor::of(k * -1.0f), turned(key), from_queries);
+            d_w = d_w + factors * multiply(Factor::of(inputs.k * factors * -1.0f), turned(key), from_queries);
         };
-        if constexpr (Config::decay_per_key) {
-            auto decays = token_decays(chunk);
-            for_each_step<levels, Steps::apart>([&](int level) {
-                add_pairs(decays.factors(level), [&](int row, int column) { return is_at_level(row, column, level); });
-                decays.merge(level);
-            });
+        if constexpr (Config::decay_per_key && Factor::count > 1) {
+            // The split terms of dP and dA in both orientations would spill, so each orientation has a pass.
+            add_own_pairs(chunk, add_to_readers);
+            __syncwarp();  // Spare barrier: it keeps ptxas from holding the first pass's decays for the second.
+            add_own_pairs(chunk, add_to_writes);
         } else {
-            add_pairs(Square::filled(1.0f), [](int, int) { return true; });
+            add_own_pairs(chunk, [&](const Square& factors, auto keeps) {
+                add_to_readers(factors, keeps);
+                add_to_writes(factors, keeps);
+            });
         }
 
         const Square w = inputs.k * inputs.betas;

@@ -77,6 +77,8 @@ const COPY_REGISTERS: usize = 48;
 const BOUND_REGISTERS: usize = 16;
 /// After Hopper, ptxas needs more for the same source, and would spill 128x32 tiles at D=128.
 const BLACKWELL_REGISTERS: usize = 40;
+/// There, widening more 8-bit keys than this in a step spills too.
+const BLACKWELL_WIDENED_KEYS: usize = 64;
 /// What the further terms of each 16 rows' fragments take.
 const TERM_REGISTERS: usize = 24;
 /// More threads on an SM would leave each too few registers.
@@ -190,6 +192,10 @@ impl<'a> Configuration<'a> {
         self.problem.access >= Access::Aligned
     }
 
+    fn widens(&self) -> bool {
+        self.problem.storage.cache.size() < self.factors.key.size()
+    }
+
     fn row_groups(&self) -> usize {
         self.shape.rows * self.shape.team / self.shape.warps / 16
     }
@@ -203,7 +209,9 @@ impl<'a> Configuration<'a> {
         let has_whole_steps = self.shape.keys * self.factors.value.size() >= STEP_BYTES;
         // The narrowest tiles have fragments to spare, and are all that is left for the widest values.
         let has_registers = self.registers(specs) <= ACCUMULATOR_REGISTERS || self.shape.keys <= 16;
-        has_whole_steps && has_registers && self.shared_bytes(specs) <= specs.shared_bytes
+        let widening_spills =
+            self.widens() && specs.target.0 >= FIRST_BLACKWELL.0 && self.shape.keys > BLACKWELL_WIDENED_KEYS;
+        has_whole_steps && has_registers && !widening_spills && self.shared_bytes(specs) <= specs.shared_bytes
     }
 
     /// A thread's accumulators, and the registers that other things take from their budget.
@@ -266,7 +274,7 @@ impl<'a> Configuration<'a> {
         let loaded = (keys * columns + if panels > 1 { rows * storage.head_dim } else { 0 }) as f64;
         let conversion = if terms.is_split() {
             loaded / SPLIT_PER_CYCLE
-        } else if storage.cache.size() < self.factors.key.size() {
+        } else if self.widens() {
             loaded / WIDENED_PER_CYCLE
         } else {
             0.0
