@@ -8,7 +8,7 @@
 #include "flashcore/operand.cuh"
 
 // The arguments that can be at fault, numbered as in `culprit.rs`.
-enum class Culprit : u32 { key_indices, rotary, cu_seqlens_q, cu_seqlens_k, kv_lens, page_table, kv_starts, q_lens };
+enum class Culprit : u32 { key_indices, rotary, page_table, kv_starts, kv_lens, q_lens, cu_seqlens_k, cu_seqlens_q };
 
 constexpr bool is_paged = Config::page_size > 0;
 // The page size as a divisor, which is 1 without pages.

@@ -9,30 +9,30 @@ use flashcore_runtime::{Error, Mistake};
 const LAST_REPORTED_SEQUENCE: usize = (1 << 27) - 1;
 const CULPRITS: usize = 16;
 
-/// The arguments whose values can be at fault, numbered as in `sequence.cuh`.
+/// The arguments whose values can be at fault, numbered as in `sequence.cuh`. A bad value can put earlier ones out of
+/// range as well, and the greatest number is the one that is reported.
 #[derive(Clone, Copy)]
 pub(crate) enum Culprit {
-    // A bad length puts these two out of range as well, and the greater number is the one that is reported.
     KeyIndices,
     Rotary,
-    CuSeqlensQ,
-    CuSeqlensK,
-    KvLens,
     PageTable,
     KvStarts,
+    KvLens,
     QLens,
+    CuSeqlensK,
+    CuSeqlensQ,
 }
 
 impl Culprit {
     const ALL: [Self; 8] = [
         Self::KeyIndices,
         Self::Rotary,
-        Self::CuSeqlensQ,
-        Self::CuSeqlensK,
-        Self::KvLens,
         Self::PageTable,
         Self::KvStarts,
+        Self::KvLens,
         Self::QLens,
+        Self::CuSeqlensK,
+        Self::CuSeqlensQ,
     ];
 
     pub fn error(self, sequence: impl Display, got: impl Display) -> Error {
