@@ -411,6 +411,24 @@ fn gpu_gradients_of_a_steep_decay_keep_their_own_scale() {
     plain(Pass::Backward, 90, |_| -20.0).check(&gpus()[0], Choose::Default, "steep");
 }
 
+#[test]
+fn the_initial_states_gradient_keeps_its_scale_behind_a_steep_first_decay_in_f16() {
+    for columns in [1, 32] {
+        let mut scenario = plain(Pass::Backward, 90, |_| 0.0);
+        for (seed, name) in (0..).zip(["q", "k", "v", "d_out", "d_q", "d_k", "d_v"]) {
+            scenario.set(name, DType::F16, &[1, 90, 1, 32], &normal(seed, 90 * 32, DType::F16));
+        }
+        for (seed, name) in (9..).zip(["initial_state", "d_initial_state"]) {
+            scenario.set(name, DType::F32, &[1, 1, 32, 32], &normal(seed, 32 * 32, DType::F32));
+        }
+        let gates = Vec::from_iter((0..90 * columns).map(|at| if at < columns { -25.0 } else { -0.07 }));
+        for name in ["g", "d_g"] {
+            scenario.set(name, DType::F32, &[1, 90, 1, columns][..if columns == 1 { 3 } else { 4 }], &gates);
+        }
+        scenario.check(&gpus()[0], Choose::Default, "a steep start");
+    }
+}
+
 /// A block looks for its sequence among 32 at a time.
 #[test]
 fn gpu_kernels_find_each_of_many_packed_sequences() {

@@ -65,12 +65,13 @@ inline Pairs multiply_undecayed(const Shared& shared, const Norms& norms) {
 }
 
 // Also writes the decayed tiles and D.
-inline Pairs multiply_decayed(const Shared& shared, const Norms& norms, const Square& betas, u8* result) {
+inline Pairs multiply_decayed(const Shared& shared, const Norms& norms, const Square& betas, bool omits_first_gate, u8* result) {
     Pairs of_level[levels] = {};
     NO_UNROLL
     for (int step = 0; step < key_steps; ++step) {
         const Square q = load_square(shared.q, step) * norms.query, k = load_square(shared.k, step) * norms.key;
-        const Square g = load_square<Orientation::as_stored, Config::Gate>(shared.g, step);
+        const Square gates = load_square<Orientation::as_stored, Config::Gate>(shared.g, step);
+        const Square g = Square::of([&](int at) { return omits_first_gate && Square::row(at) == 0 ? 0.0f : gates[at]; });
         auto decays = Decays<Tokens::rows>::of_tokens(g);
         UNROLL
         for (int level = 0; level < levels; ++level) {
@@ -152,7 +153,9 @@ extern "C" __global__ void __launch_bounds__(Config::threads, 1) delta_prepare(c
     const int token = lane_index() % chunk_tokens;
     const bool has_token = token < chunk.tokens, has_a = lane_index() < chunk_tokens;
     const float beta = has_token ? head.betas(params.beta).value(chunk.first_token + token, 0) : 0.0f;
-    const float gate = has_token && !Config::decay_per_key ? head.gates(params.g).value(chunk.first_token + token, 0) : 0.0f;
+    const float given_gate = has_token && !Config::decay_per_key ? head.gates(params.g).value(chunk.first_token + token, 0) : 0.0f;
+    const bool omits_first_gate = record::omits_first_decay && chunk.first_token == 0;
+    const float gate = omits_first_gate && token == 0 ? 0.0f : given_gate;
     wait_for_copies();
     __syncwarp();  // Spare barrier: only f32 needs it, since `ldmatrix` is the first to read 16-bit tiles.
 
@@ -160,7 +163,7 @@ extern "C" __global__ void __launch_bounds__(Config::threads, 1) delta_prepare(c
     Pairs pairs;
     if constexpr (Config::decay_per_key) {
         const float top = __shfl_sync(all_lanes, beta, Square::row(0)), bottom = __shfl_sync(all_lanes, beta, Square::row(2));
-        pairs = multiply_decayed(shared, norms, Square::by_row(top, bottom), result);
+        pairs = multiply_decayed(shared, norms, Square::by_row(top, bottom), omits_first_gate, result);
     } else {
         pairs = multiply_undecayed(shared, norms);
     }
@@ -191,6 +194,7 @@ extern "C" __global__ void __launch_bounds__(Config::threads, 1) delta_prepare(c
     }
     invert(shared, column, has_a);
     store_tile_row(result + (has_a ? record::inverse : record::scores), token, column);
+    const float omitted_gate = omits_first_gate ? __shfl_sync(all_lanes, given_gate, 0) : 0.0f;
 
     if (!has_a) return;
     if constexpr (!Config::decay_per_key) {
@@ -205,7 +209,7 @@ extern "C" __global__ void __launch_bounds__(Config::threads, 1) delta_prepare(c
         scalars.query_norms[token] = query_norm;
         scalars.key_norms[token] = key_norm;
         scalars.betas[token] = beta;
-        scalars.prefixes[token] = decay_of(gates_through);
+        scalars.prefixes[token] = decay_of(omits_first_gate ? omitted_gate + gates_through : gates_through);
         scalars.suffixes[token] = decay_of(gates_after);
         if constexpr (!Config::decay_per_key) store_tile_row(result + record::pair_decays, token, pair_decays);
     }

@@ -86,6 +86,18 @@ struct State {
         });
     }
 
+    // By the sequence's first token.
+    void decay_once(const Head& head) {
+        const auto gates = head.gates(head.params.g);
+        UNROLL
+        for (int step = 0; step < key_steps; ++step) {
+            steps[step] = steps[step] * Square::of([&](int at) {
+                const int key = Config::decay_per_key ? min(16 * step + Square::column(at), key_dim - 1) : 0;
+                return decay_of(gates.value(0, key));
+            });
+        }
+    }
+
     void store_checkpoint(u8* tile) const {
         UNROLL
         for (int step = 0; step < key_steps; ++step) store_in_tile(tile, step, steps[step]);
@@ -177,14 +189,21 @@ template <Scan Kind> INLINE inline void consume(const Head& head, int first_colu
 
     State state;
     state.load(head.state(is_gradient ? params.d_final_state : params.initial_state, slot), first_column);
+    const auto store_checkpoint = [&](int chunk) INLINE {
+        if (Kind == Scan::output || first_column >= value_dim) return;
+        const Checkpoint which = is_gradient ? Checkpoint::gradient_after : Checkpoint::state_before;
+        state.store_checkpoint(checkpoint_tile(head, chunk / span_chunks, which, first_column / 16));
+    };
+    constexpr bool decays_at_start = record::omits_first_decay && !is_gradient;
+    if (decays_at_start && chunks > 0) {
+        store_checkpoint(0);
+        state.decay_once(head);
+    }
     NO_UNROLL
     for (int turn = 0; turn < chunks; ++turn) {
         const int chunk = chunk_in_turn<Kind>(turn, chunks);
-        const bool enters_span = turn == 0 || chunk % span_chunks == (is_gradient ? span_chunks - 1 : 0);
-        if (Kind != Scan::output && enters_span && first_column < value_dim) {
-            const Checkpoint which = is_gradient ? Checkpoint::gradient_after : Checkpoint::state_before;
-            state.store_checkpoint(checkpoint_tile(head, chunk / span_chunks, which, first_column / 16));
-        }
+        const bool enters_span = turn == 0 ? !decays_at_start : chunk % span_chunks == (is_gradient ? span_chunks - 1 : 0);
+        if (enters_span) store_checkpoint(chunk);
         __syncthreads();
         const u8* stage = stage_of(turn);
         if constexpr (is_gradient) {
@@ -194,6 +213,7 @@ template <Scan Kind> INLINE inline void consume(const Head& head, int first_colu
         }
         if (has_one_stage) __syncthreads();
     }
+    if (record::omits_first_decay && is_gradient && chunks > 0) state.decay_once(head);
     if (Kind != Scan::errors) state.store(head.state(is_gradient ? params.d_initial_state : params.final_state, slot), first_column);
 }
 

@@ -15,6 +15,9 @@ struct TokenScalars {
 
 namespace record {
 constexpr u32 key_tile_bytes = key_steps * square_bytes<Element>;
+// All of the initial state's gradient goes through the sequence's first decay, and a steep one would take K⁺ and Q⁺ out of
+// f16's range. So there the scans apply it to the state in f32, and only `TokenScalars` include it.
+constexpr bool omits_first_decay = Config::backward && is_same<Element, f16>;
 constexpr u32 vector_bytes = chunk_tokens * sizeof(float);
 
 // The tiles of Mᵀ and Pᵀ.
