@@ -155,7 +155,6 @@ fn float_function(node: &Node, [a, b, ..]: [Dual; MAX_OPERANDS]) -> Option<Dual>
         value,
         slope: a.through(value, by_a).slope + b.through(value, by_b).slope,
     };
-    let sigmoid = 1.0 / (1.0 + (-x).exp());
     Some(match node.op {
         Op::ToFloat => Dual::flat(x),
         Op::LongToFloat => Dual::flat(join(x as i32 as u32, y as i32 as u32) as f64),
@@ -171,7 +170,10 @@ fn float_function(node: &Node, [a, b, ..]: [Dual; MAX_OPERANDS]) -> Option<Dual>
         Op::Log2 => a.through(x.log2(), (x * LN_2).recip()),
         Op::Log10 => a.through(x.log10(), (x * LN_10).recip()),
         Op::Tanh => a.through(x.tanh(), 1.0 - x.tanh().powi(2)),
-        Op::Sigmoid => a.through(sigmoid, sigmoid * (1.0 - sigmoid)),
+        Op::Sigmoid => {
+            let sigmoid = 1.0 / (1.0 + (-x).exp());
+            a.through(sigmoid, sigmoid * (1.0 - sigmoid))
+        }
         Op::Add => of_both(x + y, 1.0, 1.0),
         Op::Sub => of_both(x - y, 1.0, -1.0),
         Op::Mul => of_both(x * y, y, x),

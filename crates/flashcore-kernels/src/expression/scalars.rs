@@ -102,6 +102,11 @@ pub(super) fn exp2(x: f64) -> f32 {
     (series * f64::from_bits((rounded.to_bits() << FRACTION_BITS).wrapping_add(1_f64.to_bits()))) as f32
 }
 
+#[inline(always)]
+pub(super) fn exp(x: f32) -> f32 {
+    exp2(f64::from(x) * std::f64::consts::LOG2_E)
+}
+
 /// NaN for a negative base, unless the exponent is 0.
 #[inline(always)]
 pub(super) fn pow(base: f32, exponent: f32) -> f32 {
@@ -137,6 +142,13 @@ mod tests {
         let special = [0.0, -0.0, -1.0, 1.0, 2.0, 16.0, f32::INFINITY, f32::NAN, f32::MAX, 1e-45];
         for x in special.into_iter().chain((0..20_000).map(|_| f32::from_bits(random.u32(..0x7f80_0000)))) {
             assert!(is_same(ln(x) as f32, f64::from(x).ln() as f32), "{x}");
+        }
+    }
+
+    #[test]
+    fn the_exponential_rounds_as_f64s_does() {
+        for x in [0.0, -0.3, 1.0, -20.0, 80.0, 88.5, 89.0, -100.0, f32::NEG_INFINITY, f32::NAN] {
+            assert!(is_same(exp(x), f64::from(x).exp() as f32), "{x}");
         }
     }
 

@@ -12,7 +12,7 @@ use super::captures::{Bound, DeviceCaptures};
 use super::diagonals::RowRun;
 use super::node::{MAX_OPERANDS, Op};
 use super::program::Routine;
-use super::scalars::{exp2, join, ln, of_longs, pow, principal_angle, quotient, saturate, word};
+use super::scalars::{exp, exp2, join, ln, of_longs, pow, principal_angle, quotient, saturate, word};
 use super::schedule::{Register, Step};
 
 /// The most keys of a grid, and so its most vectors.
@@ -314,7 +314,7 @@ unsafe fn run<S: Simd>(
         Op::RoundToF16 => floats!(|a, _| f16::from_f32_const(a).widen().to_bits()),
         Op::RoundToBF16 => floats!(|a, _| bf16::from_f32_const(a).widen().to_bits()),
         Op::Sqrt => floats!(|a, _| a.sqrt().to_bits()),
-        Op::Exp => vectors!(|a, _| exp(simd, a)),
+        Op::Exp => floats!(|a, _| exp(a).to_bits()),
         Op::Exp2 => floats!(|a, _| exp2(a.into()).to_bits()),
         Op::Log | Op::Log2 | Op::Log10 => {
             let ln_base = if step.op == Op::Log2 { LN_2 } else { LN_10 };
@@ -388,23 +388,10 @@ fn ascending<S: Simd>(first: usize) -> S::f32s {
     vector[0]
 }
 
-/// `exp(-|x|)`.
-#[inline(always)]
-fn decay<S: Simd>(simd: S, x: S::f32s) -> S::f32s {
-    let [power] = Exponential::<126>::new(LOG2_E).of_each(simd, [simd.neg_f32s(simd.abs_f32s(x))]);
-    power
-}
-
-#[inline(always)]
-fn exp<S: Simd>(simd: S, x: S::f32s) -> S::f32s {
-    let decay = decay(simd, x);
-    simd.select_f32s(simd.greater_than_f32s(x, simd.splat_f32s(0.0)), simd.div_f32s(simd.splat_f32s(1.0), decay), decay)
-}
-
 #[inline(always)]
 fn sigmoid<S: Simd>(simd: S, x: S::f32s) -> S::f32s {
     let one = simd.splat_f32s(1.0);
-    let decay = decay(simd, x);
+    let [decay] = Exponential::<126>::new(LOG2_E).of_each(simd, [simd.neg_f32s(simd.abs_f32s(x))]);
     let numerator = simd.select_f32s(simd.greater_than_f32s(x, simd.splat_f32s(0.0)), one, decay);
     simd.div_f32s(numerator, simd.add_f32s(one, decay))
 }
