@@ -106,7 +106,8 @@ template <int Columns> class StepScores {
         for (int at = 0; at < 8; ++at) {
             float& value = scores.in_row(at / 4, 4 * slab + at % 4);
             const float power = fmaf(value, rate, -log_sum.values[at % 4]);
-            value = fast_exp2(has_bias ? at_most_zero(power) : power);
+            // No weight is above 1. Rounding can make one seem so, which matters beside a large bias or at f32's precision.
+            value = fast_exp2(has_bias || terms > 1 ? at_most_zero(power) : power);
         }
     }
 

@@ -8,6 +8,9 @@ use super::mul_add;
 /// A minimax fit of `2^f` on [-1/2, 1/2], highest power first. It is exact at 0, and within 1.1e-7 elsewhere.
 #[allow(clippy::approx_constant, reason = "the fit is not the Taylor series")]
 const COEFFICIENTS: [f32; 6] = [1.326_473_5e-3, 9.671_516e-3, 5.550_733_6e-2, 0.240_222_42, 0.693_147, 1.0];
+/// The same with one more term, within 1.6e-8.
+const PRECISE_COEFFICIENTS: [f32; 7] =
+    [1.535_336_3e-4, 1.339_887_4e-3, 9.618_437e-3, 5.550_332_4e-2, 0.240_226_48, std::f32::consts::LN_2, 1.0];
 /// `1.5 · 2²³`. Adding it rounds a small number to an integer, and leaves that in the low bits.
 const ROUNDER: f32 = 12_582_912.0;
 const EXPONENT_BIAS: u32 = 127;
@@ -36,6 +39,22 @@ impl<const CUTOFF: u32> Exponential<CUTOFF> {
     /// Takes a step at a time for all the vectors, so that their long chains of latency overlap.
     #[inline(always)]
     pub fn of_each<S: Simd, const N: usize>(self, simd: S, x: [S::f32s; N]) -> [S::f32s; N] {
+        self.by_polynomial(simd, COEFFICIENTS, x)
+    }
+
+    /// The same with half the error, for one more multiply-add.
+    #[inline(always)]
+    pub fn of_each_precisely<S: Simd, const N: usize>(self, simd: S, x: [S::f32s; N]) -> [S::f32s; N] {
+        self.by_polynomial(simd, PRECISE_COEFFICIENTS, x)
+    }
+
+    #[inline(always)]
+    fn by_polynomial<S: Simd, const TERMS: usize, const N: usize>(
+        self,
+        simd: S,
+        coefficients: [f32; TERMS],
+        x: [S::f32s; N],
+    ) -> [S::f32s; N] {
         // The result is `2^n · 2^f` for an integer `n`. The exponent field of its first factor is set to `n + CUTOFF`,
         // which makes that factor exactly 0 at the floor. The polynomial is scaled up to make up the difference.
         let make_up = const { (1_u128 << (EXPONENT_BIAS - CUTOFF)) as f32 };
@@ -48,8 +67,8 @@ impl<const CUTOFF: u32> Exponential<CUTOFF> {
             rounded[at] = mul_add(simd, clamped, rate, rounder);
             fractions[at] = mul_add(simd, clamped, rate, simd.sub_f32s(rounder, rounded[at]));
         }
-        let mut powers = [simd.splat_f32s(make_up * COEFFICIENTS[0]); N];
-        for coefficient in &COEFFICIENTS[1..] {
+        let mut powers = [simd.splat_f32s(make_up * coefficients[0]); N];
+        for coefficient in &coefficients[1..] {
             let coefficient = simd.splat_f32s(make_up * coefficient);
             for at in 0..N {
                 powers[at] = mul_add(simd, powers[at], fractions[at], coefficient);

@@ -6,6 +6,7 @@
 use std::ops::Range;
 
 use bytemuck::Zeroable;
+use flashcore_runtime::Float;
 use flashcore_runtime::Result;
 use flashcore_runtime::cpu::{PANEL_VECTORS, Packing, Panel, Scratch, Simd, mul_add, outlined, panel_width};
 
@@ -272,7 +273,10 @@ impl<S: Simd> Band<'_, S> {
     #[inline(always)]
     fn weigh(&mut self, pass: Pass, (facts, vectors): (&mut Facts<S>, usize), tile: &Tile, ranges: KeyRanges) -> bool {
         let simd = self.simd;
-        let Context { rules, slope, tables, .. } = self.context;
+        let Context { rows, rules, slope, tables, .. } = self.context;
+        // A rule's logits may be nearly exact in f32, and then the weights' own rounding is all the error there is.
+        let problem = rows.inputs.problem;
+        let compensates = problem.storage.float == Float::F32 && problem.scoring.score_rule().is_some();
         outlined(
             simd,
             #[inline(always)]
@@ -292,7 +296,7 @@ impl<S: Simd> Band<'_, S> {
                         update_row_max(simd, facts.row_max, &scores);
                         continue;
                     }
-                    has_weight |= weigh(simd, &mut scores, facts, rules.late_scale);
+                    has_weight |= weigh(simd, &mut scores, facts, rules.late_scale, compensates);
                     if pass != Pass::Gradients {
                         add_up(simd, facts.weight_sum, &scores);
                     }

@@ -15,31 +15,72 @@ use crate::cpu::{AcrossQueries, Block, Dropper, Fragment, TILE_KEYS, VECTORS_AT_
 /// A weight under about `2^-CUTOFF` is 0. That is far below f32's rounding, and keeps a weight times a small gradient
 /// from being subnormal, which Intel's cores are slow on.
 const CUTOFF: u32 = 64;
+/// The share of log₂e that its f32 lacks.
+const LOG2_E_SHORTFALL: f32 = (1.0 - LOG2_E as f64 / std::f64::consts::LOG2_E) as f32;
+
+/// No weight is above 1, but the rounding of a large logit can make it seem so. A NaN passes.
+#[inline(always)]
+fn at_most_zero<S: Simd>(simd: S, mut powers: [S::f32s; VECTORS_AT_ONCE]) -> [S::f32s; VECTORS_AT_ONCE] {
+    let zero = simd.splat_f32s(0.0);
+    for power in &mut powers {
+        *power = simd.select_f32s(simd.greater_than_f32s(*power, zero), zero, *power);
+    }
+    powers
+}
 
 /// The weights of logits that are these distances from their rows' `lse`.
 #[inline(always)]
-pub(super) fn weights_of<S: Simd>(simd: S, mut powers: [S::f32s; VECTORS_AT_ONCE]) -> [S::f32s; VECTORS_AT_ONCE] {
-    let zero = simd.splat_f32s(0.0);
-    for power in &mut powers {
-        // No weight is above 1, but the rounding of a large logit can make it seem so. A NaN passes.
-        *power = simd.select_f32s(simd.greater_than_f32s(*power, zero), zero, *power);
-    }
-    Exponential::<CUTOFF>::new(LOG2_E).of_each(simd, powers)
+pub(super) fn weights_of<S: Simd>(simd: S, powers: [S::f32s; VECTORS_AT_ONCE]) -> [S::f32s; VECTORS_AT_ONCE] {
+    Exponential::<CUTOFF>::new(LOG2_E).of_each(simd, at_most_zero(simd, powers))
 }
 
-/// Turns logits, but for `late_scale`, into weights. Returns whether any is not zero.
+/// The same to about an ulp, where `powers` is `logits + minus_log_sum`, rounded. Among hundreds of keys that rounding
+/// and that of log₂e cost a weight several ulps, so they are added back.
 #[inline(always)]
-pub(super) fn weigh<S: Simd>(simd: S, scores: &mut AcrossQueries<S>, facts: &Facts<S>, late_scale: f32) -> bool {
+fn compensated_weights_of<S: Simd>(
+    simd: S,
+    powers: [S::f32s; VECTORS_AT_ONCE],
+    logits: [S::f32s; VECTORS_AT_ONCE],
+    minus_log_sum: S::f32s,
+) -> [S::f32s; VECTORS_AT_ONCE] {
+    let zero = simd.splat_f32s(0.0);
+    let mut weights = Exponential::<CUTOFF>::new(LOG2_E).of_each_precisely(simd, at_most_zero(simd, powers));
+    for (at, weight) in weights.iter_mut().enumerate() {
+        let lost = simd.add_f32s(logits[at], simd.sub_f32s(minus_log_sum, powers[at]));
+        let lost = mul_add(simd, powers[at], simd.splat_f32s(LOG2_E_SHORTFALL), lost);
+        // That is NaN for a hidden key.
+        *weight = simd.select_f32s(simd.equal_f32s(*weight, zero), zero, mul_add(simd, *weight, lost, *weight));
+    }
+    weights
+}
+
+/// Turns logits, but for `late_scale`, into weights. Returns whether any is not zero. It `compensates` only with no
+/// late scale.
+#[inline(always)]
+pub(super) fn weigh<S: Simd>(
+    simd: S,
+    scores: &mut AcrossQueries<S>,
+    facts: &Facts<S>,
+    late_scale: f32,
+    compensates: bool,
+) -> bool {
+    debug_assert!(!compensates || late_scale == 1.0);
     let scale = simd.splat_f32s(late_scale);
     let row_max = facts.row_max[scores.vector];
     let minus_log_sum = simd.neg_f32s(facts.log_sum[scores.vector]);
     let mut all_bits = simd.splat_f32s(0.0);
     for first in (0..scores.len()).step_by(VECTORS_AT_ONCE) {
-        let mut powers = scores.load::<VECTORS_AT_ONCE>(first);
-        for power in &mut powers {
-            *power = mul_add(simd, simd.sub_f32s(*power, row_max), scale, minus_log_sum);
+        let mut logits = scores.load::<VECTORS_AT_ONCE>(first);
+        let mut powers = logits;
+        for (logit, power) in logits.iter_mut().zip(&mut powers) {
+            *logit = simd.sub_f32s(*logit, row_max);
+            *power = mul_add(simd, *logit, scale, minus_log_sum);
         }
-        let weights = weights_of(simd, powers);
+        let weights = if compensates {
+            compensated_weights_of(simd, powers, logits, minus_log_sum)
+        } else {
+            weights_of(simd, powers)
+        };
         for weight in weights {
             all_bits = simd.or_f32s(all_bits, weight);
         }
