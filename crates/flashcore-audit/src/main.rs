@@ -12,7 +12,7 @@ use flashcore_audit::sweep::{self, Compiled};
 use flashcore_audit::{schedules, threads, yardsticks};
 use flashcore_bench::report::table::table;
 use flashcore_runtime::compile::Target;
-use indicatif::ProgressIterator;
+use indicatif::ProgressBar;
 
 /// Check the kernels' machine code and memory traffic, without a GPU
 #[derive(Parser)]
@@ -86,10 +86,16 @@ fn audit_own_kernels(arguments: &Arguments, gpus: &[EmulatedGpu], compiler: &Com
     };
     let rules = if arguments.miscompiles { Rules::Soundness } else { Rules::Speed };
     let mut findings = Vec::new();
-    for case in cases.into_iter().progress() {
+    let progress = ProgressBar::new(cases.len() as u64);
+    for case in progress.wrap_iter(cases.into_iter()) {
         let subject = Subject::new(case, compiler)?;
         for gpu in gpus {
-            findings.extend(subject.audit(gpu, chosen, rules)?);
+            let found = subject.audit(gpu, chosen, rules)?;
+            // The table may be an hour away.
+            for Finding { target, case, kernel, broken, .. } in found.iter().filter(|one| !one.broken.is_empty()) {
+                progress.suspend(|| eprintln!("{target} {case} {kernel}: {}", broken.join("; ")));
+            }
+            findings.extend(found);
         }
     }
     ensure!(!findings.is_empty(), "no configuration's name holds {:?}", arguments.kernel.as_deref().unwrap_or(""));
