@@ -23,6 +23,8 @@ pub struct Description {
     pub first: *mut c_void,
     pub cuda_ordinal: Option<usize>,
     pub dtype: DType,
+    /// What `first` must be a multiple of: the size of the library's elements.
+    pub alignment: usize,
     pub rank: usize,
     pub shape: [usize; MAX_RANK],
     pub strides: [usize; MAX_RANK],
@@ -53,15 +55,12 @@ impl Description {
         Ok(description)
     }
 
-    /// The low words of int64, with no further axis. Each is the first half of an aligned int64.
+    /// The low words of int64, with no further axis. Each is the first half of an int64.
     pub fn of_low_words(name: &str, tensor: &Bound<PyAny>) -> PyResult<Self> {
         let mut description = Self::typed(name, tensor, |given| match (given.code, given.bits, given.lanes) {
             (DLDataTypeCode::INT, 64, 1) => Ok(DType::I32),
             _ => Err(PyTypeError::new_err(format!("{name}: expected int64, got {}", type_name(given)))),
         })?;
-        if !description.first.cast::<i64>().is_aligned() {
-            return Err(invalid(name, "int64 at multiples of 8 bytes", "others"));
-        }
         description.strides = description.strides.map(|stride| stride.wrapping_mul(2));
         Ok(description)
     }
@@ -88,6 +87,7 @@ impl Description {
             first: lent.data.wrapping_byte_add(lent.byte_offset as usize),
             cuda_ordinal: cuda_ordinal(name, lent.device)?,
             dtype: dtype(lent.dtype)?,
+            alignment: usize::from(lent.dtype.bits).div_ceil(8),
             rank: shape.len(),
             shape: unsigned(name, shape)?,
             strides: unsigned(name, &strides)?,

@@ -71,9 +71,12 @@ impl Site {
         let name = python_name(self.names, name);
         let mut description = self.describe(name, tensor, describe)?;
         // Weights lie at any address if they are mapped from a `.safetensors` file whose header is not padded, as GPT-2's is.
-        if !description.first.addr().is_multiple_of(description.dtype.size()) {
+        if !description.first.addr().is_multiple_of(description.alignment) {
             let copy = tensor.call_method0("detach")?.call_method0("clone")?;
             description = self.describe(name, &copy, describe)?;
+            if !description.first.addr().is_multiple_of(description.alignment) {
+                return Err(bad_argument::<PyValueError>(name, "expected a tensor whose copies are aligned"));
+            }
             self.copies.lock().unwrap_or_else(PoisonError::into_inner).push(copy.unbind());
         }
         let Description { first, dtype, rank, shape, strides, .. } = description;

@@ -43,3 +43,27 @@ def test_misaligned_inputs_give_the_same_results_and_gradients(call, dtype):
         out = call(*inputs)
         results.append((out, *torch.autograd.grad(out.sum(), inputs[-1])))
     assert all(map(torch.equal, *results))
+
+
+def blocks(place):
+    values = torch.arange(32.0).view(2, 4, 4)
+    matrix = torch.sparse_bsr_tensor(place([0, 1, 2]), place([1, 0]), values, (8, 8), check_invariants=True)
+    # The second call compares the indices with those of the first.
+    return sum(flashcore.bsr_matmul(matrix, torch.eye(8)) for _ in range(2))
+
+
+def entries(place):
+    matrix = torch.sparse_csr_tensor(place([0, 1, 3]), place([1, 0, 2]), torch.ones(3), (2, 3), check_invariants=True)
+    return flashcore.bsr_matmul(matrix, torch.eye(3))
+
+
+def captured(place):
+    documents, x = place([0, 0, 1, 1, 1]), torch.arange(80.0).view(1, 1, 5, 16).sin()
+    return flashcore.attention(x, x, x, mask_mod=lambda b, h, i, j: documents[i] == documents[j])
+
+
+@pytest.mark.parametrize("dtype", [torch.int32, torch.int64], ids=str)
+@pytest.mark.parametrize("call", [blocks, entries, captured], ids=lambda call: call.__name__)
+def test_misaligned_indices_give_the_same_results(call, dtype):
+    wanted = call(lambda numbers: torch.tensor(numbers, dtype=dtype))
+    assert torch.equal(call(lambda numbers: misaligned(torch.tensor(numbers, dtype=dtype))), wanted)

@@ -123,8 +123,8 @@ class Known:
         # A version misses writes through NumPy. On the CPU one can look without waiting.
         if self.given is not None:
             return indices[0].equal(self.given[0]) and indices[1].equal(self.given[1])
-        starts = indices[0].contiguous()
-        columns = indices[1].contiguous()
+        starts = as_array(indices[0])
+        columns = as_array(indices[1])
         return self.pattern.has_indices(get_num_threads(), memory_of(starts), memory_of(columns))
 
 
@@ -135,6 +135,12 @@ _dropped: "weakref.WeakKeyDictionary[torch.UntypedStorage, deque[Key]]" = weakre
 
 def versions_of(indices: Indices) -> list[int]:
     return [0 if x.is_inference() else x._version for x in indices]
+
+
+def as_array(x: Tensor) -> Tensor:
+    """Contiguous and aligned. Indices that are mapped from a file may start at any byte."""
+    x = x.contiguous()
+    return x.clone() if x.data_ptr() % x.element_size() else x
 
 
 def memory_of(x: Tensor) -> tuple[int, int, int]:

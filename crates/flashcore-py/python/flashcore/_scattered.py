@@ -7,7 +7,7 @@ from torch import Tensor, get_num_threads
 
 from . import _native
 from ._parts import BsrParts
-from ._patterns import Indices, expect_index_type, groups_of, is_coo, memory_of
+from ._patterns import Indices, as_array, expect_index_type, groups_of, is_coo, memory_of
 
 
 def is_scattered(values: Tensor, indices: Indices) -> bool:
@@ -21,7 +21,7 @@ def _contiguous(indices: Indices) -> Indices:
     expect_index_type("col_indices", columns)
     if columns.dim() != 1 or (rows.dim() != 1 and rows.shape[:-1] != (1,)):
         raise ValueError(f"col_indices: expected indices of one axis, got {list(rows.shape)} and {list(columns.shape)}")
-    return rows.contiguous(), columns.contiguous()
+    return as_array(rows), as_array(columns)
 
 
 def _entries(held: Indices, shape: tuple[int, ...]) -> Any:
