@@ -20,7 +20,7 @@ inline float rough_reciprocal(float x) { return __uint_as_float(0x7f000000 - __f
 // Weights of 8 bits have little range, so the largest of each step is lifted to 2^8, near the top of it. For that the row maximum
 // is the step's own, as long as that is within about 2^-32 of the highest so far. The output is f32, and has room for this.
 constexpr bool weights_are_8_bit = sizeof(ValueFactor) == 1;
-constexpr float weight_lift = 8.0f;
+constexpr float weight_lift = 8.0f, unlift = 1.0f / (1 << int(weight_lift));
 constexpr float lowest_max = 32.0f;
 
 class Softmax {
@@ -161,8 +161,10 @@ class Softmax {
             const bool is_flat = !scores_are_scaled && scoring.scale_of(tile.sequence, head) == 0.0f;
             const float top = is_flat ? 0.0f : row_max[half];
             const float rounding = is_flat ? -offset_of(0.0f, 0.0f) : fmaf(top, rate, -offset);
+            // The lift comes off before the logarithm, whose rounding would otherwise be that of a number over 8.
+            const float log2_total = weights_are_8_bit ? fast_log2(total * unlift) - (rounding - weight_lift) : fast_log2(total) - rounding;
             // The sum is below 1 by no more than the rounding, which is taken out first.
-            const float logarithm = is_exact ? log_of_weights(total * fast_exp2(-rounding)) : (fast_log2(total) - rounding) * ln_2;
+            const float logarithm = is_exact ? log_of_weights(total * fast_exp2(-rounding)) : log2_total * ln_2;
             lse[half] = select(total == 0.0f, -infinity(), fmaf(top, magnitude(half), logarithm));
             correction[half] = select(total == 0.0f, 0.0f, is_exact ? reciprocal(total) : fast_reciprocal(total));
             if (Config::dropout) correction[half] *= scoring.dropout.gain;
