@@ -44,6 +44,7 @@ pub(super) fn ranked(problem: &Problem, schedule: &Schedule, specs: Specs) -> Re
     }
     let best = variants.iter().map(Variant::rank).min().expect("the CSR kernel serves every product");
     variants.retain(|variant| variant.rank() == best || !variant.estimate.tiling.is_wasteful());
+    demote_narrow_quantized_tiles(&mut variants);
     // Memory alone bounds a product with a few tokens, and the GEMV kernel keeps the most of it busy.
     if let Some(gemv_variants) = gemv::variants(request) {
         for variant in &mut variants {
@@ -54,4 +55,21 @@ pub(super) fn ranked(problem: &Problem, schedule: &Schedule, specs: Specs) -> Re
     variants.push(Variant { tier: Tier::Portable, ..portable::variant(request) });
     variants.sort_by_key(Variant::rank);
     Ok(variants)
+}
+
+/// Each tile of tokens widens the weights again. So the tuner need not try one that is narrower than the cost model's
+/// choice, and bound by that widening.
+fn demote_narrow_quantized_tiles(variants: &mut [Variant]) {
+    /// With more tokens in a tile, the tensor cores hide the widening.
+    const MOST_TOKENS_BOUND_BY_WIDENING: usize = 64;
+    let tokens = |variant: &Variant| {
+        let tiling = &variant.estimate.tiling;
+        tiling.product.quantized().map(|(side, _)| tiling.tile[1 - side])
+    };
+    let Some(chosen) = variants.iter().min_by_key(|variant| variant.rank()).and_then(tokens) else { return };
+    for variant in variants {
+        if tokens(variant).is_some_and(|tokens| tokens < chosen && tokens <= MOST_TOKENS_BOUND_BY_WIDENING) {
+            variant.tier = variant.tier.max(Tier::Fallback);
+        }
+    }
 }

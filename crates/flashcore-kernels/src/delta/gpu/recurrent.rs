@@ -1,7 +1,7 @@
 //! Configures `delta_recurrent.cu`, which decodes.
 
-use flashcore_runtime::Rank;
 use flashcore_runtime::cuda::Specs;
+use flashcore_runtime::{Rank, Tier};
 
 use super::grid::{Grid, Launch};
 use super::launcher::Schedule;
@@ -14,6 +14,8 @@ const WARPS: usize = 4;
 const BLOCKS_PER_SM: usize = 3;
 /// A warp's 16 columns of such a state are 128 registers of each thread.
 pub(super) const MOST_KEY_COLUMNS: usize = 256;
+/// On longer sequences the chunked kernels are so far ahead that the tuner need not try this one.
+const MOST_TUNED_TOKENS: f64 = 256.0;
 
 /// The tokens of a sequence in the mean. Costs count the time that this kernel takes for one.
 pub(super) fn mean_tokens(problem: &Problem) -> f64 {
@@ -37,9 +39,10 @@ pub(super) fn schedule(problem: &Problem, specs: &Specs) -> Option<Schedule> {
     let source =
         Sources { problem, specs, partial: problem.float }.kernel("delta_recurrent", WARPS, WARPS * token_bytes);
     let grid = Grid::Heads { blocks: problem.value_dim.div_ceil(block_columns) };
+    let tier = if mean_tokens(problem) > MOST_TUNED_TOKENS { Tier::Fallback } else { Tier::Preferred };
     Some(Schedule {
         name: "sm80_delta_recurrent".into(),
-        rank: Rank::preferred(cost(problem, specs, grid)),
+        rank: Rank { tier, cost: cost(problem, specs, grid) },
         launches: vec![Launch { source, grid }],
         main: 0,
         workspace: Workspace::default(),

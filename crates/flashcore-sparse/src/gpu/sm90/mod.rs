@@ -54,9 +54,11 @@ const QUANTIZED_TILES: [[usize; 2]; 12] = [
     [64, 128],
     [64, 32],
 ];
-/// The most sums that a thread can hold beside its widened weights, and the most with which two blocks fit an SM.
+/// The most sums that a thread can hold beside its widened weights. A gated epilogue leaves room for fewer tokens.
 const MOST_SUMS_BESIDE_WEIGHTS: usize = 144;
-const MOST_SUMS_IN_SMALL_BLOCKS: usize = 24;
+const MOST_GATED_TOKENS_OF_TWO_CONSUMERS: usize = 96;
+/// The most sums with which two blocks fit an SM, for one consumer and for two.
+const MOST_SUMS_IN_SMALL_BLOCKS: [usize; 2] = [24, 16];
 const WARPGROUP: usize = 128;
 /// The rows of a wgmma.
 const WGMMA_ROWS: usize = 64;
@@ -150,7 +152,8 @@ fn suits_quantized(product: &Product, tile: [usize; 2]) -> bool {
     // The producer keeps the row of each token that it gathers in a register.
     let has_registers =
         quantized_sums(product, tile) <= MOST_SUMS_BESIDE_WEIGHTS && (!product.is_gathered() || tile[1] <= 128);
-    (!weights.blocked || has_large_blocks) && has_rows && has_whole_boxes && has_registers
+    let gates_spill = product.is_gated() && tile[0] > 2 * WGMMA_ROWS && tile[1] > MOST_GATED_TOKENS_OF_TWO_CONSUMERS;
+    (!weights.blocked || has_large_blocks) && has_rows && has_whole_boxes && has_registers && !gates_spill
 }
 
 fn suits_groups(product: &Product, tile: [usize; 2]) -> bool {
@@ -227,7 +230,7 @@ impl Config {
         let consumers = self.consumer_warpgroups();
         // Two blocks hide each other's epilogue, where the sums leave the registers for them.
         let has_few_sums = match product.quantized() {
-            Some(_) => quantized_sums(&product, tile) <= MOST_SUMS_IN_SMALL_BLOCKS,
+            Some(_) => quantized_sums(&product, tile) <= MOST_SUMS_IN_SMALL_BLOCKS[consumers - 1],
             None => consumers <= 2 && tile[1] <= 64,
         };
         self.tiling.blocks_per_sm = if has_few_sums && !product.is_gathered() { 2 } else { 1 };
