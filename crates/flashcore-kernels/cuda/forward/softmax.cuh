@@ -20,7 +20,7 @@ inline float rough_reciprocal(float x) { return __uint_as_float(0x7f000000 - __f
 // Weights of 8 bits have little range, so the largest of each step is lifted to 2^8, near the top of it. For that the row maximum
 // is the step's own, as long as that is within about 2^-32 of the highest so far. The output is f32, and has room for this.
 constexpr bool weights_are_8_bit = sizeof(ValueFactor) == 1;
-constexpr float weight_lift = 8.0f, unlift = 1.0f / (1 << int(weight_lift));
+constexpr float weight_lift = 8.0f;
 constexpr float lowest_max = 32.0f;
 
 class Softmax {
@@ -64,6 +64,15 @@ class Softmax {
         const float top = max_of_row == -infinity() ? 0.0f : max_of_row, exact = magnitude(half) * log2_e;
         const float rate = fabsf(top * exact) < 0x1p26f ? exact : __uint_as_float(__float_as_uint(exact) & 0x7f800000);
         return {rate, offset_of(top, rate)};
+    }
+
+    // ln(total / 2^rounding). The error of `lg2.approx` grows with its result, so it gets only the part within a factor of √2 of 1.
+    static float fast_log_of(float total, float rounding) {
+        constexpr int root_of_half = 0x3f3504f3, fraction_bits = 23, exponent_bias = 127;
+        constexpr float lift = weights_are_8_bit ? weight_lift : 0.0f;
+        const int whole = (__float_as_int(total) - root_of_half) >> fraction_bits;
+        const float near_one = total * __int_as_float(u32(exponent_bias - whole) << fraction_bits);
+        return fmaf(whole - lift, ln_2, (fast_log2(near_one) - (rounding - lift)) * ln_2);
     }
 
     INLINE Exponent move_row_max(int half, float top) {
@@ -161,10 +170,8 @@ class Softmax {
             const bool is_flat = !scores_are_scaled && scoring.scale_of(tile.sequence, head) == 0.0f;
             const float top = is_flat ? 0.0f : row_max[half];
             const float rounding = is_flat ? -offset_of(0.0f, 0.0f) : fmaf(top, rate, -offset);
-            // The lift comes off before the logarithm, whose rounding would otherwise be that of a number over 8.
-            const float log2_total = weights_are_8_bit ? fast_log2(total * unlift) - (rounding - weight_lift) : fast_log2(total) - rounding;
             // The sum is below 1 by no more than the rounding, which is taken out first.
-            const float logarithm = is_exact ? log_of_weights(total * fast_exp2(-rounding)) : log2_total * ln_2;
+            const float logarithm = is_exact ? log_of_weights(total * fast_exp2(-rounding)) : fast_log_of(total, rounding);
             lse[half] = select(total == 0.0f, -infinity(), fmaf(top, magnitude(half), logarithm));
             correction[half] = select(total == 0.0f, 0.0f, is_exact ? reciprocal(total) : fast_reciprocal(total));
             if (Config::dropout) correction[half] *= scoring.dropout.gain;
