@@ -1,6 +1,8 @@
 //! The inputs that only inference has, read from host memory: scales, selected keys and draft masks.
 
-use flashcore_runtime::{Result, View};
+use std::ops::Range;
+
+use flashcore_runtime::{Error, Result, View};
 
 use super::batch::Sequence;
 use super::call::{CpuInputs, Query};
@@ -8,15 +10,14 @@ use crate::problem::{Culprit, offset};
 
 const EMPTY_SLOT: i32 = -1;
 
-/// Refuses a selected key that its sequence does not have.
-#[inline]
-fn check_index(sequence: &Sequence, entry: i32) -> Result<()> {
-    let keys = (sequence.skipped_keys + sequence.keys.len()) as i32;
-    if (EMPTY_SLOT..keys).contains(&entry) {
-        return Ok(());
-    }
-    let refuse = |entry: i32, keys: i32| Culprit::KeyIndices.error(sequence.index, format!("{entry} of {keys} keys"));
-    Err(refuse(entry, keys))
+/// What a sequence's entries of `key_indices` may be.
+fn valid_indices(sequence: &Sequence) -> Range<i32> {
+    EMPTY_SLOT..(sequence.skipped_keys + sequence.keys.len()) as i32
+}
+
+#[cold]
+fn bad_index(sequence: &Sequence, entry: i32) -> Error {
+    Culprit::KeyIndices.error(sequence.index, format!("{entry} of {} keys", valid_indices(sequence).end))
 }
 
 impl CpuInputs<'_> {
@@ -61,9 +62,12 @@ impl CpuInputs<'_> {
         let first_entry = (sequence.skipped_keys + window.start) as u32;
         let first_row = (sequence.keys.start + window.start) as u32;
         let window_keys = window.len() as u32;
+        let valid = valid_indices(sequence);
         let mut count = 0;
         for entry in entries {
-            check_index(sequence, entry)?;
+            if !valid.contains(&entry) {
+                return Err(bad_index(sequence, entry));
+            }
             // There is no branch, since which keys are in the window cannot be predicted.
             let place = (entry as u32).wrapping_sub(first_entry);
             rows[count] = first_row.wrapping_add(place);
@@ -79,7 +83,9 @@ impl CpuInputs<'_> {
         for index in 0..self.problem.sizes.sequences {
             let sequence = &self.batch.sequence(index);
             let rows = (0..sequence.queries.len()).filter_map(|position| self.entries(sequence, position));
-            rows.flatten().try_for_each(|entry| check_index(sequence, entry))?;
+            if let Some(entry) = rows.flatten().find(|entry| !valid_indices(sequence).contains(entry)) {
+                return Err(bad_index(sequence, entry));
+            }
         }
         Ok(())
     }
