@@ -1,6 +1,7 @@
 //! Spoils each wait, fence and barrier of the product kernels in turn. The emulator must notice.
 
 use std::collections::BTreeMap;
+use std::path::Path;
 
 use flashcore_api::{Device, PlanCache};
 use flashcore_audit::cases::mutant_cases;
@@ -12,6 +13,7 @@ use flashcore_runtime::compile::File;
 use flashcore_runtime::testing::is_full;
 
 const QUICK_MUTANTS: usize = 40;
+const SHARED_HEADERS: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../flashcore-runtime/cuda/flashcore");
 /// An opcode, and the comment with which a line of CUDA says that its instruction of that kind is redundant. Such
 /// instructions stay where they are part of a shared routine, or ptxas and NVIDIA's own kernels expect them.
 const EXCUSES: [(&str, &str); 6] = [
@@ -27,16 +29,18 @@ const EXCUSES: [(&str, &str); 6] = [
 const REDUNDANT_OPCODE: &str = "fence.mbarrier_init";
 
 /// The lines at a place such as `consumer.cuh:65`. An origin names no folder, so there can be several.
-fn lines_at(place: &str) -> Vec<&'static str> {
+fn lines_at(place: &str) -> Vec<String> {
     let Some((name, line)) = place.split_once(':') else { return Vec::new() };
     let line: usize = line.parse().unwrap();
     let files = [flashcore_kernels::FILES, flashcore_sparse::FILES].into_iter().flat_map(File::all_in);
     let namesakes = files.filter(|file| file.0.rsplit('/').next() == Some(name));
-    namesakes.filter_map(|file| file.1.lines().nth(line - 1)).collect()
+    let shared = std::fs::read_to_string(Path::new(SHARED_HEADERS).join(name)).ok();
+    let texts = namesakes.map(|file| file.1).chain(shared.as_deref());
+    texts.filter_map(|text| text.lines().nth(line - 1)).map(String::from).collect()
 }
 
 fn is_excused(mutation: &Mutation) -> bool {
-    let lines: Vec<&str> = mutation.origin.split(" < ").skip(1).flat_map(lines_at).collect();
+    let lines: Vec<String> = mutation.origin.split(" < ").skip(1).flat_map(lines_at).collect();
     let applies = |(opcode, comment): &(&str, &str)| {
         mutation.origin.starts_with(opcode) && lines.iter().any(|line| line.contains(comment))
     };

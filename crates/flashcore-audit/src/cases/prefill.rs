@@ -99,6 +99,7 @@ pub const MUTANTS: &[MutantCase] = &[
     ("attention:h=17,q=40,k=64,d=64", "sm90_attention_128x64"),
     ("attention:h=9,q=128,k=200,d=256", "sm90_attention_128x80"),
     ("attention:h=9,q=100,k=40,d=256", "sm90_attention_128x80"),
+    ("attention:h=9,q=100,k=48,length=40,d=256,page=16", "sm90_attention_128x64"),
     ("attention:h=13,q=128,k=192,d=64,mask=padding", "sm90_attention_128x64"),
     ("attention:h=17,q=128,k=64,length=60,d=64,page=16", "sm90_attention_128x64"),
     ("attention:h=5,q=128,k=200,d=64,mask=bias", "sm90_attention_128x64"),

@@ -229,7 +229,7 @@ class Planner {
             const u32 joins_at = ranks - key_tiles(sorted[head / kv_heads]);
             tiles += min(kv_heads, heads - head) * (tried - min(joins_at, tried));
         }
-        return scan(tried <= ranks && u64(tiles) * splits_in_lpt_order() <= work_list.resident_blocks).total;
+        return scan(tried <= ranks && u64(tiles) * splits_in_lpt_order() <= work_list.resident_blocks).total;  // Spare barrier: its first, as no scan came just before.
     }
 
     void list_chunk(const Sequence* sorted, u32 sequences) {

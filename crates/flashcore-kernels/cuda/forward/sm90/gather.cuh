@@ -121,7 +121,7 @@ INLINE inline void gather_tiles(const Params& params, Pipelines& pipelines, int 
     // Each pair has a loop of its own, so the second has no registers taken by the scheduler.
     if (warp >= gathering_warps) {
         const int warp_in_pair = warp - gathering_warps;
-        return pipelines.follow_tiles([&](const Tile& tile) INLINE {
+        return pipelines.follow_tiles([&](const Tile& tile) INLINE {  // Spare barrier: publishing Q or a step has just had one.
             GatheredRows rows(work, tile, warp_in_pair);
             gather_queries(params, pipelines, tile, warp_in_pair);
             const CacheColumns from{values, FirstValueColumn, value_end};
