@@ -61,7 +61,8 @@ impl CpuInputs<'_> {
         let window = self.window(sequence, position, &(0..sequence.keys.len()));
         let first_entry = (sequence.skipped_keys + window.start) as u32;
         let first_row = (sequence.keys.start + window.start) as u32;
-        let window_keys = window.len() as u32;
+        // `len()` would leave its test for a reversed range inside the loop.
+        let window_keys = (window.end - window.start) as u32;
         let valid = valid_indices(sequence);
         let mut count = 0;
         for entry in entries {
