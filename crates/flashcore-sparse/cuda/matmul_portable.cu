@@ -22,8 +22,7 @@ inline float dot(const Params& params, const Tile& tile, int left_line, int righ
 extern "C" __global__ void __launch_bounds__(Config::threads) matmul_portable(const __grid_constant__ Params params) {
     if (blockIdx.x >= unit_count(params)) return;
     const Tile tile = locate_tile(params, blockIdx.x);
-    const int row = threadIdx.x / Side<1>::outputs;
-    const int column = threadIdx.x % Side<1>::outputs;
+    const auto [row, column] = own_output();
     if (!tile.has(row, column)) return;
     const float partner =
         Config::gated ? dot(params, tile, row + Side<0>::partner_line, column + Side<1>::partner_line) : 0.0f;

@@ -4,8 +4,7 @@
 
 extern "C" __global__ void __launch_bounds__(Config::threads) sum_parts(const __grid_constant__ Params params) {
     const Tile tile = locate_tile(params, blockIdx.x);
-    const int row = threadIdx.x / Config::tile_columns;
-    const int column = threadIdx.x % Config::tile_columns;
+    const auto [row, column] = own_output();
     if (!tile.has(row, column)) return;
     float sum = 0.0f;
     for (u32 part = tile.job.first_step; part < tile.job.end_step; ++part)

@@ -65,3 +65,11 @@ inline void store_sum(const Params& params, const Tile& tile, int row, int colum
         *element(params.out, tile, row, column) = narrow<Output>(finish(params, tile, row, column, sum, partner));
     }
 }
+
+// This thread's row and column, in a kernel with a thread for each output. Neighbours in memory go to neighbouring threads,
+// and in a swapped product those lie down a column.
+inline int2 own_output() {
+    const int thread = threadIdx.x;
+    if (Config::swapped) return {thread % Side<0>::outputs, thread / Side<0>::outputs};
+    return {thread / Side<1>::outputs, thread % Side<1>::outputs};
+}

@@ -34,12 +34,14 @@ template <int Total> struct WarpSums {
         Output* corner = element(params.out, tile, first_row, first_column);
         const int group = lane_index() / 4;
         const int within = lane_index() % 4;
-        const bool has_all_rows = params.out_is_aligned && tile.has(first_row + 15, first_column);
         if constexpr (Config::swapped && sizeof(Output) == 2) {
+            const bool has_all_rows = params.out_is_aligned && tile.has(first_row + 15, first_column);
             if (has_all_rows) return store_down_columns(corner, group, within);
         } else if constexpr (!Config::swapped && (sizeof(Output) == 4 || count % 8 == 0)) {
-            const bool is_whole = has_all_rows && first_column + 2 * count <= tile.size[1];
-            if (is_whole) return store_along_rows(corner + row_in_fragment(0) * params.out.row_stride, within);
+            const int columns = min(tile.size[1] - first_column, 2 * count);
+            if (params.out_is_aligned && columns % columns_of_a_store == 0) {
+                return store_along_rows(corner + row_in_fragment(0) * params.out.row_stride, within, columns);
+            }
         }
         store_each(element(params.out, tile, row(0), column(0)), params.out);
     }
@@ -47,6 +49,9 @@ template <int Total> struct WarpSums {
   private:
     // How far a thread's second row is from its first.
     static constexpr int row_gap = rows_are_paired ? 1 : 8;
+
+    // Along a row, a lane stores eight bytes at a time.
+    static constexpr int columns_of_a_store = 8 / sizeof(Output);
 
     int row(int at) const { return first_row + row_in_fragment(at / 2 % 2); }
 
@@ -62,19 +67,23 @@ template <int Total> struct WarpSums {
         }
     }
 
-    INLINE void store_along_rows(Output* to, int within) {
+    INLINE void store_along_rows(Output* to, int within, int columns) {
+        const bool odd = within % 2;
+        const int own_column = 2 * within + (sizeof(Output) == 2 ? 6 * odd : 0);
+        // The columns from this lane's first to the tile's edge, in each of its two rows.
+        const int left[2] = {row(0) < tile.size[0] ? columns - own_column : 0, row(2) < tile.size[0] ? columns - own_column : 0};
         UNROLL
         for (int at = 0; at < count; at += 2) {
-            Output* line = to + at / 2 % 2 * row_gap * params.out.row_stride + 8 * (at / 4);
+            Output* place = to + at / 2 % 2 * row_gap * params.out.row_stride + 8 * (at / 4) + own_column;
+            const bool is_inside = 8 * (at / 4) < left[at / 2 % 2];
             if constexpr (sizeof(Output) == 4) {
-                store_global(line + 2 * within, sums[at], sums[at + 1]);
+                if (is_inside) store_global(place, sums[at], sums[at + 1]);
             } else if (at % 8 < 4) {
                 // Neighbours trade pairs, so that each has four adjacent columns.
                 const u32 near = pack<Output>(sums[at], sums[at + 1]);
                 const u32 far = pack<Output>(sums[at + 4], sums[at + 5]);
-                const bool odd = within % 2;
                 const u32 traded = __shfl_xor_sync(all_lanes, odd ? near : far, 1);
-                store_global(line + 2 * within + 6 * odd, odd ? traded : near, odd ? far : traded);
+                if (is_inside) store_global(place, odd ? traded : near, odd ? far : traded);
             }
         }
     }

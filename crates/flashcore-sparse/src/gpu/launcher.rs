@@ -97,11 +97,12 @@ impl Launcher {
         Ok(launcher)
     }
 
-    /// The partial sums of split-K, in the workspace.
+    /// The partial sums of split-K, in the workspace. They lie in the output's order.
     fn parts(&self, run: &Run, operands: &Operands) -> Result<Operand> {
         let [rows, columns] = operands.product.sides.map(|side| side.extent);
         let shape = [operands.product.batches, self.jobs.cut_parts, rows, columns];
-        let strides = [self.jobs.cut_parts * rows * columns, rows * columns, columns, 1];
+        let [row_stride, column_stride] = if operands.product.swapped { [1, rows] } else { [columns, 1] };
+        let strides = [self.jobs.cut_parts * rows * columns, rows * columns, row_stride, column_stride];
         // SAFETY: the workspace was sized for a problem that admits the operands', and only its address is used.
         unsafe { View::from_raw_parts(run.device, run.workspace as *const _, DType::F32, &shape, &strides) }
             .map(Operand::of)

@@ -11,11 +11,14 @@ use super::tiling::Tiling;
 use super::variant::{Request, Variant};
 use crate::product::Product;
 
+/// A block's outputs, in the caller's rows and columns. A warp has one row of them.
 const OUTPUTS: [usize; 2] = [8, 32];
 
-/// A kernel with a thread for each output.
+/// A kernel with a thread for each output: see `own_output` in `epilogue.cuh`.
 pub(super) fn elementwise(product: Product, kernel: &'static str) -> (Tiling, Source) {
-    (Tiling::with_outputs(product, OUTPUTS, 1), Source::new::<Params>(kernel, FILES, OUTPUTS[0] * OUTPUTS[1], 0))
+    let [rows, columns] = OUTPUTS;
+    let outputs = if product.swapped { [columns, rows] } else { OUTPUTS };
+    (Tiling::with_outputs(product, outputs, 1), Source::new::<Params>(kernel, FILES, rows * columns, 0))
 }
 
 pub(super) fn variant(request: &Request) -> Variant {
