@@ -79,12 +79,14 @@ fn band_columns(problem: &Problem, tiling: &Tiling, tuning: &Tuning, registers: 
     let free = registers.checked_sub(tiling.value_columns / 2 + other_registers(problem) + SCALING_REGISTERS)?;
     // Only the last band can run beside the softmax, so an overlapping kernel has few.
     let band_counts: &[usize] = if tuning.overlap_softmax { &[1, 2] } else { &[1, 2, 4] };
-    let fits = |band: usize| {
-        let accumulators =
-            if tuning.overlap_softmax { scores + weights + band / 2 } else { scores.max(weights + band / 2) };
-        band >= LEAST_BAND_COLUMNS && band.is_multiple_of(8) && accumulators <= free
-    };
-    band_counts.iter().map(|bands| tiling.value_columns / bands).find(|&band| fits(band))
+    let widths = band_counts.iter().map(|bands| tiling.value_columns / bands);
+    let mut bands = widths.filter(|&band| band >= LEAST_BAND_COLUMNS && band.is_multiple_of(8));
+    if tuning.overlap_softmax {
+        return bands.find(|band| scores + weights + band / 2 <= free);
+    }
+    // ptxas likes to add the last band to O while the next QK^T runs. With no room for that, the narrowest is safest.
+    let beside_scores = bands.clone().find(|band| scores + band / 2 <= free);
+    beside_scores.or(bands.next_back().filter(|band| scores.max(weights + band / 2) <= free))
 }
 
 fn variant(problem: &Problem, specs: &Specs, keys: usize, tuning: &Tuning) -> Option<Variant> {

@@ -33,6 +33,8 @@ const ELABORATE_REGISTERS: usize = 44;
 const MASK_REGISTERS: usize = 56;
 /// A single pass packs its weights while most of its scores are still live.
 const SINGLE_PASS_REGISTERS: usize = 16;
+/// Behind a gathering producer, a kernel of three stages spills unless it has this many more.
+const THIRD_STAGE_REGISTERS: usize = 16;
 /// One k-step of Q as the A operand of `wgmma`.
 const QUERY_STEP_REGISTERS: usize = 4;
 /// What is left free beside those, for an 8-bit cache's scales, ragged lengths and stream-K.
@@ -140,16 +142,25 @@ impl Demand<'_> {
             return 0;
         }
         let with_room = spare_registers.saturating_sub(SERVING_REGISTERS) / QUERY_STEP_REGISTERS;
-        with_room.min(self.problem.storage.head_dim.div_ceil(K_STEP))
+        with_room.min(self.query_steps())
+    }
+
+    fn query_steps(&self) -> usize {
+        self.problem.storage.head_dim.div_ceil(K_STEP)
     }
 
     fn registers(&self) -> Option<[usize; 2]> {
         let of_tma = tma_registers(self.problem, &self.tiling);
         let widest = self.problem.storage.head_dim.max(self.tiling.value_columns);
+        // A widening producer is at the edge of its smaller budget, so it gets the larger where that costs nothing.
+        let holding_queries = SERVING_REGISTERS + QUERY_STEP_REGISTERS * self.query_steps();
+        let has_registers_to_spare = self.needed_registers() + holding_queries <= GATHERING_REGISTERS[1];
         match (self.shape.consumers, self.feed) {
             (1, _) => Some([MOST_REGISTERS; 2]),
             (2, Feed::Tma(_)) => Some(of_tma),
-            (2, Feed::Widened(_)) if widest <= LIGHTLY_WIDENED_COLUMNS => Some(BUSY_PRODUCER_REGISTERS),
+            (2, Feed::Widened(_)) if widest <= LIGHTLY_WIDENED_COLUMNS && !has_registers_to_spare => {
+                Some(BUSY_PRODUCER_REGISTERS)
+            }
             (2, Feed::Widened(_) | Feed::Gathered) => Some(GATHERING_REGISTERS),
             (_, Feed::Tma(_)) if of_tma == LIGHT_PRODUCER_REGISTERS && !self.tiling.sorts => {
                 Some(THREE_CONSUMER_REGISTERS)
@@ -169,7 +180,8 @@ impl Demand<'_> {
         } else {
             scores + output
         };
-        accumulators + other_registers(self.problem)
+        let has_third_stage = self.feed == Feed::Gathered && self.tuning.stages > 2;
+        accumulators + other_registers(self.problem) + if has_third_stage { THIRD_STAGE_REGISTERS } else { 0 }
     }
 
     /// Small pages take many copies a step, which two warps issue side by side. A block with one consumer has room for
