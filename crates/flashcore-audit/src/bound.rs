@@ -7,6 +7,7 @@ use flashcore_runtime::compile::Target;
 
 use crate::pipes::{PARTITIONS, Pipe};
 use crate::roles::{Loop, PIPES, Role};
+use crate::sass::Occupancy;
 
 const WARPGROUP_WARPS: usize = 4;
 
@@ -32,7 +33,13 @@ pub struct Bound {
 
 impl Bound {
     /// `loops` has the consumers' first. A kernel that streams an operand from device memory gives its bytes for each FLOP.
-    pub fn of(loops: &[Loop], threads: usize, target: Target, streamed_bytes_per_flop: Option<f64>) -> Option<Self> {
+    pub fn of(
+        loops: &[Loop],
+        occupancy: Occupancy,
+        target: Target,
+        streamed_bytes_per_flop: Option<f64>,
+    ) -> Option<Self> {
+        let Occupancy { threads, blocks, .. } = occupancy;
         let block_warps = threads.div_ceil(32);
         // The other roles share at most one warpgroup beside consumers on `wgmma`, and one warp beside others.
         let team = if loops.first()?.uses_wgmma() { WARPGROUP_WARPS } else { 1 };
@@ -44,10 +51,13 @@ impl Bound {
             _ if one.moves_data_by_lanes() => (block_warps - consumer_warps).saturating_sub(lone_warps).max(1) as f64,
             _ => 1.0,
         };
+        // A block with fewer warps than there are partitions leaves the others to the SM's further blocks.
+        let side_by_side = (PARTITIONS / block_warps as f64).floor().clamp(1.0, blocks.max(1) as f64);
         let load = |one: &Loop, pipe| {
             // A lone warp has one partition's pipes, but all of shared memory's.
             let per_partition = warps(one) / PARTITIONS;
-            one.cycles(pipe, target) * if pipe == Pipe::Lsu { per_partition } else { per_partition.ceil() }
+            one.cycles(pipe, target)
+                * if pipe == Pipe::Lsu { per_partition } else { per_partition.ceil() / side_by_side }
         };
         let total = |pipe| loops.iter().map(|one| load(one, pipe)).sum::<f64>();
 

@@ -7,23 +7,12 @@ use crate::bound::Bound;
 use crate::cases::AuditCase;
 use crate::counters::{Counters, Traffic};
 use crate::pipes::Pipe;
-use crate::sass::MachineCode;
+use crate::sass::{MachineCode, Occupancy};
 
 /// The most global traffic, over the least that would do.
 const MAX_SECTOR_RATIO: f64 = 1.05;
 /// With fewer exponentials beside PV, ptxas has moved the softmax out from under it.
 const LEAST_OVERLAPPED_EXPONENTIALS: usize = 16;
-
-/// What a launch takes of an SM.
-#[derive(Clone, Copy)]
-pub struct Occupancy {
-    /// In each block.
-    pub threads: usize,
-    /// For each block.
-    pub shared_bytes: usize,
-    /// The blocks that fit.
-    pub blocks: usize,
-}
 
 /// One kernel on one case.
 pub struct Finding {
@@ -72,7 +61,7 @@ impl Finding {
     /// What bounds a step of its main loop.
     fn bound(&self) -> Option<Bound> {
         let streamed = self.counters.as_ref().filter(|_| self.is_streaming).map(|counters| counters.bytes_per_flop);
-        Bound::of(&self.code.loops(), self.occupancy?.threads, self.target, streamed)
+        Bound::of(&self.code.loops(), self.occupancy?, self.target, streamed)
     }
 
     /// Holds one of FlashCore's kernels to the rules on which its results depend.

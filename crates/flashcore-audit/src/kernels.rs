@@ -13,8 +13,8 @@ use flashcore_runtime::{Backend, Scope};
 use crate::cases::AuditCase;
 use crate::compiler::Compiler;
 use crate::counters::{Counters, ReadOnce, Traffic, profiled};
-use crate::finding::{Finding, Occupancy};
-use crate::sass::MachineCode;
+use crate::finding::Finding;
+use crate::sass::{MachineCode, Occupancy};
 
 /// An emulated GPU, and the real one that it stands for.
 pub struct EmulatedGpu {

@@ -18,6 +18,17 @@ const REGISTERS_PER_LANE: usize = 512;
 /// The shared memory that the driver keeps for itself in each block.
 const RESERVED_SHARED_BYTES: usize = 1024;
 
+/// What a launch takes of an SM.
+#[derive(Clone, Copy)]
+pub struct Occupancy {
+    /// In each block.
+    pub threads: usize,
+    /// For each block.
+    pub shared_bytes: usize,
+    /// The blocks that fit.
+    pub blocks: usize,
+}
+
 /// One kernel's figures.
 pub struct MachineCode {
     /// For each thread, at entry.
@@ -152,7 +163,8 @@ mod tests {
         let loops = code.loops();
         let lengths = Vec::from_iter(loops.iter().map(|one| (one.role, one.instructions.len())));
         assert_eq!(lengths, [(Role::Consumer, 3), (Role::Producer, 103)]);
-        let bound = Bound::of(&loops, 384, Target::HOPPER, None).unwrap();
+        let occupancy = Occupancy { threads: 384, shared_bytes: 0, blocks: 1 };
+        let bound = Bound::of(&loops, occupancy, Target::HOPPER, None).unwrap();
         assert_eq!(bound.to_string(), "alu of the producer, 200 cycles");
         assert_eq!(bound.tensor_share, 64.0 / 200.0);
     }

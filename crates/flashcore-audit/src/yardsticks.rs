@@ -11,9 +11,9 @@ use flashcore_runtime::compile::Target;
 
 use crate::cases::audit_cases;
 use crate::counters::{Counters, ReadOnce, Traffic, profiled};
-use crate::finding::{Finding, Occupancy};
+use crate::finding::Finding;
 use crate::kernels::EmulatedGpu;
-use crate::sass::MachineCode;
+use crate::sass::{MachineCode, Occupancy};
 
 const CUTLASS_CASE: &str = "spmm:m=512,n=512,k=256,block=128,percent=100";
 const CUTLASS_BUILDS: [(&str, Target); 3] =
