@@ -5,8 +5,10 @@ use std::collections::HashMap;
 use flashcore_runtime::cuda::Specs;
 use flashcore_runtime::{Candidate, Result, Scope, Tier};
 
+use super::cost::MEMORY_BYTES_PER_CYCLE;
 use super::job_lengths::JobLengths;
 use super::launcher::{self, Launcher};
+use super::tiling::STAGE_DEPTH;
 use super::variant::{Request, Variant};
 use super::{csr, gemv, portable, sm80, sm90, sm90_row_window};
 use crate::problem::Problem;
@@ -44,7 +46,6 @@ pub(super) fn ranked(problem: &Problem, schedule: &Schedule, specs: Specs) -> Re
     }
     let best = variants.iter().map(Variant::rank).min().expect("the CSR kernel serves every product");
     variants.retain(|variant| variant.rank() == best || !variant.estimate.tiling.is_wasteful());
-    demote_narrow_quantized_tiles(&mut variants);
     // Memory alone bounds a product with a few tokens, and the GEMV kernel keeps the most of it busy.
     if let Some(gemv_variants) = gemv::variants(request) {
         for variant in &mut variants {
@@ -52,23 +53,24 @@ pub(super) fn ranked(problem: &Problem, schedule: &Schedule, specs: Specs) -> Re
         }
         variants.extend(gemv_variants);
     }
+    demote_tiles_bound_by_widening(&mut variants);
     variants.push(Variant { tier: Tier::Portable, ..portable::variant(request) });
     variants.sort_by_key(Variant::rank);
     Ok(variants)
 }
 
-/// Each tile of tokens widens the weights again. So the tuner need not try one that is narrower than the cost model's
-/// choice, and bound by that widening.
-fn demote_narrow_quantized_tiles(variants: &mut [Variant]) {
-    /// With more tokens in a tile, the tensor cores hide the widening.
-    const MOST_TOKENS_BOUND_BY_WIDENING: usize = 64;
-    let tokens = |variant: &Variant| {
-        let tiling = &variant.estimate.tiling;
-        tiling.product.quantized().map(|(side, _)| tiling.tile[1 - side])
-    };
-    let Some(chosen) = variants.iter().min_by_key(|variant| variant.rank()).and_then(tokens) else { return };
+/// Spares the tuner the tiles, but for the cost model's own, that would spend their time widening quantized weights.
+/// They can still be forced by name.
+fn demote_tiles_bound_by_widening(variants: &mut [Variant]) {
+    let Some(chosen) = variants.iter().min_by_key(|variant| variant.rank()) else { return };
+    let chosen = chosen.estimate.tiling.tile;
     for variant in variants {
-        if tokens(variant).is_some_and(|tokens| tokens < chosen && tokens <= MOST_TOKENS_BOUND_BY_WIDENING) {
+        let Some(widening) = variant.exposed_widening else { continue };
+        let tiling = &variant.estimate.tiling;
+        // A tile with fewer tokens meets the same weights again, and then does not wait for memory.
+        let streams_weights = tiling.tile[1] >= chosen[1];
+        let streaming = tiling.loaded_bytes(0, STAGE_DEPTH) as f64 / MEMORY_BYTES_PER_CYCLE;
+        if tiling.tile != chosen && !(streams_weights && streaming >= widening as f64) {
             variant.tier = variant.tier.max(Tier::Fallback);
         }
     }

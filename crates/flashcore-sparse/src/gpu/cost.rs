@@ -8,7 +8,7 @@ use super::tiling::Tiling;
 
 /// What global memory gives each SM when all read. FlashMLA's README reports 3,000 GB/s on an H800 SXM5, which has 132
 /// SMs at about 1.755 GHz.
-const MEMORY_BYTES_PER_CYCLE: f64 = 13.0;
+pub(super) const MEMORY_BYTES_PER_CYCLE: f64 = 13.0;
 /// What one SM can load from L2 when all do, and store to it. These two are estimates.
 const L2_LOAD_BYTES_PER_CYCLE: f64 = 40.0;
 const L2_STORE_BYTES_PER_CYCLE: f64 = 64.0;
@@ -53,10 +53,7 @@ impl StepCost {
             depth /= product.batches.max(1);
         }
         depth = depth.next_multiple_of(depth_unit);
-        let loaded_bytes = |side: usize| {
-            let lines = tiling.tile[side].min(product.sides[side].extent * tiling.tile[side] / tiling.outputs(side));
-            tiling.bytes_of(side, lines * depth) as f64 / tiling.multicast_blocks(side) as f64
-        };
+        let loaded_bytes = |side: usize| tiling.loaded_bytes(side, depth) as f64 / tiling.multicast_blocks(side) as f64;
         let loaded_bytes = loaded_bytes(0) + loaded_bytes(1);
         Self { depth, arithmetic: arithmetic * depth as f64 / 64.0, loaded_bytes, hides_stores: false }
     }

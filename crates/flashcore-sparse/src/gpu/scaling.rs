@@ -27,16 +27,19 @@ pub(super) enum Scaling {
 }
 
 impl Scaling {
-    /// The instructions that a warp issues, beside the products, for a fragment of weights by `columns` in one k-step.
-    pub fn issue_cycles(self, product: &Product, columns: usize) -> usize {
+    /// The instructions that a warp issues to widen a fragment of weights in one k-step.
+    pub fn widening_cycles(self) -> usize {
         match self {
             Self::EachTerm => 0,
-            Self::PartialSums => {
-                WIDENING_INSTRUCTIONS + columns / 2 * MMA_SIDE / scale_span(product).min(LONGEST_PARTIAL_SUM)
-            }
-            Self::FoldedByLine => WIDENING_INSTRUCTIONS,
+            Self::PartialSums | Self::FoldedByLine => WIDENING_INSTRUCTIONS,
             Self::FoldedByK => WIDENING_INSTRUCTIONS + SCALE_SHUFFLE_INSTRUCTIONS,
         }
+    }
+
+    /// All that it issues beside the products, where that fragment meets `columns`.
+    pub fn issue_cycles(self, product: &Product, columns: usize) -> usize {
+        let scaled_sums = if self == Self::PartialSums { columns / 2 * MMA_SIDE } else { 0 };
+        self.widening_cycles() + scaled_sums / scale_span(product).min(LONGEST_PARTIAL_SUM)
     }
 
     /// How the tensor-core kernels would scale `product`, or `None` if they cannot serve it. Its weights are side 0.

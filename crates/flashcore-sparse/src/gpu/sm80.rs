@@ -45,6 +45,8 @@ const MIN_BLOCK_AREA: usize = 32;
 const MAX_STAGES: usize = 4;
 /// The cycles of a stage's barrier.
 const BARRIER: f64 = 100.0;
+/// What a fragment of 8-bit weights takes more to widen where no instruction converts them.
+const WIDENING_BY_BITS: usize = 24;
 
 pub(super) fn variants(request: &Request) -> Vec<Variant> {
     let product = &request.product;
@@ -86,16 +88,20 @@ fn variant(request: &Request, product: Product, Shape { tile, warps }: Shape) ->
     tiling.blocks_per_sm = blocks_per_sm;
 
     // An SM does 2,048 FLOPs a cycle, and ldmatrix moves 128 bytes. Copying by elements takes 8 loads a piece.
-    let multiplying = (tile[0] * tile[1]) as f64 / 16.0;
+    let multiplying = tile[0] * tile[1] / 16;
     let reading = (tile[0] * warps[1] + tile[1] * warps[0]) as f64 / 2.0;
     let unaligned = (0..2).filter(|&side| product.sides[side].access == Access::Elements);
     let copying = unaligned.map(|side| 8.0 * tile[side] as f64).sum::<f64>();
     // A stage has four k-steps, and an SM four schedulers.
-    let widening = (tile[0] / 16 * warps[1] * tiling.scaling.issue_cycles(&product, tile[1] / warps[1])) as f64;
-    let step = StepCost::new(&tiling, 8, multiplying.max(widening) + reading + copying + BARRIER);
+    let fragments = tile[0] / 16 * warps[1];
+    let issuing = fragments * tiling.scaling.issue_cycles(&product, tile[1] / warps[1]);
+    let step = StepCost::new(&tiling, 8, multiplying.max(issuing) as f64 + reading + copying + BARRIER);
     let source = Source::new::<Params>("matmul_sm80", FILES, threads, stages * stage_bytes)
         .set("stages", stages)
         .set("warps_down", warps[0]);
     let name = format!("{}_{}", request.family("sm80"), tiling.name());
-    Some(Variant::new(name, Estimate::best(tiling, &request.lengths, &request.specs, step), source))
+    let variant = Variant::new(name, Estimate::best(tiling, &request.lengths, &request.specs, step), source);
+    let has_bytes = product.quantized().is_some_and(|(_, format)| format.codes.bits() == 8);
+    let by_bits = if has_bytes && !request.specs.target.capabilities().has_fp8 { WIDENING_BY_BITS } else { 0 };
+    Some(variant.with_widening(fragments * (tiling.scaling.widening_cycles() + by_bits), multiplying))
 }

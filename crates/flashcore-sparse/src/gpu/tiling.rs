@@ -108,6 +108,12 @@ impl Tiling {
         }
     }
 
+    /// The bytes of a factor that a tile takes for `depth` values of k. Its lines beyond the job are not loaded.
+    pub fn loaded_bytes(&self, side: usize, depth: usize) -> usize {
+        let lines = self.tile[side].min(self.product.sides[side].extent * self.tile[side] / self.outputs(side));
+        self.bytes_of(side, lines * depth)
+    }
+
     /// The shared memory that each of an SM's blocks may have.
     pub fn shared_bytes(&self, specs: &Specs) -> usize {
         (specs.shared_bytes + RESERVED_SHARED_BYTES) / self.blocks_per_sm - RESERVED_SHARED_BYTES

@@ -60,6 +60,8 @@ pub(super) struct Variant {
     pub queue: Queue,
     /// Its jobs, if they are not the schedule's own.
     pub windows: Option<Rc<RowWindows>>,
+    /// The cycles in which it widens a stage of quantized weights, if they outlast the tensor cores' work on it.
+    pub exposed_widening: Option<usize>,
 }
 
 impl Variant {
@@ -67,7 +69,12 @@ impl Variant {
     pub fn new(name: String, estimate: Estimate, source: Source) -> Self {
         let source = Params::configure(source, &estimate.tiling);
         let tier = if estimate.is_balanced { Tier::Preferred } else { Tier::Alternative };
-        Self { name, tier, estimate, source, queue: queue_plain, windows: None }
+        Self { name, tier, estimate, source, queue: queue_plain, windows: None, exposed_widening: None }
+    }
+
+    /// Takes the cycles of a stage's widening, and of its products.
+    pub fn with_widening(self, widening: usize, multiplying: usize) -> Self {
+        Self { exposed_widening: (widening > multiplying).then_some(widening), ..self }
     }
 
     pub fn rank(&self) -> Rank {

@@ -6,9 +6,8 @@
 use std::ops::Range;
 
 use bytemuck::Zeroable;
-use flashcore_runtime::Float;
-use flashcore_runtime::Result;
 use flashcore_runtime::cpu::{PANEL_VECTORS, Packing, Panel, Scratch, Simd, mul_add, outlined, panel_width};
+use flashcore_runtime::{Float, Result};
 
 use super::facts::BlockFacts;
 use super::panels::{Facts, QueryPanel, Sizes};

@@ -17,7 +17,7 @@ mod sources;
 mod workspace;
 
 use flashcore_runtime::cuda::Specs;
-use flashcore_runtime::{Candidate, Result, Scope};
+use flashcore_runtime::{Candidate, Result, Scope, Tier};
 
 use self::launcher::Schedule;
 use self::sources::Pass;
@@ -25,7 +25,15 @@ use super::problem::{Backward, Problem};
 
 pub(super) fn candidates<'a>(problem: &Problem, specs: Specs, scope: Scope) -> Result<Vec<Candidate<'a, Problem>>> {
     let mut schedules = chunked::schedules(problem, Pass::Forward, &specs, scope);
-    schedules.extend(recurrent::schedule(problem, &specs));
+    if let Some(recurrent) = recurrent::schedule(problem, &specs) {
+        // With one token for each sequence a chunk is nearly all padding, so the tuner need not try those kernels.
+        if recurrent::mean_tokens(problem) <= 1.0 {
+            for chunked in schedules.iter_mut().filter(|chunked| chunked.rank > recurrent.rank) {
+                chunked.rank.tier = chunked.rank.tier.max(Tier::Fallback);
+            }
+        }
+        schedules.push(recurrent);
+    }
     schedules.push(portable::forward(problem, &specs));
     Ok(schedules.into_iter().map(Schedule::into_candidate).collect())
 }

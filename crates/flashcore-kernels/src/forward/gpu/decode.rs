@@ -16,7 +16,7 @@ use crate::gpu::mma_sync::{MULTIPLY_ADDS_PER_CYCLE, SCORES_PER_CYCLE, SPLIT_PER_
 use crate::problem::{Access, Problem};
 use crate::schedule::Tiling;
 
-const ENTRY: &str = "attention_decode";
+pub(super) const ENTRY: &str = "attention_decode";
 /// The rows of a tile, and the warps that share each 16 of them.
 const SHAPES: [[usize; 2]; 3] = [[16, 4], [32, 4], [64, 2]];
 const STEP_KEYS: [usize; 3] = [32, 64, 128];
@@ -73,15 +73,6 @@ pub(super) fn variants(problem: &Problem, specs: &Specs, scope: Scope) -> Vec<Va
     variants
 }
 
-/// Whether `variant` is one of this kernel's that reads a typical sequence's cache several times, for want of rows, where
-/// `best` is a taller one or another kernel.
-pub(super) fn rereads_cache(problem: &Problem, variant: &Variant, best: &Variant) -> bool {
-    let is_own = |variant: &Variant| variant.source.entry() == ENTRY;
-    let queries = if variant.tiling.selects { 1 } else { problem.typical_queries() };
-    let rows = variant.tiling.rows;
-    is_own(variant) && rows < queries * problem.group() && (!is_own(best) || rows < best.tiling.rows)
-}
-
 /// As a `RowTile` that widens nothing lays out one row.
 fn row_bytes(columns: usize, format: Format) -> usize {
     if format.is_8_bit() && columns <= 64 { 64 } else { (columns * format.size()).next_multiple_of(128) }
@@ -114,8 +105,10 @@ impl<'a> Configuration<'a> {
 
     fn fits(&self, specs: &Specs) -> bool {
         let Self { problem, tiling, .. } = self;
-        // Such a warp would spill. A latent cache has no tile of V to keep addresses for, and just fits but on Hopper.
-        let has_fewer_addresses = problem.storage.latent && !specs.target.has_wgmma();
+        // Such a warp would spill. The shortest step of an 8-bit latent cache has the fewest copies to keep addresses
+        // for, and just fits but on Hopper.
+        let has_few_copies = problem.storage.latent && problem.storage.cache.is_8_bit() && tiling.keys == STEP_KEYS[0];
+        let has_fewer_addresses = has_few_copies && !specs.target.has_wgmma();
         if tiling.value_columns / tiling.column_slices > MOST_SLICE_COLUMNS && !has_fewer_addresses {
             return false;
         }

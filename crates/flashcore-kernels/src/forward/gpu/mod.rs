@@ -4,6 +4,7 @@ mod cost;
 mod decode;
 mod factors;
 mod launcher;
+mod outclassed;
 mod params;
 mod portable;
 mod sm80;
@@ -12,7 +13,7 @@ mod variant;
 
 use flashcore_runtime::check::invalid;
 use flashcore_runtime::cuda::Specs;
-use flashcore_runtime::{Backend, Candidate, Device, Mistake, Operation, Result, Scope, Tier};
+use flashcore_runtime::{Backend, Candidate, Device, Mistake, Operation, Result, Scope};
 
 use self::launcher::Launcher;
 pub(super) use self::launcher::Pass;
@@ -36,22 +37,10 @@ pub(super) fn candidates(problem: &Problem, specs: Specs, scope: Scope) -> Vec<C
         Candidate::on_gpu(variant.name.clone(), variant.rank, sources, move |gpu| Launcher::new(gpu, problem, variant))
     };
     let mut variants = variants(problem, &specs, scope);
-    demote_outclassed(problem, &mut variants);
-    variants.into_iter().map(candidate).collect()
-}
-
-/// Spares the tuner the variants that are bound to lose to the cost model's choice. They can still be forced by name.
-fn demote_outclassed(problem: &Problem, variants: &mut [Variant]) {
-    let best = variants.iter().min_by_key(|variant| variant.rank).expect("the portable kernel is there");
-    let is_outclassed = |variant: &Variant| {
-        let stages_mask = |variant: &Variant| variant.source.setting("stages_mask").map(|value| value == "true");
-        let loses_staged_mask = stages_mask(best) == Some(true) && stages_mask(variant) == Some(false);
-        loses_staged_mask || decode::rereads_cache(problem, variant, best)
-    };
-    let outclassed = Vec::from_iter(variants.iter().map(is_outclassed));
-    for (variant, _) in variants.iter_mut().zip(outclassed).filter(|(_, is_outclassed)| *is_outclassed) {
-        variant.rank.tier = variant.rank.tier.max(Tier::Fallback);
+    if scope == Scope::All {
+        outclassed::demote(problem, &mut variants);
     }
+    variants.into_iter().map(candidate).collect()
 }
 
 /// How a GPU of `specs` would schedule `call`, with the kernel that the cost model gives its class of sizes. The call's

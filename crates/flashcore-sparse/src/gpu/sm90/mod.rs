@@ -150,10 +150,10 @@ fn suits_quantized(product: &Product, tile: [usize; 2]) -> bool {
     let has_rows = tile[0] >= WGMMA_ROWS * quantized_fragments(product, tile);
     let has_whole_boxes = tokens.k_major || tile[1].is_power_of_two();
     // The producer keeps the row of each token that it gathers in a register.
-    let has_registers =
-        quantized_sums(product, tile) <= MOST_SUMS_BESIDE_WEIGHTS && (!product.is_gathered() || tile[1] <= 128);
-    let gates_spill = product.is_gated() && tile[0] > 2 * WGMMA_ROWS && tile[1] > MOST_GATED_TOKENS_OF_TWO_CONSUMERS;
-    (!weights.blocked || has_large_blocks) && has_rows && has_whole_boxes && has_registers && !gates_spill
+    let has_registers = quantized_sums(product, tile) <= MOST_SUMS_BESIDE_WEIGHTS
+        && (!product.is_gathered() || tile[1] <= 128)
+        && (!product.is_gated() || tile[0] <= 2 * WGMMA_ROWS || tile[1] <= MOST_GATED_TOKENS_OF_TWO_CONSUMERS);
+    (!weights.blocked || has_large_blocks) && has_rows && has_whole_boxes && has_registers
 }
 
 fn suits_groups(product: &Product, tile: [usize; 2]) -> bool {
@@ -204,6 +204,10 @@ impl Config {
         format!("{}_{}{cluster}{schedule}", request.family("sm90"), self.tiling.name())
     }
 
+    fn stage_wgmmas(&self) -> usize {
+        STAGE_DEPTH / 16 * self.tiling.tile[0] / WGMMA_ROWS
+    }
+
     fn estimate(&self, request: &Request) -> Estimate {
         let Tiling { product, tile, .. } = &self.tiling;
         // A wgmma of N columns takes N / 2 cycles, or as long as its operands take to come from shared memory.
@@ -214,7 +218,7 @@ impl Config {
             let is_alone = self.consumer_warpgroups() * self.tiling.blocks_per_sm == 1;
             wgmma_cycles = if is_alone { wgmma_cycles + issuing } else { wgmma_cycles.max(issuing) };
         }
-        let arithmetic = (STAGE_DEPTH / 16 * tile[0] / WGMMA_ROWS * wgmma_cycles) as f64;
+        let arithmetic = (self.stage_wgmmas() * wgmma_cycles) as f64;
         let depth_unit = if product.has_steps() { 16 } else { STAGE_DEPTH };
         let hides_stores = self.consumers == Consumers::PingPong;
         let step = StepCost { hides_stores, ..StepCost::new(&self.tiling, depth_unit, arithmetic) };
@@ -256,6 +260,8 @@ impl Config {
             .with_register_split(producer_registers, consumer_registers)
             .with_wgmma(half, tile[1]);
         debug_assert!(product.groups != Some(Groups::Inner) || product.sides.iter().all(|side| !side.k_major));
+        let wgmmas = self.stage_wgmmas();
         Variant { queue, ..Variant::new(self.name(request), self.estimate(request), source) }
+            .with_widening(wgmmas * self.tiling.scaling.widening_cycles(), wgmmas * tile[1] / 2)
     }
 }
