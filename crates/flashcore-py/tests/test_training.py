@@ -63,9 +63,11 @@ def test_merged_parts_have_the_gradients_of_the_whole(device):
 
 
 def test_gradients_for_each_sample(device):
+    def each(attend, x):
+        return torch.vmap(torch.func.grad(lambda x: attend(x, x, x).square().sum()))(x)
+
     x = torch.randn(3, 1, 2, 6, 8, device=device)
-    each = [torch.vmap(torch.func.grad(lambda x, f=f: f(x, x, x).square().sum()))(x) for f in (sdpa, pytorch)]
-    torch.testing.assert_close(*each)
+    torch.testing.assert_close(each(sdpa, x), each(pytorch, x.double()).float())
 
 
 def test_what_has_no_gradient_is_refused_in_the_backward_pass(device):
